@@ -1,0 +1,1 @@
+"""The contract. Read `records`, `env` and `autoreset` first: the other files enforce what they say."""

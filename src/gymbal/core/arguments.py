@@ -1,0 +1,61 @@
+"""Checks of the small arguments: counts, worlds, masks and seeds."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from numbers import Integral
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Array
+
+Seed: TypeAlias = int | Sequence[int | None] | Array | None
+Seeds: TypeAlias = list[int | None] | None
+"""One seed for each world, or None if no world has one."""
+
+# Odd, so that no two worlds of a run share a seed, and large, so that runs with nearby seeds do not.
+_SEED_STRIDE = 2654435761
+
+
+def check_int(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{name} must be an integer of at least {least}, not {reprlib.repr(value)}")
+    return int(value)
+
+
+def check_world(world: object, num_envs: int) -> int:
+    index = check_int("world", world, 0)
+    if index >= num_envs:
+        raise UsageError(f"there is no world {index}: the batch has worlds 0 to {num_envs - 1}")
+    return index
+
+
+def check_where(where: ArrayLike | None, num_envs: int) -> Array:
+    """A `[num_envs]` bool mask of our own."""
+    if where is None:
+        return np.ones(num_envs, bool)
+    try:
+        mask = np.array(where)
+    except ValueError:
+        mask = np.array(where, object)
+    if mask.dtype != bool or mask.shape != (num_envs,):
+        raise UsageError(
+            f"where must be a bool mask of shape ({num_envs},), not {mask.dtype} of shape {mask.shape}"
+        )
+    return mask
+
+
+def world_seeds(seed: Seed, num_envs: int) -> Seeds:
+    if seed is None:
+        return None
+    given = seed.tolist() if isinstance(seed, np.ndarray) else seed
+    if not isinstance(given, Sequence) or isinstance(given, str | bytes):
+        start = check_int("seed", given, 0)
+        return [(start + world * _SEED_STRIDE) % 2**31 for world in range(num_envs)]
+    if len(given) != num_envs:
+        raise UsageError(f"seed needs one entry for each of the {num_envs} worlds, but has {len(given)}")
+    return [None if each is None else check_int("a seed", each, 0) for each in given]

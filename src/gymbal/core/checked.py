@@ -1,0 +1,151 @@
+"""The base of gymbal's own sources and engines: it checks each call, so that they need only do it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gymbal.core.actions import ActionCheck
+from gymbal.core.arguments import Seed, Seeds, check_where, check_world, world_seeds
+from gymbal.core.env import Env
+from gymbal.core.errors import UsageError
+from gymbal.core.nest import Layout
+from gymbal.core.records import Array, Nest, Spec, Step, Transition
+
+_NEW = "step came before reset: call reset() first"
+BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
+_CLOSED = "this env is closed"
+
+
+class Checked(Env):
+    """A subclass writes the hooks at the end. Their masks are arrays, and their actions are checked leaves."""
+
+    lockstep = False
+    """It has `_advance`: see `Env._step_and_restart`."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.observations = Layout("observation", spec.observation_space)
+        self.check_actions = ActionCheck(spec)
+        self.running = memoryview(np.full(1, -1, np.int64))
+        """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
+        self._refusal: str | None = _NEW
+        self._acting = np.zeros(spec.rows, bool)
+        self._legal: Array | None = None
+        self._can_advance = False
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+    ) -> Step:
+        self._require_open()
+        chosen = check_where(where, self.spec.num_envs)
+        seeds = world_seeds(seed, self.spec.num_envs)
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"options must be a dict, not {type(options).__name__}")
+        if self._refusal == BROKEN and not chosen.all():
+            raise UsageError(BROKEN)
+        before, self._refusal = self._refusal, BROKEN  # until it is through, be it stopped by Ctrl-C
+        try:
+            return self._remember(self._reset(seeds, chosen, options))
+        except UsageError:
+            self._refusal = before
+            raise
+
+    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+        if self._refusal:
+            raise UsageError(self._refusal)
+        chosen = check_where(where, self.spec.num_envs)
+        read = self._acting & chosen.repeat(len(self.spec.agents))
+        return self.move(self.check_actions(actions, read, self._legal), chosen)
+
+    def _step_and_restart(self, actions: Nest) -> Transition | None:
+        if self._refusal or not self._can_advance:
+            return None
+        return self.advance(self.check_actions(actions, None, self._legal))
+
+    def move(self, actions: list[Array], where: Array) -> Step:
+        """`step`, for actions that have been checked."""
+        self._refusal = BROKEN
+        try:
+            return self._remember(self._step(actions, where))
+        except UsageError:
+            self._refusal = None
+            raise
+
+    def advance(self, actions: list[Array]) -> Transition:
+        """`_step_and_restart`, for actions that have been checked."""
+        self._refusal = BROKEN
+        now = self._advance(actions)
+        if now.legal is not None:
+            self._legal = now.legal.copy()
+        self._refusal = None
+        return now
+
+    def render(self, world: int = 0) -> Array:
+        self._require_open()
+        if self._refusal == _NEW:
+            raise UsageError("render came before reset: call reset() first")
+        return self._render(check_world(world, self.spec.num_envs))
+
+    def call(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        where: ArrayLike | None = None,
+    ) -> list[Any]:
+        return self._ask("call", (name, tuple(args), dict(kwargs or {})), self._choose(name, where))
+
+    def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
+        return self._ask("get_attr", (name,), self._choose(name, where))
+
+    def set_attr(self, name: str, value: Any, *, where: ArrayLike | None = None) -> None:
+        self._ask("set_attr", (name, value), self._choose(name, where))
+
+    def close(self) -> None:
+        if self._refusal != _CLOSED:
+            self._refusal = _CLOSED
+            self._close()
+
+    def _require_open(self) -> None:
+        if self._refusal == _CLOSED:
+            raise UsageError(_CLOSED)
+
+    def _choose(self, name: str, where: ArrayLike | None) -> Array:
+        self._require_open()
+        if not isinstance(name, str):
+            raise UsageError(f"the name of an attribute must be a string, not {name!r}")
+        return check_where(where, self.spec.num_envs)
+
+    def _remember(self, step: Step) -> Step:
+        self._acting = step.acting.copy()
+        self._legal = None if step.legal is None else step.legal.copy()
+        self._can_advance = self.lockstep and bool(self._acting.all())
+        self._refusal = None
+        return step
+
+    # A hook raises UsageError only while nothing has moved.
+
+    @abstractmethod
+    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step: ...
+
+    @abstractmethod
+    def _step(self, actions: list[Array], where: Array) -> Step: ...
+
+    def _advance(self, actions: list[Array]) -> Transition:
+        raise NotImplementedError
+
+    @abstractmethod
+    def _render(self, world: int) -> Array: ...
+
+    @abstractmethod
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        """Do `call`, `get_attr` or `set_attr`."""
+
+    @abstractmethod
+    def _close(self) -> None: ...

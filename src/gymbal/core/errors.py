@@ -1,0 +1,67 @@
+"""Every error that gymbal raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from traceback import format_exception
+from types import ModuleType
+
+
+class GymbalError(Exception):
+    """The base of gymbal's errors."""
+
+
+class UsageError(GymbalError):
+    """The call was wrong, and nothing moved."""
+
+
+class FormatError(GymbalError):
+    """A file is not what it should be."""
+
+
+class SimulatorError(GymbalError):
+    """A simulator failed or gave bad data. Only a full reset or `close` may follow.
+
+    `world` is the world at fault, and `traceback` is the simulator's own, as text, if it raised.
+    """
+
+    def __init__(self, problem: str, world: int = 0, traceback: str | None = None) -> None:
+        super().__init__(problem, world, traceback)
+        self.problem = problem
+        self.world = world
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        headline = f"world {self.world}: {self.problem}"
+        return f"{headline}\n\n{self.traceback}" if self.traceback else headline
+
+
+def blame(error: Exception, world: int, doing: str) -> SimulatorError:
+    """`error` as the fault of `world`. One that names a world already counts from there."""
+    if isinstance(error, SimulatorError):
+        return SimulatorError(error.problem, world + error.world, error.traceback)
+    problem = f"{doing} raised {type(error).__name__}: {error}"
+    return SimulatorError(problem, world, "".join(format_exception(error)).rstrip())
+
+
+def unknown(kind: str, name: str, known: Iterable[str], otherwise: str = "") -> UsageError:
+    """The error for a mistyped name, with its close matches."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    close = [by_lower[match] for match in difflib.get_close_matches(name[:200].lower(), by_lower, n=4)]
+    if close:
+        return UsageError(f"unknown {kind} {name!r}; close matches: {', '.join(close)}")
+    choices = f"the choices are: {', '.join(by_lower.values())}" if by_lower else "there are none"
+    return UsageError(f"unknown {kind} {name!r}; {otherwise or choices}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise UsageError(
+            f"this needs {package}: install gymbal's extra [{extra}], or `pip install {package}` ({error})"
+        ) from error

@@ -1,0 +1,137 @@
+"""Info as columns: name -> `[rows, ...]` array or a dict of the same kind, and `"_name"` for presence.
+
+No value is lost. Numbers of one shape share the dtype that holds them all, and anything else makes an
+array of objects. Absent entries are 0, or None among objects.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import SimulatorError
+from gymbal.core.records import Array, Info
+
+_NUMBERS = (int, float, np.number, np.bool_)
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def batch_info(infos: Sequence[Mapping[str, Any]], at: Sequence[int], rows: int) -> Info:
+    """Columns of `rows` rows, from one plain dict for each of the ascending rows `at`."""
+    batched: Info = {}
+    names = {name: None for info in infos for name in info}
+    for name in names:
+        try:
+            values, present = [info[name] for info in infos], at
+        except KeyError:
+            values = [info[name] for info in infos if name in info]
+            present = [row for row, info in zip(at, infos, strict=True) if name in info]
+        if f"_{name}" in names:
+            problem = f"info has both {name!r} and '_{name}', which is the name of its presence mask"
+            raise SimulatorError(problem, present[0])
+        batched[name] = _column(values, present, rows)
+        batched[f"_{name}"] = _spread(np.ones(len(present), bool), present, rows)
+    return batched
+
+
+def merge_info(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows: int) -> Info:
+    """Lay batched infos over each other. Each part is `(info, its rows to take, the rows they go to)`.
+
+    It gives what `batch_info` would have given for the same values. Later parts win.
+    """
+    held: dict[str, list[tuple[Any, Array, Array]]] = {}
+    for info, take, put in parts:
+        targets = np.arange(rows)[put]
+        for name, column in info.items():
+            if not _is_mask(name, info):
+                sources = np.arange(take.start, take.stop) if isinstance(take, slice) else take
+                present = np.asarray(info[f"_{name}"])[sources] if f"_{name}" in info else slice(None)
+                if len(targets[present]):
+                    held.setdefault(name, []).append((column, sources[present], targets[present]))
+    merged: Info = {}
+    for name, pieces in held.items():
+        merged[name] = _merge_column(pieces, rows)
+        merged[f"_{name}"] = mask = np.zeros(rows, bool)
+        for _, _, targets in pieces:
+            mask[targets] = True
+    return merged
+
+
+def _is_mask(name: str, info: Info) -> bool:
+    return isinstance(name, str) and name.startswith("_") and any(name[1:] == str(other) for other in info)
+
+
+def _merge_column(pieces: list[tuple[Any, Array, Array]], rows: int) -> Any:
+    if all(isinstance(column, Mapping) for column, _, _ in pieces):
+        return merge_info(pieces, rows)
+    if not any(isinstance(column, Mapping) for column, _, _ in pieces):
+        arrays = [np.asarray(column) for column, _, _ in pieces]
+        if len({(array.dtype, array.shape[1:]) for array in arrays}) == 1:
+            merged = _spread(arrays[0][:0], [], rows)
+            for array, (_, sources, targets) in zip(arrays, pieces, strict=True):
+                merged[targets] = array[sources]
+            return merged
+    by_row = {
+        target: _entry(column, source)
+        for column, sources, targets in pieces
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True)
+    }
+    present = sorted(by_row)
+    return _column([by_row[row] for row in present], present, rows)
+
+
+def _entry(column: Any, row: int) -> Any:
+    if not isinstance(column, Mapping):
+        return column[row]
+    names = (name for name in column if not _is_mask(name, dict(column)))
+    return {name: _entry(column[name], row) for name in names if f"_{name}" not in column or column[f"_{name}"][row]}
+
+
+def _column(values: list[Any], at: Sequence[int], rows: int) -> Any:
+    kinds = set(map(type, values))
+    if all(issubclass(kind, Mapping) for kind in kinds):
+        return batch_info(values, at, rows)
+    if all(issubclass(kind, (*_NUMBERS, np.ndarray, list, tuple)) for kind in kinds):
+        array = _numbers(values, kinds)
+        if array is not None:
+            return _spread(array, at, rows)
+    objects = np.full(rows, None, object)
+    for row, value in zip(at, values, strict=True):
+        objects[row] = _snapshot(value)
+    return objects
+
+
+def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
+    """One numeric array that holds every value exactly, if there is one."""
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if array.dtype.kind not in "biufc":
+        return None
+    may_round = array.dtype.kind in "fc" and not all(issubclass(kind, float | np.floating) for kind in kinds)
+    if may_round and np.count_nonzero(large := np.abs(array) >= _EXACT_IN_FLOAT64):
+        exact = np.array(values, object)[large]
+        if any(isinstance(x, int | np.integer) and int(x) != float(x) for x in exact):
+            return None
+    return array
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy of the containers in `value`, which a simulator may reuse. Other objects are passed on."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    if type(value) is dict:
+        return {name: _snapshot(part) for name, part in value.items()}
+    return copy.copy(value) if isinstance(value, np.ndarray | set | bytearray | list | dict) else value
+
+
+def _spread(array: Array, at: Sequence[int], rows: int) -> Array:
+    if len(at) == rows:
+        return array
+    spread = np.full((rows, *array.shape[1:]), None if array.dtype == object else 0, array.dtype)
+    spread[list(at)] = array
+    return spread

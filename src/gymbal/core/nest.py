@@ -1,0 +1,92 @@
+"""Nested spaces, and the nests of arrays that follow them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Array, Nest
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """One array of a nest, for one row."""
+
+    key: str
+    """Its dotted name, such as `observation.pixels`."""
+    path: tuple[Any, ...]
+    space: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def pick(self, nest: Nest) -> Any:
+        """This leaf's part of `nest`. Raises LookupError if it has none."""
+        try:
+            for part in self.path:
+                nest = nest[part]
+        except (LookupError, TypeError) as error:
+            raise LookupError(f"{self.key} is missing") from error
+        return nest
+
+
+class Layout:
+    """A space as a flat list of leaves, and the way back."""
+
+    def __init__(self, root: str, space: spaces.Space[Any]) -> None:
+        self.root = root
+        self.space = space
+        self.leaves = list(_leaves(root, (), space))
+        self.is_flat = isinstance(space, _ARRAY_SPACES)
+        self.row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
+        if not self.leaves:
+            raise UsageError(f"the {root} space {space} is empty")
+
+    def flatten(self, nest: Nest) -> list[Any]:
+        return [nest] if self.is_flat else [leaf.pick(nest) for leaf in self.leaves]
+
+    def build(self, values: Sequence[Any]) -> Nest:
+        return values[0] if self.is_flat else _build(self.space, iter(values))
+
+    def build_copy(self, arrays: Sequence[Array]) -> Nest:
+        return arrays[0].copy() if self.is_flat else self.build([array.copy() for array in arrays])
+
+    def zeros(self, rows: int) -> list[Array]:
+        return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
+
+def map_nest(function: Callable[[Any], Any], nest: Nest) -> Nest:
+    if isinstance(nest, Mapping):
+        return {name: map_nest(function, part) for name, part in nest.items()}
+    if isinstance(nest, tuple):
+        return tuple(map_nest(function, part) for part in nest)
+    return function(nest)
+
+
+def _leaves(key: str, path: tuple[Any, ...], space: spaces.Space[Any]) -> Iterator[Leaf]:
+    if isinstance(space, _ARRAY_SPACES):
+        yield Leaf(key, path, space, tuple(space.shape or ()), np.dtype(space.dtype))
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for name, part in parts:
+            yield from _leaves(f"{key}.{name}", (*path, name), part)
+    else:
+        raise UsageError(
+            f"{key} is a {type(space).__name__} space, which does not fit an array: wrap the simulator "
+            "to give Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict and Tuple"
+        )
+
+
+def _build(space: spaces.Space[Any], values: Iterator[Any]) -> Nest:
+    if isinstance(space, spaces.Dict):
+        return {name: _build(part, values) for name, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_build(part, values) for part in space.spaces)
+    return next(values)

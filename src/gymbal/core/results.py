@@ -1,0 +1,73 @@
+"""The check of what a simulator returns."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import SimulatorError
+from gymbal.core.nest import Leaf
+from gymbal.core.records import Array
+
+REWARD = Leaf("reward", (), None, (), np.dtype(np.float32))
+
+
+def flag(key: str, *shape: int) -> Leaf:
+    return Leaf(key, (), None, shape, np.dtype(bool))
+
+
+def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Array) -> Array:
+    """One new array of the leaf's dtype from one value for each of `worlds`, or a SimulatorError.
+
+    Floats may be rounded. Nothing else may change on the way: no broadcasting, wrapping or overflow.
+    """
+    try:
+        array = np.array(values, order="C")
+    except (ValueError, TypeError, RuntimeError):
+        array = None
+    if array is None or array.shape[1:] != leaf.shape or array.dtype.kind not in "biuf":
+        array = np.array([_one(leaf, value, int(w)) for value, w in zip(values, worlds, strict=True)])
+    if array.dtype.kind == "f" and np.count_nonzero(np.isnan(array)):
+        raise _bad_value(leaf, array, np.isnan(array), worlds, "")
+    if array.dtype == leaf.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(leaf.dtype)
+    lost = np.isinf(cast) != np.isinf(array) if leaf.dtype.kind == "f" else cast != array
+    if np.count_nonzero(lost):
+        raise _bad_value(leaf, array, lost, worlds, f", which {leaf.dtype} cannot hold")
+    return cast
+
+
+def require_a_legal_action(legal: Array, worlds: Sequence[int] | Array, key: str) -> None:
+    """`legal` has the masks of some acting rows, which lie in `worlds`."""
+    for index in np.flatnonzero(~legal.any(axis=1))[:1]:
+        raise SimulatorError(f"{key} allows no action, though the episode goes on", int(worlds[index]))
+
+
+def _one(leaf: Leaf, value: Any, world: int) -> Array:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and value is not None:
+            array = array.astype(np.float64)  # a Fraction, or an int beyond 64 bits
+    except (ValueError, TypeError, RuntimeError, OverflowError):
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
+        raise SimulatorError(f"{leaf.key} is {reprlib.repr(value)}, not numbers of shape {leaf.shape}", world)
+    # A reward or a flag has no declared shape, and simulators often compute one as an array of one.
+    if leaf.space is None and leaf.shape == () and array.size == 1:
+        return array.reshape(())
+    if array.shape != leaf.shape:
+        expected = "it should be" if leaf.space is None else "its space says"
+        raise SimulatorError(f"{leaf.key} has shape {array.shape}, but {expected} {leaf.shape}", world)
+    return array
+
+
+def _bad_value(leaf: Leaf, array: Array, wrong: Array, worlds: Sequence[int] | Array, why: str) -> SimulatorError:
+    row, *index = np.argwhere(wrong)[0].tolist()
+    value = array[(row, *index)]
+    shown = "NaN" if value != value else value
+    return SimulatorError(f"{leaf.key}{index or ''} is {shown}{why}", int(worlds[row]))

@@ -1,0 +1,33 @@
+"""One Spec for several parts of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Spec
+
+_MUST_AGREE = ("observation_space", "action_space", "agents", "reward_space", "turn_based", "masked", "device")
+
+
+def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
+    """The Spec of these parts side by side. `start` numbers their first world in an error."""
+    head, world = specs[0], start
+    for spec in specs:
+        for name in _MUST_AGREE:
+            ours, theirs = getattr(head, name), getattr(spec, name)
+            if ours is not theirs and ours != theirs:
+                raise UsageError(
+                    f"the worlds of a batch must agree in {name}, but world {start} has {ours} "
+                    f"and world {world} has {theirs}"
+                )
+        world += spec.num_envs
+    limits = [spec.max_episode_steps for spec in specs]
+    return replace(
+        head,
+        num_envs=world - start,
+        max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
+        can_pause=all(spec.can_pause for spec in specs),
+        can_reset=all(spec.can_reset for spec in specs),
+    )

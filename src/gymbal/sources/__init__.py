@@ -1,0 +1,1 @@
+"""Simulator -> Env. `kinds` knows which file takes which simulator."""

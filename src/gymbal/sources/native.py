@@ -1,0 +1,92 @@
+"""A user's own Env, with its actions and results checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gymbal.core.arguments import Seeds
+from gymbal.core.checked import Checked
+from gymbal.core.env import Env
+from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.nest import Leaf, map_nest
+from gymbal.core.records import Array, Step
+from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
+
+T = TypeVar("T")
+
+
+class Native(Checked):
+    def __init__(self, env: Env) -> None:
+        if env.spec.device is not None:
+            raise UsageError(f"an Env on the device {env.spec.device} cannot be joined or put in a worker")
+        super().__init__(env.spec)
+        self.env = env
+        self._world_of_row = np.arange(env.spec.rows) // len(env.spec.agents)
+
+    @property
+    def unwrapped(self) -> Env:
+        return self.env.unwrapped
+
+    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+        mask = _mask_or_none(where)
+        return self._copy(_guard("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options)))
+
+    def _step(self, actions: list[Array], where: Array) -> Step:
+        nest = self.check_actions.layout.build(actions)
+        return self._copy(_guard("step", lambda: self.env.step(nest, where=_mask_or_none(where))))
+
+    def _render(self, world: int) -> Array:
+        return _guard("render", lambda: self.env.render(world))
+
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        return _guard(method, lambda: getattr(self.env, method)(*args, where=_mask_or_none(where))) or []
+
+    def _close(self) -> None:
+        self.env.close()
+
+    def _copy(self, step: Step) -> Step:
+        if not isinstance(step, Step):
+            raise SimulatorError(f"{type(self.env).__name__} returned {type(step).__name__}, not a Step")
+        rows = self._world_of_row
+        try:
+            seen = zip(self.observations.leaves, self.observations.flatten(step.observation), strict=True)
+        except LookupError as error:
+            raise SimulatorError(str(error)) from None
+        names = ("valid", "first", "terminated", "truncated", "acting")
+        flags: dict[str, Any] = {name: _take(flag(name), getattr(step, name), rows) for name in names}
+        legal = None
+        if self.spec.masked:
+            legal = _take(flag("legal", self.spec.action_size), step.legal, rows)
+            require_a_legal_action(legal[flags["acting"]], rows[flags["acting"]], "legal")
+        return Step(
+            observation=self.observations.build([_take(leaf, array, rows) for leaf, array in seen]),
+            reward=_take(REWARD, step.reward, rows),
+            raw_reward=_take(replace(REWARD, key="raw_reward"), step.raw_reward, rows),
+            world_done=_take(flag("world_done"), step.world_done, np.arange(self.spec.num_envs)),
+            legal=legal,
+            info=map_nest(np.copy, step.info),
+            **flags,
+        )
+
+
+def _take(leaf: Leaf, array: Any, worlds: Array) -> Array:
+    if np.shape(array)[:1] != worlds.shape:
+        raise SimulatorError(f"{leaf.key} has shape {np.shape(array)}, not {(len(worlds), *leaf.shape)}")
+    return stack(leaf, array, worlds)
+
+
+def _mask_or_none(where: Array) -> Array | None:
+    return None if where.all() else where
+
+
+def _guard(doing: str, do: Callable[[], T]) -> T:
+    try:
+        return do()
+    except (UsageError, SimulatorError):
+        raise
+    except Exception as error:
+        raise blame(error, 0, doing) from error

@@ -1,0 +1,220 @@
+"""One Env that loops over one-world simulators."""
+
+from __future__ import annotations
+
+import copy
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from gymbal.core.arguments import Seeds
+from gymbal.core.checked import Checked
+from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.info import batch_info
+from gymbal.core.nest import Leaf
+from gymbal.core.records import Array, Info, Spec, Step, Transition, unpack_transition
+from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
+from gymbal.core.specs import join_specs
+
+_STEP = ("observation", "reward", "terminated", "truncated", "info")
+_RESET = ("observation", "info")
+_TERMINATED, _TRUNCATED = flag("terminated"), flag("truncated")
+
+
+class World(Protocol):
+    """An adapter for a simulator of one world and one agent. It checks nothing: the batch does, at once."""
+
+    spec: Spec
+    step: Callable[[Any], Any]
+    """action -> (observation, reward, terminated, truncated, info)"""
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        """-> (observation, info)"""
+
+    def render(self) -> Any: ...
+    def has_attr(self, name: str) -> bool: ...
+    def get_attr(self, name: str) -> Any: ...
+    def set_attr(self, name: str, value: Any) -> None: ...
+    def close(self) -> None: ...
+
+
+class Serial(Checked):
+    """`legal_key` names the entry of info that holds the action mask. `start` numbers the first world."""
+
+    lockstep = True
+
+    def __init__(self, worlds: Sequence[World], legal_key: str | None, start: int) -> None:
+        spec = join_specs([world.spec for world in worlds], start)
+        super().__init__(replace(spec, masked=legal_key is not None))
+        self._worlds = worlds
+        self._steps = [world.step for world in worlds]
+        self._all = range(len(worlds))
+        self._latest = self.observations.zeros(len(worlds))
+        self._live = np.zeros(len(worlds), bool)
+        self._legal_key = legal_key
+        self._masks = np.ones((len(worlds), spec.action_size), bool) if self.spec.masked else None
+
+    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+        info = self._start(np.flatnonzero(where).tolist(), seeds, options)
+        self._live |= where
+        return self._report(where, where.copy(), np.zeros(len(where), np.float32), self._no_flags(), info)
+
+    def _step(self, actions: list[Array], where: Array) -> Step:
+        moving = where & self._live
+        reward, flags, info = np.zeros(len(where), np.float32), self._no_flags(), {}
+        if worlds := np.flatnonzero(moving).tolist():
+            steps = [self._steps[world] for world in worlds]
+            seen, reward[moving], flags[:, moving], info = self._play(worlds, steps, [a[moving] for a in actions])
+            for latest, leaf in zip(self._latest, seen, strict=True):
+                latest[moving] = leaf
+            self._live &= ~(flags[0] | flags[1])
+        return self._report(moving, np.zeros(len(where), bool), reward, flags, info)
+
+    def _advance(self, actions: list[Array]) -> Transition:
+        flags = np.empty((6, len(self._all)), bool)
+        final, reward, flags[:2], info = self._play(self._all, self._steps, actions)
+        flags[2:4] = done = flags[0] | flags[1]
+        flags[4:] = True
+        for latest, leaf in zip(self._latest, final, strict=True):
+            latest[...] = leaf
+        reset_info = self._start(done.nonzero()[0].tolist(), None, None)
+        observation = self.observations.build_copy(self._latest)
+        legal = None if self._masks is None else self._masks.copy()
+        return unpack_transition(observation, self.observations.build(final), reward, flags, legal, info, reset_info)
+
+    def _play(
+        self, worlds: Sequence[int], steps: list[Callable[[Any], Any]], actions: list[Array]
+    ) -> tuple[list[Array], Array, tuple[Array, Array], Info]:
+        """Step `worlds`. The arrays have a row for each of them, and the info one for every world."""
+        running, each = self.running, self._each_action(actions)
+        try:
+            # Looping into `running[0]` is the cheapest way to note whose turn it is.
+            results = [step(action) for running[0], step, action in zip(worlds, steps, each, strict=True)]
+        except Exception as error:
+            raise blame(error, running[0], "step") from error
+        running[0] = -1
+        seen, rewards, terminations, truncations, infos = _columns(results, _STEP, worlds)
+        flags = stack(_TERMINATED, terminations, worlds), stack(_TRUNCATED, truncations, worlds)
+        info = self._take_infos(infos, worlds, flags)
+        return self._stack(seen, worlds), stack(REWARD, rewards, worlds), flags, info
+
+    def _start(self, worlds: list[int], seeds: Seeds, options: dict[str, Any] | None) -> Info:
+        if not worlds:
+            return {}
+
+        def reset(world: int) -> Any:
+            # Each world gets options of its own, since some simulators take entries out of them.
+            return self._worlds[world].reset(seeds[world] if seeds else None, copy.copy(options))
+
+        seen, infos = _columns(self._for_each(worlds, "reset", reset), _RESET, worlds)
+        for latest, leaf in zip(self._latest, self._stack(seen, worlds), strict=True):
+            latest[worlds] = leaf
+        return self._take_infos(infos, worlds, None)
+
+    def _for_each(self, worlds: list[int], doing: str, do: Callable[[int], Any]) -> list[Any]:
+        running = self.running
+        try:
+            return [do(running[0]) for running[0] in worlds]
+        except Exception as error:
+            raise blame(error, running[0], doing) from error
+        finally:
+            running[0] = -1
+
+    def _each_action(self, actions: list[Array]) -> Iterable[Any]:
+        layout = self.check_actions.layout
+        # Simulators check a Python int faster than NumPy's.
+        columns = [a.tolist() if a.ndim == 1 and a.dtype.kind in "iu" else a for a in actions]
+        return columns[0] if layout.is_flat else [layout.build(row) for row in zip(*columns, strict=True)]
+
+    def _stack(self, seen: Sequence[Any], worlds: Sequence[int]) -> list[Array]:
+        layout = self.observations
+        if layout.is_flat:
+            return [stack(layout.leaves[0], seen, worlds)]
+        return [stack(leaf, _pick(leaf, seen, worlds), worlds) for leaf in layout.leaves]
+
+    def _take_infos(self, infos: Sequence[Any], worlds: Sequence[int], ends: tuple[Array, Array] | None) -> Info:
+        if set(map(type, infos)) != {dict}:
+            for world, info in zip(worlds, infos, strict=True):
+                if not isinstance(info, Mapping):
+                    raise SimulatorError(f"info is {reprlib.repr(info)}, not a dict", world)
+        if self._masks is not None:
+            going = np.arange(len(worlds)) if ends is None else np.flatnonzero(~(ends[0] | ends[1]))
+            self._masks[list(worlds)] = True
+            if acting := [worlds[index] for index in going]:
+                key = f"info[{self._legal_key!r}]"
+                leaf = replace(flag(key, self._masks.shape[1]), path=(self._legal_key,))
+                masks = stack(leaf, _pick(leaf, [infos[index] for index in going], acting), acting)
+                require_a_legal_action(masks, acting, key)
+                self._masks[acting] = masks
+        return batch_info(infos, worlds, len(self._all)) if any(infos) else {}
+
+    def _no_flags(self) -> Array:
+        return np.zeros((2, len(self._all)), bool)
+
+    def _report(self, valid: Array, first: Array, reward: Array, flags: Array, info: Info) -> Step:
+        return Step(
+            observation=self.observations.build_copy(self._latest),
+            reward=reward,
+            valid=valid,
+            first=first,
+            terminated=flags[0],
+            truncated=flags[1],
+            acting=self._live.copy(),
+            world_done=~self._live,
+            legal=None if self._masks is None else self._masks.copy(),
+            info=info,
+        )
+
+    def _render(self, world: int) -> Array:
+        try:
+            picture = self._worlds[world].render()
+        except UsageError:
+            raise
+        except Exception as error:
+            raise blame(error, world, "render") from error
+        frame = np.array(picture, order="C")
+        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (3, 4):
+            raise SimulatorError(f"render gave {frame.dtype} of shape {frame.shape}, not H x W x 3 uint8", world)
+        return np.ascontiguousarray(frame[:, :, :3])
+
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        name, *rest = args
+        worlds = np.flatnonzero(where).tolist()
+        doing = f"{method}({name!r})"
+        if method == "set_attr":
+            return self._for_each(worlds, doing, lambda world: self._worlds[world].set_attr(*args))
+        if not all(self._for_each(worlds, doing, lambda world: self._worlds[world].has_attr(name))):
+            raise UsageError(f"the simulator has no attribute {name!r}")
+        values = self._for_each(worlds, doing, lambda world: self._worlds[world].get_attr(name))
+        if method == "get_attr":
+            return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+        if not all(map(callable, values)):
+            raise UsageError(f"the simulator's {name!r} is not a method: read it with get_attr")
+        methods = dict(zip(worlds, values, strict=True))
+        return self._for_each(worlds, doing, lambda world: methods[world](*rest[0], **rest[1]))
+
+    def _close(self) -> None:
+        with ExitStack() as closing:  # all of them, even if one raises
+            for world in reversed(self._worlds):
+                closing.callback(world.close)
+
+
+def _columns(results: list[Any], names: tuple[str, ...], worlds: Sequence[int]) -> list[tuple[Any, ...]]:
+    if set(map(type, results)) != {tuple} or set(map(len, results)) != {len(names)}:
+        for world, result in zip(worlds, results, strict=True):
+            if not isinstance(result, tuple | list) or len(result) != len(names):
+                raise SimulatorError(f"it returned {reprlib.repr(result)}, not ({', '.join(names)})", world)
+    return list(zip(*results, strict=True))
+
+
+def _pick(leaf: Leaf, nests: Sequence[Any], worlds: Sequence[int]) -> list[Any]:
+    values: list[Any] = []
+    try:
+        values.extend(map(leaf.pick, nests))
+    except LookupError as error:
+        raise SimulatorError(str(error), worlds[len(values)]) from None
+    return values
