@@ -1,0 +1,36 @@
+"""gymbal joins any simulator to any learner, through one exact contract for batches of worlds."""
+
+from gymbal._evaluate import Report, evaluate
+from gymbal._make import make
+from gymbal.core.autoreset import AutoReset
+from gymbal.core.env import Env, Wrapper
+from gymbal.core.errors import FormatError, GymbalError, SimulatorError, UsageError
+from gymbal.core.policy import random_policy
+from gymbal.core.records import Spec, Step, Transition
+from gymbal.wrappers.action_repeat import ActionRepeat
+from gymbal.wrappers.monitor import Monitor
+from gymbal.wrappers.time_limit import TimeLimit
+from gymbal.wrappers.video import Video
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ActionRepeat",
+    "AutoReset",
+    "Env",
+    "FormatError",
+    "GymbalError",
+    "Monitor",
+    "Report",
+    "SimulatorError",
+    "Spec",
+    "Step",
+    "TimeLimit",
+    "Transition",
+    "UsageError",
+    "Video",
+    "Wrapper",
+    "evaluate",
+    "make",
+    "random_policy",
+]

@@ -1,0 +1,3 @@
+from gymbal.cli import main
+
+main()

@@ -1,0 +1,146 @@
+"""The one door in."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from gymbal._recipes import Compiled, Copies, refuse_legal_key
+from gymbal.compiled.batch import CompiledBatch
+from gymbal.compiled.simulator import Simulator
+from gymbal.core.arguments import check_int
+from gymbal.core.checked import Checked
+from gymbal.core.env import Env
+from gymbal.core.errors import UsageError, unknown
+from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
+from gymbal.engines.process import ProcessEngine, usable_cores
+from gymbal.sources import kinds
+
+_MOST_WORKERS_PER_CORE = 32
+
+Kwargs = Mapping[str, Any]
+
+
+def make(
+    source: Any,
+    num_envs: int | None = None,
+    *,
+    env_kwargs: Kwargs | Sequence[Kwargs] | None = None,
+    workers: int | Literal["auto"] = 0,
+    engine: str = "process",
+    timeout: float | None = 300.0,
+    on_error: str = "raise",
+    legal_key: str | None = None,
+) -> Env:
+    """A batch of worlds.
+
+    Args:
+        source: A Gymnasium id (also `module:id`), `compiled:` and an id, a function that returns a new
+            simulator, or a live simulator. A list has one of these for each world.
+        num_envs: The number of worlds. Left out, it is as many as the list or one copy has.
+        env_kwargs: Arguments for the simulator, or a list of them with one entry for each world.
+        workers: The processes that share the worlds: 0 steps in this one, and "auto" is one for each core.
+        engine: How the workers run: "process".
+        timeout: The seconds that a worker has for one call, or None for no limit.
+        on_error: What a simulator's failure does: "raise".
+        legal_key: The entry of a Gymnasium simulator's info that holds its action mask, which then binds.
+
+    >>> with make("Pendulum-v1", env_kwargs=[{"g": 9.81}, {"g": 1.62}]) as env:
+    ...     env.get_attr("g")
+    [9.81, 1.62]
+    """
+    count = usable_cores() if workers == "auto" else check_int("workers (or 'auto')", workers, 0)
+    if engine != "process":
+        raise unknown("engine", str(engine), ["process"])
+    if on_error != "raise":
+        raise unknown("on_error", str(on_error), ["raise"])
+    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+        raise UsageError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+    if num_envs is not None:
+        num_envs = check_int("num_envs", num_envs, 1)
+    if _is_ready(source) and (num_envs or source.spec.num_envs) == source.spec.num_envs:
+        if not (count or env_kwargs or legal_key):
+            return source  # type: ignore[no-any-return]
+    recipe = _plan(source, num_envs, env_kwargs, legal_key, in_workers=count > 0)
+    if count:
+        count = min(count, recipe.num_envs or count)
+        if count > (most := _MOST_WORKERS_PER_CORE * usable_cores()):
+            raise UsageError(f"{count:,} workers are too many for these cores: the limit is {most}")
+        return ProcessEngine(recipe, count, timeout or math.inf)
+    copies, each = recipe.probe()
+    return recipe.build(range(copies), each, memoryview(np.zeros(1, np.int64)))
+
+
+def _is_ready(source: object) -> bool:
+    """It is an Env that is checked already, or whose arrays are not ours to check."""
+    return isinstance(source, Env) and (isinstance(source.unwrapped, Checked) or source.spec.device is not None)
+
+
+def _plan(source: Any, num_envs: int | None, env_kwargs: Any, legal_key: str | None, in_workers: bool) -> Copies | Compiled:
+    for name, given in (("source", source), ("env_kwargs", env_kwargs)):
+        if isinstance(given, list | tuple):
+            if not given or len(given) != (num_envs or len(given)):
+                raise UsageError(f"{name} needs one entry a world, but has {len(given)} for {num_envs or 'any'}")
+            num_envs = len(given)
+    sources, settings = _listed(source), [_check_kwargs(kwargs) for kwargs in _listed(env_kwargs)]
+    entries = range(max(len(sources), len(settings)))
+    pairs = [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
+    if any(isinstance(each, kinds.LIVE) for each in sources):
+        if in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs)):
+            raise UsageError(
+                "a live simulator cannot be copied, given env_kwargs or moved to a worker: "
+                "pass its id, or a function that makes it"
+            )
+    makers = [_find(*pair) for pair in pairs]
+    if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
+        refuse_legal_key(legal_key)
+        return Compiled(makers[0], num_envs or 1, settings)
+    require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
+    return Copies(
+        [
+            partial(CompiledBatch, maker, 1, [kwargs]) if isinstance(maker, Simulator) else maker
+            for maker, (_, kwargs) in zip(makers, pairs, strict=True)
+        ],
+        num_envs,
+        legal_key,
+    )
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _needs_copies(live: object, num_envs: int | None) -> bool:
+    return num_envs not in (None, live.spec.num_envs if isinstance(live, Env) else 1)
+
+
+def _check_kwargs(kwargs: object) -> Kwargs:
+    if kwargs is None:
+        return {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise UsageError(f"env_kwargs must be a dict of names and values, or a list of such, not {kwargs!r}")
+    return dict(kwargs)
+
+
+def _find(source: Any, kwargs: Kwargs) -> kinds.Maker | Simulator:
+    if isinstance(source, str):
+        return kinds.find(source, kwargs)
+    if isinstance(source, Simulator):
+        return source
+    if isinstance(source, kinds.LIVE):
+        return lambda: source
+    if not callable(source):
+        raise kinds.unsupported(source)
+    try:
+        inspect.signature(source).bind(**kwargs)
+    except TypeError as error:
+        raise UsageError(f"the source cannot be called with the env_kwargs {list(kwargs)}: {error}") from error
+    except ValueError:
+        pass  # a class written in C may have no signature to read
+    return partial(source, **kwargs)

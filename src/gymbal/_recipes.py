@@ -1,0 +1,108 @@
+"""How a batch is built, shard by shard, here or in workers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, cast
+
+from gymbal.compiled.batch import CompiledBatch, bytes_per_world
+from gymbal.compiled.simulator import Simulator
+from gymbal.core.checked import Checked
+from gymbal.core.errors import UsageError, blame
+from gymbal.core.memory import GrowthWatch, array_bytes, available_memory, require_memory
+from gymbal.engines.local import LocalEngine
+from gymbal.sources.kinds import Maker, adapt
+from gymbal.sources.serial import Serial, World
+
+
+@dataclass
+class Copies:
+    """Copies of simulators, all from one maker, or one world from each."""
+
+    makers: Sequence[Maker]
+    num_envs: int | None
+    legal_key: str | None
+    available: int = field(default_factory=available_memory)
+    _first: World | Checked | None = None
+
+    def probe(self) -> tuple[int, int]:
+        self._first = first = self._make(0, 0)
+        try:
+            each = first.spec.num_envs if len(self.makers) == 1 else 1
+            num_envs = self.num_envs or each
+            if num_envs % each:
+                raise UsageError(f"num_envs is {num_envs}, which is no multiple of the {each} worlds of one copy")
+            require_memory(num_envs, array_bytes(first.spec), self.available)
+        except UsageError:
+            first.close()
+            raise
+        return num_envs // each, each
+
+    def build(self, copies: range, each: int, running: memoryview) -> Checked:
+        parts: list[World | Checked] = []
+        watch = GrowthWatch(self.num_envs or each, self.available)
+        with ExitStack() as undo:
+            undo.callback(_abandon, parts)
+            for copy in copies:
+                running[0] = world = len(parts) * each
+                parts.append(self._first if copy == 0 and self._first else self._make(copy, world))
+                if parts[-1].spec.num_envs != each:
+                    raise UsageError(f"copy {copy} has {parts[-1].spec.num_envs} worlds, but must have {each}")
+                watch.note(len(parts) * each)
+            running[0] = -1
+            shard = self._join(parts, copies.start * each)
+            undo.pop_all()
+        return shard
+
+    def _make(self, copy: int, world: int) -> World | Checked:
+        try:
+            return adapt(self.makers[copy % len(self.makers)]())
+        except UsageError:
+            raise
+        except Exception as error:
+            raise blame(error, world, "making the simulator") from error
+
+    def _join(self, parts: list[World | Checked], start: int) -> Checked:
+        simulators = {id(getattr(part, "env", part).unwrapped) for part in parts}
+        if len(simulators) < len(parts):
+            raise UsageError("two worlds got the same simulator object: each needs one of its own")
+        shards: list[Checked] = []
+        world = start
+        for is_batch, group in groupby(parts, lambda part: isinstance(part, Checked)):
+            run: list[Any] = list(group)
+            if is_batch:
+                refuse_legal_key(self.legal_key)
+            shards += run if is_batch else [Serial(cast(list[World], run), self.legal_key, world)]
+            world += sum(part.spec.num_envs for part in run)
+        return shards[0] if len(shards) == 1 else LocalEngine(shards, start)
+
+
+@dataclass
+class Compiled:
+    """One compiled simulator, with the same settings for all worlds or some for each."""
+
+    simulator: Simulator
+    num_envs: int
+    settings: Sequence[Mapping[str, Any]]
+
+    def probe(self) -> tuple[int, int]:
+        require_memory(self.num_envs, bytes_per_world(self.simulator), available_memory())
+        return self.num_envs, 1
+
+    def build(self, copies: range, each: int, running: memoryview) -> Checked:
+        settings = self.settings[copies.start : copies.stop] if len(self.settings) > 1 else self.settings
+        return CompiledBatch(self.simulator, len(copies), settings)
+
+
+def refuse_legal_key(legal_key: str | None) -> None:
+    if legal_key is not None:
+        raise UsageError("legal_key is for Gymnasium simulators: a gymbal Env gives `legal` itself")
+
+
+def _abandon(parts: list[World | Checked]) -> None:
+    for part in parts:
+        with suppress(Exception):  # the error that stopped the build is the one to report
+            part.close()

@@ -1,0 +1,74 @@
+"""The arrays through which an engine and its shards talk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.nest import Layout
+from gymbal.core.records import FLAGS, Array, Spec
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Board:
+    where: Array
+    actions: list[Array]
+    observation: list[Array]
+    final_observation: list[Array]
+    reward: Array
+    raw_reward: Array
+    flags: Array
+    """`[6, rows]`, in the order of `FLAGS`. `world_done` stands in the first row of each world."""
+    legal: Array | None
+
+    @classmethod
+    def lay_out(cls, spec: Spec, allocate: Callable[[int], Any]) -> Board:
+        """Place the arrays in the buffer that `allocate(size)` returns. Equal specs give equal places."""
+        rows = spec.rows
+        actions = Layout("action", spec.action_space).leaves
+        seen = Layout("observation", spec.observation_space).leaves
+        wanted: list[tuple[tuple[int, ...], Any]] = [
+            ((spec.num_envs,), bool),
+            *(((rows, *leaf.shape), leaf.dtype) for leaf in (*actions, *seen, *seen)),
+            ((rows,), np.float32),
+            ((rows,), np.float32),
+            ((len(FLAGS), rows), bool),
+            ((rows, spec.action_size if spec.masked else 1), bool),
+        ]
+        starts = [0]
+        for shape, dtype in wanted:
+            lines = math.prod(shape) * np.dtype(dtype).itemsize // CACHE_LINE + 1
+            starts.append(starts[-1] + lines * CACHE_LINE)
+        buffer = allocate(starts.pop())
+        arrays = (np.ndarray(*kind, buffer, start) for kind, start in zip(wanted, starts, strict=True))
+        return cls(
+            where=next(arrays),
+            actions=[next(arrays) for _ in actions],
+            observation=[next(arrays) for _ in seen],
+            final_observation=[next(arrays) for _ in seen],
+            reward=next(arrays),
+            raw_reward=next(arrays),
+            flags=next(arrays),
+            legal=next(arrays) if spec.masked else None,
+        )
+
+    def part(self, worlds: slice) -> Board:
+        """A view of some consecutive worlds."""
+        agents = len(self.reward) // len(self.where)
+        rows = slice(worlds.start * agents, worlds.stop * agents)
+        return Board(
+            where=self.where[worlds],
+            actions=[array[rows] for array in self.actions],
+            observation=[array[rows] for array in self.observation],
+            final_observation=[array[rows] for array in self.final_observation],
+            reward=self.reward[rows],
+            raw_reward=self.raw_reward[rows],
+            flags=self.flags[:, rows],
+            legal=None if self.legal is None else self.legal[rows],
+        )

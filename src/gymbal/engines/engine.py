@@ -1,0 +1,117 @@
+"""What all engines share: splitting a call among shards, and joining their answers."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+from gymbal.core.arguments import Seeds
+from gymbal.core.checked import Checked
+from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.records import Array, Spec, Step, Transition, unpack_transition
+from gymbal.core.specs import join_specs
+from gymbal.engines.board import Board
+from gymbal.engines.packing import join_infos
+
+Requests: TypeAlias = dict[int, tuple[Any, ...]]
+"""shard -> (the name of a method of `Host`, *its arguments)"""
+
+
+class Engine(Checked):
+    """A subclass says how requests reach the shards."""
+
+    def __init__(self, specs: Sequence[Spec], lockstep: bool, allocate: Callable[[int], Any], start: int = 0) -> None:
+        super().__init__(join_specs(specs, start))
+        self.lockstep = lockstep
+        self._board = Board.lay_out(self.spec, allocate)
+        agents = len(self.spec.agents)
+        edges = list(pairwise(accumulate((spec.num_envs for spec in specs), initial=0)))
+        self._worlds = [slice(begin, end) for begin, end in edges]
+        self._rows = [slice(begin * agents, end * agents) for begin, end in edges]
+        self._advance_all: Requests = dict.fromkeys(range(len(specs)), ("advance",))
+
+    @abstractmethod
+    def _exchange(self, requests: Requests) -> list[Any]:
+        """The answers, in order. A refusal is answered by its UsageError, and a SimulatorError is raised."""
+
+    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+        self._board.where[...] = where
+        requests = {shard: ("reset", seeds and seeds[at], options) for shard, at in enumerate(self._worlds)}
+        return self._read_step(self._move_all(requests))
+
+    def _step(self, actions: list[Array], where: Array) -> Step:
+        self._board.where[...] = where
+        self._post(actions)
+        return self._read_step(self._move_all(dict.fromkeys(self._advance_all, ("step",))))
+
+    def _advance(self, actions: list[Array]) -> Transition:
+        board, layout = self._board, self.observations
+        self._post(actions)
+        answers = self._exchange(self._advance_all)
+        info, reset_info = {}, {}
+        if any(answers):
+            infos, reset_infos = zip(*[answer or (None, None) for answer in answers], strict=True)
+            info = join_infos(infos, self._rows, len(board.reward))
+            reset_info = join_infos(reset_infos, self._rows, len(board.reward))
+        # In lockstep `valid` and `acting` are all true, as the last reset or step left `acting`.
+        flags = board.flags.copy()
+        flags[4] = True
+        return unpack_transition(
+            layout.build_copy(board.observation),
+            layout.build_copy(board.final_observation),
+            board.reward.copy(),
+            flags,
+            None if board.legal is None else board.legal.copy(),
+            info,
+            reset_info,
+        )
+
+    def _render(self, world: int) -> Array:
+        shard, at = next((shard, at) for shard, at in enumerate(self._worlds) if world < at.stop)
+        frame: Array = accepted(self._exchange({shard: ("render", world - at.start)}))[0]
+        return frame
+
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        asked = {s: ("ask", method, args, where[at]) for s, at in enumerate(self._worlds) if where[at].any()}
+        return [value for values in accepted(self._exchange(asked)) for value in values]
+
+    def _post(self, actions: list[Array]) -> None:
+        for target, leaf in zip(self._board.actions, actions, strict=True):
+            target[...] = leaf
+
+    def _move_all(self, requests: Requests) -> list[Any]:
+        answers = self._exchange(requests)
+        refused = [shard for shard, answer in enumerate(answers) if isinstance(answer, UsageError)]
+        if len(refused) == len(answers):
+            raise answers[0]
+        if refused:
+            problem = f"it refused a call that other worlds took: {answers[refused[0]]}"
+            raise SimulatorError(problem, self._worlds[refused[0]].start)
+        return answers
+
+    def _read_step(self, infos: list[Any]) -> Step:
+        board = self._board
+        terminated, truncated, first, world_done, valid, acting = board.flags.copy()
+        return Step(
+            observation=self.observations.build_copy(board.observation),
+            reward=board.reward.copy(),
+            raw_reward=board.raw_reward.copy(),
+            valid=valid,
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            acting=acting,
+            world_done=world_done[:: len(self.spec.agents)].copy(),
+            legal=None if board.legal is None else board.legal.copy(),
+            info=join_infos(infos, self._rows, len(board.reward)),
+        )
+
+
+def accepted(answers: list[Any]) -> list[Any]:
+    """The answers, unless one is a refusal."""
+    for answer in answers:
+        if isinstance(answer, UsageError):
+            raise answer
+    return answers

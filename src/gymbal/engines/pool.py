@@ -1,0 +1,183 @@
+"""The caller's side of worker processes: starting them, talking to them, and seeing them end."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import selectors
+import subprocess
+import time
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.engines import system
+from gymbal.engines.engine import Requests
+from gymbal.engines.worker import ADVANCE, map_marker
+
+_SECONDS_TO_CLOSE = 30.0
+_SECONDS_TO_CLOSE_IF_BUSY = 2.0
+# A dead worker's connection stays open while a forked child of its holds it, so the process is watched too.
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class _Worker:
+    def __init__(self, handles: Iterable[system.Handle], running: memoryview) -> None:
+        running[0] = -1
+        self.running = running
+        self.process, self.connection = system.launch(list(handles))
+        self.owes = False
+        """It has a request, and we do not have the answer."""
+        self.is_torn = False
+        """A message is part of the way through the connection."""
+
+    def end(self, deadline: float) -> None:
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(deadline - time.monotonic())
+        finally:
+            self.process.kill()
+            self.process.wait()
+            self.connection.close()
+            assert self.process.stdin is not None
+            self.process.stdin.close()
+
+
+class Pool:
+    """`worlds[i]` are the worlds of worker `i`, by which errors are numbered."""
+
+    def __init__(self, count: int) -> None:
+        self.board, self.markers = system.new_block(), system.new_block()
+        self.count = count
+        self.worlds = [range(1)] * count
+        self._workers: dict[int, _Worker] = {}
+        self._selector = selectors.DefaultSelector()
+        self._is_settled = True
+        self.close = weakref.finalize(
+            self, _close, os.getpid(), self._workers, self._selector, (self.board, self.markers)
+        )
+
+    def start(self, index: int) -> None:
+        worker = _Worker((self.board, self.markers), map_marker(self.markers, index, self.count))
+        self._workers[index] = worker
+        self._selector.register(worker.connection, selectors.EVENT_READ, index)
+
+    def kill(self, index: int) -> None:
+        if worker := self._workers.pop(index, None):
+            self._selector.unregister(worker.connection)
+            worker.end(0)
+
+    def missing(self, count: int, timeout: float) -> list[int]:
+        """Which of the first `count` workers are gone, once all are idle."""
+        self._settle(timeout)
+        for index, worker in list(self._workers.items()):
+            if worker.process.poll() is not None:
+                self.kill(index)
+        return [index for index in range(count) if index not in self._workers]
+
+    def exchange(self, requests: Requests, timeout: float) -> list[Any]:
+        """See `Engine._exchange`. The first failure is raised at once, while other workers may be busy."""
+        if not self._is_settled:
+            self._settle(timeout)
+        messages = {index: b"" if ask == ADVANCE else dump(ask, "an argument") for index, ask in requests.items()}
+        self._is_settled = False
+        for index, message in messages.items():
+            self._send(index, message)
+        answers = self._collect(list(requests), timeout)
+        self._is_settled = True
+        return answers
+
+    def _send(self, index: int, message: bytes) -> None:
+        worker = self._workers.get(index)
+        if worker is None:
+            raise SimulatorError("its worker is gone: a reset of all worlds starts a new one", self.worlds[index][0])
+        worker.owes = worker.is_torn = True
+        try:
+            worker.connection.send_bytes(message)
+        except OSError:
+            raise self._lose(index) from None
+        worker.is_torn = False
+
+    def _collect(self, indices: list[int], timeout: float) -> list[Any]:
+        answers: dict[int, Any] = {}
+        deadline = time.monotonic() + timeout
+        while len(answers) < len(indices):
+            ready = self._selector.select(_SECONDS_BETWEEN_LOOKS if timeout > 1 else timeout / 4)
+            for key, _ in ready:
+                answers[key.data] = self._receive(key.data)
+            if not ready:
+                for index in (index for index in indices if index not in answers):
+                    if self._workers[index].process.poll() is not None:
+                        raise self._lose(index)
+                    if time.monotonic() > deadline:
+                        raise self._lose(index, f"gave no answer within the timeout of {timeout:g} s, and was killed")
+        return [answers[index] for index in indices]
+
+    def _receive(self, index: int) -> Any:
+        worker = self._workers[index]
+        worker.is_torn = True
+        try:
+            message = worker.connection.recv_bytes()
+        except (EOFError, OSError):
+            raise self._lose(index) from None
+        worker.owes = worker.is_torn = False
+        if not message:
+            return None
+        try:
+            answer = pickle.loads(message)
+        except Exception as error:
+            answer = blame(error, 0, "reading its worker's answer")
+        if isinstance(answer, SimulatorError):
+            raise blame(answer, self.worlds[index][0], "")
+        return answer
+
+    def _settle(self, timeout: float) -> None:
+        """Drop the answers to a call that was given up."""
+        for index in [index for index, worker in self._workers.items() if worker.is_torn]:
+            self.kill(index)
+        while busy := [index for index, worker in self._workers.items() if worker.owes]:
+            with suppress(SimulatorError):
+                self._collect(busy, timeout)
+        self._is_settled = True
+
+    def _lose(self, index: int, fate: str | None = None) -> SimulatorError:
+        worker, worlds = self._workers[index], self.worlds[index]
+        if fate is None:
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(0.5)
+            code = worker.process.returncode
+            fate = "broke its connection" if code is None else system.describe_exit(code)
+        running = worker.running[0]
+        self.kill(index)
+        which = "its worker" if len(worlds) == 1 else f"the worker of worlds {worlds[0]} to {worlds[-1]}"
+        when = "" if running < 0 else " while this world ran"
+        return SimulatorError(f"{which} {fate}{when}", worlds[0] + max(running, 0))
+
+
+def dump(value: Any, what: str) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise UsageError(f"{what} cannot be sent to a worker: {error}") from error
+
+
+def _close(
+    owner: int, workers: dict[int, _Worker], selector: selectors.BaseSelector, blocks: Iterable[system.Handle]
+) -> None:
+    if os.getpid() != owner:  # a forked child has the objects, but the workers are not its own
+        return
+    for worker in workers.values():
+        with suppress(OSError):
+            if not worker.is_torn:
+                worker.connection.send_bytes(b"close")
+    began = time.monotonic()
+    for worker in workers.values():
+        worker.end(began + (_SECONDS_TO_CLOSE_IF_BUSY if worker.owes else _SECONDS_TO_CLOSE))
+    workers.clear()
+    selector.close()
+    for handle in blocks:
+        system.release_block(handle)

@@ -1,0 +1,90 @@
+"""The means of the process engine that differ among operating systems."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any, TypeAlias
+
+Handle: TypeAlias = Any
+"""What another process needs to map a block of shared memory."""
+
+_THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA")
+
+# Ctrl-C reaches the whole process group, and is the caller's to handle. `-c` keeps `__main__` out.
+_BOOT = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
+    "from gymbal.engines.worker import main; main(sys.argv.pop())"
+)
+
+
+def launch(handles: Sequence[Handle]) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Start a worker in a new interpreter. Its stdin is a pipe that ends when this process does."""
+    ours, theirs = socket.socketpair()
+    environment = {**os.environ, "VECLIB_MAXIMUM_THREADS": "1"}
+    environment.update({f"{library}_NUM_THREADS": "1" for library in _THREAD_LIMITS})
+    with ours, theirs:
+        ours.setblocking(True)
+        theirs.setblocking(True)
+        process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env=environment,
+            pass_fds=() if sys.platform == "win32" else (theirs.fileno(), *handles),
+        )
+        if sys.platform == "win32":
+            assert process.stdin is not None
+            process.stdin.write(theirs.share(process.pid).hex().encode() + b"\n")
+        return process, Connection(ours.detach())
+
+
+def connect(descriptor: str) -> Connection:
+    """The worker's end of the connection that `launch` made."""
+    if sys.platform == "win32":
+        return Connection(socket.fromshare(bytes.fromhex(input())).detach())
+    os.set_inheritable(int(descriptor), False)  # or a simulator's child would hide this process's death
+    return Connection(int(descriptor))
+
+
+def new_block() -> Handle:
+    """Shared memory without a name in any file system, so that even SIGKILL leaves nothing behind."""
+    if sys.platform == "win32":
+        return f"gymbal-{uuid.uuid4()}"
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("gymbal")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def map_block(handle: Handle, size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size, tagname=handle)
+    if os.fstat(handle).st_size < size:
+        os.ftruncate(handle, size)
+    return mmap.mmap(handle, size)
+
+
+def release_block(handle: Handle) -> None:
+    """The memory goes when its last mapping does."""
+    if sys.platform != "win32":
+        os.close(handle)
+
+
+def describe_exit(code: int) -> str:
+    names = {-member.value: member.name for member in signal.Signals}
+    return f"was killed by {names[code]}" if code in names else f"exited with status {code}"
+
+
+give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+"""Let another process have this core, if one wants it."""

@@ -1,0 +1,120 @@
+"""The program of a worker process."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import selectors
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
+
+import cloudpickle
+
+from gymbal.core.checked import Checked
+from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.records import Spec
+from gymbal.engines import system
+from gymbal.engines.board import CACHE_LINE, Board
+from gymbal.engines.host import Host
+
+# Waking a sleeping process costs as much as many cheap steps, so a worker looks out for its next request
+# for this long before it sleeps.
+_POLL_SECONDS = 0.002
+# After the caller has gone, this is the time to close the simulators.
+_ORPHAN_SECONDS = 2.0
+
+ADVANCE = ("advance",)
+"""The hot request. It travels as an empty message, and so does the answer None."""
+
+
+class Recipe(Protocol):
+    """How to build the shards of a batch, which consists of copies of a simulator."""
+
+    def probe(self) -> tuple[int, int]:
+        """The number of copies, and the worlds in each. It may build copy 0, which `build` then uses."""
+
+    def build(self, copies: range, each: int, running: memoryview) -> Checked:
+        """Worlds are counted from the shard's first, in errors and in `running`."""
+
+
+def map_marker(handle: system.Handle, index: int, count: int) -> memoryview:
+    """Where worker `index` of `count` notes its running world. It outlives a crash."""
+    block = memoryview(system.map_block(handle, count * CACHE_LINE))
+    return block[index * CACHE_LINE :][:8].cast("q")
+
+
+class _Builder:
+    """Takes the requests that come before there is a Host."""
+
+    shard: Checked | None = None
+    host: Host | None = None
+    poll_seconds = 0.0
+
+    def load(self, recipe: bytes, marker: tuple[system.Handle, int, int]) -> None:
+        self._running = map_marker(*marker)
+        self._recipe: Recipe = pickle.loads(recipe)
+
+    def probe(self) -> tuple[int, int]:
+        return self._recipe.probe()
+
+    def build(self, copies: range, each: int) -> tuple[Spec, bool]:
+        self.shard = self._recipe.build(copies, each, self._running)
+        self.shard.running = self._running
+        return self.shard.spec, self.shard.lockstep
+
+    def attach(self, handle: system.Handle, spec: Spec, worlds: slice, may_poll: bool) -> None:
+        assert self.shard is not None
+        self.host = Host(self.shard, Board.lay_out(spec, partial(system.map_block, handle)).part(worlds))
+        self.poll_seconds = _POLL_SECONDS if may_poll else 0.0
+
+
+def main(descriptor: str) -> None:
+    connection = system.connect(descriptor)
+    threading.Thread(target=_follow_the_caller, daemon=True).start()
+    builder = _Builder()
+    selector = selectors.DefaultSelector()
+    selector.register(connection, selectors.EVENT_READ)
+    with suppress(EOFError, OSError):
+        while True:
+            deadline = time.perf_counter() + builder.poll_seconds
+            while not selector.select(0) and time.perf_counter() < deadline:
+                system.give_way()
+            message = connection.recv_bytes()
+            if message == b"close":
+                break
+            connection.send_bytes(_answer(builder.host or builder, message))
+    if builder.shard is not None:
+        builder.shard.close()
+
+
+def _answer(target: Host | _Builder, message: bytes) -> bytes:
+    method, answer = "reading a request", None
+    try:
+        method, *args = pickle.loads(message) if message else ADVANCE
+        answer = getattr(target, method)(*args)
+    except (UsageError, SimulatorError) as error:
+        answer = error
+    except Exception as error:
+        answer = blame(error, 0, f"a worker's {method}")
+    return b"" if answer is None else _dump(answer, method)
+
+
+def _dump(answer: Any, method: str) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(answer))
+    except Exception as error:
+        if method == "ask":
+            return pickle.dumps(UsageError(f"the result cannot be sent from a worker: {error}"))
+        what = "the spaces" if method == "build" else "info"
+        return pickle.dumps(SimulatorError(f"{what} cannot be sent from this world's worker: {error}"))
+
+
+def _follow_the_caller() -> None:
+    """End this process after the caller's, even while a simulator is stuck."""
+    while os.read(0, 1):
+        pass
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)

@@ -1,0 +1,60 @@
+"""Which file takes which id, and which simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import metadata
+from typing import Any, TypeAlias
+
+import gymnasium
+
+from gymbal.compiled.batch import CompiledBatch
+from gymbal.compiled.simulator import Simulator
+from gymbal.compiled.worlds import SIMULATORS
+from gymbal.core.checked import Checked
+from gymbal.core.env import Env
+from gymbal.core.errors import UsageError, unknown
+from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
+from gymbal.sources.native import Native
+from gymbal.sources.serial import World
+
+Maker: TypeAlias = Callable[[], Any]
+"""Returns one copy of a simulator, of any kind that `adapt` takes."""
+
+LIVE = (gymnasium.Env, Env)
+"""The kinds of live simulator."""
+
+
+def find(name: str, kwargs: Mapping[str, Any]) -> Maker | Simulator:
+    """What an id stands for."""
+    compiled = [f"compiled:{known}" for known in SIMULATORS]
+    prefix, colon, rest = name.partition(":")
+    if colon and prefix == "compiled":
+        if rest not in SIMULATORS:
+            raise unknown("id", name, compiled)
+        return SIMULATORS[rest]
+    for plugin in metadata.entry_points(group="gymbal.sources", name=prefix) if colon else ():
+        return partial(plugin.load(), rest, **kwargs)
+    return GymnasiumId.find(name, kwargs, compiled)
+
+
+def adapt(simulator: object) -> World | Checked:
+    if isinstance(simulator, GymnasiumWorld | Checked):
+        return simulator
+    if isinstance(simulator, gymnasium.Env):
+        return GymnasiumWorld(simulator)
+    if isinstance(simulator, Env):
+        return Native(simulator)
+    if isinstance(simulator, Simulator):
+        return CompiledBatch(simulator, 1, [{}])
+    raise unsupported(simulator)
+
+
+def unsupported(source: object) -> UsageError:
+    if isinstance(source, gymnasium.vector.VectorEnv):
+        return UsageError("gymbal batches worlds itself: give it the id or a factory of a single env")
+    return UsageError(
+        f"{type(source).__name__} is not a simulator: a source is an id, a Gymnasium env, a gymbal Env, "
+        "a compiled Simulator, or a function of no arguments that returns one of the last three"
+    )
