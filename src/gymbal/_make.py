@@ -79,14 +79,20 @@ def make(
 
 def _is_ready(source: object) -> bool:
     """It is an Env that is checked already, or whose arrays are not ours to check."""
-    return isinstance(source, Env) and (isinstance(source.unwrapped, Checked) or source.spec.device is not None)
+    return isinstance(source, Env) and (
+        isinstance(source.unwrapped, Checked) or source.spec.device is not None
+    )
 
 
-def _plan(source: Any, num_envs: int | None, env_kwargs: Any, legal_key: str | None, in_workers: bool) -> Copies | Compiled:
+def _plan(
+    source: Any, num_envs: int | None, env_kwargs: Any, legal_key: str | None, in_workers: bool
+) -> Copies | Compiled:
     for name, given in (("source", source), ("env_kwargs", env_kwargs)):
         if isinstance(given, list | tuple):
             if not given or len(given) != (num_envs or len(given)):
-                raise UsageError(f"{name} needs one entry a world, but has {len(given)} for {num_envs or 'any'}")
+                raise UsageError(
+                    f"{name} needs one entry a world, but has {len(given)} for {num_envs or 'any'}"
+                )
             num_envs = len(given)
     sources, settings = _listed(source), [_check_kwargs(kwargs) for kwargs in _listed(env_kwargs)]
     entries = range(max(len(sources), len(settings)))
@@ -140,7 +146,9 @@ def _find(source: Any, kwargs: Kwargs) -> kinds.Maker | Simulator:
     try:
         inspect.signature(source).bind(**kwargs)
     except TypeError as error:
-        raise UsageError(f"the source cannot be called with the env_kwargs {list(kwargs)}: {error}") from error
+        raise UsageError(
+            f"the source cannot be called with the env_kwargs {list(kwargs)}: {error}"
+        ) from error
     except ValueError:
         pass  # a class written in C may have no signature to read
     return partial(source, **kwargs)

@@ -34,7 +34,9 @@ class Copies:
             each = first.spec.num_envs if len(self.makers) == 1 else 1
             num_envs = self.num_envs or each
             if num_envs % each:
-                raise UsageError(f"num_envs is {num_envs}, which is no multiple of the {each} worlds of one copy")
+                raise UsageError(
+                    f"num_envs is {num_envs}, which is no multiple of the {each} worlds of one copy"
+                )
             require_memory(num_envs, array_bytes(first.spec), self.available)
         except UsageError:
             first.close()
@@ -50,7 +52,9 @@ class Copies:
                 running[0] = world = len(parts) * each
                 parts.append(self._first if copy == 0 and self._first else self._make(copy, world))
                 if parts[-1].spec.num_envs != each:
-                    raise UsageError(f"copy {copy} has {parts[-1].spec.num_envs} worlds, but must have {each}")
+                    raise UsageError(
+                        f"copy {copy} has {parts[-1].spec.num_envs} worlds, but must have {each}"
+                    )
                 watch.note(len(parts) * each)
             running[0] = -1
             shard = self._join(parts, copies.start * each)

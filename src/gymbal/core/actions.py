@@ -47,7 +47,9 @@ class ActionCheck:
         except (ValueError, TypeError, RuntimeError) as error:
             raise UsageError(f"{leaf.key} is not an array of numbers: {error}") from error
         if array.dtype.kind not in "biuf":
-            raise UsageError(f"{leaf.key} must be an array of numbers, not {type(given).__name__} of {array.dtype}")
+            raise UsageError(
+                f"{leaf.key} must be an array of numbers, not {type(given).__name__} of {array.dtype}"
+            )
         if array.shape != (self._rows, *leaf.shape):
             raise UsageError(
                 f"{leaf.key} has shape {array.shape}, but {self._rows} rows of {leaf.space} "
@@ -81,7 +83,9 @@ class ActionCheck:
         rows = np.arange(self._rows) if read is None else np.flatnonzero(read)
         for row in rows[~legal[rows, actions[rows].astype(np.intp) - start]][:1]:
             allowed = np.flatnonzero(legal[row]) + start
-            raise UsageError(f"{self._name(row)}: action {actions[row]} is illegal; the legal ones are {allowed}")
+            raise UsageError(
+                f"{self._name(row)}: action {actions[row]} is illegal; the legal ones are {allowed}"
+            )
 
     def _name(self, row: int) -> str:
         return f"world {row}" if self._agents == 1 else f"world {row // self._agents} (row {row})"

@@ -87,7 +87,11 @@ def _entry(column: Any, row: int) -> Any:
     if not isinstance(column, Mapping):
         return column[row]
     names = (name for name in column if not _is_mask(name, dict(column)))
-    return {name: _entry(column[name], row) for name in names if f"_{name}" not in column or column[f"_{name}"][row]}
+    return {
+        name: _entry(column[name], row)
+        for name in names
+        if f"_{name}" not in column or column[f"_{name}"][row]
+    }
 
 
 def _column(values: list[Any], at: Sequence[int], rows: int) -> Any:

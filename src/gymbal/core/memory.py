@@ -37,7 +37,10 @@ def require_memory(num_envs: int, bytes_each: int, available: int) -> None:
 
 def array_bytes(spec: Spec) -> int:
     """The memory that one world's observations and actions take."""
-    row = Layout("observation", spec.observation_space).row_bytes + Layout("action", spec.action_space).row_bytes
+    row = (
+        Layout("observation", spec.observation_space).row_bytes
+        + Layout("action", spec.action_space).row_bytes
+    )
     return _ARRAY_COPIES * len(spec.agents) * row
 
 

@@ -48,6 +48,14 @@ def require_a_legal_action(legal: Array, worlds: Sequence[int] | Array, key: str
         raise SimulatorError(f"{key} allows no action, though the episode goes on", int(worlds[index]))
 
 
+def picture(frame: Any, world: int) -> Array:
+    """A copy of what a simulator rendered, as H x W x 3 uint8."""
+    array = np.asarray(frame)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (3, 4):
+        raise SimulatorError(f"render gave {array.dtype} of shape {array.shape}, not H x W x 3 uint8", world)
+    return np.array(array[:, :, :3], order="C")
+
+
 def _one(leaf: Leaf, value: Any, world: int) -> Array:
     try:
         array = np.asarray(value)
@@ -66,7 +74,9 @@ def _one(leaf: Leaf, value: Any, world: int) -> Array:
     return array
 
 
-def _bad_value(leaf: Leaf, array: Array, wrong: Array, worlds: Sequence[int] | Array, why: str) -> SimulatorError:
+def _bad_value(
+    leaf: Leaf, array: Array, wrong: Array, worlds: Sequence[int] | Array, why: str
+) -> SimulatorError:
     row, *index = np.argwhere(wrong)[0].tolist()
     value = array[(row, *index)]
     shown = "NaN" if value != value else value

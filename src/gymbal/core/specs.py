@@ -8,7 +8,15 @@ from dataclasses import replace
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Spec
 
-_MUST_AGREE = ("observation_space", "action_space", "agents", "reward_space", "turn_based", "masked", "device")
+_MUST_AGREE = (
+    "observation_space",
+    "action_space",
+    "agents",
+    "reward_space",
+    "turn_based",
+    "masked",
+    "device",
+)
 
 
 def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:

@@ -22,7 +22,9 @@ Requests: TypeAlias = dict[int, tuple[Any, ...]]
 class Engine(Checked):
     """A subclass says how requests reach the shards."""
 
-    def __init__(self, specs: Sequence[Spec], lockstep: bool, allocate: Callable[[int], Any], start: int = 0) -> None:
+    def __init__(
+        self, specs: Sequence[Spec], lockstep: bool, allocate: Callable[[int], Any], start: int = 0
+    ) -> None:
         super().__init__(join_specs(specs, start))
         self.lockstep = lockstep
         self._board = Board.lay_out(self.spec, allocate)

@@ -21,7 +21,7 @@ def pack_info(info: Info) -> Packed | None:
     data: list[Any] = []
     for name, column in info.items():
         is_numbers = type(column) is np.ndarray and column.dtype.kind in "biufc" and column.size > 0
-        forms[name] = ((column.dtype.str, (-1, *column.shape[1:])) if is_numbers else None)
+        forms[name] = (column.dtype.str, (-1, *column.shape[1:])) if is_numbers else None
         data.append(column.tobytes() if is_numbers else column)
     return forms, data
 

@@ -83,7 +83,9 @@ class Pool:
         """See `Engine._exchange`. The first failure is raised at once, while other workers may be busy."""
         if not self._is_settled:
             self._settle(timeout)
-        messages = {index: b"" if ask == ADVANCE else dump(ask, "an argument") for index, ask in requests.items()}
+        messages = {
+            index: b"" if ask == ADVANCE else dump(ask, "an argument") for index, ask in requests.items()
+        }
         self._is_settled = False
         for index, message in messages.items():
             self._send(index, message)
@@ -94,7 +96,9 @@ class Pool:
     def _send(self, index: int, message: bytes) -> None:
         worker = self._workers.get(index)
         if worker is None:
-            raise SimulatorError("its worker is gone: a reset of all worlds starts a new one", self.worlds[index][0])
+            raise SimulatorError(
+                "its worker is gone: a reset of all worlds starts a new one", self.worlds[index][0]
+            )
         worker.owes = worker.is_torn = True
         try:
             worker.connection.send_bytes(message)
@@ -114,7 +118,9 @@ class Pool:
                     if self._workers[index].process.poll() is not None:
                         raise self._lose(index)
                     if time.monotonic() > deadline:
-                        raise self._lose(index, f"gave no answer within the timeout of {timeout:g} s, and was killed")
+                        raise self._lose(
+                            index, f"gave no answer within the timeout of {timeout:g} s, and was killed"
+                        )
         return [answers[index] for index in indices]
 
     def _receive(self, index: int) -> Any:

@@ -85,7 +85,9 @@ class GymnasiumId:
             try:
                 importlib.import_module(module)
             except (ImportError, TypeError) as error:
-                raise UsageError(f"{name!r} starts with no known prefix or importable module: {error}") from error
+                raise UsageError(
+                    f"{name!r} starts with no known prefix or importable module: {error}"
+                ) from error
         versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == env_id]
         newest = max(versions, key=lambda spec: spec.version or 0, default=None)
         registered = gymnasium.registry.get(env_id, newest)
@@ -123,7 +125,11 @@ class GymnasiumId:
         kwargs = {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in self.kwargs.items()}
         metadata = getattr(creator, "metadata", None)
         offered = isinstance(metadata, dict) and "rgb_array" in metadata.get("render_modes", ())
-        if offered and (takes_any or "render_mode" in parameters) and "render_mode" not in self.registered.kwargs:
+        if (
+            offered
+            and (takes_any or "render_mode" in parameters)
+            and "render_mode" not in self.registered.kwargs
+        ):
             kwargs.setdefault("render_mode", "rgb_array")
         return kwargs
 

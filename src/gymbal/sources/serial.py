@@ -17,7 +17,7 @@ from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.info import batch_info
 from gymbal.core.nest import Leaf
 from gymbal.core.records import Array, Info, Spec, Step, Transition, unpack_transition
-from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
+from gymbal.core.results import REWARD, flag, picture, require_a_legal_action, stack
 from gymbal.core.specs import join_specs
 
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
@@ -68,7 +68,9 @@ class Serial(Checked):
         reward, flags, info = np.zeros(len(where), np.float32), self._no_flags(), {}
         if worlds := np.flatnonzero(moving).tolist():
             steps = [self._steps[world] for world in worlds]
-            seen, reward[moving], flags[:, moving], info = self._play(worlds, steps, [a[moving] for a in actions])
+            seen, reward[moving], flags[:, moving], info = self._play(
+                worlds, steps, [a[moving] for a in actions]
+            )
             for latest, leaf in zip(self._latest, seen, strict=True):
                 latest[moving] = leaf
             self._live &= ~(flags[0] | flags[1])
@@ -84,7 +86,9 @@ class Serial(Checked):
         reset_info = self._start(done.nonzero()[0].tolist(), None, None)
         observation = self.observations.build_copy(self._latest)
         legal = None if self._masks is None else self._masks.copy()
-        return unpack_transition(observation, self.observations.build(final), reward, flags, legal, info, reset_info)
+        return unpack_transition(
+            observation, self.observations.build(final), reward, flags, legal, info, reset_info
+        )
 
     def _play(
         self, worlds: Sequence[int], steps: list[Callable[[Any], Any]], actions: list[Array]
@@ -136,7 +140,9 @@ class Serial(Checked):
             return [stack(layout.leaves[0], seen, worlds)]
         return [stack(leaf, _pick(leaf, seen, worlds), worlds) for leaf in layout.leaves]
 
-    def _take_infos(self, infos: Sequence[Any], worlds: Sequence[int], ends: tuple[Array, Array] | None) -> Info:
+    def _take_infos(
+        self, infos: Sequence[Any], worlds: Sequence[int], ends: tuple[Array, Array] | None
+    ) -> Info:
         if set(map(type, infos)) != {dict}:
             for world, info in zip(worlds, infos, strict=True):
                 if not isinstance(info, Mapping):
@@ -171,15 +177,12 @@ class Serial(Checked):
 
     def _render(self, world: int) -> Array:
         try:
-            picture = self._worlds[world].render()
+            frame = self._worlds[world].render()
         except UsageError:
             raise
         except Exception as error:
             raise blame(error, world, "render") from error
-        frame = np.array(picture, order="C")
-        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (3, 4):
-            raise SimulatorError(f"render gave {frame.dtype} of shape {frame.shape}, not H x W x 3 uint8", world)
-        return np.ascontiguousarray(frame[:, :, :3])
+        return picture(frame, world)
 
     def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         name, *rest = args

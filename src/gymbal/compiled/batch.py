@@ -1,0 +1,201 @@
+"""A compiled simulator as an Env."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gymbal.compiled.simulator import Simulator, check_number
+from gymbal.compiled.table import Table, columns, observation_columns
+from gymbal.core.arguments import Seeds, check_int
+from gymbal.core.checked import BROKEN, Checked
+from gymbal.core.errors import SimulatorError, UsageError, blame, unknown
+from gymbal.core.memory import array_bytes
+from gymbal.core.records import Array, Nest, Spec, Step, Transition, unpack_transition
+from gymbal.core.results import REWARD, picture, stack
+
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+
+
+def bytes_per_world(simulator: Simulator) -> int:
+    seeds_and_masks = 64
+    return 8 * len(columns(simulator)) + array_bytes(_spec(simulator, 1, None)) + seeds_and_masks
+
+
+class CompiledBatch(Checked):
+    """`settings` are the `env_kwargs`: one dict for all worlds, or one for each."""
+
+    lockstep = True
+
+    def __init__(self, simulator: Simulator, num_envs: int, settings: Sequence[Mapping[str, Any]]) -> None:
+        limits = [_check_settings(simulator, each) for each in settings]
+        super().__init__(_spec(simulator, num_envs, None if math.inf in limits else int(max(limits))))
+        self._simulator = simulator
+        self._table = Table(columns(simulator), num_envs)
+        self._table.write("_limit", limits)
+        for name, default in simulator.parameters.items():
+            self._table.write(name, [check_number(name, each.get(name, default)) for each in settings])
+        self._write_options(simulator.options)
+        self._live = np.zeros(num_envs, bool)
+        (seen,), (action,) = self.observations.leaves, self.check_actions.layout.leaves
+        self._seen_shape, self._seen_dtype = (num_envs, *seen.shape), seen.dtype
+        self._action_shape, self._action_dtype = (num_envs, *action.shape), action.dtype
+        self._flags_shape = (6, num_envs)
+
+        from gymbal.compiled.kernels import kernels_for  # Numba is slow to import
+
+        self._kernels = kernels_for(simulator)
+
+    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+        defaults = self._simulator.options
+        for name in (options or {}).keys() - defaults.keys():
+            raise unknown("option", str(name), defaults)
+        chosen = {name: check_number(name, value) for name, value in (options or {}).items()}
+        for world, seed in enumerate(seeds or ()):
+            if seed is not None and where[world]:
+                self._table.seed(world, seed)
+        observation = np.empty(self._seen_shape, self._seen_dtype)
+        try:
+            self._write_options(chosen)
+            self._run("reset", self._kernels.reset_some, where, observation)
+        finally:
+            self._write_options({name: defaults[name] for name in chosen})
+        self._live |= where
+        rows = len(where)
+        return self._report(
+            observation, np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool), where, where.copy()
+        )
+
+    def _step(self, actions: list[Array], where: Array) -> Step:
+        moving, rows = where & self._live, len(where)
+        observation = np.empty(self._seen_shape, self._seen_dtype)
+        reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
+        self._run("step", self._kernels.step_some, actions[0], moving, observation, reward, flags)
+        self._live &= ~(flags[0] | flags[1])
+        return self._report(observation, reward, flags, moving, np.zeros(rows, bool))
+
+    def _step_and_restart(self, actions: Nest) -> Transition | None:
+        # At 64 worlds the kernel takes half a microsecond, so each line here counts.
+        if self._refusal or not self._can_advance:
+            return None
+        if not (
+            type(actions) is np.ndarray
+            and actions.dtype is self._action_dtype
+            and actions.shape == self._action_shape
+            and actions.flags.carray
+        ):
+            actions = self.check_actions(actions, None, None)[0]
+        kernel = self._kernels.advance
+        observation = np.empty(self._seen_shape, self._seen_dtype)
+        final = np.empty(self._seen_shape, self._seen_dtype)
+        reward = np.empty(self._seen_shape[0], _FLOAT32)
+        flags = np.empty(self._flags_shape, _BOOL)
+        try:
+            failed = kernel(self._table.array, actions, observation, final, reward, flags)
+        except Exception as error:
+            self._blame(error, "step or reset")
+        if failed:
+            self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
+            self._blame_results()
+        return unpack_transition(observation, final, reward, flags, None, {}, {})
+
+    def advance(self, actions: list[Array]) -> Transition:
+        now = self._step_and_restart(actions[0])
+        assert now is not None
+        return now
+
+    def _run(self, doing: str, kernel: Callable[..., int], *arrays: Array) -> None:
+        try:
+            failed = kernel(self._table.array, *arrays)
+        except Exception as error:
+            self._blame(error, doing)
+        if failed:
+            self._blame_results()
+
+    def _blame(self, error: Exception, doing: str) -> NoReturn:
+        self._refusal = BROKEN
+        world = int(self._table.read("_is_running").argmax())
+        self._table.write("_is_running", 0.0)
+        raise blame(error, world, doing) from error
+
+    def _blame_results(self) -> NoReturn:
+        self._refusal = BROKEN
+        worlds = np.arange(self.spec.num_envs)
+        seen = np.stack([self._table.read(name) for name in observation_columns(self._simulator)], axis=1)
+        rewards = self._table.read("_reward")
+        self._table.write("_reward", 0.0)
+        stack(self.observations.leaves[0], seen.reshape(self._seen_shape), worlds)
+        stack(REWARD, rewards, worlds)
+        raise SimulatorError("an observation is too large for a compiled simulator")
+
+    def _write_options(self, options: Mapping[str, float]) -> None:
+        for name, value in options.items():
+            self._table.write(name, value)
+
+    def _report(self, observation: Array, reward: Array, flags: Array, valid: Array, first: Array) -> Step:
+        return Step(
+            observation=observation,
+            reward=reward,
+            valid=valid,
+            first=first,
+            terminated=flags[0],
+            truncated=flags[1],
+            acting=self._live.copy(),
+            world_done=~self._live,
+        )
+
+    def _render(self, world: int) -> Array:
+        if self._simulator.render is None:
+            raise UsageError("this compiled simulator has no render function")
+        try:
+            frame = self._simulator.render(SimpleNamespace(**self._table.read_world(world)))
+        except Exception as error:
+            raise blame(error, world, "render") from error
+        return picture(frame, world)
+
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        name, state = args[0], self._simulator.state
+        known = ["state", *state, *self._simulator.parameters]
+        if method == "call":
+            raise UsageError(f"a compiled simulator has no methods, only the attributes {', '.join(known)}")
+        if name not in known:
+            raise unknown("attribute", name, known)
+        if method == "get_attr" and name == "state":
+            return list(np.stack([self._table.read(part)[where] for part in state], axis=1))
+        if method == "get_attr":
+            return list(self._table.read(name)[where].tolist())
+        if name == "state" and np.shape(args[1]) != (len(state),):
+            raise UsageError(f"state is ({', '.join(state)}), not {args[1]!r}")
+        given = zip(state, args[1], strict=True) if name == "state" else [args]
+        for part, value in [(part, check_number(part, value)) for part, value in given]:
+            self._table.write(part, value, where)
+        return []
+
+    def _close(self) -> None:
+        del self._table
+
+
+def _spec(simulator: Simulator, num_envs: int, max_episode_steps: int | None) -> Spec:
+    return Spec(
+        num_envs=num_envs,
+        observation_space=simulator.observation_space,
+        action_space=simulator.action_space,
+        max_episode_steps=max_episode_steps,
+        render_fps=simulator.render_fps,
+    )
+
+
+def _check_settings(simulator: Simulator, settings: Mapping[str, Any]) -> float:
+    """Returns the limit on an episode's steps. As in `gymnasium.make`, None keeps it and -1 lifts it."""
+    known = [*simulator.parameters, "max_episode_steps", "render_mode"]
+    for name in settings.keys() - set(known):
+        raise unknown("argument of a compiled simulator", name, known)
+    if settings.get("render_mode") not in (None, "rgb_array"):
+        raise UsageError(f"a compiled simulator renders only 'rgb_array', not {settings['render_mode']!r}")
+    limit = settings.get("max_episode_steps")
+    limit = simulator.max_episode_steps if limit is None else limit
+    return math.inf if limit in (None, -1) else check_int("max_episode_steps", limit, 1)

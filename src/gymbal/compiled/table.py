@@ -1,0 +1,60 @@
+"""Where the worlds of a compiled batch keep their numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gymbal.compiled.simulator import Simulator
+from gymbal.core.records import Array
+
+LANES = 64
+"""The worlds in a tile."""
+
+GENERATOR = ("_state_high", "_state_low", "_increment_high", "_increment_low")
+"""The columns whose bits are a world's PCG64."""
+
+
+def observation_columns(simulator: Simulator) -> tuple[str, ...]:
+    return tuple(f"_seen_{index}" for index in range(math.prod(simulator.observation_space.shape or ())))
+
+
+def columns(simulator: Simulator) -> tuple[str, ...]:
+    own = ("steps", "_limit", "_reward", "_terminated", "_is_running")
+    named = (*simulator.state, *simulator.parameters, *simulator.options)
+    return (*GENERATOR, *observation_columns(simulator), *own, *named)
+
+
+class Table:
+    """float64 `[tiles, columns, LANES]`.
+
+    A world's numbers lie at fixed distances from each other, and its neighbour's right beside them. So the
+    compiler can see that no two overlap, and step several worlds with one instruction.
+    """
+
+    def __init__(self, names: Sequence[str], num_envs: int) -> None:
+        self.array = np.zeros((-(-num_envs // LANES), len(names), LANES))
+        self._index = {name: index for index, name in enumerate(names)}
+        self._num_envs = num_envs
+        self._bits = self.array.view(np.uint64)[:, : len(GENERATOR)]
+        self._bits[...] = np.random.default_rng().integers(2**64, size=self._bits.shape, dtype=np.uint64)
+        self._bits[:, -1] |= np.uint64(1)  # an increment is odd
+
+    def read(self, name: str) -> Array:
+        """A copy of a column: `[num_envs]`."""
+        return self.array[:, self._index[name]].flatten()[: self._num_envs]
+
+    def read_world(self, world: int) -> dict[str, float]:
+        return dict(zip(self._index, self.array[world // LANES, :, world % LANES].tolist(), strict=True))
+
+    def write(self, name: str, values: float | Sequence[float], where: Array | None = None) -> None:
+        worlds = np.arange(self._num_envs) if where is None else np.flatnonzero(where)
+        self.array[worlds // LANES, self._index[name], worlds % LANES] = values
+
+    def seed(self, world: int, seed: int) -> None:
+        """Give a world the generator that Gymnasium makes from this seed."""
+        state = np.random.PCG64(seed).state["state"]
+        words = [*divmod(state["state"], 2**64), *divmod(state["inc"], 2**64)]
+        self._bits[world // LANES, :, world % LANES] = np.array(words, np.uint64)

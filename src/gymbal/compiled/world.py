@@ -1,0 +1,159 @@
+"""`world` in compiled code: a pointer into the table, whose attributes are plain loads and stores."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core.errors import TypingError
+from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import intrinsic, models, overload_method, register_model
+
+from gymbal.compiled.table import GENERATOR, LANES
+
+_PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
+_WORD, _WIDE = ir.IntType(64), ir.IntType(128)
+
+
+class WorldType(types.Type):
+    def __init__(self, columns: tuple[str, ...]) -> None:
+        self.columns = columns
+        super().__init__(f"World({', '.join(name for name in columns if name[0] != '_')})")
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.columns
+
+    def cell(self, builder: Any, world: Any, name: str) -> Any:
+        return builder.gep(world, [_WORD(self.columns.index(name) * LANES)], inbounds=True)
+
+
+@register_model(WorldType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: WorldType) -> None:
+        super().__init__(manager, kind, ir.DoubleType().as_pointer())
+
+
+@infer_getattr
+class _Attributes(AttributeTemplate):
+    key = WorldType
+
+    def generic_resolve(self, kind: WorldType, name: str) -> Any:
+        return types.float64 if name in kind.columns else None
+
+
+@lower_getattr_generic(WorldType)
+def _load(context: Any, builder: Any, kind: WorldType, world: Any, name: str) -> Any:
+    return builder.load(kind.cell(builder, world, name))
+
+
+@lower_setattr_generic(WorldType)
+def _store(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
+    kind, given = signature.args
+    builder.store(context.cast(builder, args[1], given, types.float64), kind.cell(builder, args[0], name))
+
+
+@intrinsic
+def world_at(_: Any, kind: Any, table: Any, tile: Any, lane: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = context.make_array(table)(context, builder, args[1]).data
+        tile_start = builder.mul(args[2], _WORD(len(kind.instance_type.columns) * LANES))
+        return builder.gep(builder.gep(start, [tile_start], inbounds=True), [args[3]], inbounds=True)
+
+    return kind.instance_type(kind, table, types.int64, types.int64), generate
+
+
+@intrinsic
+def seen_at(_: Any, world: Any, index: Any) -> Any:
+    """One number of the world's latest observation."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = world.cell(builder, args[0], "_seen_0")
+        return builder.load(builder.gep(first, [builder.mul(args[1], _WORD(LANES))], inbounds=True))
+
+    return types.float64(world, types.int64), generate
+
+
+@intrinsic
+def put_seen(_: Any, world: Any, observation: Any) -> Any:
+    """Keep what `observe` returned."""
+    is_tuple = isinstance(observation, types.BaseTuple)
+    kinds = list(observation) if is_tuple else [observation]
+    names = [name for name in world.columns if name.startswith("_seen_")]
+    if len(kinds) != len(names) or not all(
+        isinstance(k, types.Float | types.Integer | types.Boolean) for k in kinds
+    ):
+        raise TypingError(f"observe must return a tuple of {len(names)} numbers, not {observation}")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        for index, (kind, name) in enumerate(zip(kinds, names, strict=True)):
+            value = builder.extract_value(args[1], index) if is_tuple else args[1]
+            builder.store(
+                context.cast(builder, value, kind, types.float64), world.cell(builder, args[0], name)
+            )
+        return context.get_dummy_value()
+
+    return types.none(world, observation), generate
+
+
+@intrinsic
+def action_at(_: Any, kind: Any, actions: Any, row: Any) -> Any:
+    """One row of `actions` as `kind`: a number, or a tuple of numbers."""
+    wanted = kind.instance_type
+    is_tuple = isinstance(wanted, types.UniTuple)
+    size, number = (wanted.count, wanted.dtype) if is_tuple else (1, wanted)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = context.make_array(actions)(context, builder, args[1]).data
+        start = builder.gep(start, [builder.mul(args[2], _WORD(size))], inbounds=True)
+        cells = [builder.gep(start, [_WORD(index)], inbounds=True) for index in range(size)]
+        values = [context.unpack_value(builder, actions.dtype, cell) for cell in cells]
+        values = [context.cast(builder, value, actions.dtype, number) for value in values]
+        return context.make_tuple(builder, wanted, values) if is_tuple else values[0]
+
+    return wanted(kind, actions, types.int64), generate
+
+
+@intrinsic
+def _draw(_: Any, world: Any) -> Any:
+    """The next number in [0, 1) from the world's PCG64, bit for bit as NumPy's `Generator.random`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        cells = [
+            builder.bitcast(world.cell(builder, args[0], name), _WORD.as_pointer()) for name in GENERATOR
+        ]
+        words = [builder.zext(builder.load(cell), _WIDE) for cell in cells]
+        state, increment = (builder.or_(builder.shl(words[i], _WIDE(64)), words[i + 1]) for i in (0, 2))
+        state = builder.add(builder.mul(state, _WIDE(_PCG64_MULTIPLIER)), increment)
+        high, low = builder.trunc(builder.lshr(state, _WIDE(64)), _WORD), builder.trunc(state, _WORD)
+        builder.store(high, cells[0])
+        builder.store(low, cells[1])
+        folded, turn = builder.xor(high, low), builder.lshr(high, _WORD(58))
+        back = builder.and_(builder.neg(turn), _WORD(63))
+        rotated = builder.or_(builder.lshr(folded, turn), builder.shl(folded, back))
+        fraction = builder.uitofp(builder.lshr(rotated, _WORD(11)), ir.DoubleType())
+        return builder.fmul(fraction, ir.DoubleType()(2.0**-53))
+
+    return types.float64(world), generate
+
+
+@overload_method(WorldType, "uniform")
+def _uniform(world: Any, low: Any = 0.0, high: Any = 1.0) -> Any:
+    def uniform(world: Any, low: Any = 0.0, high: Any = 1.0) -> Any:
+        if not low <= high:
+            raise ValueError("uniform needs low <= high")
+        return low + (high - low) * _draw(world)
+
+    return uniform
+
+
+@overload_method(WorldType, "normal")
+def _normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
+    def normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
+        radius = math.sqrt(-2.0 * math.log(1.0 - _draw(world)))  # Box and Muller's method
+        return mean + deviation * radius * math.cos(2.0 * math.pi * _draw(world))
+
+    return normal
