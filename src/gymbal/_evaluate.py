@@ -1,0 +1,101 @@
+"""Scoring a policy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gymbal.core.arguments import Seed, check_int
+from gymbal.core.env import Env, require_env
+from gymbal.core.errors import UsageError
+from gymbal.core.memory import available_memory
+from gymbal.core.policy import Policy
+from gymbal.core.records import Array
+from gymbal.wrappers.monitor import Monitor
+
+_MEASURES = ("return", "length", "success_once", "success_at_end")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Report:
+    """What `evaluate` saw. The arrays are `[episodes, agents]` float64, NaN for an absent agent."""
+
+    returns: Array
+    """Of `raw_reward`."""
+    lengths: Array
+    """In actions."""
+    success_once: Array
+    """As in `Monitor`, it is NaN if the simulator reports no success."""
+    success_at_end: Array
+    terminated: Array
+    """1 if the episode terminated, and 0 if it was only truncated."""
+
+
+def evaluate(
+    env: Env,
+    policy: Policy,
+    episodes: int,
+    *,
+    seed: Seed = None,
+    success_key: str | None = None,
+    progress: Callable[[int], object] | None = None,
+) -> Report:
+    """Play `episodes` whole episodes. `progress` is told how many are done, whenever that grows.
+
+    `seed` goes to one full reset. Episode `k` comes from world `k % num_envs`: taking the first to
+    finish would favour short episodes.
+
+    >>> import gymbal
+    >>> with gymbal.make("MountainCar-v0", 2) as env:
+    ...     report = evaluate(env, gymbal.random_policy(env.spec), 3, seed=0)
+    >>> report.returns.tolist()
+    [[-200.0], [-200.0], [-200.0]]
+    """
+    require_env(env, "evaluate")
+    episodes = check_int("episodes", episodes, 1)
+    if not callable(policy):
+        raise UsageError(f"policy must be a function from a step to actions, not {type(policy).__name__}")
+    num_envs, agents = env.spec.num_envs, len(env.spec.agents)
+    if 2 * 8 * (len(_MEASURES) + 1) * episodes * agents > available_memory():
+        raise UsageError(f"a report of {episodes:,} episodes does not fit in memory")
+    results = np.full((len(_MEASURES) + 1, episodes, agents), np.nan)
+    monitor = Monitor(env, success_key)
+    playing = np.arange(num_envs)  # the number of each world's episode
+    done = 0
+    step = monitor.reset(seed=seed)
+    while True:
+        wanted = playing < episodes
+        rows = np.flatnonzero((step.terminated | step.truncated) & wanted.repeat(agents))
+        if len(rows):
+            _enter(
+                results, playing[rows // agents], rows % agents, monitor._last[:, rows], step.terminated[rows]
+            )
+        ended = step.world_done & wanted
+        if ended.any():
+            playing[ended] += num_envs
+            done += int(ended.sum())
+            if progress is not None:
+                progress(done)
+            if done == episodes:
+                break
+            wanted = playing < episodes
+            if (again := ended & wanted).any():
+                step = monitor.reset(where=again)
+                continue
+        step = monitor.step(policy(step), where=None if wanted.all() else wanted)
+    if not monitor._knows_success:
+        results[2:4] = np.nan
+    returns, lengths, once, at_end, terminated = results
+    return Report(
+        returns=returns, lengths=lengths, success_once=once, success_at_end=at_end, terminated=terminated
+    )
+
+
+def _enter(results: Array, episodes: Array, agents: Array, measures: Array, terminated: Array) -> None:
+    """An agent that comes back has several lives in one episode of its world. They count as one."""
+    earlier = np.nan_to_num(results[:3, episodes, agents], posinf=np.inf, neginf=-np.inf)
+    results[:2, episodes, agents] = earlier[:2] + measures[:2]
+    results[2, episodes, agents] = np.maximum(earlier[2], measures[2])
+    results[3:, episodes, agents] = measures[3], terminated

@@ -1,0 +1,1 @@
+"""Env -> Env: what controls stepping, or only watches."""

@@ -1,0 +1,89 @@
+"""Videos of episodes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gymbal.core.arguments import Seed, check_int, check_where, check_world
+from gymbal.core.env import Env, Wrapper
+from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.records import Array, Nest, Step
+from gymbal.wrappers.film import Film
+
+
+class Video(Wrapper):
+    """Records every `every`-th episode of `worlds`, each as `folder/world-W-episode-E.mp4`.
+
+    A file has a frame for the reset and one for each step. An episode that is cut short keeps
+    `-unfinished` in its name, or leaves no file if it never took a step. `fps` is by default the
+    simulator's, or else 30.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        folder: str | os.PathLike[str],
+        *,
+        worlds: Iterable[int] = (0,),
+        every: int = 1,
+        fps: float | None = None,
+    ) -> None:
+        super().__init__(env)
+        import_extra("av", "video")
+        if not isinstance(worlds, Iterable):
+            raise UsageError(f"worlds must be a list of world numbers, not {worlds!r}")
+        self._episodes = {check_world(world, env.spec.num_envs): 0 for world in worlds}
+        self._every = check_int("every", every, 1)
+        if fps is not None and not (isinstance(fps, Real) and 0.01 <= fps <= 10_000):
+            raise UsageError(f"fps must be a number from 0.01 to 10,000, not {fps!r}")
+        self._fps = float(fps or env.spec.render_fps or 30)
+        self._folder = Path(folder).absolute()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot make the folder for videos: {error}") from error
+        self._openings: dict[int, tuple[str, Array]] = {}
+        self._films: dict[int, Film] = {}
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+    ) -> Step:
+        chosen = check_where(where, self.spec.num_envs)
+        step = self.env.reset(seed=seed, where=where, options=options)
+        for world, episode in self._episodes.items():
+            if chosen[world]:
+                self._openings.pop(world, None)
+                if film := self._films.pop(world, None):
+                    film.close()
+                self._episodes[world] += 1
+                if episode % self._every == 0 and not step.world_done[world]:
+                    self._openings[world] = f"world-{world}-episode-{episode}", self.env.render(world)
+        return step
+
+    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+        chosen = check_where(where, self.spec.num_envs)
+        step = self.env.step(actions, where=where)
+        for world in [world for world in self._openings if chosen[world]]:
+            stem, frame = self._openings.pop(world)
+            self._films[world] = Film(self._folder, stem, self._fps, frame)
+        for world in list(self._films):
+            if chosen[world]:
+                self._films[world].add(self.env.render(world))
+                if step.world_done[world]:
+                    self._films.pop(world).finish()
+            elif step.world_done[world]:  # a world that cannot pause was left out, and so abandoned
+                self._films.pop(world).close()
+        return step
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            closing.callback(self.env.close)
+            while self._films:
+                closing.callback(self._films.popitem()[1].close)
