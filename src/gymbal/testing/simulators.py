@@ -1,0 +1,121 @@
+"""Simulators whose every number can be worked out by hand."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+
+from gymbal.core.arguments import Seed, check_where, world_seeds
+from gymbal.core.env import Env
+from gymbal.core.records import Array, Nest, Spec, Step
+
+
+class Counter(gymnasium.Env[Array, Any]):
+    """A Gymnasium env that counts its steps, from 0 in its first episode, 100 in its second, and so on.
+
+    Each step pays 1, and step `length` sets the flags that `end` names. A seed starts again from 0.
+    `actions` lists all that it was given, and its picture is a grey of 10 for each step.
+    """
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 10}  # type: ignore[misc]
+    render_mode = "rgb_array"
+
+    def __init__(self, length: int = 3, end: str = "terminated") -> None:
+        if end not in ("terminated", "truncated", "both"):
+            raise ValueError(f"end must be 'terminated', 'truncated' or 'both', not {end!r}")
+        self.observation_space = spaces.Box(0, np.inf, (1,))
+        self.action_space = spaces.Discrete(2)
+        self.length, self.end = length, end
+        self.episode, self.steps = -1, 0
+        self.actions: list[int] = []
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.episode = self.episode + 1 if seed is None else 0
+        self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        self.actions.append(action)
+        self.steps += 1
+        is_over = self.steps >= self.length
+        return (
+            self._observe(),
+            1.0,
+            is_over and self.end != "truncated",
+            is_over and self.end != "terminated",
+            {},
+        )
+
+    def render(self) -> Any:
+        return np.full((32, 48, 3), 10 * self.steps % 256, np.uint8)
+
+    def _observe(self) -> Array:
+        return np.array([100 * self.episode + self.steps], np.float32)
+
+
+class Nim(Env):
+    """An Env of two players, who take turns to remove `action + 1` stones, up to 3, from one pile.
+
+    The last stone pays its taker 1 and the other player -1. A player sees the pile, which starts at
+    `stones`, or else at a random number from 1 to 9.
+    """
+
+    def __init__(self, num_envs: int = 1, stones: int | None = None) -> None:
+        self.spec = Spec(
+            num_envs=num_envs,
+            observation_space=spaces.Box(0, stones or 9, (1,), np.int64),
+            action_space=spaces.Discrete(3),
+            agents=("first", "second"),
+            turn_based=True,
+            masked=True,
+        )
+        self.stones = stones
+        self._generators = [np.random.default_rng() for _ in range(num_envs)]
+        self._piles = np.zeros(num_envs, np.int64)
+        self._seen = np.zeros((num_envs, 2), np.int64)
+        self._acting = np.zeros((num_envs, 2), bool)
+        self._has_begun = np.zeros((num_envs, 2), bool)
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+    ) -> Step:
+        chosen, seeds = check_where(where, len(self._piles)), world_seeds(seed, len(self._piles))
+        for world in np.flatnonzero(chosen):
+            if seeds and seeds[world] is not None:
+                self._generators[world] = np.random.default_rng(seeds[world])
+            self._piles[world] = self.stones or self._generators[world].integers(1, 10)
+        self._acting[chosen] = True, False
+        self._has_begun[chosen] = False
+        return self._report(self._acting & chosen[:, None], np.zeros(self._seen.shape))
+
+    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+        moved = self._acting & check_where(where, len(self._piles))[:, None]
+        played = moved[:, 0] | moved[:, 1]
+        self._piles -= np.where(moved, np.reshape(actions, moved.shape) + 1, 0).sum(axis=1)
+        is_won = (played & (self._piles == 0))[:, None]
+        self._acting[played] = (~moved & ~is_won)[played]
+        return self._report(is_won | (self._acting & played[:, None]), is_won * np.where(moved, 1, -1))
+
+    def _report(self, valid: Array, reward: Array) -> Step:
+        piles = self._piles[:, None]
+        first = valid & ~self._has_begun
+        self._has_begun |= valid
+        np.copyto(self._seen, piles, where=valid)
+        return Step(
+            observation=self._seen.reshape(-1, 1).copy(),
+            reward=reward.ravel().astype(np.float32),
+            valid=valid.flatten(),
+            first=first.ravel(),
+            terminated=(valid & (piles == 0)).ravel(),
+            truncated=np.zeros(valid.size, bool),
+            acting=self._acting.flatten(),
+            world_done=self._piles == 0,
+            legal=((np.arange(3) < piles[..., None]) | ~self._acting[..., None]).reshape(-1, 3),
+        )

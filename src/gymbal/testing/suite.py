@@ -1,0 +1,186 @@
+"""The conformance suite."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.actions import integer_bounds
+from gymbal.core.arguments import world_seeds
+from gymbal.core.autoreset import AutoReset
+from gymbal.core.env import Env, Wrapper, require_env
+from gymbal.core.errors import UsageError
+from gymbal.core.nest import Layout
+from gymbal.core.policy import random_policy
+from gymbal.core.records import Array, Nest, Spec, Step
+from gymbal.testing.compare import require, require_equal, spoil
+from gymbal.testing.referee import Referee
+
+
+def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -> None:
+    """Check the contract on two Envs from `factory`, and raise AssertionError at the first broken rule.
+
+    The two must agree when they are seeded alike. `steps` should be enough for episodes to end.
+
+    >>> import gymbal
+    >>> conformance(lambda: gymbal.make("CartPole-v1", 3))
+    """
+    with factory() as env, factory() as twin:
+        require_env(env, "conformance")
+        require(
+            env is not twin and env.spec == twin.spec,
+            "the factory makes a new Env with an equal spec each time",
+        )
+        nothing = _filler(env.spec)
+        _require_refusal("a step before reset", lambda: env.step(nothing))
+        _check_masked_play(env, twin, steps, seed)
+        _check_autoreset(env, twin, steps, seed)
+        if env.spec.can_pause:
+            _check_independence(env, twin, steps, seed)
+        _check_render(env)
+    env.close()
+    _require_refusal("a step after close", lambda: env.step(nothing))
+    _require_refusal("a reset after close", env.reset)
+
+
+def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
+    """The twin gets the same calls and every harm that the contract allows. It must not notice."""
+    spec, rng = env.spec, np.random.default_rng(seed)
+    referee, policy = Referee(spec), random_policy(spec, seed)
+    kept: list[tuple[Step, Step]] = []
+
+    def judge(step: Step, echo: Step, where: Array, is_reset: bool) -> Step:
+        referee.watch(step, where, is_reset)
+        require_equal(
+            step, echo, "equal seeds and calls give equal steps, whatever is refused, unread or overwritten"
+        )
+        spoil(echo)
+        kept.append((step, copy.deepcopy(step)))
+        require_equal(*kept[max(len(kept) - 3, 0)], "no later call changes a returned array")
+        del kept[:-2]
+        return step
+
+    everywhere = np.ones(spec.num_envs, bool)
+    step = judge(env.reset(seed=seed), twin.reset(seed=world_seeds(seed, spec.num_envs)), everywhere, True)
+    for count in range(steps):
+        is_partial = spec.can_pause and rng.random() < 0.3
+        where = rng.random(spec.num_envs) < 0.6 if is_partial else everywhere
+        actions, read = policy(step), step.acting & where.repeat(len(spec.agents))
+        if count % 10 == 0:
+            _check_refusals(twin, step, actions)
+        given = (copy.deepcopy(actions), where.copy())
+        theirs = (_blur(spec, actions, ~read), where.copy())
+        step, echo = env.step(given[0], where=given[1]), twin.step(theirs[0], where=theirs[1])
+        require_equal(given, (actions, where), "arguments are never changed")
+        spoil(theirs)
+        judge(step, echo, where, False)
+        where = step.world_done & (rng.random(spec.num_envs) < 0.7 if spec.can_pause else True)
+        where |= spec.can_reset & (rng.random(spec.num_envs) < 0.02)
+        if where.any() or count == 0:
+            seeds = [int(rng.integers(1000)) if rng.random() < 0.3 else None for _ in where]
+            step, echo = env.reset(seed=seeds, where=where.copy()), twin.reset(seed=seeds, where=where.copy())
+            judge(step, echo, where, True)
+
+
+def _check_independence(env: Env, twin: Env, steps: int, seed: int) -> None:
+    """World 0 plays on in both. The twin's other worlds never move."""
+    spec, policy = env.spec, random_policy(env.spec, seed)
+    alone, layout = np.arange(spec.num_envs) == 0, Layout("observation", spec.observation_space)
+    rows = alone.repeat(len(spec.agents))
+    step, echo = env.reset(seed=seed), twin.reset(seed=seed)
+    for _ in range(steps):
+        views = [
+            (
+                *(array[rows] for array in (s.valid, s.raw_reward, s.terminated, s.truncated, s.acting)),
+                *(leaf[rows & s.valid] for leaf in layout.flatten(s.observation)),
+            )
+            for s in (step, echo)
+        ]
+        require_equal(views[0], views[1], "a world's steps do not depend on what other worlds do")
+        if step.world_done[0]:
+            step, echo = env.reset(where=step.world_done), twin.reset(where=alone)
+        else:
+            actions = policy(step)
+            step, echo = env.step(actions), twin.step(actions, where=alone)
+
+
+class _TwoCalls(Wrapper):
+    """A plain Wrapper offers AutoReset no shortcut."""
+
+
+def _check_autoreset(env: Env, twin: Env, steps: int, seed: int) -> None:
+    fused, plain, policy = AutoReset(env), AutoReset(_TwoCalls(twin)), random_policy(env.spec, seed)
+    now, echo = fused.reset(seed=seed), plain.reset(seed=seed)
+    for _ in range(steps):
+        require_equal(now, echo, "AutoReset gives the same by its shortcut as by step and reset")
+        actions, before = policy(echo), now
+        spoil(before)
+        spoiled = copy.deepcopy(before)
+        now, echo = fused.step(actions), plain.step(actions)
+        require_equal(before, spoiled, "no later call changes a returned array")
+
+
+def _check_render(env: Env) -> None:
+    _require_refusal("a render of a world that does not exist", lambda: env.render(env.spec.num_envs))
+    try:
+        frame = env.render(env.spec.num_envs - 1)
+    except UsageError:
+        return
+    require(
+        frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] == 3, "a render is H x W x 3 uint8"
+    )
+
+
+def _check_refusals(env: Env, step: Step, actions: Nest) -> None:
+    num_envs = env.spec.num_envs
+    for what, bad in _bad_actions(env.spec, step, actions):
+        _require_refusal(what, env.step, bad)
+    _require_refusal(
+        "a `where` of the wrong length", lambda: env.step(actions, where=np.ones(num_envs + 1, bool))
+    )
+    _require_refusal("a `where` of integers", lambda: env.reset(where=np.zeros(num_envs, int)))
+    _require_refusal("too many seeds", lambda: env.reset(seed=[0] * (num_envs + 1)))
+
+
+def _bad_actions(spec: Spec, step: Step, actions: Nest) -> Iterator[tuple[str, Nest]]:
+    layout = Layout("action", spec.action_space)
+    *others, last = layout.flatten(actions)
+    yield "actions for too many rows", layout.build([*others, np.concatenate([last, last[:1]])])
+    yield "actions with an extra axis", layout.build([*others, last[..., None]])
+    faults: dict[str, Any] = {"a NaN action": np.nan}
+    if bounds := integer_bounds(layout.leaves[-1].space):
+        faults |= {"an action below its range": bounds[0] - 1.0, "an action above its range": bounds[1] + 1.0}
+    for row in np.flatnonzero(step.acting)[-1:]:
+        if step.legal is not None and not step.legal[row].all():
+            faults["an illegal action"] = step.legal[row].argmin() + layout.leaves[0].space.start
+        for what, value in faults.items():
+            bad = last.astype(np.float64)
+            bad[row] = value
+            yield what, layout.build([*others, bad])
+
+
+def _filler(spec: Spec) -> Nest:
+    layout = Layout("action", spec.action_space)
+    return layout.build(layout.zeros(spec.rows))
+
+
+def _blur(spec: Spec, actions: Nest, unread: Array) -> Nest:
+    """A copy, with nonsense in the rows that no world may read."""
+    layout = Layout("action", spec.action_space)
+    leaves = [leaf.copy() for leaf in layout.flatten(actions)]
+    for leaf in leaves:
+        leaf[unread] = np.nan if leaf.dtype.kind == "f" else 99
+    return layout.build(leaves)
+
+
+def _require_refusal(what: str, call: Callable[..., object], *args: Any) -> None:
+    try:
+        call(*args)
+    except UsageError:
+        return
+    except Exception as error:
+        raise AssertionError(f"{what} raises UsageError, not {error!r}") from error
+    raise AssertionError(f"{what} raises UsageError, but it was accepted")
