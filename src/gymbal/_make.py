@@ -7,15 +7,13 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, Literal, cast
 
 from gymbal._recipes import Compiled, Copies, refuse_legal_key
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
-from gymbal.core.checked import Checked
+from gymbal.core.checked import Checked, new_marker
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
@@ -64,9 +62,8 @@ def make(
         raise UsageError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
     if num_envs is not None:
         num_envs = check_int("num_envs", num_envs, 1)
-    if _is_ready(source) and (num_envs or source.spec.num_envs) == source.spec.num_envs:
-        if not (count or env_kwargs or legal_key):
-            return source  # type: ignore[no-any-return]
+    if _is_ready(source) and not (count or env_kwargs or legal_key or _needs_copies(source, num_envs)):
+        return cast(Env, source)
     recipe = _plan(source, num_envs, env_kwargs, legal_key, in_workers=count > 0)
     if count:
         count = min(count, recipe.num_envs or count)
@@ -74,7 +71,7 @@ def make(
             raise UsageError(f"{count:,} workers are too many for these cores: the limit is {most}")
         return ProcessEngine(recipe, count, timeout or math.inf)
     copies, each = recipe.probe()
-    return recipe.build(range(copies), each, memoryview(np.zeros(1, np.int64)))
+    return recipe.build(range(copies), each, new_marker())
 
 
 def _is_ready(source: object) -> bool:
@@ -97,12 +94,12 @@ def _plan(
     sources, settings = _listed(source), [_check_kwargs(kwargs) for kwargs in _listed(env_kwargs)]
     entries = range(max(len(sources), len(settings)))
     pairs = [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
-    if any(isinstance(each, kinds.LIVE) for each in sources):
-        if in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs)):
-            raise UsageError(
-                "a live simulator cannot be copied, given env_kwargs or moved to a worker: "
-                "pass its id, or a function that makes it"
-            )
+    must_be_made = in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs))
+    if must_be_made and any(isinstance(each, kinds.LIVE) for each in sources):
+        raise UsageError(
+            "a live simulator cannot be copied, given env_kwargs or moved to a worker: "
+            "pass its id, or a function that makes it"
+        )
     makers = [_find(*pair) for pair in pairs]
     if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
         refuse_legal_key(legal_key)

@@ -70,7 +70,7 @@ class Copies:
             raise blame(error, world, "making the simulator") from error
 
     def _join(self, parts: list[World | Checked], start: int) -> Checked:
-        simulators = {id(getattr(part, "env", part).unwrapped) for part in parts}
+        simulators = {id((part if isinstance(part, Checked) else part.env).unwrapped) for part in parts}
         if len(simulators) < len(parts):
             raise UsageError("two worlds got the same simulator object: each needs one of its own")
         shards: list[Checked] = []

@@ -53,7 +53,7 @@ def step_some(
 def advance(
     table: Array, actions: Array, observation: Array, final: Array, reward: Array, flags: Array
 ) -> int:
-    """Step every world and restart those that end. Tile by tile, so that each pass finds its numbers cached."""
+    """Step every world and restart those that end. It goes tile by tile, so each pass is within the cache."""
     rows = len(reward)
     if not _are_valid(actions.ravel(), rows):
         return BAD_ACTION
@@ -84,8 +84,8 @@ def advance(
         if is_bad:
             return BAD_RESULT
     world_done, valid, acting = flags[3], flags[4], flags[5]
-    for row in range(rows):
-        world_done[row], valid[row], acting[row] = first[row], True, True
+    for index in range(rows):
+        world_done[index], valid[index], acting[index] = first[index], True, True
     return OK
 
 

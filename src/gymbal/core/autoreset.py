@@ -70,7 +70,7 @@ class AutoReset:
 
     def _close_actions(self, step: Step) -> Transition:
         closes = step.valid & ~step.first
-        reward, raw_reward = np.where(closes, self._owed + (step.reward, step.raw_reward), 0).astype(
+        reward, raw_reward = np.where(closes, np.add(self._owed, (step.reward, step.raw_reward)), 0).astype(
             np.float32
         )
         self._owed[:, closes] = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,8 +22,12 @@ BROKEN = "the last call failed part of the way: only a reset of all worlds or cl
 _CLOSED = "this env is closed"
 
 
+def new_marker() -> memoryview:
+    return memoryview(array("q", [-1]))
+
+
 class Checked(Env):
-    """A subclass writes the hooks at the end. Their masks are arrays, and their actions are checked leaves."""
+    """A subclass writes the hooks at the end. They get masks as arrays, and actions as checked leaves."""
 
     lockstep = False
     """It has `_advance`: see `Env._step_and_restart`."""
@@ -31,7 +36,7 @@ class Checked(Env):
         self.spec = spec
         self.observations = Layout("observation", spec.observation_space)
         self.check_actions = ActionCheck(spec)
-        self.running = memoryview(np.full(1, -1, np.int64))
+        self.running = new_marker()
         """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
         self._refusal: str | None = _NEW
         self._acting = np.zeros(spec.rows, bool)

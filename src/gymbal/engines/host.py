@@ -12,7 +12,7 @@ from gymbal.engines.packing import Packed, pack_info
 
 
 class Host:
-    """Does an engine's requests. Arrays come and go by the shard's part of the board, and info is returned."""
+    """Does an engine's requests. Arrays go by the shard's part of the board, and info is returned."""
 
     def __init__(self, shard: Checked, board: Board) -> None:
         self._shard = shard

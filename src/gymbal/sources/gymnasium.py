@@ -6,7 +6,7 @@ import copy
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ class GymnasiumWorld:
 
     def __init__(self, env: gymnasium.Env[Any, Any], render_on_demand: bool = False) -> None:
         self.env = env
-        self.step = env.step
+        self.step: Callable[[Any], Any] = env.step
         self._render_on_demand = render_on_demand
         limits = [x._max_episode_steps for x in _layers(env) if isinstance(x, gymnasium.wrappers.TimeLimit)]
         self.spec = Spec(

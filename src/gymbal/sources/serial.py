@@ -29,6 +29,7 @@ class World(Protocol):
     """An adapter for a simulator of one world and one agent. It checks nothing: the batch does, at once."""
 
     spec: Spec
+    env: Any
     step: Callable[[Any], Any]
     """action -> (observation, reward, terminated, truncated, info)"""
 
@@ -65,7 +66,8 @@ class Serial(Checked):
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         moving = where & self._live
-        reward, flags, info = np.zeros(len(where), np.float32), self._no_flags(), {}
+        reward, flags = np.zeros(len(where), np.float32), self._no_flags()
+        info: Info = {}
         if worlds := np.flatnonzero(moving).tolist():
             steps = [self._steps[world] for world in worlds]
             seen, reward[moving], flags[:, moving], info = self._play(
@@ -148,7 +150,7 @@ class Serial(Checked):
                 if not isinstance(info, Mapping):
                     raise SimulatorError(f"info is {reprlib.repr(info)}, not a dict", world)
         if self._masks is not None:
-            going = np.arange(len(worlds)) if ends is None else np.flatnonzero(~(ends[0] | ends[1]))
+            going = range(len(worlds)) if ends is None else np.flatnonzero(~(ends[0] | ends[1])).tolist()
             self._masks[list(worlds)] = True
             if acting := [worlds[index] for index in going]:
                 key = f"info[{self._legal_key!r}]"

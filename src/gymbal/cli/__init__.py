@@ -1,0 +1,45 @@
+"""The `gymbal` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import gymbal
+from gymbal.cli.bench import bench
+from gymbal.cli.run import run
+from gymbal.cli.terminal import plain
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(run)
+app.command()(bench)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"gymbal {gymbal.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Run any simulator as a fast, exact batch."""
+
+
+def main() -> None:
+    sys.path.append(os.getcwd())  # for `module:id` and `module:NAME`
+    try:
+        app(prog_name="gymbal")
+    except gymbal.GymbalError as error:
+        print(f"gymbal: {plain(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, gymbal.UsageError) else 1)

@@ -1,0 +1,96 @@
+"""`gymbal bench`."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import gymnasium
+import typer
+
+import gymbal
+from gymbal.cli import terminal
+from gymbal.cli.options import AsJson, Kwargs, Source, parse_kwargs
+from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, race, ratio
+from gymbal.engines.process import usable_cores
+
+_ROUNDS, _SECONDS = 7, 0.2
+# Gymnasium's Async has a process for each world, and its Sync a Python object, also beside a compiled source.
+_PEERS = {"sync": ("Sync", 16_384), "async": ("Async", 64), "vector_entry_point": ("own vector env", 2**24)}
+_WORTH_MORE_WORKERS = 1.05
+
+
+def bench(
+    source: Source,
+    envs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Worlds.  [default: 16]")] = None,
+    kwargs: Kwargs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time worker counts beside Gymnasium's vector envs, and say which to use."""
+    settings = parse_kwargs(kwargs)
+    num_envs = envs or (len(settings) if isinstance(settings, list) else 16)
+    counts = {f"gymbal, workers={count}": count for count in _worker_counts(num_envs)}
+    runners: dict[str, Runner] = {}
+    with terminal.stdout_to_stderr(), ExitStack() as stack, terminal.progress_bar() as bar:
+        task = bar.add_task("rounds", total=_ROUNDS)
+        for name, count in counts.items():
+            env = stack.enter_context(gymbal.make(source, num_envs, env_kwargs=settings, workers=count))
+            if env.spec.masked or len(env.spec.agents) > 1:
+                raise gymbal.UsageError(
+                    "bench draws its actions beforehand: it needs one agent and no action mask"
+                )
+            runners[name], actions = gymbal_runner(env)
+        left_out = dict(
+            _add_peers(runners, stack, source.removeprefix("compiled:"), num_envs, settings, actions)
+        )
+        rates = race(runners, _ROUNDS, _SECONDS, lambda: bar.advance(task))
+    best = serial = next(iter(counts))
+    for name in counts:
+        if ratio(rates[name], rates[best]) > _WORTH_MORE_WORKERS:
+            best = name
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    if as_json:
+        facts = {"source": source, "envs": num_envs, "workers": counts[best]}
+        terminal.print_json({**facts, "steps_per_second": medians, "left_out": left_out})
+        return
+    terminal.say(f"{source}: {num_envs:,} worlds, medians of {_ROUNDS} interleaved rounds")
+    rows = [
+        [name, f"{medians[name]:,.0f}", f"{ratio(each, rates[serial]):.2f}x"] for name, each in rates.items()
+    ]
+    terminal.print_table(["", "steps a second", "against workers=0"], rows)
+    for name, reason in left_out.items():
+        terminal.say(f"{name} is left out: {reason}")
+    terminal.say(f"Use workers={counts[best]} (--workers {counts[best]}).")
+
+
+def _worker_counts(num_envs: int) -> list[int]:
+    most = min(usable_cores(), num_envs)
+    return sorted({0, 1, most, *(2**power for power in range(most.bit_length()))})
+
+
+def _add_peers(
+    runners: dict[str, Runner],
+    stack: ExitStack,
+    env_id: str,
+    num_envs: int,
+    settings: Any,
+    actions: list[Any],
+) -> Iterator[tuple[str, str]]:
+    """Yields the peers that cannot run, with the reason."""
+    registered = gymnasium.registry.get(env_id.rpartition(":")[2])
+    for mode, (label, most) in _PEERS.items():
+        name = f"Gymnasium {label}"
+        if mode == "vector_entry_point" and not (registered and registered.vector_entry_point):
+            continue
+        if num_envs > most or isinstance(settings, list):
+            yield name, f"it is tried with up to {most:,} worlds, all alike"
+            continue
+        try:
+            peer = gymnasium.make_vec(env_id, num_envs, mode, **(settings or {}))
+            stack.callback(peer.close, **({"terminate": True} if mode == "async" else {}))
+            peer.reset(seed=0)
+            runners[name] = next_step_runner(peer, actions)
+        except Exception as error:
+            yield name, f"{type(error).__name__}: {error}"

@@ -1,0 +1,29 @@
+"""The arguments that the commands share."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from gymbal.core.errors import UsageError
+
+Source = Annotated[
+    str,
+    typer.Argument(metavar="SOURCE", help="A Gymnasium id, module:id, or compiled:id.", show_default=False),
+]
+Kwargs = Annotated[
+    str | None,
+    typer.Option(
+        metavar="JSON", help="Arguments for the simulator: an object, or a list with one for each world."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only one JSON object.")]
+
+
+def parse_kwargs(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"""--kwargs must be JSON, such as '{{"g": 9.81}}': {error}""") from error

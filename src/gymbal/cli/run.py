@@ -1,0 +1,123 @@
+"""`gymbal run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import gymbal
+from gymbal.cli import terminal
+from gymbal.cli.options import AsJson, Kwargs, Source, parse_kwargs
+from gymbal.cli.plot import Plot
+from gymbal.cli.policies import load_policy
+from gymbal.core.policy import Policy
+from gymbal.core.records import Array
+
+_STATISTICS: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
+
+
+def run(
+    source: Source,
+    envs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Worlds.  [default: 1]")] = None,
+    workers: Annotated[str, typer.Option(metavar="W", help="Worker processes, or auto.")] = "0",
+    episodes: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="[default: one for each world, and at least 10]")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="S", min=0, help="For the worlds and the random policy.")
+    ] = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME|module:NAME", help="A function from a step to actions.  [default: random]"
+        ),
+    ] = None,
+    kwargs: Kwargs = None,
+    video: Annotated[Path | None, typer.Option(metavar="DIR", help="Record the episodes of world 0.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Plot the returns and lengths.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play episodes, and report return, length, success and speed."""
+    count: Any = int(workers) if workers.isdecimal() and len(workers) < 10 else workers
+    if (
+        video
+        and sys.platform == "linux"
+        and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+    ):
+        os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's default needs a screen
+    with terminal.stdout_to_stderr():
+        figure = plot and Plot(plot)
+        chosen = policy and load_policy(policy)
+        with gymbal.make(source, envs, env_kwargs=parse_kwargs(kwargs), workers=count) as batch:
+            num_envs = batch.spec.num_envs
+            episodes = episodes or max(num_envs, 10)
+            with gymbal.Video(batch, video) if video else batch as env:
+                report, seconds = _play(env, chosen or gymbal.random_policy(env.spec, seed), episodes, seed)
+    steps = int(np.nansum(report.lengths))
+    facts = {"source": source, "envs": num_envs, "episodes": episodes, **_summarise(report)}
+    facts |= {"steps": steps, "seconds": seconds, "steps_per_second": steps / seconds}
+    if as_json:
+        terminal.print_json(facts)
+    else:
+        _print(facts, is_recorded=bool(video))
+    if figure:
+        figure.save(terminal.plain(f"{source}: {episodes:,} episodes"), report)
+    for what, path in {"video": video, "plot": plot}.items():
+        if path and not as_json:
+            terminal.say(f"{what}: {path}")
+
+
+def _play(env: gymbal.Env, policy: Policy, episodes: int, seed: int | None) -> tuple[gymbal.Report, float]:
+    with terminal.progress_bar() as bar:
+        task = bar.add_task("episodes", total=episodes)
+        show = None if bar.disable else lambda done: bar.update(task, completed=done)
+        began = time.perf_counter()
+        report = gymbal.evaluate(env, policy, episodes, seed=seed, progress=show)
+        return report, time.perf_counter() - began
+
+
+def _summarise(report: gymbal.Report) -> dict[str, Any]:
+    def statistic(name: str, table: Array) -> float:
+        values = table[~np.isnan(table)]
+        with np.errstate(invalid="ignore"):  # an infinite return has no spread
+            return float(_STATISTICS[name](values)) if len(values) else np.nan
+
+    spreads = {"return": report.returns, "length": report.lengths}
+    shares = ("success_once", "success_at_end", "terminated")
+    return {
+        **{
+            f"{what}_{name}": statistic(name, table)
+            for what, table in spreads.items()
+            for name in _STATISTICS
+        },
+        **{f"{what}_mean": statistic("mean", getattr(report, what)) for what in shares},
+    }
+
+
+def _print(facts: dict[str, Any], is_recorded: bool) -> None:
+    def share(what: str) -> str:
+        return "-" if np.isnan(facts[f"{what}_mean"]) else f"{facts[f'{what}_mean']:.1%}"
+
+    rows = [
+        [what, *(f"{facts[f'{what}_{name}']:,.2f}" for name in _STATISTICS)] for what in ("return", "length")
+    ]
+    if share("success_once") == "-":
+        rows.append(["success", "-"])
+    else:
+        rows += [["success once", share("success_once")], ["success at end", share("success_at_end")]]
+    rows.append(["terminated", share("terminated")])
+    rows.append(["steps a second" + ", with video" * is_recorded, f"{facts['steps_per_second']:,.0f}"])
+    counts = [
+        f"{facts[key]:,} {noun}{'s' * (facts[key] != 1)}"
+        for key, noun in (("episodes", "episode"), ("envs", "world"))
+    ]
+    terminal.say(f"{facts['source']}: {' in '.join(counts)}")
+    terminal.print_table(["", *_STATISTICS], rows)
