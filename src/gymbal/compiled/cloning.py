@@ -6,6 +6,7 @@ compiled as a copy whose name holds a digest of all that it reaches: code, const
 
 from __future__ import annotations
 
+import builtins
 import hashlib
 import marshal
 import sys
@@ -35,7 +36,7 @@ class Cloner:
         self._clones: dict[FunctionType, Any] = {}
 
     def compile(self, function: FunctionType, **options: Any) -> Any:
-        scope = {"__name__": __name__, "__builtins__": function.__builtins__}
+        scope = {"__name__": __name__, "__builtins__": builtins}
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
         copy.__qualname__ = f"{function.__name__}_{self._tag}_{len(self._clones)}"

@@ -1,0 +1,32 @@
+"""python -m benchmarks [--rounds N] [PART ...]"""
+
+import argparse
+import platform
+from importlib.metadata import version
+
+from benchmarks import break_even, compiled, crowded, python_worlds, scaling
+from gymbal.engines.process import usable_cores
+
+PARTS = {
+    "serial": python_worlds.serial,
+    "workers": python_worlds.workers,
+    "compiled": compiled.main,
+    "scaling": scaling.main,
+    "break-even": break_even.main,
+    "crowded": crowded.main,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default, all")
+parser.add_argument("--rounds", type=int, default=15)
+arguments = parser.parse_args()
+if strangers := set(arguments.parts) - set(PARTS):
+    parser.error(f"unknown parts: {', '.join(strangers)}")
+
+packages = ("numpy", "numba", "gymnasium", "stable-baselines3", "envpool")
+print(
+    f"{usable_cores()} cores, Python {platform.python_version()},",
+    ", ".join(f"{p} {version(p)}" for p in packages),
+)
+for part in arguments.parts or PARTS:
+    PARTS[part](arguments.rounds)

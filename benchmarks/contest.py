@@ -1,0 +1,99 @@
+"""The runners of gymbal and its peers, and how a result is printed."""
+
+import multiprocessing
+import statistics
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import gymnasium
+
+import gymbal
+from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, ratio
+
+SECONDS = 0.2
+Rates = dict[str, list[float]]
+
+
+class Contest(ExitStack):
+    """Builds runners of `num_envs` worlds, which share their actions, and closes them."""
+
+    def __init__(self, num_envs: int) -> None:
+        super().__init__()
+        self.num_envs = num_envs
+        self._actions: list[Any] = []
+
+    def gymbal(self, source: Any, workers: int = 0) -> Runner:
+        runner, self._actions = gymbal_runner(
+            self.enter_context(gymbal.make(source, self.num_envs, workers=workers))
+        )
+        return runner
+
+    def gymnasium(self, env_id: str, mode: str) -> Runner:
+        unchecked = {} if mode == "vector_entry_point" else {"disable_env_checker": True}
+        env = self.enter_context(closing(gymnasium.make_vec(env_id, self.num_envs, mode, **unchecked)))
+        env.reset(seed=0)
+        return next_step_runner(env, self._actions)
+
+    def sb3(self, env_id: str, in_processes: bool) -> Runner:
+        from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+        makers = [partial(gymnasium.make, env_id, disable_env_checker=True)] * self.num_envs
+        env = self.enter_context(
+            closing(SubprocVecEnv(makers, "fork") if in_processes else DummyVecEnv(makers))
+        )
+        env.reset()
+        return Runner(env.step, cycle(self._actions), self.num_envs)
+
+    def envpool(self, env_id: str) -> Runner:
+        import envpool
+
+        env = self.enter_context(
+            closing(envpool.make_gymnasium(env_id, num_envs=self.num_envs, num_threads=2))
+        )
+        env.reset()
+        return next_step_runner(env, [actions.astype("int32") for actions in self._actions], seconds=1.5)
+
+    def free_loops(self, env_id: str) -> Runner:
+        """The ceiling for two workers: two processes that step half of the worlds each, and never wait."""
+        pipes = [self.serve(partial(_loop_freely, env_id, self.num_envs // 2)) for _ in range(2)]
+        return _FreeLoops(pipes, self.num_envs)
+
+    def serve(self, function: Callable[[Any], None]) -> Any:
+        """Run `function(pipe)` in a process until the contest ends, and return the pipe's other end."""
+        ours, theirs = multiprocessing.Pipe()
+        process = multiprocessing.get_context("fork").Process(target=function, args=(theirs,), daemon=True)
+        process.start()
+        self.callback(process.join)
+        self.callback(process.terminate)
+        return ours
+
+
+class _FreeLoops(Runner):
+    def __init__(self, pipes: list[Any], transitions: int) -> None:
+        self._pipes, self.transitions = pipes, transitions
+
+    def time(self, steps: int) -> float:
+        for pipe in self._pipes:
+            pipe.send(steps)
+        return statistics.harmonic_mean([pipe.recv() for pipe in self._pipes])
+
+
+def _loop_freely(env_id: str, num_envs: int, pipe: Any) -> None:
+    runner, _ = gymbal_runner(gymbal.make(env_id, num_envs))
+    while True:
+        pipe.send(runner.time(pipe.recv()))
+
+
+def report(title: str, rates: Rates, peers: list[str] | None = None) -> None:
+    """The first of `rates` beside each other one, and beside the fastest of `peers`."""
+    (_, ours), *others = rates.items()
+    print(f"\n{title}: {statistics.median(ours):,.0f} steps a second")
+    for name, theirs in others:
+        paired = sorted(one / other for one, other in zip(ours, theirs, strict=True))
+        middle = f"middle half {paired[len(paired) // 4]:.2f} to {paired[-1 - len(paired) // 4]:.2f}"
+        print(f"  {ratio(ours, theirs):8.2f}x {name} ({statistics.median(theirs):,.0f}; {middle})")
+    if peers:
+        print(f"  {min(ratio(ours, rates[name]) for name in peers):8.2f}x the fastest peer", flush=True)
