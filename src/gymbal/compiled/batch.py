@@ -12,7 +12,7 @@ import numpy as np
 from gymbal.compiled.simulator import Simulator, check_number
 from gymbal.compiled.table import Table, columns, observation_columns
 from gymbal.core.arguments import Seeds, check_int
-from gymbal.core.checked import BROKEN, Checked
+from gymbal.core.checked import BROKEN, Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame, unknown
 from gymbal.core.memory import array_bytes
 from gymbal.core.records import Array, Nest, Spec, Step, Transition, unpack_transition
@@ -103,10 +103,11 @@ class CompiledBatch(Checked):
             self._blame_results()
         return unpack_transition(observation, final, reward, flags, None, {}, {})
 
-    def advance(self, actions: list[Array]) -> Transition:
+    def advance(self, actions: list[Array]) -> Advance:
         now = self._step_and_restart(actions[0])
         assert now is not None
-        return now
+        flags: Any = now.terminated.base  # the block that all of them are rows of
+        return [now.observation], [now.final_observation], now.reward, flags, None, {}, {}
 
     def _run(self, doing: str, kernel: Callable[..., int], *arrays: Array) -> None:
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import Layout, Leaf
+from gymbal.core.nest import Layout, Leaf, lies_within
 from gymbal.core.records import Array, Nest, Spec
 
 
@@ -30,13 +30,22 @@ class ActionCheck:
         self._rows = spec.rows
         self._agents = len(spec.agents)
         self._bounds = [integer_bounds(leaf.space) for leaf in self.layout.leaves]
+        # Actions of this shape and dtype, within these numbers, need no closer look.
+        leaf, bounds = self.layout.leaves[0], self._bounds[0]
+        self._plain = ((spec.rows, *leaf.shape), leaf.dtype) if self.layout.is_flat else None
+        self._safe = leaf.limits
+        if bounds is not None and np.size(bounds[0]):
+            self._safe = int(np.max(bounds[0])), int(np.min(bounds[1]))
 
     def __call__(self, actions: Nest, read: Array | None, legal: Array | None) -> list[Array]:
         """`read` is a `[rows]` mask, or None for all rows. The others may hold any number."""
-        if not self.layout.is_flat:
+        is_plain = type(actions) is np.ndarray and (actions.shape, actions.dtype) == self._plain
+        if is_plain and lies_within(actions, *self._safe):
+            arrays = [actions.copy()]
+        else:
             _check_nesting("action", self.layout.space, actions)
-        parts = zip(self.layout.leaves, self._bounds, self.layout.flatten(actions), strict=True)
-        arrays = [self._convert(leaf, bounds, given, read) for leaf, bounds, given in parts]
+            parts = zip(self.layout.leaves, self._bounds, self.layout.flatten(actions), strict=True)
+            arrays = [self._convert(leaf, bounds, given, read) for leaf, bounds, given in parts]
         if legal is not None:
             self._check_legal(arrays[0], read, legal)
         return arrays

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,14 @@ from gymbal.core.arguments import Seed, Seeds, check_where, check_world, world_s
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.nest import Layout
-from gymbal.core.records import Array, Nest, Spec, Step, Transition
+from gymbal.core.records import Array, Info, Nest, Spec, Step, Transition, unpack_transition
+from gymbal.core.sheet import Sheet, from_sheet
+
+Advance: TypeAlias = tuple[list[Array], list[Array], Array, Array, Array | None, Info | Sheet, Info]
+"""The parts of a Transition: observation leaves, final ones, reward, `FLAGS`, legal, info, reset_info.
+
+The first leaves and `legal` are only lent, until the next call.
+"""
 
 _NEW = "step came before reset: call reset() first"
 BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
@@ -70,7 +77,18 @@ class Checked(Env):
     def _step_and_restart(self, actions: Nest) -> Transition | None:
         if self._refusal or not self._can_advance:
             return None
-        return self.advance(self.check_actions(actions, None, self._legal))
+        seen, final, reward, flags, legal, info, reset_info = self.advance(
+            self.check_actions(actions, None, self._legal)
+        )
+        return unpack_transition(
+            self.observations.build_copy(seen),
+            self.observations.build(final),
+            reward,
+            flags,
+            None if legal is None else legal.copy(),
+            from_sheet(*info) if isinstance(info, tuple) else info,
+            reset_info,
+        )
 
     def move(self, actions: list[Array], where: Array) -> Step:
         """`step`, for actions that have been checked."""
@@ -81,14 +99,13 @@ class Checked(Env):
             self._refusal = None
             raise
 
-    def advance(self, actions: list[Array]) -> Transition:
+    def advance(self, actions: list[Array]) -> Advance:
         """`_step_and_restart`, for actions that have been checked."""
         self._refusal = BROKEN
-        now = self._advance(actions)
-        if now.legal is not None:
-            self._legal = now.legal.copy()
+        parts = self._advance(actions)
+        self._legal = parts[4]
         self._refusal = None
-        return now
+        return parts
 
     def render(self, world: int = 0) -> Array:
         self._require_open()
@@ -142,7 +159,7 @@ class Checked(Env):
     @abstractmethod
     def _step(self, actions: list[Array], where: Array) -> Step: ...
 
-    def _advance(self, actions: list[Array]) -> Transition:
+    def _advance(self, actions: list[Array]) -> Advance:
         raise NotImplementedError
 
     @abstractmethod

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ from gymbal.core.errors import SimulatorError
 from gymbal.core.records import Array, Info
 
 _NUMBERS = (int, float, np.number, np.bool_)
+_FLOATS = {float, np.float32, np.float64}
 _EXACT_IN_FLOAT64 = 2**53
 
 
 def batch_info(infos: Sequence[Mapping[str, Any]], at: Sequence[int], rows: int) -> Info:
     """Columns of `rows` rows, from one plain dict for each of the ascending rows `at`."""
     batched: Info = {}
-    names = {name: None for info in infos for name in info}
+    names = dict.fromkeys(chain.from_iterable(infos))
+    given = _mask(at, rows)
     for name in names:
         try:
             values, present = [info[name] for info in infos], at
@@ -33,7 +36,7 @@ def batch_info(infos: Sequence[Mapping[str, Any]], at: Sequence[int], rows: int)
             problem = f"info has both {name!r} and '_{name}', which is the name of its presence mask"
             raise SimulatorError(problem, present[0])
         batched[name] = _column(values, present, rows)
-        batched[f"_{name}"] = _spread(np.ones(len(present), bool), present, rows)
+        batched[f"_{name}"] = given.copy() if present is at else _mask(present, rows)
     return batched
 
 
@@ -96,6 +99,8 @@ def _entry(column: Any, row: int) -> Any:
 
 def _column(values: list[Any], at: Sequence[int], rows: int) -> Any:
     kinds = set(map(type, values))
+    if kinds <= _FLOATS:  # the common case, and the quick one
+        return _spread(np.array(values), at, rows)
     if all(issubclass(kind, Mapping) for kind in kinds):
         return batch_info(values, at, rows)
     if all(issubclass(kind, (*_NUMBERS, np.ndarray, list, tuple)) for kind in kinds):
@@ -131,6 +136,10 @@ def _snapshot(value: Any) -> Any:
     if type(value) is dict:
         return {name: _snapshot(part) for name, part in value.items()}
     return copy.copy(value) if isinstance(value, np.ndarray | set | bytearray | list | dict) else value
+
+
+def _mask(at: Sequence[int], rows: int) -> Array:
+    return _spread(np.array([True] * len(at), bool), at, rows)
 
 
 def _spread(array: Array, at: Sequence[int], rows: int) -> Array:

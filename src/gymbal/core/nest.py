@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,16 @@ class Leaf:
     space: Any
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    limits: tuple[float, float] = field(init=False)
+    """The least and the greatest finite number that the dtype holds."""
+
+    def __post_init__(self) -> None:
+        limits: tuple[float, float] = (0, 1)
+        if self.dtype.kind == "f":
+            limits = float(np.finfo(self.dtype).min), float(np.finfo(self.dtype).max)
+        elif self.dtype.kind != "b":
+            limits = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        object.__setattr__(self, "limits", limits)
 
     def pick(self, nest: Nest) -> Any:
         """This leaf's part of `nest`. Raises LookupError if it has none."""
@@ -60,6 +70,11 @@ class Layout:
 
     def zeros(self, rows: int) -> list[Array]:
         return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
+
+def lies_within(array: Array, low: float, high: float) -> bool:
+    """No number in it is NaN or outside these bounds. `argmin` finds a NaN, and is quicker than `min`."""
+    return not array.size or bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
 
 
 def map_nest(function: Callable[[Any], Any], nest: Nest) -> Nest:

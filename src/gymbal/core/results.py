@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.core.errors import SimulatorError
-from gymbal.core.nest import Leaf
+from gymbal.core.nest import Leaf, lies_within
 from gymbal.core.records import Array
 
 REWARD = Leaf("reward", (), None, (), np.dtype(np.float32))
@@ -30,10 +30,13 @@ def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Arr
         array = None
     if array is None or array.shape[1:] != leaf.shape or array.dtype.kind not in "biuf":
         array = np.array([_one(leaf, value, int(w)) for value, w in zip(values, worlds, strict=True)])
-    if array.dtype.kind == "f" and np.count_nonzero(np.isnan(array)):
-        raise _bad_value(leaf, array, np.isnan(array), worlds, "")
-    if array.dtype == leaf.dtype:
+    is_float = array.dtype.kind == "f"
+    if not is_float and array.dtype == leaf.dtype:
         return array
+    if (leaf.dtype.kind == "f" or not is_float) and lies_within(array, *leaf.limits):
+        return array.astype(leaf.dtype, copy=False)
+    if is_float and np.count_nonzero(np.isnan(array)):
+        raise _bad_value(leaf, array, np.isnan(array), worlds, "")
     with np.errstate(all="ignore"):
         cast = array.astype(leaf.dtype)
     lost = np.isinf(cast) != np.isinf(array) if leaf.dtype.kind == "f" else cast != array

@@ -24,7 +24,7 @@ class Board:
     reward: Array
     raw_reward: Array
     flags: Array
-    """`[6, rows]`, in the order of `FLAGS`. `world_done` stands in the first row of each world."""
+    """`[6, rows]`, in the order of `FLAGS`. `world_done` stands in each row of its world."""
     legal: Array | None
 
     @classmethod

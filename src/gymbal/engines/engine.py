@@ -8,12 +8,13 @@ from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Checked
+from gymbal.core.checked import Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.records import Array, Spec, Step, Transition, unpack_transition
+from gymbal.core.records import Array, Info, Spec, Step
+from gymbal.core.sheet import Sheet
 from gymbal.core.specs import join_specs
 from gymbal.engines.board import Board
-from gymbal.engines.packing import join_infos
+from gymbal.engines.packing import join_infos, join_sheets
 
 Requests: TypeAlias = dict[int, tuple[Any, ...]]
 """shard -> (the name of a method of `Host`, *its arguments)"""
@@ -48,24 +49,23 @@ class Engine(Checked):
         self._post(actions)
         return self._read_step(self._move_all(dict.fromkeys(self._advance_all, ("step",))))
 
-    def _advance(self, actions: list[Array]) -> Transition:
-        board, layout = self._board, self.observations
+    def _advance(self, actions: list[Array]) -> Advance:
+        board = self._board
         self._post(actions)
         answers = self._exchange(self._advance_all)
-        info, reset_info = {}, {}
+        info: Info | Sheet = {}
+        reset_info: Info = {}
         if any(answers):
             infos, reset_infos = zip(*[answer or (None, None) for answer in answers], strict=True)
-            info = join_infos(infos, self._rows, len(board.reward))
+            info = join_sheets(infos) or join_infos(infos, self._rows, len(board.reward))
             reset_info = join_infos(reset_infos, self._rows, len(board.reward))
-        # In lockstep `valid` and `acting` are all true, as the last reset or step left `acting`.
-        flags = board.flags.copy()
-        flags[4] = True
-        return unpack_transition(
-            layout.build_copy(board.observation),
-            layout.build_copy(board.final_observation),
+        final = [leaf.copy() for leaf in board.final_observation]
+        return (
+            board.observation,
+            final,
             board.reward.copy(),
-            flags,
-            None if board.legal is None else board.legal.copy(),
+            board.flags.copy(),
+            board.legal,
             info,
             reset_info,
         )

@@ -6,7 +6,8 @@ from typing import Any
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked
-from gymbal.core.records import Array, Step, Transition
+from gymbal.core.records import Array, Step
+from gymbal.core.sheet import Sheet
 from gymbal.engines.board import Board
 from gymbal.engines.packing import Packed, pack_info
 
@@ -24,14 +25,15 @@ class Host:
     def step(self) -> Packed | None:
         return self._post_step(self._shard.move(self._actions(), self._board.where.copy()))
 
-    def advance(self) -> tuple[Packed | None, Packed | None] | None:
-        now = self._shard.advance(self._actions())
-        self._post(now)
-        leaves = self._shard.observations.flatten(now.final_observation)
-        for target, leaf in zip(self._board.final_observation, leaves, strict=True):
-            target[...] = leaf
-        self._board.flags[3] = now.world_done
-        return (pack_info(now.info), pack_info(now.reset_info)) if now.info or now.reset_info else None
+    def advance(self) -> tuple[Packed | Sheet | None, Packed | None] | None:
+        board = self._board
+        seen, final, board.reward[...], board.flags[...], legal, info, reset_info = self._shard.advance(
+            self._actions()
+        )
+        self._post(board.observation + board.final_observation, seen + final, legal)
+        if not (info or reset_info):
+            return None
+        return info if isinstance(info, tuple) else pack_info(info), pack_info(reset_info)
 
     def render(self, world: int) -> Array:
         return self._shard.render(world)
@@ -43,22 +45,16 @@ class Host:
         return [array.copy() for array in self._board.actions]  # a simulator may keep its action
 
     def _post_step(self, step: Step) -> Packed | None:
-        self._post(step)
         board = self._board
+        self._post(board.observation, self._shard.observations.flatten(step.observation), step.legal)
+        board.reward[...] = step.reward
         board.raw_reward[...] = step.raw_reward
-        board.flags[3, :: len(self._shard.spec.agents)] = step.world_done
-        board.flags[4] = step.valid
-        board.flags[5] = step.acting
+        world_done = step.world_done.repeat(len(self._shard.spec.agents))
+        board.flags[...] = step.terminated, step.truncated, step.first, world_done, step.valid, step.acting
         return pack_info(step.info)
 
-    def _post(self, result: Step | Transition) -> None:
-        board = self._board
-        leaves = self._shard.observations.flatten(result.observation)
-        for target, leaf in zip(board.observation, leaves, strict=True):
+    def _post(self, targets: list[Array], leaves: list[Array], legal: Array | None) -> None:
+        for target, leaf in zip(targets, leaves, strict=True):
             target[...] = leaf
-        board.reward[...] = result.reward
-        board.flags[0] = result.terminated
-        board.flags[1] = result.truncated
-        board.flags[2] = result.first
-        if board.legal is not None:
-            board.legal[...] = result.legal
+        if self._board.legal is not None:
+            self._board.legal[...] = legal

@@ -9,6 +9,7 @@ import numpy as np
 
 from gymbal.core.info import merge_info
 from gymbal.core.records import Info
+from gymbal.core.sheet import Sheet, from_sheet
 
 Packed: TypeAlias = tuple[dict[str, Any], list[Any]]
 """The form of each column, and its data: bytes for numbers, else the column itself."""
@@ -26,16 +27,30 @@ def pack_info(info: Info) -> Packed | None:
     return forms, data
 
 
-def join_infos(parts: Sequence[Packed | None], places: Sequence[slice], rows: int) -> Info:
-    """One info from that of each shard. `places` are the shards' rows."""
-    held = [(part, place) for part, place in zip(parts, places, strict=True) if part]
-    if not held:
+def join_sheets(parts: Sequence[Any]) -> Sheet | None:
+    """One sheet, if each shard gave one of the same form."""
+    head = parts[0]
+    for part in parts:
+        if not (_is_sheet(part) and part[:2] == head[:2]):
+            return None
+    return head[0], head[1], b"".join([part[2] for part in parts])
+
+
+def join_infos(given: Sequence[Any], places: Sequence[slice], rows: int) -> Info:
+    """One info from each shard's Packed, Sheet or None. `places` are the shards' rows."""
+    if not any(given):
         return {}
+    parts = [pack_info(from_sheet(*part)) if _is_sheet(part) else part for part in given]
+    held = [(part, place) for part, place in zip(parts, places, strict=True) if part]
     forms = list(held[0][0][0].items())
     if all(form for _, form in forms) and all(part and list(part[0].items()) == forms for part in parts):
         columns = zip(*(data for (_, data), _ in held), strict=True)
         return {name: _numbers(form, chunks) for (name, form), chunks in zip(forms, columns, strict=True)}
     return merge_info([(_unpack(*part), slice(0, at.stop - at.start), at) for part, at in held], rows)
+
+
+def _is_sheet(part: Any) -> bool:
+    return part is not None and type(part[0]) is tuple
 
 
 def _unpack(forms: Mapping[str, Any], data: list[Any]) -> Info:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import selectors
 import subprocess
 import time
 import weakref
@@ -16,20 +15,22 @@ import cloudpickle
 
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.engines import system
+from gymbal.engines.channel import Channel
 from gymbal.engines.engine import Requests
 from gymbal.engines.worker import ADVANCE, map_marker
 
 _SECONDS_TO_CLOSE = 30.0
 _SECONDS_TO_CLOSE_IF_BUSY = 2.0
 # A dead worker's connection stays open while a forked child of its holds it, so the process is watched too.
-_SECONDS_BETWEEN_LOOKS = 0.25
+_MILLISECONDS_BETWEEN_LOOKS = 100
 
 
 class _Worker:
     def __init__(self, handles: Iterable[system.Handle], running: memoryview) -> None:
         running[0] = -1
         self.running = running
-        self.process, self.connection = system.launch(list(handles))
+        self.process, connection = system.launch(list(handles))
+        self.channel = Channel(connection)
         self.owes = False
         """It has a request, and we do not have the answer."""
         self.is_torn = False
@@ -42,7 +43,7 @@ class _Worker:
         finally:
             self.process.kill()
             self.process.wait()
-            self.connection.close()
+            self.channel.close()
             assert self.process.stdin is not None
             self.process.stdin.close()
 
@@ -55,20 +56,15 @@ class Pool:
         self.count = count
         self.worlds = [range(1)] * count
         self._workers: dict[int, _Worker] = {}
-        self._selector = selectors.DefaultSelector()
         self._is_settled = True
-        self.close = weakref.finalize(
-            self, _close, os.getpid(), self._workers, self._selector, (self.board, self.markers)
-        )
+        self.close = weakref.finalize(self, _close, os.getpid(), self._workers, (self.board, self.markers))
 
     def start(self, index: int) -> None:
-        worker = _Worker((self.board, self.markers), map_marker(self.markers, index, self.count))
-        self._workers[index] = worker
-        self._selector.register(worker.connection, selectors.EVENT_READ, index)
+        marker = map_marker(self.markers, index, self.count)
+        self._workers[index] = _Worker((self.board, self.markers), marker)
 
     def kill(self, index: int) -> None:
         if worker := self._workers.pop(index, None):
-            self._selector.unregister(worker.connection)
             worker.end(0)
 
     def missing(self, count: int, timeout: float) -> list[int]:
@@ -101,7 +97,7 @@ class Pool:
             )
         worker.owes = worker.is_torn = True
         try:
-            worker.connection.send_bytes(message)
+            worker.channel.send(message)
         except OSError:
             raise self._lose(index) from None
         worker.is_torn = False
@@ -109,25 +105,29 @@ class Pool:
     def _collect(self, indices: list[int], timeout: float) -> list[Any]:
         answers: dict[int, Any] = {}
         deadline = time.monotonic() + timeout
-        while len(answers) < len(indices):
-            ready = self._selector.select(_SECONDS_BETWEEN_LOOKS if timeout > 1 else timeout / 4)
-            for key, _ in ready:
-                answers[key.data] = self._receive(key.data)
-            if not ready:
-                for index in (index for index in indices if index not in answers):
-                    if self._workers[index].process.poll() is not None:
+        # Waiting for one worker at a time wakes this process, and so disturbs a busy worker, least often.
+        for awaited in indices:
+            while awaited not in answers:
+                if self._workers[awaited].channel.wait(_MILLISECONDS_BETWEEN_LOOKS):
+                    answers[awaited] = self._receive(awaited)
+                    break
+                is_late = time.monotonic() > deadline
+                for index in [index for index in indices if index not in answers]:
+                    worker = self._workers[index]
+                    if worker.channel.wait(0):
+                        answers[index] = self._receive(index)
+                    elif worker.process.poll() is not None:
                         raise self._lose(index)
-                    if time.monotonic() > deadline:
-                        raise self._lose(
-                            index, f"gave no answer within the timeout of {timeout:g} s, and was killed"
-                        )
+                    elif is_late:
+                        fate = f"gave no answer within the timeout of {timeout:g} s, and was killed"
+                        raise self._lose(index, fate)
         return [answers[index] for index in indices]
 
     def _receive(self, index: int) -> Any:
         worker = self._workers[index]
         worker.is_torn = True
         try:
-            message = worker.connection.recv_bytes()
+            message = worker.channel.receive()
         except (EOFError, OSError):
             raise self._lose(index) from None
         worker.owes = worker.is_torn = False
@@ -171,19 +171,16 @@ def dump(value: Any, what: str) -> bytes:
         raise UsageError(f"{what} cannot be sent to a worker: {error}") from error
 
 
-def _close(
-    owner: int, workers: dict[int, _Worker], selector: selectors.BaseSelector, blocks: Iterable[system.Handle]
-) -> None:
+def _close(owner: int, workers: dict[int, _Worker], blocks: Iterable[system.Handle]) -> None:
     if os.getpid() != owner:  # a forked child has the objects, but the workers are not its own
         return
     for worker in workers.values():
         with suppress(OSError):
             if not worker.is_torn:
-                worker.connection.send_bytes(b"close")
+                worker.channel.send(b"close")
     began = time.monotonic()
     for worker in workers.values():
         worker.end(began + (_SECONDS_TO_CLOSE_IF_BUSY if worker.owes else _SECONDS_TO_CLOSE))
     workers.clear()
-    selector.close()
     for handle in blocks:
         system.release_block(handle)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -11,8 +12,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 Handle: TypeAlias = Any
@@ -28,7 +28,7 @@ _BOOT = (
 )
 
 
-def launch(handles: Sequence[Handle]) -> tuple[subprocess.Popen[bytes], Connection]:
+def launch(handles: Sequence[Handle]) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Start a worker in a new interpreter. Its stdin is a pipe that ends when this process does."""
     ours, theirs = socket.socketpair()
     environment = {**os.environ, "VECLIB_MAXIMUM_THREADS": "1"}
@@ -46,15 +46,24 @@ def launch(handles: Sequence[Handle]) -> tuple[subprocess.Popen[bytes], Connecti
         if sys.platform == "win32":
             assert process.stdin is not None
             process.stdin.write(theirs.share(process.pid).hex().encode() + b"\n")
-        return process, Connection(ours.detach())
+        return process, ours.dup()
 
 
-def connect(descriptor: str) -> Connection:
+def connect(descriptor: str) -> socket.socket:
     """The worker's end of the connection that `launch` made."""
     if sys.platform == "win32":
-        return Connection(socket.fromshare(bytes.fromhex(input())).detach())
+        return socket.fromshare(bytes.fromhex(input()))
     os.set_inheritable(int(descriptor), False)  # or a simulator's child would hide this process's death
-    return Connection(int(descriptor))
+    return socket.socket(fileno=int(descriptor))
+
+
+def watch(connection: socket.socket) -> Callable[[float], object]:
+    """A function that waits some milliseconds for data, and tells whether there is any."""
+    if sys.platform == "win32":
+        return lambda milliseconds: select.select([connection], [], [], milliseconds / 1000)[0]
+    poller = select.poll()  # `select` fails on a descriptor past 1,023
+    poller.register(connection, select.POLLIN)
+    return poller.poll
 
 
 def new_block() -> Handle:

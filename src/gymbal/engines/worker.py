@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import selectors
 import threading
 import time
 from contextlib import suppress
@@ -18,6 +17,7 @@ from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.records import Spec
 from gymbal.engines import system
 from gymbal.engines.board import CACHE_LINE, Board
+from gymbal.engines.channel import Channel
 from gymbal.engines.host import Host
 
 # Waking a sleeping process costs as much as many cheap steps, so a worker looks out for its next request
@@ -72,20 +72,18 @@ class _Builder:
 
 
 def main(descriptor: str) -> None:
-    connection = system.connect(descriptor)
+    channel = Channel(system.connect(descriptor))
     threading.Thread(target=_follow_the_caller, daemon=True).start()
     builder = _Builder()
-    selector = selectors.DefaultSelector()
-    selector.register(connection, selectors.EVENT_READ)
     with suppress(EOFError, OSError):
         while True:
             deadline = time.perf_counter() + builder.poll_seconds
-            while not selector.select(0) and time.perf_counter() < deadline:
+            while not channel.wait(0) and time.perf_counter() < deadline:
                 system.give_way()
-            message = connection.recv_bytes()
+            message = channel.receive()
             if message == b"close":
                 break
-            connection.send_bytes(_answer(builder.host or builder, message))
+            channel.send(_answer(builder.host or builder, message))
     if builder.shard is not None:
         builder.shard.close()
 
@@ -103,6 +101,8 @@ def _answer(target: Host | _Builder, message: bytes) -> bytes:
 
 
 def _dump(answer: Any, method: str) -> bytes:
+    with suppress(Exception):  # it is the quicker of the two, and does for numbers
+        return pickle.dumps(answer)
     try:
         return bytes(cloudpickle.dumps(answer))
     except Exception as error:

@@ -12,16 +12,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Checked
+from gymbal.core.checked import Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.info import batch_info
 from gymbal.core.nest import Leaf
-from gymbal.core.records import Array, Info, Spec, Step, Transition, unpack_transition
+from gymbal.core.records import FLAGS, Array, Info, Spec, Step
 from gymbal.core.results import REWARD, flag, picture, require_a_legal_action, stack
+from gymbal.core.sheet import to_sheet
 from gymbal.core.specs import join_specs
 
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
 _RESET = ("observation", "info")
+_BOOLS = {bool, np.bool_}
 _TERMINATED, _TRUNCATED = flag("terminated"), flag("truncated")
 
 
@@ -56,6 +58,7 @@ class Serial(Checked):
         self._all = range(len(worlds))
         self._latest = self.observations.zeros(len(worlds))
         self._live = np.zeros(len(worlds), bool)
+        self._calm = np.array([[name in ("valid", "acting")] * len(worlds) for name in FLAGS])
         self._legal_key = legal_key
         self._masks = np.ones((len(worlds), spec.action_size), bool) if self.spec.masked else None
 
@@ -70,32 +73,30 @@ class Serial(Checked):
         info: Info = {}
         if worlds := np.flatnonzero(moving).tolist():
             steps = [self._steps[world] for world in worlds]
-            seen, reward[moving], flags[:, moving], info = self._play(
-                worlds, steps, [a[moving] for a in actions]
-            )
+            seen, reward[moving], ends, infos = self._play(worlds, steps, [a[moving] for a in actions])
+            info = self._batch(infos, worlds)
+            if ends is not None:
+                flags[:, moving] = ends
             for latest, leaf in zip(self._latest, seen, strict=True):
                 latest[moving] = leaf
             self._live &= ~(flags[0] | flags[1])
         return self._report(moving, np.zeros(len(where), bool), reward, flags, info)
 
-    def _advance(self, actions: list[Array]) -> Transition:
-        flags = np.empty((6, len(self._all)), bool)
-        final, reward, flags[:2], info = self._play(self._all, self._steps, actions)
-        flags[2:4] = done = flags[0] | flags[1]
-        flags[4:] = True
-        for latest, leaf in zip(self._latest, final, strict=True):
-            latest[...] = leaf
-        reset_info = self._start(done.nonzero()[0].tolist(), None, None)
-        observation = self.observations.build_copy(self._latest)
-        legal = None if self._masks is None else self._masks.copy()
-        return unpack_transition(
-            observation, self.observations.build(final), reward, flags, legal, info, reset_info
-        )
+    def _advance(self, actions: list[Array]) -> Advance:
+        final, reward, ends, infos = self._play(self._all, self._steps, actions)
+        info = (to_sheet(infos) or self._batch(infos, self._all)) if any(infos) else {}
+        flags, reset_info = self._calm.copy(), {}
+        self._latest = [leaf.copy() for leaf in final]
+        if ends is not None:
+            flags[:2] = ends
+            flags[2:4] = done = flags[0] | flags[1]
+            reset_info = self._start(done.nonzero()[0].tolist(), None, None)
+        return self._latest, final, reward, flags, self._masks, info, reset_info
 
     def _play(
         self, worlds: Sequence[int], steps: list[Callable[[Any], Any]], actions: list[Array]
-    ) -> tuple[list[Array], Array, tuple[Array, Array], Info]:
-        """Step `worlds`. The arrays have a row for each of them, and the info one for every world."""
+    ) -> tuple[list[Array], Array, tuple[Array, Array] | None, Sequence[Info]]:
+        """Step `worlds`: their observations, rewards, two flags (None if no world ended) and infos."""
         running, each = self.running, self._each_action(actions)
         try:
             # Looping into `running[0]` is the cheapest way to note whose turn it is.
@@ -104,22 +105,31 @@ class Serial(Checked):
             raise blame(error, running[0], "step") from error
         running[0] = -1
         seen, rewards, terminations, truncations, infos = _columns(results, _STEP, worlds)
-        flags = stack(_TERMINATED, terminations, worlds), stack(_TRUNCATED, truncations, worlds)
-        info = self._take_infos(infos, worlds, flags)
-        return self._stack(seen, worlds), stack(REWARD, rewards, worlds), flags, info
+        ends = None
+        if not _all_false(terminations + truncations):
+            ends = stack(_TERMINATED, terminations, worlds), stack(_TRUNCATED, truncations, worlds)
+        dicts = self._take_infos(infos, worlds, ends)
+        return self._stack(seen, worlds), stack(REWARD, rewards, worlds), ends, dicts
 
     def _start(self, worlds: list[int], seeds: Seeds, options: dict[str, Any] | None) -> Info:
         if not worlds:
             return {}
-
-        def reset(world: int) -> Any:
-            # Each world gets options of its own, since some simulators take entries out of them.
-            return self._worlds[world].reset(seeds[world] if seeds else None, copy.copy(options))
-
-        seen, infos = _columns(self._for_each(worlds, "reset", reset), _RESET, worlds)
+        running, results = self.running, []
+        try:
+            for running[0] in worlds:
+                seed = seeds[running[0]] if seeds else None
+                # Each world gets options of its own, since some simulators take entries out of them.
+                results.append(
+                    self._worlds[running[0]].reset(seed, None if options is None else copy.copy(options))
+                )
+        except Exception as error:
+            raise blame(error, running[0], "reset") from error
+        running[0] = -1
+        seen, infos = _columns(results, _RESET, worlds)
         for latest, leaf in zip(self._latest, self._stack(seen, worlds), strict=True):
-            latest[worlds] = leaf
-        return self._take_infos(infos, worlds, None)
+            for index, world in enumerate(worlds):  # for a few worlds it beats indexing by a list
+                latest[world] = leaf[index]
+        return self._batch(self._take_infos(infos, worlds, None), worlds)
 
     def _for_each(self, worlds: list[int], doing: str, do: Callable[[int], Any]) -> list[Any]:
         running = self.running
@@ -144,11 +154,12 @@ class Serial(Checked):
 
     def _take_infos(
         self, infos: Sequence[Any], worlds: Sequence[int], ends: tuple[Array, Array] | None
-    ) -> Info:
+    ) -> Sequence[Info]:
         if set(map(type, infos)) != {dict}:
             for world, info in zip(worlds, infos, strict=True):
                 if not isinstance(info, Mapping):
                     raise SimulatorError(f"info is {reprlib.repr(info)}, not a dict", world)
+            infos = list(map(dict, infos))
         if self._masks is not None:
             going = range(len(worlds)) if ends is None else np.flatnonzero(~(ends[0] | ends[1])).tolist()
             self._masks[list(worlds)] = True
@@ -158,6 +169,9 @@ class Serial(Checked):
                 masks = stack(leaf, _pick(leaf, [infos[index] for index in going], acting), acting)
                 require_a_legal_action(masks, acting, key)
                 self._masks[acting] = masks
+        return infos
+
+    def _batch(self, infos: Sequence[Info], worlds: Sequence[int]) -> Info:
         return batch_info(infos, worlds, len(self._all)) if any(infos) else {}
 
     def _no_flags(self) -> Array:
@@ -214,6 +228,10 @@ def _columns(results: list[Any], names: tuple[str, ...], worlds: Sequence[int]) 
             if not isinstance(result, tuple | list) or len(result) != len(names):
                 raise SimulatorError(f"it returned {reprlib.repr(result)}, not ({', '.join(names)})", world)
     return list(zip(*results, strict=True))
+
+
+def _all_false(flags: tuple[Any, ...]) -> bool:
+    return set(map(type, flags)) <= _BOOLS and not any(flags)
 
 
 def _pick(leaf: Leaf, nests: Sequence[Any], worlds: Sequence[int]) -> list[Any]:
