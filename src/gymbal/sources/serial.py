@@ -100,7 +100,7 @@ class Serial(Checked):
         running, each = self.running, self._each_action(actions)
         try:
             # Looping into `running[0]` is the cheapest way to note whose turn it is.
-            results = [step(action) for running[0], step, action in zip(worlds, steps, each, strict=True)]
+            results = [step(action) for running[0], step, action in zip(worlds, steps, each, strict=False)]
         except Exception as error:
             raise blame(error, running[0], "step") from error
         running[0] = -1
@@ -142,9 +142,7 @@ class Serial(Checked):
 
     def _each_action(self, actions: list[Array]) -> Iterable[Any]:
         layout = self.check_actions.layout
-        # Simulators check a Python int faster than NumPy's.
-        columns = [a.tolist() if a.ndim == 1 and a.dtype.kind in "iu" else a for a in actions]
-        return columns[0] if layout.is_flat else [layout.build(row) for row in zip(*columns, strict=True)]
+        return actions[0] if layout.is_flat else [layout.build(row) for row in zip(*actions, strict=True)]
 
     def _stack(self, seen: Sequence[Any], worlds: Sequence[int]) -> list[Array]:
         layout = self.observations
