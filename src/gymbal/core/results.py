@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -31,12 +32,13 @@ def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Arr
     if array is None or array.shape[1:] != leaf.shape or array.dtype.kind not in "biuf":
         array = np.array([_one(leaf, value, int(w)) for value, w in zip(values, worlds, strict=True)])
     is_float = array.dtype.kind == "f"
-    if not is_float and array.dtype == leaf.dtype:
-        return array
-    if (leaf.dtype.kind == "f" or not is_float) and lies_within(array, *leaf.limits):
-        return array.astype(leaf.dtype, copy=False)
-    if is_float and np.count_nonzero(np.isnan(array)):
+    is_cast = array.dtype != leaf.dtype
+    if is_cast and (leaf.dtype.kind == "f" or not is_float) and lies_within(array, *leaf.limits):
+        return array.astype(leaf.dtype)
+    if is_float and array.size and math.isnan(array.item(array.argmax())):  # a NaN counts as greatest
         raise _bad_value(leaf, array, np.isnan(array), worlds, "")
+    if not is_cast:
+        return array
     with np.errstate(all="ignore"):
         cast = array.astype(leaf.dtype)
     lost = np.isinf(cast) != np.isinf(array) if leaf.dtype.kind == "f" else cast != array

@@ -56,7 +56,8 @@ class Engine(Checked):
         info: Info | Sheet = {}
         reset_info: Info = {}
         if any(answers):
-            infos, reset_infos = zip(*[answer or (None, None) for answer in answers], strict=True)
+            infos = [answer and answer[0] for answer in answers]
+            reset_infos = [answer and answer[1] for answer in answers]
             info = join_sheets(infos) or join_infos(infos, self._rows, len(board.reward))
             reset_info = join_infos(reset_infos, self._rows, len(board.reward))
         final = [leaf.copy() for leaf in board.final_observation]

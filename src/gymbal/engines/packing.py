@@ -31,7 +31,7 @@ def join_sheets(parts: Sequence[Any]) -> Sheet | None:
     """One sheet, if each shard gave one of the same form."""
     head = parts[0]
     for part in parts:
-        if not (_is_sheet(part) and part[:2] == head[:2]):
+        if not (is_sheet(part) and part[:2] == head[:2]):
             return None
     return head[0], head[1], b"".join([part[2] for part in parts])
 
@@ -40,7 +40,7 @@ def join_infos(given: Sequence[Any], places: Sequence[slice], rows: int) -> Info
     """One info from each shard's Packed, Sheet or None. `places` are the shards' rows."""
     if not any(given):
         return {}
-    parts = [pack_info(from_sheet(*part)) if _is_sheet(part) else part for part in given]
+    parts = [pack_info(from_sheet(*part)) if is_sheet(part) else part for part in given]
     held = [(part, place) for part, place in zip(parts, places, strict=True) if part]
     forms = list(held[0][0][0].items())
     if all(form for _, form in forms) and all(part and list(part[0].items()) == forms for part in parts):
@@ -49,7 +49,7 @@ def join_infos(given: Sequence[Any], places: Sequence[slice], rows: int) -> Info
     return merge_info([(_unpack(*part), slice(0, at.stop - at.start), at) for part, at in held], rows)
 
 
-def _is_sheet(part: Any) -> bool:
+def is_sheet(part: Any) -> bool:
     return part is not None and type(part[0]) is tuple
 
 

@@ -19,6 +19,7 @@ from gymbal.engines import system
 from gymbal.engines.board import CACHE_LINE, Board
 from gymbal.engines.channel import Channel
 from gymbal.engines.host import Host
+from gymbal.engines.packing import is_sheet
 
 # Waking a sleeping process costs as much as many cheap steps, so a worker looks out for its next request
 # for this long before it sleeps.
@@ -101,15 +102,18 @@ def _answer(target: Host | _Builder, message: bytes) -> bytes:
 
 
 def _dump(answer: Any, method: str) -> bytes:
-    with suppress(Exception):  # it is the quicker of the two, and does for numbers
-        return pickle.dumps(answer)
     try:
-        return bytes(cloudpickle.dumps(answer))
+        return pickle.dumps(answer) if _is_plain(answer, method) else bytes(cloudpickle.dumps(answer))
     except Exception as error:
         if method == "ask":
             return pickle.dumps(UsageError(f"the result cannot be sent from a worker: {error}"))
         what = "the spaces" if method == "build" else "info"
         return pickle.dumps(SimulatorError(f"{what} cannot be sent from this world's worker: {error}"))
+
+
+def _is_plain(answer: Any, method: str) -> bool:
+    """It is one sheet. Setting cloudpickle up takes longer than pickling that."""
+    return method == "advance" and type(answer) is tuple and is_sheet(answer[0]) and answer[1] is None
 
 
 def _follow_the_caller() -> None:

@@ -95,19 +95,18 @@ class Serial(Checked):
 
     def _play(
         self, worlds: Sequence[int], steps: list[Callable[[Any], Any]], actions: list[Array]
-    ) -> tuple[list[Array], Array, tuple[Array, Array] | None, Sequence[Info]]:
-        """Step `worlds`: their observations, rewards, two flags (None if no world ended) and infos."""
+    ) -> tuple[list[Array], Array, Array | None, Sequence[Info]]:
+        """Step `worlds`: their observations, rewards, `_ends` and infos."""
         running, each = self.running, self._each_action(actions)
         try:
-            # Looping into `running[0]` is the cheapest way to note whose turn it is.
+            # Looping into `running[0]` is the cheapest way to note whose turn it is. A strict zip would
+            # run off the end of the array, which NumPy signals with a costly IndexError.
             results = [step(action) for running[0], step, action in zip(worlds, steps, each, strict=False)]
         except Exception as error:
             raise blame(error, running[0], "step") from error
         running[0] = -1
         seen, rewards, terminations, truncations, infos = _columns(results, _STEP, worlds)
-        ends = None
-        if not _all_false(terminations + truncations):
-            ends = stack(_TERMINATED, terminations, worlds), stack(_TRUNCATED, truncations, worlds)
+        ends = _ends(terminations, truncations, worlds)
         dicts = self._take_infos(infos, worlds, ends)
         return self._stack(seen, worlds), stack(REWARD, rewards, worlds), ends, dicts
 
@@ -150,9 +149,7 @@ class Serial(Checked):
             return [stack(layout.leaves[0], seen, worlds)]
         return [stack(leaf, _pick(leaf, seen, worlds), worlds) for leaf in layout.leaves]
 
-    def _take_infos(
-        self, infos: Sequence[Any], worlds: Sequence[int], ends: tuple[Array, Array] | None
-    ) -> Sequence[Info]:
+    def _take_infos(self, infos: Sequence[Any], worlds: Sequence[int], ends: Array | None) -> Sequence[Info]:
         if set(map(type, infos)) != {dict}:
             for world, info in zip(worlds, infos, strict=True):
                 if not isinstance(info, Mapping):
@@ -228,8 +225,12 @@ def _columns(results: list[Any], names: tuple[str, ...], worlds: Sequence[int]) 
     return list(zip(*results, strict=True))
 
 
-def _all_false(flags: tuple[Any, ...]) -> bool:
-    return set(map(type, flags)) <= _BOOLS and not any(flags)
+def _ends(terminations: tuple[Any, ...], truncations: tuple[Any, ...], worlds: Sequence[int]) -> Array | None:
+    """The two flags as `[2, worlds]`, or None if it is plain that none is set."""
+    flags = terminations + truncations
+    if set(map(type, flags)) <= _BOOLS:
+        return np.array(flags, bool).reshape(2, -1) if any(flags) else None
+    return np.array([stack(_TERMINATED, terminations, worlds), stack(_TRUNCATED, truncations, worlds)])
 
 
 def _pick(leaf: Leaf, nests: Sequence[Any], worlds: Sequence[int]) -> list[Any]:
