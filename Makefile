@@ -1,0 +1,51 @@
+# Needs Python 3.11 or later. Each target builds its own virtual environment in .venvs/.
+PYTHON ?= python3
+UV := .venvs/uv/bin/uv
+LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
+EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco
+
+.PHONY: run test lint test-current test-oldest bench lock
+
+run: .venvs/run/ready
+	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
+		--policy examples/mountain_car.py:push --video out/video --plot out/returns.png
+
+test: lint test-current test-oldest
+
+lint: .venvs/current/ready
+	.venvs/current/bin/ruff check
+	.venvs/current/bin/ruff format --check
+	.venvs/current/bin/mypy
+	.venvs/current/bin/lint-imports
+
+test-current test-oldest: test-%: .venvs/%/ready
+	.venvs/$*/bin/pytest --stack $*
+
+bench: .venvs/bench/ready
+	.venvs/bench/bin/python -m benchmarks $(PARTS)
+
+# A local version such as +cpu names one machine's build, so it is left out.
+lock: $(UV)
+	for stack in current oldest bench; do \
+		$(UV) pip compile pyproject.toml $(EXTRAS) --group $$stack $(LINKS) --python-version 3.11 \
+			--quiet --no-header --no-annotate > .venvs/lock.txt || exit; \
+		sed 's/+.*//' .venvs/lock.txt > requirements/$$stack.txt; \
+	done
+
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv --constraint requirements/current.txt
+
+.venvs/run/ready: pyproject.toml requirements/current.txt | $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) $(LINKS) --editable '.[video,plot]' --constraint requirements/current.txt
+	touch $@
+
+# NumPy 1.26 has no build for a later Python.
+.venvs/oldest/ready: INTERPRETER = '>=3.11,<3.13'
+INTERPRETER = $(PYTHON)
+
+.venvs/%/ready: pyproject.toml requirements/%.txt | $(UV)
+	$(UV) venv --quiet --clear --python $(INTERPRETER) $(@D)
+	$(UV) pip install --quiet --python $(@D) $(LINKS) --editable . --requirement requirements/$*.txt
+	touch $@

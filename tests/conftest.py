@@ -1,0 +1,43 @@
+"""Which tests run in which stack. A stack is a lock file in requirements/."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+STACKS = ("current", "oldest")
+
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+if sys.platform == "linux":
+    os.environ.setdefault("MUJOCO_GL", "egl")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stack", choices=STACKS, help="run all that belongs in this stack, slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    locks = {stack: (ROOT / "requirements" / f"{stack}.txt").read_text().split() for stack in STACKS}
+    packages = {stack: {line.partition("==")[0] for line in lines} for stack, lines in locks.items()}
+    chosen, kept, left = config.getoption("stack"), [], []
+    for item in items:
+        needs = {package for mark in item.iter_markers("needs") for package in mark.args}
+        homes = [stack for stack in STACKS if needs <= packages[stack]]
+        if not homes:
+            raise pytest.UsageError(f"{item.nodeid} would run nowhere: no stack has {sorted(needs)}")
+        belongs = chosen in homes if chosen else not (needs or item.get_closest_marker("slow"))
+        (kept if belongs else left).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    """MuJoCo leaves a log wherever it runs."""
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gymbal
+from gymbal.core.info import batch_info
+from gymbal.core.sheet import from_sheet, to_sheet
+from gymbal.engines.packing import join_infos, pack_info
+from gymbal.testing.compare import arrays, require_equal
+from tests.toys import Says
+
+
+def batched(*infos, workers=0):
+    """The info of a step, which must be that of a transition too."""
+    with gymbal.make(Says, env_kwargs=[{"info": info} for info in infos], workers=workers) as env:
+        env.reset()
+        actions = [0] * len(infos)
+        plain, fused = env.step(actions).info, gymbal.AutoReset(env).step(actions).info
+    require_equal(plain, fused, "a step and a transition have the same info")
+    return plain
+
+
+def listed(info):
+    return {key: array.tolist() for key, array in arrays(info)}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_no_value_is_lost(workers):
+    info = batched(
+        {"cost": 0, "big": 2**53 + 1, "name": "a", "path": [1, 2], "deep": {"x": 1}},
+        {"cost": 0.75, "big": 0.5, "name": "longer", "path": [1, 2, 3], "deep": {"y": [0.5, 1]}, "own": True},
+        workers=workers,
+    )
+    assert listed(info) == {
+        **{f"_{name}": [True, True] for name in ("cost", "big", "name", "path", "deep")},
+        "cost": [0, 0.75],
+        "big": [2**53 + 1, 0.5],
+        "name": ["a", "longer"],
+        "path": [[1, 2], [1, 2, 3]],
+        "deep.x": [1, 0],
+        "deep._x": [True, False],
+        "deep.y": [[0, 0], [0.5, 1]],
+        "deep._y": [False, True],
+        "own": [False, True],
+        "_own": [False, True],
+    }
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("second", [{"a": 3.5, "b": False}, {"b": False, "a": 3.5}, {"a": 3, "b": 0}, {}])
+def test_plain_numbers_keep_their_names_and_values(second, workers):
+    info = batched({"a": 0.1, "b": True}, second, workers=workers)
+    assert info["a"].tolist() == [0.1, second.get("a", 0)]
+    assert info["b"].tolist() == [True, False]
+    assert info["_a"].tolist() == [True, bool(second)]
+
+
+def test_a_container_that_the_simulator_reuses_is_copied():
+    log = ["a"]
+    info = batched({"log": log}, {"log": None})
+    log.append("b")
+    assert info["log"].tolist() == [["a"], None]
+
+
+def test_a_name_that_would_hide_a_mask_is_refused():
+    with pytest.raises(gymbal.SimulatorError, match="both 'a' and '_a'"):
+        batched({"a": 1.0, "_a": 2.0})
+
+
+KINDS = [
+    st.floats(),
+    st.floats(width=32).map(np.float32),
+    st.integers(-(2**63), 2**63 - 1),
+    st.integers(-(2**70), 2**70),
+    st.booleans(),
+    st.booleans().map(np.bool_),
+]
+ALIKE = st.dictionaries(st.sampled_from("abc"), st.sampled_from(KINDS), min_size=1).flatmap(
+    lambda form: st.lists(st.fixed_dictionaries(form), min_size=1, max_size=4)
+)
+
+
+@given(ALIKE)
+def test_a_sheet_gives_the_same_columns(infos):
+    fits = all(abs(value + 0.5) < 2**63 for info in infos for value in info.values() if type(value) is int)
+    if sheet := to_sheet(infos):
+        require_equal(from_sheet(*sheet), batch_info(infos, range(len(infos)), len(infos)), "columns")
+    assert sheet or not fits
+
+
+VALUES = st.recursive(
+    st.integers(-5, 5) | st.floats(-5, 5) | st.booleans() | st.text("xy", max_size=2),
+    lambda inner: st.dictionaries(st.sampled_from("ab"), inner, min_size=1),
+    max_leaves=3,
+)
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("ab"), VALUES), min_size=4, max_size=4), st.integers(1, 3))
+def test_shards_give_the_info_of_one_batch(infos, cut):
+    parts = [pack_info(batch_info(part, range(len(part)), len(part))) for part in (infos[:cut], infos[cut:])]
+    joined = join_infos(parts, [slice(0, cut), slice(cut, 4)], 4)
+    assert listed(joined) == listed(batch_info(infos, range(4), 4))
