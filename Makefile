@@ -2,6 +2,7 @@
 PYTHON ?= python3
 UV := .venvs/uv/bin/uv
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
+INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D) $(LINKS)
 EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco
 
 .PHONY: run test lint test-current test-oldest bench lock
@@ -38,7 +39,7 @@ $(UV):
 
 .venvs/run/ready: pyproject.toml requirements/current.txt | $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) $(@D)
-	$(UV) pip install --quiet --python $(@D) $(LINKS) --editable '.[video,plot]' --constraint requirements/current.txt
+	$(INSTALL) --editable '.[video,plot]' --constraint requirements/current.txt
 	touch $@
 
 # NumPy 1.26 has no build for a later Python.
@@ -47,5 +48,5 @@ INTERPRETER = $(PYTHON)
 
 .venvs/%/ready: pyproject.toml requirements/%.txt | $(UV)
 	$(UV) venv --quiet --clear --python $(INTERPRETER) $(@D)
-	$(UV) pip install --quiet --python $(@D) $(LINKS) --editable . --requirement requirements/$*.txt
+	$(INSTALL) --editable . --requirement requirements/$*.txt
 	touch $@

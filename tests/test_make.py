@@ -119,7 +119,9 @@ def test_a_failed_build_closes_what_it_made():
 def test_another_package_adds_a_prefix(tmp_path, monkeypatch):
     (tmp_path / "toy-1.dist-info").mkdir()
     (tmp_path / "toy-1.dist-info" / "METADATA").write_text("Name: toy\nVersion: 1\n")
-    (tmp_path / "toy-1.dist-info" / "entry_points.txt").write_text("[gymbal.sources]\ntoy = toy_source:build\n")
+    (tmp_path / "toy-1.dist-info" / "entry_points.txt").write_text(
+        "[gymbal.sources]\ntoy = toy_source:build\n"
+    )
     (tmp_path / "toy_source.py").write_text(
         "from gymbal.testing import Counter\ndef build(name, **kwargs): return Counter(int(name), **kwargs)"
     )

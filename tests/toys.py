@@ -39,7 +39,7 @@ class Echo(gymnasium.Env):
         return self.observation_space.sample(), {}
 
     def step(self, action):
-        assert self.action_space.contains(action), action
+        assert self.action_space.contains(np.asarray(action) if np.isscalar(action) else action), action
         return action, self.np_random.normal(), self.np_random.random() < 0.2, False, {}
 
 

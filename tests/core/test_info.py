@@ -22,7 +22,7 @@ def batched(*infos, workers=0):
 
 
 def listed(info):
-    return {key: array.tolist() for key, array in arrays(info)}
+    return {key: [np.asarray(entry).tolist() for entry in array] for key, array in arrays(info)}
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -56,6 +56,13 @@ def test_plain_numbers_keep_their_names_and_values(second, workers):
     assert info["_a"].tolist() == [True, bool(second)]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_value_has_the_same_type_whatever_the_other_worlds_say(workers):
+    info = batched({"path": [1], "events": []}, {"path": [1, 2], "events": ["hit"]}, workers=workers)
+    assert [type(path) for path in info["path"]] == [np.ndarray, np.ndarray]
+    assert info["events"].tolist() == [[], ["hit"]]
+
+
 def test_a_container_that_the_simulator_reuses_is_copied():
     log = ["a"]
     info = batched({"log": log}, {"log": None})
@@ -77,7 +84,9 @@ KINDS = [
     st.booleans().map(np.bool_),
 ]
 ALIKE = st.dictionaries(st.sampled_from("abc"), st.sampled_from(KINDS), min_size=1).flatmap(
-    lambda form: st.lists(st.fixed_dictionaries(form), min_size=1, max_size=4)
+    lambda form: st.lists(
+        st.fixed_dictionaries(form).map(lambda d: dict(sorted(d.items()))), min_size=1, max_size=4
+    )
 )
 
 

@@ -109,7 +109,9 @@ def _column(values: list[Any], at: Sequence[int], rows: int) -> Any:
             return _spread(array, at, rows)
     objects = np.full(rows, None, object)
     for row, value in zip(at, values, strict=True):
-        objects[row] = _snapshot(value)
+        # A list of numbers becomes an array here too, or its type would depend on the other rows.
+        alone = _numbers([value], {type(value)}) if isinstance(value, list | tuple) else None
+        objects[row] = _snapshot(value) if alone is None else alone[0]
     return objects
 
 
@@ -119,7 +121,7 @@ def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
         array = np.array(values)
     except (ValueError, TypeError, RuntimeError):
         return None
-    if array.dtype.kind not in "biufc":
+    if array.dtype.kind not in "biufc" or (not array.size and kinds != {np.ndarray}):  # [] may await words
         return None
     may_round = array.dtype.kind in "fc" and not all(issubclass(kind, float | np.floating) for kind in kinds)
     if may_round and np.count_nonzero(large := np.abs(array) >= _EXACT_IN_FLOAT64):

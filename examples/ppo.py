@@ -1,0 +1,86 @@
+"""PPO on gymbal's own API. It needs torch, and solves CartPole in seconds.
+
+python examples/ppo.py
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+import gymbal
+
+WORLDS, HORIZON, UPDATES, EPOCHS, MINIBATCH = 64, 64, 60, 4, 512
+GAMMA, LAMBDA, CLIP, LEARNING_RATE = 0.99, 0.95, 0.2, 3e-3
+
+
+def network(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+    )
+
+
+def advantages(
+    reward: Tensor, value: Tensor, final_value: Tensor, terminated: Tensor, ended: Tensor
+) -> Tensor:
+    """All are `[time, rows]`. `final_value` is the value of what each action led to, before any restart."""
+    # Only a termination ends the future. A time-out keeps the value of its last observation.
+    surprise = reward + GAMMA * ~terminated * final_value - value
+    # Either one ends the trace, since the next step belongs to another episode.
+    for t in reversed(range(len(surprise) - 1)):
+        surprise[t] += GAMMA * LAMBDA * ~ended[t] * surprise[t + 1]
+    return surprise
+
+
+def train(env: gymbal.AutoReset, seed: int) -> nn.Module:
+    actor = network(env.spec.observation_size, env.spec.action_size)
+    critic = network(env.spec.observation_size, 1)
+    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()])
+    now = env.reset(seed=seed)
+    for update in range(UPDATES):
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / UPDATES)
+        with torch.no_grad():
+            rollout = []
+            for _ in range(HORIZON):
+                seen = now.observation
+                action = Categorical(logits=actor(torch.from_numpy(seen))).sample().numpy()
+                now = env.step(action)  # its arrays are ours to keep, without a copy
+                rollout.append(
+                    (seen, action, now.reward, now.final_observation, now.terminated, now.truncated)
+                )
+            seen, action, reward, final, terminated, truncated = (
+                torch.from_numpy(np.stack(column)) for column in zip(*rollout, strict=True)
+            )
+            value, final_value = critic(seen)[..., 0], critic(final)[..., 0]
+            advantage = advantages(reward, value, final_value, terminated, terminated | truncated)
+            old = Categorical(logits=actor(seen)).log_prob(action)
+        samples = [column.flatten(0, 1) for column in (seen, action, old, advantage, advantage + value)]
+        for _ in range(EPOCHS):
+            for picks in torch.randperm(WORLDS * HORIZON).split(MINIBATCH):
+                seen, action, old, advantage, target = (column[picks] for column in samples)
+                advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+                ratio = (Categorical(logits=actor(seen)).log_prob(action) - old).exp()
+                gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
+                optimizer.zero_grad()
+                ((critic(seen)[:, 0] - target).square() - gain).mean().backward()
+                optimizer.step()
+    return actor
+
+
+def main(seed: int = 0) -> float:
+    torch.manual_seed(seed)
+    torch.set_num_threads(1)
+    with gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", WORLDS)) as env:
+        actor = train(env, seed)
+
+    def greedy(step: gymbal.Step) -> np.ndarray:
+        return actor(torch.from_numpy(step.observation)).argmax(dim=1).numpy()
+
+    with gymbal.make("CartPole-v1", 20) as env:
+        score = float(gymbal.evaluate(env, greedy, 100, seed=seed + 1).returns.mean())
+    print(f"mean return of 100 episodes in Gymnasium's CartPole-v1: {score:.1f} (475 solves it)")
+    return score
+
+
+if __name__ == "__main__":
+    main()

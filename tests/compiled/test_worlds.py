@@ -1,0 +1,83 @@
+import gymnasium
+import numpy as np
+import pytest
+
+import gymbal
+from gymbal.testing import conformance
+
+IDS = ["CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"]
+STATES = {
+    "CartPole-v1": ([-2.5, -3, -0.22, -3], [2.5, 3, 0.22, 3]),
+    "MountainCar-v0": ([-1.2, -0.07], [0.6, 0.07]),
+    "MountainCarContinuous-v0": ([-1.2, -0.07], [0.6, 0.07]),
+    "Pendulum-v1": ([-60, -8], [60, 8]),
+}
+
+
+@pytest.mark.parametrize("env_id", IDS)
+def test_it_conforms(env_id):
+    conformance(lambda: gymbal.make(f"compiled:{env_id}", 70, env_kwargs={"max_episode_steps": 13}))
+
+
+@pytest.mark.parametrize("env_id", IDS)
+def test_its_spec_is_gymnasiums(env_id):
+    assert gymbal.make(f"compiled:{env_id}", 2).spec == gymbal.make(env_id, 2).spec
+
+
+@pytest.mark.parametrize("env_id", IDS)
+def test_one_step_from_any_state_is_gymnasiums(env_id):
+    count, oracle = 500, gymnasium.make(env_id).unwrapped
+    states = np.random.default_rng(0).uniform(*STATES[env_id], (count, len(STATES[env_id][0])))
+    with gymbal.make(f"compiled:{env_id}", count) as env:
+        actions = gymbal.random_policy(env.spec, 0)(env.reset(seed=0))
+        if actions.dtype.kind == "f":
+            actions *= 1.5  # a third lie beyond the bounds
+        for world, state in enumerate(states):
+            env.set_attr("state", state, where=np.arange(count) == world)
+        step, after = env.step(actions), env.get_attr("state")
+    for world, state in enumerate(states):
+        oracle.reset()
+        oracle.state = state.copy()
+        _, reward, terminated, _, _ = oracle.step(actions[world])
+        np.testing.assert_allclose(after[world], np.array(oracle.state, float), rtol=0, atol=1e-12)
+        assert (step.reward[world], step.terminated[world]) == (np.float32(reward), terminated)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings", "options"),
+    [
+        *((env_id, {}, None) for env_id in IDS),
+        ("CartPole-v1", {"sutton_barto_reward": True}, {"low": -0.1, "high": 0.2}),
+        ("MountainCar-v0", {"goal_velocity": 0.001}, {"low": 0.4, "high": 0.55}),
+        ("Pendulum-v1", {"g": 3.7}, {"x_init": 0.5, "y_init": 0.1}),
+    ],
+)
+def test_the_same_seed_gives_gymnasiums_episodes(env_id, settings, options):
+    ours, theirs = (
+        gymbal.AutoReset(gymbal.make(source, 6, env_kwargs=settings), options=options)
+        for source in (f"compiled:{env_id}", env_id)
+    )
+    policy, now, oracle = gymbal.random_policy(ours.spec, 1), ours.reset(seed=11), theirs.reset(seed=11)
+    for _ in range(ours.spec.max_episode_steps + 50):
+        for name in ("observation", "final_observation", "reward", "terminated", "truncated"):
+            assert np.abs(np.subtract(getattr(now, name), getattr(oracle, name), dtype=float)).max() <= 1e-5
+        actions = policy(now)
+        now, oracle = ours.step(actions), theirs.step(actions)
+
+
+@pytest.mark.parametrize("env_id", IDS)
+def test_a_picture_follows_its_own_world(env_id):
+    with gymbal.make(f"compiled:{env_id}", 2) as env:
+        step = env.reset(seed=[3, 3])
+        before = env.render(0)
+        assert (env.render(1) == before).all()
+        for _ in range(8):
+            step = env.step(np.zeros((2, *env.spec.action_space.shape)), where=[False, True])
+        assert step.valid[1]
+        assert (env.render(0) == before).all()
+        assert (env.render(1) != before).any()
+
+
+def test_unseeded_worlds_differ():
+    starts = [gymbal.make("compiled:CartPole-v1", 100).reset().observation for _ in range(2)]
+    assert len(np.unique(np.concatenate(starts), axis=0)) == 200

@@ -1,0 +1,159 @@
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import gymbal
+from gymbal.testing import Counter
+from tests.toys import ROOT, Scripted
+
+
+def fall():
+    raise ValueError("the arm fell off")
+
+
+def hang():
+    time.sleep(600)
+
+
+def four_worlds(deeds, **options):
+    return gymbal.make(Scripted, env_kwargs=[{"deed": deed, "at": 2} for deed in deeds], workers=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("deed", "message"),
+    [
+        (fall, r"(?s)step raised ValueError: the arm fell off.*Traceback.*in fall"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL while this world ran"),
+        (lambda: ctypes.string_at(0), "killed by SIGSEGV"),
+        (lambda: sys.exit(3), "exited with status 3"),
+        (hang, "no answer within the timeout of 3 s"),
+    ],
+    ids=["raises", "killed", "crashes", "exits", "hangs"],
+)
+def test_a_failure_names_its_world_and_a_full_reset_recovers(deed, message):
+    with four_worlds([None, None, None, deed], timeout=3) as env:
+        env.reset()
+        env.step([0] * 4)
+        with pytest.raises(gymbal.SimulatorError, match=message) as caught:
+            gymbal.AutoReset(env).step([0] * 4)
+        assert caught.value.world == 3
+        with pytest.raises(gymbal.UsageError, match="reset of all worlds"):
+            env.step([0] * 4)
+        env.reset(seed=0)
+        assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
+
+
+@pytest.mark.slow
+def test_a_failure_does_not_wait_for_a_stuck_worker():
+    with four_worlds([hang, None, fall, None], timeout=None) as env:
+        env.reset()
+        env.step([0] * 4)
+        with pytest.raises(gymbal.SimulatorError, match="world 2: step raised"):
+            env.step([0] * 4)
+
+
+def test_a_worker_that_died_while_idle_is_reported():
+    with four_worlds([None] * 4) as env:
+        env.reset()
+        os.kill(env.call("do", [os.getpid])[2], signal.SIGKILL)
+        with pytest.raises(gymbal.SimulatorError, match="worker of worlds 2 to 3 was killed by SIGKILL"):
+            env.step([0] * 4)
+
+
+def test_a_constructor_that_blocks_is_named():
+    with pytest.raises(gymbal.SimulatorError, match=r"world 3: .* timeout"):
+        gymbal.make([Counter, Counter, Counter, hang], workers=2, timeout=2)
+
+
+def test_an_interrupted_step_never_shows_in_a_later_one():
+    caller = os.getpid()
+
+    def interrupt():
+        os.kill(caller, signal.SIGINT)
+        time.sleep(0.2)
+
+    with four_worlds([interrupt, None, None, None]) as env:
+        env.reset()
+        env.step([0] * 4)
+        with pytest.raises(KeyboardInterrupt):
+            env.step([0] * 4)
+        assert env.reset(seed=0).observation.ravel().tolist() == [0] * 4
+        assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
+
+
+STUCK = """
+import os, signal, sys, time, gymbal
+from tests.toys import Scripted
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+def sleep():
+    print("stuck", flush=True)
+    time.sleep(600)
+def hold_the_interpreter():
+    print("stuck", flush=True)
+    sum(range(10**15))
+env = gymbal.make(Scripted, env_kwargs=[{}, {"deed": globals()[sys.argv[1]]}], workers=2)
+env.reset()
+env.step([0, 0])
+"""
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deed", ["sleep", "hold_the_interpreter"])
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)],
+    ids=["exception", "Ctrl-C", "SIGKILL"],
+)
+def test_no_worker_outlives_the_caller_even_a_stuck_one(send, number, deed):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", STUCK, deed]
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as caller:
+        try:
+            assert caller.stdout.readline() == "stuck\n"
+            workers = psutil.Process(caller.pid).children(recursive=True)
+            send(caller.pid, number)
+            deadline = time.monotonic() + 5
+            while any(map(is_alive, workers)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert len(workers) == 2
+            assert not any(map(is_alive, workers))
+            assert caller.communicate(timeout=10)[1].count("Traceback") <= 1
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(caller.pid, signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_nothing_leaks():
+    me, entries = psutil.Process(), set(Path("/dev/shm").glob("*"))
+    with gymbal.make(Counter, workers=1):
+        assert set(Path("/dev/shm").glob("*")) == entries  # so that SIGKILL has nothing to leave
+    descriptors, children = me.num_fds(), me.children()
+    for _ in range(50):
+        with gymbal.make(Counter, workers=1) as env:
+            env.reset()
+    assert me.num_fds() <= descriptors
+    assert me.children() == children
+
+
+def test_a_pool_that_is_dropped_ends():
+    env = gymbal.make(Scripted, workers=1)
+    (pid,) = env.call("do", [os.getpid])
+    del env
+    assert not psutil.pid_exists(pid)

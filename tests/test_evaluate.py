@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+import gymbal
+from gymbal.testing import Counter, Nim
+from tests.toys import Relay, counters, zeros
+
+
+def test_episode_k_comes_from_world_k_mod_n_so_short_ones_are_not_favoured():
+    told = []
+    with counters(1, 10) as env:
+        report = gymbal.evaluate(env, zeros, 5, progress=told.append)
+        assert [len(actions) for actions in env.get_attr("actions")] == [3, 20]
+    assert report.lengths.tolist() == report.returns.tolist() == [[1], [10], [1], [10], [1]]
+    assert told == [1, 2, 3, 4, 5]
+
+
+def test_spare_worlds_do_not_move():
+    with counters(2, 3, 4) as env:
+        assert gymbal.evaluate(env, zeros, 2).lengths.tolist() == [[2], [3]]
+        assert env.get_attr("steps") == [2, 3, 0]
+
+
+def test_each_agent_has_a_column():
+    report = gymbal.evaluate(gymbal.make(Relay), zeros, 1)
+    assert (report.returns.tolist(), report.lengths.tolist()) == ([[3, 13]], [[3, 3]])
+    report = gymbal.evaluate(Nim(stones=1), zeros, 1)
+    assert (report.returns.tolist(), report.lengths.tolist()) == ([[1, -1]], [[1, 0]])
+
+
+def test_an_absent_agent_is_nan():
+    np.testing.assert_equal(gymbal.evaluate(gymbal.TimeLimit(Relay(), 1), zeros, 1).returns, [[1, np.nan]])
+
+
+def test_a_time_out_is_no_termination():
+    env = gymbal.make([Counter(end="truncated"), Counter(end="both")])
+    assert gymbal.evaluate(env, zeros, 2).terminated.tolist() == [[0], [1]]
+
+
+def test_a_world_is_seeded_once_and_replays_alone():
+    def lean(step):
+        return (step.observation[:, 2] > 0).astype(int)
+
+    together = gymbal.evaluate(gymbal.make("CartPole-v1", 3), lean, 15, seed=5)
+    alone = gymbal.evaluate(gymbal.make("CartPole-v1"), lean, 5, seed=(5 + 2 * 2654435761) % 2**31)
+    assert together.lengths[2::3].tolist() == alone.lengths.tolist()
+    assert len(np.unique(alone.lengths)) > 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "episodes", "message"), [(zeros, 0, "episodes"), (3, 1, "policy"), (zeros, 10**13, "memory")]
+)
+def test_a_bad_request_is_refused(policy, episodes, message):
+    with pytest.raises(gymbal.UsageError, match=message):
+        gymbal.evaluate(counters(3), policy, episodes)

@@ -1,0 +1,20 @@
+import importlib
+
+import pytest
+
+pytestmark = pytest.mark.needs("torch")
+
+
+def test_ppo_solves_cart_pole():
+    assert importlib.import_module("examples.ppo").main() >= 475
+
+
+def test_ppo_bootstraps_a_time_out_and_cuts_the_trace_at_any_end():
+    import torch
+
+    ppo = importlib.import_module("examples.ppo")
+    ones = torch.ones(2, 3)
+    terminated = torch.tensor([[False, True, False], [True] * 3])
+    ended = torch.tensor([[True, True, False], [True] * 3])
+    first = ppo.advantages(ones, 0 * ones, 10 * ones, terminated, ended)[0]
+    assert first.tolist() == pytest.approx([1 + 0.99 * 10, 1, 1 + 0.99 * 10 + 0.99 * 0.95])

@@ -1,0 +1,33 @@
+import pytest
+
+import gymbal
+from gymbal.testing import Counter, Nim, conformance
+from tests.toys import Relay, zeros
+
+
+@pytest.mark.parametrize("source", [Counter, Relay, "FrozenLake-v1"])
+@pytest.mark.parametrize("n", [1, 2, 4])
+def test_it_conforms(source, n):
+    conformance(lambda: gymbal.ActionRepeat(gymbal.make(source, 3), n))
+
+
+def test_it_adds_rewards_and_stops_where_an_episode_ends():
+    class Tells(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"at": self.steps}
+
+    with gymbal.ActionRepeat(gymbal.make([Tells(2), Tells(9)]), 3) as env:
+        env.reset()
+        step = env.step([0, 1])
+        assert env.get_attr("actions") == [[0, 0], [1, 1, 1]]
+    assert step.reward.tolist() == step.observation.ravel().tolist() == step.info["at"].tolist() == [2, 3]
+    assert step.terminated.tolist() == [True, False]
+
+
+def test_rewards_are_conserved_for_agents_who_come_and_go():
+    assert gymbal.evaluate(gymbal.ActionRepeat(gymbal.make(Relay), 4), zeros, 1).returns.tolist() == [[3, 13]]
+
+
+def test_it_refuses_actions_that_may_turn_illegal():
+    with pytest.raises(gymbal.UsageError, match="illegal"):
+        gymbal.ActionRepeat(Nim(), 2)
