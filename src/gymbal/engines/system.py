@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import select
@@ -10,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -19,6 +21,9 @@ Handle: TypeAlias = Any
 """What another process needs to map a block of shared memory."""
 
 _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA")
+
+# After the caller has gone, this is the time to close the simulators.
+_ORPHAN_SECONDS = 2.0
 
 # Ctrl-C reaches the whole process group, and is the caller's to handle. `-c` keeps `__main__` out.
 _BOOT = (
@@ -55,6 +60,28 @@ def connect(descriptor: str) -> socket.socket:
         return socket.fromshare(bytes.fromhex(input()))
     os.set_inheritable(int(descriptor), False)  # or a simulator's child would hide this process's death
     return socket.socket(fileno=int(descriptor))
+
+
+def follow_the_caller() -> None:
+    """End this worker soon after the caller's process, even while a simulator is stuck."""
+
+    def follow() -> None:
+        while os.read(0, 1):
+            pass
+        time.sleep(_ORPHAN_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
+    if sys.platform == "linux":
+        import fcntl
+
+        # That thread never runs if the simulator holds the interpreter's lock. So the end of stdin also
+        # sends signal 3, whose handler is C's `alarm`: it gets the 3, and so kills us 3 seconds later.
+        libc = ctypes.CDLL(None)
+        libc.signal(int(signal.SIGQUIT), libc.alarm)
+        fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGQUIT)
+        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def watch(connection: socket.socket) -> Callable[[float], object]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import pickle
-import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -24,8 +22,6 @@ from gymbal.engines.packing import is_sheet
 # Waking a sleeping process costs as much as many cheap steps, so a worker looks out for its next request
 # for this long before it sleeps.
 _POLL_SECONDS = 0.002
-# After the caller has gone, this is the time to close the simulators.
-_ORPHAN_SECONDS = 2.0
 
 ADVANCE = ("advance",)
 """The hot request. It travels as an empty message, and so does the answer None."""
@@ -74,7 +70,7 @@ class _Builder:
 
 def main(descriptor: str) -> None:
     channel = Channel(system.connect(descriptor))
-    threading.Thread(target=_follow_the_caller, daemon=True).start()
+    system.follow_the_caller()
     builder = _Builder()
     with suppress(EOFError, OSError):
         while True:
@@ -114,11 +110,3 @@ def _dump(answer: Any, method: str) -> bytes:
 def _is_plain(answer: Any, method: str) -> bool:
     """It is one sheet. Setting cloudpickle up takes longer than pickling that."""
     return method == "advance" and type(answer) is tuple and is_sheet(answer[0]) and answer[1] is None
-
-
-def _follow_the_caller() -> None:
-    """End this process after the caller's, even while a simulator is stuck."""
-    while os.read(0, 1):
-        pass
-    time.sleep(_ORPHAN_SECONDS)
-    os._exit(1)
