@@ -57,6 +57,7 @@ class Pool:
         self.worlds = [range(1)] * count
         self._workers: dict[int, _Worker] = {}
         self._is_settled = True
+        self._slowest = 0
         self.close = weakref.finalize(self, _close, os.getpid(), self._workers, (self.board, self.markers))
 
     def start(self, index: int) -> None:
@@ -83,11 +84,14 @@ class Pool:
             index: b"" if ask == ADVANCE else dump(ask, "an argument") for index, ask in requests.items()
         }
         self._is_settled = False
-        for index, message in messages.items():
-            self._send(index, message)
-        answers = self._collect(list(requests), timeout)
+        # Each time that this process wakes, it may take a busy worker's core. So it waits first for the
+        # worker that was last before, which is mostly the one that cannot start until this process sleeps.
+        order = sorted(requests, key=self._slowest.__ne__)
+        for index in reversed(order):
+            self._send(index, messages[index])
+        answers = self._collect(order, timeout)
         self._is_settled = True
-        return answers
+        return list(map(answers.__getitem__, requests))
 
     def _send(self, index: int, message: bytes) -> None:
         worker = self._workers.get(index)
@@ -102,26 +106,32 @@ class Pool:
             raise self._lose(index) from None
         worker.is_torn = False
 
-    def _collect(self, indices: list[int], timeout: float) -> list[Any]:
+    def _collect(self, order: list[int], timeout: float) -> dict[int, Any]:
         answers: dict[int, Any] = {}
-        deadline = time.monotonic() + timeout
-        # Waiting for one worker at a time wakes this process, and so disturbs a busy worker, least often.
-        for awaited in indices:
-            while awaited not in answers:
-                if self._workers[awaited].channel.wait(_MILLISECONDS_BETWEEN_LOOKS):
-                    answers[awaited] = self._receive(awaited)
-                    break
-                is_late = time.monotonic() > deadline
-                for index in [index for index in indices if index not in answers]:
-                    worker = self._workers[index]
-                    if worker.channel.wait(0):
-                        answers[index] = self._receive(index)
-                    elif worker.process.poll() is not None:
-                        raise self._lose(index)
-                    elif is_late:
-                        fate = f"gave no answer within the timeout of {timeout:g} s, and was killed"
-                        raise self._lose(index, fate)
-        return [answers[index] for index in indices]
+        began = time.monotonic()
+        for index in order:
+            wait = self._workers[index].channel.wait
+            if answers and index not in answers and not wait(0):
+                self._slowest = index
+            while index not in answers:
+                if wait(_MILLISECONDS_BETWEEN_LOOKS):
+                    answers[index] = self._receive(index)
+                else:
+                    answers |= self._look([other for other in order if other not in answers], began, timeout)
+        return answers
+
+    def _look(self, awaited: list[int], began: float, timeout: float) -> dict[int, Any]:
+        """The answers that have come. A worker that has died or is late is an error."""
+        answers, is_late = {}, time.monotonic() - began > timeout
+        for index in sorted(awaited):
+            worker = self._workers[index]
+            if worker.channel.wait(0):
+                answers[index] = self._receive(index)
+            elif worker.process.poll() is not None:
+                raise self._lose(index)
+            elif is_late:
+                raise self._lose(index, f"gave no answer within the timeout of {timeout:g} s, and was killed")
+        return answers
 
     def _receive(self, index: int) -> Any:
         worker = self._workers[index]
