@@ -16,6 +16,7 @@ from gymbal.core.checked import BROKEN, Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame, unknown
 from gymbal.core.memory import array_bytes
 from gymbal.core.records import Array, Nest, Spec, Step, Transition, unpack_transition
+from gymbal.core.recycling import recycler
 from gymbal.core.results import REWARD, picture, stack
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
@@ -42,9 +43,10 @@ class CompiledBatch(Checked):
         self._write_options(simulator.options)
         self._live = np.zeros(num_envs, bool)
         (seen,), (action,) = self.observations.leaves, self.check_actions.layout.leaves
-        self._seen_shape, self._seen_dtype = (num_envs, *seen.shape), seen.dtype
+        self._seen_shape = (num_envs, *seen.shape)
         self._action_shape, self._action_dtype = (num_envs, *action.shape), action.dtype
-        self._flags_shape = (6, num_envs)
+        self._new_observation, self._new_final = (recycler(self._seen_shape, seen.dtype) for _ in range(2))
+        self._new_reward, self._new_flags = recycler((num_envs,), _FLOAT32), recycler((6, num_envs), _BOOL)
 
         from gymbal.compiled.kernels import kernels_for  # Numba is slow to import
 
@@ -58,7 +60,7 @@ class CompiledBatch(Checked):
         for world, seed in enumerate(seeds or ()):
             if seed is not None and where[world]:
                 self._table.seed(world, seed)
-        observation = np.empty(self._seen_shape, self._seen_dtype)
+        observation = self._new_observation()
         try:
             self._write_options(chosen)
             self._run("reset", self._kernels.reset_some, where, observation)
@@ -72,7 +74,7 @@ class CompiledBatch(Checked):
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         moving, rows = where & self._live, len(where)
-        observation = np.empty(self._seen_shape, self._seen_dtype)
+        observation = self._new_observation()
         reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
         self._run("step", self._kernels.step_some, actions[0], moving, observation, reward, flags)
         self._live &= ~(flags[0] | flags[1])
@@ -90,10 +92,8 @@ class CompiledBatch(Checked):
         ):
             actions = self.check_actions(actions, None, None)[0]
         kernel = self._kernels.advance
-        observation = np.empty(self._seen_shape, self._seen_dtype)
-        final = np.empty(self._seen_shape, self._seen_dtype)
-        reward = np.empty(self._seen_shape[0], _FLOAT32)
-        flags = np.empty(self._flags_shape, _BOOL)
+        observation, final = self._new_observation(), self._new_final()
+        reward, flags = self._new_reward(), self._new_flags()
         try:
             failed = kernel(self._table.array, actions, observation, final, reward, flags)
         except Exception as error:

@@ -1,0 +1,35 @@
+"""New arrays in old memory. glibc hands large freed blocks back, and faulting them in again is slow."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.records import Array
+
+_LEAST_BYTES = 2**16
+_MOST_SPARES = 4
+
+
+def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """A stand-in for `np.empty(shape, dtype)`, which reuses a large array once nothing refers to it."""
+    if math.prod(shape) * dtype.itemsize < _LEAST_BYTES:
+        return partial(np.empty, shape, dtype)
+    # The first is never handed out. It shows the count of an unused array, which varies among Pythons.
+    spares = [np.empty(0)]
+
+    def new() -> Array:
+        counts = list(map(sys.getrefcount, spares))
+        if counts[0] in counts[1:]:
+            return spares[counts.index(counts[0], 1)].view()  # every view and buffer of it counts
+        if len(spares) > _MOST_SPARES:
+            del spares[1]
+        spares.append(np.empty(shape, dtype))
+        return spares[-1].view()
+
+    return new
