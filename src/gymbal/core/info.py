@@ -111,7 +111,7 @@ def _column(values: list[Any], at: Sequence[int], rows: int) -> Any:
     for row, value in zip(at, values, strict=True):
         # A list of numbers becomes an array here too, or its type would depend on the other rows.
         alone = _numbers([value], {type(value)}) if isinstance(value, list | tuple) else None
-        objects[row] = _snapshot(value) if alone is None else alone[0]
+        objects[row] = snapshot(value) if alone is None else alone[0]
     return objects
 
 
@@ -131,12 +131,12 @@ def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
     return array
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> Any:
     """A copy of the containers in `value`, which a simulator may reuse. Other objects are passed on."""
     if type(value) in (list, tuple):
-        return type(value)(map(_snapshot, value))
+        return type(value)(map(snapshot, value))
     if type(value) is dict:
-        return {name: _snapshot(part) for name, part in value.items()}
+        return {name: snapshot(part) for name, part in value.items()}
     return copy.copy(value) if isinstance(value, np.ndarray | set | bytearray | list | dict) else value
 
 
