@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import psutil
 import pytest
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -147,3 +148,21 @@ def test_closing_closes_every_simulator(tmp_path):
 
     gymbal.make(Signs, 3, workers=2).close()
     assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_dict_spaces_in_different_orders_keep_their_leaves_apart(workers):
+    class Adds(Echo):
+        def step(self, action):
+            return {"a": action["a"] + 10, "b": action["b"] + 20}, action["a"][0], False, False, {}
+
+    def batch(order):
+        return lambda: gymbal.make(Adds(spaces.Dict([(key, spaces.Box(0, 99, (1,))) for key in order])))
+
+    actions = {"a": [[1], [1]], "b": [[2], [2]]}
+    with gymbal.make([batch("ab"), batch("ba")], workers=workers) as env:
+        env.reset()
+        step, now = env.step(actions), gymbal.AutoReset(env).step(actions)
+    assert step.reward.tolist() == now.reward.tolist() == [1, 1]
+    for seen in (step.observation, now.observation, now.final_observation):
+        np.testing.assert_equal(seen, {"a": [[11], [11]], "b": [[22], [22]]})

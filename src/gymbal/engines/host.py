@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked
-from gymbal.core.records import Array, Step
+from gymbal.core.nest import Layout
+from gymbal.core.records import Array, Spec, Step
 from gymbal.core.sheet import Sheet
 from gymbal.engines.board import Board
 from gymbal.engines.packing import Packed, pack_info
@@ -15,9 +17,17 @@ from gymbal.engines.packing import Packed, pack_info
 class Host:
     """Does an engine's requests. Arrays go by the shard's part of the board, and info is returned."""
 
-    def __init__(self, shard: Checked, board: Board) -> None:
+    def __init__(self, shard: Checked, board: Board, spec: Spec) -> None:
+        """`spec` is the whole batch's, by which the board is laid out."""
         self._shard = shard
-        self._board = board
+        # Equal Dict spaces may list their keys in different orders, so take the arrays in the shard's.
+        seen, actions = Layout("observation", spec.observation_space), Layout("action", spec.action_space)
+        self._board = replace(
+            board,
+            actions=shard.check_actions.layout.flatten(actions.build(board.actions)),
+            observation=shard.observations.flatten(seen.build(board.observation)),
+            final_observation=shard.observations.flatten(seen.build(board.final_observation)),
+        )
 
     def reset(self, seeds: Seeds, options: dict[str, Any] | None) -> Packed | None:
         return self._post_step(self._shard.reset(seed=seeds, where=self._board.where, options=options))

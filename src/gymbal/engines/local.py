@@ -16,7 +16,10 @@ class LocalEngine(Engine):
     def __init__(self, shards: Sequence[Checked], start: int) -> None:
         super().__init__([shard.spec for shard in shards], all(s.lockstep for s in shards), bytearray, start)
         self._shards = shards
-        self._hosts = [Host(s, self._board.part(at)) for s, at in zip(shards, self._worlds, strict=True)]
+        self._hosts = [
+            Host(shard, self._board.part(at), self.spec)
+            for shard, at in zip(shards, self._worlds, strict=True)
+        ]
 
     def _exchange(self, requests: Requests) -> list[Any]:
         answers = []

@@ -64,7 +64,8 @@ class _Builder:
 
     def attach(self, handle: system.Handle, spec: Spec, worlds: slice, may_poll: bool) -> None:
         assert self.shard is not None
-        self.host = Host(self.shard, Board.lay_out(spec, partial(system.map_block, handle)).part(worlds))
+        board = Board.lay_out(spec, partial(system.map_block, handle))
+        self.host = Host(self.shard, board.part(worlds), spec)
         self.poll_seconds = _POLL_SECONDS if may_poll else 0.0
 
 
