@@ -148,4 +148,4 @@ def _find(source: Any, kwargs: Kwargs) -> kinds.Maker | Simulator:
         ) from error
     except ValueError:
         pass  # a class written in C may have no signature to read
-    return partial(source, **kwargs)
+    return kinds.maker(source, kwargs)

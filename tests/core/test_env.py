@@ -79,3 +79,13 @@ def test_the_callers_global_generator_is_untouched(source):
     with gymbal.make(source, 2) as env:
         gymbal.evaluate(env, gymbal.random_policy(env.spec), 2)
     assert pickle.dumps(np.random.get_state()) == before  # noqa: NPY002
+
+
+@pytest.mark.parametrize("build", [Nim, lambda: counters(3)])
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [(0, None, "args must be a list"), ("ab", None, "args must be a list"), ([0], [1], "kwargs must be")],
+)
+def test_the_arguments_of_a_call_come_in_a_list_and_a_dict(build, args, kwargs, message):
+    with build() as env, pytest.raises(gymbal.UsageError, match=message):
+        env.call("step", args, kwargs)

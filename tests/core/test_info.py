@@ -1,10 +1,12 @@
+from collections import OrderedDict, deque, namedtuple
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gymbal
-from gymbal.core.info import batch_info
+from gymbal.core.info import batch_info, snapshot
 from gymbal.core.sheet import from_sheet, to_sheet
 from gymbal.engines.packing import join_infos, pack_info
 from gymbal.testing.compare import arrays, require_equal
@@ -110,3 +112,29 @@ def test_shards_give_the_info_of_one_batch(infos, cut):
     parts = [pack_info(batch_info(part, range(len(part)), len(part))) for part in (infos[:cut], infos[cut:])]
     joined = join_infos(parts, [slice(0, cut), slice(cut, 4)], 4)
     assert listed(joined) == listed(batch_info(infos, range(4), 4))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: (inner,),
+        lambda inner: deque([inner]),
+        lambda inner: OrderedDict({0: inner}),
+        lambda inner: namedtuple("One", "part")(inner),
+        lambda inner: np.array([inner, None], object),
+    ],
+)
+def test_a_snapshot_copies_containers_at_any_depth_and_nothing_else(wrap):
+    thing = object()
+    value = wrap([thing])
+    taken = snapshot(value)
+    value[0].clear()
+    assert type(taken) is type(value)
+    assert taken[0] == [thing]
+
+
+def test_a_snapshot_of_a_container_that_holds_itself_does_too():
+    root = {"children": []}
+    root["children"].append({"parent": root})
+    taken = snapshot(root)
+    assert taken["children"][0]["parent"] is taken is not root

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from gymbal.core.actions import ActionCheck
 from gymbal.core.arguments import Seed, Seeds, check_where, check_world, world_seeds
-from gymbal.core.env import Env
+from gymbal.core.env import Env, check_call
 from gymbal.core.errors import UsageError
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Info, Nest, Spec, Step, Transition, unpack_transition
@@ -58,6 +58,7 @@ class Checked(Env):
         seeds = world_seeds(seed, self.spec.num_envs)
         if options is not None and not isinstance(options, Mapping):
             raise UsageError(f"options must be a dict, not {type(options).__name__}")
+        options = options if options is None or isinstance(options, dict) else dict(options)
         if self._refusal == BROKEN and not chosen.all():
             raise UsageError(BROKEN)
         before, self._refusal = self._refusal, BROKEN  # until it is through, be it stopped by Ctrl-C
@@ -121,7 +122,7 @@ class Checked(Env):
         *,
         where: ArrayLike | None = None,
     ) -> list[Any]:
-        return self._ask("call", (name, tuple(args), dict(kwargs or {})), self._choose(name, where))
+        return self._ask("call", (name, *check_call(args, kwargs)), self._choose(name, where))
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
         return self._ask("get_attr", (name,), self._choose(name, where))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -61,7 +62,8 @@ class Env(ABC):
         where: ArrayLike | None = None,
     ) -> list[Any]:
         """Call a method of each simulator, and list the results."""
-        return [method(*args, **(kwargs or {})) for method in self.get_attr(name, where=where)]
+        args, kwargs = check_call(args, kwargs)
+        return [method(*args, **kwargs) for method in self.get_attr(name, where=where)]
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
         """List an attribute of each simulator."""
@@ -106,6 +108,15 @@ class Env(ABC):
         nearest = next(vars(base) for base in cls.__mro__ if names & vars(base).keys())
         if "_step_and_restart" not in nearest:
             cls._step_and_restart = Env._step_and_restart  # type: ignore[method-assign]
+
+
+def check_call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(args, Sequence) or isinstance(args, str | bytes):
+        raise UsageError(f"args must be a list or tuple, not {type(args).__name__}: for one, write [value]")
+    kwargs = {} if kwargs is None else kwargs
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise UsageError(f"kwargs must be a dict of names and values, not {reprlib.repr(kwargs)}")
+    return tuple(args), dict(kwargs)
 
 
 def require_env(env: object, user: str) -> None:

@@ -7,7 +7,9 @@ array of objects. Absent entries are 0, or None among objects.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -18,6 +20,7 @@ from gymbal.core.records import Array, Info
 
 _NUMBERS = (int, float, np.number, np.bool_)
 _FLOATS = {float, np.float32, np.float64}
+_CONTAINERS = (dict, list, tuple, np.ndarray, set, deque, bytearray)
 _EXACT_IN_FLOAT64 = 2**53
 
 
@@ -133,11 +136,29 @@ def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
 
 def snapshot(value: Any) -> Any:
     """A copy of the containers in `value`, which a simulator may reuse. Other objects are passed on."""
-    if type(value) in (list, tuple):
-        return type(value)(map(snapshot, value))
-    if type(value) is dict:
-        return {name: snapshot(part) for name, part in value.items()}
-    return copy.copy(value) if isinstance(value, np.ndarray | set | bytearray | list | dict) else value
+    return _copy(value, {}) if isinstance(value, _CONTAINERS) else value
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """`copies` are those made so far, by id, since a container may hold itself."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, tuple):
+        parts = [_copy(part, copies) if isinstance(part, _CONTAINERS) else part for part in value]
+        return tuple(parts) if type(value) is tuple else getattr(value, "_make", lambda _: value)(parts)
+    copies[id(value)] = fresh = copy.copy(value)
+    entries: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, dict):
+        entries = value.items()
+    elif isinstance(value, list | deque):
+        entries = enumerate(value)
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        entries = np.ndenumerate(value)
+    for place, part in entries:
+        if isinstance(part, _CONTAINERS):
+            with suppress(TypeError):  # a frozen dict
+                fresh[place] = _copy(part, copies)
+    return fresh
 
 
 def _mask(at: Sequence[int], rows: int) -> Array:

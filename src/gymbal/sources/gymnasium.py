@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import inspect
 import sys
@@ -14,6 +13,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from gymbal.core.errors import UsageError, unknown
+from gymbal.core.info import snapshot
 from gymbal.core.records import Spec
 
 
@@ -121,8 +121,7 @@ class GymnasiumId:
         for name in self.kwargs:
             if name not in known and not takes_any:
                 raise unknown(f"argument of {self.registered.id}", name, known)
-        # Containers are copied, so that worlds cannot meet through one.
-        kwargs = {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in self.kwargs.items()}
+        kwargs: dict[str, Any] = snapshot(dict(self.kwargs))
         metadata = getattr(creator, "metadata", None)
         offered = isinstance(metadata, dict) and "rgb_array" in metadata.get("render_modes", ())
         if (

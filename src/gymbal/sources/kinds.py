@@ -15,6 +15,7 @@ from gymbal.compiled.worlds import SIMULATORS
 from gymbal.core.checked import Checked
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, unknown
+from gymbal.core.info import snapshot
 from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
 from gymbal.sources.native import Native
 from gymbal.sources.serial import World
@@ -35,8 +36,13 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker | Simulator:
             raise unknown("id", name, compiled)
         return SIMULATORS[rest]
     for plugin in metadata.entry_points(group="gymbal.sources", name=prefix) if colon else ():
-        return partial(plugin.load(), rest, **kwargs)
+        return maker(partial(plugin.load(), rest), kwargs)
     return GymnasiumId.find(name, kwargs, compiled)
+
+
+def maker(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Maker:
+    """Each simulator gets containers of its own, so that worlds cannot meet through one."""
+    return lambda: function(**snapshot(dict(kwargs)))
 
 
 def adapt(simulator: object) -> World | Checked:

@@ -12,6 +12,7 @@ from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.info import snapshot
 from gymbal.core.nest import Leaf, map_nest
 from gymbal.core.records import Array, Step
 from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
@@ -32,7 +33,7 @@ class Native(Checked):
         return self.env.unwrapped
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        mask = _mask_or_none(where)
+        mask, options = _mask_or_none(where), snapshot(options)
         return self._copy(_guard("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options)))
 
     def _step(self, actions: list[Array], where: Array) -> Step:
@@ -43,7 +44,8 @@ class Native(Checked):
         return _guard("render", lambda: self.env.render(world))
 
     def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        return _guard(method, lambda: getattr(self.env, method)(*args, where=_mask_or_none(where))) or []
+        ask, mask = getattr(self.env, method), _mask_or_none(where)
+        return _guard(method, lambda: snapshot(ask(*snapshot(args), where=mask))) or []
 
     def _close(self) -> None:
         self.env.close()

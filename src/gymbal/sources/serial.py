@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ import numpy as np
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
-from gymbal.core.info import batch_info
+from gymbal.core.info import batch_info, snapshot
 from gymbal.core.nest import Leaf
 from gymbal.core.records import FLAGS, Array, Info, Spec, Step
 from gymbal.core.results import REWARD, flag, picture, require_a_legal_action, stack
@@ -117,10 +116,8 @@ class Serial(Checked):
         try:
             for running[0] in worlds:
                 seed = seeds[running[0]] if seeds else None
-                # Each world gets options of its own, since some simulators take entries out of them.
-                results.append(
-                    self._worlds[running[0]].reset(seed, None if options is None else copy.copy(options))
-                )
+                own = None if options is None else snapshot(options)
+                results.append(self._worlds[running[0]].reset(seed, own))
         except Exception as error:
             raise blame(error, running[0], "reset") from error
         running[0] = -1
@@ -200,16 +197,18 @@ class Serial(Checked):
         worlds = np.flatnonzero(where).tolist()
         doing = f"{method}({name!r})"
         if method == "set_attr":
-            return self._for_each(worlds, doing, lambda world: self._worlds[world].set_attr(*args))
+            return self._for_each(worlds, doing, lambda world: self._worlds[world].set_attr(*snapshot(args)))
         if not all(self._for_each(worlds, doing, lambda world: self._worlds[world].has_attr(name))):
             raise UsageError(f"the simulator has no attribute {name!r}")
         values = self._for_each(worlds, doing, lambda world: self._worlds[world].get_attr(name))
         if method == "get_attr":
-            return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+            return list(map(snapshot, values))
         if not all(map(callable, values)):
             raise UsageError(f"the simulator's {name!r} is not a method: read it with get_attr")
         methods = dict(zip(worlds, values, strict=True))
-        return self._for_each(worlds, doing, lambda world: methods[world](*rest[0], **rest[1]))
+        return self._for_each(
+            worlds, doing, lambda world: snapshot(methods[world](*snapshot(rest[0]), **snapshot(rest[1])))
+        )
 
     def _close(self) -> None:
         with ExitStack() as closing:  # all of them, even if one raises
