@@ -12,7 +12,7 @@ import pytest
 
 import gymbal
 from gymbal.testing import Counter
-from tests.toys import ROOT, Scripted
+from tests.toys import ROOT, Scripted, python
 
 
 def fall():
@@ -66,6 +66,20 @@ def test_a_worker_that_died_while_idle_is_reported():
         os.kill(env.call("do", [os.getpid])[2], signal.SIGKILL)
         with pytest.raises(gymbal.SimulatorError, match="worker of worlds 2 to 3 was killed by SIGKILL"):
             env.step([0] * 4)
+
+
+@pytest.mark.parametrize("worlds", [[2], [0, 2]])
+def test_a_full_reset_reports_idle_deaths_once_before_it_replaces_the_workers(worlds):
+    with four_worlds([None] * 4) as env:
+        env.reset()
+        pids = env.call("do", [os.getpid])
+        for world in worlds:
+            os.kill(pids[world], signal.SIGKILL)
+            os.waitid(os.P_PID, pids[world], os.WEXITED | os.WNOWAIT)
+        with pytest.raises(gymbal.SimulatorError, match=f"world {worlds[0]}: .* killed by SIGKILL"):
+            env.reset()
+        env.reset(seed=0)
+        assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
 
 
 def test_a_constructor_that_blocks_is_named():
@@ -137,6 +151,48 @@ def test_no_worker_outlives_the_caller_even_a_stuck_one(send, number, deed):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(caller.pid, signal.SIGKILL)
+
+
+FORKS = """
+import os, time, gymbal
+from tests.toys import Scripted
+env = gymbal.make(Scripted, workers=1)
+(worker,) = env.call("do", [os.getpid])
+if not os.fork():
+    print(worker, flush=True)
+time.sleep(600)
+"""
+
+
+def test_a_forked_child_does_not_keep_the_workers_of_a_killed_caller():
+    options = {"env": {**os.environ, "PYTHONPATH": str(ROOT)}, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FORKS], start_new_session=True, **options) as caller:
+        try:
+            worker = psutil.Process(int(caller.stdout.readline()))
+            caller.kill()
+            deadline = time.monotonic() + 10
+            while is_alive(worker) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert not is_alive(worker)
+        finally:
+            os.killpg(caller.pid, signal.SIGKILL)
+
+
+def test_a_forked_child_is_refused_the_workers_and_its_parent_keeps_them():
+    code = """
+        import os, gymbal, gymbal.testing
+        with gymbal.make(gymbal.testing.Counter, workers=1) as env:
+            env.reset()
+            if os.fork():
+                os.wait()
+            try:
+                print(env.step([0]).observation)
+            except gymbal.UsageError as error:
+                print(error)
+    """
+    child, parent = python(code).splitlines()
+    assert "make the env in the child" in child
+    assert parent == "[[1.]]"
 
 
 @pytest.mark.slow

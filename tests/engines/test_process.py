@@ -1,3 +1,4 @@
+import contextvars
 import os
 import threading
 import time
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gymbal
+from gymbal.core.learning import is_evaluating
 from gymbal.testing import Counter, conformance
 from gymbal.testing.compare import require_equal
 from tests.toys import Echo, Says, Scripted, python
@@ -166,3 +168,21 @@ def test_dict_spaces_in_different_orders_keep_their_leaves_apart(workers):
     assert step.reward.tolist() == now.reward.tolist() == [1, 1]
     for seen in (step.observation, now.observation, now.final_observation):
         np.testing.assert_equal(seen, {"a": [[11], [11]], "b": [[22], [22]]})
+
+
+def test_workers_see_whether_the_caller_is_evaluating_even_new_ones():
+    class Reports(Scripted):
+        def _observe(self):
+            return [is_evaluating.get()]
+
+    def play():
+        steps = env.reset(), env.step([0, 0]), gymbal.AutoReset(env).step([0, 0])
+        return np.ravel([step.observation for step in steps]).tolist()
+
+    evaluating = contextvars.copy_context()
+    evaluating.run(is_evaluating.set, True)
+    with gymbal.make(Reports, 2, workers=2) as env:
+        assert (play(), evaluating.run(play), play()) == ([0] * 6, [1] * 6, [0] * 6)
+        with pytest.raises(gymbal.SimulatorError, match="exited"):
+            evaluating.run(env.call, "do", [lambda: os._exit(1)], where=[False, True])
+        assert (evaluating.run(play), play()) == ([1] * 6, [0] * 6)

@@ -7,6 +7,7 @@ from typing import Any
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked
+from gymbal.core.learning import is_evaluating
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Spec, Step
 from gymbal.core.sheet import Sheet
@@ -50,6 +51,9 @@ class Host:
 
     def ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         return getattr(self._shard, method)(*args, where=where) or []
+
+    def set_evaluating(self, value: bool) -> None:
+        is_evaluating.set(value)
 
     def _actions(self) -> list[Array]:
         return [array.copy() for array in self._board.actions]  # a simulator may keep its action

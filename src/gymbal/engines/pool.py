@@ -43,9 +43,12 @@ class _Worker:
         finally:
             self.process.kill()
             self.process.wait()
-            self.channel.close()
-            assert self.process.stdin is not None
-            self.process.stdin.close()
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        self.channel.close()
+        assert self.process.stdin is not None
+        self.process.stdin.close()
 
 
 class Pool:
@@ -58,7 +61,9 @@ class Pool:
         self._workers: dict[int, _Worker] = {}
         self._is_settled = True
         self._slowest = 0
-        self.close = weakref.finalize(self, _close, os.getpid(), self._workers, (self.board, self.markers))
+        self._owner = os.getpid()
+        self.close = weakref.finalize(self, _close, self._owner, self._workers, (self.board, self.markers))
+        _POOLS.add(self)
 
     def start(self, index: int) -> None:
         marker = map_marker(self.markers, index, self.count)
@@ -69,12 +74,24 @@ class Pool:
             worker.end(0)
 
     def missing(self, count: int, timeout: float) -> list[int]:
-        """Which of the first `count` workers are gone, once all are idle."""
+        """Which of the first `count` workers are gone, once all are idle. The first loss is an error."""
         self._settle(timeout)
         for index, worker in list(self._workers.items()):
             if worker.process.poll() is not None:
+                if len(self._workers) == count:
+                    raise self._lose(index)
                 self.kill(index)
         return [index for index in range(count) if index not in self._workers]
+
+    def tell_all(self, request: tuple[Any, ...], timeout: float) -> None:
+        self._settle(timeout)
+        self.exchange(dict.fromkeys(self._workers, request), timeout)
+
+    def disown(self) -> None:
+        """For a forked child. While it holds a worker's pipes, the worker cannot see the caller's end."""
+        self._is_settled = False  # so that `_settle` refuses every call
+        for worker in self._workers.values():
+            worker.hang_up()
 
     def exchange(self, requests: Requests, timeout: float) -> list[Any]:
         """See `Engine._exchange`. The first failure is raised at once, while other workers may be busy."""
@@ -153,6 +170,8 @@ class Pool:
 
     def _settle(self, timeout: float) -> None:
         """Drop the answers to a call that was given up."""
+        if os.getpid() != self._owner:
+            raise UsageError("a forked child cannot use its parent's workers: make the env in the child")
         for index in [index for index, worker in self._workers.items() if worker.is_torn]:
             self.kill(index)
         while busy := [index for index, worker in self._workers.items() if worker.owes]:
@@ -172,6 +191,16 @@ class Pool:
         which = "its worker" if len(worlds) == 1 else f"the worker of worlds {worlds[0]} to {worlds[-1]}"
         when = "" if running < 0 else " while this world ran"
         return SimulatorError(f"{which} {fate}{when}", worlds[0] + max(running, 0))
+
+
+def _disown_all() -> None:
+    for pool in _POOLS:
+        pool.disown()
+
+
+_POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
 
 
 def dump(value: Any, what: str) -> bytes:

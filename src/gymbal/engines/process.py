@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gymbal.core.arguments import Seeds
+from gymbal.core.learning import is_evaluating
 from gymbal.core.records import Array, Spec, Step
 from gymbal.core.specs import join_specs
 from gymbal.engines import system
@@ -29,6 +30,8 @@ class ProcessEngine(Engine):
     def __init__(self, recipe: Recipe, workers: int, timeout: float) -> None:
         self._recipe = dump(recipe, "the source")
         self._timeout = timeout
+        self._told: bool | None = False
+        """What `is_evaluating` is in every worker, or None if they may differ."""
         self._pool = pool = Pool(workers)
         try:
             self._launch(range(workers))
@@ -47,6 +50,10 @@ class ProcessEngine(Engine):
             raise
 
     def _exchange(self, requests: Requests) -> list[Any]:
+        if (value := is_evaluating.get()) is not self._told:
+            self._told = None
+            self._pool.tell_all(("set_evaluating", value), self._timeout)
+            self._told = value
         return self._pool.exchange(requests, self._timeout)
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
@@ -59,6 +66,7 @@ class ProcessEngine(Engine):
         del self._board
 
     def _replace(self, workers: Sequence[int]) -> None:
+        self._told = None
         try:
             self._launch(workers)
             for index, (spec, _) in zip(workers, self._build(workers), strict=True):
