@@ -10,6 +10,7 @@ import numpy as np
 from gymbal.core.arguments import Seed, check_int
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
+from gymbal.core.learning import is_evaluating
 from gymbal.core.memory import available_memory
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array
@@ -45,7 +46,7 @@ def evaluate(
     """Play `episodes` whole episodes. `progress` is told how many are done, whenever that grows.
 
     `seed` goes to one full reset. Episode `k` comes from world `k % num_envs`: taking the first to
-    finish would favour short episodes.
+    finish would favour short episodes. No pipeline in `env` learns meanwhile.
 
     >>> import gymbal
     >>> with gymbal.make("MountainCar-v0", 2) as env:
@@ -57,11 +58,22 @@ def evaluate(
     episodes = check_int("episodes", episodes, 1)
     if not callable(policy):
         raise UsageError(f"policy must be a function from a step to actions, not {type(policy).__name__}")
-    num_envs, agents = env.spec.num_envs, len(env.spec.agents)
-    if 2 * 8 * (len(_MEASURES) + 1) * episodes * agents > available_memory():
+    if not (progress is None or callable(progress)):
+        raise UsageError(f"progress must be a function that takes a count, not {progress!r}")
+    if 2 * 8 * (len(_MEASURES) + 1) * episodes * len(env.spec.agents) > available_memory():
         raise UsageError(f"a report of {episodes:,} episodes does not fit in memory")
+    token = is_evaluating.set(True)
+    try:
+        return _play(Monitor(env, success_key), policy, episodes, seed, progress)
+    finally:
+        is_evaluating.reset(token)
+
+
+def _play(
+    monitor: Monitor, policy: Policy, episodes: int, seed: Seed, progress: Callable[[int], object] | None
+) -> Report:
+    num_envs, agents = monitor.spec.num_envs, len(monitor.spec.agents)
     results = np.full((len(_MEASURES) + 1, episodes, agents), np.nan)
-    monitor = Monitor(env, success_key)
     playing = np.arange(num_envs)  # the number of each world's episode
     done = 0
     step = monitor.reset(seed=seed)

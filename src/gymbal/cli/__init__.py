@@ -11,6 +11,8 @@ import typer
 import gymbal
 from gymbal.cli.bench import bench
 from gymbal.cli.run import run
+from gymbal.cli.show import show
+from gymbal.cli.stats import stats
 from gymbal.cli.terminal import plain
 
 app = typer.Typer(
@@ -18,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(stats)
+app.command()(show)
 
 
 def _print_version(is_asked: bool) -> None:

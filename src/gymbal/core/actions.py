@@ -43,7 +43,7 @@ class ActionCheck:
         if is_plain and lies_within(actions, *self._safe):
             arrays = [actions.copy()]
         else:
-            _check_nesting("action", self.layout.space, actions)
+            check_nesting("action", self.layout.space, actions)
             parts = zip(self.layout.leaves, self._bounds, self.layout.flatten(actions), strict=True)
             arrays = [self._convert(leaf, bounds, given, read) for leaf, bounds, given in parts]
         if legal is not None:
@@ -100,16 +100,16 @@ class ActionCheck:
         return f"world {row}" if self._agents == 1 else f"world {row // self._agents} (row {row})"
 
 
-def _check_nesting(key: str, space: spaces.Space[Any], given: Any) -> None:
+def check_nesting(key: str, space: spaces.Space[Any], given: Any) -> None:
     if isinstance(space, spaces.Dict):
         if not isinstance(given, Mapping) or given.keys() != space.spaces.keys():
             came = list(given) if isinstance(given, Mapping) else type(given).__name__
             raise UsageError(f"{key} must be a dict with the keys {list(space.spaces)}, not {came}")
         for name, part in space.spaces.items():
-            _check_nesting(f"{key}.{name}", part, given[name])
+            check_nesting(f"{key}.{name}", part, given[name])
     elif isinstance(space, spaces.Tuple):
         # A list or an array might as well be one action for each row, and read silently transposed.
         if not isinstance(given, tuple) or len(given) != len(space.spaces):
             raise UsageError(f"{key} must be a tuple of {len(space.spaces)} parts, each for all rows")
         for index, part in enumerate(space.spaces):
-            _check_nesting(f"{key}.{index}", part, given[index])
+            check_nesting(f"{key}.{index}", part, given[index])

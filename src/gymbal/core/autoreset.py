@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from gymbal.core.arguments import Seed, world_seeds
-from gymbal.core.env import Env, require_env
+from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import SimulatorError
 from gymbal.core.info import merge_info
+from gymbal.core.masks import has_any
 from gymbal.core.nest import map_nest
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 
@@ -36,9 +37,10 @@ class AutoReset:
         self.spec = env.spec
         self._seeds = world_seeds(seed, env.spec.num_envs)
         self._options = options
-        self._may_fuse = seed is None and options is None
+        self._may_fuse = seed is None and options is None and _offers_fusion(env)
         # What first steps paid, as reward and raw reward. It joins the episode's first transition.
         self._owed = np.zeros((2, env.spec.rows), np.float32)
+        self._owes = False
 
     def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> Transition:
         """Start every world. No row of the result is valid, and the info is in `reset_info`."""
@@ -69,40 +71,38 @@ class AutoReset:
         self.close()
 
     def _close_actions(self, step: Step) -> Transition:
-        closes = step.valid & ~step.first
-        reward, raw_reward = np.where(closes, np.add(self._owed, (step.reward, step.raw_reward)), 0).astype(
-            np.float32
-        )
+        now = object.__new__(Transition)  # keyword arguments would triple its cost
+        now.observation = now.final_observation = step.observation
+        now.legal, now.acting, now.world_done = step.legal, step.acting, step.world_done
+        now.info, now.reset_info = step.info, {}
+        if not (self._owes or has_any(step.first)):
+            now.first, now.valid = step.first, step.valid
+            now.reward, now.raw_reward = step.reward, step.raw_reward
+            now.terminated, now.truncated = step.terminated, step.truncated
+            return now
+        now.valid = closes = step.valid & ~step.first
+        paid = np.add(self._owed, (step.reward, step.raw_reward), dtype=np.float32)
+        now.reward, now.raw_reward = np.where(closes, paid, 0)
+        now.terminated, now.truncated = step.terminated & closes, step.truncated & closes
         self._owed[:, closes] = 0
-        return Transition(
-            observation=step.observation,
-            legal=step.legal,
-            acting=step.acting,
-            first=self._open_episodes(step),
-            valid=closes,
-            reward=reward,
-            raw_reward=raw_reward,
-            terminated=step.terminated & closes,
-            truncated=step.truncated & closes,
-            final_observation=step.observation,
-            info=step.info,
-            world_done=step.world_done,
-            reset_info={},
-        )
+        now.first = self._open_episodes(step)
+        return now
 
     def _open_episodes(self, step: Step) -> Array:
-        np.copyto(self._owed, (step.reward, step.raw_reward), where=step.first)
+        if self._owes or has_any(step.reward != 0) or has_any(step.raw_reward != 0):
+            np.copyto(self._owed, (step.reward, step.raw_reward), where=step.first)
+            self._owes = bool(self._owed.any())
         opened: Array = step.first & ~(step.terminated | step.truncated)
         return opened
 
     def _restart(self, now: Transition, step: Step) -> Transition:
         # It takes several rounds if a new episode is over before anyone has acted.
         for _ in range(_MOST_EMPTY_EPISODES):
-            if not step.world_done.any():
+            if not has_any(step.world_done):
                 break
             step = self.env.reset(seed=self._seeds, where=step.world_done, options=self._options)
             now.observation, now.legal, now.acting = step.observation, step.legal, step.acting
-            now.first |= self._open_episodes(step)
+            now.first = now.first | self._open_episodes(step)
             now.reset_info = self._overlay(now.reset_info, step)
         else:
             problem = f"{_MOST_EMPTY_EPISODES} episodes in a row were over before anyone could act"
@@ -116,3 +116,12 @@ class AutoReset:
             return step.info
         kept, new = np.flatnonzero(~step.valid), np.flatnonzero(step.valid)
         return merge_info([(earlier, kept, kept), (step.info, new, new)], self.spec.rows)
+
+
+def _offers_fusion(env: Env) -> bool:
+    """Every layer offers it. Or a wrapper would work on the actions, only to have its Env decline."""
+    while type(env)._step_and_restart is not Env._step_and_restart:
+        if not isinstance(env, Wrapper):
+            return getattr(env, "lockstep", True)
+        env = env.env
+    return False

@@ -33,3 +33,22 @@ def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array
         return spares[-1].view()
 
     return new
+
+
+class Recycling:
+    """A stand-in for `np.empty`, with a `recycler` for each kind of array that has all `rows`."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._recyclers: dict[Any, Callable[[], Array]] = {}
+
+    def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        new = self._recyclers.get((shape, dtype))
+        if new is None:
+            if shape[:1] != (self._rows,):
+                return np.empty(shape, dtype)
+            new = self._recyclers[shape, dtype] = recycler(shape, dtype)
+        return new()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recycling, (self._rows,)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.arguments import Seed
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
+from gymbal.core.masks import has_all, has_any
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 
 _NAMES = ("return", "length", "success_once", "success_at_end")
@@ -21,7 +22,7 @@ class Monitor(Wrapper):
     """Counts each row's episodes, on `raw_reward`. An abandoned episode is not counted.
 
     Success is info's `success_key`, by default `success` or `is_success`. It is NaN until the simulator
-    first reports it. From then on, a step without it counts as no success.
+    first reports it. From then on, a step without it, or with NaN, counts as no success.
 
     >>> import gymbal
     >>> with Monitor(gymbal.make("MountainCar-v0", 2)) as env:
@@ -34,6 +35,8 @@ class Monitor(Wrapper):
 
     def __init__(self, env: Env, success_key: str | None = None) -> None:
         super().__init__(env)
+        if not isinstance(success_key, str | None):
+            raise UsageError(f"success_key must be the name of one entry of info, not {success_key!r}")
         self._keys = ("success", "is_success") if success_key is None else (success_key,)
         self._knows_success = False
         self._open = np.zeros((len(_NAMES), env.spec.rows))
@@ -80,12 +83,17 @@ class Monitor(Wrapper):
         return now
 
     def _watch(self, step: Step) -> Step:
-        np.copyto(self._open, 0, where=step.first)
-        self._open[_RETURN] += step.raw_reward
-        self._open[_LENGTH] += step.valid & ~step.first
-        self._note_success(step.info, step.valid)
-        if len(ended := (step.terminated | step.truncated).nonzero()[0]):
-            self._finish(ended)
+        returns, lengths = self._open[_RETURN], self._open[_LENGTH]
+        if has_any(step.first):
+            lengths += step.valid
+            self._open[:, step.first.nonzero()[0]] = 0
+        else:
+            lengths += 1.0 if has_all(step.valid) else step.valid
+        returns += step.raw_reward
+        if step.info or self._knows_success:
+            self._note_success(step.info, step.valid)
+        if has_any(step.terminated) or has_any(step.truncated):
+            self._finish((step.terminated | step.truncated).nonzero()[0])
         return step
 
     def _note_success(self, info: Info, valid: Array) -> None:
@@ -98,7 +106,9 @@ class Monitor(Wrapper):
                     raise UsageError(
                         f"info[{key!r}] is not one flag for each row: choose another success_key"
                     )
-                success |= np.asarray(info[key], bool).ravel() & info.get(f"_{key}", True) & valid
+                flags = np.asarray(info[key]).ravel()
+                is_known = flags == flags  # NaN is no success
+                success |= flags.astype(bool) & is_known & info.get(f"_{key}", True) & valid
                 self._knows_success = True
         np.copyto(self._open[_AT_END], success, where=valid)
         np.copyto(self._open[_ONCE], 1, where=success)

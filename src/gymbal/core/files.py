@@ -1,0 +1,111 @@
+"""Reading files that users bring, within stated limits, and writing them whole."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from gymbal.core.errors import FormatError, UsageError
+
+MOST_JSON_BYTES = 2**28
+MOST_TENSOR_BYTES = 2**30
+MOST_NESTING = 32
+
+_BLANK = re.compile(r"\s*")
+
+
+def as_path(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
+        raise UsageError(f"a path is needed, not {given!r}")
+    return Path(given).expanduser()
+
+
+def read_start(path: Path, limit: int) -> bytes:
+    """The first bytes of a file, which is refused if it is not worth reading on."""
+    try:
+        if not path.is_file():
+            raise FormatError(f"{path} is not a file" if path.exists() else f"there is no file {path}")
+        if (size := path.stat().st_size) > limit:
+            raise FormatError(f"{path} has {size:,} bytes, which is past the limit of {limit // 2**20:,} MiB")
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error
+    if b"version https://git-lfs" in start:
+        raise FormatError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    if not start:
+        raise FormatError(f"{path} is empty")
+    if start.startswith((b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")) and not holds_tensors(start):
+        raise FormatError(f"{path} is a pickle or an archive, and gymbal never unpickles a file")
+    return start
+
+
+def holds_tensors(start: bytes) -> bool:
+    """Safetensors begins with the length of its header, in 8 bytes."""
+    return start[4:9] == b"\0\0\0\0{"
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The arrays and the metadata."""
+    read_start(path, MOST_TENSOR_BYTES)
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except (safetensors.SafetensorError, TypeError, AttributeError, ValueError, OSError) as error:
+        raise FormatError(f"{path} is truncated, damaged or not safetensors: {error}") from error
+
+
+def read_json(path: Path) -> list[Any]:
+    """The documents in a file of JSON or JSON lines."""
+    read_start(path, MOST_JSON_BYTES)
+    try:
+        return parse_json(path.read_text("utf-8-sig"), path)
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{path} is not UTF-8 text: {error}") from error
+
+
+def parse_json(text: str, path: Path) -> list[Any]:
+    documents, decoder, at = [], json.JSONDecoder(), 0
+    too_deep = FormatError(f"{path} nests past the limit of {MOST_NESTING} levels")
+    try:
+        while (at := _BLANK.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            document, at = decoder.raw_decode(text, at)
+            documents.append(document)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise FormatError(f"{path} is truncated or not JSON: {error}") from error
+    level = [documents]
+    for _ in range(MOST_NESTING + 1):
+        parts = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for each in parts for part in each if type(part) in (list, dict)]
+    if level:
+        raise too_deep
+    return documents
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Whatever happens, the file is the old one or the new one."""
+    if len(data) > MOST_TENSOR_BYTES:
+        raise UsageError(f"{path} would pass the limit of {MOST_TENSOR_BYTES // 2**20:,} MiB")
+    target = path.resolve()
+    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error

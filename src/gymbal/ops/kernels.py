@@ -1,0 +1,169 @@
+"""The loops of the compiled body. Arrays are flat, and they round exactly as the portable body does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from gymbal.ops.terms import LARGEST_LEARNED, VARIANCE_FLOOR
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _compile(function: Function) -> Function:
+    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+
+
+@_compile
+def _bound(value: Any, low: Any, high: Any) -> Any:
+    value = low if value < low else value
+    return high if value > high else value
+
+
+@_compile
+def affine(x: Any, table: Any, repeats: int, out: Any) -> None:
+    """Each column of `table` serves `repeats` numbers in a row, and the columns come round again."""
+    centre, gain, divisor, offset, low, high = table[0], table[1], table[2], table[3], table[4], table[5]
+    work, size = table.dtype.type, table.shape[1]
+    if size == 1:
+        repeats = len(x)
+    for start in range(0, len(x), size * repeats):
+        if repeats == 1:
+            for j in range(size):
+                y = (work(x[np.uintp(start + j)]) - centre[j]) * gain[j] / divisor[j] + offset[j]
+                out[np.uintp(start + j)] = _bound(y, low[j], high[j])
+        else:
+            for j in range(size):
+                a, m, d, b, least, most = centre[j], gain[j], divisor[j], offset[j], low[j], high[j]
+                for i in range(start + j * repeats, start + (j + 1) * repeats):
+                    out[np.uintp(i)] = _bound((work(x[np.uintp(i)]) - a) * m / d + b, least, most)
+
+
+@_compile
+def _is_finite(x: Any, start: int, size: int) -> bool:
+    is_finite = True
+    for j in range(size):
+        is_finite &= abs(np.float64(x[np.uintp(start + j)])) < LARGEST_LEARNED
+    return is_finite
+
+
+@_compile
+def accumulate(table: Any, x: Any) -> bool:
+    """Returns whether the table has learned anything yet."""
+    count, mean, squares, size = table[0], table[1], table[2], table.shape[1]
+    if count[0] == 0:
+        for start in range(0, len(x), size):
+            if _is_finite(x, start, size):
+                for j in range(size):
+                    mean[j] = x[start + j]
+                break
+    sums = np.empty((2, size))
+    total, spread, rows = sums[0], sums[1], 0
+    for is_careful in (False, True):  # rows are looked at one by one only if the sums show a bad one
+        sums[:] = 0
+        rows = 0
+        for start in range(0, len(x), size):
+            if not is_careful or _is_finite(x, start, size):
+                rows += 1
+                for j in range(size):
+                    distance = np.float64(x[np.uintp(start + j)]) - mean[j]
+                    total[j] += distance
+                    spread[j] += distance * distance
+        if _is_finite(spread, 0, size):
+            break
+    for j in range(size if rows else 0):
+        count[j] += rows
+        shift = total[j] / count[j]
+        mean[j] += shift
+        squares[j] += max(spread[j] - total[j] * shift, 0.0)
+    return bool(count[0] > 0)
+
+
+@_compile
+def standardize(x: Any, table: Any, limit: float, is_centred: bool, like: Any, out: Any) -> None:
+    """It computes in the type of the number `like`."""
+    work, size = type(like), table.shape[1]
+    terms = np.empty((3, size), work)
+    mean, rest, deviation = terms[0], terms[1], terms[2]
+    for j in range(size):
+        centre = table[1, j] if is_centred else 0.0
+        mean[j] = centre
+        rest[j] = centre - mean[j]
+        deviation[j] = math.sqrt(table[2, j] / max(table[0, j], 1.0) + VARIANCE_FLOOR)
+    if not is_centred and table[2, 0] == 0:
+        deviation[0], limit = 1.0, math.inf
+    high = work(limit)
+    if size == 1:
+        a, b, d = mean[0], rest[0], deviation[0]
+        for i in range(len(x)):
+            out[i] = _bound((work(x[i]) - a - b) / d, -high, high)
+        return
+    for start in range(0, len(x), size):
+        for j in range(size):
+            y = (work(x[np.uintp(start + j)]) - mean[j] - rest[j]) / deviation[j]
+            out[np.uintp(start + j)] = _bound(y, -high, high)
+
+
+@_compile
+def discount(table: Any, returns: Any, reward: Any, first: Any, gamma: float) -> bool:
+    """`table` and `first` may be None."""
+    rows, total, spread = 0, 0.0, 0.0
+    count = mean = 0.0
+    if table is not None:
+        count, mean = table[0, 0], table[1, 0]
+    for row in range(len(reward)):
+        paid, kept = np.float64(reward[row]), returns[row] * gamma
+        is_finite = counts = abs(paid) < LARGEST_LEARNED
+        if first is not None and first[row]:
+            kept, counts = 0.0, counts and paid != 0
+        returns[row] = value = kept + paid if is_finite else kept
+        if counts:
+            mean = value if count + rows == 0 else mean
+            rows += 1
+            total += value - mean
+            spread += (value - mean) * (value - mean)
+    if table is not None and rows:
+        shift = total / (count + rows)
+        table[0, 0], table[1, 0] = count + rows, mean + shift
+        table[2, 0] += max(spread - total * shift, 0.0)
+    return count + rows > 0
+
+
+@_compile
+def range_clip(x: Any, size: int, limits: Any, out: Any) -> None:
+    work, (low, high, ceiling) = limits.dtype.type, limits
+    for start in range(0, len(x), size):
+        vector, top = x[start : start + size], work(1)
+        for value in vector:
+            top = work(value) if top < work(value) < ceiling else top
+        bottom = top
+        for value in vector:
+            bottom = work(value) if 0 <= work(value) < bottom else bottom
+        bottom = work(0) if bottom == top else bottom
+        for j in range(size):
+            out[np.uintp(start + j)] = _bound((work(vector[j]) - bottom) / (top - bottom), low, high)
+
+
+@_compile
+def resample(x: Any, sources: Any, weights: Any, out: Any) -> None:
+    """`x` and `out` are `[before, axis, after]`."""
+    work = weights.dtype.type
+    for i in range(out.shape[0]):
+        for j in range(out.shape[1]):
+            if out.shape[2] < 8:  # too short for vector instructions
+                for k in range(out.shape[2]):
+                    total = work(0)
+                    for tap in range(len(sources)):
+                        total += work(x[i, np.uintp(sources[tap, j]), k]) * weights[tap, j]
+                    out[i, j, k] = total
+                continue
+            target = out[i, j]
+            target[:] = 0
+            for tap in range(len(sources)):
+                source, weight = x[i, sources[tap, j]], weights[tap, j]
+                for k in range(len(target)):
+                    target[k] += work(source[k]) * weight

@@ -1,0 +1,129 @@
+"""The primitives over the array API. They never wait for a device, and they pass gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gymbal.ops.arrays import Constant, Tensor, beside, cast, detach, dtype_of, in_float64, namespace
+from gymbal.ops.terms import (
+    FLOAT32,
+    FLOAT64,
+    LARGEST_LEARNED,
+    VARIANCE_FLOOR,
+    Affine,
+    Running,
+    Taps,
+    working_dtype,
+)
+
+
+def bound(x: Tensor, low: Any, high: Any) -> Tensor:
+    """A clip that keeps NaN, and the whole gradient of a value on a bound. None is no bound."""
+    xp = namespace(x)
+    if low is not None:
+        x = xp.where(x < low, low, x)
+    return x if high is None else xp.where(x > high, high, x)
+
+
+class Portable:
+    def affine(self, x: Tensor, affine: Affine, dtype: np.dtype[Any]) -> Tensor:
+        work = working_dtype(dtype_of(x), dtype)
+        y = cast(x, work)
+        centre, gain, divisor, offset, low, high = (
+            term and term.beside(y) for term in affine.terms[dtype_of(y)]
+        )
+        y = y if centre is None else y - centre
+        y = y if gain is None else y * gain
+        y = y if divisor is None else y / divisor
+        y = y if offset is None else y + offset
+        return cast(bound(y, low, high), dtype)
+
+    def accumulate(self, running: Running, x: Tensor, valid: Tensor | None) -> None:
+        """Learn from the rows of `x` that are valid and finite."""
+        xp, size = namespace(x), running.table.shape[1]
+        if not math.prod(x.shape):
+            return
+        with in_float64(x):
+            rows = cast(detach(x), FLOAT64).reshape((-1, size))
+            counts = xp.all(xp.abs(rows) < LARGEST_LEARNED, axis=1)
+            counts = (counts if valid is None else counts & valid.reshape((-1,)))[:, None]
+            rows, ones = xp.where(counts, rows, 0.0), cast(counts, FLOAT64)
+            count, mean, squares = beside(running.table, rows)
+            # Distances are taken from the mean, or at first from some row, so that nothing large cancels.
+            mean = xp.where(count > 0, mean, xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
+            distances = (rows - mean) * ones
+            count, total = count + xp.sum(ones), xp.sum(distances, axis=0)
+            shift = total / bound(count, 1.0, None)
+            squares = squares + bound(xp.sum(distances * distances, axis=0) - total * shift, 0.0, None)
+            running.replace(xp.stack([count, mean + shift, squares]))
+
+    def standardize(self, x: Tensor, running: Running) -> Tensor:
+        y = cast(x, working_dtype(dtype_of(x), FLOAT32))
+        mean, rest, deviation, limit = _derive(running, y)
+        return cast(bound((y - mean - rest) / deviation, -limit, limit), FLOAT32)
+
+    def unstandardize(self, y: Tensor, running: Running, dtype: np.dtype[Any]) -> Tensor:
+        x = cast(y, working_dtype(dtype_of(y), dtype))
+        mean, rest, deviation, _ = _derive(running, x)
+        return x * deviation + rest + mean
+
+    def discount(
+        self, running: Running | None, returns: Tensor, reward: Tensor, first: Any, valid: Any, gamma: float
+    ) -> Tensor:
+        """The new discounted returns, from which `running` learns. The old ones may be overwritten."""
+        xp = namespace(reward)
+        with in_float64(reward):
+            paid = cast(detach(reward), FLOAT64)
+            kept = xp.zeros_like(paid) if returns is None else returns * gamma
+            counts = xp.abs(paid) < LARGEST_LEARNED
+            returns = (kept if first is None else xp.where(first, 0.0, kept)) + xp.where(counts, paid, 0.0)
+            if first is not None:
+                counts = counts & ~(first & (paid == 0))
+            if running is not None:
+                self.accumulate(running, returns, counts if valid is None else counts & valid)
+        return returns
+
+    def range_clip(self, x: Tensor, low: float, high: float, ceiling: float) -> Tensor:
+        xp, y = namespace(x), cast(x, working_dtype(dtype_of(x), FLOAT32))
+        top = xp.max(xp.where((y > 1) & (y < ceiling), y, 1.0), axis=-1, keepdims=True)
+        bottom = xp.min(xp.where((y >= 0) & (y < top), y, top), axis=-1, keepdims=True)
+        bottom = xp.where(bottom == top, 0.0, bottom)
+        return cast(bound((y - bottom) / (top - bottom), low, high), FLOAT32)
+
+    def resample(self, x: Tensor, axis: int, taps: Taps) -> Tensor:
+        """`axis` counts from the end."""
+        xp, y = namespace(x), cast(x, working_dtype(dtype_of(x), FLOAT32))
+        sources, weights = taps.sources.beside(y), taps.weights[dtype_of(y)].beside(y)
+        parts = (
+            xp.take(y, source, axis=y.ndim + axis) * weight.reshape((-1, *[1] * (-axis - 1)))
+            for source, weight in zip(sources, weights, strict=True)
+        )
+        return sum(parts, next(parts))
+
+
+def _derive(running: Running, x: Tensor) -> Tensor:
+    """In the dtype of `x`: the mean, what that dtype lost of it, the divisor and the limit."""
+    dtype, table = dtype_of(x), running.table
+    if running.derived is None:
+        running.derived = {}
+    if dtype not in running.derived:
+        with in_float64(table):
+            xp = namespace(table)
+            count, mean, squares = table
+            deviation = xp.sqrt(squares / bound(count, 1.0, None) + VARIANCE_FLOOR)
+            limit = xp.full_like(mean, running.limit)
+            if not running.is_centred:
+                mean = xp.zeros_like(mean)
+                deviation, limit = (
+                    xp.where(squares > 0, deviation, 1.0),
+                    xp.where(squares > 0, limit, math.inf),
+                )
+            terms = xp.stack([mean, mean - cast(cast(mean, dtype), FLOAT64), deviation, limit])
+            running.derived[dtype] = Constant(cast(terms, dtype).reshape((4, *running.shape)))
+    return running.derived[dtype].beside(x)
+
+
+PORTABLE = Portable()

@@ -1,0 +1,1 @@
+"""Statistics: their moments, their files and their faults."""

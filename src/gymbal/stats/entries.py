@@ -1,0 +1,48 @@
+"""An entry: the statistics of one key."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Array
+from gymbal.ops.arrays import to_host
+
+Entry: TypeAlias = dict[str, Array]
+Stats: TypeAlias = dict[str, Entry]
+
+
+def check_entry(given: Mapping[str, Any], key: str) -> Entry:
+    """Finite float64 arrays of one shape. `mask` is bool, and `count` has a shape of its own."""
+    entry = {
+        name: _check(value, f"the {name} of {key}") for name, value in given.items() if value is not None
+    }
+    shapes = {name: array.shape for name, array in entry.items() if name != "count"}
+    widest = max(shapes.values(), key=len, default=())
+    for name, shape in shapes.items():
+        # One number may stand for all, and one mask for every step of a chunk.
+        if shape not in (widest, (), widest[-1:] if name == "mask" else ()):
+            raise UsageError(f"the statistics of {key} differ in width: {shapes}")
+        entry[name] = np.broadcast_to(entry[name], widest).copy()
+    if "mask" in entry:
+        entry["mask"] = entry["mask"] != 0
+    return entry
+
+
+def _check(value: Any, what: str) -> Array:
+    try:
+        array = to_host(value)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or array.dtype.kind not in "biuf" or not array.size:
+        raise UsageError(f"{what} is not an array of numbers: {reprlib.repr(value)}")
+    for index in np.argwhere(~np.isfinite(array))[:1].tolist():
+        raise UsageError(
+            f"{what} is not finite: it is {array[tuple(index)]}{f' at {index}' if index else ''}"
+        )
+    checked: Array = array.astype(np.float64)
+    return checked

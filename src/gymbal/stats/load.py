@@ -1,0 +1,76 @@
+"""Finding and reading a file of statistics."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from gymbal.core.errors import FormatError, UsageError, unknown
+from gymbal.core.files import MOST_TENSOR_BYTES, as_path, holds_tensors, read_json, read_start, read_tensors
+from gymbal.stats import layouts
+from gymbal.stats.entries import Stats
+
+_EPISODES = "episodes_stats.jsonl"
+_PATTERNS = (
+    "stats.json",
+    _EPISODES,
+    "stats.safetensors",
+    "norm_stats.json",
+    "*statistics*.json",
+    "stats.pth",
+)
+
+
+def load_stats(path: str | os.PathLike[str], name: str | None = None) -> Stats:
+    """`{key: {"mean": array, ...}}` in float64, from a file or from a dataset's folder.
+
+    It reads the layouts of LeRobot (v1 to v3.0), openpi, OpenVLA, Octo and GR00T. `name` chooses among
+    the datasets of one file.
+    """
+    file = as_path(path)
+    if os.path.isdir(file):
+        file = _find(file)
+    if holds_tensors(read_start(file, MOST_TENSOR_BYTES)):
+        documents = [layouts.group_tensors(read_tensors(file)[0])]
+    else:
+        documents = read_json(file)
+    is_by_episode = bool(documents) and layouts.is_episode(documents[0])
+    datasets = (
+        {None: None} if is_by_episode else layouts.datasets_in(documents[0] if len(documents) == 1 else None)
+    )
+    if not datasets:
+        raise FormatError(f"{file} holds no statistics in a layout that gymbal knows")
+    names = [each for each in datasets if each is not None]
+    if name is not None and name not in names:
+        raise unknown("dataset", str(name), names, "" if names else f"{file} names none")
+    if name is None and len(names) > 1:
+        raise UsageError(f"{file} has {len(names)} datasets, so give the name of one: {', '.join(names)}")
+    try:
+        if is_by_episode:
+            return layouts.aggregate(documents)
+        return layouts.read_dataset(datasets[name or next(iter(datasets))])
+    except UsageError as error:
+        raise FormatError(f"{file}: {error}") from None
+
+
+def _find(folder: Path) -> Path:
+    for place in (folder / "meta", folder / "meta_data", folder):
+        # LeRobot v2.1 ignores a stats.json, which may be left from before its conversion.
+        if (place / _EPISODES).exists() and _version(place / "info.json") == "v2.1":
+            return place / _EPISODES
+        for pattern in _PATTERNS:
+            found = sorted(place.glob(pattern))
+            if len(found) > 1:
+                raise UsageError(
+                    f"{folder} has several files of statistics, so give one: {[f.name for f in found]}"
+                )
+            if found:
+                return found[0]
+    raise FormatError(
+        f"{folder} has no statistics: it, meta/ and meta_data/ hold none of {', '.join(_PATTERNS)}"
+    )
+
+
+def _version(info: Path) -> object:
+    documents = read_json(info) if info.exists() else []
+    return documents[0].get("codebase_version") if documents and isinstance(documents[0], dict) else None

@@ -1,0 +1,33 @@
+"""Transforms: sample -> sample, and back. Use them as `from gymbal import transforms as T`."""
+
+from gymbal.transforms.base import Transform
+from gymbal.transforms.images import ChannelsFirst, Crop, Grayscale, Resize
+from gymbal.transforms.keys import Concat, Rename, Select
+from gymbal.transforms.normalize import Normalize
+from gymbal.transforms.registry import register
+from gymbal.transforms.running import NormalizeReward, RunningNormalize
+from gymbal.transforms.scaling import Cast, Clip, Rescale, Scale
+from gymbal.transforms.shapes import Flatten, OneHot, RangeClip, Stack
+
+__all__ = [
+    "Cast",
+    "ChannelsFirst",
+    "Clip",
+    "Concat",
+    "Crop",
+    "Flatten",
+    "Grayscale",
+    "Normalize",
+    "NormalizeReward",
+    "OneHot",
+    "RangeClip",
+    "Rename",
+    "Rescale",
+    "Resize",
+    "RunningNormalize",
+    "Scale",
+    "Select",
+    "Stack",
+    "Transform",
+    "register",
+]

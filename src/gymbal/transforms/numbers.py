@@ -1,0 +1,83 @@
+"""Numbers as arguments, and the way back to a raw dtype."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import UsageError
+from gymbal.ops.arrays import Constant, Tensor, cast, dtype_of, is_numpy, namespace, to_host
+from gymbal.ops.portable import bound
+from gymbal.ops.terms import FLOAT32, FLOAT64
+from gymbal.transforms.spaces import bounds
+
+_EXACT_INTEGERS = 2**20
+"""These come back from any fixed scaling in float32."""
+
+
+def check_real(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+        within = "" if math.isinf(low) else f" from {low:g} to {high:g}"
+        raise UsageError(f"{name} must be a number{within}, not {reprlib.repr(value)}")
+    return float(value)
+
+
+def check_numbers(name: str, value: Any) -> Any:
+    """A float64 array of our own."""
+    try:
+        array = to_host(value)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or array.dtype.kind not in "biuf" or not array.size:
+        raise UsageError(f"{name} must be an array of numbers, not {reprlib.repr(value)}")
+    return array.astype(FLOAT64)
+
+
+def float_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def survives_float32(space: Any) -> bool:
+    low, high = bounds(space)
+    return bool(
+        space.dtype.kind == "f" or np.abs(np.array([low, high], float)).max(initial=0) <= _EXACT_INTEGERS
+    )
+
+
+class Raw:
+    """A dtype to come back to. An integer one rounds, and saturates at the space's bounds, else its own."""
+
+    def __init__(self, dtype: np.dtype[Any], space: Any = None) -> None:
+        if dtype.kind not in "biuf" or dtype.itemsize > 8:
+            raise TypeError(f"{dtype} is not a dtype of real numbers")
+        self.dtype = dtype
+        self.is_float = dtype.kind == "f"
+        self._bounds: dict[np.dtype[Any], list[Constant]] = {}
+        if not self.is_float:
+            widest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            low, high = np.array(widest, dtype) if space is None else bounds(space)
+            self._bounds = {
+                work: [_inward(low, work, 1), _inward(high, work, -1)] for work in (FLOAT32, FLOAT64)
+            }
+
+    def __call__(self, x: Tensor, key: str) -> Tensor:
+        if self.is_float:
+            return cast(x, self.dtype)
+        # float32 holds every integer of up to 16 bits.
+        is_wide = dtype_of(x) == FLOAT64 or (dtype_of(x).kind != "f" and dtype_of(x).itemsize > 2)
+        x = cast(x, FLOAT64 if is_wide else FLOAT32)
+        if is_numpy(x) and np.isnan(x).any():
+            raise UsageError(f"{key} holds NaN, which {self.dtype} cannot hold")
+        low, high = (side.beside(x) for side in self._bounds[dtype_of(x)])
+        return cast(bound(namespace(x).round(x), low, high), self.dtype)
+
+
+def _inward(side: Any, work: np.dtype[Any], way: int) -> Constant:
+    """A float may round past the integer bound, and the cast back would then wrap."""
+    near = np.asarray(side).astype(work)
+    is_rough = np.abs(near) > 2.0 ** np.finfo(work).nmant
+    return Constant(np.where(is_rough, np.nextafter(near, np.array(way * np.inf, work)), near).astype(work))

@@ -1,0 +1,54 @@
+"""The transforms that a file may name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from gymbal.core.errors import UsageError
+from gymbal.transforms.base import Transform
+from gymbal.transforms.images import ChannelsFirst, Crop, Grayscale, Resize
+from gymbal.transforms.keys import Concat, Rename, Select
+from gymbal.transforms.normalize import Normalize
+from gymbal.transforms.running import NormalizeReward, RunningNormalize
+from gymbal.transforms.scaling import Cast, Clip, Rescale, Scale
+from gymbal.transforms.shapes import Flatten, OneHot, RangeClip, Stack
+
+Kind = TypeVar("Kind", bound=type[Transform])
+
+KINDS: dict[str, type[Transform]] = {
+    kind.__name__: kind
+    for kind in (
+        *(Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize),
+        *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
+    )
+}
+_NAMES = {kind: name for name, kind in KINDS.items()}
+
+
+def register(name: str) -> Callable[[Kind], Kind]:
+    """A decorator that lets a Transform of yours be saved and loaded under `name`.
+
+    A file holds the arguments that it was built with: numbers, strings, arrays, and lists and dicts of them.
+    """
+    if not isinstance(name, str) or not name:
+        raise UsageError(f'register takes a name, as in @register("my_lab.Log"), not {name!r}')
+
+    def enter(kind: Kind) -> Kind:
+        if not (isinstance(kind, type) and issubclass(kind, Transform)):
+            raise UsageError(f"only a subclass of Transform can be registered, not {kind!r}")
+        holder = KINDS.get(name, kind)
+        # A notebook may define its class anew.
+        if (holder.__module__, holder.__qualname__) != (kind.__module__, kind.__qualname__):
+            raise UsageError(f"the name {name!r} is taken by {holder.__module__}.{holder.__qualname__}")
+        KINDS[name], _NAMES[kind] = kind, name
+        return kind
+
+    return enter
+
+
+def name_of(transform: Transform) -> str:
+    if type(transform) not in _NAMES:
+        kind = type(transform).__name__
+        raise UsageError(f'{kind} cannot be saved until it is registered: put @T.register("{kind}") above it')
+    return _NAMES[type(transform)]
