@@ -4,11 +4,18 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
+import numpy as np
 import pytest
+from gymnasium import spaces
+from typer.testing import CliRunner
 
 import gymbal
-from tests.toys import ROOT, frames
+from gymbal.cli import app
+from gymbal.cli.plot import Plot
+from gymbal.cli.policies import load_policy, only_actions
+from tests.toys import ROOT, Echo, Says, frames, zeros
 
 COMMAND = [sys.executable, "-m", "gymbal"]
 
@@ -75,6 +82,7 @@ def test_json_is_alone_on_stdout_with_a_users_module_as_saved_on_windows(tmp_pat
         (["run", "CartPole-v1", "--workers", "many"], "workers"),
         (["run", "CartPole-v1", "--policy", "absent.py:act"], "no policy file"),
         (["run", "CartPole-v1", "--policy", "json:lods"], "close matches: loads"),
+        (["run", "CartPole-v1", "--policy", ""], "--policy must be"),
         (["run", "CartPole-v1", "--plot", "plot.doc"], "--plot needs"),
         (["run", "CartPole-v1", "--envs", "999999999999"], "worlds fit"),
     ],
@@ -91,6 +99,110 @@ def test_a_policy_that_raises_shows_its_own_traceback(tmp_path):
     assert done.returncode == 1
     assert "return 1 / 0" in done.stderr
     assert done.stderr.count("File ") == 1
+
+
+def test_json_is_alone_on_stdout_when_a_module_prints_at_exit(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # it unbuffers C's stdout too
+    (tmp_path / "mine.py").write_text(
+        "import atexit, ctypes\nctypes.CDLL(None).printf(b'from C')\natexit.register(print, 'from Python')\n"
+    )
+    done = command("run", "mine:CartPole-v1", "--json")
+    assert json.loads(done.stdout)["episodes"] == 10
+    assert "from C" in done.stderr
+    assert "from Python" in done.stderr
+
+
+@pytest.fixture
+def _imports_are_undone(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", ["gymbal", "run", "--json"])
+    yield
+    for name in ("mine", "gymbal_policy"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.usefixtures("_imports_are_undone")
+@pytest.mark.parametrize("file", ["mine.py", "json.py"])
+def test_a_policy_may_be_a_method_in_a_file_that_parses_arguments(tmp_path, file):
+    (tmp_path / file).write_text(
+        "import argparse, json\n"
+        "argparse.ArgumentParser().parse_args()\n"
+        "class Agent:\n"
+        "    def act(self, step): print('acting'); return json.loads('[1]')\n"
+        "agent = Agent()\n"
+    )
+    done = CliRunner().invoke(app, ["run", "MountainCar-v0", "--policy", f"{file}:agent.act", "--json"])
+    assert json.loads(done.stdout)["return_mean"] == -200
+
+
+@pytest.mark.usefixtures("_imports_are_undone")
+@pytest.mark.parametrize(
+    ("address", "source", "message"),
+    [
+        ("./mine:act", "", "must be FILE.py:NAME or module:NAME"),
+        (".mine:act", "", "must be FILE.py:NAME or module:NAME"),
+        ("x" * 300 + ".py:act", "", "no policy file"),
+        ("mine.py:json.lods", "import json", "close matches: loads"),
+        ("mine.py:act", "from . import model", "as package.module:NAME"),
+        ("mine.py:act", "raise SystemExit", "exited while it was loaded"),
+        ("mine.py:act", "import pickle; pickle.loads(b'c__main__\\nAgent\\n.')", "must move to a module"),
+        ("mine.py:act", "1 / 0", r'call last\):\n  File ".*mine.py"'),
+    ],
+)
+def test_a_policy_that_cannot_be_loaded_is_refused_by_its_cause(tmp_path, address, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(gymbal.GymbalError, match=message):
+        load_policy(address)
+
+
+def test_a_policy_may_return_a_tuple_only_if_that_is_the_actions():
+    plain = gymbal.make("CartPole-v1", 2).spec
+    nested = gymbal.make(Echo(spaces.Tuple([spaces.Discrete(2)] * 2))).spec
+    assert only_actions(lambda step: (0, 1), plain)(None) == (0, 1)
+    assert only_actions(lambda step: ([0], [1]), nested)(None) == ([0], [1])
+    with pytest.raises(gymbal.UsageError, match=r"only the actions.*\(actions, state\)"):
+        only_actions(lambda step: (np.zeros(2, int), None), plain)(None)
+
+
+@pytest.mark.slow
+def test_a_policy_file_can_use_numbas_cache(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import numba, numpy as np\n"
+        "@numba.njit(cache=True)\n"
+        "def idle(rows): return np.ones(rows, np.int64)\n"
+        "def act(step): return idle(1)\n"
+    )
+    for policy in ("mine.py:act", "mine.py:act", "mine:act"):
+        assert facts("run", "MountainCar-v0", "--policy", policy)["return_mean"] == -200
+
+
+@pytest.mark.slow
+def test_workers_find_a_simulator_that_a_policy_file_registers(tmp_path):
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab" / "mine.py").write_text(
+        "import gymnasium, gymbal.testing\n"
+        "class Mine(gymbal.testing.Counter): pass\n"
+        "gymnasium.register('Mine-v0', Mine)\n"
+        "def act(step): return [1]\n"
+    )
+    assert facts("run", "Mine-v0", "--workers", "1", "--policy", "lab/mine.py:act")["return_mean"] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("x.pgf", "--plot needs"), ("x" * 300 + ".png", "cannot write the plot")]
+)
+def test_a_plot_that_cannot_be_written_is_refused_before_the_run(name, message):
+    with pytest.raises(gymbal.UsageError, match=message):
+        Plot(Path(name))
+
+
+@pytest.mark.parametrize("reward", [1e30, 0.1])
+def test_a_constant_return_is_plotted_at_home_though_the_folder_is_gone(tmp_path, monkeypatch, reward):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    plot = Plot(Path("~/plots/returns.png"))
+    (tmp_path / "plots").rmdir()
+    plot.save("constant", gymbal.evaluate(gymbal.make(Says(length=2, reward=reward)), zeros, 3))
+    assert (tmp_path / "plots" / "returns.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_terminal_gets_a_progress_bar():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Annotated, Any
@@ -29,6 +30,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time worker counts beside Gymnasium's vector envs, and say which to use."""
+    del sys.argv[1:]  # a user's module may parse them as its own
     settings = parse_kwargs(kwargs)
     num_envs = envs or (len(settings) if isinstance(settings, list) else 16)
     counts = {f"gymbal, workers={count}": count for count in _worker_counts(num_envs)}

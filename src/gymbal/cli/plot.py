@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import numpy as np
 
 from gymbal._evaluate import Report
 from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.records import Array
 
 
 class Plot:
@@ -17,14 +19,18 @@ class Plot:
         self._figure = import_extra("matplotlib.figure", "plot").Figure(
             figsize=(9, 3.6), layout="constrained"
         )
-        self._path = path
-        formats = self._figure.canvas.get_supported_filetypes()
-        if path.suffix[1:].lower() not in formats or path.is_dir():
+        self._path = Path(os.path.expanduser(path))
+        formats = self._figure.canvas.get_supported_filetypes().keys() - {"pgf"}  # that one needs TeX
+        if path.suffix[1:].lower() not in formats:
             raise UsageError(f"--plot needs a file name that ends in .png, .svg or .pdf, not {str(path)!r}")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            is_new = not os.path.lexists(self._path)
+            self._path.open("ab").close()
+            if is_new:
+                self._path.unlink()
         except OSError as error:
-            raise UsageError(f"cannot make the folder for the plot: {error}") from error
+            raise UsageError(f"cannot write the plot: {error}") from error
 
     def save(self, title: str, report: Report) -> None:
         self._figure.suptitle(title, parse_math=False)
@@ -35,13 +41,21 @@ class Plot:
             axes.spines[["top", "right"]].set_visible(False)
             axes.locator_params(axis="y", integer=True)
             if len(values):
-                # Whole numbers get a bar each, or bins of unequal luck would look like structure.
-                is_few = (values == values.round()).all() and np.ptp(values) <= 100 and abs(values[0]) < 1e9
-                bins = np.arange(values.min() - 0.5, values.max() + 1) if is_few else 30
-                axes.hist(values, bins, color="#326ebe")
-                axes.axvline(values.mean(), color="#e67832", label=f"mean {values.mean():,.2f}")
+                axes.hist(values, _bin_edges(values), color="#326ebe")
+                axes.axvline(values.mean(), color="#e67832", label=f"mean {values.mean():,.6g}")
                 axes.legend(frameon=False)
         try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)  # it may have been removed since
             self._figure.savefig(self._path, dpi=120)
         except OSError as error:
             raise UsageError(f"cannot write the plot: {error}") from error
+
+
+def _bin_edges(values: Array) -> Array:
+    low, high, size = values.min(), values.max(), np.abs(values).max()
+    # Whole numbers get a bar each, or bins of unequal luck would look like structure.
+    if (values == values.round()).all() and high - low <= 100 and size < 1e9:
+        return np.arange(low - 0.5, high + 1)
+    if high - low <= 1e-9 * size:  # too close to tell apart
+        return np.array([low - 0.01 * size, high + 0.01 * size])
+    return np.linspace(low, high, 31)

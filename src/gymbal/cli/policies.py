@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import importlib
-import runpy
+import os
 import sys
 import traceback
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import numpy as np
+from gymnasium import spaces
 
 from gymbal.core.errors import GymbalError, UsageError, unknown
 from gymbal.core.policy import Policy
+from gymbal.core.records import Spec
 
 
 def load_policy(address: str) -> Policy:
     place, _, name = address.rpartition(":")
-    if not place or not name:
+    is_file = place.lower().endswith(".py")
+    is_module = all(place.split(".")) and os.path.basename(place) == place
+    if not name or not (is_file or is_module):
         raise UsageError(f"--policy must be FILE.py:NAME or module:NAME, not {address!r}")
-    names = _run(place)
-    if name not in names:
-        raise unknown("policy", name, [known for known, value in names.items() if callable(value)])
-    policy: Policy = names[name]
+    if is_file and not os.path.isfile(os.path.expanduser(place)):
+        raise UsageError(f"there is no policy file {place!r}")
+    policy: Any = _load(place, is_file)
+    for part in name.split("."):
+        if not hasattr(policy, part):
+            raise unknown("policy", part, [known for known in dir(policy) if known[0] != "_"])
+        policy = getattr(policy, part)
     if not callable(policy):
         raise UsageError(f"{address} is {type(policy).__name__}, not a function from a step to actions")
 
@@ -33,22 +45,54 @@ def load_policy(address: str) -> Policy:
     return guarded
 
 
-def _run(place: str) -> dict[str, Any]:
-    is_file = place.lower().endswith(".py")
-    if is_file and not Path(place).expanduser().is_file():
-        raise UsageError(f"there is no policy file {place!r}")
+def only_actions(policy: Policy, spec: Spec) -> Policy:
+    """`policy`, but refusing the `(actions, state)` that many learners return."""
+    space = spec.action_space
+
+    def checked(step: Any) -> Any:
+        actions = policy(step)
+        if isinstance(actions, tuple) and actions and np.shape(actions[0]) != space.shape:
+            raise UsageError(
+                f"the policy must return only the actions, not a tuple of {len(actions)}: "
+                "if that is (actions, state), wrap it in a function that returns the first"
+            )
+        return actions
+
+    return policy if isinstance(space, spaces.Tuple) else checked
+
+
+def _load(place: str, is_file: bool) -> ModuleType:
     try:
-        if not is_file:
-            return vars(importlib.import_module(place))
-        path = Path(place).expanduser().resolve()
-        sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
-        return runpy.run_path(str(path), run_name="gymbal_policy")
+        return _import_file(Path(place).expanduser().resolve()) if is_file else importlib.import_module(place)
     except (ImportError, SyntaxError) as error:
-        raise UsageError(f"cannot load the policy from {place!r}: {error}") from error
+        hint = "; name a file in a package as package.module:NAME" * ("relative import" in str(error))
+        raise UsageError(f"cannot load the policy from {place!r}: {error}{hint}") from error
+    except SystemExit as error:
+        raise UsageError(
+            f'{place!r} exited while it was loaded: put its script under `if __name__ == "__main__":`'
+        ) from error
     except Exception as error:
-        raise GymbalError(f"loading the policy from {place!r} raised:\n{_users_traceback(error)}") from error
+        hint = "\nA class that was pickled from a script must move to a module, and be pickled from there."
+        hint *= isinstance(error, AttributeError) and "__main__" in str(error)
+        raise GymbalError(
+            f"loading the policy from {place!r} raised:\n{_users_traceback(error)}{hint}"
+        ) from error
 
 
-def _users_traceback(error: Exception) -> str:
-    below_ours = error.__traceback__ and error.__traceback__.tb_next
-    return "".join(traceback.format_exception(type(error), error, below_ours)).rstrip()
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name if that is free, since pickles and Numba's cache find a module by its name."""
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    name = "gymbal_policy" if path.stem in sys.modules else path.stem
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec is not None
+    sys.modules[name] = module = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _users_traceback(error: BaseException) -> str:
+    told = traceback.TracebackException.from_exception(error)
+    while told.stack and told.stack[0].filename.startswith((__file__, "<frozen importlib")):
+        del told.stack[0]
+    return "".join(told.format()).rstrip()

@@ -15,7 +15,7 @@ import gymbal
 from gymbal.cli import terminal
 from gymbal.cli.options import AsJson, Kwargs, Source, parse_kwargs
 from gymbal.cli.plot import Plot
-from gymbal.cli.policies import load_policy
+from gymbal.cli.policies import load_policy, only_actions
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array
 
@@ -46,6 +46,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Play episodes, and report return, length, success and speed."""
+    del sys.argv[1:]  # a user's module may parse them as its own
     count: Any = int(workers) if workers.isdecimal() and len(workers) < 10 else workers
     if (
         video
@@ -55,12 +56,13 @@ def run(
         os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's default needs a screen
     with terminal.stdout_to_stderr():
         figure = plot and Plot(plot)
-        chosen = policy and load_policy(policy)
+        chosen = None if policy is None else load_policy(policy)
         with gymbal.make(source, envs, env_kwargs=parse_kwargs(kwargs), workers=count) as batch:
             num_envs = batch.spec.num_envs
             episodes = episodes or max(num_envs, 10)
             with gymbal.Video(batch, video) if video else batch as env:
-                report, seconds = _play(env, chosen or gymbal.random_policy(env.spec, seed), episodes, seed)
+                act = only_actions(chosen, env.spec) if chosen else gymbal.random_policy(env.spec, seed)
+                report, seconds = _play(env, act, episodes, seed)
     steps = int(np.nansum(report.lengths))
     facts = {"source": source, "envs": num_envs, "episodes": episodes, **_summarise(report)}
     facts |= {"steps": steps, "seconds": seconds, "steps_per_second": steps / seconds}

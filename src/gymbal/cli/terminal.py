@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
+
+_results: TextIO | None = None
+"""Where results go, if not to `sys.stdout`."""
 
 
 def plain(text: str) -> str:
@@ -22,7 +26,7 @@ def plain(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(plain(text))
+    print(plain(text), file=_results)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -31,13 +35,13 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table.add_column(heading, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    Console(file=_results, markup=False, highlight=False, emoji=False).print(table)
 
 
 def print_json(facts: dict[str, Any]) -> None:
     """JSON has no NaN or infinity, so they become null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in facts.items()}
-    print(json.dumps(finite))
+    print(json.dumps(finite), file=_results)
 
 
 def progress_bar() -> Progress:
@@ -54,13 +58,17 @@ def progress_bar() -> Progress:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Keep what simulators and policies print, also from C or in a worker, out of the results."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
+    """Keep what simulators and policies print, also from C or in a worker, out of the results.
+
+    Descriptor 1 stays stderr for the rest of the process, since C code may flush only at exit. From here
+    on, only this module's functions reach the real stdout.
+    """
+    global _results
+    is_captured = sys.stdout is not sys.__stdout__  # by a caller in this process
+    if _results is None and not is_captured:
         sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+        kept = io.FileIO(os.dup(1), "w", closefd=False)
+        _results = io.TextIOWrapper(kept, sys.stdout.encoding, sys.stdout.errors, write_through=True)
+        os.dup2(2, 1)
+    with redirect_stdout(sys.stderr):
+        yield
