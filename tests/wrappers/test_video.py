@@ -1,3 +1,7 @@
+import math
+import shutil
+
+import av
 import numpy as np
 import pytest
 
@@ -57,6 +61,47 @@ def test_odd_sizes_and_odd_folder_names_work(tmp_path):
 def test_a_bad_option_is_refused(tmp_path, options):
     with pytest.raises(gymbal.UsageError, match=next(iter(options)).rstrip("s")):
         gymbal.Video(counters(3, 3), tmp_path, **options)
+
+
+@pytest.mark.parametrize("folder", [None, "x" * 300, "a\0b"])
+def test_a_bad_folder_is_refused(folder):
+    with pytest.raises(gymbal.UsageError, match="folder"):
+        gymbal.Video(counters(3), folder)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with gymbal.Video(counters(2), "~/films") as env:
+        gymbal.evaluate(env, zeros, 1)
+    assert greys(tmp_path / "home" / "films") == {"world-0-episode-0.mp4": [0, 1, 2]}
+
+
+def test_removing_the_folder_loses_only_what_was_in_it(tmp_path):
+    with gymbal.AutoReset(gymbal.Video(counters(2), "films")) as env:
+        env.reset()
+        env.step([0])
+        shutil.rmtree("films")
+        for _ in range(3):
+            env.step([0])
+    assert greys(tmp_path / "films") == {"world-0-episode-1.mp4": [0, 1, 2]}
+
+
+def test_a_folder_that_cannot_be_made_again_is_named(tmp_path):
+    with gymbal.Video(counters(2), "films") as env:
+        (tmp_path / "films").rmdir()
+        (tmp_path / "films").touch()
+        with pytest.raises(gymbal.GymbalError, match=r"cannot write a video.*films"):
+            gymbal.evaluate(env, zeros, 1)
+
+
+@pytest.mark.parametrize(("said", "rate"), [(12, 12), (0, 30), (-5, 30), (math.nan, 30), ("fast", 30)])
+def test_the_rate_is_the_simulators_if_that_is_usable(said, rate):
+    simulator = Counter()
+    simulator.metadata = {**simulator.metadata, "render_fps": said}
+    with gymbal.Video(gymbal.make(simulator), ".") as env:
+        gymbal.evaluate(env, zeros, 1)
+    with av.open("world-0-episode-0.mp4") as film:
+        assert film.streams.video[0].average_rate == rate
 
 
 @pytest.mark.slow

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 
-from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.errors import GymbalError, UsageError, import_extra
 from gymbal.core.records import Array
 
 
@@ -42,15 +43,19 @@ class Film:
 
     def finish(self) -> None:
         self.close()
-        self._path.replace(_claim(self._path.parent, self._stem))
+        if self._path.exists():  # else it was deleted while it was written
+            self._path.replace(_claim(self._path.parent, self._stem))
 
 
 def _claim(folder: Path, stem: str) -> Path:
     for attempt in count(1):
         path = folder / (f"{stem}.mp4" if attempt == 1 else f"{stem}.{attempt}.mp4")
         try:
+            folder.mkdir(parents=True, exist_ok=True)  # it may be removed during a long run
             path.touch(exist_ok=False)
-        except FileExistsError:
-            continue
+        except OSError as error:
+            if os.path.lexists(path):
+                continue
+            raise GymbalError(f"cannot write a video: {error}") from error
         break
     return path

@@ -23,7 +23,7 @@ class Video(Wrapper):
 
     A file has a frame for the reset and one for each step. An episode that is cut short keeps
     `-unfinished` in its name, or leaves no file if it never took a step. `fps` is by default the
-    simulator's, or else 30.
+    simulator's, or 30 if that is no usable number.
     """
 
     def __init__(
@@ -41,13 +41,15 @@ class Video(Wrapper):
             raise UsageError(f"worlds must be a list of world numbers, not {worlds!r}")
         self._episodes = {check_world(world, env.spec.num_envs): 0 for world in worlds}
         self._every = check_int("every", every, 1)
-        if fps is not None and not (isinstance(fps, Real) and 0.01 <= fps <= 10_000):
+        if fps is not None and not _is_rate(fps):
             raise UsageError(f"fps must be a number from 0.01 to 10,000, not {fps!r}")
-        self._fps = float(fps or env.spec.render_fps or 30)
-        self._folder = Path(folder).absolute()
+        self._fps = float(next(filter(_is_rate, (fps, env.spec.render_fps)), None) or 30)
+        if not isinstance(folder, str | os.PathLike):
+            raise UsageError(f"folder must be a path, not {folder!r}")
+        self._folder = Path(os.path.expanduser(folder)).absolute()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise UsageError(f"cannot make the folder for videos: {error}") from error
         self._openings: dict[int, tuple[str, Array]] = {}
         self._films: dict[int, Film] = {}
@@ -87,3 +89,7 @@ class Video(Wrapper):
             closing.callback(self.env.close)
             while self._films:
                 closing.callback(self._films.popitem()[1].close)
+
+
+def _is_rate(fps: Any) -> bool:
+    return isinstance(fps, Real) and 0.01 <= float(fps) <= 10_000
