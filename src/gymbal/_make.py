@@ -14,7 +14,7 @@ from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
 from gymbal.core.checked import Checked, new_marker
-from gymbal.core.env import Env
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
 from gymbal.engines.process import ProcessEngine, usable_cores
@@ -62,6 +62,9 @@ def make(
         raise UsageError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
     if num_envs is not None:
         num_envs = check_int("num_envs", num_envs, 1)
+    for live in _listed(source):
+        if isinstance(live, Env):
+            require_env(live, "make")
     if _is_ready(source) and not (count or env_kwargs or legal_key or _needs_copies(source, num_envs)):
         return cast(Env, source)
     recipe = _plan(source, num_envs, env_kwargs, legal_key, in_workers=count > 0)

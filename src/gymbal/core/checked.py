@@ -49,6 +49,9 @@ class Checked(Env):
         self._acting = np.zeros(spec.rows, bool)
         self._legal: Array | None = None
         self._can_advance = False
+        self._done = np.ones(spec.num_envs, bool)
+        self._ready = np.zeros(spec.num_envs, bool)
+        """Without `spec.can_reset`, only these worlds can restart while others go on."""
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
@@ -61,9 +64,15 @@ class Checked(Env):
         options = options if options is None or isinstance(options, dict) else dict(options)
         if self._refusal == BROKEN and not chosen.all():
             raise UsageError(BROKEN)
+        if not (self.spec.can_reset or chosen.all()) and (stuck := chosen & ~self._ready).any():
+            when = "once it is done" if self.spec.can_pause else "between its last step and the next"
+            raise UsageError(
+                f"world {stuck.argmax()} cannot restart now: with can_reset=False a world restarts "
+                f"only {when}, or in a reset of all worlds"
+            )
         before, self._refusal = self._refusal, BROKEN  # until it is through, be it stopped by Ctrl-C
         try:
-            return self._remember(self._reset(seeds, chosen, options))
+            return self._remember(self._reset(seeds, chosen, options), chosen, is_reset=True)
         except UsageError:
             self._refusal = before
             raise
@@ -95,7 +104,7 @@ class Checked(Env):
         """`step`, for actions that have been checked."""
         self._refusal = BROKEN
         try:
-            return self._remember(self._step(actions, where))
+            return self._remember(self._step(actions, where), where, is_reset=False)
         except UsageError:
             self._refusal = None
             raise
@@ -145,7 +154,14 @@ class Checked(Env):
             raise UsageError(f"the name of an attribute must be a string, not {name!r}")
         return check_where(where, self.spec.num_envs)
 
-    def _remember(self, step: Step) -> Step:
+    def _remember(self, step: Step, where: Array, is_reset: bool) -> Step:
+        if not self.spec.can_reset:
+            if is_reset or self.spec.can_pause:
+                moved = where if is_reset else where & ~self._done
+                self._ready = np.where(moved, step.world_done, self._ready)
+            else:  # every other world has idled
+                self._ready = where & ~self._done & step.world_done
+            self._done = step.world_done.copy()
         self._acting = step.acting.copy()
         self._legal = None if step.legal is None else step.legal.copy()
         self._can_advance = self.lockstep and bool(self._acting.all())

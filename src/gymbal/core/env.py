@@ -124,6 +124,8 @@ def require_env(env: object, user: str) -> None:
         is_outermost = isinstance(getattr(env, "env", None), Env)
         way_out = "AutoReset is outermost, so use its `.env`" if is_outermost else "pass it to gymbal.make"
         raise UsageError(f"{user} takes a gymbal Env, not {type(env).__name__}: {way_out}")
+    if not isinstance(getattr(env, "spec", None), Spec):
+        raise UsageError(f"{type(env).__name__} has no spec: set `self.spec = gymbal.Spec(...)` in __init__")
 
 
 class Wrapper(Env):

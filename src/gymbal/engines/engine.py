@@ -42,12 +42,13 @@ class Engine(Checked):
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         self._board.where[...] = where
         requests = {shard: ("reset", seeds and seeds[at], options) for shard, at in enumerate(self._worlds)}
-        return self._read_step(self._move_all(requests))
+        return self._read_step(self._move_all(requests, where))
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         self._board.where[...] = where
         self._post(actions)
-        return self._read_step(self._move_all(dict.fromkeys(self._advance_all, ("step",))))
+        requests: Requests = dict.fromkeys(self._advance_all, ("step",))
+        return self._read_step(self._move_all(requests, where if self.spec.can_pause else None))
 
     def _advance(self, actions: list[Array]) -> Advance:
         board = self._board
@@ -84,15 +85,17 @@ class Engine(Checked):
         for target, leaf in zip(self._board.actions, actions, strict=True):
             target[...] = leaf
 
-    def _move_all(self, requests: Requests) -> list[Any]:
+    def _move_all(self, requests: Requests, where: Array | None) -> list[Any]:
+        """`where` are the worlds that the call may change, or None for all."""
         answers = self._exchange(requests)
         refused = [shard for shard, answer in enumerate(answers) if isinstance(answer, UsageError)]
-        if len(refused) == len(answers):
-            raise answers[0]
-        if refused:
+        if not refused:
+            return answers
+        others = (at for shard, at in enumerate(self._worlds) if shard not in refused)
+        if any(where is None or where[at].any() for at in others):
             problem = f"it refused a call that other worlds took: {answers[refused[0]]}"
             raise SimulatorError(problem, self._worlds[refused[0]].start)
-        return answers
+        raise answers[refused[0]]
 
     def _read_step(self, infos: list[Any]) -> Step:
         board = self._board

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,11 +11,11 @@ import numpy as np
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked
-from gymbal.core.env import Env
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.info import snapshot
-from gymbal.core.nest import Leaf, map_nest
-from gymbal.core.records import Array, Step
+from gymbal.core.nest import Leaf
+from gymbal.core.records import Array, Info, Step
 from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
 
 T = TypeVar("T")
@@ -22,6 +23,12 @@ T = TypeVar("T")
 
 class Native(Checked):
     def __init__(self, env: Env) -> None:
+        require_env(env, "make")
+        if env.spec.reward_space.shape != ():
+            raise UsageError(
+                f"gymbal.make takes one reward a row, but reward_space is {env.spec.reward_space}: "
+                "reduce the reward to one number, and give its parts in info"
+            )
         if env.spec.device is not None:
             raise UsageError(f"an Env on the device {env.spec.device} cannot be joined or put in a worker")
         super().__init__(env.spec)
@@ -64,21 +71,50 @@ class Native(Checked):
         if self.spec.masked:
             legal = _take(flag("legal", self.spec.action_size), step.legal, rows)
             require_a_legal_action(legal[flags["acting"]], rows[flags["acting"]], "legal")
+        elif step.legal is not None:
+            raise SimulatorError("the Step has `legal`, but the spec does not say masked=True")
         return Step(
             observation=self.observations.build([_take(leaf, array, rows) for leaf, array in seen]),
             reward=_take(REWARD, step.reward, rows),
             raw_reward=_take(replace(REWARD, key="raw_reward"), step.raw_reward, rows),
             world_done=_take(flag("world_done"), step.world_done, np.arange(self.spec.num_envs)),
             legal=legal,
-            info=map_nest(np.copy, step.info),
+            info=_take_info("info", step.info, self.spec.rows),
             **flags,
         )
 
 
 def _take(leaf: Leaf, array: Any, worlds: Array) -> Array:
-    if np.shape(array)[:1] != worlds.shape:
-        raise SimulatorError(f"{leaf.key} has shape {np.shape(array)}, not {(len(worlds), *leaf.shape)}")
+    shape = _as_array(leaf.key, array).shape
+    if shape[:1] != worlds.shape:
+        raise SimulatorError(f"{leaf.key} has shape {shape}, not {(len(worlds), *leaf.shape)}")
     return stack(leaf, array, worlds)
+
+
+def _take_info(key: str, info: Any, rows: int) -> Info:
+    if not isinstance(info, Mapping):
+        raise SimulatorError(f"{key} is {reprlib.repr(info)}, not a dict")
+    taken: Info = {}
+    masks = {f"_{name}" for name in info}
+    for name, column in info.items():
+        place = f"{key}[{name!r}]"
+        if isinstance(column, Mapping) and name not in masks:
+            taken[name] = _take_info(place, column, rows)
+            continue
+        array = _as_array(place, column)
+        if array.shape[:1] != (rows,):
+            raise SimulatorError(f"{place} has shape {array.shape}, not an entry for each of {rows} rows")
+        if name in masks and (array.dtype != bool or array.ndim != 1):
+            raise SimulatorError(f"{place} is a presence mask, so it must be one bool for each row")
+        taken[name] = snapshot(array)
+    return taken
+
+
+def _as_array(key: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SimulatorError(f"{key} is not an array: {error}") from error
 
 
 def _mask_or_none(where: Array) -> Array | None:
