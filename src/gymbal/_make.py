@@ -115,6 +115,7 @@ def _plan(
         ],
         num_envs,
         legal_key,
+        in_workers,
     )
 
 

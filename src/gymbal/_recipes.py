@@ -11,9 +11,10 @@ from typing import Any, cast
 from gymbal.compiled.batch import CompiledBatch, bytes_per_world
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.checked import Checked
-from gymbal.core.errors import UsageError, blame
+from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.memory import GrowthWatch, array_bytes, available_memory, require_memory
 from gymbal.engines.local import LocalEngine
+from gymbal.sources.gymnasium import registry_hint
 from gymbal.sources.kinds import Maker, adapt
 from gymbal.sources.serial import Serial, World
 
@@ -25,6 +26,7 @@ class Copies:
     makers: Sequence[Maker]
     num_envs: int | None
     legal_key: str | None
+    in_workers: bool
     available: int = field(default_factory=available_memory)
     _first: World | Checked | None = None
 
@@ -39,7 +41,7 @@ class Copies:
                 )
             require_memory(num_envs, array_bytes(first.spec), self.available)
         except UsageError:
-            first.close()
+            _abandon([first])
             raise
         return num_envs // each, each
 
@@ -67,7 +69,9 @@ class Copies:
         except UsageError:
             raise
         except Exception as error:
-            raise blame(error, world, "making the simulator") from error
+            failure = blame(error, world, "making the simulator")
+            hint = registry_hint(error) if self.in_workers else ""
+            raise SimulatorError(failure.problem + hint, failure.world, failure.traceback) from error
 
     def _join(self, parts: list[World | Checked], start: int) -> Checked:
         simulators = {id((part if isinstance(part, Checked) else part.env).unwrapped) for part in parts}

@@ -9,6 +9,7 @@ from tests.toys import Says
 
 THREE, BYTES = spaces.Box(-np.inf, np.inf, (3,)), spaces.Box(0, 255, (3,), np.uint8)
 STATE = spaces.Dict({"state": THREE})
+PAIR = spaces.Tuple([spaces.Discrete(2)] * 2)
 
 
 def step_with(space, entries, workers=0, is_fused=False):
@@ -35,6 +36,9 @@ def step_with(space, entries, workers=0, is_fused=False):
         (BYTES, {"observation": [0, 0, 0.5]}, "observation[2] is 0.5, which uint8 cannot hold"),
         (STATE, {"observation": {"state": [1]}}, "observation.state has shape (1,)"),
         (STATE, {"observation": {}}, "observation.state is missing"),
+        (PAIR, {"observation": (0,)}, "observation.1 is missing"),
+        (PAIR, {"observation": (0, 1, 0)}, "observation has 3 parts, but its space says 2"),
+        (spaces.Dict({"a": PAIR}), {"observation": {"a": [0, 1, 0]}}, "observation.a has 3 parts"),
         (None, {"reward": np.nan}, "reward is NaN"),
         (None, {"reward": -1e300}, "reward is -1e+300, which float32 cannot hold"),
         (None, {"reward": [1, 2]}, "reward has shape (2,)"),

@@ -3,16 +3,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 
 import gymbal
-from gymbal.testing import Counter
-from tests.toys import ROOT, Scripted, python
+from gymbal.testing import Counter, Nim
+from tests.toys import ROOT, Says, Scripted, python
 
 
 def fall():
@@ -85,6 +87,36 @@ def test_a_full_reset_reports_idle_deaths_once_before_it_replaces_the_workers(wo
 def test_a_constructor_that_blocks_is_named():
     with pytest.raises(gymbal.SimulatorError, match=r"world 3: .* timeout"):
         gymbal.make([Counter, Counter, Counter, hang], workers=2, timeout=2)
+
+
+@pytest.mark.parametrize("kind", [Counter, Nim])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_close_that_raises_names_its_world(kind, workers):
+    class Jams(kind):
+        def close(self):
+            fall()
+
+    env = gymbal.make([kind, kind, kind, Jams], workers=workers)
+    with pytest.raises(gymbal.SimulatorError, match=r"(?s)world 3: close raised ValueError.*in fall"):
+        env.close()
+    env.close()
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_info_that_cannot_leave_a_worker_names_its_world(is_fused):
+    sources = [Says] * 3 + [lambda: Says(info={"held": {"lock": threading.Lock()}})]
+    with gymbal.make(sources, workers=2) as env:
+        env.reset()
+        with pytest.raises(gymbal.SimulatorError, match="world 3: info cannot be sent"):
+            (gymbal.AutoReset(env) if is_fused else env).step([0] * 4)
+
+
+def test_a_function_that_needs_the_callers_registry_is_told_the_way_out(monkeypatch):
+    monkeypatch.setitem(
+        gymnasium.registry, "Ours-v0", gymnasium.envs.registration.EnvSpec("Ours-v0", Counter)
+    )
+    with pytest.raises(gymbal.SimulatorError, match="register it inside the function"):
+        gymbal.make(lambda: gymnasium.make("Ours-v0"), workers=1)
 
 
 def test_an_interrupted_step_never_shows_in_a_later_one():

@@ -117,3 +117,15 @@ def test_a_refusal_breaks_the_batch_only_if_another_copy_has_moved():
         assert env.step([0] * 4).observation.ravel().tolist() == [5, 4, 5, 4]
         with pytest.raises(gymbal.SimulatorError, match="world 1: it refused a call that other worlds took"):
             env.reset(options={"a": 1})
+
+
+def test_a_tuple_observation_that_is_too_long_is_an_error():
+    class Long(Nim):
+        def reset(self, **options):
+            step = super().reset(**options)
+            return replace(step, observation=(step.observation,) * 2)
+
+    long = Long()
+    long.spec = replace(long.spec, observation_space=spaces.Tuple([long.spec.observation_space]))
+    with gymbal.make(long) as env, pytest.raises(gymbal.SimulatorError, match="observation has 2 parts"):
+        env.reset()

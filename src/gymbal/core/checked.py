@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.actions import ActionCheck
 from gymbal.core.arguments import Seed, Seeds, check_where, check_world, world_seeds
 from gymbal.core.env import Env, check_call
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import UsageError, blame
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Info, Nest, Spec, Step, Transition, unpack_transition
 from gymbal.core.sheet import Sheet, from_sheet
@@ -31,6 +31,18 @@ _CLOSED = "this env is closed"
 
 def new_marker() -> memoryview:
     return memoryview(array("q", [-1]))
+
+
+def close_all(closers: Iterable[tuple[int, Callable[[], None]]]) -> None:
+    """Each is a part's first world and its `close`. All are called, and the first failure is raised."""
+    failures = []
+    for world, close in closers:
+        try:
+            close()
+        except Exception as error:
+            failures.append((world, error))
+    for world, cause in failures[:1]:
+        raise blame(cause, world, "close") from cause
 
 
 class Checked(Env):

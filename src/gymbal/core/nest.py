@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,8 @@ class Layout:
         self.root = root
         self.space = space
         self.leaves = list(_leaves(root, (), space))
+        self.tuples = list(_tuples(root, (), space))
+        """The key, path and length of each Tuple."""
         self.is_flat = isinstance(space, _ARRAY_SPACES)
         self.row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
         if not self.leaves:
@@ -77,6 +79,12 @@ def lies_within(array: Array, low: float, high: float) -> bool:
     return not array.size or bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
 
 
+def parts_at(path: tuple[Any, ...], nests: Sequence[Nest]) -> Sequence[Any]:
+    for part in path:
+        nests = [nest[part] for nest in nests]
+    return nests
+
+
 def map_nest(function: Callable[[Any], Any], nest: Nest) -> Nest:
     if isinstance(nest, Mapping):
         return {name: map_nest(function, part) for name, part in nest.items()}
@@ -89,14 +97,27 @@ def _leaves(key: str, path: tuple[Any, ...], space: spaces.Space[Any]) -> Iterat
     if isinstance(space, _ARRAY_SPACES):
         yield Leaf(key, path, space, tuple(space.shape or ()), np.dtype(space.dtype))
     elif isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for name, part in parts:
+        for name, part in _parts(space):
             yield from _leaves(f"{key}.{name}", (*path, name), part)
     else:
         raise UsageError(
             f"{key} is a {type(space).__name__} space, which does not fit an array: wrap the simulator "
             "to give Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict and Tuple"
         )
+
+
+def _tuples(
+    key: str, path: tuple[Any, ...], space: spaces.Space[Any]
+) -> Iterator[tuple[str, tuple[Any, ...], int]]:
+    if isinstance(space, spaces.Tuple) and space.spaces:
+        yield key, path, len(space.spaces)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, part in _parts(space):
+            yield from _tuples(f"{key}.{name}", (*path, name), part)
+
+
+def _parts(space: Any) -> Iterable[tuple[Any, spaces.Space[Any]]]:
+    return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
 
 
 def _build(space: spaces.Space[Any], values: Iterator[Any]) -> Nest:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 
 from gymbal.core.errors import SimulatorError
-from gymbal.core.nest import Leaf, lies_within
-from gymbal.core.records import Array
+from gymbal.core.nest import Layout, Leaf, lies_within, parts_at
+from gymbal.core.records import Array, Nest
 
 REWARD = Leaf("reward", (), None, (), np.dtype(np.float32))
 
@@ -45,6 +46,15 @@ def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Arr
     if np.count_nonzero(lost):
         raise _bad_value(leaf, array, lost, worlds, f", which {leaf.dtype} cannot hold")
     return cast
+
+
+def require_no_extra_parts(layout: Layout, nests: Sequence[Nest], worlds: Sequence[int]) -> None:
+    """The nests have all their leaves. A tuple with more than that may have them in other places."""
+    for key, path, length in layout.tuples:
+        lengths = list(map(length_hint, parts_at(path, nests)))
+        if (most := max(lengths)) > length:
+            problem = f"{key} has {most} parts, but its space says {length}"
+            raise SimulatorError(problem, worlds[lengths.index(most)])
 
 
 def require_a_legal_action(legal: Array, worlds: Sequence[int] | Array, key: str) -> None:

@@ -21,6 +21,7 @@ class Host:
     def __init__(self, shard: Checked, board: Board, spec: Spec) -> None:
         """`spec` is the whole batch's, by which the board is laid out."""
         self._shard = shard
+        self.agents = len(spec.agents)
         # Equal Dict spaces may list their keys in different orders, so take the arrays in the shard's.
         seen, actions = Layout("observation", spec.observation_space), Layout("action", spec.action_space)
         self._board = replace(
@@ -63,7 +64,7 @@ class Host:
         self._post(board.observation, self._shard.observations.flatten(step.observation), step.legal)
         board.reward[...] = step.reward
         board.raw_reward[...] = step.raw_reward
-        world_done = step.world_done.repeat(len(self._shard.spec.agents))
+        world_done = step.world_done.repeat(self.agents)
         board.flags[...] = step.terminated, step.truncated, step.first, world_done, step.valid, step.acting
         return pack_info(step.info)
 

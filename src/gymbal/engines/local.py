@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
-from gymbal.core.checked import Checked
+from gymbal.core.checked import Checked, close_all
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.engines.engine import Engine, Requests
 from gymbal.engines.host import Host
@@ -35,6 +34,4 @@ class LocalEngine(Engine):
         return answers
 
     def _close(self) -> None:
-        with ExitStack() as closing:  # all of them, even if one raises
-            for shard in reversed(self._shards):
-                closing.callback(shard.close)
+        close_all((at.start, shard.close) for at, shard in zip(self._worlds, self._shards, strict=True))

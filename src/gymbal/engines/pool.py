@@ -36,10 +36,14 @@ class _Worker:
         self.is_torn = False
         """A message is part of the way through the connection."""
 
-    def end(self, deadline: float) -> None:
+    def end(self, deadline: float) -> bytes:
+        """Returns what it said unasked: the error of its simulators' `close`, if any."""
         try:
-            with suppress(subprocess.TimeoutExpired):
+            with suppress(subprocess.TimeoutExpired, EOFError, OSError):
                 self.process.wait(deadline - time.monotonic())
+                if not self.owes and self.channel.wait(0):
+                    return self.channel.receive()
+            return b""
         finally:
             self.process.kill()
             self.process.wait()
@@ -210,16 +214,20 @@ def dump(value: Any, what: str) -> bytes:
         raise UsageError(f"{what} cannot be sent to a worker: {error}") from error
 
 
-def _close(owner: int, workers: dict[int, _Worker], blocks: Iterable[system.Handle]) -> None:
+def _close(owner: int, workers: dict[int, _Worker], blocks: Iterable[system.Handle]) -> dict[int, bytes]:
+    """Returns the pickled error of each worker whose simulators failed to close."""
     if os.getpid() != owner:  # a forked child has the objects, but the workers are not its own
-        return
+        return {}
     for worker in workers.values():
         with suppress(OSError):
             if not worker.is_torn:
                 worker.channel.send(b"close")
     began = time.monotonic()
-    for worker in workers.values():
-        worker.end(began + (_SECONDS_TO_CLOSE_IF_BUSY if worker.owes else _SECONDS_TO_CLOSE))
+    errors = {}
+    for index, worker in workers.items():
+        if error := worker.end(began + (_SECONDS_TO_CLOSE_IF_BUSY if worker.owes else _SECONDS_TO_CLOSE)):
+            errors[index] = error
     workers.clear()
     for handle in blocks:
         system.release_block(handle)
+    return errors

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from gymbal.core.arguments import Seeds
+from gymbal.core.errors import blame
 from gymbal.core.learning import is_evaluating
 from gymbal.core.records import Array, Spec, Step
 from gymbal.core.specs import join_specs
@@ -62,8 +64,11 @@ class ProcessEngine(Engine):
         return super()._reset(seeds, where, options)
 
     def _close(self) -> None:
-        self._pool.close()
+        errors = self._pool.close()
         del self._board
+        if errors:
+            first = min(errors)
+            raise blame(pickle.loads(errors[first]), self._worlds[first].start, "close")
 
     def _replace(self, workers: Sequence[int]) -> None:
         self._told = None

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import pickle
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
 import cloudpickle
+import numpy as np
 
 from gymbal.core.checked import Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
@@ -82,8 +84,12 @@ def main(descriptor: str) -> None:
             if message == b"close":
                 break
             channel.send(_answer(builder.host or builder, message))
-    if builder.shard is not None:
-        builder.shard.close()
+    try:
+        if builder.shard is not None:
+            builder.shard.close()
+    except SimulatorError as error:
+        with suppress(OSError):
+            channel.send(pickle.dumps(error))
 
 
 def _answer(target: Host | _Builder, message: bytes) -> bytes:
@@ -95,17 +101,32 @@ def _answer(target: Host | _Builder, message: bytes) -> bytes:
         answer = error
     except Exception as error:
         answer = blame(error, 0, f"a worker's {method}")
-    return b"" if answer is None else _dump(answer, method)
+    return b"" if answer is None else _dump(answer, method, target)
 
 
-def _dump(answer: Any, method: str) -> bytes:
+def _dump(answer: Any, method: str, target: Host | _Builder) -> bytes:
     try:
         return pickle.dumps(answer) if _is_plain(answer, method) else bytes(cloudpickle.dumps(answer))
     except Exception as error:
         if method == "ask":
             return pickle.dumps(UsageError(f"the result cannot be sent from a worker: {error}"))
-        what = "the spaces" if method == "build" else "info"
-        return pickle.dumps(SimulatorError(f"{what} cannot be sent from this world's worker: {error}"))
+        what, world = "the spaces", 0
+        if isinstance(target, Host):
+            what, world = "info", next(_unsendable_rows(answer), 0) // target.agents
+        return pickle.dumps(SimulatorError(f"{what} cannot be sent from this world's worker: {error}", world))
+
+
+def _unsendable_rows(packed: Any) -> Iterator[int]:
+    """In the order in which pickling meets them."""
+    if isinstance(packed, np.ndarray):
+        for row, entry in enumerate(packed):
+            try:
+                cloudpickle.dumps(entry)
+            except Exception:
+                yield row
+    elif isinstance(packed, dict | list | tuple):
+        for part in packed.values() if isinstance(packed, dict) else packed:
+            yield from _unsendable_rows(part)
 
 
 def _is_plain(answer: Any, method: str) -> bool:

@@ -133,6 +133,16 @@ class GymnasiumId:
         return kwargs
 
 
+def registry_hint(error: Exception) -> str:
+    """What to add to the error of a function that failed in a worker."""
+    if not isinstance(error, gymnasium.error.UnregisteredEnv):
+        return ""
+    return (
+        " A worker does not know the ids that your script registered or imported: "
+        "give gymbal.make the id itself, or register it inside the function"
+    )
+
+
 def _layers(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Env[Any, Any]]:
     while isinstance(env, gymnasium.Wrapper):
         yield env

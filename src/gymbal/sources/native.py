@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Checked
+from gymbal.core.checked import Checked, close_all
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.info import snapshot
 from gymbal.core.nest import Leaf
 from gymbal.core.records import Array, Info, Step
-from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
+from gymbal.core.results import REWARD, flag, require_a_legal_action, require_no_extra_parts, stack
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Native(Checked):
         return _guard(method, lambda: snapshot(ask(*snapshot(args), where=mask))) or []
 
     def _close(self) -> None:
-        self.env.close()
+        close_all([(0, self.env.close)])
 
     def _copy(self, step: Step) -> Step:
         if not isinstance(step, Step):
@@ -65,6 +65,7 @@ class Native(Checked):
             seen = zip(self.observations.leaves, self.observations.flatten(step.observation), strict=True)
         except LookupError as error:
             raise SimulatorError(str(error)) from None
+        require_no_extra_parts(self.observations, [step.observation], [0])
         names = ("valid", "first", "terminated", "truncated", "acting")
         flags: dict[str, Any] = {name: _take(flag(name), getattr(step, name), rows) for name in names}
         legal = None

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Advance, Checked
+from gymbal.core.checked import Advance, Checked, close_all
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.info import batch_info, snapshot
-from gymbal.core.nest import Leaf
+from gymbal.core.nest import Leaf, parts_at
 from gymbal.core.records import FLAGS, Array, Info, Spec, Step
-from gymbal.core.results import REWARD, flag, picture, require_a_legal_action, stack
+from gymbal.core.results import REWARD, flag, picture, require_a_legal_action, require_no_extra_parts, stack
 from gymbal.core.sheet import to_sheet
 from gymbal.core.specs import join_specs
 
@@ -144,7 +143,10 @@ class Serial(Checked):
         layout = self.observations
         if layout.is_flat:
             return [stack(layout.leaves[0], seen, worlds)]
-        return [stack(leaf, _pick(leaf, seen, worlds), worlds) for leaf in layout.leaves]
+        leaves = [stack(leaf, _pick(leaf, seen, worlds), worlds) for leaf in layout.leaves]
+        if layout.tuples:
+            require_no_extra_parts(layout, seen, worlds)
+        return leaves
 
     def _take_infos(self, infos: Sequence[Any], worlds: Sequence[int], ends: Array | None) -> Sequence[Info]:
         if set(map(type, infos)) != {dict}:
@@ -211,9 +213,7 @@ class Serial(Checked):
         )
 
     def _close(self) -> None:
-        with ExitStack() as closing:  # all of them, even if one raises
-            for world in reversed(self._worlds):
-                closing.callback(world.close)
+        close_all(enumerate(world.close for world in self._worlds))
 
 
 def _columns(results: list[Any], names: tuple[str, ...], worlds: Sequence[int]) -> list[tuple[Any, ...]]:
@@ -232,7 +232,11 @@ def _ends(terminations: tuple[Any, ...], truncations: tuple[Any, ...], worlds: S
     return np.array([stack(_TERMINATED, terminations, worlds), stack(_TRUNCATED, truncations, worlds)])
 
 
-def _pick(leaf: Leaf, nests: Sequence[Any], worlds: Sequence[int]) -> list[Any]:
+def _pick(leaf: Leaf, nests: Sequence[Any], worlds: Sequence[int]) -> Sequence[Any]:
+    try:
+        return parts_at(leaf.path, nests)
+    except (LookupError, TypeError):
+        pass  # look again, world by world, for the one at fault
     values: list[Any] = []
     try:
         values.extend(map(leaf.pick, nests))
