@@ -53,9 +53,10 @@ def test_ids_conform(env_id):
 
 
 SPACES = [spaces.Discrete(3, start=-1), spaces.Box(0, 1, ()), spaces.MultiBinary((2, 2)), NESTED]
+SPACES += [spaces.Box(0, 1, (2, 0))]
 
 
-@pytest.mark.parametrize("space", SPACES, ids=["Discrete", "scalar", "MultiBinary", "nested"])
+@pytest.mark.parametrize("space", SPACES, ids=["Discrete", "scalar", "MultiBinary", "nested", "empty"])
 def test_each_kind_of_space_conforms(space):
     conformance(lambda: gymbal.make(partial(Echo, space), 3))
 
@@ -146,6 +147,27 @@ def test_an_id_renders_without_asking(workers):
         assert env.get_attr("screen", where=[True, False]) == [None]
 
 
+def test_without_a_render_mode_only_a_rendered_world_draws_in_its_steps(monkeypatch):
+    class Draws(Counter):
+        def __init__(self, render_mode=None):
+            super().__init__()
+            self.render_mode, self.drawn = render_mode, 0
+
+        def step(self, action):
+            self.drawn += self.render_mode is not None
+            return super().step(action)
+
+    monkeypatch.setitem(
+        gymnasium.registry, "Draws-v0", gymnasium.envs.registration.EnvSpec("Draws-v0", Draws)
+    )
+    with gymbal.make("Draws-v0", 2, env_kwargs={"render_mode": None}) as env:
+        env.reset()
+        env.step([0, 0])
+        assert (env.render(1) == 10).all()
+        env.step([0, 0])
+        assert env.get_attr("drawn") == [0, 1]
+
+
 def test_a_factory_without_a_render_mode_is_told_how_to_get_one():
     with gymbal.make(lambda: gymnasium.make("CartPole-v1")) as env:
         env.reset()
@@ -191,7 +213,7 @@ def test_all_simulators_close_even_if_one_raises():
     simulators, closed = [Says(), Says(), Says()], []
     simulators[0].close, simulators[2].close = lambda: closed.append(0), lambda: closed.append(2)
     simulators[1].close = lambda: 1 / 0
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(gymbal.SimulatorError, match="world 1: close raised ZeroDivisionError"):
         gymbal.make(simulators).close()
     assert closed == [0, 2]
 

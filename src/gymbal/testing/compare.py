@@ -35,7 +35,8 @@ def require_equal(one: Any, other: Any, rule: str) -> None:
     for key, array in ours.items():
         require(array.dtype == theirs[key].dtype, f"{rule}: {key} is {array.dtype} and {theirs[key].dtype}")
         if array.dtype != object:  # an object need not equal its own copy
-            require(np.array_equal(array, theirs[key], equal_nan=True), f"{rule}: {key} differs")
+            is_equal = np.array_equal(array, theirs[key], equal_nan=array.dtype.kind in "fcmM")
+            require(is_equal, f"{rule}: {key} differs")
 
 
 def spoil(value: Any) -> None:

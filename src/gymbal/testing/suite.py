@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.core.actions import integer_bounds
-from gymbal.core.arguments import world_seeds
+from gymbal.core.arguments import Seeds, world_seeds
 from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError
@@ -18,6 +18,9 @@ from gymbal.core.policy import random_policy
 from gymbal.core.records import Array, Nest, Spec, Step
 from gymbal.testing.compare import require, require_equal, spoil
 from gymbal.testing.referee import Referee
+from gymbal.testing.streams import check_streams
+
+_MOST_SILENT_CALLS = 1000
 
 
 def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -> None:
@@ -37,9 +40,12 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
         nothing = _filler(env.spec)
         _require_refusal("a step before reset", lambda: env.step(nothing))
         _check_masked_play(env, twin, steps, seed)
+        for each in (env, twin):  # both, so that their histories stay equal
+            _check_progress(each, steps, seed)
         _check_autoreset(env, twin, steps, seed)
         if env.spec.can_pause:
             _check_independence(env, twin, steps, seed)
+        check_streams(env, seed)
         _check_render(env)
     env.close()
     _require_refusal("a step after close", lambda: env.step(nothing))
@@ -52,8 +58,7 @@ def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
     referee, policy = Referee(spec), random_policy(spec, seed)
     kept: list[tuple[Step, Step]] = []
 
-    def judge(step: Step, echo: Step, where: Array, is_reset: bool) -> Step:
-        referee.watch(step, where, is_reset)
+    def compare(step: Step, echo: Step) -> None:
         require_equal(
             step, echo, "equal seeds and calls give equal steps, whatever is refused, unread or overwritten"
         )
@@ -61,28 +66,65 @@ def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
         kept.append((step, copy.deepcopy(step)))
         require_equal(*kept[max(len(kept) - 3, 0)], "no later call changes a returned array")
         del kept[:-2]
-        return step
 
     everywhere = np.ones(spec.num_envs, bool)
-    step = judge(env.reset(seed=seed), twin.reset(seed=world_seeds(seed, spec.num_envs)), everywhere, True)
+    referee.watch(step := env.reset(seed=seed), everywhere, True)
+    compare(step, twin.reset(seed=world_seeds(seed, spec.num_envs)))
     for count in range(steps):
-        is_partial = spec.can_pause and rng.random() < 0.3
+        is_partial = rng.random() < (0.3 if spec.can_pause else 0.1) or count == 1
         where = rng.random(spec.num_envs) < 0.6 if is_partial else everywhere
         actions, read = policy(step), step.acting & where.repeat(len(spec.agents))
         if count % 10 == 0:
             _check_refusals(twin, step, actions)
+        stepped = where & ~step.world_done
         given = (copy.deepcopy(actions), where.copy())
         theirs = (_blur(spec, actions, ~read), where.copy())
-        step, echo = env.step(given[0], where=given[1]), twin.step(theirs[0], where=theirs[1])
+        referee.watch(step := env.step(given[0], where=given[1]), where, False)
         require_equal(given, (actions, where), "arguments are never changed")
+        echo = twin.step(theirs[0], where=theirs[1])
         spoil(theirs)
-        judge(step, echo, where, False)
-        where = step.world_done & (rng.random(spec.num_envs) < 0.7 if spec.can_pause else True)
-        where |= spec.can_reset & (rng.random(spec.num_envs) < 0.02)
+        compare(step, echo)
+        where = _to_restart(spec, step, stepped, rng)
         if where.any() or count == 0:
-            seeds = [int(rng.integers(1000)) if rng.random() < 0.3 else None for _ in where]
-            step, echo = env.reset(seed=seeds, where=where.copy()), twin.reset(seed=seeds, where=where.copy())
-            judge(step, echo, where, True)
+            seeds, blurred = _seeds(spec, where, rng)
+            referee.watch(step := env.reset(seed=seeds, where=where.copy()), where, True)
+            compare(step, twin.reset(seed=blurred, where=where.copy()))
+
+
+def _to_restart(spec: Spec, step: Step, stepped: Array, rng: np.random.Generator) -> Array:
+    where: Array = spec.can_reset & (rng.random(spec.num_envs) < 0.02)
+    if spec.can_pause:
+        where |= step.world_done & (rng.random(spec.num_envs) < 0.7)
+    else:  # a world that was left out is abandoned, and without `can_reset` only a full reset revives it
+        where |= step.world_done | (~stepped if spec.can_reset else not stepped.all())
+    return where
+
+
+def _seeds(spec: Spec, where: Array, rng: np.random.Generator) -> tuple[Seeds, Seeds]:
+    """Seeds for a reset, and the same with others for the worlds that must not read theirs."""
+    if not (spec.can_reset or where.all()):  # these worlds may have restarted already
+        return None, None
+    seeds = [int(rng.integers(1000)) if rng.random() < 0.3 else None for _ in where]
+    return seeds, [seed if chosen else 1000 for seed, chosen in zip(seeds, where, strict=True)]
+
+
+def _check_progress(env: Env, steps: int, seed: int) -> None:
+    """After `steps` calls, something still happens in every world. A pause for a late joiner is allowed."""
+    policy, silent = random_policy(env.spec, seed), np.ones(env.spec.num_envs, bool)
+    step = env.reset(seed=seed)
+    for count in range(steps + _MOST_SILENT_CALLS):
+        if not step.world_done.any():  # an episode may be over at its reset
+            step = env.step(policy(step))
+        valid = step.valid
+        if step.world_done.any():
+            step = env.reset(where=step.world_done)
+            valid = valid | step.valid
+        if count >= steps:
+            silent &= ~valid.reshape(len(silent), -1).any(axis=1)
+            if not silent.any():
+                return
+    rule = "a world has valid rows until it sets `world_done`, and again after a reset"
+    require(~silent, f"{rule}, but one had none in {_MOST_SILENT_CALLS} steps")
 
 
 def _check_independence(env: Env, twin: Env, steps: int, seed: int) -> None:
@@ -150,6 +192,8 @@ def _bad_actions(spec: Spec, step: Step, actions: Nest) -> Iterator[tuple[str, N
     *others, last = layout.flatten(actions)
     yield "actions for too many rows", layout.build([*others, np.concatenate([last, last[:1]])])
     yield "actions with an extra axis", layout.build([*others, last[..., None]])
+    if not last.size:  # an empty Box holds no number that could be wrong
+        return
     faults: dict[str, Any] = {"a NaN action": np.nan}
     if bounds := integer_bounds(layout.leaves[-1].space):
         faults |= {"an action below its range": bounds[0] - 1.0, "an action above its range": bounds[1] + 1.0}
@@ -177,10 +221,11 @@ def _blur(spec: Spec, actions: Nest, unread: Array) -> Nest:
 
 
 def _require_refusal(what: str, call: Callable[..., object], *args: Any) -> None:
+    way_out = "An Env of your own gets such checks when you wrap it in gymbal.make"
     try:
         call(*args)
     except UsageError:
         return
     except Exception as error:
-        raise AssertionError(f"{what} raises UsageError, not {error!r}") from error
-    raise AssertionError(f"{what} raises UsageError, but it was accepted")
+        raise AssertionError(f"{what} raises UsageError, not {error!r}. {way_out}") from error
+    raise AssertionError(f"{what} raises UsageError, but it was accepted. {way_out}")
