@@ -1,14 +1,22 @@
 import math
+import random
+from collections import namedtuple
 from dataclasses import replace
+from enum import IntEnum
 
+import numba
 import numpy as np
 import pytest
 from gymnasium import spaces
 from hypothesis import example, given
 from hypothesis import strategies as st
+from numba.experimental import jitclass
+from numba.extending import overload
+from numpy.random import rand
 
 import gymbal
 from gymbal.compiled import Simulator, cos, sin
+from gymbal.compiled.fingerprint import fingerprint
 from gymbal.testing import conformance
 from tests.toys import python
 
@@ -89,13 +97,121 @@ def test_the_kernel_refuses_a_bad_action_before_any_world_moves():
         ({"state": ["x", "steps"]}, "'steps' cannot name"),
         ({"parameters": {"stride": "far"}}, "stride must be a number"),
         ({"observation_space": spaces.Tuple([spaces.Discrete(2)])}, "must be one array"),
-        ({"observe": lambda world: world.x}, "observe must return a tuple of 2 numbers"),
+        ({"observe": lambda world: world.x}, "^observe must return a tuple of 2 numbers, not float64$"),
+        ({"step": lambda world, action: 1.0}, r"^step must return \(reward, terminated\).*, not float64$"),
         ({"reset": lambda world: world.z}, "(?s)Numba cannot compile.*'z'"),
     ],
 )
 def test_a_bad_simulator_is_refused_by_its_cause(change, message):
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.make(replace(WALK, **change))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"step": lambda world, action: None}, "step must return .*, not none"),
+        ({"step": lambda world, action: (1.0, False, False)}, r"not \(float64, bool, bool\)"),
+        ({"step": lambda world, action: (1.0, True) if world.x else 0.0}, "unify return type"),
+        ({"observe": lambda world: np.array([world.x, world.y])}, "tuple of 2 numbers, not array"),
+        ({"observe": lambda world: (np.sine(world.x), 0.0)}, "no attribute 'sine'"),
+        ({"observe": lambda world: (world.x, world.z)}, r"(?s)'z'.*test_kit\.py"),
+    ],
+)
+def test_a_wrong_result_gets_a_short_message(change, message):
+    with pytest.raises(gymbal.UsageError, match=message) as caught:
+        gymbal.make(replace(WALK, **change))
+    assert "loops.py" not in str(caught.value)
+    assert len(str(caught.value).splitlines()) < 20
+
+
+def test_a_call_that_numba_cannot_compile_is_shown_at_the_users_line():
+    with pytest.raises(gymbal.UsageError, match=r'(?s)abs\(.*test_kit\.py.*abs\("x"\)'):
+        gymbal.make(replace(WALK, observe=lambda world: (abs("x"), 0.0)))
+
+
+@jitclass
+class Die:
+    def __init__(self):
+        pass
+
+    def roll(self):
+        return random.random()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda world: (np.random.normal(), 0.0),  # noqa: NPY002
+        lambda world: (rand(), 0.0),  # noqa: NPY002
+        lambda world: (random.random(), 0.0),
+        lambda world: (Die().roll(), 0.0),
+    ],
+)
+def test_a_generator_that_no_seed_reaches_is_refused_every_time(observe):
+    for _ in range(2):
+        with pytest.raises(gymbal.UsageError, match=r"world\.uniform"):
+            gymbal.make(replace(WALK, observe=observe))
+
+
+@pytest.mark.slow
+def test_an_attribute_may_be_called_random():
+    def observe(world):
+        return np.sqrt(world.random), 0.0
+
+    simulator = replace(WALK, parameters={**WALK.parameters, "random": 9}, observe=observe)
+    assert gymbal.make(simulator).reset().observation.tolist() == [[3, 0]]
+
+
+def stub(x):
+    raise NotImplementedError
+
+
+@overload(stub)
+def _doubled(x):
+    return lambda x: 2 * x
+
+
+@pytest.mark.slow
+def test_a_users_overloads_signatures_and_checks_are_kept():
+    numbers = np.arange(3.0)
+    whole = numba.njit("int64(float64)")(lambda x: x)
+    pick = numba.njit(boundscheck=True)(lambda index: numbers[index])
+    share = numba.njit(error_model="python")(lambda among: 6 // among)
+
+    def observe(world):
+        return stub(whole(3.75)), pick(int(world.fault)) + share(int(world.stride))
+
+    with gymbal.make(replace(WALK, observe=observe), env_kwargs={"fault": 2}) as env:
+        assert env.reset().observation.tolist() == [[2 * 3, 2 + 6]]
+        for stride, fault, error in ((1, 3, "IndexError"), (0, 0, "ZeroDivisionError")):
+            env.set_attr("stride", stride)
+            env.set_attr("fault", fault)
+            with pytest.raises(gymbal.SimulatorError, match=error):
+                env.reset()
+
+
+def test_a_fingerprint_is_whole_only_if_it_sees_all_that_is_reached():
+    def reaching(value):
+        return fingerprint(lambda: value)
+
+    seen = [
+        np,
+        math.sin,
+        np.sqrt,
+        np.float32,
+        numba.int64,
+        IntEnum("Side", "left"),
+        namedtuple("At", "x"),
+        sin,
+    ]
+    assert [value for value in seen if not reaching(value)[1]] == []
+    opaque = [Die, stub, numba.vectorize(lambda x: x), rand, random]
+    assert [value for value in opaque if reaching(value)[1]] == []
+    assert reaching(numba.vectorize(lambda x: x)) != reaching(opaque[2])
+    assert reaching(numba.njit(boundscheck=True)(sin)) != reaching(numba.njit(sin))
 
 
 def test_unknown_names_are_refused():
@@ -131,3 +247,48 @@ def test_code_is_cached_on_disk_until_anything_that_it_reaches_changes(tmp_path)
     assert run(1.0) == ("answer 1.0", True, False)
     assert run(1.0) == ("answer 1.0", False, True)
     assert run(22.0) == ("answer 22.0", True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "helper",
+    [
+        "@numba.vectorize\ndef answer(x): return x + {}",
+        "@numba.experimental.jitclass\nclass Sum:\n def __init__(self): pass\n"
+        " def of(self, x): return x + {}\ndef answer(x): return Sum().of(x)",
+    ],
+    ids=["vectorize", "jitclass"],
+)
+def test_an_edit_is_seen_also_where_the_fingerprint_cannot_look(tmp_path, helper):
+    code = """
+        import gymbal, helper
+        from dataclasses import replace
+        from tests.compiled.test_kit import WALK
+        env = gymbal.make(replace(WALK, observe=lambda world: (helper.answer(0.0), 0.0)))
+        print(env.reset().observation[0, 0])
+    """
+    for answer in (1.0, 22.0):
+        (tmp_path / "helper.py").write_text(f"import numba\n{helper.format(answer)}\n")
+        assert float(python(code, NUMBA_CACHE_DIR=str(tmp_path / "cache"))) == answer
+
+
+@pytest.mark.slow
+def test_numbas_switch_for_bounds_checks_reaches_code_that_is_cached(tmp_path):
+    code = """
+        import gymbal, numpy as np
+        from dataclasses import replace
+        from tests.compiled.test_kit import WALK
+        numbers = np.arange(3.0)
+        env = gymbal.make(replace(WALK, observe=lambda world: (numbers[int(world.fault)], 0.0)))
+        print(env.reset().observation[0, 0])
+    """
+    beyond = """
+        env.set_attr("fault", 3)
+        try:
+            env.reset()
+        except gymbal.SimulatorError as error:
+            print(error)
+    """
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    assert float(python(code, **cache)) == 0
+    assert "IndexError" in python(code + beyond, **cache, NUMBA_BOUNDSCHECK="1")

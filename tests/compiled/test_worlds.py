@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 import gymbal
+from gymbal.compiled.fingerprint import fingerprint
+from gymbal.compiled.worlds import cart_pole, mountain_car, pendulum
 from gymbal.testing import conformance
 
 IDS = ["CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"]
@@ -78,6 +80,25 @@ def test_a_picture_follows_its_own_world(env_id):
         assert (env.render(1) != before).any()
 
 
+@pytest.mark.parametrize("module", [cart_pole, mountain_car, pendulum])
+def test_its_code_can_be_cached_on_disk(module):
+    _, is_whole = fingerprint(module.reset, module.step, module.observe, mountain_car.step_continuous)
+    assert is_whole
+
+
 def test_unseeded_worlds_differ():
     starts = [gymbal.make("compiled:CartPole-v1", 100).reset().observation for _ in range(2)]
     assert len(np.unique(np.concatenate(starts), axis=0)) == 200
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [{"low": 0.1}, {"low": -np.inf}])
+def test_options_that_cannot_start_a_world_are_refused_and_nothing_moves(options, workers):
+    with gymbal.make("compiled:CartPole-v1", 2, workers=workers) as env:
+        twin = gymbal.make("compiled:CartPole-v1", 2)
+        env.reset(seed=0)
+        twin.reset(seed=0)
+        with pytest.raises(gymbal.UsageError, match=r"options .*'high': 0\.05"):
+            env.reset(seed=1, options=options)
+        assert (env.step([0, 1]).observation == twin.step([0, 1]).observation).all()
+        assert (env.reset().observation == twin.reset().observation).all()

@@ -41,6 +41,7 @@ class CompiledBatch(Checked):
         for name, default in simulator.parameters.items():
             self._table.write(name, [check_number(name, each.get(name, default)) for each in settings])
         self._write_options(simulator.options)
+        self._proven_options: dict[str, float] = {}
         self._live = np.zeros(num_envs, bool)
         (seen,), (action,) = self.observations.leaves, self.check_actions.layout.leaves
         self._seen_shape = (num_envs, *seen.shape)
@@ -57,6 +58,7 @@ class CompiledBatch(Checked):
         for name in (options or {}).keys() - defaults.keys():
             raise unknown("option", str(name), defaults)
         chosen = {name: check_number(name, value) for name, value in (options or {}).items()}
+        before = self._table.array.copy() if chosen and chosen != self._proven_options else None
         for world, seed in enumerate(seeds or ()):
             if seed is not None and where[world]:
                 self._table.seed(world, seed)
@@ -64,8 +66,18 @@ class CompiledBatch(Checked):
         try:
             self._write_options(chosen)
             self._run("reset", self._kernels.reset_some, where, observation)
+        except SimulatorError as error:
+            if before is None:
+                raise
+            self._table.array[...] = before
+            problem = (
+                f"the simulator cannot reset with the options {dict(defaults) | chosen}: {error.problem}"
+            )
+            raise UsageError(problem) from error
         finally:
             self._write_options({name: defaults[name] for name in chosen})
+        if chosen and where.any():
+            self._proven_options = chosen
         self._live |= where
         rows = len(where)
         return self._report(

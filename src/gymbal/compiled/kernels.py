@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from functools import cached_property
+from itertools import takewhile
 from types import FunctionType
 from typing import Any
 
@@ -13,12 +15,14 @@ import numpy as np
 from numba import types
 
 from gymbal.compiled import loops, table, world
-from gymbal.compiled.cloning import Cloner, digest
+from gymbal.compiled.cloning import Cloner
+from gymbal.compiled.fingerprint import fingerprint
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.actions import integer_bounds
 from gymbal.core.errors import UsageError
 
 _BY_DIGEST: dict[str, Kernels] = {}
+_GLOBAL_GENERATOR = re.compile(r"@numba_get_(np|py)_random_state\b")
 
 
 def kernels_for(simulator: Simulator) -> Kernels:
@@ -43,24 +47,27 @@ def kernels_for(simulator: Simulator) -> Kernels:
         for each in (space, simulator.observation_space)
     ]
     kit = [inspect.getsource(module) for module in (loops, table, world)]
-    tag = digest(list(particulars.items()), arrays, kit)
+    tag, is_whole = fingerprint(particulars, arrays, kit, numba.config.BOUNDSCHECK)
     if tag not in _BY_DIGEST:
-        _BY_DIGEST[tag] = Kernels(tag, particulars, *arrays)
+        _BY_DIGEST[tag] = Kernels(tag, is_whole, particulars, *arrays)
     return _BY_DIGEST[tag]
 
 
 class Kernels:
     """The functions of `loops`, compiled. They do not check the types of their arguments."""
 
-    def __init__(self, tag: str, particulars: dict[str, Any], actions: Any, observations: Any) -> None:
+    def __init__(
+        self, tag: str, is_cached: bool, particulars: dict[str, Any], actions: Any, observations: Any
+    ) -> None:
         scope = {**vars(loops), **particulars}
         for name, value in vars(loops).items():
             if isinstance(value, FunctionType):
                 scope[name] = FunctionType(value.__code__, scope)
+        self._is_cached = is_cached
         cloner = Cloner(tag)
         # Cloning fixes every constant as the digest saw it.
         self._loops = {
-            n: cloner.compile(scope[n], cache=True) for n in ("reset_some", "step_some", "advance")
+            n: cloner.compile(scope[n], cache=is_cached) for n in ("reset_some", "step_some", "advance")
         }
         where, outcome = types.boolean[::1], (types.float32[::1], types.boolean[:, ::1])
         self.reset_some = self._compile("reset_some", where, observations)
@@ -73,7 +80,26 @@ class Kernels:
         return self._compile("advance", *self._advance_takes)
 
     def _compile(self, name: str, *arguments: Any) -> Any:
+        loop, signature = self._loops[name], (types.float64[:, :, ::1], *arguments)
         try:
-            return self._loops[name].compile((types.float64[:, :, ::1], *arguments))
-        except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
-            raise UsageError(f"Numba cannot compile this simulator: {error}") from error
+            kernel = loop.compile(signature)
+        except (
+            numba.core.errors.NumbaError,
+            numba.core.errors.UnsupportedBytecodeError,
+            AttributeError,
+        ) as error:
+            raise UsageError(f"Numba cannot compile this simulator: {_cause(error)}") from None
+        # Code that may reach such a generator is never cached, so Numba has its source to show.
+        if not self._is_cached and _GLOBAL_GENERATOR.search(loop.inspect_llvm(signature)):
+            raise UsageError(
+                "a compiled simulator cannot use np.random or random, which no seed reaches: draw from "
+                "the world's own generator, with world.uniform(low, high) or world.normal(mean, deviation)"
+            )
+        return kernel
+
+
+def _cause(error: Exception) -> str:
+    """Numba's message, down to the last of the user's calls that led there."""
+    text = re.sub(r"(?m)^(Failed in nopython mode pipeline|During: (?!typing of call)).*\n?", "", str(error))
+    lines = takewhile(lambda line: "loops.py" not in line, text.splitlines())
+    return "\n".join(line for line in lines if line.strip())

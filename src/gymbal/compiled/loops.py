@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.compiled.table import LANES
-from gymbal.compiled.world import action_at, put_seen, seen_at, world_at
+from gymbal.compiled.world import action_at, put_outcome, put_seen, seen_at, world_at
 from gymbal.core.records import Array
 
 OK, BAD_ACTION, BAD_RESULT = 0, 1, 2
@@ -99,9 +99,7 @@ def _begin(world: Any) -> None:
 
 def _play(world: Any, action: Any) -> None:
     world._is_running = 1.0
-    reward, terminated = step(world, action)
-    world._reward = reward
-    world._terminated = terminated
+    put_outcome(world, step(world, action))
     world.steps += 1.0
     put_seen(world, observe(world))
     world._is_running = 0.0

@@ -7,12 +7,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core.errors import TypingError
 from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, models, overload_method, register_model
 
 from gymbal.compiled.table import GENERATOR, LANES
+from gymbal.core.errors import UsageError
 
 _PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _WORD, _WIDE = ir.IntType(64), ir.IntType(128)
@@ -80,13 +80,27 @@ def seen_at(_: Any, world: Any, index: Any) -> Any:
 @intrinsic
 def put_seen(_: Any, world: Any, observation: Any) -> Any:
     """Keep what `observe` returned."""
-    is_tuple = isinstance(observation, types.BaseTuple)
-    kinds = list(observation) if is_tuple else [observation]
     names = [name for name in world.columns if name.startswith("_seen_")]
+    wanted = f"a tuple of {len(names)} numbers" if len(names) > 1 else "one number"
+    return _put(world, observation, names, f"observe must return {wanted}")
+
+
+@intrinsic
+def put_outcome(_: Any, world: Any, outcome: Any) -> Any:
+    """Keep what `step` returned."""
+    demand = "step must return (reward, terminated), a number and a bool"
+    return _put(world, outcome, ["_reward", "_terminated"], demand)
+
+
+def _put(world: Any, given: Any, names: list[str], demand: str) -> Any:
+    is_tuple = isinstance(given, types.BaseTuple)
+    kinds = list(given) if is_tuple else [given]
     if len(kinds) != len(names) or not all(
         isinstance(k, types.Float | types.Integer | types.Boolean) for k in kinds
     ):
-        raise TypingError(f"observe must return a tuple of {len(names)} numbers, not {observation}")
+        # Numba would bury an error of its own class under every call that led here.
+        told = ", ".join(str(types.unliteral(kind)) for kind in kinds)
+        raise UsageError(f"{demand}, not {f'({told})' if is_tuple else told}")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         for index, (kind, name) in enumerate(zip(kinds, names, strict=True)):
@@ -96,7 +110,7 @@ def put_seen(_: Any, world: Any, observation: Any) -> Any:
             )
         return context.get_dummy_value()
 
-    return types.none(world, observation), generate
+    return types.none(world, given), generate
 
 
 @intrinsic
