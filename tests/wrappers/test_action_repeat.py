@@ -24,6 +24,17 @@ def test_it_adds_rewards_and_stops_where_an_episode_ends():
     assert step.terminated.tolist() == [True, False]
 
 
+def test_only_a_monitor_inside_sees_a_success_within_a_repeat():
+    class Touches(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"success": self.steps == 2}
+
+    inside = gymbal.Monitor(gymbal.make(Touches(3)))
+    report = gymbal.evaluate(gymbal.ActionRepeat(inside, 3), zeros, 1)
+    assert (inside.last["success_once"].item(), inside.last["length"].item()) == (1, 3)
+    assert (report.success_once.item(), report.lengths.item()) == (0, 1)
+
+
 def test_rewards_are_conserved_for_agents_who_come_and_go():
     assert gymbal.evaluate(gymbal.ActionRepeat(gymbal.make(Relay), 4), zeros, 1).returns.tolist() == [[3, 13]]
 

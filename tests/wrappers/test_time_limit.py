@@ -28,3 +28,10 @@ def test_it_refuses_what_it_cannot_do_exactly():
         gymbal.TimeLimit(Nim(), 3)
     with pytest.raises(gymbal.UsageError, match="steps must be an integer of at least 1"):
         gymbal.TimeLimit(counters(3), 0)
+
+
+def test_it_refuses_a_watcher_inside_that_would_miss_its_cuts():
+    with pytest.raises(gymbal.UsageError, match=r"Monitor\(TimeLimit\(env, 2\)"):
+        gymbal.TimeLimit(gymbal.Monitor(counters(9)), 2)
+    with pytest.raises(gymbal.UsageError, match=r"Video\(TimeLimit\(env, 2\)"):
+        gymbal.TimeLimit(gymbal.ActionRepeat(gymbal.Video(counters(9), "films"), 2), 2)

@@ -18,6 +18,7 @@ class ActionRepeat(Wrapper):
     """Takes each action `n` times, and adds up the rewards. Info holds each entry's latest value.
 
     A world stops early when it ends, or when a row begins to act that has not chosen an action.
+    Only a `Monitor` inside sees a success that comes and goes within one repeat.
     """
 
     def __init__(self, env: Env, n: int) -> None:

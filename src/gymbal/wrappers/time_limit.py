@@ -12,6 +12,8 @@ from gymbal.core.arguments import Seed, check_int, check_where
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Nest, Step
+from gymbal.wrappers.monitor import Monitor
+from gymbal.wrappers.video import Video
 
 
 class TimeLimit(Wrapper):
@@ -31,6 +33,15 @@ class TimeLimit(Wrapper):
             raise UsageError(
                 "TimeLimit needs worlds that can restart at any time: set the limit in the simulator"
             )
+        inner = env
+        while isinstance(inner, Wrapper):
+            if isinstance(inner, Monitor | Video):
+                name = type(inner).__name__
+                raise UsageError(
+                    f"a {name} inside TimeLimit would miss the episodes that it cuts: "
+                    f"put it outside, as in {name}(TimeLimit(env, {steps}), ...)"
+                )
+            inner = inner.env
         self.spec = replace(env.spec, max_episode_steps=min(steps, env.spec.max_episode_steps or steps))
         self._agents = len(env.spec.agents)
         self._steps = np.zeros(env.spec.num_envs, np.int64)
