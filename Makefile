@@ -4,6 +4,8 @@ UV := .venvs/uv/bin/uv
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D) $(LINKS)
 EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco
+EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
+DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
 
 .PHONY: run test lint test-current test-oldest bench lock
 
@@ -20,6 +22,8 @@ lint: .venvs/current/ready
 	.venvs/current/bin/lint-imports
 
 test-current test-oldest: test-%: .venvs/%/ready
+	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
+		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
 	.venvs/$*/bin/pytest --stack $*
 
 bench: .venvs/bench/ready
