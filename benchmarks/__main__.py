@@ -4,13 +4,14 @@ import argparse
 import platform
 from importlib.metadata import version
 
-from benchmarks import break_even, compiled, crowded, python_worlds, scaling
+from benchmarks import break_even, compiled, crowded, pipeline, python_worlds, scaling
 from gymbal.engines.process import usable_cores
 
 PARTS = {
     "serial": python_worlds.serial,
     "workers": python_worlds.workers,
     "compiled": compiled.main,
+    "pipeline": pipeline.main,
     "scaling": scaling.main,
     "break-even": break_even.main,
     "crowded": crowded.main,

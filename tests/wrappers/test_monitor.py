@@ -67,3 +67,10 @@ def test_it_counts_the_raw_reward():
             return replace(step, reward=step.reward * 100)
 
     assert gymbal.evaluate(Scales(counters(3)), zeros, 1).returns.tolist() == [[3]]
+
+
+def test_a_success_of_nan_is_none():
+    env = gymbal.make(Says, env_kwargs=[{"length": 1, "info": {"success": x}} for x in (np.nan, 1.0)])
+    assert gymbal.evaluate(env, zeros, 2).success_once.ravel().tolist() == [0, 1]
+    with pytest.raises(gymbal.UsageError, match="success_key must be the name of one entry"):
+        gymbal.Monitor(env, ["success"])

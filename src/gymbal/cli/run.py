@@ -38,6 +38,9 @@ def run(
             metavar="FILE.py:NAME|module:NAME", help="A function from a step to actions.  [default: random]"
         ),
     ] = None,
+    pipeline: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A saved pipeline, between the policy and the worlds.")
+    ] = None,
     kwargs: Kwargs = None,
     video: Annotated[Path | None, typer.Option(metavar="DIR", help="Record the episodes of world 0.")] = None,
     plot: Annotated[
@@ -57,7 +60,10 @@ def run(
     with terminal.stdout_to_stderr():
         figure = plot and Plot(plot)
         chosen = None if policy is None else load_policy(policy)
-        with gymbal.make(source, envs, env_kwargs=parse_kwargs(kwargs), workers=count) as batch:
+        # The policy's module comes first, since it may register transforms.
+        loaded = None if pipeline is None else gymbal.Pipeline.load(pipeline)
+        with gymbal.make(source, envs, env_kwargs=parse_kwargs(kwargs), workers=count) as raw:
+            batch = raw if loaded is None else gymbal.Transformed(raw, loaded)
             num_envs = batch.spec.num_envs
             episodes = episodes or max(num_envs, 10)
             with gymbal.Video(batch, video) if video else batch as env:

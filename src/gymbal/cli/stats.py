@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Annotated
 
 import numpy as np
 import typer
 
 from gymbal.cli.options import AsJson
-from gymbal.cli.terminal import plain, print_json, print_table, say
-from gymbal.core.records import Array
+from gymbal.cli.terminal import print_json, say
+from gymbal.stats.entries import Entry
 from gymbal.stats.faults import find_faults
 from gymbal.stats.load import load_stats
 
 _SHOWN = ("mean", "std", "min", "max", "q01", "q99")
-_MOST_DIMENSIONS = 64
-"""A key with more gets one line, with the range of each statistic."""
+_MOST_DIMENSIONS = 256
 
 
 def stats(
@@ -37,23 +39,24 @@ def stats(
         listed = {key: {name: x.tolist() for name, x in entry.items()} for key, entry in entries.items()}
         print_json({"stats": listed, "warnings": warnings})
         return
-    columns = [each for each in _SHOWN if any(each in entry for entry in entries.values())]
-    rows = [
-        row for key, entry in entries.items() for row in _rows(key, [entry.get(each) for each in columns])
-    ]
-    print_table(["key", *columns], rows)
+    for key, entry in entries.items():
+        say("\n".join(_table(key, entry)))
     for warning in warnings:
         say(f"warning: {warning}")
 
 
-def _rows(key: str, columns: list[Array | None]) -> list[list[str]]:
-    label = plain(key).replace("\n", "\\n")
-    shape = next((column.shape for column in columns if column is not None), ())
-    if np.prod(shape) > _MOST_DIMENSIONS:
-        ranges = ["" if x is None else f"{x.min():.3g} to {x.max():.3g}" for x in columns]
-        return [[f"{label} {shape}", *ranges]]
-    rows = []
-    for at in np.ndindex(shape):
-        index = [place for place, side in zip(at, shape, strict=True) if side > 1]
-        rows.append([f"{label}{index or ''}", *("" if x is None else f"{x[at]:.4g}" for x in columns)])
-    return rows
+def _table(key: str, entry: Entry) -> Iterator[str]:
+    columns = {name: entry[name] for name in _SHOWN if name in entry}
+    shape = next((column.shape for column in columns.values()), ())
+    yield f"{key} {list(shape)}"
+    yield _line("", columns)
+    for at in islice(np.ndindex(shape), _MOST_DIMENSIONS):
+        label = ", ".join(str(place) for place, side in zip(at, shape, strict=True) if side > 1)
+        yield _line(label, [f"{column[at]:.4g}" for column in columns.values()])
+    if (rest := math.prod(shape) - _MOST_DIMENSIONS) > 0:
+        yield f"and {rest:,} more, which --json shows"
+    yield ""
+
+
+def _line(label: str, cells: Iterable[str]) -> str:
+    return f"{label:>7}" + "".join(f"{cell:>12}" for cell in cells)

@@ -33,7 +33,7 @@ class Compiled(Portable):
                 affine.plans.clear()
             plan = affine.plans[form] = _plan(affine.tables[working_dtype(x.dtype, dtype)], x.shape)
         out = self._empty(x.shape, dtype)
-        kernels.affine(x.ravel(), *plan, out.ravel())
+        kernels.affine(x.ravel(), plan[0], plan[1], out.ravel())
         return out
 
     def accumulate(self, running: Running, x: Tensor, valid: Tensor | None) -> None:

@@ -45,10 +45,10 @@ def affine(x: Any, table: Any, repeats: int, out: Any) -> None:
 
 @_compile
 def _is_finite(x: Any, start: int, size: int) -> bool:
-    is_finite = True
+    is_finite: Any = True
     for j in range(size):
         is_finite &= abs(np.float64(x[np.uintp(start + j)])) < LARGEST_LEARNED
-    return is_finite
+    return bool(is_finite)
 
 
 @_compile

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from gymbal.core.errors import FormatError, UsageError, unknown
 from gymbal.core.files import MOST_TENSOR_BYTES, as_path, holds_tensors, read_json, read_start, read_tensors
@@ -35,9 +37,9 @@ def load_stats(path: str | os.PathLike[str], name: str | None = None) -> Stats:
     else:
         documents = read_json(file)
     is_by_episode = bool(documents) and layouts.is_episode(documents[0])
-    datasets = (
-        {None: None} if is_by_episode else layouts.datasets_in(documents[0] if len(documents) == 1 else None)
-    )
+    datasets: Mapping[str | None, Any] = {None: documents}
+    if not is_by_episode:
+        datasets = layouts.datasets_in(documents[0]) if len(documents) == 1 else {}
     if not datasets:
         raise FormatError(f"{file} holds no statistics in a layout that gymbal knows")
     names = [each for each in datasets if each is not None]

@@ -75,7 +75,7 @@ class Transform:
         return result
 
     def bind(self, spaces: Mapping[str, Any]) -> Self:
-        """Give it `{key: space}`. Equal ones may be bound again, and other roots added. Unequal ones raise."""
+        """Give it `{key: space}`. Equal ones may be bound again, and other roots added. Others raise."""
         flat = flatten_spaces(spaces)
         if self._inputs is not None:
             require_same(self._inputs, flat)
@@ -216,6 +216,6 @@ def _brief(value: Any) -> str:
         return "{...}"
     if isinstance(value, np.ndarray):
         return repr(value.tolist()) if value.size <= 4 else f"<array {value.shape}>"
-    if isinstance(value, type):
-        return value.__name__
+    if isinstance(value, np.dtype | type):
+        return value.__name__ if isinstance(value, type) else value.name
     return f"{value:.6g}" if isinstance(value, float) else repr(value)

@@ -23,7 +23,7 @@ from gymbal.transforms.spaces import Spaces, box, require_small
 
 FORMAT, VERSION = "gymbal.pipeline", 1
 
-_SCALAR_TYPES = (bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd"))
+_SCALAR_TYPES: tuple[Any, ...] = (bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd"))
 
 Built = TypeVar("Built", bound=Transform)
 

@@ -15,6 +15,7 @@ from gymbal.stats.layouts import group_tensors
 from gymbal.transforms.base import Transform
 from gymbal.transforms.keys import Rename
 from gymbal.transforms.normalize import Normalize
+from gymbal.transforms.scaling import require_fit
 
 _MODES: dict[str, dict[str, Any]] = {
     "MEAN_STD": {"mode": "mean_std"},
@@ -80,7 +81,10 @@ def _stages(name: str, step: Mapping[str, Any], folder: Path) -> Iterator[Transf
         if mode != "IDENTITY" and (feature["type"] == "ACTION" or chosen is None or key in chosen):
             if mode not in _MODES:
                 raise UsageError(f"{key} has the unknown mode {mode!r}; the known ones are {list(_MODES)}")
-            yield Normalize(key, stats, convention="lerobot", eps=config.get("eps"), **_MODES[mode])
+            stage = Normalize(key, stats, convention="lerobot", eps=config.get("eps"), **_MODES[mode])
+            for entry in stage._stats.values():
+                require_fit("its statistics", next(iter(entry.values())).shape, key, feature["shape"])
+            yield stage
 
 
 def _read_state(name: str | None, folder: Path) -> dict[str, Any]:

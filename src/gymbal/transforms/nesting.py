@@ -24,7 +24,7 @@ def nest_spaces(key: str, flat: Spaces, model: Any = None) -> Any:
     is_tuple = isinstance(model, spaces.Tuple)
     known: dict[Any, Any] = {}
     if isinstance(model, spaces.Dict | spaces.Tuple):
-        known = dict(enumerate(model) if is_tuple else model.spaces)
+        known = dict(enumerate(model)) if isinstance(model, spaces.Tuple) else model.spaces
     groups: dict[Any, Spaces] = {part: {} for part in known}
     for name in names:
         # The name of a known part may itself hold dots.

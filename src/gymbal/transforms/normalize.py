@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,11 +74,9 @@ class Normalize(Transform):
         if inverse_out_keys is not None:
             ends = check_keys(inverse_out_keys, "inverse_out_keys")
         else:  # inverse keys that are some of the out_keys go back to where those came from
-            ends = (
-                tuple(map(dict(zip(outs, self.keys, strict=False)).get, ins))
-                if {*ins} <= {*outs}
-                else self.keys
-            )  # type: ignore[arg-type]
+            origins = dict(zip(outs, self.keys, strict=False))
+            ends = tuple(origins[key] for key in ins) if origins.keys() >= {*ins} else self.keys
+        self._offered = list(stats)
         self._routes = [
             _pair("keys", self.keys, "out_keys", outs),
             _pair("inverse_keys", ins, "inverse_out_keys", ends),
@@ -132,7 +130,7 @@ class Normalize(Transform):
         for name in choices:
             if name in self._maps:
                 return name
-        raise _no_statistics(choices, self._maps)
+        raise _no_statistics(choices, self._offered)
 
     def _fit(self, name: str, way: int, key: str, x: Tensor) -> Affine:
         """The map, laid out for the last axes of `x`."""
@@ -213,7 +211,7 @@ def _find(choices: Sequence[str], stats: Mapping[str, Any]) -> list[str]:
     raise _no_statistics(choices, stats)
 
 
-def _no_statistics(choices: Sequence[str], known: Mapping[str, Any]) -> UsageError:
+def _no_statistics(choices: Sequence[str], known: Iterable[str]) -> UsageError:
     wanted = " or ".join(map(repr, dict.fromkeys(choices)))
     return UsageError(f"there are no statistics for {wanted}, only for {list(known)}")
 

@@ -90,7 +90,8 @@ class RunningNormalize(Learner):
         running, body = self._running[key], call.body(x)
         if call.learns:
             body.accumulate(running, x, call.valid)
-        if not running.has_learned and math.prod(x.shape):
+        # `update` shows no output, so it may begin with rows that are not finite.
+        if not running.has_learned and math.prod(x.shape) and not (call.learns and call.rows is None):
             raise self._never_learned(key)
         return body.standardize(x, running)
 

@@ -42,6 +42,8 @@ def checked(
     for key, value in result.items() if spaces else ():
         assert spaces is not None
         if key not in spaces:
+            if key == "reward":  # NormalizeReward takes it without a space
+                result[key] = as_array(value, key)
             if isinstance(key, str) and under(key, spaces):
                 raise UsageError(f"a sample is flat: in place of {key!r}, give {under(key, spaces)}")
             continue

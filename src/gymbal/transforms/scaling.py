@@ -125,7 +125,7 @@ def _convert(x: Tensor, raw: Raw, key: str) -> Tensor:
 
 
 class Rescale(Transform):
-    """Maps the space's bounds to [-1, 1]. Where they are equal, the value maps to 0 and all comes back to it."""
+    """Maps the space's bounds to [-1, 1]. Equal bounds map to 0, and every value comes back to them."""
 
     inverse_kind = "exact"
     needs_space = True
@@ -186,9 +186,8 @@ class Clip(Transform):
         self._limits = {**self._limits, key: _limits(low, high)}
         if not hasattr(space, "low") and self.needs_space:
             return space
-        return box(
-            *(self._encode(side, key, Call(NEVER)) for side in (least, most)), space.shape, space.dtype
-        )
+        least, most = (self._encode(side, key, Call(NEVER)) for side in (least, most))
+        return box(least, most, space.shape, space.dtype)
 
     def _encode(self, x: Tensor, key: str, call: Call) -> Tensor:
         limits, dtype = self._limits.get(key), dtype_of(x)
@@ -204,7 +203,8 @@ class Clip(Transform):
             ]
         return bound(x, *(side.beside(x) for side in self._whole[limits, dtype]))
 
-    _decode = _encode
+    def _decode(self, y: Tensor, key: str, call: Call) -> Tensor:
+        return self._encode(y, key, call)
 
 
 def _limits(low: Any, high: Any) -> Affine:

@@ -90,7 +90,7 @@ class Flatten(Transform):
 
 
 class OneHot(Transform):
-    """A Discrete as a float32 vector, and a MultiDiscrete as such vectors end to end. The inverse is argmax."""
+    """A Discrete as a float32 vector, and a MultiDiscrete as several end to end. The inverse is argmax."""
 
     inverse_kind = "exact"
     needs_space = True

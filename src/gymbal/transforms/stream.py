@@ -65,18 +65,18 @@ class Stream:
         if given is None:
             return None
         mask = as_array(given, name)
-        if dtype_of(mask) != bool or tuple(mask.shape) != self._leading:
+        if dtype_of(mask).kind != "b" or tuple(mask.shape) != self._leading:
             raise UsageError(
                 f"{name} must be bool of shape {self._leading}, not {mask.dtype} of shape {tuple(mask.shape)}"
             )
         return mask
 
     def _run_rows(self, sample: Sample, first: Any, valid: Any) -> Sample:
-        for key in [name for key in self._pipeline.keys for name in under(key, sample)]:
+        for key in [name for nest in self._pipeline.keys for name in under(nest, sample)]:
             sample[key] = x = as_array(sample[key], key)
             if tuple(x.shape[:1]) != self._leading:
                 raise UsageError(
-                    f"{key} has shape {tuple(x.shape)}, but the stream has {self._leading[0]} rows"
+                    f"{key} has shape {tuple(x.shape)}, but the stream has {self._call.rows} rows"
                 )
         arrays = {key: x for key, x in sample.items() if is_array_api_obj(x) and x.shape[:1] == self._leading}
         other = next((x for x in arrays.values() if not is_numpy(x)), None)

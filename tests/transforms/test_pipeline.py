@@ -1,0 +1,140 @@
+"""Binding, streams and replay."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+
+import gymbal
+from gymbal import transforms as T
+from tests.toys import python
+from tests.transforms.catalog import PICTURE, STATS, VECTOR, draw
+
+NUMBER = {"x": Box(0, 999, ())}
+
+
+def test_a_key_may_name_a_nest_and_one_that_names_nothing_raises():
+    spaces = {"observation": Dict(arm=Tuple([VECTOR, Discrete(2)]), armour=Discrete(3))}
+    pipeline = gymbal.Pipeline([T.Rescale("observation.arm")])
+    assert pipeline.bind(spaces) is pipeline
+    assert list(pipeline.transforms[0].spaces) == ["observation.arm.0", "observation.arm.1"]
+    with pytest.raises(gymbal.UsageError, match=r"'obs' names nothing; the keys are \['observation.arm.0'"):
+        gymbal.Pipeline([T.Scale("obs", 2)], spaces=spaces)
+
+
+def test_equal_spaces_keep_what_was_learned_and_unequal_ones_raise():
+    pipeline = gymbal.Pipeline([T.RunningNormalize("x")], spaces=NUMBER)
+    pipeline.update({"x": [1, 3]})
+    pipeline.bind({"x": Box(0, 999, ())}).bind(NUMBER | {"action": Discrete(2)})
+    with pytest.raises(gymbal.UsageError, match="spaces are bound once: x was bound to"):
+        pipeline.bind({"x": Box(0, 9, ())})
+    assert pipeline({"x": 3})["x"] == 1
+
+
+def test_a_binding_that_fails_leaves_it_unbound():
+    pipeline = gymbal.Pipeline([T.RunningNormalize("x"), T.Grayscale("x")])
+    with pytest.raises(gymbal.UsageError, match="no picture"):
+        pipeline.bind(NUMBER)
+    assert pipeline.bind({"x": PICTURE}).output_spaces["x"].shape == (9, 12)
+
+
+def test_only_what_needs_a_space_raises_while_unbound():
+    pipeline = gymbal.Pipeline([T.Scale("x", 2), T.Normalize("x", STATS), T.Rescale("y")])
+    assert pipeline({"x": [0.5, 0.0025, 50.25]})["x"].tolist() == pytest.approx([0] * 3, abs=1e-6)
+    with pytest.raises(gymbal.UsageError, match=r"Rescale\('y'\) needs spaces"):
+        pipeline({"y": 0})
+
+
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [
+        (np.zeros(3), "a sample is a dict"),
+        ({"o.x": np.zeros((3, 2))}, r"o.x has shape \(3, 2\), but its space says \(3,\)"),
+        ({"o": {"x": np.zeros(3)}}, r"a sample is flat: in place of 'o', give \['o.x'\]"),
+        ({"o.x": "text"}, "must be an array of numbers"),
+    ],
+)
+def test_a_bad_sample_is_named(sample, message):
+    with pytest.raises(gymbal.UsageError, match=message):
+        gymbal.Pipeline([T.Rescale("o")], spaces={"o": Dict(x=VECTOR)})(sample)
+
+
+def test_a_pipeline_is_a_transform_and_prints_its_stages():
+    inner = gymbal.Pipeline([T.Resize("x", (4, 6)), T.Grayscale("x")])
+    assert str(gymbal.Pipeline([inner, T.Scale("x", 0.5)], spaces={"x": PICTURE})).splitlines() == [
+        "Pipeline of 3 transforms, bound",
+        " 1. Resize('x', size=(4, 6))",
+        "      x uint8[9, 12, 3] -> x uint8[4, 6, 3]",
+        "      inverse: lossy",
+        " 2. Grayscale('x')",
+        "      x uint8[4, 6, 3] -> x uint8[4, 6]",
+        "      inverse: absent",
+        " 3. Scale('x', factor=0.5)",
+        "      x uint8[4, 6] -> x float32[4, 6]",
+        "      inverse: exact",
+    ]
+
+
+def test_history_needs_a_stream():
+    with pytest.raises(gymbal.UsageError, match=r"Stack.* needs history: use pipeline.stream"):
+        gymbal.Pipeline([T.Stack("x", 2)], spaces=NUMBER)({"x": [1, 2]})
+
+
+def test_no_stack_mixes_two_episodes():
+    pipeline = gymbal.Pipeline([T.Stack("x", 3)], spaces=NUMBER)
+    expected = [[1, 1, 1], [1, 1, 2], [1, 2, 3], [101, 101, 101], [101, 101, 102]]
+    episodes = {"x": [1, 2, 3, 101, 102]}
+    assert pipeline.replay(episodes, first=np.arange(5) % 3 == 0)["x"].tolist() == expected
+    stream = pipeline.stream()
+    outputs = [stream({"x": x})["x"].tolist() for x in (1, 2, 3)]
+    stream.reset()
+    assert outputs + [stream({"x": x})["x"].tolist() for x in (101, 102)] == expected
+
+
+def test_each_row_of_a_stream_has_its_own_history():
+    stream = gymbal.Pipeline(
+        [T.Stack("x", 2), T.Scale("reward", 2)], spaces=NUMBER | {"reward": NUMBER["x"]}
+    ).stream(3)
+    for x, first, valid, stacks, rewards in (
+        (1, None, [True, True, False], [[1, 1], [1, 1], [0, 0]], [2, 2, 0]),
+        (2, None, [True, False, True], [[1, 2], [1, 1], [2, 2]], [2, 0, 2]),
+        (3, [True, False, False], None, [[3, 3], [1, 3], [2, 3]], [2, 2, 2]),
+    ):
+        out = stream({"x": [x] * 3, "reward": [1] * 3}, first, valid)
+        assert (out["x"].tolist(), out["reward"].tolist()) == (stacks, rewards)
+        out["x"][:] = -1
+    with pytest.raises(gymbal.UsageError, match=r"valid must be bool of shape \(3,\)"):
+        stream({"x": [1] * 3}, valid=[0, 1, 1])
+
+
+def test_a_stack_is_gymnasiums():
+    theirs = gymnasium.wrappers.FrameStackObservation(gymnasium.make("CartPole-v1"), 3)
+    ours = gymbal.Transformed(gymbal.make("CartPole-v1"), [T.Stack("observation", 3)])
+    assert ours.spec.observation_space == theirs.observation_space
+    for seed in range(2):
+        np.testing.assert_array_equal(ours.reset(seed=seed).observation[0], theirs.reset(seed=seed)[0])
+        for _ in range(5):
+            np.testing.assert_array_equal(ours.step([1]).observation[0], theirs.step(1)[0])
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2), (1, 2, 0)])
+def test_every_order_of_normalising_stacking_and_transposing_inverts(order):
+    stages = [T.RunningNormalize("x", None), T.Stack("x", 2), T.ChannelsFirst("x")]
+    pipeline, episode = (
+        gymbal.Pipeline([stages[i] for i in order], spaces={"x": PICTURE}),
+        draw({"x": PICTURE}, (5,)),
+    )
+    pipeline.update(episode, episode=True)
+    np.testing.assert_array_equal(pipeline.inverse(pipeline.replay(episode))["x"], episode["x"], strict=True)
+
+
+def test_a_robot_loads_neither_a_compiler_nor_torch():
+    code = """
+        import sys, gymbal, gymnasium, numpy as np
+        from gymbal import transforms as T
+        spaces = {"x": gymnasium.spaces.Box(0, 255, (8, 8, 3), np.uint8)}
+        stream = gymbal.Pipeline([T.Resize("x", 4), T.Scale("x", 0.5), T.Stack("x", 2)], spaces).stream()
+        stream.inverse(stream({"x": np.zeros((8, 8, 3), np.uint8)}))
+        print(sorted({"numba", "torch", "jax", "cv2"} & set(sys.modules)))
+    """
+    assert python(code) == "[]\n"
