@@ -17,6 +17,8 @@ from gymbal.cli.plot import Plot
 from gymbal.cli.policies import load_policy, only_actions
 from tests.toys import ROOT, Echo, Says, frames, zeros
 
+pytestmark = pytest.mark.slow  # each starts processes
+
 COMMAND = [sys.executable, "-m", "gymbal"]
 
 
@@ -164,7 +166,6 @@ def test_a_policy_may_return_a_tuple_only_if_that_is_the_actions():
         only_actions(lambda step: (np.zeros(2, int), None), plain)(None)
 
 
-@pytest.mark.slow
 def test_a_policy_file_can_use_numbas_cache(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import numba, numpy as np\n"
@@ -176,7 +177,6 @@ def test_a_policy_file_can_use_numbas_cache(tmp_path):
         assert facts("run", "MountainCar-v0", "--policy", policy)["return_mean"] == -200
 
 
-@pytest.mark.slow
 def test_workers_find_a_simulator_that_a_policy_file_registers(tmp_path):
     (tmp_path / "lab").mkdir()
     (tmp_path / "lab" / "mine.py").write_text(
@@ -217,7 +217,6 @@ def test_a_terminal_gets_a_progress_bar():
     assert b"10/10" in shown
 
 
-@pytest.mark.slow
 def test_bench_times_the_peers_and_names_a_worker_count():
     said = facts("bench", "compiled:CartPole-v1", "--envs", "2")
     names = {"gymbal, workers=0", "gymbal, workers=1", "Gymnasium Sync", "Gymnasium Async"}

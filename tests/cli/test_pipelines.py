@@ -28,6 +28,8 @@ OWN = """
 import gymbal
 from gymbal import transforms as T
 
+pytestmark = pytest.mark.slow  # each starts processes
+
 @T.register("own.Negate")
 class Negate(T.Transform):
     def forward(self, x, key):

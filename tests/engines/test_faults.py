@@ -53,7 +53,6 @@ def test_a_failure_names_its_world_and_a_full_reset_recovers(deed, message):
         assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
 
 
-@pytest.mark.slow
 def test_a_failure_does_not_wait_for_a_stuck_worker():
     with four_worlds([hang, None, fall, None], timeout=None) as env:
         env.reset()
@@ -158,7 +157,6 @@ def is_alive(process):
     return False
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("deed", ["sleep", "hold_the_interpreter"])
 @pytest.mark.parametrize(
     ("send", "number"),
@@ -188,6 +186,8 @@ def test_no_worker_outlives_the_caller_even_a_stuck_one(send, number, deed):
 FORKS = """
 import os, time, gymbal
 from tests.toys import Scripted
+
+pytestmark = pytest.mark.slow  # each starts processes
 env = gymbal.make(Scripted, workers=1)
 (worker,) = env.call("do", [os.getpid])
 if not os.fork():
@@ -227,7 +227,6 @@ def test_a_forked_child_is_refused_the_workers_and_its_parent_keeps_them():
     assert parent == "[[1.]]"
 
 
-@pytest.mark.slow
 def test_nothing_leaks():
     me, entries = psutil.Process(), set(Path("/dev/shm").glob("*"))
     with gymbal.make(Counter, workers=1):

@@ -17,6 +17,8 @@ from gymbal.testing import Counter, conformance
 from gymbal.testing.compare import require_equal
 from tests.toys import Echo, Says, Scripted, python
 
+pytestmark = pytest.mark.slow  # each starts processes
+
 
 @pytest.mark.parametrize("source", ["CartPole-v1", "compiled:CartPole-v1", Echo])
 def test_workers_conform_with_an_uneven_split(source):

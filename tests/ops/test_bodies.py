@@ -23,7 +23,9 @@ def numbers(rng, shape, dtype):
     x = rng.normal(50, 30, shape)
     if dtype == np.uint8:
         return x.clip(0, 255).astype(dtype)
-    x = np.where(rng.random(shape) < 0.03, rng.choice([np.nan, np.inf, -np.inf], shape), x).astype(dtype)
+    x = np.where(
+        rng.random(shape) < rng.choice([0, 0.03]), rng.choice([np.nan, np.inf, -np.inf], shape), x
+    ).astype(dtype)
     return np.asfortranarray(x) if rng.random() < 0.3 else x
 
 
@@ -42,29 +44,33 @@ def test_affine(rng, shape, dtype, wanted):
 
 
 @given(seeds, shapes, dtypes, st.booleans())
-def test_accumulate_and_standardize(rng, shape, dtype, is_centred):
-    feature = shape[1:2] if is_centred else ()
+def test_standardize(rng, shape, dtype, is_centred):
+    feature, rows = shape[1:2] if is_centred else (), int(rng.choice([shape[0], 300]))
     runnings = [Running(feature, 2.0, is_centred) for _ in BODIES]
     for _ in range(3):
-        x = numbers(rng, (shape[0], *feature), dtype)
-        for body, running in zip(BODIES, runnings, strict=True):
-            body.accumulate(running, x, None)
+        x = numbers(rng, (rows, *feature), dtype)
+        outputs = [body.standardize(x, each, True, None) for body, each in zip(BODIES, runnings, strict=True)]
         np.testing.assert_allclose(runnings[0].table, runnings[1].table, rtol=1e-11, atol=1e-11)
-        assert_agree(lambda body, x=x: body.standardize(x, runnings[1]))
+        np.testing.assert_allclose(*outputs, atol=1e-6)
+        assert_agree(lambda body, x=x: body.standardize(x, runnings[1], False, None))
 
 
 @given(seeds, st.integers(1, 9))
-def test_discount(rng, rows):
+def test_standardize_rewards(rng, rows):
     runnings, returns = [Running((), 2.0, False) for _ in BODIES], [None, None]
     for _ in range(4):
         reward = np.where(rng.random(rows) < 0.3, 0, numbers(rng, (rows,), np.float32)).astype(np.float32)
-        first = rng.random(rows) < 0.3 if rng.random() < 0.7 else None
-        returns = [
-            body.discount(running, old, reward, first, None, 0.9)
-            for body, running, old in zip(BODIES, runnings, returns, strict=True)
-        ]
+        first, learns = rng.random(rows) < 0.3 if rng.random() < 0.7 else None, bool(rng.random() < 0.8)
+        outputs, returns = zip(
+            *(
+                body.standardize_rewards(reward, running, learns, None, old, first, 0.9)
+                for body, running, old in zip(BODIES, runnings, returns, strict=True)
+            ),
+            strict=True,
+        )
         np.testing.assert_array_equal(*returns, strict=True)
         np.testing.assert_allclose(runnings[0].table, runnings[1].table, rtol=1e-11, atol=1e-11)
+        np.testing.assert_allclose(*outputs, atol=1e-6)
 
 
 @given(seeds, shapes, dtypes)

@@ -1,3 +1,6 @@
+import copy
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
@@ -14,6 +17,23 @@ SHORT = {"max_episode_steps": 6}
 
 def pendulums(num_envs=3, **options):
     return gymbal.make("Pendulum-v1", num_envs, env_kwargs=SHORT, **options)
+
+
+class Steady(gymbal.Env):
+    """A user's own Env, which checks nothing and never ends."""
+
+    spec = gymbal.Spec(num_envs=2, observation_space=Box(0, 1, (3,)), action_space=Box(-1, 1, (1,)))
+    width = 3
+
+    def reset(self, **_):
+        return replace(self.step(None), first=np.ones(2, bool), reward=np.zeros(2, np.float32))
+
+    def step(self, actions, **_):
+        flags = {name: np.zeros(2, bool) for name in ("first", "terminated", "truncated", "world_done")}
+        flags |= {name: np.ones(2, bool) for name in ("valid", "acting")}
+        return gymbal.Step(
+            observation=np.ones((2, self.width), np.float32), reward=np.ones(2, np.float32), **flags
+        )
 
 
 def ppo_stack():
@@ -178,6 +198,28 @@ def test_a_reset_of_one_world_transforms_only_that_one():
     env.reset()
     assert env.step([0] * 4).observation.ravel().tolist() == [101, 2, 2, 2]
     assert sizes == [4, 4, 1]
+
+
+def test_a_deep_copy_learns_by_itself():
+    env = gymbal.Transformed(Steady(), ppo_stack(), learn=True)
+    env.reset(), env.step(np.zeros((2, 1), np.float32))
+    twin = copy.deepcopy(env)
+    twin.step([[0]] * 2), twin.step([[0]] * 2)
+    assert (counts(env.pipeline), counts(twin.pipeline)) == ([4, 2], [8, 6])
+
+
+def test_a_shape_that_breaks_its_space_never_reaches_compiled_code():
+    class Halve(T.Transform):
+        def forward(self, x, key):
+            return x[..., :1]
+
+    with pytest.raises(gymbal.UsageError, match=r"Halve.*forward gave \(2, 1\).* implies the shape \(2, 3\)"):
+        gymbal.Transformed(Steady(), [Halve("observation"), ppo_stack()], learn=True).reset()
+    env = gymbal.Transformed(Steady(), ppo_stack(), learn=True)
+    env.reset()
+    env.env.width = 2
+    with pytest.raises(gymbal.SimulatorError, match=r"observation has shape \(2, 2\), but the spec says"):
+        env.step([[0]] * 2)
 
 
 def test_the_mask_stays_as_it_is():

@@ -11,7 +11,7 @@ from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import SimulatorError
 from gymbal.core.info import merge_info
 from gymbal.core.masks import has_any
-from gymbal.core.nest import map_nest
+from gymbal.core.nest import copy_nest
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 
 _MOST_EMPTY_EPISODES = 1000
@@ -40,7 +40,7 @@ class AutoReset:
         self._may_fuse = seed is None and options is None and _offers_fusion(env)
         # What first steps paid, as reward and raw reward. It joins the episode's first transition.
         self._owed = np.zeros((2, env.spec.rows), np.float32)
-        self._owes = False
+        self._owes, self._nothing = False, self._owed[0].tobytes()
 
     def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> Transition:
         """Start every world. No row of the result is valid, and the info is in `reset_info`."""
@@ -89,26 +89,28 @@ class AutoReset:
         return now
 
     def _open_episodes(self, step: Step) -> Array:
-        if self._owes or has_any(step.reward != 0) or has_any(step.raw_reward != 0):
+        if self._owes or not step.reward.tobytes() == step.raw_reward.tobytes() == self._nothing:
             np.copyto(self._owed, (step.reward, step.raw_reward), where=step.first)
             self._owes = bool(self._owed.any())
+        if not (has_any(step.terminated) or has_any(step.truncated)):
+            return step.first
         opened: Array = step.first & ~(step.terminated | step.truncated)
         return opened
 
     def _restart(self, now: Transition, step: Step) -> Transition:
         # It takes several rounds if a new episode is over before anyone has acted.
-        for _ in range(_MOST_EMPTY_EPISODES):
-            if not has_any(step.world_done):
-                break
+        rounds = 0
+        while has_any(step.world_done):
+            if (rounds := rounds + 1) > _MOST_EMPTY_EPISODES:
+                problem = f"{_MOST_EMPTY_EPISODES} episodes in a row were over before anyone could act"
+                raise SimulatorError(problem, int(step.world_done.argmax()))
             step = self.env.reset(seed=self._seeds, where=step.world_done, options=self._options)
             now.observation, now.legal, now.acting = step.observation, step.legal, step.acting
-            now.first = now.first | self._open_episodes(step)
+            opened = self._open_episodes(step)
+            now.first = now.first | opened if has_any(now.first) else opened.copy()
             now.reset_info = self._overlay(now.reset_info, step)
-        else:
-            problem = f"{_MOST_EMPTY_EPISODES} episodes in a row were over before anyone could act"
-            raise SimulatorError(problem, int(step.world_done.argmax()))
         if now.observation is now.final_observation:
-            now.observation = map_nest(np.copy, now.observation)
+            now.observation = copy_nest(now.observation)
         return now
 
     def _overlay(self, earlier: Info, step: Step) -> Info:

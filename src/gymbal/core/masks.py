@@ -1,4 +1,4 @@
-"""`any` and `all` for the hot paths. A search of the bytes takes a tenth of the time of NumPy's."""
+"""Bool masks on the hot paths. A search of their bytes takes a tenth of the time of NumPy's `any`."""
 
 from __future__ import annotations
 
@@ -11,3 +11,10 @@ def has_any(mask: Array) -> bool:
 
 def has_all(mask: Array) -> bool:
     return 0 not in mask.tobytes()
+
+
+def rows_of(mask: Array) -> slice | Array:
+    """An index of the true entries. Where they are neighbours it is a slice, which is far quicker."""
+    flags = mask.tobytes()
+    start, stop = max(flags.find(1), 0), flags.rfind(1) + 1
+    return slice(start, stop) if flags.find(0, start, stop) < 0 else mask.nonzero()[0]

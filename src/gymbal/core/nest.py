@@ -93,6 +93,10 @@ def map_nest(function: Callable[[Any], Any], nest: Nest) -> Nest:
     return function(nest)
 
 
+def copy_nest(nest: Nest) -> Nest:
+    return nest.copy() if type(nest) is np.ndarray else map_nest(np.copy, nest)
+
+
 def _leaves(key: str, path: tuple[Any, ...], space: spaces.Space[Any]) -> Iterator[Leaf]:
     if isinstance(space, _ARRAY_SPACES):
         yield Leaf(key, path, space, tuple(space.shape or ()), np.dtype(space.dtype))

@@ -12,13 +12,13 @@ import numpy as np
 
 from gymbal.core.records import Array
 
-_LEAST_BYTES = 2**16
+LEAST_BYTES = 2**16
 _MOST_SPARES = 4
 
 
 def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
     """A stand-in for `np.empty(shape, dtype)`, which reuses a large array once nothing refers to it."""
-    if math.prod(shape) * dtype.itemsize < _LEAST_BYTES:
+    if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
         return partial(np.empty, shape, dtype)
     # The first is never handed out. It shows the count of an unused array, which varies among Pythons.
     spares = [np.empty(0)]

@@ -12,6 +12,7 @@ import numpy as np
 Tensor: TypeAlias = Any
 """An array of any of the libraries."""
 
+_NUMPY = np.ndarray, np.generic
 _NAMESPACES: dict[type, Any] = {}
 
 
@@ -23,13 +24,13 @@ def namespace(x: Tensor) -> Any:
 
 
 def is_numpy(x: Tensor) -> bool:
-    return isinstance(x, np.ndarray | np.generic)
+    return isinstance(x, _NUMPY)
 
 
 def dtype_of(x: Tensor) -> np.dtype[Any]:
     """As NumPy's dtype. A float that NumPy lacks, such as bfloat16, counts as float32."""
-    if is_numpy(x):
-        return x.dtype  # type: ignore[no-any-return]
+    if isinstance(x, _NUMPY):
+        return x.dtype
     name = str(x.dtype).rpartition(".")[2]
     return np.dtype(np.float32 if "float" in name and name not in ("float16", "float64") else name)
 

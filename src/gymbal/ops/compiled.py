@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from gymbal.ops import kernels
-from gymbal.ops.arrays import Tensor, to_host
-from gymbal.ops.portable import Portable
-from gymbal.ops.terms import FLOAT32, FLOAT64, Affine, Running, Taps, working_dtype
+from gymbal.ops.arrays import Tensor
+from gymbal.ops.portable import PORTABLE, Portable
+from gymbal.ops.terms import FLOAT32, Affine, Running, Taps, working_dtype
 
-_SINGLE = np.float32(0)
 _MOST_PLANS = 64
 
 
@@ -24,37 +23,54 @@ class Compiled(Portable):
         self._empty = empty
 
     def affine(self, x: Tensor, affine: Affine, dtype: np.dtype[Any]) -> Tensor:
+        return self.prepare_affine(x, affine, dtype)(x)
+
+    def prepare_affine(
+        self, like: Tensor, affine: Affine, dtype: np.dtype[Any]
+    ) -> Callable[[Tensor], Tensor]:
         if dtype.itemsize < 4:
-            return super().affine(x, affine, dtype)
-        form = x.shape, x.dtype, dtype
-        plan = affine.plans.get(form)
-        if plan is None:
+            return PORTABLE.prepare_affine(like, affine, dtype)
+        shape, empty = like.shape, self._empty
+        if (form := (shape, like.dtype, dtype)) not in affine.plans:
             if len(affine.plans) > _MOST_PLANS:
                 affine.plans.clear()
-            plan = affine.plans[form] = _plan(affine.tables[working_dtype(x.dtype, dtype)], x.shape)
-        out = self._empty(x.shape, dtype)
-        kernels.affine(x.ravel(), plan[0], plan[1], out.ravel())
-        return out
+            affine.plans[form] = _plan(affine.tables[working_dtype(like.dtype, dtype)], shape)
+        table, repeats = affine.plans[form]
 
-    def accumulate(self, running: Running, x: Tensor, valid: Tensor | None) -> None:
-        running.has_learned = kernels.accumulate(_on_host(running), x.ravel())
-        running.derived = None
+        def apply(x: Tensor) -> Tensor:
+            out = empty(shape, dtype)
+            kernels.affine(x.ravel(), table, repeats, out.ravel())
+            return out
 
-    def standardize(self, x: Tensor, running: Running) -> Tensor:
-        out, like = self._empty(x.shape, FLOAT32), 0.0 if x.dtype == FLOAT64 else _SINGLE
-        kernels.standardize(
-            x.ravel(), _on_host(running), running.limit, running.is_centred, like, out.ravel()
+        return apply
+
+    def standardize(self, x: Tensor, running: Running, learns: bool, valid: Any) -> Tensor:
+        out, table = self._empty(x.shape, FLOAT32), running.table
+        table = table if type(table) is np.ndarray else running.to_host()
+        running.has_learned = kernels.standardize(
+            x.ravel(), table, running.limit, running.is_centred, learns, out.ravel()
         )
+        running.derived = None if learns else running.derived
         return out
 
-    def discount(
-        self, running: Running | None, returns: Tensor, reward: Tensor, first: Any, valid: Any, gamma: float
-    ) -> Tensor:
+    def standardize_rewards(
+        self,
+        reward: Tensor,
+        running: Running,
+        learns: bool,
+        valid: Any,
+        returns: Any,
+        first: Any,
+        gamma: float,
+    ) -> tuple[Tensor, Tensor]:
+        out, table = np.empty(len(reward), FLOAT32), running.table
+        table = table if type(table) is np.ndarray else running.to_host()
         returns = np.zeros(len(reward)) if returns is None else returns
-        has_learned = kernels.discount(running and _on_host(running), returns, reward, first, gamma)
-        if running is not None:
-            running.has_learned, running.derived = has_learned, None
-        return returns
+        running.has_learned = kernels.standardize_rewards(
+            reward, table, running.limit, learns, returns, first, gamma, out
+        )
+        running.derived = None
+        return out, returns
 
     def range_clip(self, x: Tensor, low: float, high: float, ceiling: float) -> Tensor:
         out, limits = (
@@ -81,9 +97,3 @@ def _plan(table: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
     begin, end = len(shape) + sides[-1], len(shape) + sides[0] + 1
     core = table.reshape(6, *table.shape[sides[-1] :][: end - begin])
     return np.broadcast_to(core, (6, *shape[begin:end])).reshape(6, -1).copy(), math.prod(shape[end:])
-
-
-def _on_host(running: Running) -> Any:
-    if type(running.table) is not np.ndarray:
-        running.replace(to_host(running.table))
-    return running.table

@@ -18,6 +18,15 @@ def _compile(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
 
 
+def _working_zero(x: Any) -> Any:
+    """0, in the `working_dtype` for `x` and float32."""
+
+
+@numba.extending.overload(_working_zero)
+def _choose_zero(x):  # type: ignore[no-untyped-def]  # Numba wants the signature of what it returns
+    return (lambda x: 0.0) if x.dtype == numba.float64 else lambda x: np.float32(0)
+
+
 @_compile
 def _bound(value: Any, low: Any, high: Any) -> Any:
     value = low if value < low else value
@@ -52,8 +61,14 @@ def _is_finite(x: Any, start: int, size: int) -> bool:
 
 
 @_compile
-def accumulate(table: Any, x: Any) -> bool:
-    """Returns whether the table has learned anything yet."""
+def _span(x: Any, size: int) -> int:
+    """How many numbers, of whole rows, to take at once. One narrow row cannot fill vector instructions."""
+    rows = 16 * max(1, 8 // size)
+    return size * rows if size < 128 and len(x) >= 2 * size * rows else size
+
+
+@_compile
+def _accumulate(table: Any, x: Any) -> None:
     count, mean, squares, size = table[0], table[1], table[2], table.shape[1]
     if count[0] == 0:
         for start in range(0, len(x), size):
@@ -61,33 +76,43 @@ def accumulate(table: Any, x: Any) -> bool:
                 for j in range(size):
                     mean[j] = x[start + j]
                 break
-    sums = np.empty((2, size))
-    total, spread, rows = sums[0], sums[1], 0
+    span, rows = _span(x, size), 0
+    sums = np.empty((3, span))
+    total, spread, centre = sums[0], sums[1], sums[2]
+    for j in range(span):
+        centre[j] = mean[j] if j < size else centre[j - size]
     for is_careful in (False, True):  # rows are looked at one by one only if the sums show a bad one
-        sums[:] = 0
-        rows = 0
-        for start in range(0, len(x), size):
-            if not is_careful or _is_finite(x, start, size):
-                rows += 1
-                for j in range(size):
-                    distance = np.float64(x[np.uintp(start + j)]) - mean[j]
-                    total[j] += distance
-                    spread[j] += distance * distance
-        if _is_finite(spread, 0, size):
+        total[:] = spread[:] = 0
+        rows, step = len(x) // size, size if is_careful else span
+        for start in range(0, len(x), step):
+            if is_careful and not _is_finite(x, start, size):
+                rows -= 1
+                continue
+            for j in range(min(step, len(x) - start)):
+                distance = np.float64(x[np.uintp(start + j)]) - centre[j]
+                total[j] += distance
+                spread[j] += distance * distance
+        if _is_finite(spread, 0, span):
             break
+    for start in range(size, span, size):
+        for j in range(size):
+            total[j] += total[np.uintp(start + j)]
+            spread[j] += spread[np.uintp(start + j)]
     for j in range(size if rows else 0):
         count[j] += rows
         shift = total[j] / count[j]
         mean[j] += shift
         squares[j] += max(spread[j] - total[j] * shift, 0.0)
-    return bool(count[0] > 0)
 
 
 @_compile
-def standardize(x: Any, table: Any, limit: float, is_centred: bool, like: Any, out: Any) -> None:
-    """It computes in the type of the number `like`."""
-    work, size = type(like), table.shape[1]
-    terms = np.empty((3, size), work)
+def standardize(x: Any, table: Any, limit: float, is_centred: bool, learns: bool, out: Any) -> bool:
+    """Returns whether the table has learned anything yet."""
+    if learns:
+        _accumulate(table, x)
+    work, size = type(_working_zero(x)), table.shape[1]
+    span = _span(x, size)
+    terms = np.empty((3, span), work)
     mean, rest, deviation = terms[0], terms[1], terms[2]
     for j in range(size):
         centre = table[1, j] if is_centred else 0.0
@@ -96,25 +121,23 @@ def standardize(x: Any, table: Any, limit: float, is_centred: bool, like: Any, o
         deviation[j] = math.sqrt(table[2, j] / max(table[0, j], 1.0) + VARIANCE_FLOOR)
     if not is_centred and table[2, 0] == 0:
         deviation[0], limit = 1.0, math.inf
+    for j in range(size, span):
+        mean[j], rest[j], deviation[j] = mean[j - size], rest[j - size], deviation[j - size]
     high = work(limit)
-    if size == 1:
-        a, b, d = mean[0], rest[0], deviation[0]
-        for i in range(len(x)):
-            out[i] = _bound((work(x[i]) - a - b) / d, -high, high)
-        return
-    for start in range(0, len(x), size):
-        for j in range(size):
+    for start in range(0, len(x), span):
+        for j in range(min(span, len(x) - start)):
             y = (work(x[np.uintp(start + j)]) - mean[j] - rest[j]) / deviation[j]
             out[np.uintp(start + j)] = _bound(y, -high, high)
+    return bool(table[0, 0] > 0)
 
 
 @_compile
-def discount(table: Any, returns: Any, reward: Any, first: Any, gamma: float) -> bool:
-    """`table` and `first` may be None."""
+def standardize_rewards(
+    reward: Any, table: Any, limit: float, learns: bool, returns: Any, first: Any, gamma: float, out: Any
+) -> bool:
+    """`first` may be None. Returns whether the table has learned anything yet."""
     rows, total, spread = 0, 0.0, 0.0
-    count = mean = 0.0
-    if table is not None:
-        count, mean = table[0, 0], table[1, 0]
+    count, mean = table[0, 0], table[1, 0]
     for row in range(len(reward)):
         paid, kept = np.float64(reward[row]), returns[row] * gamma
         is_finite = counts = abs(paid) < LARGEST_LEARNED
@@ -126,11 +149,11 @@ def discount(table: Any, returns: Any, reward: Any, first: Any, gamma: float) ->
             rows += 1
             total += value - mean
             spread += (value - mean) * (value - mean)
-    if table is not None and rows:
+    if learns and rows:
         shift = total / (count + rows)
         table[0, 0], table[1, 0] = count + rows, mean + shift
         table[2, 0] += max(spread - total * shift, 0.0)
-    return count + rows > 0
+    return standardize(reward, table, limit, is_centred=False, learns=False, out=out)
 
 
 @_compile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,26 +42,16 @@ class Portable:
         y = y if offset is None else y + offset
         return cast(bound(y, low, high), dtype)
 
-    def accumulate(self, running: Running, x: Tensor, valid: Tensor | None) -> None:
-        """Learn from the rows of `x` that are valid and finite."""
-        xp, size = namespace(x), running.table.shape[1]
-        if not math.prod(x.shape):
-            return
-        with in_float64(x):
-            rows = cast(detach(x), FLOAT64).reshape((-1, size))
-            counts = xp.all(xp.abs(rows) < LARGEST_LEARNED, axis=1)
-            counts = (counts if valid is None else counts & valid.reshape((-1,)))[:, None]
-            rows, ones = xp.where(counts, rows, 0.0), cast(counts, FLOAT64)
-            count, mean, squares = beside(running.table, rows)
-            # Distances are taken from the mean, or at first from some row, so that nothing large cancels.
-            mean = xp.where(count > 0, mean, xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
-            distances = (rows - mean) * ones
-            count, total = count + xp.sum(ones), xp.sum(distances, axis=0)
-            shift = total / bound(count, 1.0, None)
-            squares = squares + bound(xp.sum(distances * distances, axis=0) - total * shift, 0.0, None)
-            running.replace(xp.stack([count, mean + shift, squares]))
+    def prepare_affine(
+        self, like: Tensor, affine: Affine, dtype: np.dtype[Any]
+    ) -> Callable[[Tensor], Tensor]:
+        """`affine` for arrays of the shape and dtype of `like`."""
+        return lambda x: self.affine(x, affine, dtype)
 
-    def standardize(self, x: Tensor, running: Running) -> Tensor:
+    def standardize(self, x: Tensor, running: Running, learns: bool, valid: Any) -> Tensor:
+        """If it `learns`, it first does so from the rows that are valid and finite."""
+        if learns:
+            _accumulate(running, x, valid)
         y = cast(x, working_dtype(dtype_of(x), FLOAT32))
         mean, rest, deviation, limit = _derive(running, y)
         return cast(bound((y - mean - rest) / deviation, -limit, limit), FLOAT32)
@@ -70,10 +61,17 @@ class Portable:
         mean, rest, deviation, _ = _derive(running, x)
         return x * deviation + rest + mean
 
-    def discount(
-        self, running: Running | None, returns: Tensor, reward: Tensor, first: Any, valid: Any, gamma: float
-    ) -> Tensor:
-        """The new discounted returns, from which `running` learns. The old ones may be overwritten."""
+    def standardize_rewards(
+        self,
+        reward: Tensor,
+        running: Running,
+        learns: bool,
+        valid: Any,
+        returns: Any,
+        first: Any,
+        gamma: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Also gives the new discounted returns, from which it learns. The old ones may be overwritten."""
         xp = namespace(reward)
         with in_float64(reward):
             paid = cast(detach(reward), FLOAT64)
@@ -82,9 +80,9 @@ class Portable:
             returns = (kept if first is None else xp.where(first, 0.0, kept)) + xp.where(counts, paid, 0.0)
             if first is not None:
                 counts = counts & ~(first & (paid == 0))
-            if running is not None:
-                self.accumulate(running, returns, counts if valid is None else counts & valid)
-        return returns
+            if learns:
+                _accumulate(running, returns, counts if valid is None else counts & valid)
+        return self.standardize(reward, running, False, None), returns
 
     def range_clip(self, x: Tensor, low: float, high: float, ceiling: float) -> Tensor:
         xp, y = namespace(x), cast(x, working_dtype(dtype_of(x), FLOAT32))
@@ -102,6 +100,25 @@ class Portable:
             for source, weight in zip(sources, weights, strict=True)
         )
         return sum(parts, next(parts))
+
+
+def _accumulate(running: Running, x: Tensor, valid: Tensor | None) -> None:
+    xp, size = namespace(x), running.table.shape[1]
+    if not math.prod(x.shape):
+        return
+    with in_float64(x):
+        rows = cast(detach(x), FLOAT64).reshape((-1, size))
+        counts = xp.all(xp.abs(rows) < LARGEST_LEARNED, axis=1)
+        counts = (counts if valid is None else counts & valid.reshape((-1,)))[:, None]
+        rows, ones = xp.where(counts, rows, 0.0), cast(counts, FLOAT64)
+        count, mean, squares = beside(running.table, rows)
+        # Distances are taken from the mean, or at first from some row, so that nothing large cancels.
+        mean = xp.where(count > 0, mean, xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
+        distances = (rows - mean) * ones
+        count, total = count + xp.sum(ones), xp.sum(distances, axis=0)
+        shift = total / bound(count, 1.0, None)
+        squares = squares + bound(xp.sum(distances * distances, axis=0) - total * shift, 0.0, None)
+        running.replace(xp.stack([count, mean + shift, squares]))
 
 
 def _derive(running: Running, x: Tensor) -> Tensor:

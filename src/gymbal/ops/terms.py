@@ -76,6 +76,11 @@ class Running:
         # On a device, a look at the count would wait for it.
         self.has_learned = not isinstance(table, np.ndarray) or bool(table[0].any())
 
+    def to_host(self) -> NDArray[Any]:
+        """Move the table there."""
+        self.replace(table := to_host(self.table))
+        return np.asarray(table)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "table": to_host(self.table), "derived": None}
 

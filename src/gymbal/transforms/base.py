@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeAlias
 
@@ -103,12 +103,32 @@ class Transform:
                 sample[key] = self._decode(sample[key], key, call)
 
     def _encode(self, x: Tensor, key: str, call: Call) -> Tensor:
-        return self.forward(x, key)
+        y = self.forward(x, key)
+        return y if self.spaces is None else self._fitting(x, y, key, self.spaces, self._outputs, "forward")
 
     def _decode(self, y: Tensor, key: str, call: Call) -> Tensor:
         if self.inverse_kind == "absent":
             raise self._no_inverse(key)
-        return self.backward(y, key)
+        x = self.backward(y, key)
+        return x if self.spaces is None else self._fitting(y, x, key, self._outputs, self.spaces, "backward")
+
+    def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
+        """`_encode` or `_decode` for a stream's plain steps: all rows, in NumPy, just as the space says.
+
+        The stream has taken a sample before. A subclass may settle here what would else cost each step.
+        """
+        method = self._encode if is_forward else self._decode
+        return lambda x: method(x, key, call)
+
+    def _fitting(self, given: Tensor, result: Tensor, key: str, before: Any, after: Any, way: str) -> Tensor:
+        """The stages after this one rely on its space, and compiled ones check no bounds."""
+        wanted = (*given.shape[: given.ndim - len(before[key].shape)], *after[key].shape)
+        if getattr(result, "shape", None) != wanted:
+            came = tuple(result.shape) if hasattr(result, "shape") else type(result).__name__
+            raise UsageError(
+                f"{self!r}.{way} gave {came} for {key}, but its `space` implies the shape {wanted}"
+            )
+        return result
 
     def _image(self, spaces: Spaces) -> Spaces:
         """All the spaces after this transform. `self.spaces` is set."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.core.recycling import Recycling
 from gymbal.ops.arrays import Tensor, by_row, copy, detach, in_float64, namespace
 from gymbal.ops.portable import PORTABLE, Portable
 
@@ -32,10 +31,10 @@ class Call:
         self.learns = False
         self.first: Tensor | None = None
         self.chosen: Any = None
-        """With NumPy, the arrays hold only the valid rows. These are their numbers, or None for all."""
+        """With NumPy, the arrays hold only the valid rows. This is their index, or None for all."""
         self.valid: Tensor | None = None
         """On a device, counting those rows would wait for it. So the arrays hold all, and this masks them."""
-        self.empty: Any = Recycling(rows) if rows else np.empty
+        self.empty: Any = np.empty
         self._compiled: Portable | None = None
 
     def body(self, x: Tensor) -> Portable:
@@ -52,6 +51,10 @@ class Call:
 
             self._compiled = Compiled(self.empty)
         return self._compiled
+
+    def example(self, space: Any) -> Tensor:
+        """An array like those of a plain step."""
+        return np.empty((self.rows or 0, *space.shape), space.dtype)
 
     def recall(self, name: Hashable) -> Tensor | None:
         """The state of this call's rows: None at first, and zeros for a row that has had none."""
@@ -89,10 +92,10 @@ class Call:
             y = self.remember(key, y)
         last = self.memory.get(key)
         if (
-            type(y) is type(last) is np.ndarray
-            and last is not y
+            type(last) is np.ndarray
+            and last.dtype is y.dtype
             and last.shape == y.shape
-            and last.dtype == y.dtype
+            and self.valid is None
         ):
             last[...] = y
         else:

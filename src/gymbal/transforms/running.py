@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,12 @@ class Learner(Transform):
             raise self._never_learned(key)
         return raw(PORTABLE.unstandardize(y, running, raw.dtype), key)
 
+    def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
+        if not is_forward:
+            return super()._prepare(key, call, is_forward)
+        running, body = self._running[key], call.body(call.example(self._bound[key]))
+        return lambda x: body.standardize(x, running, call.learns, None)
+
     def _never_learned(self, key: str) -> UsageError:
         return UsageError(
             f"{self!r} has never learned from a finite {key}: "
@@ -87,13 +94,12 @@ class RunningNormalize(Learner):
         return box(-self._limit, self._limit, space.shape, FLOAT32)
 
     def _encode(self, x: Tensor, key: str, call: Call) -> Tensor:
-        running, body = self._running[key], call.body(x)
-        if call.learns:
-            body.accumulate(running, x, call.valid)
+        running = self._running[key]
+        y = call.body(x).standardize(x, running, call.learns, call.valid)
         # `update` shows no output, so it may begin with rows that are not finite.
         if not running.has_learned and math.prod(x.shape) and not (call.learns and call.rows is None):
             raise self._never_learned(key)
-        return body.standardize(x, running)
+        return y
 
 
 class NormalizeReward(Learner):
@@ -122,13 +128,27 @@ class NormalizeReward(Learner):
         if not call.is_training:
             if not running.has_learned:
                 raise self._never_learned(key)
-        elif call.memory is None:
+            return body.standardize(x, running, False, None)
+        if call.memory is None:
             raise UsageError(
                 "NormalizeReward learns from rewards in their order: use update(sample, episode=True)"
             )
-        else:
-            learner = running if call.learns else None
-            call.remember(
-                self, body.discount(learner, call.recall(self), x, call.first, call.valid, self._gamma)
+        y, returns = body.standardize_rewards(
+            x, running, call.learns, call.valid, call.recall(self), call.first, self._gamma
+        )
+        call.remember(self, returns)
+        return y
+
+    def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
+        if not (is_forward and call.is_training):
+            return super()._prepare(key, call, is_forward)
+        running, body = self._running[key], call.body(call.example(self._bound[key]))
+        gamma, memory = self._gamma, call.memory or {}
+
+        def scale(x: Tensor) -> Tensor:
+            y, memory[self] = body.standardize_rewards(
+                x, running, call.learns, None, memory[self], None, gamma
             )
-        return body.standardize(x, running)
+            return y
+
+        return scale

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -205,6 +206,12 @@ class Clip(Transform):
 
     def _decode(self, y: Tensor, key: str, call: Call) -> Tensor:
         return self._encode(y, key, call)
+
+    def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
+        like = call.example(self._bound[key])
+        if like.dtype.kind != "f":
+            return super()._prepare(key, call, is_forward)
+        return call.body(like).prepare_affine(like, self._limits[key], like.dtype)
 
 
 def _limits(low: Any, high: Any) -> Affine:

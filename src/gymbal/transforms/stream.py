@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from array_api_compat import is_array_api_obj
 
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.core.masks import has_all, has_any
+from gymbal.core.masks import has_all, has_any, rows_of
+from gymbal.core.recycling import LEAST_BYTES, Recycling
 from gymbal.ops.arrays import Tensor, beside, copy, dtype_of, is_numpy, to_host
 from gymbal.transforms.base import Transform
 from gymbal.transforms.call import NEVER, Call
@@ -28,6 +30,11 @@ class Stream:
         self._leading = () if rows is None else (check_int("rows", rows, 1),)
         # Without a batch axis there is no Numba, so that a robot never waits for a compiler.
         self._call = Call(NEVER if rows is None else 1, has_memory=True, rows=rows)
+        ends = [*(pipeline._inputs or {}).values(), *(pipeline._outputs or {}).values()]
+        if rows and any(4 * rows * math.prod(space.shape) >= LEAST_BYTES for space in ends):
+            self._call.empty = Recycling(rows)
+        self._is_live = stages is not None
+        """Its samples are an Env's, whose invalid rows are repeats already."""
         self._stages = pipeline._stages() if stages is None else stages
         self._latest: Sample | None = None
 
@@ -71,6 +78,9 @@ class Stream:
             )
         return mask
 
+    def _has_rows(self, value: Any) -> bool:
+        return is_array_api_obj(value) and value.shape[:1] == self._leading
+
     def _run_rows(self, sample: Sample, first: Any, valid: Any) -> Sample:
         for key in [name for nest in self._pipeline.keys for name in under(nest, sample)]:
             sample[key] = x = as_array(sample[key], key)
@@ -78,7 +88,7 @@ class Stream:
                 raise UsageError(
                     f"{key} has shape {tuple(x.shape)}, but the stream has {self._call.rows} rows"
                 )
-        arrays = {key: x for key, x in sample.items() if is_array_api_obj(x) and x.shape[:1] == self._leading}
+        arrays = {key: x for key, x in sample.items() if self._has_rows(x)}
         other = next((x for x in arrays.values() if not is_numpy(x)), None)
         if other is None:
             first, valid = (mask if mask is None else to_host(mask) for mask in (first, valid))
@@ -95,21 +105,23 @@ class Stream:
             call.chosen, call.valid, source = None, None, given
             call.first = first if first is not None and has_any(first) else None
         else:
-            call.chosen = chosen = valid.nonzero()[0]
+            call.chosen = chosen = rows_of(valid)
             call.first, call.valid = None if first is None else first[chosen], None
             source = {
-                key: x.take(chosen, 0) if isinstance(x, np.ndarray) and x.shape[:1] == self._leading else x
+                key: x[chosen] if isinstance(x, np.ndarray) and x.shape[:1] == self._leading else x
                 for key, x in given.items()
             }
         sample = source.copy()
         for stage in self._stages:
             stage._forward(sample, call)
         for key, y in sample.items():
-            if y is source.get(key):
+            if y is source.get(key) and (
+                self._is_live or not self._has_rows(given[key]) or is_numpy(y) != is_on_host
+            ):
                 sample[key] = given[key]
             elif key == "reward":
                 sample[key] = call.spread(y)
-            elif getattr(y, "ndim", 0):
+            else:
                 sample[key] = call.repeat(key, y)
         return sample
 

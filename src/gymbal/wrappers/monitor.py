@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.arguments import Seed
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
-from gymbal.core.masks import has_all, has_any
+from gymbal.core.masks import has_all, has_any, rows_of
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 
 _NAMES = ("return", "length", "success_once", "success_at_end")
@@ -40,6 +40,10 @@ class Monitor(Wrapper):
         self._keys = ("success", "is_success") if success_key is None else (success_key,)
         self._knows_success = False
         self._open = np.zeros((len(_NAMES), env.spec.rows))
+        self._ticks = 0
+        """A tick is a step of all rows. An open episode's length is its entry plus the ticks."""
+        self._no_reward = bytes(4 * env.spec.rows)
+        self._start = np.zeros((len(_NAMES), 1))
         self._last = np.full_like(self._open, np.nan)
         self._sums = np.zeros(len(_NAMES))
         self._episodes = 0
@@ -65,35 +69,38 @@ class Monitor(Wrapper):
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
     ) -> Step:
-        return self._watch(self.env.reset(seed=seed, where=where, options=options))
+        return self._watch(self.env.reset(seed=seed, where=where, options=options), True)
 
     def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
-        return self._watch(self.env.step(actions, where=where))
+        return self._watch(self.env.step(actions, where=where), False)
 
     def _step_and_restart(self, actions: Nest) -> Transition | None:
         now = self.env._step_and_restart(actions)
         if now is not None:
-            self._open[_RETURN] += now.raw_reward
-            self._open[_LENGTH] += 1
+            np.add(returns := self._open[_RETURN], now.raw_reward, returns)
+            self._ticks += 1
             self._note_success(now.info, now.valid)
-            if len(ended := now.first.nonzero()[0]):
-                self._finish(ended)
-                self._open[:, ended] = 0
+            if has_any(now.first):
+                self._finish(ended := rows_of(now.first))
+                self._begin(ended)
                 self._note_success(now.reset_info, now.first)
         return now
 
-    def _watch(self, step: Step) -> Step:
-        returns, lengths = self._open[_RETURN], self._open[_LENGTH]
+    def _watch(self, step: Step, is_reset: bool) -> Step:
+        if has_all(step.valid):
+            self._ticks += 1
+        elif not is_reset:
+            self._open[_LENGTH] += step.valid
         if has_any(step.first):
-            lengths += step.valid
-            self._open[:, step.first.nonzero()[0]] = 0
-        else:
-            lengths += 1.0 if has_all(step.valid) else step.valid
-        returns += step.raw_reward
+            self._begin(rows_of(step.first))
+        if not is_reset or step.raw_reward.tobytes() != self._no_reward:
+            np.add(returns := self._open[_RETURN], step.raw_reward, returns)
         if step.info or self._knows_success:
             self._note_success(step.info, step.valid)
-        if has_any(step.terminated) or has_any(step.truncated):
-            self._finish((step.terminated | step.truncated).nonzero()[0])
+        if has_any(step.terminated):
+            self._finish(rows_of(step.terminated | step.truncated))
+        elif has_any(step.truncated):
+            self._finish(rows_of(step.truncated))
         return step
 
     def _note_success(self, info: Info, valid: Array) -> None:
@@ -113,7 +120,12 @@ class Monitor(Wrapper):
         np.copyto(self._open[_AT_END], success, where=valid)
         np.copyto(self._open[_ONCE], 1, where=success)
 
-    def _finish(self, rows: Array) -> None:
-        self._last[:, rows] = finished = self._open[:, rows]
-        self._sums += finished.sum(axis=1)
-        self._episodes += len(rows)
+    def _begin(self, rows: slice | Array) -> None:
+        self._start[_LENGTH, 0] = -self._ticks
+        self._open[:, rows] = self._start
+
+    def _finish(self, rows: slice | Array) -> None:
+        self._start[_LENGTH, 0] = -self._ticks
+        self._last[:, rows] = finished = self._open[:, rows] - self._start
+        self._sums += finished[:, 0] if finished.shape[1] == 1 else finished.sum(axis=1)
+        self._episodes += finished.shape[1]

@@ -1,0 +1,163 @@
+"""A pipeline at work on the arrays of an Env."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.learning import is_evaluating
+from gymbal.core.nest import Layout
+from gymbal.core.records import Array, Nest, Spec
+from gymbal.ops.arrays import Tensor, cast, namespace
+from gymbal.ops.terms import FLOAT32
+from gymbal.transforms.base import Transform
+from gymbal.transforms.nesting import nest_spaces
+from gymbal.transforms.pipeline import Pipeline
+from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import root_of, under
+from gymbal.transforms.stream import Stream
+
+_ROOTS = ("observation", "action", "reward")
+
+
+@dataclass(frozen=True, slots=True)
+class _Lanes:
+    """What the stages do to each array of a plain step, if none is nested. It spares the step a sample."""
+
+    form: tuple[Any, ...]
+    """The shape and dtype of the observation and of the reward."""
+    observation: list[Callable[[Tensor], Tensor]]
+    reward: list[Callable[[Tensor], Tensor]]
+    action: list[Callable[[Tensor], Tensor]]
+
+
+class Live:
+    """It binds `pipeline` to `spec`. Its own `spec` is what the model sees."""
+
+    def __init__(self, pipeline: Pipeline, spec: Spec, learn: bool) -> None:
+        with pipeline._all_or_nothing():
+            self.spec = _bind(pipeline, spec)
+            self._backward = _stages_beyond(pipeline, {"observation", "reward"})[::-1]
+            for stage in self._backward:
+                stage._require_live()
+        self.changes_actions = bool(self._backward)
+        self._stream = Stream(pipeline, spec.rows, _stages_beyond(pipeline, {"action"}))
+        self._call = self._stream._call
+        self._call.is_training = learn
+        self._is_on_host = spec.device is None
+        self._seen, self._shown = (
+            Layout("observation", each.observation_space) for each in (spec, self.spec)
+        )
+        self._commands = Layout("action", spec.action_space)
+        self._shapes = {leaf.key: (spec.rows, *leaf.shape) for leaf in self._seen.leaves} | {
+            "reward": (spec.rows,)
+        }
+        self._all, self._none, self._no_reward = b"\1" * spec.rows, bytes(spec.rows), bytes(4 * spec.rows)
+        self._lanes: _Lanes | None = None
+        self._may_have_lanes = self._is_on_host and self._seen.is_flat and self._commands.is_flat
+        self._may_have_lanes &= all(map(_works_by_key, pipeline.transforms))
+
+    def forward(self, observation: Nest, reward: Array, first: Any, valid: Any) -> tuple[Nest, Array]:
+        """`first` and `valid` may both be None, for a plain step of all rows."""
+        call, lanes = self._call, self._lanes
+        call.learns = call.is_training and not is_evaluating.get()
+        if (
+            lanes is None
+            or not (valid is None or (valid.tobytes() == self._all and first.tobytes() == self._none))
+            or (observation.shape, observation.dtype, reward.shape, reward.dtype) != lanes.form
+        ):
+            return self._forward_sample(observation, reward, first, valid)
+        call.first = call.chosen = None
+        for encode in lanes.observation:
+            observation = encode(observation)
+        for encode in lanes.reward:
+            reward = encode(reward)
+        if lanes.observation:
+            call.repeat("observation", observation)
+        return observation, reward
+
+    def inverse(self, sample: Sample) -> Nest:
+        """The Env's actions, from the checked arrays of a model's."""
+        if self._lanes is None:
+            for stage in self._backward:
+                stage._inverse(sample, self._call)
+            return _as_nest(self._commands, sample)
+        actions = sample["action"]
+        for decode in self._lanes.action:
+            actions = decode(actions)
+        return actions
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lanes": None}  # a copy of a closure would still serve this one
+
+    def _lay_lanes(self) -> _Lanes:
+        (leaf,), call = self._seen.leaves, self._call
+        observation, reward = (
+            [stage._prepare(key, call, True) for stage in self._stream._stages if key in stage._bound]
+            for key in ("observation", "reward")
+        )
+        if self.spec.reward_space.dtype != FLOAT32:
+            reward.append(lambda y: cast(y, FLOAT32))
+        action = [
+            stage._prepare("action", call, False) for stage in self._backward if "action" in stage._bound
+        ]
+        return _Lanes(
+            (self._shapes[leaf.key], leaf.dtype, self._shapes["reward"], FLOAT32), observation, reward, action
+        )
+
+    def _forward_sample(self, observation: Nest, reward: Array, first: Any, valid: Any) -> tuple[Nest, Array]:
+        sample = as_sample(self._seen, observation)
+        sample["reward"] = reward
+        for key, shape in self._shapes.items():
+            if sample[key].shape != shape:
+                raise SimulatorError(f"{key} has shape {tuple(sample[key].shape)}, but the spec says {shape}")
+        sample = self._stream._advance(sample, first, valid, self._is_on_host)
+        paid = sample["reward"]
+        if self._call.first is not None and not (self._is_on_host and paid.tobytes() == self._no_reward):
+            # A first step without reward has earned nothing, wherever a transform would send 0.
+            paid = namespace(paid).where(first & (reward == 0), reward, paid)
+        if self._lanes is None and self._may_have_lanes:
+            self._lanes = self._lay_lanes()
+        return _as_nest(self._shown, sample), paid if paid.dtype is FLOAT32 else cast(paid, FLOAT32)
+
+
+def as_sample(layout: Layout, nest: Nest) -> Sample:
+    return {layout.root: nest} if layout.is_flat else {leaf.key: leaf.pick(nest) for leaf in layout.leaves}
+
+
+def _as_nest(layout: Layout, sample: Sample) -> Nest:
+    return (
+        sample[layout.root] if layout.is_flat else layout.build([sample[leaf.key] for leaf in layout.leaves])
+    )
+
+
+def _works_by_key(stage: Transform) -> bool:
+    return (type(stage)._forward, type(stage)._inverse) == (Transform._forward, Transform._inverse)
+
+
+def _bind(pipeline: Pipeline, spec: Spec) -> Spec:
+    given = dict(zip(_ROOTS, (spec.observation_space, spec.action_space, spec.reward_space), strict=True))
+    before, after = pipeline.bind(given)._bound, pipeline._outputs or {}
+    if strays := [key for key in after if root_of(key) not in _ROOTS and key not in before]:
+        raise UsageError(f"an Env has no place for {strays}: name them like 'observation.{strays[0]}'")
+    for root in _ROOTS:
+        if not under(root, after):
+            raise UsageError(f"the pipeline leaves no {root}: its keys are {list(after)}")
+    observation, action, reward = (nest_spaces(root, after, space) for root, space in given.items())
+    if reward.shape != ():
+        raise UsageError(f"a reward is one number for each row, but the pipeline makes it {reward}")
+    if spec.masked and action != spec.action_space:
+        raise UsageError(f"`legal` is a mask for {spec.action_space}, so the action cannot become {action}")
+    return replace(spec, observation_space=observation, action_space=action, reward_space=reward)
+
+
+def _stages_beyond(pipeline: Pipeline, roots: set[str]) -> list[Transform]:
+    """The stages that read, write or drop anything outside these roots."""
+
+    def touches(stage: Transform) -> set[str]:
+        changed = (stage._inputs or {}).keys() ^ (stage._outputs or {}).keys()
+        return set(map(root_of, changed | stage._bound.keys()))
+
+    return [stage for stage in pipeline.transforms if touches(stage) - roots]
