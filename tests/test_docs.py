@@ -31,5 +31,5 @@ def test_the_manuals_examples_run(code):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#]+)", page.read_text())
+    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []

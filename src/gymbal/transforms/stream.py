@@ -79,7 +79,7 @@ class Stream:
         return mask
 
     def _has_rows(self, value: Any) -> bool:
-        return is_array_api_obj(value) and value.shape[:1] == self._leading
+        return bool(is_array_api_obj(value) and value.shape[:1] == self._leading)
 
     def _run_rows(self, sample: Sample, first: Any, valid: Any) -> Sample:
         for key in [name for nest in self._pipeline.keys for name in under(nest, sample)]:
