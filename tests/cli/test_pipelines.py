@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from typer.testing import CliRunner
 
 import gymbal
 from gymbal import transforms as T
 from gymbal.cli import app
 from tests.cli.test_commands import command, facts
+
+pytestmark = pytest.mark.slow  # each starts processes
 
 STATS = {
     "joint": {
@@ -27,8 +30,6 @@ STATS = {
 OWN = """
 import gymbal
 from gymbal import transforms as T
-
-pytestmark = pytest.mark.slow  # each starts processes
 
 @T.register("own.Negate")
 class Negate(T.Transform):

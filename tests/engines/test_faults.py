@@ -16,6 +16,8 @@ import gymbal
 from gymbal.testing import Counter, Nim
 from tests.toys import ROOT, Says, Scripted, python
 
+pytestmark = pytest.mark.slow  # each starts processes
+
 
 def fall():
     raise ValueError("the arm fell off")
@@ -186,8 +188,6 @@ def test_no_worker_outlives_the_caller_even_a_stuck_one(send, number, deed):
 FORKS = """
 import os, time, gymbal
 from tests.toys import Scripted
-
-pytestmark = pytest.mark.slow  # each starts processes
 env = gymbal.make(Scripted, workers=1)
 (worker,) = env.call("do", [os.getpid])
 if not os.fork():

@@ -76,7 +76,7 @@ def test_standardize_rewards(rng, rows):
 @given(seeds, shapes, dtypes)
 def test_range_clip(rng, shape, dtype):
     x = numbers(rng, shape, dtype)
-    assert_agree(lambda body: body.range_clip(x, -0.5, 0.9, 80))
+    assert_agree(lambda body: body.range_clip(x, -0.5, 0.9, 80, 1))
 
 
 @given(seeds, shapes, dtypes, st.sampled_from(METHODS), st.integers(1, 12))

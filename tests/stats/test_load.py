@@ -64,6 +64,9 @@ def test_episodes_add_up_to_the_statistics_of_all_their_data():
     for name in ("mean", "std", "min", "max"):
         np.testing.assert_allclose(entry[name], getattr(DATA, name)(axis=0), rtol=1e-10)
     assert entry["count"] == 30
+    write({"codebase_version": "v2.1", "total_episodes": 4}, "meta/info.json")
+    with pytest.raises(gymbal.FormatError, match="truncated: it has 3 of the 4 episodes"):
+        gymbal.load_stats(".")
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,7 @@ def test_one_of_several_datasets_is_chosen_by_name():
         (json.dumps({"action": ENTRY}).encode()[:-5], "truncated"),
         (episodes(5)[:-5], "truncated"),
         (episodes(5) + b"{}", "entry 3 is not the statistics of an episode"),
+        (episodes() + episodes(), "episode 0 is there twice"),
         (b"[" * 40 + b"]" * 40, "nests past the limit of 32"),
         (b'{"a":' * 100_000, "nests past the limit of 32"),
         (b'{"\xff": 1}', "not UTF-8"),

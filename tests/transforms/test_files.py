@@ -133,6 +133,27 @@ def test_what_cannot_be_saved_is_named_and_the_old_file_stays(monkeypatch):
     assert (FILE.read_text(), os.listdir()) == ("old", [FILE.name])
 
 
+def test_a_file_keeps_its_permissions_and_a_number_its_type():
+    FILE.touch(0o600)
+    gymbal.Pipeline([Shift("x", np.float32(1))]).save(FILE)
+    assert (FILE.stat().st_mode & 0o777, type(gymbal.Pipeline.load(FILE).transforms[0].by)) == (
+        0o600,
+        np.float32,
+    )
+    with pytest.raises(gymbal.UsageError, match="not a file"):
+        build("running").save(".")
+
+
+def test_what_could_not_be_loaded_is_not_saved():
+    @T.register("tests.Many")
+    class Many(T.Transform):
+        def __init__(self, *keys):
+            super().__init__(keys)
+
+    with pytest.raises(gymbal.UsageError, match="must all be possible by name"):
+        gymbal.Pipeline([Many("x", "y")]).save(FILE)
+
+
 def test_a_name_is_registered_once():
     with pytest.raises(gymbal.UsageError, match="'Scale' is taken"):
         T.register("Scale")(Shift)
@@ -208,4 +229,4 @@ def test_what_is_not_the_file_is_named(load):
     with pytest.raises(gymbal.FormatError, match="past the limit of 1,024 MiB"):
         load(FILE)
     with pytest.raises(gymbal.FormatError, match="there is no file"):
-        load("absent")
+        load("~absent")

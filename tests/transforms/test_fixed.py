@@ -59,8 +59,24 @@ def test_clip_has_the_same_bounds_both_ways():
     for way in both_ways(T.Clip("x"), Box(np.float32([0, -np.inf]), np.float32([1, 5]))):
         assert way([[-1, -1e9], [2, np.inf]]).tolist() == [[0, -1e9], [1, 5]]
     for way in both_ways(T.Clip("x", 0.5, 3.5)):
-        assert way(np.arange(6)).tolist() == [1, 1, 2, 3, 3, 3]
+        assert way(np.arange(6)).tolist() == [0.5, 1, 2, 3, 3.5, 3.5]
         assert np.isnan(way(np.full((1, 1), np.nan)))
+    for way in both_ways(T.Clip("x", 0.5, 3.5), Box(0, 9, (), int)):
+        assert way(np.arange(6)).tolist() == [1, 1, 2, 3, 3, 3]
+    for way in both_ways(T.Clip("x"), Box(0.25, 0.75, ())):
+        assert way(np.arange(2)).tolist() == [0.25, 0.75]
+
+
+def test_a_large_bound_that_a_float_holds_comes_back():
+    there, back = both_ways(T.Cast("x", np.float32), Box(0, 10**7, (), np.int32))
+    assert back(there(np.int32(10**7))) == 10**7
+
+
+def test_floats_under_an_integer_space_are_not_cut_down():
+    for transform in T.Resize("x", 4, "letterbox"), T.Grayscale("x"):
+        assert both_ways(transform, PICTURE)[0](np.full(PICTURE.shape, 0.4)).max() == pytest.approx(0.4)
+    concat = T.Concat(["a", "b"], "c").bind(dict.fromkeys("ab", Box(0, 255, (), np.uint8)))
+    assert concat({"a": 300, "b": 0.5})["c"].tolist() == [300, 0.5]
 
 
 def test_one_hot_is_gymnasiums_flattening():

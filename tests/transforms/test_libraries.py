@@ -212,3 +212,27 @@ def test_an_env_on_a_device_learns_the_same_without_waiting():
             assert_close(
                 {0: step.observation.cpu(), 1: step.reward.cpu()}, {0: wanted.observation, 1: wanted.reward}
             )
+
+
+@pytest.mark.needs("torch")
+def test_learning_in_inference_mode_leaves_gradients_possible():
+    import torch
+
+    pipeline, x = (
+        gymbal.Pipeline([T.RunningNormalize("x")], {"x": Box(0, 9, ())}),
+        torch.ones(1, requires_grad=True),
+    )
+    with torch.inference_mode():
+        pipeline.update({"x": torch.tensor([0.0, 4.0])})
+    assert torch.autograd.grad(pipeline({"x": x})["x"], x)[0] == 0.5
+
+
+@pytest.mark.needs("torch")
+def test_a_stream_takes_its_masks_for_the_arrays_that_it_reads():
+    import torch
+
+    stream = gymbal.Pipeline([T.Stack("x", 2)], {"x": Box(0, 9, ())}).stream(2)
+    stream({"x": [1, 1], "other": torch.ones(2)})
+    assert stream({"x": [2, 2], "other": torch.ones(2)}, [False, True])["x"].tolist() == [[1, 2], [2, 2]]
+    with pytest.raises(gymbal.UsageError, match="another array library"):
+        stream({"x": torch.ones(2)})

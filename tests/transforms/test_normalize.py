@@ -185,3 +185,23 @@ def test_a_key_names_a_whole_nest():
 def test_bad_statistics_are_named(stats, options, message):
     with pytest.raises(gymbal.UsageError, match=message):
         T.Normalize("action", stats, **options)({"action": np.zeros((5, 2))})
+
+
+def test_a_key_with_statistics_of_its_own_names_one_array():
+    stats = {key: {"mean": 1, "std": 2} for key in ("state", "state.joints")}
+    for spaces in None, dict.fromkeys(stats, Box(0, 9, ())):
+        pipeline = gymbal.Pipeline([T.Normalize(key, stats) for key in stats], spaces)
+        assert pipeline(dict.fromkeys(stats, 5)) == dict.fromkeys(stats, 2)
+
+
+def test_a_width_of_one_is_for_single_numbers():
+    stats = {"x": {"mean": [1], "std": [2]}}
+    assert there(T.Normalize("x", stats), [3, 5]).tolist() == [1, 2]
+    assert there(T.Normalize("x", stats).bind({"x": Box(0, 9, ())}), [[3, 5]]).tolist() == [[1, 2]]
+    np.testing.assert_allclose(back(T.Normalize("x", stats, convention="openpi"), [1, 1]), [3, 1], rtol=1e-6)
+    with pytest.raises(gymbal.UsageError, match=r"statistics have shape \(1,\)"):
+        there(T.Normalize("x", stats), [[3, 5]])
+    with pytest.raises(gymbal.UsageError, match=r"statistics have shape \(1,\)"):
+        T.Normalize("x", stats).bind({"x": Box(0, 9, (2,))})
+    with pytest.raises(gymbal.UsageError, match="Scale it by 1 / 255 first"):
+        T.Normalize("x", COLOURS).bind({"x": Box(0, 255, (5, 6, 3))})

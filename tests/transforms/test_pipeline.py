@@ -138,3 +138,36 @@ def test_a_robot_loads_neither_a_compiler_nor_torch():
         print(sorted({"numba", "torch", "jax", "cv2"} & set(sys.modules)))
     """
     assert python(code) == "[]\n"
+
+
+def test_a_pipeline_around_a_bound_one_keeps_its_spaces_and_what_it_learned():
+    inner = gymbal.Pipeline([T.RunningNormalize("x")], spaces=NUMBER)
+    inner.update({"x": [1, 3]})
+    gymbal.Pipeline([inner, T.Scale("x", 2)]).save("pipeline")
+    assert gymbal.Pipeline.load("pipeline")({"x": 3})["x"] == 2
+    partly = gymbal.Pipeline([inner, T.Scale("y", 2)])
+    for use in partly.save, partly:
+        with pytest.raises(gymbal.UsageError, match="the whole pipeline needs them"):
+            use("pipeline")
+    assert partly.bind(NUMBER | {"y": VECTOR})({"x": 3})["x"] == 1
+
+
+def test_roots_may_be_added_beside_others_but_bounds_must_be_the_very_same():
+    pipeline = gymbal.Pipeline([T.Rescale("x")], spaces={"x": Box(1000, 1000.01, (), float), "goal": VECTOR})
+    assert "action" in pipeline.bind({"x": Box(1000, 1000.01, (), float), "action": VECTOR}).spaces
+    for spaces in {"x": Box(1000, 1000.02, (), float)}, {"y": VECTOR}:
+        with pytest.raises(gymbal.UsageError, match="bound once"):
+            pipeline.bind(spaces)
+
+
+def test_replay_passes_on_what_has_no_steps_or_is_not_its_business():
+    pipeline = gymbal.Pipeline([T.Stack("x", 2), T.Scale("y", 2)], spaces=NUMBER | {"y": VECTOR})
+    out = pipeline.replay({"x": [1], "y": np.zeros((0, 3)), "notes": np.arange(5)}, [True])
+    assert {key: y.shape for key, y in out.items()} == {"x": (1, 2), "y": (0, 3), "notes": (5,)}
+
+
+def test_a_stream_cuts_no_value_down_to_an_earlier_dtype():
+    stream = gymbal.Pipeline([T.Clip("x", 0, 9)]).stream(2)
+    stream({"x": [1, 2], "task": np.array(["a", "b"])})
+    out = stream({"x": [1.5, 2.5], "task": np.array(["pick", "c"])}, valid=[True, False])
+    assert (out["x"].tolist(), out["task"].tolist()) == ([1.5, 2], ["pick", "b"])

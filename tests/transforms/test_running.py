@@ -197,3 +197,31 @@ def test_a_pipeline_from_gymnasium_gives_what_its_frozen_wrappers_do(is_vector):
         np.testing.assert_allclose(step.reward, reward, rtol=1e-6)
     with pytest.raises(gymbal.UsageError, match="no NormalizeObservation or NormalizeReward"):
         gymbal.Pipeline.from_gymnasium(raw)
+
+
+def test_an_imported_prior_and_a_stored_first_step_count_as_they_do_live():
+    theirs = gymnasium.wrappers.NormalizeObservation(gymnasium.make("Pendulum-v1"))
+    theirs.obs_rms.var = np.float32([1, 1, 4])
+    for sample in [1, 2, 4], [[1, 2, 4]]:
+        assert gymbal.Pipeline.from_gymnasium(theirs)({"observation": sample})["observation"].max() == 2
+    pipeline = gymbal.Pipeline([T.NormalizeReward()])
+    pipeline.update({"reward": [0, 1, 0]}, episode=True)
+    assert moments(pipeline)["count"] == 2
+
+
+def test_pipelines_merge_by_their_settings_and_not_by_how_they_print():
+    def shifted(mean, *keys_and_clip):
+        stages = [T.Normalize("x", {"x": {"mean": mean, "std": 1}}), T.RunningNormalize(*keys_and_clip)]
+        return gymbal.Pipeline(stages, spaces={"x": Box(0, 9, ())})
+
+    assert moments(shifted(0, "x").merge(shifted(0.0, ["x"], 10)), 1)["count"] == 0
+    with pytest.raises(gymbal.UsageError, match="only equal pipelines"):
+        shifted(0, "x").merge(shifted(1, "x"))
+
+
+@pytest.mark.needs("stable-baselines3")
+def test_two_normalisers_of_sb3_are_both_taken():
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    pipeline = gymbal.Pipeline.from_sb3(VecNormalize(sb3_pendulums(norm_reward=False), norm_obs=False))
+    assert [type(stage) for stage in pipeline.transforms] == [T.RunningNormalize, T.NormalizeReward]

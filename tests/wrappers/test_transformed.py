@@ -185,6 +185,7 @@ def test_a_pipeline_in_a_worker_does_not_learn_under_evaluate_either():
 def test_a_first_step_without_reward_has_none_after_any_transform():
     env = gymbal.Transformed(counters(3), [T.Normalize("reward", {"reward": {"mean": 5, "std": 1}})])
     assert [env.reset().reward.item(), env.step([0]).reward.item()] == [0, -4]
+    assert env.pipeline.replay({"reward": [0, 1, 0]}, [True, False, False])["reward"].tolist() == [0, -4, -5]
 
 
 def test_a_reset_of_one_world_transforms_only_that_one():
@@ -213,13 +214,33 @@ def test_a_shape_that_breaks_its_space_never_reaches_compiled_code():
         def forward(self, x, key):
             return x[..., :1]
 
-    with pytest.raises(gymbal.UsageError, match=r"Halve.*forward gave \(2, 1\).* implies the shape \(2, 3\)"):
+    with pytest.raises(
+        gymbal.UsageError, match=r"Halve.*forward of observation gave \(2, 1\).* implies the shape \(2, 3\)"
+    ):
         gymbal.Transformed(Steady(), [Halve("observation"), ppo_stack()], learn=True).reset()
     env = gymbal.Transformed(Steady(), ppo_stack(), learn=True)
     env.reset()
     env.env.width = 2
     with pytest.raises(gymbal.SimulatorError, match=r"observation has shape \(2, 2\), but the spec says"):
         env.step([[0]] * 2)
+
+
+def test_it_may_wrap_an_env_that_has_been_reset():
+    raw = counters(3)
+    raw.reset()
+    gymbal.Transformed(raw, [T.OneHot("action")]).step([[0, 1]])
+    assert raw.get_attr("actions") == [[1]]
+
+
+def test_a_users_transform_gives_the_dtype_of_its_space_and_is_repeated_though_it_returns_its_input():
+    class Cap(T.Transform):
+        def forward(self, x, key):
+            return np.minimum(x, [1], dtype=float) if (x > 1).any() else x
+
+    env = gymbal.Transformed(counters(9, 9), [Cap("observation")])
+    env.reset(), env.step([0, 0])
+    assert env.step([0, 0]).observation.dtype == np.float32
+    assert env.reset(seed=0, where=[True, False]).observation.tolist() == [[0], [1]]
 
 
 def test_the_mask_stays_as_it_is():

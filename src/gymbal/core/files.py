@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _BLANK = re.compile(r"\s*")
 def as_path(given: Any) -> Path:
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise UsageError(f"a path is needed, not {given!r}")
-    return Path(given).expanduser()
+    return Path(os.path.expanduser(given))
 
 
 def read_start(path: Path, limit: int) -> bytes:
@@ -95,12 +96,16 @@ def write_whole(path: Path, data: bytes) -> None:
     """Whatever happens, the file is the old one or the new one."""
     if len(data) > MOST_TENSOR_BYTES:
         raise UsageError(f"{path} would pass the limit of {MOST_TENSOR_BYTES // 2**20:,} MiB")
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
+        if os.path.lexists(target) and not target.is_file():
+            raise UsageError(f"cannot write {path}: it is not a file")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

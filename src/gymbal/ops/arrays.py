@@ -67,7 +67,7 @@ def beside(value: Tensor, x: Tensor) -> Tensor:
     with torch.inference_mode(False):  # or a copy made for inference could never join a gradient
         if is_numpy(value):
             return torch.from_numpy(np.array(value)).to(x.device, non_blocking=True)
-        return value.to(x.device)
+        return value.to(x.device, copy=value.is_inference())
 
 
 def in_float64(x: Tensor) -> AbstractContextManager[Any]:

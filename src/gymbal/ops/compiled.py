@@ -72,10 +72,10 @@ class Compiled(Portable):
         running.derived = None
         return out, returns
 
-    def range_clip(self, x: Tensor, low: float, high: float, ceiling: float) -> Tensor:
+    def range_clip(self, x: Tensor, low: float, high: float, ceiling: float, margin: float) -> Tensor:
         out, limits = (
             self._empty(x.shape, FLOAT32),
-            np.array([low, high, ceiling], working_dtype(x.dtype, FLOAT32)),
+            np.array([low, high, ceiling, margin], working_dtype(x.dtype, FLOAT32)),
         )
         kernels.range_clip(x.ravel(), x.shape[-1], limits, out.ravel())
         return out

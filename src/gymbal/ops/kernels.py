@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from gymbal.ops.terms import LARGEST_LEARNED, VARIANCE_FLOOR
+from gymbal.ops.terms import LARGEST_LEARNED, LEAST_COUNT, VARIANCE_FLOOR
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -118,7 +118,7 @@ def standardize(x: Any, table: Any, limit: float, is_centred: bool, learns: bool
         centre = table[1, j] if is_centred else 0.0
         mean[j] = centre
         rest[j] = centre - mean[j]
-        deviation[j] = math.sqrt(table[2, j] / max(table[0, j], 1.0) + VARIANCE_FLOOR)
+        deviation[j] = math.sqrt(table[2, j] / max(table[0, j], LEAST_COUNT) + VARIANCE_FLOOR)
     if not is_centred and table[2, 0] == 0:
         deviation[0], limit = 1.0, math.inf
     for j in range(size, span):
@@ -158,12 +158,12 @@ def standardize_rewards(
 
 @_compile
 def range_clip(x: Any, size: int, limits: Any, out: Any) -> None:
-    work, (low, high, ceiling) = limits.dtype.type, limits
+    work, (low, high, ceiling, margin) = limits.dtype.type, limits
     for start in range(0, len(x), size):
         vector, top = x[start : start + size], work(1)
         for value in vector:
             top = work(value) if top < work(value) < ceiling else top
-        bottom = top
+        bottom = top = top + margin
         for value in vector:
             bottom = work(value) if 0 <= work(value) < bottom else bottom
         bottom = work(0) if bottom == top else bottom

@@ -13,6 +13,7 @@ from gymbal.ops.terms import (
     FLOAT32,
     FLOAT64,
     LARGEST_LEARNED,
+    LEAST_COUNT,
     VARIANCE_FLOOR,
     Affine,
     Running,
@@ -84,9 +85,9 @@ class Portable:
                 _accumulate(running, returns, counts if valid is None else counts & valid)
         return self.standardize(reward, running, False, None), returns
 
-    def range_clip(self, x: Tensor, low: float, high: float, ceiling: float) -> Tensor:
+    def range_clip(self, x: Tensor, low: float, high: float, ceiling: float, margin: float) -> Tensor:
         xp, y = namespace(x), cast(x, working_dtype(dtype_of(x), FLOAT32))
-        top = xp.max(xp.where((y > 1) & (y < ceiling), y, 1.0), axis=-1, keepdims=True)
+        top = xp.max(xp.where((y > 1) & (y < ceiling), y, 1.0), axis=-1, keepdims=True) + margin
         bottom = xp.min(xp.where((y >= 0) & (y < top), y, top), axis=-1, keepdims=True)
         bottom = xp.where(bottom == top, 0.0, bottom)
         return cast(bound((y - bottom) / (top - bottom), low, high), FLOAT32)
@@ -130,7 +131,7 @@ def _derive(running: Running, x: Tensor) -> Tensor:
         with in_float64(table):
             xp = namespace(table)
             count, mean, squares = table
-            deviation = xp.sqrt(squares / bound(count, 1.0, None) + VARIANCE_FLOOR)
+            deviation = xp.sqrt(squares / bound(count, LEAST_COUNT, None) + VARIANCE_FLOOR)
             limit = xp.full_like(mean, running.limit)
             if not running.is_centred:
                 mean = xp.zeros_like(mean)

@@ -16,6 +16,8 @@ NEUTRAL = {"centre": 0.0, "gain": 1.0, "divisor": 1.0, "offset": 0.0, "low": -np
 """The terms of an `Affine`, in order, with the values that change nothing."""
 
 VARIANCE_FLOOR = 1e-8
+LEAST_COUNT = 1e-300
+"""It stands in for 0. The prior of another library is a count below 1."""
 LARGEST_LEARNED = 1e150
 """The square of a larger number might overflow, so it counts as not finite."""
 

@@ -39,18 +39,23 @@ def find_faults(key: str, entry: Entry) -> Iterator[str]:
     pair = next((p for p in (("mean", "std"), ("min", "max"), ("q01", "q99")) if entry.keys() >= {*p}), None)
     if pair is None:
         return
+    if np.any(entry.get("std", 0) < 0) or np.any(entry.get("min", -np.inf) > entry.get("max", np.inf)):
+        yield f"{key} has a negative std, or a min above its max"
+        return
     flat = constant_dimensions(entry, pair)
     if flat.any():
         yield f"{key} is constant in {name_dimensions(flat)}"
     low, high = entry.get("min", entry.get("q01")), entry.get("max", entry.get("q99"))
+    if pair[1] == "std" and flat.ndim == 3 and flat.shape[1:] == (1, 1):
+        whole = np.zeros(1), np.full(1, 255 if entry["mean"].max() > 1 else 1)
+        (darkest, brightest), std = whole if low is None or high is None else (low, high), entry["std"]
+        span = brightest - darkest
+        if (((std < _LEAST_IMAGE_STD * span) | (std > 0.51 * span)) & (span > 0)).any():
+            shown = ", ".join(f"{each:.2g}" for each in std.ravel())
+            pixels = f"{darkest.min():.3g} to {brightest.max():.3g}"
+            yield f"{key} has an implausible image std of {shown}, for pixels from {pixels}"
     if low is None or high is None:
         return
-    if "std" in entry and flat.ndim == 3 and flat.shape[1:] == (1, 1):
-        std = entry["std"]
-        if (((std < _LEAST_IMAGE_STD * (high - low)) | (std > 0.51 * (high - low))) & (high > low)).any():
-            shown = ", ".join(f"{each:.2g}" for each in std.ravel())
-            pixels = f"{low.min():.2g} to {high.max():.2g}"
-            yield f"{key} has an implausible image std of {shown}, for pixels from {pixels}"
     if entry.keys() >= {"q01", "q99"}:
         middle, half = (entry["q01"] + entry["q99"]) / 2, (entry["q99"] - entry["q01"]) / 2
         is_far = (

@@ -52,16 +52,20 @@ def is_episode(document: Any) -> bool:
 
 def aggregate(documents: list[Any]) -> Stats:
     """LeRobot v2.1 has a line for each episode. Its quantiles, if any, cannot be joined and are left out."""
-    episodes = {}
+    by_key: dict[str, dict[str, Entry]] = {}
+    episodes = set()
     for number, document in enumerate(documents, 1):
         if not is_episode(document):
             raise UsageError(f"entry {number} is not the statistics of an episode")
+        if (episode := str(document["episode_index"])) in episodes:
+            raise UsageError(f"episode {episode} is there twice")
+        episodes.add(episode)
         try:
-            episodes[str(document["episode_index"])] = read_dataset(document["stats"])
+            for key, entry in read_dataset(document["stats"]).items():
+                by_key.setdefault(key, {})[episode] = entry
         except UsageError as error:
-            raise UsageError(f"episode {document['episode_index']}: {error}") from None
-    keys = dict.fromkeys(key for stats in episodes.values() for key in stats)
-    return {key: _join(key, {at: each[key] for at, each in episodes.items() if key in each}) for key in keys}
+            raise UsageError(f"episode {episode}: {error}") from None
+    return {key: _join(key, entries) for key, entries in by_key.items()}
 
 
 def _join(key: str, entries: Mapping[str, Entry]) -> Entry:

@@ -49,6 +49,11 @@ def load_stats(path: str | os.PathLike[str], name: str | None = None) -> Stats:
         raise UsageError(f"{file} has {len(names)} datasets, so give the name of one: {', '.join(names)}")
     try:
         if is_by_episode:
+            total = _fact(file.with_name("info.json"), "total_episodes")
+            if isinstance(total, int) and len(documents) < total:
+                raise UsageError(
+                    f"it is truncated: it has {len(documents)} of the {total} episodes in info.json"
+                )
             return layouts.aggregate(documents)
         return layouts.read_dataset(datasets[name or next(iter(datasets))])
     except UsageError as error:
@@ -58,7 +63,7 @@ def load_stats(path: str | os.PathLike[str], name: str | None = None) -> Stats:
 def _find(folder: Path) -> Path:
     for place in (folder / "meta", folder / "meta_data", folder):
         # LeRobot v2.1 ignores a stats.json, which may be left from before its conversion.
-        if (place / _EPISODES).exists() and _version(place / "info.json") == "v2.1":
+        if (place / _EPISODES).exists() and _fact(place / "info.json", "codebase_version") == "v2.1":
             return place / _EPISODES
         for pattern in _PATTERNS:
             found = sorted(place.glob(pattern))
@@ -73,6 +78,6 @@ def _find(folder: Path) -> Path:
     )
 
 
-def _version(info: Path) -> object:
+def _fact(info: Path, name: str) -> object:
     documents = read_json(info) if info.exists() else []
-    return documents[0].get("codebase_version") if documents and isinstance(documents[0], dict) else None
+    return documents[0].get(name) if documents and isinstance(documents[0], dict) else None

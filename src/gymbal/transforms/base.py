@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeAlias
 
-import numpy as np
-
 from gymbal.core.errors import UsageError
 from gymbal.core.info import snapshot
-from gymbal.ops.arrays import Tensor
+from gymbal.core.records import Spec
+from gymbal.ops.arrays import Tensor, cast, dtype_of
+from gymbal.transforms.arguments import brief, by_name
 from gymbal.transforms.call import Call
 from gymbal.transforms.samples import Sample, as_array, checked
-from gymbal.transforms.spaces import Spaces, flatten_spaces, root_of, under
+from gymbal.transforms.spaces import Spaces, are_same, flatten_spaces, root_of, under
 
 Keys: TypeAlias = str | Sequence[str]
 
@@ -65,12 +64,12 @@ class Transform:
         return space
 
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
-        result = checked(sample, self._inputs)
+        result = checked(sample, self._ends()[0])
         self._forward(result, Call())
         return result
 
     def inverse(self, sample: Mapping[str, Any]) -> Sample:
-        result = checked(sample, self._outputs)
+        result = checked(sample, self._ends()[1])
         self._inverse(result, Call())
         return result
 
@@ -87,7 +86,7 @@ class Transform:
         return self
 
     def __repr__(self) -> str:
-        shown = [f"{name}={_brief(value)}" for name, value in self._recipe().items()]
+        shown = [f"{name}={brief(value)}" for name, value in self._recipe().items()]
         return f"{type(self).__name__}({', '.join(shown).removeprefix('keys=')})"
 
     # What follows is for gymbal's own transforms. Those that take a sample change it in place.
@@ -104,13 +103,23 @@ class Transform:
 
     def _encode(self, x: Tensor, key: str, call: Call) -> Tensor:
         y = self.forward(x, key)
-        return y if self.spaces is None else self._fitting(x, y, key, self.spaces, self._outputs, "forward")
+        if self.spaces is None or self._outputs is None:
+            return y
+        before, after = self.spaces[key], self._outputs[key]
+        self._require_shape(x, y, before, after, f"forward of {key}")
+        if dtype_of(x) != before.dtype or dtype_of(y) == after.dtype:
+            return y
+        if after.dtype.kind != "f" and dtype_of(y).kind == "f":
+            raise UsageError(f"{self!r}: forward of {key} gave {y.dtype}, but its `space` says {after.dtype}")
+        return cast(y, after.dtype)
 
     def _decode(self, y: Tensor, key: str, call: Call) -> Tensor:
         if self.inverse_kind == "absent":
             raise self._no_inverse(key)
         x = self.backward(y, key)
-        return x if self.spaces is None else self._fitting(y, x, key, self._outputs, self.spaces, "backward")
+        if self.spaces is not None and self._outputs is not None:
+            self._require_shape(y, x, self._outputs[key], self.spaces[key], f"backward of {key}")
+        return x
 
     def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
         """`_encode` or `_decode` for a stream's plain steps: all rows, in NumPy, just as the space says.
@@ -120,15 +129,12 @@ class Transform:
         method = self._encode if is_forward else self._decode
         return lambda x: method(x, key, call)
 
-    def _fitting(self, given: Tensor, result: Tensor, key: str, before: Any, after: Any, way: str) -> Tensor:
+    def _require_shape(self, given: Tensor, result: Tensor, before: Any, after: Any, what: str) -> None:
         """The stages after this one rely on its space, and compiled ones check no bounds."""
-        wanted = (*given.shape[: given.ndim - len(before[key].shape)], *after[key].shape)
+        wanted = (*given.shape[: given.ndim - len(before.shape)], *after.shape)
         if getattr(result, "shape", None) != wanted:
             came = tuple(result.shape) if hasattr(result, "shape") else type(result).__name__
-            raise UsageError(
-                f"{self!r}.{way} gave {came} for {key}, but its `space` implies the shape {wanted}"
-            )
-        return result
+            raise UsageError(f"{self!r}: {what} gave {came}, but its `space` implies the shape {wanted}")
 
     def _image(self, spaces: Spaces) -> Spaces:
         """All the spaces after this transform. `self.spaces` is set."""
@@ -158,6 +164,13 @@ class Transform:
 
     def _no_inverse(self, key: str) -> UsageError:
         return UsageError(f"{key} cannot be inverted: {self!r} has no inverse")
+
+    def _ends(self) -> tuple[Spaces | None, Spaces | None]:
+        """The spaces by which a sample is checked, on its way forward and back."""
+        return self._inputs, self._outputs
+
+    def _meet(self, spec: Spec) -> None:
+        """It is about to be bound to the spaces of an Env."""
 
     def _stages(self) -> Sequence[Transform]:
         return [self]
@@ -190,13 +203,7 @@ class Transform:
 
     def _recipe(self) -> dict[str, Any]:
         """The arguments that it was given, by name."""
-        args, kwargs = self._arguments
-        signature = inspect.signature(self.__init__)  # type: ignore[misc]
-        recipe = dict(signature.bind(*args, **kwargs).arguments)
-        for name, parameter in signature.parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                recipe |= recipe.pop(name, {})
-        return recipe
+        return by_name(self.__init__, *self._arguments)  # type: ignore[misc]
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -221,21 +228,12 @@ def check_keys(keys: Any, name: str = "keys") -> tuple[str, ...]:
 
 
 def require_same(bound: Spaces, given: Spaces) -> None:
+    """They share a root, and agree in all that they share."""
     ours, theirs = set(map(root_of, bound)), set(map(root_of, given))
-    shared = ours & theirs if ours <= theirs or theirs <= ours else ours | theirs
+    shared = ours & theirs or (ours and theirs and ours | theirs)
     for key in bound | given:
-        if root_of(key) in shared and bound.get(key) != given.get(key):
+        if root_of(key) in shared and not are_same(bound.get(key), given.get(key)):
             raise UsageError(
                 f"spaces are bound once: {key} was bound to {bound.get(key, 'nothing')}, "
                 f"and is now {given.get(key, 'missing')}"
             )
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, Mapping) and not all(isinstance(part, str) for part in value.values()):
-        return "{...}"
-    if isinstance(value, np.ndarray):
-        return repr(value.tolist()) if value.size <= 4 else f"<array {value.shape}>"
-    if isinstance(value, np.dtype | type):
-        return value.__name__ if isinstance(value, type) else value.name
-    return f"{value:.6g}" if isinstance(value, float) else repr(value)

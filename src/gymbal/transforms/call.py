@@ -68,6 +68,8 @@ class Call:
         whole = self.memory.get(name)
         if self.chosen is not None:
             whole = np.zeros((self.rows or 0, *state.shape[1:]), state.dtype) if whole is None else whole
+            if whole.dtype is not state.dtype:
+                whole = whole.astype(np.result_type(whole, state))
             whole[self.chosen] = state
         elif self.valid is not None:
             with in_float64(state):

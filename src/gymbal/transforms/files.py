@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 import os
@@ -68,6 +69,12 @@ def load(given: str | os.PathLike[str], build: Callable[[list[Transform], Spaces
 def _encode_stage(stage: Transform, tensors: dict[str, Any]) -> dict[str, Any]:
     kind = name_of(stage)
     try:
+        inspect.signature(stage.__init__).bind(**stage._recipe())  # type: ignore[misc]
+    except TypeError as error:
+        raise UsageError(
+            f"{kind} cannot be saved: its arguments must all be possible by name ({error})"
+        ) from None
+    try:
         arguments = {name: _encode(value, tensors) for name, value in stage._recipe().items()}
     except UsageError as error:
         raise UsageError(f"{kind} cannot be saved: {error}") from None
@@ -87,8 +94,8 @@ def _encode(value: Any, tensors: dict[str, Any], depth: int = 0) -> Any:
     """As JSON. Every object in it has one entry, whose name tells what it stands for."""
     if 2 * depth > MOST_NESTING - 8:
         raise UsageError("an argument nests too deeply")
-    if isinstance(value, np.generic):
-        value = value.item()
+    if isinstance(value, np.number | np.bool_):
+        return {"scalar": _encode(np.array(value), tensors)["tensor"]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -118,6 +125,8 @@ def _decode(value: Any, tensors: Mapping[str, Any]) -> Any:
     ((kind, content),) = value.items()
     if kind == "dict":
         return {name: _decode(part, tensors) for name, part in content.items()}
+    if kind == "scalar":
+        return tensors[content][()]
     if kind == "tuple":
         return tuple(_decode(content, tensors))
     if kind == "dtype":
@@ -129,7 +138,7 @@ def _describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         return {"type": "Box", "low": space.low, "high": space.high}
     if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", "n": space.n}
+        return {"type": "MultiBinary", "n": space.n if type(space.n) is int else tuple(map(int, space.shape))}
     is_one = isinstance(space, spaces.Discrete)
     counts, start = (
         np.asarray(part, space.dtype) for part in (space.n if is_one else space.nvec, space.start)

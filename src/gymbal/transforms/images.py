@@ -14,7 +14,7 @@ import numpy as np
 
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError, unknown
-from gymbal.ops.arrays import Constant, Tensor, namespace
+from gymbal.ops.arrays import Constant, Tensor, cast, dtype_of, namespace
 from gymbal.ops.portable import bound
 from gymbal.ops.terms import Taps
 from gymbal.transforms.base import Keys, Transform
@@ -55,7 +55,9 @@ class _Range:
         low, high = bounds(space)
         self.low, self.high, self._raw = low.min(), high.max(), Raw(space.dtype)
 
-    def __call__(self, mixed: Tensor, key: str) -> Tensor:
+    def __call__(self, mixed: Tensor, key: str, given: Tensor) -> Tensor:
+        if not self._raw.is_float and dtype_of(given).kind == "f":  # a dataset's pictures often are
+            return cast(mixed, dtype_of(given))
         return self._raw(bound(mixed, float(self.low), float(self.high)), key)
 
 
@@ -78,9 +80,10 @@ class _Resizing:
         self.window = _window(axis, self.margins[0][0], self.margins[1][0], new)
 
     def apply(self, x: Tensor, taps: list[Taps], key: str, call: Call) -> Tensor:
+        y = x
         for axis, each in enumerate(taps, self.axis):
-            x = call.body(x).resample(x, axis, each)
-        return self.range(x, key)
+            y = call.body(y).resample(y, axis, each)
+        return self.range(y, key, x)
 
 
 class Resize(Transform):
@@ -132,7 +135,7 @@ class Resize(Transform):
         for axis, margins in enumerate(plan.margins, y.ndim + plan.axis):
             if any(margins):
                 shapes = [(*y.shape[:axis], margin, *y.shape[axis + 1 :]) for margin in margins]
-                before, after = (xp.broadcast_to(pad.beside(y), shape) for shape in shapes)
+                before, after = (xp.broadcast_to(cast(pad.beside(y), dtype_of(y)), shape) for shape in shapes)
                 y = xp.concat([before, y, after], axis=axis)
         return y
 
@@ -189,7 +192,7 @@ class Grayscale(Transform):
 
     def _encode(self, x: Tensor, key: str, call: Call) -> Tensor:
         axis, values = self._plans[key]
-        y = values(call.body(x).resample(x, axis, _LUMA), key)
+        y = values(call.body(x).resample(x, axis, _LUMA), key, x)
         return y if self._keep_dim else namespace(y).squeeze(y, axis=axis)
 
 

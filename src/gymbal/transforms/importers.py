@@ -18,24 +18,22 @@ from gymbal.transforms.spaces import Spaces, flatten_spaces
 def from_sb3(env: Any) -> tuple[list[Transform], Spaces]:
     from stable_baselines3.common.vec_env import VecNormalize
 
-    found = next((layer for layer in _layers(env, "venv") if isinstance(layer, VecNormalize)), None)
-    if found is None or found.__dict__.get("venv") is None:
+    found = [layer for layer in _layers(env, "venv") if isinstance(layer, VecNormalize)]
+    if not found or found[-1].__dict__.get("venv") is None:
         raise UsageError(f"{type(env).__name__} has no VecNormalize around a live env")
-    spaces, stages = {"observation": found.venv.observation_space}, list[Transform]()
-    if found.norm_obs:
-        rms = found.obs_rms
-        moments = (
-            {f"observation.{k}": each for k, each in rms.items()}
-            if isinstance(rms, dict)
-            else {"observation": rms}
-        )
-        stages.append(
-            _taught(RunningNormalize(list(moments), found.clip_obs).bind(spaces), moments, found.epsilon)
-        )
-    if found.norm_reward:
-        stages.append(
-            _taught(NormalizeReward(found.gamma, found.clip_reward), {"reward": found.ret_rms}, found.epsilon)
-        )
+    if sum(layer.norm_obs for layer in found) > 1:
+        raise UsageError("the env has two VecNormalize wrappers for observations: pass the inner one")
+    spaces, stages = {"observation": found[-1].venv.observation_space}, list[Transform]()
+    for layer in reversed(found):
+        if layer.norm_obs:
+            rms, spaces = layer.obs_rms, {"observation": layer.venv.observation_space}
+            named = rms.items() if isinstance(rms, dict) else ()
+            moments = {f"observation.{name}": each for name, each in named} or {"observation": rms}
+            stage = RunningNormalize(list(moments), layer.clip_obs).bind(spaces)
+            stages.append(_taught(stage, moments, layer.epsilon))
+        if layer.norm_reward:
+            rewards = NormalizeReward(layer.gamma, layer.clip_reward)
+            stages.append(_taught(rewards, {"reward": layer.ret_rms}, layer.epsilon))
     return stages, flatten_spaces(spaces)
 
 

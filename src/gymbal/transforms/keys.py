@@ -10,6 +10,7 @@ import numpy as np
 
 from gymbal.core.errors import UsageError
 from gymbal.ops.arrays import cast, dtype_of, namespace
+from gymbal.ops.terms import FLOAT32
 from gymbal.transforms.base import Keys, Transform, check_keys
 from gymbal.transforms.call import Call
 from gymbal.transforms.numbers import Raw, survives_float32
@@ -64,7 +65,11 @@ class Concat(Transform):
         return [self._out]
 
     def _join(self, sample: Sample) -> Any:
-        arrays = [cast(sample[key], self._dtype) for key in self._bound]
+        dtype = self._dtype
+        if dtype.kind != "f":  # an array that is not of its space's dtype must not wrap
+            came = [dtype_of(sample[key]) for key in self._bound]
+            dtype = FLOAT32 if any(each.kind == "f" for each in came) else np.result_type(dtype, *came)
+        arrays = [cast(sample[key], dtype) for key in self._bound]
         arrays = [
             x if space.shape else x[..., None] for x, space in zip(arrays, self._bound.values(), strict=True)
         ]

@@ -12,7 +12,7 @@ import numpy as np
 from gymbal.core.errors import FormatError, UsageError
 from gymbal.core.files import as_path, read_json, read_tensors
 from gymbal.stats.layouts import group_tensors
-from gymbal.transforms.base import Transform
+from gymbal.transforms.base import Transform, check_keys
 from gymbal.transforms.keys import Rename
 from gymbal.transforms.normalize import Normalize
 from gymbal.transforms.scaling import require_fit
@@ -33,7 +33,7 @@ _KNOWN = {
 
 def read_processors(given: str | os.PathLike[str], skip: Sequence[str]) -> list[Transform]:
     folder = as_path(given)
-    skipped = [skip] if isinstance(skip, str) else list(skip)
+    skipped = check_keys(skip, "skip") if skip else ()
     before, after = (_read(folder / name, skipped) for name in _KNOWN)
     there, back = (
         [stage._state() for stage in stages if stage.keys == ("action",)] for stages in (before, after)
@@ -81,6 +81,8 @@ def _stages(name: str, step: Mapping[str, Any], folder: Path) -> Iterator[Transf
         if mode != "IDENTITY" and (feature["type"] == "ACTION" or chosen is None or key in chosen):
             if mode not in _MODES:
                 raise UsageError(f"{key} has the unknown mode {mode!r}; the known ones are {list(_MODES)}")
+            if key not in stats:
+                raise UsageError(f"there are no statistics for {key!r}, only for {list(stats)}")
             stage = Normalize(key, stats, convention="lerobot", eps=config.get("eps"), **_MODES[mode])
             for entry in stage._stats.values():
                 require_fit("its statistics", next(iter(entry.values())).shape, key, feature["shape"])

@@ -10,7 +10,7 @@ from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.learning import is_evaluating
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Nest, Spec
-from gymbal.ops.arrays import Tensor, cast, namespace
+from gymbal.ops.arrays import Tensor, cast
 from gymbal.ops.terms import FLOAT32
 from gymbal.transforms.base import Transform
 from gymbal.transforms.nesting import nest_spaces
@@ -38,6 +38,8 @@ class Live:
 
     def __init__(self, pipeline: Pipeline, spec: Spec, learn: bool) -> None:
         with pipeline._all_or_nothing():
+            for stage in pipeline.transforms:
+                stage._meet(spec)
             self.spec = _bind(pipeline, spec)
             self._backward = _stages_beyond(pipeline, {"observation", "reward"})[::-1]
             for stage in self._backward:
@@ -115,9 +117,6 @@ class Live:
                 raise SimulatorError(f"{key} has shape {tuple(sample[key].shape)}, but the spec says {shape}")
         sample = self._stream._advance(sample, first, valid, self._is_on_host)
         paid = sample["reward"]
-        if self._call.first is not None and not (self._is_on_host and paid.tobytes() == self._no_reward):
-            # A first step without reward has earned nothing, wherever a transform would send 0.
-            paid = namespace(paid).where(first & (reward == 0), reward, paid)
         if self._lanes is None and self._may_have_lanes:
             self._lanes = self._lay_lanes()
         return _as_nest(self._shown, sample), paid if paid.dtype is FLOAT32 else cast(paid, FLOAT32)

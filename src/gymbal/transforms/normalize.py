@@ -20,7 +20,7 @@ from gymbal.transforms.conventions import CONVENTIONS, is_reversible, resolve
 from gymbal.transforms.numbers import Raw, check_real, float_for, survives_float32
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.scaling import affine_space, require_fit
-from gymbal.transforms.spaces import Spaces, root_of, under
+from gymbal.transforms.spaces import Spaces, bounds, root_of, under
 
 _MODES = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 _THERE, _BACK = 0, 1
@@ -124,7 +124,16 @@ class Normalize(Transform):
         """Each key to read, the key to write, and the name of its statistics."""
         for source, target in self._routes[way]:
             for key in self._unbound(sample, [source]):
+                is_exact = source in self._maps and (self.spaces is None or source in self.spaces)
+                if key != source and is_exact:  # as LeRobot's keys do, it names one array
+                    continue
                 yield key, (out := target + key[len(source) :]), self._name([key, out][: 1 + way])
+
+    def _reads(self, spaces: Spaces) -> Spaces:
+        read = super()._reads(spaces)
+        nests = [key for key in self.keys if not (key in spaces and key in self._maps)]
+        wanted = {*self.keys, *(name for key in nests for name in under(key, read))}
+        return {key: space for key, space in read.items() if key in wanted}
 
     def _name(self, choices: list[str]) -> str:
         for name in choices:
@@ -135,21 +144,28 @@ class Normalize(Transform):
     def _fit(self, name: str, way: int, key: str, x: Tensor) -> Affine:
         """The map, laid out for the last axes of `x`."""
         affine = self._maps[name][way]
-        shape, is_bytes = tuple(x.shape)[-max(len(affine.shape), 1) :], dtype_of(x) == np.uint8
-        form = name, way, shape, is_bytes
+        shape, space = tuple(x.shape)[-max(len(affine.shape), 1) :], (self.spaces or {}).get(key)
+        form = name, key, way, shape, x.ndim > 1, dtype_of(x) == np.uint8
         if form not in self._fitted:
             is_picture = len(affine.shape) == 3 and affine.shape[1:] == (1, 1)
+            is_bytes = form[-1] or (space is not None and bool((bounds(space)[1] == 255).all()))
             if is_picture and is_bytes and way == _THERE and (np.abs(affine.tables[FLOAT64][:3]) <= 1).all():
                 raise UsageError(
-                    f"{key} is uint8, but its statistics are for 0 to 1: Scale it by 1 / 255 first"
+                    f"{key} is from 0 to 255, but its statistics are for 0 to 1: Scale it by 1 / 255 first"
                 )
             tables = [affine.tables[dtype] for dtype in (FLOAT64, FLOAT32)]
             if is_picture and shape[-3:-2] != affine.shape[:1] and shape[-1:] == affine.shape[:1]:
                 tables = [table[:, :, 0, 0] for table in tables]  # the channels are last
-            elif affine.shape == (1,):
-                tables = [table[:, 0] for table in tables]
+            elif affine.shape == (1,) and (not shape or (space is not None and not space.shape)):
+                tables = [table[:, 0] for table in tables]  # LeRobot gives a single number this shape
             elif self._fits_width and len(affine.shape) == 1 and shape:
                 tables = [_cut_or_pad(table, shape[-1], way == _BACK) for table in tables]
+            # One axis without a space may be a batch of single numbers.
+            may_spread = is_picture or (space is None and x.ndim == 1)
+            if tables[0].shape[1:][-1:] == (1,) and shape[-1:] != (1,) and not may_spread:
+                raise UsageError(
+                    f"{key} has shape {tuple(x.shape)}, but its statistics have shape {affine.shape}"
+                )
             require_fit("its statistics", tables[0].shape[1:], key, x.shape)
             self._fitted[form] = Affine(*tables)
         return self._fitted[form]
@@ -159,10 +175,8 @@ class Normalize(Transform):
         if not all(map(survives_float32, self._bound.values())):
             self.inverse_kind = "lossy"
         examples = {key: np.zeros(space.shape, space.dtype) for key, space in self._bound.items()}
-        self._written = {}
+        self._written, self._fitted = {}, {}
         for key, out, name in self._matches(examples, _THERE):
-            if self._maps[name][_THERE].shape == (1,) and examples[key].shape[-1:] not in ((), (1,)):
-                raise UsageError(f"{key} has shape {examples[key].shape}, but its statistics have shape (1,)")
             affine = self._fit(name, _THERE, key, examples[key])
             self._written[out] = affine_space(spaces[key], affine, float_for(spaces[key].dtype))
         return spaces | self._written
@@ -178,7 +192,8 @@ class Normalize(Transform):
                 )
 
     def _recipe(self) -> dict[str, Any]:
-        return super()._recipe() | {"stats": self._stats}
+        recipe = super()._recipe()
+        return recipe | {"stats": self._stats} if type(self).__init__ is Normalize.__init__ else recipe
 
     def _state(self) -> Any:
         return {name: [[*way.tables.values()] for way in pair] for name, pair in self._maps.items()}
@@ -206,7 +221,7 @@ def _pair(name: str, keys: Sequence[str], other: str, others: Sequence[str]) -> 
 
 def _find(choices: Sequence[str], stats: Mapping[str, Any]) -> list[str]:
     for key in choices:
-        if names := under(key, stats):
+        if names := [key] if key in stats else under(key, stats):
             return names
     raise _no_statistics(choices, stats)
 

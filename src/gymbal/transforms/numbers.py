@@ -79,5 +79,6 @@ class Raw:
 def _inward(side: Any, work: np.dtype[Any], way: int) -> Constant:
     """A float may round past the integer bound, and the cast back would then wrap."""
     near = np.asarray(side).astype(work)
-    is_rough = np.abs(near) > 2.0 ** np.finfo(work).nmant
+    is_rough = np.array(np.abs(near) > 2.0 ** np.finfo(work).nmant)
+    is_rough[is_rough] = near[is_rough].astype(object) != np.asarray(side)[is_rough].astype(object)
     return Constant(np.where(is_rough, np.nextafter(near, np.array(way * np.inf, work)), near).astype(work))

@@ -5,19 +5,21 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 import numpy as np
-from array_api_compat import is_array_api_obj
 
 from gymbal.core.errors import UsageError
-from gymbal.ops.arrays import namespace, to_host
+from gymbal.ops.arrays import beside, namespace, to_host
 from gymbal.transforms import files, importers, lerobot
+from gymbal.transforms.arguments import are_equal, defaults_of
 from gymbal.transforms.base import INVERSE_KINDS, Transform
 from gymbal.transforms.call import NEVER, Call
+from gymbal.transforms.normalize import Normalize
 from gymbal.transforms.running import Learner
-from gymbal.transforms.samples import Sample, checked
-from gymbal.transforms.spaces import Spaces, describe
+from gymbal.transforms.samples import Sample, as_array, checked
+from gymbal.transforms.spaces import Spaces, describe, under
 from gymbal.transforms.stream import Stream
 
 
@@ -42,8 +44,19 @@ class Pipeline(Transform):
                 raise UsageError(f"a pipeline takes a list of Transform objects, not {each!r}")
         self.transforms: tuple[Transform, ...] = tuple(stage for each in given for stage in each._stages())
         self.keys = tuple(dict.fromkeys(key for stage in self.transforms for key in stage.keys))
+        self._has_borrowed = False
         if spaces is not None:
             self.bind(spaces)
+        elif given and given[0]._inputs is not None:
+            with suppress(UsageError):  # a later stage may need more
+                self.bind(given[0]._inputs)
+                self._has_borrowed = True
+
+    def bind(self, spaces: Mapping[str, Any]) -> Self:
+        with self._all_or_nothing():
+            if self._has_borrowed:  # its stages still hold it to what they read
+                self._inputs, self._has_borrowed = None, False
+            return super().bind(spaces)
 
     @property
     def inverse_kind(self) -> str:  # type: ignore[override]
@@ -66,10 +79,10 @@ class Pipeline(Transform):
 
         A key may be longer than the others, as observations are with their last one.
         """
-        if not any(stage._needs_history for stage in self.transforms):
+        if first is None and not any(stage._needs_history for stage in self.transforms):
             return self(episode)
         stream, columns = self.stream(), dict[str, list[Any]]()
-        moments, fixed = _unroll(checked(episode, self._inputs))
+        moments, fixed = self._unroll(episode)
         opens = np.zeros(len(moments), bool) if first is None else to_host(first)
         if opens.dtype != bool or opens.shape != (len(moments),):
             raise UsageError(
@@ -84,11 +97,17 @@ class Pipeline(Transform):
         """Learn from raw data. With `episode`, it is one whole episode `[time, ...]`, as history needs."""
         learners = [index for index, stage in enumerate(self.transforms) if stage._learns]
         stages = self.transforms[: max(learners, default=-1) + 1]
-        sample, call = checked(batch, self._inputs), Call(NEVER if episode else 2, has_memory=episode)
+        moments = self._unroll(batch)[0] if episode else [checked(batch, self._ends()[0])]
+        call = Call(NEVER if episode else 2, has_memory=episode)
         call.is_training = call.learns = True
         before = [stage._state() for stage in stages]
         try:
-            for moment in _unroll(sample)[0] if episode else [sample]:
+            for time, moment in enumerate(moments):
+                call.first = (
+                    beside(np.array(True), moment["reward"])
+                    if episode and not time and "reward" in moment
+                    else None
+                )
                 for stage in stages:
                     stage._forward(moment, call)
         except BaseException:
@@ -99,7 +118,7 @@ class Pipeline(Transform):
 
     def merge(self, other: Pipeline) -> Pipeline:
         """A new pipeline, whose moments are those of the data that both have seen."""
-        if not isinstance(other, Pipeline) or str(self) != str(other):
+        if not isinstance(other, Pipeline) or not are_equal(_settings(self), _settings(other)):
             raise UsageError(f"only equal pipelines can be merged, not\n{self}\nand\n{other}")
         merged = copy.deepcopy(self)
         if other._inputs is not None:
@@ -111,7 +130,7 @@ class Pipeline(Transform):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe, the spaces and all that was learned to one file, whole or not at all."""
-        files.save(self.transforms, self._inputs, path)
+        files.save(self.transforms, self._ends()[0], path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Pipeline:
@@ -143,6 +162,28 @@ class Pipeline(Transform):
             lines += [f"{number:2}. {stage!r}", *_changes(stage), f"      inverse: {stage.inverse_kind}"]
         return "\n".join(lines)
 
+    def _ends(self) -> tuple[Spaces | None, Spaces | None]:
+        if self._inputs is None and (
+            bound := [stage for stage in self.transforms if stage.spaces is not None]
+        ):
+            raise UsageError(f"{bound[0]!r} has spaces, so the whole pipeline needs them: use .bind(spaces)")
+        return self._inputs, self._outputs
+
+    def _unroll(self, episode: Mapping[str, Any]) -> tuple[list[Sample], Sample]:
+        """The sample at each time, and what has no time axis."""
+        whole = checked(episode, self._ends()[0])
+        names = {name for key in (*self.keys, "agent") for name in under(key, whole)}
+        arrays = {
+            key: as_array(x, key) for key, x in whole.items() if key in names and not isinstance(x, str)
+        }
+        timed = {key: x for key, x in arrays.items() if x.ndim and x.shape[0]}
+        if not timed:
+            raise UsageError("an episode needs arrays of shape [time, ...], with at least one step")
+        always = {key: x for key, x in arrays.items() if key == "agent" and not x.ndim}
+        times = range(max(x.shape[0] for x in timed.values()))
+        moments = [always | {key: x[t, ...] for key, x in timed.items() if t < x.shape[0]} for t in times]
+        return moments, {key: value for key, value in whole.items() if key not in timed}
+
     def _stages(self) -> Sequence[Transform]:
         return self.transforms
 
@@ -164,6 +205,8 @@ class Pipeline(Transform):
 
 def _changes(stage: Transform) -> Iterator[str]:
     if stage.spaces is None or stage._outputs is None:
+        for key, entry in stage._stats.items() if isinstance(stage, Normalize) else ():
+            yield f"      {key}, by statistics of shape {list(next(iter(entry.values())).shape)}"
         return
     before = [f"{key} {describe(space)}" for key, space in stage.spaces.items()]
     after = [f"{key} {describe(stage._outputs[key])}" for key in stage._writes()]
@@ -175,11 +218,8 @@ def _changes(stage: Transform) -> Iterator[str]:
     yield from (f"      {one} -> {other}" for one, other in pairs)
 
 
-def _unroll(episode: Sample) -> tuple[list[Sample], Sample]:
-    """The sample at each time, and what has no time axis."""
-    timed = {key: x for key, x in episode.items() if is_array_api_obj(x) and x.ndim}
-    length = max((x.shape[0] for x in timed.values()), default=0)
-    if not length:
-        raise UsageError("an episode needs arrays of shape [time, ...], with at least one step")
-    moments = [{key: x[time, ...] for key, x in timed.items() if time < x.shape[0]} for time in range(length)]
-    return moments, {key: value for key, value in episode.items() if key not in timed}
+def _settings(pipeline: Pipeline) -> list[Any]:
+    return [
+        (type(stage), defaults_of(type(stage).__init__) | stage._recipe() | {"keys": stage.keys})
+        for stage in pipeline.transforms
+    ]

@@ -11,7 +11,7 @@ import numpy as np
 from gymbal.core.errors import UsageError
 from gymbal.ops.arrays import Tensor, to_host
 from gymbal.ops.portable import PORTABLE
-from gymbal.ops.terms import FLOAT32, FLOAT64, Running
+from gymbal.ops.terms import FLOAT32, FLOAT64, LEAST_COUNT, Running
 from gymbal.stats.moments import merge
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.call import Call
@@ -35,7 +35,7 @@ class Learner(Transform):
         stats = {}
         for key, running in self._running.items():
             count, mean, squares = to_host(running.table)
-            var = (squares / np.maximum(count, 1)).reshape(running.shape)
+            var = (squares / np.maximum(count, LEAST_COUNT)).reshape(running.shape)
             stats[key] = {
                 "count": count[0],
                 "mean": mean.reshape(running.shape),

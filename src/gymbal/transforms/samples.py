@@ -17,7 +17,7 @@ Sample: TypeAlias = dict[str, Any]
 
 
 def as_array(value: Any, key: str, space: Any = None) -> Tensor:
-    """Plain numbers become a NumPy array, of the space's dtype if that is a float."""
+    """Plain numbers become a NumPy array, of the space's dtype if that holds them."""
     if not is_numpy(value) and is_array_api_obj(value):
         return value
     try:
@@ -26,8 +26,11 @@ def as_array(value: Any, key: str, space: Any = None) -> Tensor:
         array = None
     if array is None or array.dtype.kind not in "biuf":
         raise _not_numbers(value, key)
-    is_loose = space is not None and space.dtype.kind == "f" and not is_numpy(value)
-    return array.astype(space.dtype) if is_loose else array
+    if space is None or is_numpy(value):
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(space.dtype)
+    return cast if space.dtype.kind == "f" or (cast == array).all() else array
 
 
 def checked(

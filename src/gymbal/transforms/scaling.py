@@ -174,6 +174,7 @@ class Clip(Transform):
         self._high = None if high is None else check_numbers("high", high)
         self.needs_space = low is None and high is None
         self._open = _limits(-np.inf if low is None else self._low, np.inf if high is None else self._high)
+        self._is_fractional = bool((self._open.tables[FLOAT64] != self._open.tables[FLOAT64].round()).any())
         self._limits: dict[str, Affine] = {}
         self._whole: dict[Any, list[Constant]] = {}
         """The limits in each integer dtype."""
@@ -195,6 +196,10 @@ class Clip(Transform):
         if limits is None:
             limits = self._open
             require_fit("the bounds of Clip", limits.shape, key, x.shape)
+        if dtype.kind != "f" and (
+            self._is_fractional if self.spaces is None else self.spaces[key].dtype.kind == "f"
+        ):
+            x = cast(x, dtype := FLOAT32 if self.spaces is None else self.spaces[key].dtype)
         if dtype.kind == "f":
             return call.body(x).affine(x, limits, dtype)
         if (limits, dtype) not in self._whole:

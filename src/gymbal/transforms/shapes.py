@@ -130,16 +130,19 @@ class OneHot(Transform):
 class RangeClip(Transform):
     """Scales each vector (the last axis) by its own range, and clips it to [low, high].
 
-    The top of the range is the largest value below `ceiling`, and at least 1. Its bottom is the smallest
-    value that is not negative, or 0 if none lies below the top. Infinities are ordinary input.
+    The top of the range is the largest value below `ceiling`, at least 1, plus `margin`. Its bottom is
+    the smallest value that is not negative, or 0 if none lies below the top. Infinities are ordinary input.
 
     >>> RangeClip("x")({"x": [2, 4, 10, np.inf, -np.inf]})["x"].tolist()
     [0.0, 0.25, 1.0, 1.0, -1.0]
     """
 
-    def __init__(self, keys: Keys, low: float = -1, high: float = 1, ceiling: float = 1000) -> None:
+    def __init__(
+        self, keys: Keys, low: float = -1, high: float = 1, ceiling: float = 1000, *, margin: float = 0
+    ) -> None:
         super().__init__(keys)
-        self._limits = check_real("low", low), check_real("high", high, low), check_real("ceiling", ceiling)
+        ends = check_real("low", low), check_real("high", high, low)
+        self._limits = *ends, check_real("ceiling", ceiling), check_real("margin", margin, 0, 1e30)
 
     def space(self, space: Any, key: str) -> Any:
         _require_vectors(space.shape, key)

@@ -40,6 +40,11 @@ def under(key: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name == key or (isinstance(name, str) and name.startswith(key + "."))]
 
 
+def are_same(one: Any, other: Any) -> bool:
+    """Gymnasium takes Boxes with nearly equal bounds as equal."""
+    return bool(one == other) and all(map(np.array_equal, bounds(one), bounds(other)))
+
+
 def root_of(key: str) -> str:
     return key.partition(".")[0]
 

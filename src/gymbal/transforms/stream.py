@@ -13,7 +13,7 @@ from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
 from gymbal.core.masks import has_all, has_any, rows_of
 from gymbal.core.recycling import LEAST_BYTES, Recycling
-from gymbal.ops.arrays import Tensor, beside, copy, dtype_of, is_numpy, to_host
+from gymbal.ops.arrays import Tensor, beside, copy, dtype_of, is_numpy, namespace, to_host
 from gymbal.transforms.base import Transform
 from gymbal.transforms.call import NEVER, Call
 from gymbal.transforms.samples import Sample, as_array, checked
@@ -36,37 +36,43 @@ class Stream:
         self._is_live = stages is not None
         """Its samples are an Env's, whose invalid rows are repeats already."""
         self._stages = pipeline._stages() if stages is None else stages
+        self._written = {key for stage in self._stages if stage.spaces is not None for key in stage._writes()}
+        self._unpaid = bytes(4 * (rows or 0))
         self._latest: Sample | None = None
+        self._libraries: dict[str, str] = {}
 
     def __call__(self, sample: Mapping[str, Any], first: Any = None, valid: Any = None) -> Sample:
         """`first` marks the rows that begin an episode. A row that is not `valid` changes nothing.
 
         It repeats its last output (zeros before one), or has reward 0.
         """
-        taken = checked(sample, self._pipeline._inputs, self._leading)
+        taken = checked(sample, self._pipeline._ends()[0], self._leading)
         first, valid = (self._mask(*given) for given in (("first", first), ("valid", valid)))
+        arrays = self._take_arrays(taken)
         if self._leading:
-            return self._run_rows(taken, first, valid)
+            return self._run_rows(taken, arrays, first, valid)
         if valid is not None and not valid:
             if self._latest is None:
                 raise UsageError("a stream without rows has nothing to repeat before its first valid sample")
-            return _copied(self._latest) | (
-                {"reward": 0 * self._latest["reward"]} if "reward" in self._latest else {}
-            )
+            latest = _copied(self._latest)
+            return latest | {key: namespace(y).zeros_like(y) for key, y in latest.items() if key == "reward"}
         if first is not None and first:
-            self.reset()
+            self._call.memory = {}
+        raw = taken.get("reward")
         self._pipeline._forward(taken, self._call)
+        if first is not None and first and "reward" in arrays and "reward" in taken:
+            taken["reward"] = _unless_unearned(taken["reward"], raw, raw == 0)
         self._latest = _copied(taken)
         return taken
 
     def inverse(self, sample: Mapping[str, Any]) -> Sample:
-        result = checked(sample, self._pipeline._outputs)
+        result = checked(sample, self._pipeline._ends()[1])
         self._pipeline._inverse(result, self._call)
         return result
 
     def reset(self) -> None:
         """Forget the state of every row."""
-        self._call.memory, self._latest = {}, None
+        self._call.memory, self._latest, self._libraries = {}, None, {}
 
     def _mask(self, name: str, given: Any) -> Tensor | None:
         if given is None:
@@ -81,14 +87,26 @@ class Stream:
     def _has_rows(self, value: Any) -> bool:
         return bool(is_array_api_obj(value) and value.shape[:1] == self._leading)
 
-    def _run_rows(self, sample: Sample, first: Any, valid: Any) -> Sample:
-        for key in [name for nest in self._pipeline.keys for name in under(nest, sample)]:
-            sample[key] = x = as_array(sample[key], key)
-            if tuple(x.shape[:1]) != self._leading:
+    def _take_arrays(self, sample: Sample) -> Sample:
+        """Those that a stage reads. Each key keeps to the library in which it first came."""
+        names = [name for nest in self._pipeline.keys for name in under(nest, sample)]
+        arrays = {key: as_array(sample[key], key) for key in names if not isinstance(sample[key], str)}
+        for key, x in arrays.items():
+            if self._libraries.setdefault(key, library := namespace(x).__name__) != library:
+                raise UsageError(f"{key} came from another array library before: reset() the stream first")
+            if self._leading and tuple(x.shape[:1]) != self._leading:
                 raise UsageError(
                     f"{key} has shape {tuple(x.shape)}, but the stream has {self._call.rows} rows"
                 )
-        arrays = {key: x for key, x in sample.items() if self._has_rows(x)}
+        if "reward" in sample:
+            arrays["reward"] = as_array(sample["reward"], "reward")
+        sample |= arrays
+        return arrays
+
+    def _run_rows(self, sample: Sample, arrays: Sample, first: Any, valid: Any) -> Sample:
+        if len({namespace(x) for x in arrays.values()}) > 1:
+            kinds = {key: type(x).__name__ for key, x in arrays.items()}
+            raise UsageError(f"a stream with rows needs arrays of one library, not {kinds}")
         other = next((x for x in arrays.values() if not is_numpy(x)), None)
         if other is None:
             first, valid = (mask if mask is None else to_host(mask) for mask in (first, valid))
@@ -115,15 +133,32 @@ class Stream:
         for stage in self._stages:
             stage._forward(sample, call)
         for key, y in sample.items():
-            if y is source.get(key) and (
-                self._is_live or not self._has_rows(given[key]) or is_numpy(y) != is_on_host
+            if (
+                y is source.get(key)
+                and key not in self._written
+                and not self._repeats(given[key], is_on_host)
             ):
                 sample[key] = given[key]
-            elif key == "reward":
-                sample[key] = call.spread(y)
-            else:
+            elif key != "reward":
                 sample[key] = call.repeat(key, y)
+            else:
+                sample[key] = paid = call.spread(y)
+                if (
+                    call.first is not None
+                    and key in given
+                    and not (is_on_host and paid.tobytes() == self._unpaid)
+                ):
+                    sample[key] = _unless_unearned(paid, given[key], first & (given[key] == 0))
         return sample
+
+    def _repeats(self, untouched: Any, is_on_host: bool) -> bool:
+        return not self._is_live and self._has_rows(untouched) and is_numpy(untouched) == is_on_host
+
+
+def _unless_unearned(reward: Tensor, raw: Tensor, is_unearned: Tensor) -> Tensor:
+    """A first step without reward has earned nothing, wherever a transform would send 0."""
+    xp = namespace(reward)
+    return xp.where(is_unearned, xp.zeros_like(reward), reward) if reward.shape == raw.shape else reward
 
 
 def _copied(sample: Sample) -> Sample:

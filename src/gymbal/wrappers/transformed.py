@@ -39,7 +39,7 @@ class Transformed(Wrapper):
         self.pipeline = pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline)
         self._live = Live(self.pipeline, env.spec, bool(learn))
         self.spec = self._live.spec
-        self._check, self._acting = ActionCheck(self.spec), bytes(env.spec.rows)
+        self._check, self._acting = ActionCheck(self.spec), b"\1" * env.spec.rows
         # Floats of the right shape need no check here: whatever is wrong with them stays so.
         leaves = self._check.layout.leaves + Layout("action", env.spec.action_space).leaves
         is_plain = all(leaf.key == "action" and leaf.dtype.kind == "f" for leaf in leaves)
