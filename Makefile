@@ -3,11 +3,11 @@ PYTHON ?= python3
 UV := .venvs/uv/bin/uv
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D) $(LINKS)
-EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco
+EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco --extra pettingzoo
 EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
 DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
 
-.PHONY: run test lint test-current test-oldest bench lock
+.PHONY: run test lint test-current test-oldest bench bench-flatland lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -28,6 +28,10 @@ test-current test-oldest: test-%: .venvs/%/ready
 
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(PARTS)
+
+# Flatland needs NumPy 1.
+bench-flatland: .venvs/oldest/ready
+	.venvs/oldest/bin/python -m benchmarks.trees
 
 # A local version such as +cpu names one machine's build, so it is left out.
 lock: $(UV)

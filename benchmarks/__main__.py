@@ -4,7 +4,7 @@ import argparse
 import platform
 from importlib.metadata import version
 
-from benchmarks import break_even, compiled, crowded, pipeline, python_worlds, scaling
+from benchmarks import agents, break_even, compiled, crowded, pipeline, python_worlds, scaling
 from gymbal.engines.process import usable_cores
 
 PARTS = {
@@ -12,6 +12,7 @@ PARTS = {
     "workers": python_worlds.workers,
     "compiled": compiled.main,
     "pipeline": pipeline.main,
+    "agents": agents.main,
     "scaling": scaling.main,
     "break-even": break_even.main,
     "crowded": crowded.main,
@@ -24,7 +25,16 @@ arguments = parser.parse_args()
 if strangers := set(arguments.parts) - set(PARTS):
     parser.error(f"unknown parts: {', '.join(strangers)}")
 
-packages = ("numpy", "numba", "gymnasium", "stable-baselines3", "envpool")
+packages = (
+    "numpy",
+    "numba",
+    "gymnasium",
+    "stable-baselines3",
+    "envpool",
+    "pettingzoo",
+    "tianshou",
+    "supersuit",
+)
 print(
     f"{usable_cores()} cores, Python {platform.python_version()},",
     ", ".join(f"{p} {version(p)}" for p in packages),

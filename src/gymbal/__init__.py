@@ -14,6 +14,7 @@ from gymbal.wrappers.action_repeat import ActionRepeat
 from gymbal.wrappers.monitor import Monitor
 from gymbal.wrappers.time_limit import TimeLimit
 from gymbal.wrappers.transformed import Transformed
+from gymbal.wrappers.versus import Versus
 from gymbal.wrappers.video import Video
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "Transformed",
     "Transition",
     "UsageError",
+    "Versus",
     "Video",
     "Wrapper",
     "evaluate",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +14,8 @@ from gymbal.core.learning import is_evaluating
 from gymbal.core.memory import available_memory
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array
+from gymbal.core.teams import MEASURES, summarise
 from gymbal.wrappers.monitor import Monitor
-
-_MEASURES = ("return", "length", "success_once", "success_at_end")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,6 +31,10 @@ class Report:
     success_at_end: Array
     terminated: Array
     """1 if the episode terminated, and 0 if it was only truncated."""
+    by_agent: dict[str, dict[str, float]]
+    """For each agent, what `Monitor.summary` gives."""
+    by_team: dict[str, dict[str, float]]
+    """The same, over the episodes of all of a team's agents."""
 
 
 def evaluate(
@@ -42,6 +45,7 @@ def evaluate(
     seed: Seed = None,
     success_key: str | None = None,
     progress: Callable[[int], object] | None = None,
+    teams: Mapping[str, str] | None = None,
 ) -> Report:
     """Play `episodes` whole episodes. `progress` is told how many are done, whenever that grows.
 
@@ -60,11 +64,11 @@ def evaluate(
         raise UsageError(f"policy must be a function from a step to actions, not {type(policy).__name__}")
     if not (progress is None or callable(progress)):
         raise UsageError(f"progress must be a function that takes a count, not {progress!r}")
-    if 2 * 8 * (len(_MEASURES) + 1) * episodes * len(env.spec.agents) > available_memory():
+    if 2 * 8 * (len(MEASURES) + 1) * episodes * len(env.spec.agents) > available_memory():
         raise UsageError(f"a report of {episodes:,} episodes does not fit in memory")
     token = is_evaluating.set(True)
     try:
-        return _play(Monitor(env, success_key), policy, episodes, seed, progress)
+        return _play(Monitor(env, success_key, teams=teams), policy, episodes, seed, progress)
     finally:
         is_evaluating.reset(token)
 
@@ -73,7 +77,7 @@ def _play(
     monitor: Monitor, policy: Policy, episodes: int, seed: Seed, progress: Callable[[int], object] | None
 ) -> Report:
     num_envs, agents = monitor.spec.num_envs, len(monitor.spec.agents)
-    results = np.full((len(_MEASURES) + 1, episodes, agents), np.nan)
+    results = np.full((len(MEASURES) + 1, episodes, agents), np.nan)
     playing = np.arange(num_envs)  # the number of each world's episode
     done = 0
     step = monitor.reset(seed=seed)
@@ -100,8 +104,16 @@ def _play(
     if not monitor._knows_success:
         results[2:4] = np.nan
     returns, lengths, once, at_end, terminated = results
+    took_part = ~np.isnan(lengths)
+    totals = took_part.sum(axis=0), np.where(took_part, results[: len(MEASURES)], 0).sum(axis=1)
     return Report(
-        returns=returns, lengths=lengths, success_once=once, success_at_end=at_end, terminated=terminated
+        returns=returns,
+        lengths=lengths,
+        success_once=once,
+        success_at_end=at_end,
+        terminated=terminated,
+        by_agent=summarise(monitor.spec.agents, *totals),
+        by_team=summarise(monitor._teams, *totals),
     )
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, Literal, cast
 
-from gymbal._recipes import Compiled, Copies, refuse_legal_key
+from gymbal._recipes import Compiled, Copies
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
@@ -19,6 +19,7 @@ from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
 from gymbal.engines.process import ProcessEngine, usable_cores
 from gymbal.sources import kinds
+from gymbal.sources.options import Options
 
 _MOST_WORKERS_PER_CORE = 32
 
@@ -35,12 +36,14 @@ def make(
     timeout: float | None = 300.0,
     on_error: str = "raise",
     legal_key: str | None = None,
+    critic: bool = False,
+    hold_departed: bool = False,
 ) -> Env:
     """A batch of worlds.
 
     Args:
-        source: A Gymnasium id (also `module:id`), `compiled:` and an id, a function that returns a new
-            simulator, or a live simulator. A list has one of these for each world.
+        source: A Gymnasium id (also `module:id`), an id behind `compiled:`, `pettingzoo:` or `flatland:`,
+            a function that returns a new simulator, or a live simulator. A list has one for each world.
         num_envs: The number of worlds. Left out, it is as many as the list or one copy has.
         env_kwargs: Arguments for the simulator, or a list of them with one entry for each world.
         workers: The processes that share the worlds: 0 steps in this one, and "auto" is one for each core.
@@ -48,6 +51,9 @@ def make(
         timeout: The seconds that a worker has for one call, or None for no limit.
         on_error: What a simulator's failure does: "raise".
         legal_key: The entry of a Gymnasium simulator's info that holds its action mask, which then binds.
+        critic: Add a PettingZoo simulator's `state()` to each observation, as the key `critic`.
+        hold_departed: Hold each agent's last step until its world ends, for a PettingZoo simulator that
+            pays agents after they have left.
 
     >>> with make("Pendulum-v1", env_kwargs=[{"g": 9.81}, {"g": 1.62}]) as env:
     ...     env.get_attr("g")
@@ -65,9 +71,12 @@ def make(
     for live in _listed(source):
         if isinstance(live, Env):
             require_env(live, "make")
-    if _is_ready(source) and not (count or env_kwargs or legal_key or _needs_copies(source, num_envs)):
+    options = Options(legal_key, bool(critic), bool(hold_departed))
+    if _is_ready(source) and not (
+        count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
+    ):
         return cast(Env, source)
-    recipe = _plan(source, num_envs, env_kwargs, legal_key, in_workers=count > 0)
+    recipe = _plan(source, num_envs, env_kwargs, options, in_workers=count > 0)
     if count:
         count = min(count, recipe.num_envs or count)
         if count > (most := _MOST_WORKERS_PER_CORE * usable_cores()):
@@ -85,7 +94,7 @@ def _is_ready(source: object) -> bool:
 
 
 def _plan(
-    source: Any, num_envs: int | None, env_kwargs: Any, legal_key: str | None, in_workers: bool
+    source: Any, num_envs: int | None, env_kwargs: Any, options: Options, in_workers: bool
 ) -> Copies | Compiled:
     for name, given in (("source", source), ("env_kwargs", env_kwargs)):
         if isinstance(given, list | tuple):
@@ -98,14 +107,14 @@ def _plan(
     entries = range(max(len(sources), len(settings)))
     pairs = [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
     must_be_made = in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs))
-    if must_be_made and any(isinstance(each, kinds.LIVE) for each in sources):
+    if must_be_made and any(map(kinds.is_live, sources)):
         raise UsageError(
             "a live simulator cannot be copied, given env_kwargs or moved to a worker: "
             "pass its id, or a function that makes it"
         )
     makers = [_find(*pair) for pair in pairs]
     if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
-        refuse_legal_key(legal_key)
+        options.require_only()
         return Compiled(makers[0], num_envs or 1, settings)
     require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
     return Copies(
@@ -114,7 +123,7 @@ def _plan(
             for maker, (_, kwargs) in zip(makers, pairs, strict=True)
         ],
         num_envs,
-        legal_key,
+        options,
         in_workers,
     )
 
@@ -140,7 +149,7 @@ def _find(source: Any, kwargs: Kwargs) -> kinds.Maker | Simulator:
         return kinds.find(source, kwargs)
     if isinstance(source, Simulator):
         return source
-    if isinstance(source, kinds.LIVE):
+    if kinds.is_live(source):
         return lambda: source
     if not callable(source):
         raise kinds.unsupported(source)

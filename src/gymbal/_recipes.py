@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, cast
+from typing import Any, TypeAlias
 
 from gymbal.compiled.batch import CompiledBatch, bytes_per_world
 from gymbal.compiled.simulator import Simulator
@@ -14,9 +14,14 @@ from gymbal.core.checked import Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.memory import GrowthWatch, array_bytes, available_memory, require_memory
 from gymbal.engines.local import LocalEngine
+from gymbal.sources.game import Game
+from gymbal.sources.games import Games
 from gymbal.sources.gymnasium import registry_hint
-from gymbal.sources.kinds import Maker, adapt
+from gymbal.sources.kinds import Maker, build
+from gymbal.sources.options import Options
 from gymbal.sources.serial import Serial, World
+
+Part: TypeAlias = World | Game | Checked
 
 
 @dataclass
@@ -25,10 +30,10 @@ class Copies:
 
     makers: Sequence[Maker]
     num_envs: int | None
-    legal_key: str | None
+    options: Options
     in_workers: bool
     available: int = field(default_factory=available_memory)
-    _first: World | Checked | None = None
+    _first: Part | None = None
 
     def probe(self) -> tuple[int, int]:
         self._first = first = self._make(0, 0)
@@ -46,7 +51,7 @@ class Copies:
         return num_envs // each, each
 
     def build(self, copies: range, each: int, running: memoryview) -> Checked:
-        parts: list[World | Checked] = []
+        parts: list[Part] = []
         watch = GrowthWatch(self.num_envs or each, self.available)
         with ExitStack() as undo:
             undo.callback(_abandon, parts)
@@ -63,9 +68,9 @@ class Copies:
             undo.pop_all()
         return shard
 
-    def _make(self, copy: int, world: int) -> World | Checked:
+    def _make(self, copy: int, world: int) -> Part:
         try:
-            return adapt(self.makers[copy % len(self.makers)]())
+            return build(self.makers[copy % len(self.makers)], self.options)
         except UsageError:
             raise
         except Exception as error:
@@ -73,17 +78,20 @@ class Copies:
             hint = registry_hint(error) if self.in_workers else ""
             raise SimulatorError(failure.problem + hint, failure.world, failure.traceback) from error
 
-    def _join(self, parts: list[World | Checked], start: int) -> Checked:
-        simulators = {id((part if isinstance(part, Checked) else part.env).unwrapped) for part in parts}
+    def _join(self, parts: list[Part], start: int) -> Checked:
+        outer = (part if isinstance(part, Checked) else part.env for part in parts)
+        simulators = {id(getattr(each, "unwrapped", each)) for each in outer}
         if len(simulators) < len(parts):
             raise UsageError("two worlds got the same simulator object: each needs one of its own")
         shards: list[Checked] = []
         world = start
-        for is_batch, group in groupby(parts, lambda part: isinstance(part, Checked)):
+        for _, group in groupby(parts, lambda part: (isinstance(part, Checked), isinstance(part, Game))):
             run: list[Any] = list(group)
-            if is_batch:
-                refuse_legal_key(self.legal_key)
-            shards += run if is_batch else [Serial(cast(list[World], run), self.legal_key, world)]
+            if isinstance(run[0], Checked):
+                shards += run
+            else:
+                is_game = isinstance(run[0], Game)
+                shards.append(Games(run, world) if is_game else Serial(run, self.options.legal_key, world))
             world += sum(part.spec.num_envs for part in run)
         return shards[0] if len(shards) == 1 else LocalEngine(shards, start)
 
@@ -105,12 +113,7 @@ class Compiled:
         return CompiledBatch(self.simulator, len(copies), settings)
 
 
-def refuse_legal_key(legal_key: str | None) -> None:
-    if legal_key is not None:
-        raise UsageError("legal_key is for Gymnasium simulators: a gymbal Env gives `legal` itself")
-
-
-def _abandon(parts: list[World | Checked]) -> None:
+def _abandon(parts: list[Part]) -> None:
     for part in parts:
         with suppress(Exception):  # the error that stopped the build is the one to report
             part.close()

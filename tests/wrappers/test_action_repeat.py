@@ -39,6 +39,19 @@ def test_rewards_are_conserved_for_agents_who_come_and_go():
     assert gymbal.evaluate(gymbal.ActionRepeat(gymbal.make(Relay), 4), zeros, 1).returns.tolist() == [[3, 13]]
 
 
-def test_it_refuses_actions_that_may_turn_illegal():
+def test_it_stops_where_an_action_has_become_illegal():
+    class Narrows(Counter):
+        def reset(self, **arguments):
+            return super().reset(**arguments)[0], {"mask": [1, 1]}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"mask": [1, self.steps < 2]}
+
+    env = gymbal.ActionRepeat(gymbal.make([Narrows(9), Narrows(9)], legal_key="mask"), 4)
+    env.reset()
+    assert env.step([0, 1]).reward.tolist() == [4, 2]
+
+
+def test_it_refuses_turns():
     with pytest.raises(gymbal.UsageError, match="illegal"):
         gymbal.ActionRepeat(Nim(), 2)

@@ -14,7 +14,7 @@ import typer
 import gymbal
 from gymbal.cli import terminal
 from gymbal.cli.options import AsJson, Kwargs, Source, parse_kwargs
-from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, race, ratio
+from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, playing_runner, race, ratio
 from gymbal.engines.process import usable_cores
 
 _ROUNDS, _SECONDS = 7, 0.2
@@ -40,13 +40,11 @@ def bench(
         for name, count in counts.items():
             env = stack.enter_context(gymbal.make(source, num_envs, env_kwargs=settings, workers=count))
             if env.spec.masked or len(env.spec.agents) > 1:
-                raise gymbal.UsageError(
-                    "bench draws its actions beforehand: it needs one agent and no action mask"
-                )
-            runners[name], actions = gymbal_runner(env)
-        left_out = dict(
-            _add_peers(runners, stack, source.removeprefix("compiled:"), num_envs, settings, actions)
-        )
+                runners[name], actions = playing_runner(env), list[Any]()
+            else:
+                runners[name], actions = gymbal_runner(env)
+        env_id = source.removeprefix("compiled:")
+        left_out = dict(_add_peers(runners, stack, env_id, num_envs, settings, actions) if actions else ())
         rates = race(runners, _ROUNDS, _SECONDS, lambda: bar.advance(task))
     best = serial = next(iter(counts))
     for name in counts:

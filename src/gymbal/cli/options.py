@@ -11,7 +11,11 @@ from gymbal.core.errors import UsageError
 
 Source = Annotated[
     str,
-    typer.Argument(metavar="SOURCE", help="A Gymnasium id, module:id, or compiled:id.", show_default=False),
+    typer.Argument(
+        metavar="SOURCE",
+        help="An id, such as CartPole-v1 or pettingzoo:classic/chess-v6.",
+        show_default=False,
+    ),
 ]
 Kwargs = Annotated[
     str | None,

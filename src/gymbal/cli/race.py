@@ -45,6 +45,21 @@ def gymbal_runner(env: gymbal.Env) -> tuple[Runner, list[Nest]]:
     return Runner(auto.step, cycle(actions), env.spec.rows), actions
 
 
+def playing_runner(env: gymbal.Env, seconds: float = 0.3) -> Runner:
+    """For masks and turns, whose actions cannot be drawn beforehand. The draws are timed too."""
+    auto, policy = gymbal.AutoReset(env), gymbal.random_policy(env.spec, 0)
+    now, moves, deadline = auto.reset(seed=0), list[int](), time.perf_counter() + seconds
+
+    def step(_: None) -> None:
+        nonlocal now
+        now = auto.step(policy(now))
+
+    while not moves or time.perf_counter() < deadline:
+        moves.append(int(np.count_nonzero(now.acting)))
+        step(None)
+    return Runner(step, cycle([None]), statistics.fmean(moves))
+
+
 def next_step_runner(env: Any, actions: Sequence[Nest], seconds: float = 0.3) -> Runner:
     """For a reset vector env that spends a step on each restart. Those steps are counted here, untimed."""
     feed, real, deadline = cycle(actions), list[int](), time.perf_counter() + seconds

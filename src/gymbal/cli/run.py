@@ -20,6 +20,8 @@ from gymbal.core.policy import Policy
 from gymbal.core.records import Array
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
+_MOST_GROUPS = 20
+"""A table of more agents or teams is left to --json."""
 
 
 def run(
@@ -72,6 +74,8 @@ def run(
     steps = int(np.nansum(report.lengths))
     facts = {"source": source, "envs": num_envs, "episodes": episodes, **_summarise(report)}
     facts |= {"steps": steps, "seconds": seconds, "steps_per_second": steps / seconds}
+    if len(report.by_agent) > 1:
+        facts |= {"agents": report.by_agent, "teams": report.by_team}
     if as_json:
         terminal.print_json(facts)
     else:
@@ -129,3 +133,10 @@ def _print(facts: dict[str, Any], is_recorded: bool) -> None:
     ]
     terminal.say(f"{facts['source']}: {' in '.join(counts)}")
     terminal.print_table(["", *_STATISTICS], rows)
+    for noun, groups in ((noun, facts.get(f"{noun}s", {})) for noun in ("agent", "team")):
+        if 0 < len(groups) <= _MOST_GROUPS and (noun == "agent" or groups.keys() != facts["agents"].keys()):
+            means = [
+                [terminal.plain(name), *(f"{each[f'{what}_mean']:,.2f}" for what in ("return", "length"))]
+                for name, each in groups.items()
+            ]
+            terminal.print_table([noun, "return", "length"], means)

@@ -40,8 +40,13 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def print_json(facts: dict[str, Any]) -> None:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in facts.items()}
-    print(json.dumps(finite), file=_results)
+    print(json.dumps(_finite(facts)), file=_results)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(part) for name, part in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def progress_bar() -> Progress:

@@ -56,12 +56,12 @@ def unknown(kind: str, name: str, known: Iterable[str], otherwise: str = "") -> 
     return UsageError(f"unknown {kind} {name!r}; {otherwise or choices}")
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str, package: str | None = None) -> ModuleType:
     """Import an optional dependency, or say what to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         raise UsageError(
             f"this needs {package}: install gymbal's extra [{extra}], or `pip install {package}` ({error})"
         ) from error

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import UsageError, unknown
 
 Array: TypeAlias = NDArray[Any]
 Nest: TypeAlias = Any
@@ -41,12 +41,27 @@ class Spec:
     device: Any = None
     """None for NumPy arrays."""
     render_fps: float | None = None
+    agent_observation_spaces: tuple[spaces.Space[Any], ...] | None = None
+    """Each agent's own, if they differ. The row's space is then padded to hold them all."""
+    agent_action_spaces: tuple[spaces.Space[Any], ...] | None = None
 
     def __post_init__(self) -> None:
         if self.num_envs < 1 or not self.agents:
             raise UsageError(f"a batch needs a world and an agent, not {self.num_envs} and {self.agents}")
         if self.masked and not isinstance(self.action_space, spaces.Discrete):
             raise UsageError(f"an action mask needs a Discrete action space, not {self.action_space}")
+
+    def observation_space_of(self, agent: str) -> spaces.Space[Any]:
+        """The agent's own space, without padding."""
+        return self._own(agent, self.agent_observation_spaces, self.observation_space)
+
+    def action_space_of(self, agent: str) -> spaces.Space[Any]:
+        return self._own(agent, self.agent_action_spaces, self.action_space)
+
+    def _own(self, agent: str, own: tuple[Any, ...] | None, shared: spaces.Space[Any]) -> spaces.Space[Any]:
+        if agent not in self.agents:
+            raise unknown("agent", str(agent), self.agents)
+        return shared if own is None else own[self.agents.index(agent)]
 
     @property
     def rows(self) -> int:

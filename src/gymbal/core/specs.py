@@ -12,6 +12,8 @@ _MUST_AGREE = (
     "observation_space",
     "action_space",
     "agents",
+    "agent_observation_spaces",
+    "agent_action_spaces",
     "reward_space",
     "turn_based",
     "masked",

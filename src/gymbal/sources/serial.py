@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Advance, Checked, close_all
-from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.checked import Advance
+from gymbal.core.errors import SimulatorError, blame
 from gymbal.core.info import batch_info, snapshot
-from gymbal.core.nest import Leaf, parts_at
-from gymbal.core.records import FLAGS, Array, Info, Spec, Step
-from gymbal.core.results import REWARD, flag, picture, require_a_legal_action, require_no_extra_parts, stack
+from gymbal.core.records import FLAGS, Array, Info, Step
+from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
 from gymbal.core.sheet import to_sheet
 from gymbal.core.specs import join_specs
+from gymbal.sources.loop import Adapter, Loop, pick
 
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
 _RESET = ("observation", "info")
@@ -25,32 +25,24 @@ _BOOLS = {bool, np.bool_}
 _TERMINATED, _TRUNCATED = flag("terminated"), flag("truncated")
 
 
-class World(Protocol):
+class World(Adapter, Protocol):
     """An adapter for a simulator of one world and one agent. It checks nothing: the batch does, at once."""
 
-    spec: Spec
-    env: Any
     step: Callable[[Any], Any]
     """action -> (observation, reward, terminated, truncated, info)"""
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         """-> (observation, info)"""
 
-    def render(self) -> Any: ...
-    def has_attr(self, name: str) -> bool: ...
-    def get_attr(self, name: str) -> Any: ...
-    def set_attr(self, name: str, value: Any) -> None: ...
-    def close(self) -> None: ...
 
-
-class Serial(Checked):
+class Serial(Loop):
     """`legal_key` names the entry of info that holds the action mask. `start` numbers the first world."""
 
     lockstep = True
 
     def __init__(self, worlds: Sequence[World], legal_key: str | None, start: int) -> None:
         spec = join_specs([world.spec for world in worlds], start)
-        super().__init__(replace(spec, masked=legal_key is not None))
+        super().__init__(replace(spec, masked=legal_key is not None), worlds)
         self._worlds = worlds
         self._steps = [world.step for world in worlds]
         self._all = range(len(worlds))
@@ -126,28 +118,6 @@ class Serial(Checked):
                 latest[world] = leaf[index]
         return self._batch(self._take_infos(infos, worlds, None), worlds)
 
-    def _for_each(self, worlds: list[int], doing: str, do: Callable[[int], Any]) -> list[Any]:
-        running = self.running
-        try:
-            return [do(running[0]) for running[0] in worlds]
-        except Exception as error:
-            raise blame(error, running[0], doing) from error
-        finally:
-            running[0] = -1
-
-    def _each_action(self, actions: list[Array]) -> Iterable[Any]:
-        layout = self.check_actions.layout
-        return actions[0] if layout.is_flat else [layout.build(row) for row in zip(*actions, strict=True)]
-
-    def _stack(self, seen: Sequence[Any], worlds: Sequence[int]) -> list[Array]:
-        layout = self.observations
-        if layout.is_flat:
-            return [stack(layout.leaves[0], seen, worlds)]
-        leaves = [stack(leaf, _pick(leaf, seen, worlds), worlds) for leaf in layout.leaves]
-        if layout.tuples:
-            require_no_extra_parts(layout, seen, worlds)
-        return leaves
-
     def _take_infos(self, infos: Sequence[Any], worlds: Sequence[int], ends: Array | None) -> Sequence[Info]:
         if set(map(type, infos)) != {dict}:
             for world, info in zip(worlds, infos, strict=True):
@@ -160,7 +130,7 @@ class Serial(Checked):
             if acting := [worlds[index] for index in going]:
                 key = f"info[{self._legal_key!r}]"
                 leaf = replace(flag(key, self._masks.shape[1]), path=(self._legal_key,))
-                masks = stack(leaf, _pick(leaf, [infos[index] for index in going], acting), acting)
+                masks = stack(leaf, pick(leaf, [infos[index] for index in going], acting), acting)
                 require_a_legal_action(masks, acting, key)
                 self._masks[acting] = masks
         return infos
@@ -185,36 +155,6 @@ class Serial(Checked):
             info=info,
         )
 
-    def _render(self, world: int) -> Array:
-        try:
-            frame = self._worlds[world].render()
-        except UsageError:
-            raise
-        except Exception as error:
-            raise blame(error, world, "render") from error
-        return picture(frame, world)
-
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        name, *rest = args
-        worlds = np.flatnonzero(where).tolist()
-        doing = f"{method}({name!r})"
-        if method == "set_attr":
-            return self._for_each(worlds, doing, lambda world: self._worlds[world].set_attr(*snapshot(args)))
-        if not all(self._for_each(worlds, doing, lambda world: self._worlds[world].has_attr(name))):
-            raise UsageError(f"the simulator has no attribute {name!r}")
-        values = self._for_each(worlds, doing, lambda world: self._worlds[world].get_attr(name))
-        if method == "get_attr":
-            return list(map(snapshot, values))
-        if not all(map(callable, values)):
-            raise UsageError(f"the simulator's {name!r} is not a method: read it with get_attr")
-        methods = dict(zip(worlds, values, strict=True))
-        return self._for_each(
-            worlds, doing, lambda world: snapshot(methods[world](*snapshot(rest[0]), **snapshot(rest[1])))
-        )
-
-    def _close(self) -> None:
-        close_all(enumerate(world.close for world in self._worlds))
-
 
 def _columns(results: list[Any], names: tuple[str, ...], worlds: Sequence[int]) -> list[tuple[Any, ...]]:
     if set(map(type, results)) != {tuple} or set(map(len, results)) != {len(names)}:
@@ -230,16 +170,3 @@ def _ends(terminations: tuple[Any, ...], truncations: tuple[Any, ...], worlds: S
     if set(map(type, flags)) <= _BOOLS:
         return np.array(flags, bool).reshape(2, -1) if any(flags) else None
     return np.array([stack(_TERMINATED, terminations, worlds), stack(_TRUNCATED, truncations, worlds)])
-
-
-def _pick(leaf: Leaf, nests: Sequence[Any], worlds: Sequence[int]) -> Sequence[Any]:
-    try:
-        return parts_at(leaf.path, nests)
-    except (LookupError, TypeError):
-        pass  # look again, world by world, for the one at fault
-    values: list[Any] = []
-    try:
-        values.extend(map(leaf.pick, nests))
-    except LookupError as error:
-        raise SimulatorError(str(error), worlds[len(values)]) from None
-    return values

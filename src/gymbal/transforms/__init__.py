@@ -1,5 +1,6 @@
 """Transforms: sample -> sample, and back. Use them as `from gymbal import transforms as T`."""
 
+from gymbal.transforms.agents import AgentId
 from gymbal.transforms.base import Transform
 from gymbal.transforms.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.keys import Concat, Rename, Select
@@ -8,8 +9,10 @@ from gymbal.transforms.registry import register
 from gymbal.transforms.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.trees import tree_pipeline
 
 __all__ = [
+    "AgentId",
     "Cast",
     "ChannelsFirst",
     "Clip",
@@ -30,4 +33,5 @@ __all__ = [
     "Stack",
     "Transform",
     "register",
+    "tree_pipeline",
 ]

@@ -149,7 +149,12 @@ def _bind(pipeline: Pipeline, spec: Spec) -> Spec:
         raise UsageError(f"a reward is one number for each row, but the pipeline makes it {reward}")
     if spec.masked and action != spec.action_space:
         raise UsageError(f"`legal` is a mask for {spec.action_space}, so the action cannot become {action}")
-    return replace(spec, observation_space=observation, action_space=action, reward_space=reward)
+    # An agent's own space says nothing of what a stage has written.
+    written = {root_of(key) for stage in pipeline.transforms for key in stage._writes()}
+    own: dict[str, Any] = {
+        f"agent_{root}_spaces": None for root in ("observation", "action") if root in written
+    }
+    return replace(spec, observation_space=observation, action_space=action, reward_space=reward, **own)
 
 
 def _stages_beyond(pipeline: Pipeline, roots: set[str]) -> list[Transform]:

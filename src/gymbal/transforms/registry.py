@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gymbal.core.errors import UsageError
+from gymbal.transforms.agents import AgentId
 from gymbal.transforms.base import Transform
 from gymbal.transforms.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.keys import Concat, Rename, Select
@@ -19,7 +20,7 @@ Kind = TypeVar("Kind", bound=type[Transform])
 KINDS: dict[str, type[Transform]] = {
     kind.__name__: kind
     for kind in (
-        *(Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize),
+        *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
     )
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,13 +12,13 @@ from gymbal.core.arguments import check_int, check_where
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.info import merge_info
-from gymbal.core.records import Nest, Step
+from gymbal.core.records import Array, Nest, Step
 
 
 class ActionRepeat(Wrapper):
     """Takes each action `n` times, and adds up the rewards. Info holds each entry's latest value.
 
-    A world stops early when it ends, or when a row begins to act that has not chosen an action.
+    A world stops early when it ends, when an agent joins, or when an action has become illegal.
     Only a `Monitor` inside sees a success that comes and goes within one repeat.
     """
 
@@ -25,12 +26,10 @@ class ActionRepeat(Wrapper):
         super().__init__(env)
         self._n = check_int("n", n, 1)
         spec = env.spec
-        if n > 1 and (spec.masked or spec.turn_based):
-            raise UsageError(
-                "ActionRepeat cannot take turns or action masks: a repeated action may be illegal"
-            )
-        if n > 1 and len(spec.agents) > 1 and not spec.can_pause:
-            raise UsageError("ActionRepeat needs worlds that can pause for an agent who joins late")
+        if n > 1 and spec.turn_based:
+            raise UsageError("ActionRepeat cannot take turns: to move again would be illegal")
+        if n > 1 and (spec.masked or len(spec.agents) > 1) and not spec.can_pause:
+            raise UsageError("ActionRepeat needs worlds that can pause, for a new agent or an illegal action")
         self.spec = replace(
             spec, max_episode_steps=spec.max_episode_steps and -(-spec.max_episode_steps // n)
         )
@@ -42,7 +41,8 @@ class ActionRepeat(Wrapper):
         flags = np.array([step.valid, step.first, step.terminated, step.truncated])
         infos = [(step.info, step.valid)]
         for _ in range(self._n - 1):
-            going &= ~(step.world_done | step.first.reshape(len(going), -1).any(axis=1))
+            must_choose = step.first if step.legal is None else step.first | self._is_illegal(actions, step)
+            going &= ~(step.world_done | must_choose.reshape(len(going), -1).any(axis=1))
             if not going.any():
                 break
             step = self.env.step(actions, where=None if going.all() else going)
@@ -52,6 +52,10 @@ class ActionRepeat(Wrapper):
         reward, raw_reward = total.astype(np.float32)
         valid, first, terminated, truncated = flags
         parts = [(info, rows := np.flatnonzero(mask), rows) for info, mask in infos if info]
+        info = merge_info(parts, self.spec.rows)
+        if "move_reward" in step.info and len(self.spec.agents) > 1:
+            info["move_reward"] = sum(each["move_reward"] for each, _ in infos)
+            info["_move_reward"] = np.ones_like(valid)
         return replace(
             step,
             reward=reward,
@@ -60,5 +64,10 @@ class ActionRepeat(Wrapper):
             first=first,
             terminated=terminated,
             truncated=truncated,
-            info=merge_info(parts, self.spec.rows),
+            info=info,
         )
+
+    def _is_illegal(self, actions: Nest, step: Any) -> Array:
+        space: Any = self.spec.action_space
+        is_chosen = np.asarray(actions)[:, None] == np.arange(space.start, space.start + space.n)
+        return np.asarray((is_chosen & ~step.legal).any(axis=1))

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import Seed
 from gymbal.core.env import Env, Wrapper
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import UsageError, unknown
 from gymbal.core.masks import has_all, has_any, rows_of
 from gymbal.core.records import Array, Info, Nest, Step, Transition
+from gymbal.core.teams import MEASURES, name_teams, summarise
 
-_NAMES = ("return", "length", "success_once", "success_at_end")
 _RETURN, _LENGTH, _ONCE, _AT_END = range(4)
 
 
@@ -23,6 +23,7 @@ class Monitor(Wrapper):
 
     Success is info's `success_key`, by default `success` or `is_success`. It is NaN until the simulator
     first reports it. From then on, a step without it, or with NaN, counts as no success.
+    `teams` maps an agent to its team, which is by default its name without its number.
 
     >>> import gymbal
     >>> with Monitor(gymbal.make("MountainCar-v0", 2)) as env:
@@ -33,20 +34,23 @@ class Monitor(Wrapper):
     ([-200.0, -200.0], 2)
     """
 
-    def __init__(self, env: Env, success_key: str | None = None) -> None:
+    def __init__(
+        self, env: Env, success_key: str | None = None, *, teams: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(env)
         if not isinstance(success_key, str | None):
             raise UsageError(f"success_key must be the name of one entry of info, not {success_key!r}")
         self._keys = ("success", "is_success") if success_key is None else (success_key,)
         self._knows_success = False
-        self._open = np.zeros((len(_NAMES), env.spec.rows))
+        self._open = np.zeros((len(MEASURES), env.spec.rows))
         self._ticks = 0
         """A tick is a step of all rows. An open episode's length is its entry plus the ticks."""
         self._no_reward = bytes(4 * env.spec.rows)
-        self._start = np.zeros((len(_NAMES), 1))
+        self._start = np.zeros((len(MEASURES), 1))
         self._last = np.full_like(self._open, np.nan)
-        self._sums = np.zeros(len(_NAMES))
-        self._episodes = 0
+        self._teams = name_teams(env.spec.agents, teams)
+        self._sums = np.zeros((len(MEASURES), len(self._teams)))
+        self._episodes = np.zeros(len(self._teams), int)
 
     @property
     def last(self) -> dict[str, Array]:
@@ -55,16 +59,23 @@ class Monitor(Wrapper):
         last = self._last.copy()
         if not self._knows_success:
             last[_ONCE:] = np.nan
-        return dict(zip(_NAMES, last, strict=True))
+        return dict(zip(MEASURES, last, strict=True))
 
-    def summary(self) -> dict[str, float]:
+    @overload
+    def summary(self) -> dict[str, float]: ...
+    @overload
+    def summary(self, by: Literal["agent", "team"]) -> dict[str, dict[str, float]]: ...
+    def summary(self, by: str | None = None) -> Any:
         """`episodes`, and over all of them `return_mean`, `length_mean`, `success_once_mean` and
-        `success_at_end_mean`."""
-        means = self._sums / (self._episodes or np.nan)
+        `success_at_end_mean`. With `by`, there is one such dict for each agent or team."""
+        groups = {None: [""] * len(self._teams), "agent": self.spec.agents, "team": self._teams}
+        if by not in (None, "agent", "team"):
+            raise unknown("grouping", str(by), ["agent", "team"])
+        sums = self._sums.copy()
         if not self._knows_success:
-            means[_ONCE:] = np.nan
-        named = {f"{name}_mean": mean for name, mean in zip(_NAMES, means.tolist(), strict=True)}
-        return {"episodes": self._episodes, **named}
+            sums[_ONCE:] = np.nan
+        summaries = summarise(groups[by], self._episodes, sums)
+        return summaries if by else summaries[""]
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
@@ -127,5 +138,10 @@ class Monitor(Wrapper):
     def _finish(self, rows: slice | Array) -> None:
         self._start[_LENGTH, 0] = -self._ticks
         self._last[:, rows] = finished = self._open[:, rows] - self._start
-        self._sums += finished[:, 0] if finished.shape[1] == 1 else finished.sum(axis=1)
-        self._episodes += finished.shape[1]
+        if len(self._teams) == 1:
+            self._sums += finished if finished.shape[1] == 1 else finished.sum(axis=1, keepdims=True)
+            self._episodes[0] += finished.shape[1]
+        else:
+            agents = np.arange(self.spec.rows)[rows] % len(self._teams)
+            np.add.at(self._sums.T, agents, finished.T)
+            np.add.at(self._episodes, agents, 1)

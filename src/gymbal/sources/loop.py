@@ -1,0 +1,101 @@
+"""What the Envs that loop over one-world simulators share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from gymbal.core.checked import Checked, close_all
+from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.info import snapshot
+from gymbal.core.nest import Leaf, parts_at
+from gymbal.core.records import Array, Spec
+from gymbal.core.results import picture, require_no_extra_parts, stack
+
+
+class Adapter(Protocol):
+    """It stands for the simulator `env`, of one world."""
+
+    spec: Spec
+    env: Any
+
+    def render(self) -> Any: ...
+    def has_attr(self, name: str) -> bool: ...
+    def get_attr(self, name: str) -> Any: ...
+    def set_attr(self, name: str, value: Any) -> None: ...
+    def close(self) -> None: ...
+
+
+class Loop(Checked):
+    def __init__(self, spec: Spec, adapters: Sequence[Adapter]) -> None:
+        super().__init__(spec)
+        self._adapters = adapters
+
+    def _for_each(self, worlds: list[int], doing: str, do: Callable[[int], Any]) -> list[Any]:
+        running = self.running
+        try:
+            return [do(running[0]) for running[0] in worlds]
+        except Exception as error:
+            raise blame(error, running[0], doing) from error
+        finally:
+            running[0] = -1
+
+    def _each_action(self, actions: list[Array]) -> Any:
+        layout = self.check_actions.layout
+        return actions[0] if layout.is_flat else [layout.build(row) for row in zip(*actions, strict=True)]
+
+    def _stack(self, seen: Sequence[Any], worlds: Sequence[int]) -> list[Array]:
+        layout = self.observations
+        if layout.is_flat:
+            return [stack(layout.leaves[0], seen, worlds)]
+        leaves = [stack(leaf, pick(leaf, seen, worlds), worlds) for leaf in layout.leaves]
+        if layout.tuples:
+            require_no_extra_parts(layout, seen, worlds)
+        return leaves
+
+    def _render(self, world: int) -> Array:
+        try:
+            frame = self._adapters[world].render()
+        except UsageError:
+            raise
+        except Exception as error:
+            raise blame(error, world, "render") from error
+        return picture(frame, world)
+
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        name, *rest = args
+        worlds = np.flatnonzero(where).tolist()
+        doing = f"{method}({name!r})"
+        if method == "set_attr":
+            return self._for_each(
+                worlds, doing, lambda world: self._adapters[world].set_attr(*snapshot(args))
+            )
+        if not all(self._for_each(worlds, doing, lambda world: self._adapters[world].has_attr(name))):
+            raise UsageError(f"the simulator has no attribute {name!r}")
+        values = self._for_each(worlds, doing, lambda world: self._adapters[world].get_attr(name))
+        if method == "get_attr":
+            return list(map(snapshot, values))
+        if not all(map(callable, values)):
+            raise UsageError(f"the simulator's {name!r} is not a method: read it with get_attr")
+        methods = dict(zip(worlds, values, strict=True))
+        return self._for_each(
+            worlds, doing, lambda world: snapshot(methods[world](*snapshot(rest[0]), **snapshot(rest[1])))
+        )
+
+    def _close(self) -> None:
+        close_all(enumerate(world.close for world in self._adapters))
+
+
+def pick(leaf: Leaf, nests: Sequence[Any], worlds: Sequence[int]) -> Sequence[Any]:
+    try:
+        return parts_at(leaf.path, nests)
+    except (LookupError, TypeError):
+        pass  # look again, world by world, for the one at fault
+    values: list[Any] = []
+    try:
+        values.extend(map(leaf.pick, nests))
+    except LookupError as error:
+        raise SimulatorError(str(error), worlds[len(values)]) from None
+    return values

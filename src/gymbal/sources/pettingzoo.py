@@ -1,0 +1,219 @@
+"""PettingZoo's envs, turn-based (AEC) and parallel, and their ids."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from gymnasium import spaces
+
+from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
+from gymbal.core.info import snapshot
+from gymbal.sources.game import Game
+from gymbal.sources.options import Options
+
+_MASK = "action_mask"
+
+
+def find(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+    """`name` may begin with `module:`, for a module that registers it."""
+    zoo = import_extra("pettingzoo", "pettingzoo")
+    module, _, env_id = name.rpartition(":")
+    if module or env_id.startswith("mpe/"):
+        import_extra(module or "mpe2", "pettingzoo")
+    errors = importlib.import_module("pettingzoo.env_registry.exceptions")
+    for form in ("parallel", "aec"):
+        try:
+            return partial(
+                _make, zoo.spec(form, env_id), kwargs
+            )  # so a worker knows an id that the caller added
+        except errors.PettingZooRegistryError:
+            continue
+    known = [f"pettingzoo:{each}" for each in {**zoo.aec_registry, **zoo.parallel_registry}]
+    raise unknown("id", f"pettingzoo:{name}", known)
+
+
+def adapt(simulator: Any, options: Options) -> Game:
+    from pettingzoo import AECEnv
+
+    options.require_only("critic", "hold_departed")
+    return (_Turns if isinstance(simulator, AECEnv) else _Parallel)(simulator, options)
+
+
+def _make(registered: Any, kwargs: Mapping[str, Any]) -> Any:
+    from pettingzoo.utils import conversions, wrappers
+
+    def bare(env: Any) -> Any:
+        """gymbal makes these checks itself, once for the whole batch."""
+        checks = (
+            wrappers.OrderEnforcingWrapper,
+            wrappers.AssertOutOfBoundsWrapper,
+            wrappers.TerminateIllegalWrapper,
+        )
+        while type(env) in checks:
+            env = env.env
+        return env
+
+    try:
+        env = bare(registered.make(**snapshot(dict(kwargs))))
+    except (ImportError, TypeError) as error:
+        raise UsageError(f"cannot make {registered.id}: {error}") from error
+    if type(env) is conversions.aec_to_parallel_wrapper:
+        env.aec_env = bare(env.aec_env)
+    env._gymbal_painter = partial(registered.make, **{**kwargs, "render_mode": "rgb_array"})
+    return env
+
+
+class _Zoo(Game):
+    def __init__(self, env: Any, options: Options, **facts: Any) -> None:
+        if not hasattr(env, "possible_agents"):
+            raise UsageError(f"{env} has no possible_agents, but a batch needs a fixed row for each agent")
+        agents = list(env.possible_agents)
+        seen, taken = (
+            [space(agent) for agent in agents] for space in (env.observation_space, env.action_space)
+        )
+        is_masked = all(isinstance(space, spaces.Discrete) for space in taken)
+        self._has_critic = options.critic
+        state = _state_space(env) if options.critic else None
+        self._views = {agent: _View(own, is_masked, state) for agent, own in zip(agents, seen, strict=True)}
+        super().__init__(
+            env,
+            {agent: str(agent) for agent in agents},
+            [view.space for view in self._views.values()],
+            taken,
+            holds=options.hold_departed,
+            masked=is_masked,
+            render_fps=getattr(env, "metadata", {}).get("render_fps"),
+            **facts,
+        )
+
+    def render(self) -> Any:
+        core = self.env.unwrapped
+        modes, painter = (
+            getattr(core, "metadata", {}).get("render_modes", ()),
+            vars(self.env).get("_gymbal_painter"),
+        )
+        if painter and "rgb_array" in modes and getattr(core, "render_mode", None) is None:
+            # Some games draw at every reset once they have a mode, and others load their pictures only when
+            # they are built with one. So an id's world borrows those from a twin, when it is first rendered.
+            vars(core).update(vars(painter().unwrapped) | vars(core), render_mode="rgb_array")
+        if (mode := getattr(core, "render_mode", None)) != "rgb_array":
+            way_out = "make it with render_mode='rgb_array'" if "rgb_array" in modes else "use call('render')"
+            raise UsageError(f"cannot render a simulator whose render_mode is {mode!r}: {way_out}")
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _present(self, agent: Any, observation: Any, state: Any, ends: tuple[Any, Any], info: Any) -> None:
+        view = self._views.get(agent)
+        if view is None:
+            self._number(agent)  # it raises
+            return
+        mask = observation[_MASK] if view.has_mask else info.get(_MASK) if self.spec.masked else None
+        self.show(agent, view.unwrap(observation, state), mask, ends, info)
+
+    def _owner(self, name: str) -> Any:
+        # A wrapper passes reads on, or does not, but a write would stop at it.
+        layers = list(_layers(self.env))
+        return next((each for each in layers if name in vars(each) or hasattr(type(each), name)), layers[-1])
+
+
+class _Turns(_Zoo):
+    def __init__(self, env: Any, options: Options) -> None:
+        super().__init__(env, options, turn_based=True)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self.env.reset(seed=seed, options=options)
+        self._move_on()
+
+    def _step(self, actions: dict[Any, Any]) -> None:
+        (action,) = actions.values()
+        self.env.step(action)
+        self._move_on()
+
+    def _move_on(self) -> None:
+        """Up to the next turn of a living agent."""
+        env = self.env
+        self.pay(env.rewards)  # an empty turn pays nothing, but may leave these standing
+        for _ in range(len(self._views) + 1):
+            if not env.agents:
+                return
+            agent = env.agent_selection
+            observation, _, terminated, truncated, info = env.last()
+            self._present(agent, observation, self._has_critic and env.state(), (terminated, truncated), info)
+            if not (terminated or truncated):
+                return
+            env.step(None)
+        raise SimulatorError(f"{env.agent_selection} stays in the game after its last turn")
+
+
+class _Parallel(_Zoo):
+    def __init__(self, env: Any, options: Options) -> None:
+        limit = getattr(env.unwrapped, "max_cycles", None)
+        super().__init__(env, options, max_episode_steps=limit if type(limit) is int else None)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        observations, infos = self.env.reset(seed=seed, options=options)
+        self._present_all({}, observations, {}, {}, infos)
+
+    def _step(self, actions: dict[Any, Any]) -> None:
+        observations, rewards, terminations, truncations, infos = self.env.step(dict(actions))
+        self.pay(rewards)
+        self._present_all(actions, observations, terminations, truncations, infos)
+
+    def _present_all(
+        self, acted: Any, observations: Any, terminations: Any, truncations: Any, infos: Any
+    ) -> None:
+        present, state = dict.fromkeys(self.env.agents), self._has_critic and self.env.state()
+        for agent in {**acted, **present, **terminations, **truncations}:
+            ends = terminations.get(agent, False), truncations.get(agent, False)
+            if agent not in present and not any(ends):
+                if agent in acted:
+                    raise SimulatorError(f"{agent} left, but was neither terminated nor truncated")
+            elif agent in observations:
+                self._present(agent, observations[agent], state, ends, infos.get(agent, {}))
+            elif agent in acted or not any(ends):
+                raise SimulatorError(f"{agent} got no observation")
+
+
+class _View:
+    """One agent's observation, without its mask and with any `critic`."""
+
+    def __init__(self, own: Any, is_masked: bool, state: Any) -> None:
+        self.has_mask = is_masked and isinstance(own, spaces.Dict) and _MASK in own.spaces
+        parts = {name: part for name, part in own.items() if name != _MASK} if self.has_mask else {}
+        self._is_wrapped, self._has_critic = list(parts) == ["observation"], state is not None
+        self.space = (
+            parts["observation"] if self._is_wrapped else spaces.Dict(list(parts.items())) if parts else own
+        )
+        self._is_dict = isinstance(self.space, spaces.Dict)
+        if state is not None:
+            parts = dict(self.space.spaces) if self._is_dict else {"observation": self.space}
+            if "critic" in parts:
+                raise UsageError("the observation has the key 'critic' already")
+            self.space = spaces.Dict([*parts.items(), ("critic", state)])
+
+    def unwrap(self, observation: Any, state: Any) -> Any:
+        """A key that the space lacks is never read, so the mask need not be taken out."""
+        observation = observation["observation"] if self._is_wrapped else observation
+        if not self._has_critic:
+            return observation
+        return {**(observation if self._is_dict else {"observation": observation}), "critic": state}
+
+
+def _state_space(env: Any) -> Any:
+    for layer in _layers(env):
+        if hasattr(layer, "state_space"):
+            return layer.state_space
+    raise UsageError(f"critic needs the simulator's state() and state_space, which {env} lacks")
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    core = env.unwrapped
+    while env is not core and env is not None:
+        yield env
+        env = vars(env).get("env", vars(env).get("aec_env"))
+    yield core
