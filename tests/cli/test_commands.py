@@ -223,3 +223,13 @@ def test_bench_times_the_peers_and_names_a_worker_count():
     assert names <= said["steps_per_second"].keys()
     assert f"gymbal, workers={said['workers']}" in said["steps_per_second"]
     assert command("bench", "Pendulum-v1", "--envs", "1").stdout.splitlines()[-1].startswith("Use workers=")
+
+
+def test_many_agents_are_reported_by_agent_and_by_team():
+    arguments = "run", "pettingzoo:mpe/simple_adversary-v3", "--episodes", "2", "--seed", "0"
+    told, table = facts(*arguments), command(*arguments).stdout
+    one, other = (told["agents"][f"agent_{number}"]["return_mean"] for number in (0, 1))
+    assert list(told["teams"]) == ["adversary", "agent"]
+    assert told["teams"]["agent"]["return_mean"] == pytest.approx((one + other) / 2)
+    assert ["agent_0", f"{one:.2f}", "25.00"] in [line.split() for line in table.splitlines()]
+    assert facts("bench", "pettingzoo:classic/tictactoe-v3", "--envs", "1")["workers"] in (0, 1)

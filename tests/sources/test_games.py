@@ -193,3 +193,20 @@ def test_agent_id_tells_the_rows_apart_live_and_on_a_robot():
         pipeline({"observation": [[5], [5]]})
     with pytest.raises(gymbal.UsageError, match="cannot serve an Env of 3 agents"):
         gymbal.Transformed(gymbal.make(Knockout), pipeline)
+
+
+@pytest.mark.slow
+def test_workers_that_restarted_for_an_interrupted_autoreset_ask_for_a_full_reset():
+    class Fails(T.Transform):
+        def forward(self, x, key):
+            assert (x < 2).all()
+            return x
+
+    with gymbal.make([lambda: Script(BOTH), lambda: Script({"a": (0, 9), "b": (0, 9)})], workers=2) as raw:
+        env = gymbal.AutoReset(gymbal.Transformed(raw, [Fails("observation")]))
+        env.reset(), env.step([0] * 4)
+        with pytest.raises(AssertionError):
+            env.step([0] * 4)
+        with pytest.raises(gymbal.SimulatorError, match="reset all worlds"):
+            env.step([0] * 4)
+        assert env.reset().observation.tolist() == [[0]] * 4

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.core.errors import UsageError
+from gymbal.core.masks import has_all
 from gymbal.core.nest import Layout, Leaf, lies_within
 from gymbal.core.records import Array, Nest, Spec
 
@@ -89,8 +90,11 @@ class ActionCheck:
 
     def _check_legal(self, actions: Array, read: Array | None, legal: Array) -> None:
         start = self.layout.leaves[0].space.start
-        rows = np.arange(self._rows) if read is None else np.flatnonzero(read)
-        for row in rows[~legal[rows, actions[rows].astype(np.intp) - start]][:1]:
+        rows = np.arange(self._rows) if read is None else read.nonzero()[0]
+        choices = actions[rows]
+        is_legal = legal[rows, choices.astype(np.intp) - start if start else choices]
+        if not has_all(is_legal):
+            row = rows[is_legal.argmin()]
             allowed = np.flatnonzero(legal[row]) + start
             raise UsageError(
                 f"{self._name(row)}: action {actions[row]} is illegal; the legal ones are {allowed}"

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gymbal.core.arguments import Seed, world_seeds
+from gymbal.core.checked import Checked
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import SimulatorError
 from gymbal.core.info import merge_info
@@ -37,7 +38,8 @@ class AutoReset:
         self.spec = env.spec
         self._seeds = world_seeds(seed, env.spec.num_envs)
         self._options = options
-        self._may_fuse = seed is None and options is None and _offers_fusion(env)
+        self._core = _find_core(env) if seed is None and options is None else None
+        self._may_fuse = self._core is not None and getattr(self._core, "lockstep", True)
         # What first steps paid, as reward and raw reward. It joins the episode's first transition.
         self._owed = np.zeros((2, env.spec.rows), np.float32)
         self._owes, self._nothing = False, self._owed[0].tobytes()
@@ -58,7 +60,14 @@ class AutoReset:
             now = self.env._step_and_restart(actions)
             if now is not None:
                 return now
-        step = self.env.step(actions)
+        if not isinstance(self._core, Checked):
+            step = self.env.step(actions)
+        else:
+            self._core.restart_follows = True
+            try:
+                step = self.env.step(actions)
+            finally:
+                self._core.restart_follows = False
         return self._restart(self._close_actions(step), step)
 
     def close(self) -> None:
@@ -81,10 +90,12 @@ class AutoReset:
             now.terminated, now.truncated = step.terminated, step.truncated
             return now
         now.valid = closes = step.valid & ~step.first
-        paid = np.add(self._owed, (step.reward, step.raw_reward), dtype=np.float32)
-        now.reward, now.raw_reward = np.where(closes, paid, 0)
         now.terminated, now.truncated = step.terminated & closes, step.truncated & closes
-        self._owed[:, closes] = 0
+        now.reward, now.raw_reward = step.reward, step.raw_reward
+        if self._owes or not step.reward.tobytes() == step.raw_reward.tobytes() == self._nothing:
+            paid = np.add(self._owed, (step.reward, step.raw_reward), dtype=np.float32)
+            now.reward, now.raw_reward = np.where(closes, paid, 0)
+            self._owed[:, closes] = 0
         now.first = self._open_episodes(step)
         return now
 
@@ -120,10 +131,10 @@ class AutoReset:
         return merge_info([(earlier, kept, kept), (step.info, new, new)], self.spec.rows)
 
 
-def _offers_fusion(env: Env) -> bool:
-    """Every layer offers it. Or a wrapper would work on the actions, only to have its Env decline."""
+def _find_core(env: Env) -> Env | None:
+    """The innermost Env, if every layer has the shortcut, and so lets a finished world restart at once."""
     while type(env)._step_and_restart is not Env._step_and_restart:
         if not isinstance(env, Wrapper):
-            return getattr(env, "lockstep", True)
+            return env
         env = env.env
-    return False
+    return None

@@ -51,6 +51,9 @@ class Checked(Env):
     lockstep = False
     """It has `_advance`: see `Env._step_and_restart`."""
 
+    restart_follows = False
+    """While true, a plain reset of the finished worlds follows each step, which may do it at once."""
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.observations = Layout("observation", spec.observation_space)

@@ -31,7 +31,7 @@ def random_policy(spec: Spec, seed: int | None = None) -> Policy:
             return layout.build([sample() for sample in samplers])
         leaf = layout.leaves[0]
         counts = step.legal.cumsum(axis=1)
-        choices = (counts > rng.integers(counts[:, -1:])).argmax(axis=1)
+        choices = (counts > rng.random((len(counts), 1)) * counts[:, -1:]).argmax(axis=1)
         return (choices + leaf.space.start).astype(leaf.dtype)
 
     return policy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,21 @@ class Board:
     flags: Array
     """`[6, rows]`, in the order of `FLAGS`. `world_done` stands in each row of its world."""
     legal: Array | None
+    spare: list[Array]
+    """Room for the rewards, flags and `legal` of a second Step."""
+
+    def second(self) -> Board:
+        """The place of that Step, whose observation is `final_observation`."""
+        reward, raw_reward, flags, legal = self.spare
+        masks = None if self.legal is None else legal
+        return replace(
+            self,
+            observation=self.final_observation,
+            reward=reward,
+            raw_reward=raw_reward,
+            flags=flags,
+            legal=masks,
+        )
 
     @classmethod
     def lay_out(cls, spec: Spec, allocate: Callable[[int], Any]) -> Board:
@@ -41,6 +56,7 @@ class Board:
             ((len(FLAGS), rows), bool),
             ((rows, spec.action_size if spec.masked else 1), bool),
         ]
+        wanted += wanted[-4:]
         starts = [0]
         for shape, dtype in wanted:
             lines = math.prod(shape) * np.dtype(dtype).itemsize // CACHE_LINE + 1
@@ -55,7 +71,8 @@ class Board:
             reward=next(arrays),
             raw_reward=next(arrays),
             flags=next(arrays),
-            legal=next(arrays) if spec.masked else None,
+            legal=(next(arrays), None)[not spec.masked],
+            spare=list(arrays),
         )
 
     def part(self, worlds: slice) -> Board:
@@ -71,4 +88,5 @@ class Board:
             raw_reward=self.raw_reward[rows],
             flags=self.flags[:, rows],
             legal=None if self.legal is None else self.legal[rows],
+            spare=[self.spare[0][rows], self.spare[1][rows], self.spare[2][:, rows], self.spare[3][rows]],
         )

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.masks import has_any
 from gymbal.core.records import Array, Info, Spec, Step
 from gymbal.core.sheet import Sheet
 from gymbal.core.specs import join_specs
@@ -18,6 +19,8 @@ from gymbal.engines.packing import join_infos, join_sheets
 
 Requests: TypeAlias = dict[int, tuple[Any, ...]]
 """shard -> (the name of a method of `Host`, *its arguments)"""
+
+_INTERRUPTED = "AutoReset was stopped between a step and its restart: reset all worlds"
 
 
 class Engine(Checked):
@@ -29,26 +32,42 @@ class Engine(Checked):
         super().__init__(join_specs(specs, start))
         self.lockstep = lockstep
         self._board = Board.lay_out(self.spec, allocate)
-        agents = len(self.spec.agents)
+        self._second, agents = self._board.second(), len(self.spec.agents)
         edges = list(pairwise(accumulate((spec.num_envs for spec in specs), initial=0)))
         self._worlds = [slice(begin, end) for begin, end in edges]
         self._rows = [slice(begin * agents, end * agents) for begin, end in edges]
         self._advance_all: Requests = dict.fromkeys(range(len(specs)), ("advance",))
+        self._ahead: tuple[bytes, list[Any]] | None = None
+        """A reset that the shards did along with the last step, to save a trip: its `where` and infos."""
 
     @abstractmethod
     def _exchange(self, requests: Requests) -> list[Any]:
         """The answers, in order. A refusal is answered by its UsageError, and a SimulatorError is raised."""
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and seeds is None and options is None and where.tobytes() == ahead[0]:
+            return self._read_step(ahead[1], self._second)
+        if ahead is not None and not where.all():
+            raise SimulatorError(_INTERRUPTED)
         self._board.where[...] = where
         requests = {shard: ("reset", seeds and seeds[at], options) for shard, at in enumerate(self._worlds)}
-        return self._read_step(self._move_all(requests, where))
+        return self._read_step(self._move_all(requests, where), self._board)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
+        if self._ahead is not None:
+            raise SimulatorError(_INTERRUPTED)
         self._board.where[...] = where
         self._post(actions)
-        requests: Requests = dict.fromkeys(self._advance_all, ("step",))
-        return self._read_step(self._move_all(requests, where if self.spec.can_pause else None))
+        looks_ahead = self.restart_follows and self.spec.can_reset and not self.lockstep
+        requests: Requests = dict.fromkeys(self._advance_all, ("step_and_reset" if looks_ahead else "step",))
+        infos = self._move_all(requests, where if self.spec.can_pause else None)
+        if not looks_ahead:
+            return self._read_step(infos, self._board)
+        step = self._read_step([info for info, _ in infos], self._board)
+        if has_any(step.world_done):
+            self._ahead = step.world_done.tobytes(), [info for _, info in infos]
+        return step
 
     def _advance(self, actions: list[Array]) -> Advance:
         board = self._board
@@ -97,8 +116,7 @@ class Engine(Checked):
             raise SimulatorError(problem, self._worlds[refused[0]].start)
         raise answers[refused[0]]
 
-    def _read_step(self, infos: list[Any]) -> Step:
-        board = self._board
+    def _read_step(self, infos: list[Any], board: Board) -> Step:
         terminated, truncated, first, world_done, valid, acting = board.flags.copy()
         return Step(
             observation=self.observations.build_copy(board.observation),

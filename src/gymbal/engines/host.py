@@ -30,19 +30,27 @@ class Host:
             observation=shard.observations.flatten(seen.build(board.observation)),
             final_observation=shard.observations.flatten(seen.build(board.final_observation)),
         )
+        self._second = self._board.second()
 
     def reset(self, seeds: Seeds, options: dict[str, Any] | None) -> Packed | None:
-        return self._post_step(self._shard.reset(seed=seeds, where=self._board.where, options=options))
+        return self._post_step(
+            self._shard.reset(seed=seeds, where=self._board.where, options=options), self._board
+        )
 
     def step(self) -> Packed | None:
-        return self._post_step(self._shard.move(self._actions(), self._board.where.copy()))
+        return self._post_step(self._shard.move(self._actions(), self._board.where.copy()), self._board)
+
+    def step_and_reset(self) -> tuple[Packed | None, Packed | None]:
+        step = self._shard.move(self._actions(), self._board.where.copy())
+        info = self._post_step(step, self._board)
+        return info, self._post_step(self._shard.reset(where=step.world_done), self._second)
 
     def advance(self) -> tuple[Packed | Sheet | None, Packed | None] | None:
         board = self._board
         seen, final, board.reward[...], board.flags[...], legal, info, reset_info = self._shard.advance(
             self._actions()
         )
-        self._post(board.observation + board.final_observation, seen + final, legal)
+        _post(board.observation + board.final_observation, seen + final, board.legal, legal)
         if not (info or reset_info):
             return None
         return info if isinstance(info, tuple) else pack_info(info), pack_info(reset_info)
@@ -59,17 +67,19 @@ class Host:
     def _actions(self) -> list[Array]:
         return [array.copy() for array in self._board.actions]  # a simulator may keep its action
 
-    def _post_step(self, step: Step) -> Packed | None:
-        board = self._board
-        self._post(board.observation, self._shard.observations.flatten(step.observation), step.legal)
+    def _post_step(self, step: Step, board: Board) -> Packed | None:
+        _post(board.observation, self._shard.observations.flatten(step.observation), board.legal, step.legal)
         board.reward[...] = step.reward
         board.raw_reward[...] = step.raw_reward
         world_done = step.world_done.repeat(self.agents)
-        board.flags[...] = step.terminated, step.truncated, step.first, world_done, step.valid, step.acting
+        flags = board.flags
+        flags[0], flags[1], flags[2] = step.terminated, step.truncated, step.first
+        flags[3], flags[4], flags[5] = world_done, step.valid, step.acting
         return pack_info(step.info)
 
-    def _post(self, targets: list[Array], leaves: list[Array], legal: Array | None) -> None:
-        for target, leaf in zip(targets, leaves, strict=True):
-            target[...] = leaf
-        if self._board.legal is not None:
-            self._board.legal[...] = legal
+
+def _post(targets: list[Array], leaves: list[Array], masks: Array | None, legal: Array | None) -> None:
+    for target, leaf in zip(targets, leaves, strict=True):
+        target[...] = leaf
+    if masks is not None:
+        masks[...] = legal

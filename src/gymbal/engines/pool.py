@@ -101,9 +101,7 @@ class Pool:
         """See `Engine._exchange`. The first failure is raised at once, while other workers may be busy."""
         if not self._is_settled:
             self._settle(timeout)
-        messages = {
-            index: b"" if ask == ADVANCE else dump(ask, "an argument") for index, ask in requests.items()
-        }
+        messages = {index: _message(ask) for index, ask in requests.items()}
         self._is_settled = False
         # Each time that this process wakes, it may take a busy worker's core. So it waits first for the
         # worker that was last before, which is mostly the one that cannot start until this process sleeps.
@@ -205,6 +203,13 @@ def _disown_all() -> None:
 _POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)
+
+
+def _message(request: tuple[Any, ...]) -> bytes:
+    if request == ADVANCE:
+        return b""
+    is_bare = all(argument is None for argument in request[1:])  # cloudpickle is slow to set up
+    return pickle.dumps(request) if is_bare else dump(request, "an argument")
 
 
 def dump(value: Any, what: str) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import blame
 from gymbal.core.learning import is_evaluating
+from gymbal.core.masks import has_all
 from gymbal.core.records import Array, Spec, Step
 from gymbal.core.specs import join_specs
 from gymbal.engines import system
@@ -59,13 +60,13 @@ class ProcessEngine(Engine):
         return self._pool.exchange(requests, self._timeout)
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        if where.all() and (missing := self._pool.missing(len(self._copies), self._timeout)):
+        if has_all(where) and (missing := self._pool.missing(len(self._copies), self._timeout)):
             self._replace(missing)
         return super()._reset(seeds, where, options)
 
     def _close(self) -> None:
         errors = self._pool.close()
-        del self._board
+        del self._board, self._second
         if errors:
             first = min(errors)
             raise blame(pickle.loads(errors[first]), self._worlds[first].start, "close")

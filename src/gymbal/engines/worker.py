@@ -130,5 +130,8 @@ def _unsendable_rows(packed: Any) -> Iterator[int]:
 
 
 def _is_plain(answer: Any, method: str) -> bool:
-    """It is one sheet. Setting cloudpickle up takes longer than pickling that."""
+    """It is one sheet, or only columns of numbers. Setting cloudpickle up takes longer than pickling that."""
+    if method in ("step", "reset", "step_and_reset") and type(answer) is tuple:
+        infos = answer if method == "step_and_reset" else [answer]
+        return all(info is None or all(info[0].values()) for info in infos)
     return method == "advance" and type(answer) is tuple and is_sheet(answer[0]) and answer[1] is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,12 +13,13 @@ from gymnasium import spaces
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.info import snapshot
 from gymbal.core.records import Info, Nest, Spec
-from gymbal.core.results import flag, stack
+from gymbal.core.results import REWARD, flag, stack
 from gymbal.sources.padding import Padding
 
 Turn: TypeAlias = tuple[int, Nest, Any, float, bool, bool, bool, Info]
 """A row's valid step: the agent, observation, mask or None, reward, first, terminated, truncated and info."""
 
+_PLAIN, _LARGEST_PLAIN_REWARD = (float, int), 1e30
 _ABSENT, _PLAYING, _HELD, _GONE = range(4)
 
 
@@ -55,8 +57,8 @@ class Game(ABC):
             **facts,
         )
         self.turns: list[Turn] = []
-        self.paid: list[float] = []
-        """What the latest call paid each agent."""
+        self.paid: dict[int, float] = {}
+        """What the latest call paid, by the agent's number."""
         self.is_over = True
 
     @abstractmethod
@@ -72,33 +74,36 @@ class Game(ABC):
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         count = len(self._ids)
         self._fates, self._owed, self._held = [_ABSENT] * count, [0.0] * count, dict[int, Any]()
-        self.turns, self.paid, self._acting = [], [0.0] * count, list[int]()
+        self.turns, self.paid, self._acting = [], {}, list[int]()
         self._reset(seed, options)
         self._settle()
 
-    def step(self, actions: Sequence[Any]) -> None:
-        """`actions` has an entry for each agent."""
+    def step(self, actions: Sequence[Any], start: int) -> None:
+        """`actions` has an entry for each agent, from `start` on."""
         cut = self._taken.cut if self._taken.is_needed else None
-        chosen = {self._ids[n]: cut(n, actions[n]) if cut else actions[n] for n in self._acting}
-        self.turns, self.paid, self._acting = [], [0.0] * len(self._ids), []
+        chosen = {
+            self._ids[n]: cut(n, actions[start + n]) if cut else actions[start + n] for n in self._acting
+        }
+        self.turns, self.paid, self._acting = [], {}, []
         self._step(chosen)
         self._settle()
 
     def pay(self, rewards: Mapping[Any, Any]) -> None:
         for agent, reward in rewards.items():
             if reward != 0:
-                number, amount = self._number(agent), float(np.asarray(reward).item())
-                self.paid[number] += amount
+                number = self._number(agent)
+                if not (isinstance(reward, _PLAIN) and abs(reward) < _LARGEST_PLAIN_REWARD):
+                    stack(REWARD, [reward], [0])  # it raises unless float32 holds it
+                self.paid[number] = amount = float(np.asarray(reward).item())
                 self._owed[number] += amount
-
-    def is_playing(self, agent: Hashable) -> bool:
-        return self._fates[self._number(agent)] == _PLAYING
 
     def show(self, agent: Hashable, observation: Any, mask: Any, ends: tuple[Any, Any], info: Info) -> None:
         """The agent's turn or, if one of the `ends` (terminated, truncated) is set, its last step."""
         number, is_last = self._number(agent), bool(ends[0] or ends[1])
         fate = self._fates[number]
-        if fate in (_HELD, _GONE) and is_last:
+        if not (type(info) is dict or isinstance(info, Mapping)):
+            raise SimulatorError(f"the info of {agent} is {reprlib.repr(info)}, not a dict")
+        if is_last and fate in (_HELD, _GONE):
             return  # some simulators go on listing the dead
         if fate == _HELD:
             raise SimulatorError(f"{agent} came back while hold_departed held its last step")
