@@ -50,11 +50,8 @@ $(UV):
 	$(INSTALL) --editable '.[video,plot]' --constraint requirements/current.txt
 	touch $@
 
-# NumPy 1.26 has no build for a later Python.
-.venvs/oldest/ready: INTERPRETER = '>=3.11,<3.13'
-INTERPRETER = $(PYTHON)
-
+# NumPy 1.26, ManiSkill and dm_control have no build for a later Python.
 .venvs/%/ready: pyproject.toml requirements/%.txt | $(UV)
-	$(UV) venv --quiet --clear --python $(INTERPRETER) $(@D)
+	$(UV) venv --quiet --clear --python '>=3.11,<3.13' $(@D)
 	$(INSTALL) --editable . --requirement requirements/$*.txt
 	touch $@

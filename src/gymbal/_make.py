@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, Literal, cast
 
-from gymbal._recipes import Compiled, Copies
+from gymbal._recipes import Compiled, Copies, Sized
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
@@ -19,7 +19,7 @@ from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
 from gymbal.engines.process import ProcessEngine, usable_cores
 from gymbal.sources import kinds
-from gymbal.sources.options import Options
+from gymbal.sources.options import Maker, OfAnySize, Options
 
 _MOST_WORKERS_PER_CORE = 32
 
@@ -95,7 +95,7 @@ def _is_ready(source: object) -> bool:
 
 def _plan(
     source: Any, num_envs: int | None, env_kwargs: Any, options: Options, in_workers: bool
-) -> Copies | Compiled:
+) -> Copies | Compiled | Sized:
     for name, given in (("source", source), ("env_kwargs", env_kwargs)):
         if isinstance(given, list | tuple):
             if not given or len(given) != (num_envs or len(given)):
@@ -117,15 +117,16 @@ def _plan(
         options.require_only()
         return Compiled(makers[0], num_envs or 1, settings)
     require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
-    return Copies(
-        [
-            partial(CompiledBatch, maker, 1, [kwargs]) if isinstance(maker, Simulator) else maker
-            for maker, (_, kwargs) in zip(makers, pairs, strict=True)
-        ],
-        num_envs,
-        options,
-        in_workers,
-    )
+    if len(makers) == 1 and isinstance(makers[0], OfAnySize):
+        return Sized(makers[0], num_envs or 1, options, in_workers)
+    singles = [_of_one_world(maker, kwargs) for maker, (_, kwargs) in zip(makers, pairs, strict=True)]
+    return Copies(singles, num_envs, options, in_workers)
+
+
+def _of_one_world(maker: Maker | OfAnySize | Simulator, kwargs: Kwargs) -> Maker:
+    if isinstance(maker, Simulator):
+        return partial(CompiledBatch, maker, 1, [kwargs])
+    return partial(maker.make, 1) if isinstance(maker, OfAnySize) else maker
 
 
 def _listed(given: Any) -> list[Any]:
@@ -133,7 +134,10 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _needs_copies(live: object, num_envs: int | None) -> bool:
-    return num_envs not in (None, live.spec.num_envs if isinstance(live, Env) else 1)
+    return num_envs not in (
+        None,
+        live.spec.num_envs if isinstance(live, Env) else getattr(live, "num_envs", 1),
+    )
 
 
 def _check_kwargs(kwargs: object) -> Kwargs:
@@ -144,7 +148,7 @@ def _check_kwargs(kwargs: object) -> Kwargs:
     return dict(kwargs)
 
 
-def _find(source: Any, kwargs: Kwargs) -> kinds.Maker | Simulator:
+def _find(source: Any, kwargs: Kwargs) -> Maker | OfAnySize | Simulator:
     if isinstance(source, str):
         return kinds.find(source, kwargs)
     if isinstance(source, Simulator):

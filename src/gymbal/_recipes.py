@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
 from gymbal.compiled.batch import CompiledBatch, bytes_per_world
 from gymbal.compiled.simulator import Simulator
@@ -17,11 +18,9 @@ from gymbal.engines.local import LocalEngine
 from gymbal.sources.game import Game
 from gymbal.sources.games import Games
 from gymbal.sources.gymnasium import registry_hint
-from gymbal.sources.kinds import Maker, build
-from gymbal.sources.options import Options
-from gymbal.sources.serial import Serial, World
-
-Part: TypeAlias = World | Game | Checked
+from gymbal.sources.kinds import Part, build
+from gymbal.sources.options import Maker, OfAnySize, Options
+from gymbal.sources.serial import Serial
 
 
 @dataclass
@@ -111,6 +110,25 @@ class Compiled:
     def build(self, copies: range, each: int, running: memoryview) -> Checked:
         settings = self.settings[copies.start : copies.stop] if len(self.settings) > 1 else self.settings
         return CompiledBatch(self.simulator, len(copies), settings)
+
+
+@dataclass
+class Sized:
+    """One natively batched simulator for each shard."""
+
+    simulator: OfAnySize
+    num_envs: int
+    options: Options
+    in_workers: bool
+
+    def probe(self) -> tuple[int, int]:
+        return self.num_envs, 1
+
+    def build(self, copies: range, each: int, running: memoryview) -> Checked:
+        whole = Copies(
+            [partial(self.simulator.make, len(copies))], len(copies), self.options, self.in_workers
+        )
+        return whole.build(range(1), len(copies), running)
 
 
 def _abandon(parts: list[Part]) -> None:

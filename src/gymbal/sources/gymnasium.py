@@ -15,6 +15,12 @@ from gymnasium.envs import registration
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.info import snapshot
 from gymbal.core.records import Spec
+from gymbal.sources.options import Options
+
+
+def adapt(simulator: gymnasium.Env[Any, Any], options: Options) -> GymnasiumWorld:
+    options.require_only("legal_key")
+    return GymnasiumWorld(simulator)
 
 
 class GymnasiumWorld:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import random
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
-from typing import Any, TypeAlias, cast
-
-import gymnasium
+from typing import Any, TypeAlias
 
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
@@ -18,28 +18,76 @@ from gymbal.core.checked import Checked
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.info import snapshot
-from gymbal.sources import flatland, pettingzoo
 from gymbal.sources.game import Game
 from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
 from gymbal.sources.native import Native
-from gymbal.sources.options import Options
+from gymbal.sources.options import Maker, OfAnySize, Options
 from gymbal.sources.serial import World
 
-Maker: TypeAlias = Callable[[], Any]
-"""Returns one copy of a simulator, of any kind that `build` takes."""
+Part: TypeAlias = World | Game | Checked
 
-_FOREIGN = {
-    "pettingzoo": (pettingzoo, "pettingzoo.utils.env", ("AECEnv", "ParallelEnv")),
-    "flatland": (flatland, "flatland.envs.rail_env", ("RailEnv",)),
-}
-"""prefix -> our file, their module and their classes. Only a loaded module can have instances."""
+
+@dataclass(frozen=True)
+class Kind:
+    """Its `file` in this folder has `adapt(simulator, options)` and, with a prefix, `find(name, kwargs)`."""
+
+    name: str
+    file: str
+    classes: tuple[str, ...]
+    """As `module:Class`. Only a module that is loaded can have instances, so none is imported."""
+    example: str | None
+    """An id. It begins with the prefix."""
+    package: str
+    extra: str | None
+
+    def takes(self, simulator: object) -> bool:
+        places = (each.partition(":") for each in self.classes)
+        return any(isinstance(simulator, getattr(sys.modules.get(at), name, ())) for at, _, name in places)
+
+    @property
+    def source(self) -> Any:
+        return importlib.import_module(f"gymbal.sources.{self.file}")
+
+
+# A class may belong to several, so the more particular come first.
+_MANISKILL = "mani_skill.envs.sapien_env:BaseEnv", "mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv"
+_ZOO = "pettingzoo.utils.env:AECEnv", "pettingzoo.utils.env:ParallelEnv"
+KINDS = (
+    Kind("ManiSkill", "maniskill", _MANISKILL, "maniskill:PickCube-v1", "mani_skill", "maniskill"),
+    Kind(
+        "EnvPool",
+        "envpool",
+        ("envpool.python.envpool:EnvPoolMixin",),
+        "envpool:Pong-v5",
+        "envpool",
+        "envpool",
+    ),
+    Kind("Gymnasium vector", "vector", ("gymnasium.vector:VectorEnv",), None, "gymnasium", None),
+    Kind("DI-engine", "ding", ("ding.envs.env.base_env:BaseEnv",), "ding:cartpole", "ding", "ding"),
+    Kind("Gymnasium", "gymnasium", ("gymnasium:Env",), "CartPole-v1", "gymnasium", None),
+    Kind("old Gym", "gym", ("gym.core:Env",), "gym:MountainCar-v0", "gym", "gym"),
+    Kind("Atari preset", "atari", (), "atari:Pong-v5", "ale_py", "atari"),
+    Kind(
+        "dm_env",
+        "dm_control",
+        ("dm_env:Environment",),
+        "dm_control:cartpole/swingup",
+        "dm_control",
+        "dm-control",
+    ),
+    Kind("PettingZoo", "pettingzoo", _ZOO, "pettingzoo:classic/chess-v6", "pettingzoo", "pettingzoo"),
+    Kind(
+        "Flatland", "flatland", ("flatland.envs.rail_env:RailEnv",), "flatland:sparse", "flatland", "flatland"
+    ),
+    Kind("compiled", "", (), "compiled:CartPole-v1", "numba", None),
+)
 
 
 def is_live(source: object) -> bool:
-    return isinstance(source, gymnasium.Env | Env) or _foreign(source) is not None
+    return isinstance(source, Env) or _kind_of(source) is not None
 
 
-def find(name: str, kwargs: Mapping[str, Any]) -> Maker | Simulator:
+def find(name: str, kwargs: Mapping[str, Any]) -> Maker | OfAnySize | Simulator:
     """What an id stands for."""
     compiled = [f"compiled:{known}" for known in SIMULATORS]
     prefix, colon, rest = name.partition(":")
@@ -47,8 +95,10 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker | Simulator:
         if rest not in SIMULATORS:
             raise unknown("id", name, compiled)
         return SIMULATORS[rest]
-    if colon and prefix in _FOREIGN:
-        return cast(Maker, _FOREIGN[prefix][0].find(rest, kwargs))
+    for kind in KINDS if colon else ():
+        if (kind.example or "").startswith(prefix + colon):
+            found: Maker | OfAnySize = kind.source.find(rest, kwargs)
+            return found
     for plugin in metadata.entry_points(group="gymbal.sources", name=prefix) if colon else ():
         return maker(partial(plugin.load(), rest), kwargs)
     return GymnasiumId.find(name, kwargs, compiled)
@@ -59,43 +109,35 @@ def maker(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Maker:
     return lambda: function(**snapshot(dict(kwargs)))
 
 
-def build(make: Maker, options: Options) -> World | Game | Checked:
+def build(make: Maker, options: Options) -> Part:
     before = random.getstate()
     simulator = make()
-    if (source := _foreign(simulator)) is None:
-        part = _adapt(simulator)
-        options.require_only(*[] if isinstance(part, Checked) else ["legal_key"])
-        return part
-    if source is flatland:  # building a RailEnv seeds the global generator
-        random.setstate(before)
-    return cast(Game, source.adapt(simulator, options))
-
-
-def _foreign(simulator: object) -> Any:
-    for source, module, names in _FOREIGN.values():
-        if module in sys.modules and isinstance(
-            simulator, tuple(getattr(sys.modules[module], n) for n in names)
-        ):
-            return source
-    return None
-
-
-def _adapt(simulator: object) -> World | Checked:
-    if isinstance(simulator, GymnasiumWorld | Checked):
+    if isinstance(simulator, GymnasiumWorld):
+        options.require_only("legal_key")
         return simulator
-    if isinstance(simulator, gymnasium.Env):
-        return GymnasiumWorld(simulator)
-    if isinstance(simulator, Env):
-        return Native(simulator)
-    if isinstance(simulator, Simulator):
-        return CompiledBatch(simulator, 1, [{}])
-    raise unsupported(simulator)
+    if isinstance(simulator, Env | Simulator):
+        options.require_only()
+        if isinstance(simulator, Simulator):
+            return CompiledBatch(simulator, 1, [{}])
+        return simulator if isinstance(simulator, Checked) else Native(simulator)
+    if (kind := _kind_of(simulator)) is None:
+        raise unsupported(simulator)
+    if kind.file == "flatland":  # building a RailEnv seeds the global generator
+        random.setstate(before)
+    part: Part = kind.source.adapt(simulator, options)
+    return part
 
 
 def unsupported(source: object) -> UsageError:
-    if isinstance(source, gymnasium.vector.VectorEnv):
-        return UsageError("gymbal batches worlds itself: give it the id or a factory of a single env")
+    names = ", ".join(kind.name for kind in KINDS if kind.classes)
     return UsageError(
-        f"{type(source).__name__} is not a simulator: a source is an id, a Gymnasium, PettingZoo or "
-        "Flatland env, a gymbal Env, a compiled Simulator, or a function of no arguments that returns one"
+        f"{type(source).__name__} is not a simulator of a known kind: {names}, a compiled Simulator or a gymbal "
+        "Env. A source is one of these, a function of no arguments that returns one, or an id: see `gymbal sources`"
     )
+
+
+def _kind_of(simulator: object) -> Kind | None:
+    kind = next((kind for kind in KINDS if kind.takes(simulator)), None)
+    if kind and kind.file == "gymnasium" and KINDS[0].takes(getattr(simulator, "unwrapped", None)):
+        return KINDS[0]  # ManiSkill's envs come inside Gymnasium's wrappers
+    return kind
