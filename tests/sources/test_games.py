@@ -82,6 +82,8 @@ def test_pay_after_an_agent_has_left_is_held_for_or_refused():
         (-4, 1),
     ]
     assert steps[-1].observation[0] == 2
+    with pytest.raises(gymbal.UsageError, match="would lose the last steps"):
+        gymbal.TimeLimit(gymbal.make(Script(LIVES, LATE), hold_departed=True), 4)
 
 
 def test_each_agent_has_its_own_flag_and_its_own_last_observation():

@@ -152,7 +152,10 @@ def test_the_critic_sees_the_state():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [TIC_TAC_TOE, FOUR, CHESS, LEDUC, SPREAD, ZOMBIES, "classic/rps-v2"])
+@pytest.mark.parametrize(
+    "name",
+    [TIC_TAC_TOE, FOUR, CHESS, LEDUC, SPREAD, ZOMBIES, "classic/rps-v2", "butterfly/cooperative_pong-v6"],
+)
 def test_an_id_renders_as_if_it_had_been_made_to(name):
     with (
         gymbal.make(f"pettingzoo:{name}") as env,
@@ -162,6 +165,34 @@ def test_an_id_renders_as_if_it_had_been_made_to(name):
         twin.reset(seed=0), twin.step(actions), env.step(actions)
         assert env.get_attr("render_mode") == [None]
         np.testing.assert_array_equal(env.render(), twin.render())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["butterfly/pistonball-v6", "butterfly/cooperative_pong-v6"])
+def test_rendering_changes_no_observation(name):
+    with gymbal.make(f"pettingzoo:{name}", 2) as env:
+        actions = np.zeros_like(gymbal.random_policy(env.spec)(env.reset(seed=[3, 3])))
+        assert env.render(0).std() > 0
+        np.testing.assert_array_equal(*np.split(env.step(actions).observation, 2))
+
+
+def test_a_wrapper_has_its_way_with_rewards_but_not_with_restarts():
+    from pettingzoo.utils import conversions, wrappers
+
+    class Tenfold(wrappers.BaseWrapper):
+        def last(self, observe=True):
+            seen, reward, *rest = super().last(observe)
+            return seen, 10 * reward, *rest
+
+    def score(wrapper, *args):
+        env = gymbal.make(wrapper(pettingzoo.make("aec", TIC_TAC_TOE), *args))
+        return gymbal.evaluate(env, lambda step: step.legal.argmax(axis=1), 1).returns.tolist()
+
+    assert score(Tenfold) == [[10, -10]]
+    with pytest.raises(gymbal.SimulatorError, match="let gymbal do the restarts"):
+        score(wrappers.MultiEpisodeEnv, 3)
+    with pytest.raises(gymbal.UsageError, match="pass the AEC env itself"):
+        score(conversions.turn_based_aec_to_parallel)
 
 
 def test_a_video_has_a_frame_for_each_move(tmp_path):

@@ -95,10 +95,21 @@ def test_an_opponent_may_move_at_the_same_time():
     assert [env.step([action]).reward.item() for action in range(3)] == [0, 1, -1]
 
 
+def test_the_opponent_hears_of_each_worlds_latest_step_whatever_the_others_did():
+    seen = []
+    env = gymbal.Versus(
+        gymbal.make("pettingzoo:classic/rps-v2", 2), lambda s: seen.append(s) or zeros(s), seat=1
+    )
+    env.reset(), env.step([1, 1]), env.reset(where=[True, False]), env.step([1, 1])
+    assert (seen[1].first[::2].tolist(), seen[1].reward[::2].tolist()) == ([True, False], [0, -1])
+
+
 def test_mistakes_are_named():
-    env = gymbal.Versus(gymbal.make(Nim(2, stones=3)), lambda step: [2] * 4, seat=0)
+    env = gymbal.Versus(gymbal.make(Nim(2, stones=3)), lambda step: [0, 0, 2, 2], seat=0)
     env.reset()
-    with pytest.raises(gymbal.SimulatorError, match=r"the opponent's move was refused: .* is illegal"):
+    with pytest.raises(
+        gymbal.SimulatorError, match=r"world 1: the opponent's move was refused: .* is illegal"
+    ):
         env.step([0, 0])
     with pytest.raises(gymbal.UsageError, match="only a reset of all worlds"):
         env.step([0, 0])

@@ -41,6 +41,8 @@ class Spec:
     device: Any = None
     """None for NumPy arrays."""
     render_fps: float | None = None
+    holds_departed: bool = False
+    """The last step of an agent who has left waits until its world is over."""
     agent_observation_spaces: tuple[spaces.Space[Any], ...] | None = None
     """Each agent's own, if they differ. The row's space is then padded to hold them all."""
     agent_action_spaces: tuple[spaces.Space[Any], ...] | None = None

@@ -19,7 +19,6 @@ from gymbal.sources.padding import Padding
 Turn: TypeAlias = tuple[int, Nest, Any, float, bool, bool, bool, Info]
 """A row's valid step: the agent, observation, mask or None, reward, first, terminated, truncated and info."""
 
-_PLAIN, _LARGEST_PLAIN_REWARD = (float, int), 1e30
 _ABSENT, _PLAYING, _HELD, _GONE = range(4)
 
 
@@ -54,6 +53,7 @@ class Game(ABC):
             action_space=self._taken.space,
             agent_observation_spaces=tuple(observation_spaces) if self._seen.is_needed else None,
             agent_action_spaces=tuple(action_spaces) if self._taken.is_needed else None,
+            holds_departed=holds,
             **facts,
         )
         self.turns: list[Turn] = []
@@ -88,14 +88,16 @@ class Game(ABC):
         self._step(chosen)
         self._settle()
 
-    def pay(self, rewards: Mapping[Any, Any]) -> None:
+    def pay(self, rewards: Mapping[Any, Any], *, is_owed: bool = True) -> None:
+        """What this move paid. It goes into the agents' next steps, unless the adapter says so by `owe`."""
         for agent, reward in rewards.items():
             if reward != 0:
-                number = self._number(agent)
-                if not (isinstance(reward, _PLAIN) and abs(reward) < _LARGEST_PLAIN_REWARD):
-                    stack(REWARD, [reward], [0])  # it raises unless float32 holds it
-                self.paid[number] = amount = float(np.asarray(reward).item())
-                self._owed[number] += amount
+                self.paid[self._number(agent)] = _amount(reward)
+                if is_owed:
+                    self.owe(agent, reward)
+
+    def owe(self, agent: Hashable, reward: Any) -> None:
+        self._owed[self._number(agent)] += _amount(reward)
 
     def show(self, agent: Hashable, observation: Any, mask: Any, ends: tuple[Any, Any], info: Info) -> None:
         """The agent's turn or, if one of the `ends` (terminated, truncated) is set, its last step."""
@@ -107,6 +109,10 @@ class Game(ABC):
             return  # some simulators go on listing the dead
         if fate == _HELD:
             raise SimulatorError(f"{agent} came back while hold_departed held its last step")
+        if fate == _GONE and any(turn[0] == number for turn in self.turns):
+            raise SimulatorError(
+                f"{agent} began anew in the move in which it left: let gymbal do the restarts"
+            )
         if self._seen.is_needed:
             observation = self._seen.pad(number, observation)
         if not is_last:
@@ -183,3 +189,10 @@ class Game(ABC):
                 )
             if owed and self.is_over:
                 raise SimulatorError(f"{agent} was paid {owed:g}, but never took part")
+
+
+def _amount(reward: Any) -> float:
+    if isinstance(reward, float | int) and abs(reward) < 1e30:
+        return float(reward)
+    stack(REWARD, [reward], [0])  # it raises unless float32 holds it
+    return float(np.asarray(reward).item())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -76,6 +77,7 @@ class _Zoo(Game):
         )
         is_masked = all(isinstance(space, spaces.Discrete) for space in taken)
         self._has_critic = options.critic
+        self._twin: Any = None
         state = _state_space(env) if options.critic else None
         self._views = {agent: _View(own, is_masked, state) for agent, own in zip(agents, seen, strict=True)}
         super().__init__(
@@ -96,13 +98,29 @@ class _Zoo(Game):
             vars(self.env).get("_gymbal_painter"),
         )
         if painter and "rgb_array" in modes and getattr(core, "render_mode", None) is None:
-            # Some games draw at every reset once they have a mode, and others load their pictures only when
-            # they are built with one. So an id's world borrows those from a twin, when it is first rendered.
-            vars(core).update(vars(painter().unwrapped) | vars(core), render_mode="rgb_array")
+            return self._paint(painter)
         if (mode := getattr(core, "render_mode", None)) != "rgb_array":
             way_out = "make it with render_mode='rgb_array'" if "rgb_array" in modes else "use call('render')"
             raise UsageError(f"cannot render a simulator whose render_mode is {mode!r}: {way_out}")
         return self.env.render()
+
+    def _paint(self, painter: Callable[[], Any]) -> Any:
+        """Render an id's world that has no render mode.
+
+        With one, some games draw at every reset, or give other observations. Others load their pictures only
+        if they are built with one. So the world borrows the mode, and a twin's canvas, just for this call.
+        """
+        if self._twin is None:
+            self._twin = painter()
+            self._twin.reset(seed=0)
+        with ExitStack() as undo:
+            for ours, theirs in zip(_cores(self.env), _cores(self._twin), strict=False):
+                own, spare = vars(ours), vars(theirs)
+                lent = {name: x for name, x in spare.items() if name not in own}
+                lent |= {name: spare[name] for name in ("render_mode", "screen") if name in spare}
+                undo.callback(_give_back, own, spare, {name: own[name] for name in lent if name in own}, lent)
+                own.update(lent)
+            return self.env.render()
 
     def close(self) -> None:
         self.env.close()
@@ -137,12 +155,13 @@ class _Turns(_Zoo):
     def _move_on(self) -> None:
         """Up to the next turn of a living agent."""
         env = self.env
-        self.pay(env.rewards)  # an empty turn pays nothing, but may leave these standing
+        self.pay(env.rewards, is_owed=False)  # `last` has the final word, since wrappers may change only that
         for _ in range(len(self._views) + 1):
             if not env.agents:
                 return
             agent = env.agent_selection
-            observation, _, terminated, truncated, info = env.last()
+            observation, reward, terminated, truncated, info = env.last()
+            self.owe(agent, reward)
             self._present(agent, observation, self._has_critic and env.state(), (terminated, truncated), info)
             if not (terminated or truncated):
                 return
@@ -152,6 +171,10 @@ class _Turns(_Zoo):
 
 class _Parallel(_Zoo):
     def __init__(self, env: Any, options: Options) -> None:
+        from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
+
+        if isinstance(env, turn_based_aec_to_parallel_wrapper):
+            raise UsageError("gymbal takes turn-based games as they are: pass the AEC env itself")
         limit = getattr(env.unwrapped, "max_cycles", None)
         super().__init__(env, options, max_episode_steps=limit if type(limit) is int else None)
 
@@ -209,6 +232,20 @@ def _state_space(env: Any) -> Any:
         if hasattr(layer, "state_space"):
             return layer.state_space
     raise UsageError(f"critic needs the simulator's state() and state_space, which {env} lacks")
+
+
+def _cores(env: Any) -> Iterator[Any]:
+    """Some games keep their real state in a further object."""
+    yield env.unwrapped
+    if hasattr(inner := vars(env.unwrapped).get("env"), "render_mode"):
+        yield inner
+
+
+def _give_back(
+    own: dict[str, Any], spare: dict[str, Any], kept: dict[str, Any], lent: dict[str, Any]
+) -> None:
+    spare.update({name: own.pop(name) for name in lent})
+    own.update(kept)
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -29,6 +29,10 @@ class TimeLimit(Wrapper):
             raise UsageError(
                 "TimeLimit has no last observation for a player who waits: set the limit in the game"
             )
+        if env.spec.holds_departed:
+            raise UsageError(
+                "TimeLimit would lose the last steps that are held: set the limit in the simulator"
+            )
         if not env.spec.can_reset:
             raise UsageError(
                 "TimeLimit needs worlds that can restart at any time: set the limit in the simulator"

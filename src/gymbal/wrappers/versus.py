@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -18,6 +19,8 @@ from gymbal.core.info import merge_info
 from gymbal.core.nest import Layout
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array, Nest, Step
+
+_FLAGS = ("valid", "first", "terminated", "truncated")
 
 
 class Versus(Wrapper):
@@ -44,13 +47,13 @@ class Versus(Wrapper):
                 "Versus needs NumPy worlds of several agents, which can pause and restart at any time"
             )
         self._seat = _choose_seat(seat, inner.agents)
-        self.spec = replace(
-            inner,
-            agents=("agent",),
-            turn_based=False,
-            agent_observation_spaces=None,
-            agent_action_spaces=None,
-        )
+        own: dict[str, Any] = {
+            name: None
+            if self._seat is None or (each := getattr(inner, name)) is None
+            else (each[self._seat],)
+            for name in ("agent_observation_spaces", "agent_action_spaces")
+        }
+        self.spec = replace(inner, agents=("agent",), turn_based=False, holds_departed=False, **own)
         self._layout = Layout("observation", inner.observation_space)
         self._check, self._check_opponent = ActionCheck(self.spec), ActionCheck(inner)
         self._generators: dict[int, np.random.Generator] = {}
@@ -58,6 +61,9 @@ class Versus(Wrapper):
         """The learner's, in the inner batch."""
         self._seen = self._layout.zeros(inner.num_envs)
         self._acting = np.zeros(inner.num_envs, bool)
+        self._news = {name: np.zeros(inner.rows, np.float32) for name in ("reward", "raw_reward")}
+        """Of each world's latest inner step. Other worlds may have moved before the opponent is asked."""
+        self._news |= {name: np.zeros(inner.rows, bool) for name in _FLAGS}
         self._inner: Step | None = None
         self._is_broken = False
 
@@ -96,23 +102,29 @@ class Versus(Wrapper):
             self._rows[world] = world * agents + seat
 
     def _ask_opponent(self, step: Step, worlds: Array) -> list[Array]:
-        acting = step.acting & worlds.repeat(len(self.env.spec.agents))
+        inside = worlds.repeat(len(self.env.spec.agents))
+        acting = step.acting & inside
         acting[self._rows] = False
         if not acting.any():
             return self._check.layout.zeros(len(acting))
         legal = None if step.legal is None else step.legal | ~acting[:, None]
-        actions = self.opponent(replace(step, acting=acting.copy(), legal=legal))
+        news: dict[str, Any] = {name: np.where(inside, x, np.zeros_like(x)) for name, x in self._news.items()}
+        actions = self.opponent(replace(step, acting=acting.copy(), legal=legal, **news))
         try:
             return self._check_opponent(actions, acting, step.legal)
         except UsageError as error:
-            world = int(acting.argmax()) // len(self.env.spec.agents)
-            raise SimulatorError(f"the opponent's move was refused: {error}", world) from error
+            named = re.match(r"world (\d+)", str(error))
+            raise SimulatorError(
+                f"the opponent's move was refused: {error}", int(named[1]) if named else 0
+            ) from error
 
     def _play_on(self, step: Step, moved: Array) -> Step:
         """The opponent plays until the learner of each moved world has its turn, or its last step."""
         self._is_broken, rows, going, infos = True, self._rows, moved.copy(), []
         total, flags = np.zeros((2, len(rows))), np.zeros((4, len(rows)), bool)
         while True:
+            for name, x in self._news.items():
+                np.copyto(x, getattr(step, name), where=going.repeat(len(self.env.spec.agents)))
             total += step.reward[rows], step.raw_reward[rows]
             flags |= step.valid[rows], step.first[rows], step.terminated[rows], step.truncated[rows]
             shown = np.flatnonzero(step.valid[rows])
@@ -136,7 +148,7 @@ class Versus(Wrapper):
             observation=self._layout.build_copy(self._seen),
             reward=reward,
             raw_reward=raw_reward,
-            **dict(zip(("valid", "first", "terminated", "truncated"), flags, strict=True)),
+            **dict(zip(_FLAGS, flags, strict=True)),
             acting=self._acting.copy(),
             world_done=~self._acting,
             legal=None if step.legal is None else step.legal[rows] | ~self._acting[:, None],
