@@ -1,0 +1,47 @@
+"""The usual preprocessing of Atari games, over ALE's single envs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
+
+from gymbal.core.arguments import check_int
+from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
+from gymbal.sources.options import Maker
+
+_SKIP = 4
+_ATARI_FPS = 60
+# The preset skips frames itself and reads the screen from ALE, so ALE need not make a colour frame.
+_BARE = {"frameskip": 1, "obs_type": "grayscale"}
+
+
+def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
+    import_extra("ale_py", "atari", "ale-py")
+    import_extra("cv2", "atari", "opencv-python-headless")
+    games = [spec.id for spec in gymnasium.registry.values() if str(spec.entry_point).startswith("ale_py")]
+    game = next((each for each in (f"ALE/{name}", name) if each in games), None)
+    if game is None:
+        known = [f"atari:{each.removeprefix('ALE/')}" for each in games]
+        raise unknown("id", f"atari:{name}", known, "write a game as in atari:Pong-v5")
+    for key, value in _BARE.items():
+        if kwargs.get(key, value) != value:
+            raise UsageError(f"the Atari preset sets {key} itself: to choose it, use the id ale_py:{game}")
+    settings = {**kwargs, **_BARE}
+    limit = settings.pop("max_episode_steps", None)
+    limit = None if limit is None else check_int("max_episode_steps", limit, 1)
+    return partial(_make, GymnasiumId.find(f"ale_py:{game}", settings, []), limit)
+
+
+def _make(bare: GymnasiumId, limit: int | None) -> GymnasiumWorld:
+    screen: Any = AtariPreprocessing(bare().env, noop_max=30, frame_skip=_SKIP, screen_size=84)
+    stacked: Any = FrameStackObservation(screen, 4)
+    # Outermost, the limit counts the learner's steps and not ALE's frames.
+    world = GymnasiumWorld(TimeLimit(stacked, limit) if limit else stacked, render_on_demand=True)
+    world.spec = replace(world.spec, render_fps=_ATARI_FPS // _SKIP)
+    return world

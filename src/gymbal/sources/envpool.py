@@ -1,0 +1,221 @@
+"""EnvPool's pools, and their ids."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from gymbal.core.arguments import Seeds
+from gymbal.core.checked import close_all
+from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.core.info import merge_info, snapshot
+from gymbal.core.records import Array, Info, Spec
+from gymbal.core.results import picture
+from gymbal.sources.batch import Batch, Played, guard, require_int32
+from gymbal.sources.options import OfAnySize, Options
+
+_OURS = {
+    "num_envs": "give num_envs to gymbal.make",
+    "batch_size": "all worlds step together",
+    "seed": "give the seed to reset",
+    "env_seed": "give the seeds to reset",
+}
+_DRAWING = ("from_pixels", "render_mode", "render_width", "render_height", "render_camera_id")
+_NO_LIMIT = 2**31 - 1
+# EnvPool hides a termination on the last allowed step. In these families nothing else reads the limit,
+# so their pools get one step more, and the truncation is ours.
+_PLAIN_LIMITS = ("classic_control", "toy_text", "box2d", "mujoco_gym")
+
+
+def find(name: str, kwargs: Mapping[str, Any]) -> OfAnySize:
+    envpool = import_extra("envpool", "envpool")
+    if name not in (names := envpool.list_all_envs()):
+        known = [f"envpool:{each}" for each in names]
+        raise unknown("id", f"envpool:{name}", known, "envpool.list_all_envs() has the names")
+    drawing = {key: kwargs[key] for key in _DRAWING if key in kwargs}
+    settings = [*envpool.make_spec(name, **drawing).config._fields, *_DRAWING]
+    for key in kwargs:
+        if key in _OURS:
+            raise UsageError(f"env_kwargs of an EnvPool id may not hold {key!r}: {_OURS[key]}")
+        if key not in settings:
+            raise unknown(f"argument of envpool:{name}", key, settings)
+    return OfAnySize(partial(_make, name, kwargs))
+
+
+def _make(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Any:
+    # With EnvPool's fixed default seed, every worker of an unseeded run would play the same worlds.
+    seeds = [secrets.randbits(31) for _ in range(num_envs)]
+    make = import_extra("envpool", "envpool").make_gymnasium
+    return make(name, num_envs=num_envs, env_seed=seeds, **snapshot(dict(kwargs)))
+
+
+def adapt(simulator: Any, options: Options) -> Pools:
+    options.require_only()
+    if gymnasium.Env not in type(simulator).__mro__:
+        raise UsageError("this pool has the dm_env API: make it with envpool.make_gymnasium")
+    if simulator.is_async:
+        raise UsageError("this pool steps only some worlds at a time: make it without batch_size")
+    if simulator.config["max_num_players"] > 1:
+        raise UsageError("this pool has several players in a world: make it with max_num_players=1")
+    return Pools(simulator)
+
+
+@dataclass
+class _Share:
+    """The worlds that run in one pool, ascending, and their ids there."""
+
+    pool: Any
+    worlds: Array
+    ids: Array
+
+    def within(self, where: Array) -> _Share:
+        chosen = where[self.worlds]
+        return _Share(self.pool, self.worlds[chosen], self.ids[chosen])
+
+
+class Pools(Batch):
+    """A pool takes seeds only when it is built, so worlds that are given seeds move to a new one."""
+
+    def __init__(self, pool: Any) -> None:
+        self._config = config = pool.config
+        limit = config["max_episode_steps"]
+        with _quietly():
+            super().__init__(
+                Spec(
+                    num_envs=len(pool),
+                    observation_space=pool.observation_space,
+                    action_space=pool.action_space,
+                    max_episode_steps=limit if 0 < limit < _NO_LIMIT else None,
+                )
+            )
+        self._classes = type(pool), type(pool.spec)
+        self._drawing = {name: value for name, value in vars(pool).items() if name.startswith("_render_")}
+        self._has_begun = np.zeros(len(pool), bool)
+        self._is_over = np.zeros(len(pool), bool)
+        """The pool knows that these worlds have ended, and would restart them at their next step."""
+        modules = " ".join(base.__module__ for base in type(pool).__mro__)
+        self._needs_opengl = "envpool.mujoco" in modules
+        is_plain = any(family in modules for family in _PLAIN_LIMITS)
+        self._own_limit = self.spec.max_episode_steps if is_plain else None
+        self._shares = [_Share(pool, self._all, self._all.astype(np.int32))]
+        if self._own_limit:
+            config["max_episode_steps"] += 1
+            self._move(self._all, config["env_seed"] or [config["seed"] + w for w in range(len(pool))])
+
+    def _play(self, actions: list[Array], moving: Array) -> Played:
+        if len(self._shares) == 1 and len(self._shares[0].pool) == np.count_nonzero(moving) == len(moving):
+            nest = self.check_actions.layout.build(actions)
+            return self._read(guard("step", self._shares[0].pool.step, nest), self._all)
+        shares = self._within(moving)
+        for share in shares:  # all are sent before any is awaited, so that the pools work side by side
+            nest = self.check_actions.layout.build([leaf[share.worlds] for leaf in actions])
+            guard("step", share.pool.send, nest, share.ids)
+        results = [guard("step", share.pool.recv) for share in shares]
+        final, (reward, ends), infos = self.observations.zeros(len(moving)), self._nothing(), []
+        for share, result in zip(shares, results, strict=True):
+            seen, reward[share.worlds], ends[:, share.worlds], info = self._read(result, share.worlds)
+            for leaf, values in zip(final, seen, strict=True):
+                leaf[share.worlds] = values
+            infos.append((info, np.arange(len(share.worlds)), share.worlds))
+        return final, reward, ends, merge_info(infos, len(moving))
+
+    def _read(self, result: Any, worlds: Array) -> Played:
+        seen, *outcome, info = result
+        reward, ends = self._take_outcome(outcome, worlds)
+        self._is_over[worlds] = ends[0] | ends[1]
+        if self._own_limit:
+            ends[1] |= info["elapsed_step"] >= self._own_limit
+        elif "terminated" in info:  # Atari's own word for a game that is over
+            ends[0] |= ends[1] & (info["terminated"] != 0)
+        return self._take_seen(seen, worlds, is_fresh=True), reward, ends, _with_masks(info, len(worlds))
+
+    def _start(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Info:
+        if options:
+            raise UsageError("EnvPool takes no reset options: give settings in env_kwargs")
+        require_int32(seeds, "EnvPool")
+        if seeded := {world: seed for world, seed in enumerate(seeds or ()) if seed is not None}:
+            self._move(np.array(list(seeded)), list(seeded.values()))
+        forced = self._within(where & ~self._is_over)
+        results = [(share.worlds, guard("reset", share.pool.reset, share.ids)) for share in forced]
+        # With episodic_life, the pool's own restart goes on with the game, while `reset` begins a new one.
+        for share in self._within(where & self._is_over):
+            unread = [np.repeat(leaf[None], len(share.ids), 0) for leaf in self._unread]
+            nest = self.check_actions.layout.build(unread)
+            results.append((share.worlds, guard("reset", share.pool.step, nest, share.ids)))
+        self._is_over &= ~where
+        self._has_begun |= where
+        infos = []
+        for worlds, (seen, *_, info) in results:
+            for latest, leaf in zip(self._latest, self._take_seen(seen, worlds, is_fresh=True), strict=True):
+                latest[worlds] = leaf
+            infos.append((_with_masks(info, len(worlds)), np.arange(len(worlds)), worlds))
+        return merge_info(infos, len(where))
+
+    def _move(self, worlds: Array, seeds: list[int]) -> None:
+        pool_class, spec_class = self._classes
+        config = {**self._config, "num_envs": len(worlds), "batch_size": len(worlds), "env_seed": seeds}
+        pool = guard("seeding", lambda: pool_class(spec_class(spec_class.gen_config(**config))))
+        vars(pool).update(self._drawing)
+        with _quietly():
+            _ = pool.observation_space
+        shares = [share.within(~np.isin(self._all, worlds)) for share in self._shares]
+        self._shares = [share for share in shares if len(share.worlds)]
+        self._shares.append(_Share(pool, worlds, np.arange(len(worlds), dtype=np.int32)))
+        self._is_over[worlds] = False
+        close_all((0, share.pool.close) for share in shares if not len(share.worlds))
+
+    def _within(self, where: Array) -> list[_Share]:
+        return [part for share in self._shares if len((part := share.within(where)).worlds)]
+
+    def _render(self, world: int) -> Array:
+        (share,) = self._within(self._all == world)
+        if not self._has_begun[world]:
+            raise UsageError(f"render came before the first reset of world {world}")
+        if self._needs_opengl and share.pool.render_mode != "rgb_array":
+            raise UsageError(
+                "EnvPool's MuJoCo ends the process if it cannot load OpenGL, so it renders only "
+                "when asked to: give render_mode='rgb_array' in env_kwargs"
+            )
+        share.pool._render_mode = "rgb_array"  # only `render` reads it, so it can be set late
+        try:
+            return picture(share.pool.render(share.ids)[0], world)
+        except RuntimeError as error:
+            raise UsageError(f"cannot render: {error}") from error
+
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        name, settings = args[0], {**self._config, "max_episode_steps": self.spec.max_episode_steps}
+        if method != "get_attr":
+            raise UsageError(f"EnvPool's worlds are closed to {method}: give settings in env_kwargs")
+        if name not in settings or name in _OURS:
+            raise unknown("setting", name, [each for each in settings if each not in _OURS])
+        return [snapshot(settings[name]) for _ in np.flatnonzero(where)]
+
+    def _close(self) -> None:
+        shares, self._shares = self._shares, []  # a pool's threads end only when it is freed
+        close_all((int(share.worlds[0]), share.pool.close) for share in shares)
+
+
+def _with_masks(info: Info, rows: int) -> Info:
+    """Ids count within one pool, so they would mislead."""
+    masked: Info = {}
+    for name, column in info.items():
+        if name != "env_id" and not (isinstance(column, dict) and column.keys() <= {"env_id"}):
+            masked[name] = _with_masks(column, rows) if isinstance(column, dict) else column
+            masked[f"_{name}"] = np.ones(rows, bool)
+    return masked
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A pool builds its spaces on first use, and warns about its own float64 bounds."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*precision lowered")
+        yield
