@@ -50,9 +50,17 @@ def toy(draw=lambda self: 0.0, discount=0.0, observed=None, acted=None, **attrib
     return env
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_suite_conforms(workers):
-    conformance(lambda: gymbal.make(SWINGUP, 2, env_kwargs=SHORT, workers=workers), steps=25)
+def test_the_suite_conforms():
+    conformance(lambda: gymbal.make(SWINGUP, 2, env_kwargs=SHORT), steps=25)
+
+
+def test_workers_give_the_same_steps():
+    seen = []
+    for workers in (0, 2):
+        with gymbal.make(SWINGUP, 2, workers=workers) as env:
+            steps = env.reset(seed=0), env.step([[1.0], [-1.0]]), env.reset()
+            seen.append([step.observation for step in steps])
+    np.testing.assert_equal(*seen)
 
 
 @pytest.mark.parametrize("name", ["cartpole/swingup", "walker/walk", "reacher/hard", "lqr/lqr_2_1"])

@@ -51,11 +51,9 @@ def ancient(ending=None, space=None, shown=None):
     return Ancient()
 
 
-@pytest.mark.parametrize(
-    ("name", "workers"), [("CartPole-v1", 0), ("MountainCarContinuous-v0", 0), ("CartPole-v1", 2)]
-)
-def test_an_id_conforms(name, workers):
-    conformance(lambda: gymbal.make(f"gym:{name}", 2, env_kwargs={"max_episode_steps": 20}, workers=workers))
+@pytest.mark.parametrize("name", ["CartPole-v1", "MountainCarContinuous-v0"])
+def test_an_id_conforms(name):
+    conformance(lambda: gymbal.make(f"gym:{name}", 2, env_kwargs={"max_episode_steps": 20}))
 
 
 def test_the_api_of_021_conforms_and_is_seeded_and_rendered():
@@ -145,6 +143,9 @@ def test_a_worker_knows_an_id_that_the_caller_registered(monkeypatch):
     monkeypatch.setitem(gym.envs.registry, "Mine-v0", spec)
     with gymbal.make("gym:gym.envs:Mine", 2, workers=2) as env:
         assert env.get_attr("g") == [2.0, 2.0]
+        with gymbal.make("gym:Mine-v0", 2) as twin:
+            seen = [(x.reset(seed=0).observation, x.step([[1.0], [0.0]]).observation) for x in (env, twin)]
+    np.testing.assert_equal(*seen)
 
 
 @pytest.mark.parametrize(
