@@ -13,7 +13,8 @@ run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
 		--policy examples/mountain_car.py:push --video out/video --plot out/returns.png
 
-test: lint test-current test-oldest
+test:
+	$(MAKE) --no-print-directory -j2 test-current test-oldest lint
 
 lint: .venvs/current/ready
 	.venvs/current/bin/ruff check
@@ -24,7 +25,7 @@ lint: .venvs/current/ready
 test-current test-oldest: test-%: .venvs/%/ready
 	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
 		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
-	.venvs/$*/bin/pytest --stack $*
+	.venvs/$*/bin/pytest --stack $* --quiet
 
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(PARTS)

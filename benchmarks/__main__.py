@@ -4,7 +4,7 @@ import argparse
 import platform
 from importlib.metadata import version
 
-from benchmarks import agents, break_even, compiled, crowded, pipeline, python_worlds, scaling
+from benchmarks import agents, break_even, compiled, crowded, pipeline, pools, python_worlds, robots, scaling
 from gymbal.engines.process import usable_cores
 
 PARTS = {
@@ -13,6 +13,8 @@ PARTS = {
     "compiled": compiled.main,
     "pipeline": pipeline.main,
     "agents": agents.main,
+    "envpool": pools.main,
+    "maniskill": robots.main,
     "scaling": scaling.main,
     "break-even": break_even.main,
     "crowded": crowded.main,
@@ -34,6 +36,7 @@ packages = (
     "pettingzoo",
     "tianshou",
     "supersuit",
+    "mani-skill",
 )
 print(
     f"{usable_cores()} cores, Python {platform.python_version()},",

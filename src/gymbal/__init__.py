@@ -11,6 +11,8 @@ from gymbal.core.records import Spec, Step, Transition
 from gymbal.stats.load import load_stats
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.wrappers.action_repeat import ActionRepeat
+from gymbal.wrappers.bootstrap import Bootstrap
+from gymbal.wrappers.convert import ToNumpy, ToTorch
 from gymbal.wrappers.monitor import Monitor
 from gymbal.wrappers.time_limit import TimeLimit
 from gymbal.wrappers.transformed import Transformed
@@ -22,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ActionRepeat",
     "AutoReset",
+    "Bootstrap",
     "Env",
     "FormatError",
     "GymbalError",
@@ -32,6 +35,8 @@ __all__ = [
     "Spec",
     "Step",
     "TimeLimit",
+    "ToNumpy",
+    "ToTorch",
     "Transformed",
     "Transition",
     "UsageError",

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gymbal.core.arguments import Seed, check_int
-from gymbal.core.env import Env, require_env
+from gymbal.core.device import map_record, to_numpy
+from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.learning import is_evaluating
 from gymbal.core.memory import available_memory
 from gymbal.core.policy import Policy
-from gymbal.core.records import Array
+from gymbal.core.records import Array, Nest, Step
 from gymbal.core.teams import MEASURES, summarise
 from gymbal.wrappers.monitor import Monitor
 
@@ -66,11 +69,36 @@ def evaluate(
         raise UsageError(f"progress must be a function that takes a count, not {progress!r}")
     if 2 * 8 * (len(MEASURES) + 1) * episodes * len(env.spec.agents) > available_memory():
         raise UsageError(f"a report of {episodes:,} episodes does not fit in memory")
+    if env.spec.device is not None:
+        env = watched = _Watched(env)
+        policy = partial(_act_on_latest, policy, watched)
     token = is_evaluating.set(True)
     try:
         return _play(Monitor(env, success_key, teams=teams), policy, episodes, seed, progress)
     finally:
         is_evaluating.reset(token)
+
+
+class _Watched(Wrapper):
+    """All but the observations of an Env on a device, in NumPy. `latest` is the step as it came."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.spec = replace(env.spec, device=None)
+
+    def reset(self, **arguments: Any) -> Step:
+        return self._note(self.env.reset(**arguments))
+
+    def step(self, actions: Nest, **arguments: Any) -> Step:
+        return self._note(self.env.step(actions, **arguments))
+
+    def _note(self, step: Step) -> Step:
+        self.latest = step
+        return map_record(to_numpy, replace(step, observation=None))
+
+
+def _act_on_latest(policy: Policy, env: _Watched, _: Step) -> Nest:
+    return policy(env.latest)
 
 
 def _play(

@@ -14,12 +14,14 @@ from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
 from gymbal.core.checked import Checked, new_marker
-from gymbal.core.env import Env, require_env
+from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
 from gymbal.engines.process import ProcessEngine, usable_cores
 from gymbal.sources import kinds
+from gymbal.sources.on_device import OnDevice
 from gymbal.sources.options import Maker, OfAnySize, Options
+from gymbal.wrappers.convert import ToTorch
 
 _MOST_WORKERS_PER_CORE = 32
 
@@ -38,11 +40,12 @@ def make(
     legal_key: str | None = None,
     critic: bool = False,
     hold_departed: bool = False,
+    check_values: bool = False,
 ) -> Env:
     """A batch of worlds.
 
     Args:
-        source: A Gymnasium id (also `module:id`), an id behind `compiled:`, `pettingzoo:` or `flatland:`,
+        source: A Gymnasium id (also `module:id`), an id behind a prefix (see `gymbal sources`),
             a function that returns a new simulator, or a live simulator. A list has one for each world.
         num_envs: The number of worlds. Left out, it is as many as the list or one copy has.
         env_kwargs: Arguments for the simulator, or a list of them with one entry for each world.
@@ -54,6 +57,7 @@ def make(
         critic: Add a PettingZoo simulator's `state()` to each observation, as the key `critic`.
         hold_departed: Hold each agent's last step until its world ends, for a PettingZoo simulator that
             pays agents after they have left.
+        check_values: Look for NaN and bad actions on a device too, though that waits for it.
 
     >>> with make("Pendulum-v1", env_kwargs=[{"g": 9.81}, {"g": 1.62}]) as env:
     ...     env.get_attr("g")
@@ -71,7 +75,7 @@ def make(
     for live in _listed(source):
         if isinstance(live, Env):
             require_env(live, "make")
-    options = Options(legal_key, bool(critic), bool(hold_departed))
+    options = Options(legal_key, bool(critic), bool(hold_departed), bool(check_values))
     if _is_ready(source) and not (
         count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
     ):
@@ -81,16 +85,19 @@ def make(
         count = min(count, recipe.num_envs or count)
         if count > (most := _MOST_WORKERS_PER_CORE * usable_cores()):
             raise UsageError(f"{count:,} workers are too many for these cores: the limit is {most}")
-        return ProcessEngine(recipe, count, timeout or math.inf)
-    copies, each = recipe.probe()
-    return recipe.build(range(copies), each, new_marker())
+        env: Env = ProcessEngine(recipe, count, timeout or math.inf)
+    else:
+        copies, each = recipe.probe()
+        env = recipe.build(range(copies), each, new_marker())
+    # Single simulators of tensors are joined in NumPy.
+    return ToTorch(env, env.spec.device) if isinstance(env, Checked) and env.spec.device is not None else env
 
 
 def _is_ready(source: object) -> bool:
-    """It is an Env that is checked already, or whose arrays are not ours to check."""
-    return isinstance(source, Env) and (
-        isinstance(source.unwrapped, Checked) or source.spec.device is not None
-    )
+    """It is an Env that is checked already."""
+    while isinstance(source, Wrapper) and not isinstance(source, OnDevice):
+        source = source.env
+    return isinstance(source, Checked | OnDevice)
 
 
 def _plan(

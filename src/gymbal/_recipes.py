@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from gymbal.compiled.batch import CompiledBatch, bytes_per_world
 from gymbal.compiled.simulator import Simulator
@@ -19,6 +19,7 @@ from gymbal.sources.game import Game
 from gymbal.sources.games import Games
 from gymbal.sources.gymnasium import registry_hint
 from gymbal.sources.kinds import Part, build
+from gymbal.sources.on_device import OnDevice
 from gymbal.sources.options import Maker, OfAnySize, Options
 from gymbal.sources.serial import Serial
 
@@ -78,6 +79,13 @@ class Copies:
             raise SimulatorError(failure.problem + hint, failure.world, failure.traceback) from error
 
     def _join(self, parts: list[Part], start: int) -> Checked:
+        if any(isinstance(part, OnDevice) for part in parts):
+            if len(parts) > 1 or self.in_workers:
+                raise UsageError(
+                    "a batch on a device cannot be joined to others or put in a worker: make one batch of "
+                    "all the worlds, or put gymbal.ToNumpy around each"
+                )
+            return cast(Checked, parts[0])
         outer = (part if isinstance(part, Checked) else part.env for part in parts)
         simulators = {id(getattr(each, "unwrapped", each)) for each in outer}
         if len(simulators) < len(parts):

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -15,7 +16,7 @@ import gymbal
 from gymbal.cli import app
 from gymbal.cli.plot import Plot
 from gymbal.cli.policies import load_policy, only_actions
-from tests.toys import ROOT, Echo, Says, frames, zeros
+from tests.toys import ROOT, Echo, Says, frames, python, zeros
 
 pytestmark = pytest.mark.slow  # each starts processes
 
@@ -233,3 +234,22 @@ def test_many_agents_are_reported_by_agent_and_by_team():
     assert told["teams"]["agent"]["return_mean"] == pytest.approx((one + other) / 2)
     assert ["agent_0", f"{one:.2f}", "25.00"] in [line.split() for line in table.splitlines()]
     assert facts("bench", "pettingzoo:classic/tictactoe-v3", "--envs", "1")["workers"] in (0, 1)
+
+
+def test_sources_lists_each_kind_and_imports_none():
+    told = facts("sources")
+    assert told["PettingZoo"] == {
+        "example": "pettingzoo:classic/chess-v6",
+        "installed": True,
+        "extra": "pettingzoo",
+    }
+    assert told["Flatland"]["installed"] != told["EnvPool"]["installed"]
+    assert "maniskill:PickCube-v1" in command("sources").stdout
+    code = """
+        import sys, gymbal
+        try:
+            gymbal.make(lambda: 7)
+        except gymbal.UsageError as error:
+            print(error, {"torch", "gym", "pettingzoo", "dm_env", "envpool"} & set(sys.modules))
+    """
+    assert re.search(r"ManiSkill, EnvPool, .* set\(\)$", python(code))

@@ -12,6 +12,7 @@ import gymbal
 from gymbal.cli.bench import bench
 from gymbal.cli.run import run
 from gymbal.cli.show import show
+from gymbal.cli.sources import sources
 from gymbal.cli.stats import stats
 from gymbal.cli.terminal import plain
 
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(sources)
 app.command()(stats)
 app.command()(show)
 

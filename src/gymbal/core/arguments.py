@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
+from gymbal.ops.arrays import to_host
 
 Seed: TypeAlias = int | Sequence[int | None] | Array | None
 Seeds: TypeAlias = list[int | None] | None
@@ -39,7 +40,7 @@ def check_where(where: ArrayLike | None, num_envs: int) -> Array:
     if where is None:
         return np.ones(num_envs, bool)
     try:
-        mask = np.array(where)
+        mask = np.array(where) if type(where) is np.ndarray else to_host(where)
     except ValueError:
         mask = np.array(where, object)
     if mask.dtype != bool or mask.shape != (num_envs,):

@@ -8,12 +8,14 @@ import numpy as np
 
 from gymbal.core.arguments import Seed, world_seeds
 from gymbal.core.checked import Checked
+from gymbal.core.device import DeviceLedger, to_numpy
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import SimulatorError
 from gymbal.core.info import merge_info
 from gymbal.core.masks import has_any
-from gymbal.core.nest import copy_nest
+from gymbal.core.nest import copy_nest, map_nest
 from gymbal.core.records import Array, Info, Nest, Step, Transition
+from gymbal.ops.arrays import copy
 
 _MOST_EMPTY_EPISODES = 1000
 
@@ -40,6 +42,7 @@ class AutoReset:
         self._options = options
         self._core = _find_core(env) if seed is None and options is None else None
         self._may_fuse = self._core is not None and getattr(self._core, "lockstep", True)
+        self._ledger = None if env.spec.device is None else DeviceLedger()
         # What first steps paid, as reward and raw reward. It joins the episode's first transition.
         self._owed = np.zeros((2, env.spec.rows), np.float32)
         self._owes, self._nothing = False, self._owed[0].tobytes()
@@ -49,10 +52,14 @@ class AutoReset:
         start = self.env.reset(
             seed=self._seeds if seed is None else seed, options=self._options if options is None else options
         )
-        now = self._close_actions(start)
-        now.world_done = np.zeros(self.spec.num_envs, bool)
+        now = self._close_actions(start) if self._ledger is None else self._ledger.close_actions(start)
+        now.world_done = start.world_done ^ start.world_done
         now.info, now.reset_info = {}, start.info
-        return self._restart(now, start)
+        return (
+            self._restart(now, start)
+            if self._ledger is None
+            else self._restart_once(now, start, self._ledger)
+        )
 
     def step(self, actions: Nest) -> Transition:
         """Act. Of `actions` (`[rows, ...]`), exactly the acting rows are read."""
@@ -68,6 +75,8 @@ class AutoReset:
                 step = self.env.step(actions)
             finally:
                 self._core.restart_follows = False
+        if self._ledger is not None:
+            return self._restart_once(self._ledger.close_actions(step), step, self._ledger)
         return self._restart(self._close_actions(step), step)
 
     def close(self) -> None:
@@ -122,6 +131,17 @@ class AutoReset:
             now.reset_info = self._overlay(now.reset_info, step)
         if now.observation is now.final_observation:
             now.observation = copy_nest(now.observation)
+        return now
+
+    def _restart_once(self, now: Transition, step: Step, ledger: DeviceLedger) -> Transition:
+        """It waits for the device once. A world that is over again at once restarts at the next step."""
+        done = to_numpy(step.world_done)
+        if not has_any(done):
+            now.observation = map_nest(copy, now.observation)
+            return now
+        step = self.env.reset(seed=self._seeds, where=done, options=self._options)
+        now.observation, now.legal, now.acting = step.observation, step.legal, step.acting
+        now.first, now.reset_info = now.first | ledger.open_episodes(step), step.info
         return now
 
     def _overlay(self, earlier: Info, step: Step) -> Info:

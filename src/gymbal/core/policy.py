@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gymbal.core.actions import integer_bounds
 from gymbal.core.arguments import check_int
-from gymbal.core.nest import Layout, Leaf
+from gymbal.core.device import to_device, to_numpy
+from gymbal.core.nest import Layout, Leaf, map_nest
 from gymbal.core.records import Array, Nest, Spec, Step, Transition
 
 Policy: TypeAlias = Callable[[Any], Nest]
@@ -27,10 +29,14 @@ def random_policy(spec: Spec, seed: int | None = None) -> Policy:
     samplers = [_sampler(leaf, (spec.rows, *leaf.shape), rng) for leaf in layout.leaves]
 
     def policy(step: Step | Transition) -> Nest:
-        if step.legal is None:
+        actions = draw(None if step.legal is None else to_numpy(step.legal))
+        return actions if spec.device is None else map_nest(partial(to_device, device=spec.device), actions)
+
+    def draw(legal: Array | None) -> Nest:
+        if legal is None:
             return layout.build([sample() for sample in samplers])
         leaf = layout.leaves[0]
-        counts = step.legal.cumsum(axis=1)
+        counts = legal.cumsum(axis=1)
         choices = (counts > rng.random((len(counts), 1)) * counts[:, -1:]).argmax(axis=1)
         return (choices + leaf.space.start).astype(leaf.dtype)
 

@@ -38,8 +38,10 @@ class Spec:
     """A live world can be left out of a step. Otherwise that abandons it until it is reset."""
     can_reset: bool = True
     """Chosen worlds can restart at any time."""
+    can_reseed: bool = True
+    """Some worlds can be seeded without the others."""
     device: Any = None
-    """None for NumPy arrays."""
+    """That of its torch tensors, or None for NumPy arrays."""
     render_fps: float | None = None
     holds_departed: bool = False
     """The last step of an agent who has left waits until its world is over."""

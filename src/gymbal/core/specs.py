@@ -39,6 +39,7 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
         num_envs=world - start,
         max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
         holds_departed=any(spec.holds_departed for spec in specs),
+        can_reseed=all(spec.can_reseed for spec in specs),
         can_pause=all(spec.can_pause for spec in specs),
         can_reset=all(spec.can_reset for spec in specs),
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
@@ -21,10 +21,11 @@ from gymbal.core.info import snapshot
 from gymbal.sources.game import Game
 from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
 from gymbal.sources.native import Native
+from gymbal.sources.on_device import OnDevice
 from gymbal.sources.options import Maker, OfAnySize, Options
 from gymbal.sources.serial import World
 
-Part: TypeAlias = World | Game | Checked
+Part: TypeAlias = World | Game | Checked | OnDevice
 
 
 @dataclass(frozen=True)
@@ -119,20 +120,26 @@ def build(make: Maker, options: Options) -> Part:
         options.require_only()
         if isinstance(simulator, Simulator):
             return CompiledBatch(simulator, 1, [{}])
-        return simulator if isinstance(simulator, Checked) else Native(simulator)
+        return _checked(simulator, options)
     if (kind := _kind_of(simulator)) is None:
         raise unsupported(simulator)
     if kind.file == "flatland":  # building a RailEnv seeds the global generator
         random.setstate(before)
-    part: Part = kind.source.adapt(simulator, options)
-    return part
+    part = kind.source.adapt(simulator, options)
+    return _checked(part, options) if isinstance(part, Env) else cast(Part, part)
+
+
+def _checked(env: Env, options: Options) -> Checked | OnDevice:
+    if isinstance(env, Checked):
+        return env
+    return Native(env) if env.spec.device is None else OnDevice(env, options.check_values)
 
 
 def unsupported(source: object) -> UsageError:
     names = ", ".join(kind.name for kind in KINDS if kind.classes)
     return UsageError(
-        f"{type(source).__name__} is not a simulator of a known kind: {names}, a compiled Simulator or a gymbal "
-        "Env. A source is one of these, a function of no arguments that returns one, or an id: see `gymbal sources`"
+        f"{type(source).__name__} is not a simulator of a known kind: {names}, a compiled Simulator or a "
+        "gymbal Env. Give one of these, a function that returns one, or an id: `gymbal sources` lists them"
     )
 
 

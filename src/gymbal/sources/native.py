@@ -29,8 +29,6 @@ class Native(Checked):
                 f"gymbal.make takes one reward a row, but reward_space is {env.spec.reward_space}: "
                 "reduce the reward to one number, and give its parts in info"
             )
-        if env.spec.device is not None:
-            raise UsageError(f"an Env on the device {env.spec.device} cannot be joined or put in a worker")
         super().__init__(env.spec)
         self.env = env
         self._world_of_row = np.arange(env.spec.rows) // len(env.spec.agents)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from gymbal.core.errors import UsageError
 
-_TAKERS = {"legal_key": "Gymnasium", "critic": "PettingZoo", "hold_departed": "PettingZoo"}
+_TAKERS = {"legal_key": "single Gymnasium and Gym", "critic": "PettingZoo", "hold_departed": "PettingZoo"}
 
 
 Maker: TypeAlias = Callable[[], Any]
@@ -29,6 +29,8 @@ class Options:
     legal_key: str | None = None
     critic: bool = False
     hold_departed: bool = False
+    check_values: bool = False
+    """NumPy values are always checked, so every kind takes it."""
 
     def require_only(self, *taken: str) -> None:
         for name, taker in _TAKERS.items():

@@ -19,6 +19,7 @@ from gymbal.core.records import Array, Nest, Spec, Step
 from gymbal.testing.compare import require, require_equal, spoil
 from gymbal.testing.referee import Referee
 from gymbal.testing.streams import check_streams
+from gymbal.wrappers.convert import ToNumpy
 
 _MOST_SILENT_CALLS = 1000
 
@@ -31,10 +32,11 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
     >>> import gymbal
     >>> conformance(lambda: gymbal.make("CartPole-v1", 3))
     """
-    with factory() as env, factory() as twin:
-        require_env(env, "conformance")
+    with factory() as given, factory() as other:
+        require_env(given, "conformance")
+        env, twin = (each if each.spec.device is None else ToNumpy(each) for each in (given, other))
         require(
-            env is not twin and env.spec == twin.spec,
+            given is not other and given.spec == other.spec,
             "the factory makes a new Env with an equal spec each time",
         )
         nothing = _filler(env.spec)
@@ -102,7 +104,7 @@ def _to_restart(spec: Spec, step: Step, stepped: Array, rng: np.random.Generator
 
 def _seeds(spec: Spec, where: Array, rng: np.random.Generator) -> tuple[Seeds, Seeds]:
     """Seeds for a reset, and the same with others for the worlds that must not read theirs."""
-    if not (spec.can_reset or where.all()):  # these worlds may have restarted already
+    if not (spec.can_reset or where.all()) or not spec.can_reseed:  # they may have restarted already
         return None, None
     seeds = [int(rng.integers(1000)) if rng.random() < 0.3 else None for _ in where]
     return seeds, [seed if chosen else 1000 for seed, chosen in zip(seeds, where, strict=True)]

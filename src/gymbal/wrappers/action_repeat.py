@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import check_int, check_where
+from gymbal.core.device import require_host
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.info import merge_info
@@ -24,6 +25,7 @@ class ActionRepeat(Wrapper):
 
     def __init__(self, env: Env, n: int) -> None:
         super().__init__(env)
+        require_host(env.spec, "ActionRepeat")
         self._n = check_int("n", n, 1)
         spec = env.spec
         if n > 1 and spec.turn_based:

@@ -14,6 +14,8 @@ from gymbal.core.errors import UsageError, unknown
 from gymbal.core.masks import has_all, has_any, rows_of
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 from gymbal.core.teams import MEASURES, name_teams, summarise
+from gymbal.ops.arrays import to_host
+from gymbal.wrappers.device_tally import DeviceTally
 
 _RETURN, _LENGTH, _ONCE, _AT_END = range(4)
 
@@ -48,6 +50,7 @@ class Monitor(Wrapper):
         self._no_reward = bytes(4 * env.spec.rows)
         self._start = np.zeros((len(MEASURES), 1))
         self._last = np.full_like(self._open, np.nan)
+        self._tally = None if env.spec.device is None else DeviceTally(env.spec, self._keys)
         self._teams = name_teams(env.spec.agents, teams)
         self._sums = np.zeros((len(MEASURES), len(self._teams)))
         self._episodes = np.zeros(len(self._teams), int)
@@ -55,9 +58,9 @@ class Monitor(Wrapper):
     @property
     def last(self) -> dict[str, Array]:
         """Each row's latest finished episode, NaN before one: `return`, `length` (in actions),
-        `success_once` and `success_at_end`."""
-        last = self._last.copy()
-        if not self._knows_success:
+        `success_once` and `success_at_end`. On a device, these are tensors there."""
+        last = self._last.copy() if self._tally is None else self._tally.last.clone()
+        if not (self._tally.knows_success if self._tally else self._knows_success):
             last[_ONCE:] = np.nan
         return dict(zip(MEASURES, last, strict=True))
 
@@ -71,10 +74,11 @@ class Monitor(Wrapper):
         groups = {None: [""] * len(self._teams), "agent": self.spec.agents, "team": self._teams}
         if by not in (None, "agent", "team"):
             raise unknown("grouping", str(by), ["agent", "team"])
-        sums = self._sums.copy()
-        if not self._knows_success:
+        tally = self._tally
+        sums, episodes = map(to_host, (tally.sums, tally.episodes) if tally else (self._sums, self._episodes))
+        if not (tally.knows_success if tally else self._knows_success):
             sums[_ONCE:] = np.nan
-        summaries = summarise(groups[by], self._episodes, sums)
+        summaries = summarise(groups[by], episodes, sums)
         return summaries if by else summaries[""]
 
     def reset(
@@ -86,7 +90,7 @@ class Monitor(Wrapper):
         return self._watch(self.env.step(actions, where=where), False)
 
     def _step_and_restart(self, actions: Nest) -> Transition | None:
-        now = self.env._step_and_restart(actions)
+        now = self.env._step_and_restart(actions) if self._tally is None else None
         if now is not None:
             np.add(returns := self._open[_RETURN], now.raw_reward, returns)
             self._ticks += 1
@@ -98,6 +102,9 @@ class Monitor(Wrapper):
         return now
 
     def _watch(self, step: Step, is_reset: bool) -> Step:
+        if self._tally is not None:
+            self._tally.watch(step)
+            return step
         if has_all(step.valid):
             self._ticks += 1
         elif not is_reset:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import Seed, check_int, check_where
+from gymbal.core.device import require_host
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Nest, Step
@@ -24,6 +25,7 @@ class TimeLimit(Wrapper):
 
     def __init__(self, env: Env, steps: int) -> None:
         super().__init__(env)
+        require_host(env.spec, "TimeLimit")
         self._limit = check_int("steps", steps, 1)
         if env.spec.turn_based:
             raise UsageError(

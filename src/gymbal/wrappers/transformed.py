@@ -54,6 +54,8 @@ class Transformed(Wrapper):
         return self._show(self.env.step(self._invert(actions, where), where=where))
 
     def _step_and_restart(self, actions: Nest) -> Transition | None:
+        if self.spec.device is not None:
+            return None
         now, forward = self.env._step_and_restart(self._invert(actions, None)), self._live.forward
         if now is not None:
             now.final_observation, now.reward = forward(now.final_observation, now.reward, None, None)

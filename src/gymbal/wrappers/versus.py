@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.actions import ActionCheck
 from gymbal.core.arguments import Seed, Seeds, check_where, world_seeds
 from gymbal.core.checked import BROKEN
+from gymbal.core.device import require_host
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.info import merge_info
@@ -39,13 +40,12 @@ class Versus(Wrapper):
 
     def __init__(self, env: Env, opponent: Policy, *, seat: str | int = "random") -> None:
         super().__init__(env)
+        require_host(env.spec, "Versus")
         inner, self.opponent = env.spec, opponent
         if not callable(opponent):
             raise UsageError(f"opponent must be a function from a step to actions, not {opponent!r}")
-        if len(inner.agents) < 2 or not (inner.can_pause and inner.can_reset) or inner.device is not None:
-            raise UsageError(
-                "Versus needs NumPy worlds of several agents, which can pause and restart at any time"
-            )
+        if len(inner.agents) < 2 or not (inner.can_pause and inner.can_reset):
+            raise UsageError("Versus needs worlds of several agents, which can pause and restart at any time")
         self._seat = _choose_seat(seat, inner.agents)
         own: dict[str, Any] = {
             name: None

@@ -1,0 +1,104 @@
+"""An Env of torch tensors, with its calls and shapes checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gymbal.core.actions import ActionCheck, check_nesting
+from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
+from gymbal.core.checked import BROKEN
+from gymbal.core.device import to_device, to_numpy
+from gymbal.core.env import Env, Wrapper
+from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.nest import Layout, Leaf, map_nest
+from gymbal.core.records import Array, Nest, Step
+from gymbal.core.results import REWARD, flag, stack
+from gymbal.ops.arrays import cast, to_host
+
+_CLOSED = "this env is closed"
+
+
+class OnDevice(Wrapper):
+    """To look at values would wait for the device, so it does that only with `check_values`."""
+
+    def __init__(self, env: Env, check_values: bool) -> None:
+        super().__init__(env)
+        self._checks_values, self._check = check_values, ActionCheck(env.spec)
+        self._seen = Layout("observation", env.spec.observation_space)
+        self._flags = [flag(name) for name in ("valid", "first", "terminated", "truncated", "acting")]
+        self._refusal: str | None = "step came before reset: call reset() first"
+        self._acting = np.zeros(env.spec.rows, bool)
+        self._legal: Array | None = None
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+    ) -> Step:
+        chosen, seeds = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs)
+        if self._refusal == _CLOSED or (self._refusal == BROKEN and not chosen.all()):
+            raise UsageError(self._refusal)
+        mask = None if chosen.all() else chosen
+        return self._run("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options))
+
+    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+        if self._refusal:
+            raise UsageError(self._refusal)
+        layout, chosen = self._check.layout, None if where is None else check_where(where, self.spec.num_envs)
+        if self._checks_values:
+            read = self._acting & (True if chosen is None else chosen.repeat(len(self.spec.agents)))
+            self._check(map_nest(to_numpy, actions), read, self._legal)
+        check_nesting("action", layout.space, actions)
+        taken = layout.build(list(map(self._take, layout.leaves, layout.flatten(actions))))
+        return self._run("step", lambda: self.env.step(taken, where=chosen))
+
+    def render(self, world: int = 0) -> Array:
+        if self._refusal == _CLOSED:
+            raise UsageError(_CLOSED)
+        return self.env.render(check_world(world, self.spec.num_envs))
+
+    def close(self) -> None:
+        if self._refusal != _CLOSED:
+            self._refusal = _CLOSED
+            self.env.close()
+
+    def _take(self, leaf: Leaf, given: Any) -> Any:
+        try:
+            x = to_device(given, self.spec.device)
+        except ValueError as error:
+            raise UsageError(f"{leaf.key} is not an array of numbers: {error}") from error
+        if isinstance(x, np.ndarray) or x.shape != (self.spec.rows, *leaf.shape):
+            wanted = (self.spec.rows, *leaf.shape)
+            raise UsageError(
+                f"{leaf.key} is {x.dtype} of shape {tuple(x.shape)}, not numbers of shape {wanted}"
+            )
+        return cast(x, leaf.dtype)
+
+    def _run(self, doing: str, do: Callable[[], Step]) -> Step:
+        before, self._refusal = self._refusal, BROKEN
+        try:
+            step = do()
+            self._inspect(step)
+        except UsageError:
+            self._refusal = before
+            raise
+        except Exception as error:
+            raise blame(error, 0, doing) from error
+        self._refusal = None
+        return step
+
+    def _inspect(self, step: Step) -> None:
+        rows = self.spec.rows
+        arrays = [(leaf, leaf.pick(step.observation)) for leaf in self._seen.leaves] + [(REWARD, step.reward)]
+        for leaf, x in arrays + [(leaf, getattr(step, leaf.key)) for leaf in self._flags]:
+            if x.shape != (rows, *leaf.shape):
+                raise SimulatorError(f"{leaf.key} has shape {tuple(x.shape)}, not {(rows, *leaf.shape)}")
+        if self._checks_values:
+            for leaf, x in arrays:
+                stack(leaf, to_numpy(x), np.arange(rows) // len(self.spec.agents))
+            self._acting, self._legal = (
+                to_host(step.acting),
+                None if step.legal is None else to_host(step.legal),
+            )

@@ -1,0 +1,188 @@
+"""The real CPU simulator, and many worlds on one device."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import gymbal
+from gymbal import transforms as T
+from gymbal.core.nest import Layout
+from gymbal.testing import conformance
+from tests.toys import ROOT, frames, python
+from tests.transforms.test_libraries import devices, without_synchronisation
+
+pytestmark = pytest.mark.needs("mani-skill")
+
+
+@pytest.fixture
+def robots():
+    from tests.sources import robots
+
+    robots.blindfold()
+    return robots
+
+
+@pytest.mark.parametrize(("obs_mode", "workers"), [("state", 1), ("state_dict", 0)])
+def test_each_world_replays_the_raw_simulator(robots, obs_mode, workers):
+    import torch
+
+    kwargs = {"obs_mode": obs_mode, "max_episode_steps": 4}
+    raw = robots.pick_cube(**kwargs, enhanced_determinism=True)
+    with gymbal.AutoReset(gymbal.make(robots.pick_cube, 2, env_kwargs=kwargs, workers=workers)) as env:
+        layout, policy = Layout("observation", env.spec.observation_space), gymbal.random_policy(env.spec, 0)
+
+        def assert_shows(ours, theirs):
+            for one, other in zip(layout.flatten(ours), layout.flatten(theirs), strict=True):
+                torch.testing.assert_close(one[1:], other, rtol=0, atol=0)
+
+        now = env.reset(seed=[1, 5])
+        assert_shows(now.observation, raw.reset(seed=5)[0])
+        for time in range(1, 10):
+            actions = policy(now)
+            now, (seen, reward, _, truncated, info) = env.step(actions), raw.step(actions[1])
+            assert_shows(now.final_observation, seen)
+            assert (now.reward[1], now.truncated[1], now.info["success"][1]) == (
+                reward,
+                truncated,
+                info["success"],
+            )
+            assert now.info["elapsed_steps"][1] == (time - 1) % 4 + 1
+            assert_shows(now.observation, raw.reset()[0] if truncated else seen)
+
+
+def test_one_world_has_true_facts_and_unseeded_worlds_differ(robots):
+    import torch
+
+    with (
+        gymbal.make("maniskill:PickCube-v1", env_kwargs=robots.BLIND) as env,
+        gymbal.make(robots.pick_cube()) as twin,
+    ):
+        spec, before = env.spec, torch.get_rng_state()
+        assert (spec.max_episode_steps, spec.observation_size, spec.action_size) == (50, 42, 8)
+        assert spec.device == torch.device("cpu")
+        assert not torch.equal(env.reset().observation, twin.reset().observation)
+        env.reset()
+        assert torch.equal(torch.get_rng_state(), before)
+    with pytest.raises(gymbal.UsageError, match="close matches: maniskill:PickCube-v1"):
+        gymbal.make("maniskill:PickCub-v1")
+
+
+def test_the_real_simulator_conforms(robots):
+    conformance(lambda: gymbal.make(robots.pick_cube, 2, env_kwargs={"max_episode_steps": 5}), steps=12)
+
+
+def test_the_command_runs_it(tmp_path):
+    (tmp_path / "still.py").write_text("from tests.sources.robots import *\nblindfold()\n")
+    arguments = ["maniskill:PickCube-v1", "--episodes", "1", "--policy", "still.py:stand_still", "--kwargs"]
+    done = subprocess.run(
+        [sys.executable, "-m", "gymbal", "run", *arguments, '{"render_backend": "none"}', "--json"],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+    )
+    assert '"length_mean": 50.0' in done.stdout, done.stderr
+
+
+@pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="no Vulkan driver is named")
+def test_pictures_and_videos_are_the_raw_simulators(tmp_path):
+    code = """
+        import os
+        del os.environ["MUJOCO_GL"]  # lavapipe does not load beside EGL
+        import gymbal, gymnasium, mani_skill.envs, torch
+        kwargs = {"obs_mode": "rgb", "render_backend": "cpu", "max_episode_steps": 2}
+        with gymbal.Video(gymbal.make("maniskill:PickCube-v1", env_kwargs=kwargs), ".") as env:
+            seen = env.reset(seed=3).observation["sensor_data"]["base_camera"]["rgb"]
+            env.step(torch.zeros(1, 8)), env.step(torch.zeros(1, 8))
+        raw = gymnasium.make("PickCube-v1", **kwargs).reset(seed=3)[0]["sensor_data"]["base_camera"]["rgb"]
+        print(torch.equal(seen, raw), seen.dtype, bool(seen.float().std() > 10))
+    """
+    assert python(code).splitlines()[-1] == "True torch.uint8 True"
+    assert [frame.shape for frame in frames(tmp_path / "world-0-episode-0.mp4")] == [(512, 512, 3)] * 3
+
+
+def test_a_batch_conforms(robots):
+    for device in devices():
+        conformance(lambda device=device: gymbal.make(robots.sliders(3, device)))
+
+
+@pytest.mark.parametrize("runs_on", [False, True])
+def test_a_batch_restarts_by_env_idx_and_keeps_last_observations_and_scores(robots, runs_on):
+    import torch
+    from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
+
+    raw = robots.sliders(2)
+    monitor = gymbal.Monitor(
+        gymbal.make(ManiSkillVectorEnv(raw, ignore_terminations=runs_on, record_metrics=True))
+    )
+    env = gymbal.AutoReset(monitor)
+    start = env.reset(seed=0).observation["place"][:, 0]
+    steps = [env.step(torch.tensor([[push], [0.0]])) for push in (1.0, 1.0, -1.0, -1.0)]
+    torch.testing.assert_close(steps[1].final_observation["place"][:, 0], start + torch.tensor([2, 0]))
+    assert [now.terminated.tolist() for now in steps] == [
+        [time == 1 and not runs_on, False] for time in range(4)
+    ]
+    assert [each.tolist() for each in raw.unwrapped.resets[1:]] == ([[0, 1]] if runs_on else [[0], [1]])
+    assert {name: x.tolist() for name, x in monitor.last.items() if name != "return"} == {
+        "length": [4 if runs_on else 2, 4],
+        "success_once": [1, 0],
+        "success_at_end": [not runs_on, 0],
+    }
+    expected = [4 * start[0] + 4 if runs_on else 2 * start[0] + 3, 4 * start[1]]
+    np.testing.assert_allclose(monitor.last["return"], expected, rtol=1e-6)
+    assert monitor.summary()["episodes"] == 2
+
+
+def test_nothing_waits_for_the_device_but_autoreset_once_a_step(robots, monkeypatch):
+    import torch
+
+    for device in devices():
+        stages = [
+            T.Clip("action"),
+            T.RunningNormalize("observation.place"),
+            T.Stack("observation.rgb", 2),
+            T.NormalizeReward(),
+        ]
+        batch = gymbal.Bootstrap(gymbal.make(robots.sliders(3, device)), "always")
+        monitor = gymbal.Monitor(gymbal.Transformed(batch, stages, learn=True))
+        env, actions, reads = gymbal.AutoReset(monitor), torch.tensor([[0.0], [0.5], [1]], device=device), []
+        env.reset(seed=0)
+        with monkeypatch.context() as patch, without_synchronisation():
+            for name in ("numpy", "tolist"):
+                way = getattr(torch.Tensor, name)
+                patch.setattr(torch.Tensor, name, lambda x, way=way, reads=reads: reads.append(x) or way(x))
+            steps, last = [env.step(actions) for _ in range(9)], monitor.last
+        assert len(reads) == 9
+        assert {steps[-1].observation["rgb"].device.type, last["return"].device.type} == {device}
+
+
+def test_shapes_are_always_checked_and_values_on_request(robots):
+    import torch
+
+    env, careful = gymbal.make(robots.sliders()), gymbal.make(robots.sliders(), check_values=True)
+    env.reset(), careful.reset()
+    with pytest.raises(gymbal.UsageError, match=r"shape \(3,\), not numbers of shape \(3, 1\)"):
+        env.step(torch.zeros(3))
+    with pytest.raises(gymbal.UsageError, match=r"world 0: action .* is not a number"):
+        careful.step(torch.full((3, 1), torch.nan))
+    assert env.step(torch.full((3, 1), torch.nan)).reward.isnan().all()
+    careful.get_attr("place")[0][2] = torch.nan
+    with pytest.raises(gymbal.SimulatorError, match=r"world 2: observation.place\[0\] is NaN"):
+        careful.step(np.zeros((3, 1)))
+    with pytest.raises(gymbal.UsageError, match="seeds all of its worlds at once"):
+        env.reset(seed=0, where=[True, False, False])
+    with pytest.raises(gymbal.UsageError, match="cannot be joined"):
+        gymbal.make(robots.sliders, 6)
+
+
+def test_a_batch_is_evaluated_and_filmed(robots, tmp_path):
+    import torch
+
+    with gymbal.Video(gymbal.make(robots.sliders(2)), tmp_path, worlds=[1]) as env:
+        report = gymbal.evaluate(
+            env, lambda step: torch.tensor([[0.0], [1]]) + 0 * step.observation["place"], 3, seed=0
+        )
+    assert (report.lengths.ravel().tolist(), report.success_once.ravel().tolist()) == ([4, 2, 4], [0, 1, 0])
+    assert len(frames(tmp_path / "world-1-episode-0.mp4")) == 3
