@@ -1,0 +1,1 @@
+"""A package, or one named `tests` that a dependency installs would be imported in its place."""
