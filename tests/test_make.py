@@ -62,7 +62,7 @@ SHARED = Counter()
         ([], {}, "one entry a world"),
         (42, {}, "int is not a simulator"),
         (lambda: None, {}, "NoneType is not a simulator"),
-        (lambda: gymnasium.make_vec("CartPole-v1"), {}, "batches worlds itself"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), {}, "ignores options.*reset_mask"),
         (lambda: SHARED, {"num_envs": 2}, "same simulator object"),
         (SHARED, {"num_envs": 2}, "live simulator cannot be copied"),
         (SHARED, {"workers": 1}, "live simulator cannot be"),
