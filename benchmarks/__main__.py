@@ -13,7 +13,7 @@ PARTS = {
     "compiled": compiled.main,
     "pipeline": pipeline.main,
     "agents": agents.main,
-    "envpool": pools.main,
+    "pools": pools.main,
     "maniskill": robots.main,
     "scaling": scaling.main,
     "break-even": break_even.main,

@@ -78,7 +78,7 @@ class Native(Checked):
             raw_reward=_take(replace(REWARD, key="raw_reward"), step.raw_reward, rows),
             world_done=_take(flag("world_done"), step.world_done, np.arange(self.spec.num_envs)),
             legal=legal,
-            info=_take_info("info", step.info, self.spec.rows),
+            info=take_info("info", step.info, self.spec.rows),
             **flags,
         )
 
@@ -90,7 +90,7 @@ def _take(leaf: Leaf, array: Any, worlds: Array) -> Array:
     return stack(leaf, array, worlds)
 
 
-def _take_info(key: str, info: Any, rows: int) -> Info:
+def take_info(key: str, info: Any, rows: int) -> Info:
     if not isinstance(info, Mapping):
         raise SimulatorError(f"{key} is {reprlib.repr(info)}, not a dict")
     taken: Info = {}
@@ -98,7 +98,7 @@ def _take_info(key: str, info: Any, rows: int) -> Info:
     for name, column in info.items():
         place = f"{key}[{name!r}]"
         if isinstance(column, Mapping) and name not in masks:
-            taken[name] = _take_info(place, column, rows)
+            taken[name] = take_info(place, column, rows)
             continue
         array = _as_array(place, column)
         if array.shape[:1] != (rows,):
