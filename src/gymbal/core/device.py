@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import fields
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,15 +18,28 @@ Record = TypeVar("Record", Step, Transition)
 
 def to_device(x: Any, device: Any) -> Tensor:
     """A torch tensor there, in the same memory if that can be. What torch cannot hold stays an array."""
-    torch = import_extra("torch", "torch")
-    if not isinstance(x, torch.Tensor):
-        x = np.asarray(x)
-        if x.dtype.kind not in "biufc":
-            return x
-        is_shareable = x.flags.writeable and min(x.strides, default=0) >= 0
-        x = torch.from_numpy(x if is_shareable else x.copy())
+    x = to_tensor(x)
+    if isinstance(x, np.ndarray):
+        return x
     # A copy to the host that did not block could be read before it has arrived.
-    return x if x.device == device else x.to(device, non_blocking=torch.device(device).type != "cpu")
+    return x if x.device == device else x.to(device, non_blocking=_torch().device(device).type != "cpu")
+
+
+def to_tensor(x: Any) -> Tensor:
+    """`to_device`, for wherever it is."""
+    if type(x) is not np.ndarray:
+        if _torch().is_tensor(x):
+            return x
+        x = np.asarray(x)
+    if x.dtype.kind not in "biufc":
+        return x
+    is_shareable = x.flags.carray or (x.flags.writeable and min(x.strides, default=0) >= 0)
+    return _torch().from_numpy(x if is_shareable else x.copy())
+
+
+@cache
+def _torch() -> Any:
+    return import_extra("torch", "torch")
 
 
 def to_numpy(x: Any) -> Any:
@@ -37,9 +50,9 @@ def to_numpy(x: Any) -> Any:
 def map_record(function: Callable[[Any], Any], record: Record) -> Record:
     """A Step or a Transition with `function` applied to each array."""
     mapped = object.__new__(type(record))
-    for field in fields(record):
-        value = getattr(record, field.name)
-        setattr(mapped, field.name, None if value is None else map_nest(function, value))
+    for name in record.__dataclass_fields__:
+        value = getattr(record, name)
+        setattr(mapped, name, None if value is None else map_nest(function, value))
     return mapped
 
 

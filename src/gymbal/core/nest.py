@@ -86,7 +86,9 @@ def parts_at(path: tuple[Any, ...], nests: Sequence[Nest]) -> Sequence[Any]:
 
 
 def map_nest(function: Callable[[Any], Any], nest: Nest) -> Nest:
-    if isinstance(nest, Mapping):
+    if type(nest) is np.ndarray:  # the usual case, and a test for a Mapping is slow
+        return function(nest)
+    if type(nest) is dict or isinstance(nest, Mapping):
         return {name: map_nest(function, part) for name, part in nest.items()}
     if isinstance(nest, tuple):
         return tuple(map_nest(function, part) for part in nest)

@@ -12,8 +12,9 @@ from gymbal.core.actions import integer_bounds
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.masks import has_any
 from gymbal.core.nest import Leaf
-from gymbal.core.records import Array, Info, Spec, Step
+from gymbal.core.records import FLAGS, Array, Info, Spec, Step
 from gymbal.core.results import REWARD, flag, require_no_extra_parts, stack
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Batch(Checked):
         self._all = np.arange(spec.num_envs)
         self._latest = self.observations.zeros(spec.num_envs)
         self._live = np.zeros(spec.num_envs, bool)
+        self._calm = np.array([[name in ("valid", "acting")] * spec.num_envs for name in FLAGS])
         self._unread = [_any_action(leaf) for leaf in self.check_actions.layout.leaves]
         """One row's action, for a world that must be sent one although its caller gave none."""
 
@@ -66,10 +68,11 @@ class Batch(Checked):
         final, reward, ends, info = self._play(actions, self._live)
         for latest, leaf in zip(self._latest, final, strict=True):
             latest[...] = leaf
-        flags = np.ones((6, len(reward)), bool)
-        flags[:2] = ends
-        flags[2:4] = done = ends[0] | ends[1]
-        reset_info = self._start(None, done, None) if done.any() else {}
+        flags, reset_info = self._calm.copy(), {}
+        if has_any(ends):
+            flags[:2] = ends
+            flags[2:4] = done = ends[0] | ends[1]
+            reset_info = self._start(None, done, None)
         return self._latest, final, reward, flags, None, info, reset_info
 
     def _take_seen(self, seen: Any, worlds: Array, is_fresh: bool = False) -> list[Array]:
@@ -78,13 +81,15 @@ class Batch(Checked):
             arrays = self.observations.flatten(seen)
         except LookupError as error:
             raise SimulatorError(str(error)) from None
-        require_no_extra_parts(self.observations, [seen], [0])
+        if self.observations.tuples:
+            require_no_extra_parts(self.observations, [seen], [0])
         pairs = zip(self.observations.leaves, arrays, strict=True)
         return [_take(leaf, array, worlds, is_fresh) for leaf, array in pairs]
 
     def _take_outcome(self, outcome: Any, worlds: Array) -> tuple[Array, Array]:
         """`outcome` is (reward, terminated, truncated)."""
-        reward, *ends = (_take(*pair, worlds, False) for pair in zip(_OUTCOME, outcome, strict=True))
+        # The flags are copied when they are joined.
+        reward, *ends = (_take(*pair, worlds, True) for pair in zip(_OUTCOME, outcome, strict=True))
         return reward, np.array(ends)
 
     def _nothing(self) -> tuple[Array, Array]:
@@ -124,8 +129,10 @@ def _take(leaf: Leaf, values: Any, worlds: Array, is_fresh: bool) -> Array:
     count = values.shape[:1] if isinstance(values, np.ndarray) else (len(values),)
     if count != worlds.shape:
         raise SimulatorError(f"{leaf.key} has {sum(count)} rows, not one for each of {len(worlds)} worlds")
-    is_image = is_fresh and isinstance(values, np.ndarray) and values.dtype == leaf.dtype == np.uint8
-    if is_image and np.shape(values)[1:] == leaf.shape:  # no byte can be wrong, so a copy would buy nothing
+    is_whole = (
+        is_fresh and type(values) is np.ndarray and values.dtype == leaf.dtype and leaf.dtype.kind != "f"
+    )
+    if is_whole and np.shape(values)[1:] == leaf.shape:  # no value can be wrong, so a copy would buy nothing
         return np.asarray(values)
     return stack(leaf, values, worlds)
 

@@ -17,6 +17,7 @@ from gymbal.core.arguments import Seeds
 from gymbal.core.checked import close_all
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.info import merge_info, snapshot
+from gymbal.core.masks import has_all, has_any
 from gymbal.core.records import Array, Info, Spec
 from gymbal.core.results import picture
 from gymbal.sources.batch import Batch, Played, guard, require_int32
@@ -111,7 +112,7 @@ class Pools(Batch):
             self._move(self._all, config["env_seed"] or [config["seed"] + w for w in range(len(pool))])
 
     def _play(self, actions: list[Array], moving: Array) -> Played:
-        if len(self._shares) == 1 and len(self._shares[0].pool) == np.count_nonzero(moving) == len(moving):
+        if len(self._shares) == 1 and len(self._shares[0].pool) == len(moving) and has_all(moving):
             nest = self.check_actions.layout.build(actions)
             return self._read(guard("step", self._shares[0].pool.step, nest), self._all)
         shares = self._within(moving)
@@ -130,10 +131,11 @@ class Pools(Batch):
     def _read(self, result: Any, worlds: Array) -> Played:
         seen, *outcome, info = result
         reward, ends = self._take_outcome(outcome, worlds)
-        self._is_over[worlds] = ends[0] | ends[1]
+        if has_any(ends):  # a world that is stepped was not over
+            self._is_over[worlds] = ends[0] | ends[1]
         if self._own_limit:
             ends[1] |= info["elapsed_step"] >= self._own_limit
-        elif "terminated" in info:  # Atari's own word for a game that is over
+        elif has_any(ends) and "terminated" in info:  # Atari's own word for a game that is over
             ends[0] |= ends[1] & (info["terminated"] != 0)
         return self._take_seen(seen, worlds, is_fresh=True), reward, ends, _with_masks(info, len(worlds))
 
@@ -205,11 +207,11 @@ class Pools(Batch):
 
 def _with_masks(info: Info, rows: int) -> Info:
     """Ids count within one pool, so they would mislead."""
-    masked: Info = {}
+    masked, present = Info(), np.frombuffer(b"\1" * rows, bool)
     for name, column in info.items():
         if name != "env_id" and not (isinstance(column, dict) and column.keys() <= {"env_id"}):
             masked[name] = _with_masks(column, rows) if isinstance(column, dict) else column
-            masked[f"_{name}"] = np.ones(rows, bool)
+            masked[f"_{name}"] = present.copy()
     return masked
 
 

@@ -105,18 +105,26 @@ class _World(GymnasiumWorld):
             seed = int(np.random.default_rng().integers(2**31))
         self._is_seeded = True
         observation, info = self.env.reset(seed=seed, options=options)
-        return map_nest(_only_row, observation), map_nest(_only_row, info)
+        return map_nest(_only_row, observation), _plain(info)
 
     def render(self) -> Any:
         return _frames(self.env)[0]
 
     def _step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = map_nest(_only_row, self.env.step(action))
-        return observation, reward, terminated and not self._runs_on, truncated, info
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        ends = bool(terminated) and not self._runs_on, bool(truncated)
+        return map_nest(_only_row, observation), float(reward), *ends, _plain(info)
 
 
 def _only_row(x: Any) -> Any:
     return x.detach().numpy()[0] if hasattr(x, "detach") and x.ndim else to_numpy(x)
+
+
+def _plain(info: Info) -> Info:
+    """Python's own numbers are the quickest to batch."""
+    return {
+        k: x.item() if getattr(x, "shape", 0) == (1,) else map_nest(_only_row, x) for k, x in info.items()
+    }
 
 
 class _Batch(Env):

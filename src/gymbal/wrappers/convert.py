@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.actions import ActionCheck
 from gymbal.core.arguments import Seed, check_where
 from gymbal.core.checked import Checked
-from gymbal.core.device import map_record, to_device, to_numpy
+from gymbal.core.device import map_record, to_device, to_numpy, to_tensor
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError, import_extra
 from gymbal.core.nest import map_nest
@@ -30,9 +30,10 @@ class ToTorch(Wrapper):
         except (RuntimeError, TypeError, AssertionError) as error:
             raise UsageError(f"torch has no device {device!r} here: {error}") from error
         self.spec = replace(env.spec, device=place)
-        self._show = partial(map_record, partial(to_device, device=place))
         # A source that loops over simulators of tensors names their device, but holds NumPy arrays.
         is_host = env.spec.device is None or isinstance(env, Checked)
+        stays = is_host and place.type == "cpu"
+        self._show = partial(map_record, to_tensor if stays else partial(to_device, device=place))
         self._take = partial(map_nest, to_numpy if is_host else partial(to_device, device=env.spec.device))
 
     def reset(
