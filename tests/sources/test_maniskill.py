@@ -186,3 +186,39 @@ def test_a_batch_is_evaluated_and_filmed(robots, tmp_path):
         )
     assert (report.lengths.ravel().tolist(), report.success_once.ravel().tolist()) == ([4, 2, 4], [0, 1, 0])
     assert len(frames(tmp_path / "world-1-episode-0.mp4")) == 3
+
+
+@pytest.mark.parametrize("route", ["id", "CPUGymWrapper"])
+def test_by_any_route_a_seed_repeats_later_episodes_and_the_limit_is_known(robots, route):
+    from mani_skill.utils.wrappers.gymnasium import CPUGymWrapper
+
+    source = "mani_skill.envs:PickCube-v1" if route == "id" else lambda **_: CPUGymWrapper(robots.pick_cube())
+    with gymbal.make(source, env_kwargs=robots.BLIND) as env:
+        one, other = (env.reset(seed=0) and env.reset().observation.tolist() for _ in range(2))
+        assert (one, np.shape(one), env.spec.max_episode_steps) == (other, (1, 42), 50)
+
+
+def test_wrappers_of_the_raw_env_count_and_those_of_the_vector_env_are_refused(robots):
+    import gymnasium
+    from mani_skill.utils.wrappers.action_repeat import ActionRepeatWrapper
+    from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
+
+    raw = gymnasium.wrappers.RescaleAction(
+        ActionRepeatWrapper(robots.pick_cube(), 4), np.float32(0), np.float32(9)
+    )
+    raw = gymnasium.wrappers.TransformObservation(
+        raw, lambda x: x[:, :2], gymnasium.spaces.Box(-9, 9, (1, 2))
+    )
+    with gymbal.make(raw) as env:
+        assert (env.spec.action_space.high[0], env.spec.max_episode_steps) == (9, 13)
+        assert env.reset().observation.shape == (1, 2)
+    with pytest.raises(gymbal.UsageError, match="which gymbal would bypass"):
+        gymbal.make(gymnasium.wrappers.vector.TransformReward(ManiSkillVectorEnv(robots.sliders()), abs))
+
+
+def test_a_batch_refuses_what_it_cannot_do_before_it_moves(robots):
+    env = gymbal.make(robots.sliders())
+    with pytest.raises(gymbal.UsageError, match="by `where`"):
+        env.reset(options={"env_idx": [1]})
+    with pytest.raises(gymbal.UsageError, match="give `reset` the seed"):
+        gymbal.AutoReset(env, seed=0)

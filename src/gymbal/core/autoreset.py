@@ -10,7 +10,7 @@ from gymbal.core.arguments import Seed, world_seeds
 from gymbal.core.checked import Checked
 from gymbal.core.device import DeviceLedger, to_numpy
 from gymbal.core.env import Env, Wrapper, require_env
-from gymbal.core.errors import SimulatorError
+from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.info import merge_info
 from gymbal.core.masks import has_any
 from gymbal.core.nest import copy_nest, map_nest
@@ -39,6 +39,10 @@ class AutoReset:
         self.env = env
         self.spec = env.spec
         self._seeds = world_seeds(seed, env.spec.num_envs)
+        if seed is not None and not env.spec.can_reseed and env.spec.num_envs > 1:
+            raise UsageError(
+                "these worlds cannot be seeded one by one at their restarts: give `reset` the seed"
+            )
         self._options = options
         self._core = _find_core(env) if seed is None and options is None else None
         self._may_fuse = self._core is not None and getattr(self._core, "lockstep", True)

@@ -44,7 +44,9 @@ def _torch() -> Any:
 
 def to_numpy(x: Any) -> Any:
     """In the same memory, if that is the host's. What is no tensor stays as it is."""
-    return x.detach().cpu().numpy() if hasattr(x, "detach") else x
+    if not hasattr(x, "detach"):
+        return x
+    return (x.float() if x.dtype is _torch().bfloat16 else x).detach().cpu().numpy()  # NumPy lacks that dtype
 
 
 def map_record(function: Callable[[Any], Any], record: Record) -> Record:

@@ -113,6 +113,8 @@ def maker(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Maker:
 def build(make: Maker, options: Options) -> Part:
     before = random.getstate()
     simulator = make()
+    if isinstance(simulator, GymnasiumWorld) and _kind_of(simulator.env) is KINDS[0]:
+        simulator = simulator.env  # ManiSkill registers its tasks with Gymnasium too
     if isinstance(simulator, GymnasiumWorld):
         options.require_only("legal_key")
         return simulator
@@ -126,13 +128,13 @@ def build(make: Maker, options: Options) -> Part:
     if kind.file == "flatland":  # building a RailEnv seeds the global generator
         random.setstate(before)
     part = kind.source.adapt(simulator, options)
-    return _checked(part, options) if isinstance(part, Env) else cast(Part, part)
+    return _checked(part, options, is_ours=True) if isinstance(part, Env) else cast(Part, part)
 
 
-def _checked(env: Env, options: Options) -> Checked | OnDevice:
+def _checked(env: Env, options: Options, is_ours: bool = False) -> Checked | OnDevice:
     if isinstance(env, Checked):
         return env
-    return Native(env) if env.spec.device is None else OnDevice(env, options.check_values)
+    return Native(env) if env.spec.device is None else OnDevice(env, options.check_values, is_ours)
 
 
 def unsupported(source: object) -> UsageError:
@@ -145,6 +147,10 @@ def unsupported(source: object) -> UsageError:
 
 def _kind_of(simulator: object) -> Kind | None:
     kind = next((kind for kind in KINDS if kind.takes(simulator)), None)
-    if kind and kind.file == "gymnasium" and KINDS[0].takes(getattr(simulator, "unwrapped", None)):
+    if (
+        kind
+        and kind.file in ("gymnasium", "vector")
+        and KINDS[0].takes(getattr(simulator, "unwrapped", None))
+    ):
         return KINDS[0]  # ManiSkill's envs come inside Gymnasium's wrappers
     return kind

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from gymbal.core.actions import ActionCheck, check_nesting
 from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
 from gymbal.core.checked import BROKEN
-from gymbal.core.device import to_device, to_numpy
+from gymbal.core.device import map_record, to_device, to_numpy
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.nest import Layout, Leaf, map_nest
 from gymbal.core.records import Array, Nest, Step
 from gymbal.core.results import REWARD, flag, stack
-from gymbal.ops.arrays import cast, to_host
+from gymbal.ops.arrays import cast, dtype_of, to_host
 
 _CLOSED = "this env is closed"
 
@@ -25,11 +25,15 @@ _CLOSED = "this env is closed"
 class OnDevice(Wrapper):
     """To look at values would wait for the device, so it does that only with `check_values`."""
 
-    def __init__(self, env: Env, check_values: bool) -> None:
+    def __init__(self, env: Env, check_values: bool, is_ours: bool = False) -> None:
+        """A user's Env may reuse its tensors, so they are copied."""
         super().__init__(env)
+        self._is_ours = is_ours
         self._checks_values, self._check = check_values, ActionCheck(env.spec)
         self._seen = Layout("observation", env.spec.observation_space)
-        self._flags = [flag(name) for name in ("valid", "first", "terminated", "truncated", "acting")]
+        self._flags = [
+            flag(name) for name in ("valid", "first", "terminated", "truncated", "acting", "world_done")
+        ]
         self._refusal: str | None = "step came before reset: call reset() first"
         self._acting = np.zeros(env.spec.rows, bool)
         self._legal: Array | None = None
@@ -74,13 +78,17 @@ class OnDevice(Wrapper):
             raise UsageError(
                 f"{leaf.key} is {x.dtype} of shape {tuple(x.shape)}, not numbers of shape {wanted}"
             )
-        return cast(x, leaf.dtype)
+        if leaf.dtype.kind != "f" and x.is_floating_point() and not self._checks_values:
+            raise UsageError(f"{leaf.key} is {x.dtype}, but {leaf.space} takes whole numbers")
+        return self._own(cast(x, leaf.dtype))
+
+    def _own(self, x: Any) -> Any:
+        return x if self._is_ours or not hasattr(x, "clone") else x.clone()
 
     def _run(self, doing: str, do: Callable[[], Step]) -> Step:
         before, self._refusal = self._refusal, BROKEN
         try:
-            step = do()
-            self._inspect(step)
+            step = self._inspect(do())
         except UsageError:
             self._refusal = before
             raise
@@ -89,12 +97,16 @@ class OnDevice(Wrapper):
         self._refusal = None
         return step
 
-    def _inspect(self, step: Step) -> None:
-        rows = self.spec.rows
-        arrays = [(leaf, leaf.pick(step.observation)) for leaf in self._seen.leaves] + [(REWARD, step.reward)]
-        for leaf, x in arrays + [(leaf, getattr(step, leaf.key)) for leaf in self._flags]:
-            if x.shape != (rows, *leaf.shape):
-                raise SimulatorError(f"{leaf.key} has shape {tuple(x.shape)}, not {(rows, *leaf.shape)}")
+    def _inspect(self, given: Step) -> Step:
+        if not isinstance(given, Step):
+            raise SimulatorError(f"{type(self.env).__name__} returned {type(given).__name__}, not a Step")
+        rows, step = self.spec.rows, map_record(self._own, given)
+        arrays = [(leaf, _fit(leaf, leaf.pick(step.observation), rows)) for leaf in self._seen.leaves]
+        step.observation = self._seen.build([x for _, x in arrays])
+        step.reward, step.raw_reward = _fit(REWARD, step.reward, rows), _fit(REWARD, step.raw_reward, rows)
+        arrays.append((REWARD, step.reward))
+        for leaf in self._flags:
+            _fit(leaf, getattr(step, leaf.key), self.spec.num_envs if leaf.key == "world_done" else rows)
         if self._checks_values:
             for leaf, x in arrays:
                 stack(leaf, to_numpy(x), np.arange(rows) // len(self.spec.agents))
@@ -102,3 +114,14 @@ class OnDevice(Wrapper):
                 to_host(step.acting),
                 None if step.legal is None else to_host(step.legal),
             )
+        return step
+
+
+def _fit(leaf: Leaf, x: Any, rows: int) -> Any:
+    """In the leaf's dtype. Only to a float may it be cast, since that needs no look at the values."""
+    if not hasattr(x, "detach") or x.shape != (rows, *leaf.shape):
+        came = f"{type(x).__name__} of shape {tuple(getattr(x, 'shape', ()))}"
+        raise SimulatorError(f"{leaf.key} is {came}, not a tensor of shape {(rows, *leaf.shape)}")
+    if leaf.dtype.kind != "f" and not np.can_cast(dtype_of(x), leaf.dtype):
+        raise SimulatorError(f"{leaf.key} is {x.dtype}, not {leaf.dtype}")
+    return cast(x, leaf.dtype)
