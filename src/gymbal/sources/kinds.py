@@ -15,7 +15,7 @@ from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.compiled.worlds import SIMULATORS
 from gymbal.core.checked import Checked
-from gymbal.core.env import Env
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.info import snapshot
 from gymbal.sources.game import Game
@@ -132,6 +132,7 @@ def build(make: Maker, options: Options) -> Part:
 
 
 def _checked(env: Env, options: Options, is_ours: bool = False) -> Checked | OnDevice:
+    require_env(env, "make")
     if isinstance(env, Checked):
         return env
     return Native(env) if env.spec.device is None else OnDevice(env, options.check_values, is_ours)
