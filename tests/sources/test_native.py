@@ -9,6 +9,8 @@ import gymbal
 from gymbal.testing import Counter, Nim, conformance
 from tests.toys import Relay
 
+pytestmark = pytest.mark.slow  # many start processes
+
 
 @pytest.mark.parametrize("kind", [Nim, Relay])
 @pytest.mark.parametrize(("num_envs", "workers"), [(2, 0), (6, 0), (6, 2)])

@@ -11,6 +11,8 @@ from gymbal.core.arguments import world_seeds
 from gymbal.testing import conformance
 from gymbal.testing.compare import require_equal
 
+pytestmark = pytest.mark.slow  # many start processes
+
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 modes = pytest.mark.parametrize("mode", [NEXT, SAME, DISABLED], ids=lambda mode: mode.name)
 builds = pytest.mark.parametrize("build", ["sync", "wrapped", "async"])
@@ -134,7 +136,6 @@ def test_a_time_limit_cuts_its_episodes(build, mode):
     assert [now.truncated[1] for now in story[1:]] == [False, True] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_copies_from_a_factory_join_into_one_batch(workers):
     def factory():

@@ -44,8 +44,9 @@ class AutoReset:
                 "these worlds cannot be seeded one by one at their restarts: give `reset` the seed"
             )
         self._options = options
-        self._core = _find_core(env) if seed is None and options is None else None
-        self._may_fuse = self._core is not None and getattr(self._core, "lockstep", True)
+        core = _find_core(env) if seed is None and options is None else None
+        self._may_fuse = core is not None and getattr(core, "lockstep", True)
+        self._core = core if isinstance(core, Checked) else None
         self._ledger = None if env.spec.device is None else DeviceLedger()
         # What first steps paid, as reward and raw reward. It joins the episode's first transition.
         self._owed = np.zeros((2, env.spec.rows), np.float32)
@@ -71,7 +72,7 @@ class AutoReset:
             now = self.env._step_and_restart(actions)
             if now is not None:
                 return now
-        if not isinstance(self._core, Checked):
+        if self._core is None:
             step = self.env.step(actions)
         else:
             self._core.restart_follows = True

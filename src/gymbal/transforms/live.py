@@ -77,7 +77,7 @@ class Live:
         for encode in lanes.reward:
             reward = encode(reward)
         if lanes.observation:
-            call.repeat("observation", observation)
+            call.memory["observation"][...] = observation  # type: ignore[index]  # as `call.repeat` would
         return observation, reward
 
     def inverse(self, sample: Sample) -> Nest:

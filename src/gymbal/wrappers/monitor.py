@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.arguments import Seed
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError, unknown
-from gymbal.core.masks import has_all, has_any, rows_of
+from gymbal.core.masks import has_any, rows_of
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 from gymbal.core.teams import MEASURES, name_teams, summarise
 from gymbal.ops.arrays import to_host
@@ -105,19 +105,20 @@ class Monitor(Wrapper):
         if self._tally is not None:
             self._tally.watch(step)
             return step
-        if has_all(step.valid):
+        # As in `has_any`, masks are searched as bytes. Here even the calls would show.
+        if 0 not in step.valid.tobytes():
             self._ticks += 1
         elif not is_reset:
             self._open[_LENGTH] += step.valid
-        if has_any(step.first):
+        if 1 in step.first.tobytes():
             self._begin(rows_of(step.first))
         if not is_reset or step.raw_reward.tobytes() != self._no_reward:
             np.add(returns := self._open[_RETURN], step.raw_reward, returns)
         if step.info or self._knows_success:
             self._note_success(step.info, step.valid)
-        if has_any(step.terminated):
+        if 1 in step.terminated.tobytes():
             self._finish(rows_of(step.terminated | step.truncated))
-        elif has_any(step.truncated):
+        elif 1 in step.truncated.tobytes():
             self._finish(rows_of(step.truncated))
         return step
 
