@@ -57,6 +57,15 @@ def to_host(x: Tensor) -> Any:
     return np.array(x.detach().cpu().numpy() if compat.is_torch_array(x) else x)
 
 
+def as_numbers(value: Any) -> Any:
+    """A NumPy array of real numbers, or None if the value is anything else or is empty."""
+    try:
+        array = to_host(value)
+    except (ValueError, TypeError):
+        return None
+    return array if array.dtype.kind in "biuf" and array.size else None
+
+
 def beside(value: Tensor, x: Tensor) -> Tensor:
     """`value`, fit for arithmetic with `x`. JAX takes a NumPy array as it is, also while it traces."""
     if namespace(value) is not namespace(x) and not is_numpy(value):

@@ -10,7 +10,7 @@ import numpy as np
 
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
-from gymbal.ops.arrays import to_host
+from gymbal.ops.arrays import as_numbers
 
 Entry: TypeAlias = dict[str, Array]
 Stats: TypeAlias = dict[str, Entry]
@@ -34,11 +34,8 @@ def check_entry(given: Mapping[str, Any], key: str) -> Entry:
 
 
 def _check(value: Any, what: str) -> Array:
-    try:
-        array = to_host(value)
-    except (ValueError, TypeError):
-        array = None
-    if array is None or array.dtype.kind not in "biuf" or not array.size:
+    array = as_numbers(value)
+    if array is None:
         raise UsageError(f"{what} is not an array of numbers: {reprlib.repr(value)}")
     for index in np.argwhere(~np.isfinite(array))[:1].tolist():
         raise UsageError(

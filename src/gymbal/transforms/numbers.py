@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.core.errors import UsageError
-from gymbal.ops.arrays import Constant, Tensor, cast, dtype_of, is_numpy, namespace, to_host
+from gymbal.ops.arrays import Constant, Tensor, as_numbers, cast, dtype_of, is_numpy, namespace
 from gymbal.ops.portable import bound
 from gymbal.ops.terms import FLOAT32, FLOAT64
 from gymbal.transforms.spaces import bounds
@@ -28,11 +28,8 @@ def check_real(name: str, value: Any, low: float = -math.inf, high: float = math
 
 def check_numbers(name: str, value: Any) -> Any:
     """A float64 array of our own."""
-    try:
-        array = to_host(value)
-    except (ValueError, TypeError):
-        array = None
-    if array is None or array.dtype.kind not in "biuf" or not array.size:
+    array = as_numbers(value)
+    if array is None:
         raise UsageError(f"{name} must be an array of numbers, not {reprlib.repr(value)}")
     return array.astype(FLOAT64)
 
