@@ -91,9 +91,9 @@ class Vector(Batch):
         final, self._ended = [leaf.copy() for leaf in self._shown], ends[0] | ends[1]
         self._is_ahead = ~moving
         if self._mode is not AutoresetMode.SAME_STEP or not self._ended.any():
-            return final, reward, ends, self._rows_of(self.take_info(info), moving)
+            return final, reward, ends, self._rows_of(self._take_info(info), moving)
         self._is_ahead |= self._ended
-        self._held_info = self.take_info(info)
+        self._held_info = self._take_info(info)
         last, going = np.flatnonzero(self._ended & moving), np.flatnonzero(~self._ended & moving)
         if len(last):
             for leaf, values in zip(final, self._take_finals(info, last), strict=True):
@@ -145,7 +145,7 @@ class Vector(Batch):
             for world in np.flatnonzero((old != new).reshape(len(where), -1).any(axis=1) & ~where)[:1]:
                 problem = f"a reset of other worlds changed its observation, so {quirks.IGNORES_MASK}"
                 raise SimulatorError(problem, int(world))
-        return self.take_info(info)
+        return self._take_info(info)
 
     def _call_reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Any:
         reset = self.simulator.reset
@@ -164,7 +164,7 @@ class Vector(Batch):
                 raise SimulatorError(problem) from error
         return reset(seed=seeds[0], options=options)
 
-    def take_info(self, info: Any) -> Info:
+    def _take_info(self, info: Any) -> Info:
         if isinstance(info, Mapping):
             info = {name: column for name, column in info.items() if name not in _FINAL}
         return take_info("info", info, len(self._all))

@@ -56,7 +56,7 @@ class Live:
         self._shapes = {leaf.key: (spec.rows, *leaf.shape) for leaf in self._seen.leaves} | {
             "reward": (spec.rows,)
         }
-        self._all, self._none, self._no_reward = b"\1" * spec.rows, bytes(spec.rows), bytes(4 * spec.rows)
+        self._all, self._none = b"\1" * spec.rows, bytes(spec.rows)
         self._lanes: _Lanes | None = None
         self._may_have_lanes = self._is_on_host and self._seen.is_flat and self._commands.is_flat
         self._may_have_lanes &= all(map(_works_by_key, pipeline.transforms))
