@@ -1,4 +1,4 @@
-"""Steps on a device. Only `to_host` waits for it."""
+"""Steps on a device. Only `to_numpy` waits for it."""
 
 from __future__ import annotations
 
