@@ -11,10 +11,10 @@ from gymbal.core.checked import Checked
 from gymbal.core.device import DeviceLedger, to_numpy
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import merge_info
+from gymbal.core.info import overlay_info
 from gymbal.core.masks import has_any
 from gymbal.core.nest import copy_nest, map_nest
-from gymbal.core.records import Array, Info, Nest, Step, Transition
+from gymbal.core.records import Array, Nest, Step, Transition
 from gymbal.ops.arrays import copy
 
 _MOST_EMPTY_EPISODES = 1000
@@ -126,14 +126,12 @@ class AutoReset:
         # It takes several rounds if a new episode is over before anyone has acted.
         rounds = 0
         while has_any(step.world_done):
-            if (rounds := rounds + 1) > _MOST_EMPTY_EPISODES:
-                problem = f"{_MOST_EMPTY_EPISODES} episodes in a row were over before anyone could act"
-                raise SimulatorError(problem, int(step.world_done.argmax()))
+            require_progress(rounds := rounds + 1, step.world_done)
             step = self.env.reset(seed=self._seeds, where=step.world_done, options=self._options)
             now.observation, now.legal, now.acting = step.observation, step.legal, step.acting
             opened = self._open_episodes(step)
             now.first = now.first | opened if has_any(now.first) else opened.copy()
-            now.reset_info = self._overlay(now.reset_info, step)
+            now.reset_info = overlay_info(now.reset_info, step.info, step.valid)
         if now.observation is now.final_observation:
             now.observation = copy_nest(now.observation)
         return now
@@ -149,11 +147,12 @@ class AutoReset:
         now.first, now.reset_info = now.first | ledger.open_episodes(step), step.info
         return now
 
-    def _overlay(self, earlier: Info, step: Step) -> Info:
-        if not earlier:
-            return step.info
-        kept, new = np.flatnonzero(~step.valid), np.flatnonzero(step.valid)
-        return merge_info([(earlier, kept, kept), (step.info, new, new)], self.spec.rows)
+
+def require_progress(rounds: int, done: Array) -> None:
+    """The worlds in `done` are about to be reset for this many times running."""
+    if rounds > _MOST_EMPTY_EPISODES:
+        problem = f"{_MOST_EMPTY_EPISODES} episodes in a row were over before anyone could act"
+        raise SimulatorError(problem, int(done.argmax()))
 
 
 def _find_core(env: Env) -> Env | None:

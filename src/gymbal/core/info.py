@@ -66,6 +66,25 @@ def merge_info(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows:
     return merged
 
 
+def overlay_info(earlier: Info, later: Info, rows: Array) -> Info:
+    """`later` in the mask `rows`, outside which it has nothing, and `earlier` elsewhere."""
+    if not earlier:
+        return later
+    kept, new = np.flatnonzero(~rows), np.flatnonzero(rows)
+    return merge_info([(earlier, kept, kept), (later, new, new)], len(rows))
+
+
+def split_info(info: Info, rows: int) -> list[dict[str, Any]]:
+    """One new plain dict for each row: the inverse of `batch_info`."""
+    split: list[dict[str, Any]] = [{} for _ in range(rows)]
+    for name, column in info.items():
+        if not _is_mask(name, info):
+            values = split_info(dict(column), rows) if isinstance(column, Mapping) else column
+            for row in np.flatnonzero(info[f"_{name}"]).tolist() if f"_{name}" in info else range(rows):
+                split[row][name] = values[row]
+    return split
+
+
 def _is_mask(name: str, info: Info) -> bool:
     return isinstance(name, str) and name.startswith("_") and any(name[1:] == str(other) for other in info)
 

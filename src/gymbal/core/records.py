@@ -34,6 +34,8 @@ class Spec:
     turn_based: bool = False
     masked: bool = False
     """Steps carry `legal`."""
+    mask_is_optional: bool = False
+    """The simulator declares no mask, but may give one. Until it does, `legal` only rules out padding."""
     can_pause: bool = True
     """A live world can be left out of a step. Otherwise that abandons it until it is reset."""
     can_reset: bool = True

@@ -38,6 +38,7 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
         head,
         num_envs=world - start,
         max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
+        mask_is_optional=all(spec.mask_is_optional for spec in specs),
         holds_departed=any(spec.holds_departed for spec in specs),
         can_reseed=all(spec.can_reseed for spec in specs),
         can_pause=all(spec.can_pause for spec in specs),

@@ -87,6 +87,7 @@ class _Zoo(Game):
             taken,
             holds=options.hold_departed,
             masked=is_masked,
+            mask_is_optional=is_masked and not any(view.has_mask for view in self._views.values()),
             render_fps=getattr(env, "metadata", {}).get("render_fps"),
             **facts,
         )
