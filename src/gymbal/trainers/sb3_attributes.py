@@ -1,0 +1,44 @@
+"""SB3's attribute calls, which go by row, on an Env, which answers by simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.env import Env
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Array, Spec
+
+
+class Unreachable(UsageError, AttributeError):
+    """SB3 takes an AttributeError to mean that an env lacks something."""
+
+
+def worlds_of(spec: Spec, rows: Sequence[int]) -> Array:
+    """The `[num_envs]` mask of the worlds that hold these rows."""
+    where = np.zeros(spec.num_envs, bool)
+    where[np.array(rows, int) // len(spec.agents)] = True
+    return where
+
+
+def ask_rows(env: Env, rows: Sequence[int], ask: Callable[..., list[Any]]) -> list[Any]:
+    """For each of `rows`, its simulator's answer to `ask(where=...)`. Each simulator is asked once."""
+    if not rows:
+        return []
+    where = worlds_of(env.spec, rows)
+    try:
+        answers = ask(where=where)
+    except UsageError as error:
+        # Such an attribute is there, but cannot be pickled.
+        if "cannot be sent" in str(error):
+            raise
+        raise Unreachable(str(error)) from error
+    if len(answers) == 1:
+        return answers * len(rows)
+    simulators = env.spec.num_envs
+    if len(answers) != np.count_nonzero(where):  # copies of a batched simulator, which are of one size
+        simulators = len(env.get_attr("__doc__"))
+    _, places = np.unique(np.array(rows) // (env.spec.rows // simulators), return_inverse=True)
+    return [answers[place] for place in places]

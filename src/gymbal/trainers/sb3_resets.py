@@ -1,0 +1,43 @@
+"""SB3's seeds and options, of which each row has its own, as resets of an Env."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from gymbal.core.env import Env
+from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.records import Array, Info, Spec, Step
+
+
+def group_options(
+    spec: Spec, by_row: Sequence[Info | None], seeds: Sequence[int | None]
+) -> list[tuple[Info, Array]]:
+    """The distinct options, each with the `[num_envs]` mask of its worlds: a reset takes only one."""
+    if len(by_row) != spec.rows:
+        raise UsageError(f"set_options needs one dict, or {spec.rows} of them, not {len(by_row)}")
+    distinct, kinds = list[Info](), list[int]()
+    for options in (each or {} for each in by_row):
+        same = (k for k, x in enumerate(distinct) if x is options or data_equivalence(x, options, exact=True))
+        kinds.append(next(same, len(distinct)))
+        if kinds[-1] == len(distinct):
+            distinct.append(options)
+    by_world = np.reshape(kinds, (spec.num_envs, -1))
+    if (by_world != by_world[:, :1]).any():
+        raise UsageError("the agents of a world are reset together: give their rows the same options")
+    is_seeded = any(seed is not None for seed in seeds)
+    if len(distinct) > 1 and not (spec.can_reset and (spec.can_reseed or not is_seeded)):
+        raise UsageError("these worlds cannot be reset or seeded one by one: give set_options one dict")
+    return [(options, by_world[:, 0] == kind) for kind, options in enumerate(distinct)]
+
+
+def reset_worlds(env: Env, seeds: Sequence[int | None], where: Array, options: Info) -> Step:
+    """A vector env whose worlds share one generator gets the learner's own seed, which is the first."""
+    try:
+        return env.reset(seed=seeds, where=where, options=options or None)
+    except SimulatorError as error:
+        if "one int for all" not in error.problem:
+            raise
+    return env.reset(seed=seeds[0], where=where, options=options or None)

@@ -1,0 +1,315 @@
+"""What Stable-Baselines3 and sb3-contrib receive from `to_sb3`."""
+
+import importlib
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import gymbal
+from gymbal import transforms as T
+from gymbal.testing import Counter, Nim
+from tests.toys import Echo, Relay, Says, counters
+
+pytestmark = pytest.mark.needs("stable-baselines3", "sb3-contrib")
+
+SMALL = {"n_epochs": 1, "seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [8]}}
+
+
+@pytest.fixture
+def sb3():
+    import torch
+
+    torch.set_num_threads(1)
+    return importlib.import_module("stable_baselines3")
+
+
+def ppo(learner, env, steps=6, policy="MlpPolicy", **settings):
+    """Trained on one rollout."""
+    size = steps * env.num_envs
+    return learner(policy, env, n_steps=steps, batch_size=size, **SMALL | settings).learn(size)
+
+
+def by_row(buffer, name):
+    """A rollout's numbers as `[rows, time]`. Training flattens some of them, row by row."""
+    column = getattr(buffer, name)
+    is_flattened = len(column) != buffer.buffer_size or buffer.n_envs == 1
+    return column.reshape(buffer.n_envs, -1) if is_flattened else column.T
+
+
+def weights(model):
+    return model.policy.parameters_to_vector().tobytes()
+
+
+class Wheel(Counter):
+    """Only action `steps % 3` is legal."""
+
+    def __init__(self):
+        super().__init__(4)
+        self.action_space = spaces.Discrete(3)
+
+    def mask(self):
+        return np.arange(3) == self.steps % 3
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"legal": self.mask()}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"legal": self.mask()}
+
+
+class OwnWheel(Wheel):
+    action_masks = Wheel.mask
+
+
+class Told(Counter):
+    """Its reset's info has what it was told."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"seed": seed, **(options or {})}
+
+
+@pytest.mark.parametrize(
+    ("source", "workers"), [("CartPole-v1", 2), ("compiled:CartPole-v1", 0), ("Pendulum-v1", 0)]
+)
+def test_seeded_ppo_ends_with_the_same_weights_as_on_make_vec_env(sb3, source, workers):
+    settings = {"max_episode_steps": 17}
+    theirs = sb3.common.env_util.make_vec_env(source.removeprefix("compiled:"), 4, env_kwargs=settings)
+    with gymbal.make(source, 4, env_kwargs=settings, workers=workers) as env:
+        ours, theirs = (ppo(sb3.PPO, each, 32, seed=7).learn(256) for each in (gymbal.to_sb3(env), theirs))
+    assert weights(ours) == weights(theirs)
+    for name in "rl":
+        expected = [episode[name] for episode in theirs.ep_info_buffer]
+        assert [episode[name] for episode in ours.ep_info_buffer] == pytest.approx(expected)
+
+
+def test_vec_normalize_frame_stack_and_eval_callback_train_as_on_make_vec_env(sb3):
+    from stable_baselines3.common.callbacks import EvalCallback
+    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+    def train(make):
+        env, other = (VecNormalize(VecFrameStack(make(), 3)) for _ in range(2))
+        other.seed(50)
+        callback = EvalCallback(other, n_eval_episodes=3, eval_freq=20, verbose=0)
+        model = ppo(sb3.PPO, env, 24).learn(96, callback)
+        env.save("normaliser.pkl")
+        model.save("model.zip")
+        return weights(model), callback.last_mean_reward, env.obs_rms.mean.tolist()
+
+    theirs = train(lambda: sb3.common.env_util.make_vec_env("CartPole-v1", 2))
+    with warnings.catch_warnings(action="error"):
+        assert train(lambda: gymbal.to_sb3(gymbal.make("CartPole-v1", 2))) == theirs
+
+
+@pytest.mark.parametrize("end", ["terminated", "truncated", "both"])
+def test_a_replay_buffer_has_the_true_last_observation_and_flag(sb3, end):
+    env = gymbal.to_sb3(gymbal.make(Counter, env_kwargs=[{"length": 2, "end": end}, {"end": end}]))
+    buffer = sb3.DQN("MlpPolicy", env, buffer_size=12, train_freq=6, device="cpu").learn(12).replay_buffer
+    assert buffer.observations[..., 0].T.tolist() == [[0, 1, 100, 101, 200, 201], [0, 1, 2, 100, 101, 102]]
+    assert (buffer.next_observations == buffer.observations + 1).all()
+    assert buffer.dones.T.tolist() == [[0, 1] * 3, [0, 0, 1] * 2]
+    assert (buffer.timeouts == buffer.dones * (end == "truncated")).all()
+
+
+@pytest.mark.parametrize("end", ["terminated", "truncated", "both"])
+def test_ppo_bootstraps_only_a_time_out_and_from_its_last_observation(sb3, end):
+    import torch
+
+    model = ppo(sb3.PPO, gymbal.to_sb3(gymbal.make(Counter(3, end))), 4, gamma=0.9, learning_rate=0.0)
+    future = model.policy.predict_values(torch.tensor([[3.0]])).item() * (end == "truncated")
+    assert by_row(model.rollout_buffer, "observations").tolist() == [[0, 1, 2, 100]]
+    assert model.rollout_buffer.rewards.ravel() == pytest.approx([1, 1, 1 + 0.9 * future, 1])
+    assert [episode["r"] for episode in model.ep_info_buffer] == [3]
+
+
+def test_episodes_are_raw_under_a_reward_transform_and_evaluate_policy_does_not_warn(sb3):
+    env = gymbal.to_sb3(gymbal.Transformed(counters(2, 3), [T.Scale("reward", 10)]))
+    model = ppo(sb3.PPO, env)
+    assert (model.rollout_buffer.rewards == 10).all()
+    assert [(each["r"], each["l"]) for each in model.ep_info_buffer] == [(n, n) for n in (2, 3, 2, 2, 3)]
+    with warnings.catch_warnings(action="error"):
+        report = sb3.common.evaluation.evaluate_policy(model, env, 2, return_episode_rewards=True)
+    assert report == ([2, 3], [2, 3])
+
+
+def test_steps_equal_those_of_dummy_vec_env_and_stay_so_when_kept(sb3):
+    def play(env):
+        env.seed(3)
+        steps = [env.reset(), *(env.step(np.array([0, 1])) for _ in range(7))]
+        for _, _, _, infos in steps[1:]:
+            assert all(info["episode"].pop("t") >= 0 for info in infos if "episode" in info)
+        return steps
+
+    class Talker(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"deed": {"action": action}} if action else {}
+
+    ours = play(gymbal.to_sb3(gymbal.make(lambda: Talker(3, "truncated"), 2)))
+    theirs = play(sb3.common.env_util.make_vec_env(lambda: Talker(3, "truncated"), 2))
+    np.testing.assert_equal(ours, theirs)
+    assert [part.dtype for part in ours[3][1:3]] == [np.float32, bool]
+
+
+def test_seeds_and_options_reach_one_reset_and_reset_infos_follow_restarts():
+    env = gymbal.to_sb3(gymbal.make(Told, env_kwargs=[{"length": length} for length in (1, 5, 5)]))
+    assert env.seed(5) == [5, 6, 7]
+    env.set_options([{"level": 1}, {}, {"level": 2}])
+    assert env.reset().tolist() == [[0]] * 3
+    assert env.reset_infos == [{"seed": 5, "level": 1}, {"seed": 6}, {"seed": 7, "level": 2}]
+    env.step(np.zeros(3, int))
+    assert env.reset_infos == [{"seed": None}, {"seed": 6}, {"seed": 7, "level": 2}]
+    assert env.reset().tolist() == [[200], [100], [100]]
+    assert env.reset_infos == [{"seed": None}] * 3
+    assert all(max(env.seed()) < 2**31 for _ in range(30))
+
+
+def test_options_that_cannot_be_given_exactly_are_refused():
+    stuck = Relay(2)
+    stuck.spec = replace(stuck.spec, can_reset=False)
+    for options, problem in [
+        ([{"a": 1}], "one dict, or 4"),
+        ([{"a": 1}, {}, {}, {}], "reset together"),
+        ([{"a": 1}, {"a": 1}, {}, {}], "one by one"),
+    ]:
+        env = gymbal.to_sb3(stuck, dead="pad")
+        env.set_options(options)
+        with pytest.raises(gymbal.UsageError, match=problem):
+            env.reset()
+
+
+def test_a_vector_env_with_one_generator_gets_the_learners_seed():
+    from tests.sources.test_vector import SAME, Stranger
+
+    env = gymbal.to_sb3(gymbal.make(simulator := Stranger(SAME)))
+    env.seed(4)
+    env.reset()
+    assert simulator.np_random_seed == 4
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gymbal.Transformed(gymbal.make(Wheel, 2, legal_key="legal"), [T.Stack("observation", 2)]),
+        lambda: gymbal.make(OwnWheel, 2),
+    ],
+    ids=["legal", "the simulator's own action_masks"],
+)
+def test_maskable_ppo_gets_the_mask_of_each_observation_also_after_a_restart(make):
+    from sb3_contrib import MaskablePPO
+
+    env = gymbal.to_sb3(make())
+    buffer = ppo(MaskablePPO, env).rollout_buffer
+    assert by_row(buffer, "actions").tolist() == [[0, 1, 2, 0, 0, 1]] * 2
+    assert (buffer.action_masks.sum(axis=-1) == 1).all()
+    assert env.get_attr("action_masks", 1)[0]().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[4, 0]), spaces.MultiBinary(2)]
+)
+def test_maskable_ppo_may_take_any_action_of_an_unmasked_env_wherever_its_space_starts(space):
+    from sb3_contrib import MaskablePPO
+
+    class Blind(Echo):
+        def __init__(self):
+            self.observation_space, self.action_space = spaces.Box(-9, 9, (1,)), space
+
+        def step(self, action):
+            return np.float32([np.ravel(action)[0]]), *super().step(action)[1:2], False, False, {}
+
+    buffer = ppo(MaskablePPO, gymbal.to_sb3(gymbal.make(Blind())), 16).rollout_buffer
+    assert buffer.action_masks.all()
+    start = np.ravel(getattr(space, "start", 0))[0]
+    assert (buffer.observations[1:, 0] == buffer.actions[:-1, 0] + start).all()
+
+
+def test_plain_ppo_on_a_masked_env_is_told_of_maskable_ppo(sb3):
+    env = gymbal.to_sb3(gymbal.make(Wheel, 4, legal_key="legal"))
+    with pytest.raises(gymbal.UsageError, match=r"is illegal.*MaskablePPO"):
+        ppo(sb3.PPO, env)
+    with pytest.raises(gymbal.UsageError, match=r"is outside Discrete\(3\)$"):
+        env.step(np.full(4, 3))
+
+
+def test_the_loser_of_a_game_is_paid_through_versus_and_the_bare_game_is_refused():
+    from sb3_contrib import MaskablePPO
+
+    with pytest.raises(gymbal.UsageError, match="Versus"):
+        gymbal.to_sb3(Nim())
+    env = gymbal.Versus(
+        Nim(4, stones=4), lambda step: np.clip(step.observation[:, 0], 1, 3) - 1, seat="first"
+    )
+    buffer = ppo(MaskablePPO, gymbal.to_sb3(env)).rollout_buffer
+    assert (buffer.rewards == -1).all()
+
+
+def test_an_agent_who_is_not_there_is_refused_or_padded(sb3):
+    with pytest.raises(gymbal.UsageError, match='dead="pad"'):
+        ppo(sb3.PPO, gymbal.to_sb3(Relay()))
+    model = ppo(sb3.PPO, gymbal.to_sb3(Relay(), dead="pad"), 5)
+    assert by_row(model.rollout_buffer, "observations").tolist() == [[0, 1, 2, 0, 0], [0, 0, 2, 3, 4]]
+    assert [(each["r"], each["l"]) for each in model.ep_info_buffer] == [(3, 3), (13, 3)]
+
+
+def test_of_two_agents_only_the_truncated_one_is_a_time_out():
+    from tests.sources.games import Script
+
+    env = gymbal.to_sb3(gymbal.make(Script({"a": (0, 1), "b": (0, 1)}, truncates="b")))
+    env.reset()
+    _, _, done, infos = env.step(np.zeros(2, int))
+    assert done.all()
+    assert [(x["TimeLimit.truncated"], x["terminal_observation"][0]) for x in infos] == [
+        (False, 1),
+        (True, 1),
+    ]
+
+
+def test_images_in_a_dict_reach_the_buffer_channel_first(sb3):
+    space = spaces.Dict(image=spaces.Box(0, 255, (36, 40, 3), np.uint8), dial=spaces.Discrete(3))
+    env = gymbal.make(lambda: Says(space, terminated=False, truncated=True), 2)
+    model = ppo(sb3.PPO, gymbal.to_sb3(env), 2, "MultiInputPolicy")
+    image = env.reset().observation["image"][0]
+    assert (model.rollout_buffer.observations["image"] == image.transpose(2, 0, 1)).all()
+    assert (model.rollout_buffer.rewards != 1).all()  # it has valued the last observations too
+
+
+def test_each_row_has_a_picture_which_render_tiles():
+    env = gymbal.to_sb3(counters(1, 5))
+    env.reset()
+    env.step(np.zeros(2, int))
+    assert [image.max() for image in env.get_images()] == [0, 10]
+    assert env.render().shape == (64, 48, 3)
+    assert env.metadata["render_fps"] == 10
+    compiled = gymbal.to_sb3(gymbal.make("compiled:CartPole-v1"))
+    compiled.reset()
+    assert (compiled.render("rgb_array") == compiled.get_images()[0]).all()
+
+
+def test_calls_out_of_order_and_other_things_than_an_env_are_refused():
+    with pytest.raises(gymbal.UsageError, match="takes a gymbal Env"):
+        gymbal.to_sb3(Counter())
+    env = gymbal.to_sb3(counters(3))
+    with pytest.raises(gymbal.UsageError, match="step_async"):
+        env.step_wait()
+    with pytest.raises(gymbal.UsageError, match="before reset"):
+        env.step(np.zeros(1, int))
+    env.close()
+    with pytest.raises(gymbal.UsageError, match="closed"):
+        env.reset()
+
+
+@pytest.mark.usefixtures("sb3")
+@pytest.mark.parametrize(
+    ("name", "sizes", "low", "high"),
+    [
+        ("sb3_pipeline", {"steps": 1, "episodes": 1}, -2000, 0),
+        ("sb3_self_play", {"generations": 1, "games": 32}, 0.2, 1),
+        ("sb3_spread", {"steps": 1, "episodes": 2}, -100, 0),
+    ],
+)
+def test_an_example_runs_at_a_tiny_size(name, sizes, low, high, monkeypatch):
+    example = importlib.import_module(f"examples.{name}")
+    monkeypatch.setattr(example, "WORLDS", 12 if name == "sb3_spread" else 16)
+    assert low <= example.main(**sizes) <= high
