@@ -1,0 +1,137 @@
+"""Does a vector env restart its worlds when it says that it does?"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+
+from gymbal.checks.copies import Turn
+from gymbal.checks.findings import Notes, Stop
+from gymbal.checks.generators import Globals
+from gymbal.checks.play import SEEDS, Episode, Player
+from gymbal.checks.starts import Starts, often_jump, share
+from gymbal.checks.vector import VectorCopy
+
+NEXT_STEP, SAME_STEP, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+
+_BEHAVIOUR = {
+    NEXT_STEP: "a finished world restarts in the step after its last",
+    SAME_STEP: "a finished world restarts within its last step, which shows the next first observation",
+    DISABLED: "a finished world does not restart by itself",
+}
+_ENDINGS = 12
+_REFUSAL = re.compile(
+    r"raised (AssertionError|.*(reset|finished|done|ended|terminated|\bover\b))", re.IGNORECASE
+)
+
+
+@dataclass
+class _Ending:
+    episode: Episode
+    after: Turn
+    """What the next step showed, with no reset between."""
+    final: tuple[int, ...] | None
+
+
+def find_mode(copy: VectorCopy, lent: Globals, is_live: bool, steps: int, notes: Notes) -> AutoresetMode:
+    """The mode in which to drive it, so that a wrong declaration leads to no other finding."""
+    declared = _declared(copy, is_live)
+    claim = declared[0] if declared else None
+    real = _mode_of_stock(copy.simulator) or _observe(copy, lent, steps, claim)
+    wrong = next((mode for mode in declared if real not in (None, mode)), None)
+    if real is None:
+        notes.skip("the autoreset mode", "too few episodes ended, or their starts look like any other step")
+    if not (wrong or claim is None):
+        return real or claim
+    seen = f"It declares the autoreset mode {wrong.name}" if wrong else "It declares no autoreset mode"
+    seen += f", but behaves as {real.name}: {_BEHAVIOUR[real]}" if real else ""
+    if real is None or real is DISABLED:  # it never promised to take a reset mask
+        raise Stop("wrong-autoreset", seen)
+    notes.find("wrong-autoreset", seen)
+    return real
+
+
+def _declared(copy: VectorCopy, is_live: bool) -> list[AutoresetMode]:
+    """gymbal reads the attribute, and Gymnasium's wrappers read the metadata."""
+    env = copy.simulator
+    attribute = getattr(env.unwrapped, "autoreset_mode", None)
+    # Gymnasium may write the mode into the dict of the single env's class, where a later env overwrites it.
+    is_stale = (
+        is_live and attribute and any(env.metadata is each.metadata for each in _classes(gymnasium.Env))
+    )
+    given = [attribute] if is_stale else [copy.declared, attribute]
+    return [mode for each in given for mode in AutoresetMode if each in (mode, mode.value)]
+
+
+def _classes(base: type) -> Iterator[Any]:
+    yield base
+    for each in type.__subclasses__(base):
+        yield from _classes(each)
+
+
+def _mode_of_stock(env: Any) -> AutoresetMode | None:
+    """Gymnasium's own are known. To step a finished world there could end a worker."""
+    while type(env).step.__module__.startswith("gymnasium."):
+        if not isinstance(env, VectorWrapper):
+            return (
+                AutoresetMode(env.autoreset_mode) if isinstance(env, SyncVectorEnv | AsyncVectorEnv) else None
+            )
+        env = env.env
+    return None
+
+
+def _observe(
+    copy: VectorCopy, lent: Globals, steps: int, claim: AutoresetMode | None
+) -> AutoresetMode | None:
+    """Step worlds past their first ending, without a reset."""
+    endings: list[_Ending] = []
+    for style in range(_ENDINGS):
+        lent.pin()
+        copy.reset(SEEDS[0])
+        player, are_over = Player(copy, style), False
+        while steps and not are_over:
+            steps, are_over, has_ended = steps - 1, all(copy.has_ended[: copy.watched]), copy.has_ended.any()
+            try:
+                player.move()
+            except Stop as stop:
+                # It may refuse to step a finished world. Any other error is a finding of its own.
+                is_refusal = claim is DISABLED or _REFUSAL.search(stop.args[1])
+                if has_ended and is_refusal:
+                    return DISABLED
+                raise
+        for world, turns in enumerate(copy.run):
+            end = next((at for at, turn in enumerate(turns[:-1]) if turn.is_last), None)
+            if end is not None:
+                endings.append(_Ending(turns[: end + 1], turns[end + 1], copy.finals.get(world)))
+        if len(endings) >= _ENDINGS or not steps:
+            break
+    return _judge(endings, Starts(copy, lent, SEEDS[0], 0), claim) if endings else None
+
+
+def _judge(endings: list[_Ending], starts: Starts, claim: AutoresetMode | None) -> AutoresetMode | None:
+    if any(each.final not in (None, each.episode[-1].digests) for each in endings):
+        return SAME_STEP
+    has_finals = any(each.final for each in endings)
+    is_filler = all(float(each.after.reward) == 0 and not each.after.is_last for each in endings)
+    if not (endings := [each for each in endings if len(each.episode) > 2]):
+        return NEXT_STEP if is_filler and not has_finals and claim is SAME_STEP else None
+    if len(endings) > 2 and all(each.after.is_last for each in endings):
+        return DISABLED
+    played = [each.episode for each in endings]
+    for likeness in starts.include, starts.surround:
+        before, last = (share(likeness, (episode[at] for episode in played)) for at in (-2, -1))
+        after = share(likeness, (each.after for each in endings))
+        if last >= 0.8 and before <= 0.5 and often_jump([episode[-2:] for episode in played], played):
+            # It may also restart twice, which is a fault of its last observation.
+            return NEXT_STEP if is_filler and after >= 0.8 and claim is NEXT_STEP else SAME_STEP
+        if after >= 0.8 and last <= 0.5 and (is_filler or likeness == starts.include):
+            return NEXT_STEP
+    leaps = often_jump([(each.episode[-1], each.after) for each in endings], played)
+    if max(last, after) <= 0.2 and not (is_filler and leaps):
+        return DISABLED
+    return NEXT_STEP if is_filler and leaps and claim is SAME_STEP and not has_finals else None

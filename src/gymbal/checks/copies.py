@@ -1,0 +1,259 @@
+"""A simulator of each kind behind one interface. Unlike `make`, it hides and refuses nothing."""
+
+from __future__ import annotations
+
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.checks.data import Inspector, numbers
+from gymbal.checks.findings import Notes, Stop, stop_for
+from gymbal.core.arguments import world_seeds
+from gymbal.core.device import to_device
+from gymbal.core.env import Env
+from gymbal.core.nest import Layout
+from gymbal.core.records import Array, Spec, Step
+
+_MOST_WATCHED = 8
+_SKETCH = 256
+_MASK = "action_mask"
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A valid step of one row."""
+
+    agent: int
+    digests: tuple[int, ...]
+    """One for each leaf of the observation."""
+    reward: str
+    """As text, so that NaN equals itself."""
+    first: bool
+    terminated: bool
+    truncated: bool
+    step: int = field(compare=False)
+    """The calls of `step` since the reset of all worlds."""
+    sketch: Array = field(compare=False)
+    """The observation's numbers, or sums of neighbours if they are many."""
+
+    @property
+    def is_last(self) -> bool:
+        return self.terminated or self.truncated
+
+
+Run: TypeAlias = list[list[Turn]]
+"""The turns of each watched world, since a reset of all worlds."""
+
+
+class Copy(ABC):
+    """One built simulator, of one world or many. All its data are inspected, and a few worlds recorded."""
+
+    can_interrupt = False
+    """`restart` may be given live worlds."""
+
+    def __init__(self, simulator: Any, spec: Spec, notes: Notes) -> None:
+        self.simulator, self.spec = simulator, spec
+        self.observations = Layout("observation", spec.observation_space)
+        self.actions = Layout("action", spec.action_space)
+        self.watched = min(spec.num_envs, _MOST_WATCHED)
+        is_discrete = isinstance(spec.action_space, spaces.Discrete)
+        self.legal = np.ones((spec.rows, spec.action_size), bool) if is_discrete else None
+        self.done = np.zeros(spec.num_envs, bool)
+        """These worlds wait for `restart`."""
+        self.run: Run = []
+        self.steps = 0
+        self.when = ""
+        self._origin = ""
+        self._inspector = Inspector(notes)
+
+    def reset(self, seed: int | None) -> None:
+        self.run, self.steps = [[] for _ in range(self.watched)], 0
+        self._origin = "reset()" if seed is None else f"reset(seed={seed})"
+        self.when = f"At {self._origin}"
+        self._reset(seed)
+
+    def restart(self, where: Array) -> None:
+        self.when = f"At a reset {self.steps} steps after {self._origin}"
+        self._restart(where)
+
+    def step(self, actions: list[Array]) -> None:
+        """`actions` are leaves of `[rows, ...]`."""
+        self.steps += 1
+        self.when = f"At step {self.steps} after {self._origin}"
+        self._step(actions)
+
+    def set_limit(self, steps: int) -> bool:
+        """Move the time limit, if it is one that can be moved."""
+        return False
+
+    def turn(self, leaves: list[Array], row: int, reward: float, *flags: Any) -> Turn:
+        """`flags` are first, terminated and truncated."""
+        sketch = np.concatenate([leaf[row].ravel() for leaf in leaves], dtype=float)
+        if len(sketch) > _SKETCH:
+            sketch = np.add.reduceat(sketch, np.arange(_SKETCH) * len(sketch) // _SKETCH)
+        if not np.isfinite(sketch).all():
+            sketch[~np.isfinite(sketch)] = 0
+        digests = tuple(hash(leaf[row].tobytes()) for leaf in leaves)
+        first, terminated, truncated = map(bool, flags)
+        agent = row % len(self.spec.agents)
+        return Turn(agent, digests, str(float(reward)), first, terminated, truncated, self.steps, sketch)
+
+    @abstractmethod
+    def _reset(self, seed: int | None) -> None: ...
+
+    def _restart(self, where: Array) -> None:
+        self._reset(None)
+
+    @abstractmethod
+    def _step(self, actions: list[Array]) -> None: ...
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Stop:
+            raise
+        except (Exception, SystemExit) as error:
+            raise stop_for(error, self.when) from error
+
+    def _unpack(self, result: Any, *names: str) -> Any:
+        """The last of its parts is info."""
+        if not (
+            isinstance(result, tuple | list) and len(result) == len(names) and isinstance(result[-1], Mapping)
+        ):
+            wanted = f"({', '.join(names)}), with a dict for info"
+            raise Stop("bad-result", f"{self.when}, it returned {reprlib.repr(result)}, not {wanted}")
+        return result
+
+    def _flags(self, name: str, value: Any, count: int) -> Array:
+        return numbers(name, value, count, self.when).astype(bool)
+
+    def _find_mask(self, legal_key: str | None, observation: Any, info: Mapping[str, Any]) -> Any:
+        """Without a key, a mask under the usual name is followed too: an illegal action may well raise."""
+        if legal_key is not None:
+            if legal_key not in info:
+                raise Stop("bad-result", f"{self.when}, info has no {legal_key!r}")
+            return info[legal_key]
+        if self.legal is None:
+            return None
+        for place in info, observation:
+            if isinstance(place, Mapping) and np.size(place.get(_MASK, ())) == self.legal.size:
+                return place[_MASK]
+        return None
+
+    def _take_masks(self, masks: Any, acting: Array, rows: slice = slice(None)) -> None:
+        """`masks` and `acting` are those of `rows`."""
+        if self.legal is None:
+            return
+        legal = self.legal[rows]
+        legal[...] = masks is None or self._flags("the action mask", masks, legal.size).reshape(legal.shape)
+        legal[~acting] = True
+        if not (has_one := legal.any(axis=1)).all():
+            world, agent = divmod((rows.start or 0) + int(has_one.argmin()), len(self.spec.agents))
+            who = f"{self.spec.agents[agent]!r} of world {world}"
+            raise Stop("no-legal-action", f"{self.when}, {who} must act, but its mask has no legal action")
+
+
+class WorldCopy(Copy):
+    """`world` is a source's adapter for one agent, which passes results on unread."""
+
+    def __init__(self, world: Any, legal_key: str | None, notes: Notes) -> None:
+        super().__init__(world.env, world.spec, notes)
+        self._world, self._legal_key = world, legal_key
+
+    def set_limit(self, steps: int) -> bool:
+        is_movable = bool(self._world.has_attr("_max_episode_steps"))
+        if is_movable:
+            self._world.set_attr("_max_episode_steps", steps)
+        return is_movable
+
+    def _reset(self, seed: int | None) -> None:
+        observation, info = self._unpack(self._call(self._world.reset, seed, None), "observation", "info")
+        self._note(observation, info, 0.0, True, False, False)
+
+    def _step(self, actions: list[Array]) -> None:
+        result = self._call(self._world.step, self.actions.build([leaf[0] for leaf in actions]))
+        names = "observation", "reward", "terminated", "truncated", "info"
+        observation, reward, *ends, info = self._unpack(result, *names)
+        flags = [self._flags(name, end, 1)[0] for name, end in zip(names[2:], ends, strict=False)]
+        self._note(observation, info, self._inspector.reward(reward, 1, self.when)[0], False, *flags)
+
+    def _note(self, observation: Any, info: Any, reward: float, *flags: Any) -> None:
+        leaves = self._inspector.observe(self.observations, observation, self.when)
+        self.run[0].append(turn := self.turn(leaves, 0, reward, *flags))
+        self.done[0] = turn.is_last
+        if not turn.is_last:
+            self._take_masks(self._find_mask(self._legal_key, observation, info), ~self.done)
+
+
+class GameCopy(Copy):
+    """`game` is a source's adapter for several agents. Observations are inspected before it pads them."""
+
+    def __init__(self, game: Any, notes: Notes) -> None:
+        super().__init__(game.env, game.spec, notes)
+        self._game, show = game, game.show
+        own = {name: Layout("observation", game.spec.observation_space_of(name)) for name in game.spec.agents}
+
+        def inspect_and_show(agent: Any, observation: Any, *rest: Any) -> None:
+            layout = own.get(str(agent), self.observations)
+            self._inspector.observe(layout, observation, f"{self.when}, for {agent!r}")
+            show(agent, observation, *rest)
+
+        game.show = inspect_and_show
+
+    def _reset(self, seed: int | None) -> None:
+        self._call(self._game.reset, seed, None)
+        self._note()
+
+    def _step(self, actions: list[Array]) -> None:
+        if not self.done[0]:
+            self._call(self._game.step, [self.actions.build(row) for row in zip(*actions, strict=True)], 0)
+            self._note()
+
+    def _note(self) -> None:
+        self.done[0], agents = self._game.is_over, len(self.spec.agents)
+        for agent, observation, mask, reward, *flags, _ in self._game.turns:
+            parts = map(np.asarray, self.observations.flatten(observation))
+            leaves = [np.broadcast_to(part, (agents, *part.shape)) for part in parts]
+            amount = self._inspector.reward(reward, 1, self.when)[0]
+            self.run[0].append(turn := self.turn(leaves, agent, amount, *flags))
+            self._take_masks(mask, np.array([not turn.is_last]), slice(agent, agent + 1))
+
+
+class EnvCopy(Copy):
+    """A gymbal Env."""
+
+    def __init__(self, env: Env, notes: Notes) -> None:
+        super().__init__(env, env.spec, notes)
+        self.can_interrupt = env.spec.can_reset
+
+    def _reset(self, seed: int | None) -> None:
+        seeds = world_seeds(seed, self.spec.num_envs)
+        self._note(self._call(self.simulator.reset, seed=seeds, where=None, options=None))
+
+    def _restart(self, where: Array) -> None:
+        mask = None if where.all() else where.copy()
+        self._note(self._call(self.simulator.reset, seed=None, where=mask, options=None))
+
+    def _step(self, actions: list[Array]) -> None:
+        if self.spec.device is not None:
+            actions = list(map(partial(to_device, device=self.spec.device), actions))
+        self._note(self._call(self.simulator.step, self.actions.build(actions), where=None))
+
+    def _note(self, step: Any) -> None:
+        if not isinstance(step, Step):
+            raise Stop("bad-result", f"{self.when}, it returned {type(step).__name__}, not a Step")
+        spec, names = self.spec, ("valid", "acting", "first", "terminated", "truncated")
+        valid, acting, *flags = (self._flags(name, getattr(step, name), spec.rows) for name in names)
+        leaves = self._inspector.observe(self.observations, step.observation, self.when, valid)
+        reward = self._inspector.reward(step.reward, spec.rows, self.when)
+        self.done = self._flags("world_done", step.world_done, spec.num_envs)
+        for row in np.flatnonzero(valid[: self.watched * len(spec.agents)]).tolist():
+            turn = self.turn(leaves, row, reward[row], *(flag[row] for flag in flags))
+            self.run[row // len(spec.agents)].append(turn)
+        self._take_masks(step.legal, acting)

@@ -1,0 +1,117 @@
+"""The checks of each observation and reward, as the simulator returns it."""
+
+from __future__ import annotations
+
+import reprlib
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from gymbal.checks.findings import Notes, Stop
+from gymbal.core.actions import integer_bounds
+from gymbal.core.device import to_numpy
+from gymbal.core.nest import Layout, Leaf
+from gymbal.core.records import Array, Nest
+
+# To compare large observations is slow, and a buffer that is reused shows early.
+_KEPT, _CALLS_WITH_KEEPING = 8, 400
+
+
+class Inspector:
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+        self._kept: deque[tuple[Layout, Nest, list[bytes], str]] = deque(maxlen=_KEPT)
+        self._calls = 0
+
+    def observe(self, layout: Layout, nest: Nest, when: str, valid: Array | None = None) -> list[Array]:
+        """Copies of its leaves in their spaces' dtypes, as `[rows, ...]`.
+
+        `nest` is one row's, or with `valid` a batch, of which only those rows are judged.
+        """
+        try:
+            parts = layout.flatten(nest)
+        except LookupError as error:
+            raise Stop("outside-space", f"{when}, {error}") from None
+        leaves = [self._leaf(*pair, when, valid) for pair in zip(layout.leaves, parts, strict=True)]
+        self._calls += 1
+        if self._calls <= _CALLS_WITH_KEEPING:
+            self._look_back()
+            self._kept.append((layout, nest, _contents(layout, nest), when))
+        return leaves
+
+    def reward(self, reward: Any, rows: int, when: str) -> Array:
+        amounts = numbers("reward", reward, rows, when).astype(float)
+        if not (is_finite := np.isfinite(amounts)).all():
+            self._notes.find("not-finite", f"{when}, reward is {_shown(amounts[is_finite.argmin()])}")
+        return amounts
+
+    def _look_back(self) -> None:
+        for layout, nest, before, when in self._kept:
+            for leaf, old, new in zip(layout.leaves, before, _contents(layout, nest), strict=True):
+                if old != new:
+                    seen = f"{leaf.key}, as returned {when[0].lower()}{when[1:]}, was overwritten later"
+                    self._notes.find("reused-buffer", f"The {seen}: the simulator reuses its buffer")
+
+    def _leaf(self, leaf: Leaf, value: Any, when: str, valid: Array | None) -> Array:
+        array, shape = _as_numbers(value), leaf.shape if valid is None else (len(valid), *leaf.shape)
+        if array is None:
+            raise Stop("wrong-dtype", f"{when}, {leaf.key} is {reprlib.repr(value)}, not {leaf.dtype}")
+        if array.shape != shape:
+            problem = f"{leaf.key} has shape {array.shape}, but its space says {shape}"
+            raise Stop("outside-space", f"{when}, {problem}")
+        bounds: tuple[Any, Any] = getattr(leaf.space, "low", None), getattr(leaf.space, "high", None)
+        is_box = bounds[0] is not None
+        # Python's own numbers have no width, and a choice may come as any integer.
+        is_exact = is_box and hasattr(value, "dtype")
+        if array.dtype != leaf.dtype and (is_exact or array.dtype.kind == "f" != leaf.dtype.kind):
+            problem = f"{leaf.key} has dtype {array.dtype}, but its space says {leaf.dtype}"
+            self._notes.find("wrong-dtype", f"{when}, {problem}")
+        array = array[None] if valid is None else array
+        with np.errstate(all="ignore"):
+            cast = array.astype(leaf.dtype)
+        judged = cast if leaf.dtype.kind == "f" else array  # rounding may carry a number across its bound
+        low, high = bounds if is_box else integer_bounds(leaf.space) or (0, 1)
+        is_finite = np.isfinite(judged)
+        is_inside = (low <= judged) & (judged <= high)
+        if not (is_finite & is_inside).all():
+            for code, wrong in ("not-finite", ~is_finite), ("outside-space", is_finite & ~is_inside):
+                wrong[[] if valid is None else ~valid] = False
+                for row, *index in np.argwhere(wrong)[:1].tolist():
+                    seen = f"{leaf.key}{index or ''}{'' if valid is None else f' of row {row}'}"
+                    seen += f" is {_shown(array[(row, *index)])}"
+                    if code == "outside-space":
+                        ends = (_shown(np.broadcast_to(x, leaf.shape)[tuple(index)]) for x in (low, high))
+                        seen += f", outside its space's bounds of {' to '.join(ends)}"
+                    self._notes.find(code, f"{when}, {seen}")
+        return cast
+
+
+def numbers(name: str, value: Any, count: int, when: str) -> Array:
+    """`count` of them, as a flat array of our own."""
+    array = _as_numbers(value)
+    if array is None or array.size != count:
+        wanted = "one number" if count == 1 else f"{count} numbers"
+        raise Stop("bad-result", f"{when}, {name} is {reprlib.repr(value)}, not {wanted}")
+    return array.flatten()
+
+
+def _as_numbers(value: Any) -> Array | None:
+    try:
+        array = np.asarray(to_numpy(value))
+        if array.dtype == object and value is not None:
+            array = array.astype(float)  # a Fraction
+    except (ValueError, TypeError, RuntimeError, OverflowError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _contents(layout: Layout, nest: Nest) -> list[bytes]:
+    try:
+        return [np.asarray(to_numpy(part)).tobytes() for part in layout.flatten(nest)]
+    except LookupError:  # the simulator has emptied its dict
+        return [b""] * len(layout.leaves)
+
+
+def _shown(number: Any) -> str:
+    return "NaN" if number != number else str(number)

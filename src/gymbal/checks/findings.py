@@ -1,0 +1,143 @@
+"""What a check can find, why each fault harms learning, and how to mend it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from traceback import TracebackException
+
+from gymbal.core.errors import SimulatorError
+
+_ADVICE = {
+    "seed-ignored": (
+        "No run can be repeated or compared with another, and training and evaluation may share episodes.",
+        "Seed every generator from the seed that reset gets, and only when it gets one. In Gymnasium, call "
+        "super().reset(seed=seed) and draw only from self.np_random.",
+    ),
+    "global-generator": (
+        "All worlds of a process, and the learner, share that stream. A seed does not fix an episode, and "
+        "results change with the number of workers.",
+        "Give each world a generator of its own, seeded in reset. In Gymnasium that is self.np_random.",
+    ),
+    "identical-worlds": (
+        "The batch holds less experience than it seems to, and the policy overfits the few episodes in it.",
+        "Give each world its own seed and its own draws: do not broadcast one draw, or reseed by a constant.",
+    ),
+    "identical-episodes": (
+        "Each world trains on one episode over and over, and the policy overfits it.",
+        "Reseed only when reset gets a seed. Without one, go on with the same generator.",
+    ),
+    "dependent-worlds": (
+        "A world is credited with what another did, and results change with the size of the batch.",
+        "Keep each world's state to itself: none in a class or a module, no sum over the batch axis, and no "
+        "restart that reaches other rows.",
+    ),
+    "leaky-reset": (
+        "The policy acts on what is left of another episode, and a score depends on the order of episodes.",
+        "Clear all state in reset, counters and sensors too, and compute the observation after that.",
+    ),
+    "reused-buffer": (
+        "A learner that keeps an observation without copying it finds a later one in its place.",
+        "Return new arrays, in a new dict, from each reset and step, for example with .copy().",
+    ),
+    "outside-space": (
+        "Networks, rescaling and clipping are built from the space, so they garble what lies outside it.",
+        "Make the observation space describe what the simulator returns, or clip the observation.",
+    ),
+    "wrong-dtype": (
+        "Buffers take the space's dtype, so values are rounded or wrapped in one learner and not in another.",
+        "Cast the observation to the space's dtype, or declare the dtype that it has.",
+    ),
+    "not-finite": (
+        "One such number spreads through running statistics and gradients to every world and weight.",
+        "Find the division or the unstable state behind it. End the episode before that, or bound the value.",
+    ),
+    "wrong-autoreset": (
+        "Learners go by the declared mode, so they drop real steps or learn from one between episodes.",
+        "Set metadata['autoreset_mode'] to what the simulator does, or make it do what it declares.",
+    ),
+    "lost-last-observation": (
+        "At a time limit the learner bootstraps from the value of another episode's start.",
+        "Return the observation that the last action led to, and restart only in reset. In SAME_STEP, put a "
+        "copy of it in info['final_obs'] before restarting.",
+    ),
+    "limit-as-termination": (
+        "The learner takes running out of time for a state without a future, and learns too low or too high "
+        "a value for states that look like any other.",
+        "Report a time limit as truncated, and leave terminated false. If the horizon is part of the task, "
+        "put the remaining time in the observation.",
+    ),
+    "no-legal-action": (
+        "A softmax over no actions is NaN, or else the agent is made to break the rules.",
+        "End the episode there, skip that agent's turn, or add an action that passes.",
+    ),
+    "bad-result": (
+        "A learner stops at it, or misreads it.",
+        "Return what the simulator's interface asks for.",
+    ),
+    "raises": (
+        "It ends the run.",
+        "Mend the cause. Every legal action of the action space must be safe at every step.",
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One fault of a simulator."""
+
+    code: str
+    """A stable name for its kind, such as `seed-ignored`."""
+    seen: str
+    harm: str
+    """Why it harms learning."""
+    mend: str
+    traceback: str | None = None
+    """The simulator's own, if it raised."""
+
+    def __str__(self) -> str:
+        text = f"{self.code}: {self.seen}\n  Why it harms: {self.harm}\n  How to mend: {self.mend}"
+        return f"{text}\n\n{self.traceback}" if self.traceback else text
+
+
+@dataclass
+class Notes:
+    """The first finding of each kind, and what could not be tested."""
+
+    findings: dict[str, Finding] = field(default_factory=dict)
+    untested: list[str] = field(default_factory=list)
+    prefix: str = ""
+    """It says which entry of a list is being checked."""
+
+    def find(self, code: str, seen: str, traceback: str | None = None) -> None:
+        if code not in self.findings:
+            harm, mend = _ADVICE[code]
+            seen = self.prefix + seen.rstrip(".") + "."
+            self.findings[code] = Finding(code=code, seen=seen, harm=harm, mend=mend, traceback=traceback)
+
+    def skip(self, what: str, why: str) -> None:
+        self.untested.append(f"{self.prefix}{what}: {why}")
+
+
+class Stop(Exception):
+    """A fault after which the simulator cannot be played. It has the arguments of `Notes.find`."""
+
+
+def stop_for(error: BaseException, when: str) -> Stop:
+    """A simulator that gymbal has batched already shows its faults as gymbal's errors."""
+    if not isinstance(error, SimulatorError):
+        told = TracebackException.from_exception(error)
+        while told.stack and Path(told.stack[0].filename).parent == Path(__file__).parent:
+            del told.stack[0]
+        seen = f"{when}, it raised {type(error).__name__}: {error}"
+        return Stop("raises", seen, "".join(told.format()).rstrip())
+    signs = {
+        " raised ": "raises",
+        "NaN": "not-finite",
+        "allows no action": "no-legal-action",
+        "'final_obs'": "lost-last-observation",
+        "a reset of other worlds": "dependent-worlds",
+        "its space says": "outside-space",
+    }
+    code = next((code for sign, code in signs.items() if sign in error.problem), "bad-result")
+    return Stop(code, f"{when}: {error.problem}", error.traceback)

@@ -1,0 +1,60 @@
+"""What an episode's first observation looks like, and what an ordinary move does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from gymbal.checks.copies import Copy, Turn
+from gymbal.checks.generators import Globals
+from gymbal.checks.play import Episode, episodes, play
+from gymbal.core.records import Array
+
+Likeness: TypeAlias = Callable[[Turn], bool]
+
+_RESETS = 48
+
+
+class Range:
+    """The box around some vectors, a tenth wider on each side."""
+
+    def __init__(self, vectors: Sequence[Array]) -> None:
+        low, high = np.min(vectors, axis=0), np.max(vectors, axis=0)
+        margin = (high - low) / 10 + 1e-6 * np.maximum(abs(low), abs(high))
+        self._low, self._high = low - margin, high + margin
+
+    def holds(self, vector: Array) -> bool:
+        return bool(((self._low <= vector) & (vector <= self._high)).all())
+
+
+class Starts:
+    """From a series of resets. A simulator that restarts by itself after `seed` draws these very starts."""
+
+    def __init__(self, copy: Copy, lent: Globals, seed: int, agent: int) -> None:
+        steps = len(copy.spec.agents) if copy.spec.turn_based else 0  # until each has had a turn
+        runs = [play(copy, lent, None if index else seed, steps, index) for index in range(_RESETS)]
+        firsts = [episode[0] for run in runs for episode in episodes(run, agent)]
+        self._digests = {turn.digests for turn in firsts}
+        self._range = Range([turn.sketch for turn in firsts]) if firsts else None
+
+    def include(self, turn: Turn) -> bool:
+        return turn.digests in self._digests
+
+    def surround(self, turn: Turn) -> bool:
+        return self._range is not None and self._range.holds(turn.sketch)
+
+
+def share(likeness: Likeness, turns: Iterable[Turn]) -> float:
+    return float(np.mean([likeness(turn) for turn in turns]))
+
+
+def often_jump(pairs: Sequence[Sequence[Turn]], played: Iterable[Episode]) -> bool:
+    """Several of these moves are unlike any within the episodes. A task that ends at home has no leap."""
+    moves = [b.sketch - a.sketch for episode in played for a, b in pairwise(episode) if not b.is_last]
+    if not moves:
+        return False
+    usual = Range(moves)
+    return sum(not usual.holds(b.sketch - a.sketch) for a, b in pairs) >= max(2, len(pairs) / 10)

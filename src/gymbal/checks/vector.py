@@ -1,0 +1,112 @@
+"""A Gymnasium vector env, driven through its own autoreset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from gymbal.checks.copies import Copy
+from gymbal.checks.data import Inspector
+from gymbal.checks.findings import Notes, Stop
+from gymbal.core.records import Array, Spec
+from gymbal.sources.vector_quirks import limit_of
+
+
+class VectorCopy(Copy):
+    def __init__(self, env: Any, legal_key: str | None, notes: Notes) -> None:
+        spec = Spec(
+            num_envs=env.num_envs,
+            observation_space=env.single_observation_space,
+            action_space=env.single_action_space,
+            max_episode_steps=limit_of(env.unwrapped),
+        )
+        super().__init__(env, spec, notes)
+        self.declared = env.metadata.get("autoreset_mode")
+        """Read now, since the next copy may write into the same dict."""
+        self.has_ended = np.zeros(env.num_envs, bool)
+        self.finals: dict[int, tuple[int, ...]] = {}
+        """The digests of `final_obs` at each watched world's first ending, while there is no mode."""
+        self._legal_key, self._notes = legal_key, notes
+        self._all, self._ended = np.ones(env.num_envs, bool), np.zeros(env.num_envs, bool)
+        self.follow(None)
+
+    def follow(self, mode: AutoresetMode | None) -> None:
+        """Without a mode, steps are recorded as they come. A finished world may then show anything."""
+        self._mode, self.can_interrupt = mode, mode is AutoresetMode.DISABLED
+        self._inspector = Inspector(self._notes if mode else Notes())
+
+    def _reset(self, seed: int | None) -> None:
+        self.finals, self.has_ended = {}, ~self._all
+        self._start(self._call(self.simulator.reset, seed=seed), self._all)
+
+    def _restart(self, where: Array) -> None:
+        options = None if where.all() else {"reset_mask": where.copy()}
+        self._start(self._call(self.simulator.reset, options=options), where.copy())
+
+    def _start(self, result: Any, where: Array) -> None:
+        observation, info = self._unpack(result, "observation", "info")
+        leaves = self._inspector.observe(self.observations, observation, self.when, where)
+        self._ended, self.done = self._ended & ~where, self.done & ~where
+        for world in np.flatnonzero(where[: self.watched]).tolist():
+            self.run[world].append(self.turn(leaves, world, 0, True, False, False))
+        self._mask(observation, info, where, ~where)
+
+    def _step(self, actions: list[Array]) -> None:
+        count, mode = self.spec.num_envs, self._mode
+        result = self._call(self.simulator.step, self.actions.build(actions))
+        names = "observation", "reward", "terminated", "truncated", "info"
+        observation, reward, *flags, info = self._unpack(result, *names)
+        leaves = self._inspector.observe(self.observations, observation, self.when, self._all)
+        reward = self._inspector.reward(reward, count, self.when)
+        ends = np.array([self._flags(name, end, count) for name, end in zip(names[2:], flags, strict=False)])
+        is_filler = self._ended & (mode is AutoresetMode.NEXT_STEP)
+        self._ended = ended = ends.any(axis=0) & ~is_filler
+        for world, turns in enumerate(self.run):
+            start = leaves, world, 0, True, False, False
+            outcome = reward[world], False, *ends[:, world]
+            if ended[world] and mode is AutoresetMode.SAME_STEP:
+                if (final := self._final(info, world)) is None:
+                    seen = f"{self.when}, world {world} ended and restarted, but info has no 'final_obs'"
+                    self._notes.find("lost-last-observation", f"{seen}: only the next first one is shown")
+                turns.append(self.turn(final, 0, *outcome) if final else self.turn(leaves, world, *outcome))
+                turns.append(self.turn(*start))
+                continue
+            turns.append(self.turn(*start) if is_filler[world] else self.turn(leaves, world, *outcome))
+            is_new = ended[world] and mode is None and not self.has_ended[world]
+            if is_new and (final := self._final(info, world)):
+                self.finals[world] = self.turn(final, 0, *outcome).digests
+        self.has_ended = self.has_ended | ended
+        self.done = ended & (mode is AutoresetMode.DISABLED)
+        self._mask(observation, info, ~ended | (mode is AutoresetMode.SAME_STEP), ~self._all)
+
+    def _final(self, info: Any, world: int) -> list[Array] | None:
+        given = info.get("final_obs")
+        if (
+            given is None
+            or not self._flags("_final_obs", info.get("_final_obs", self._all), len(self._all))[world]
+        ):
+            return None
+        when = f"{self.when}, in info['final_obs']"
+        inspector = Inspector(self._notes if self._mode else Notes())
+        if isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object):
+            if len(given) != len(self._all):
+                raise Stop("bad-result", f"{when}, there are {len(given)} entries, not one for each world")
+            return None if given[world] is None else inspector.observe(self.observations, given[world], when)
+        leaves = inspector.observe(self.observations, given, when, np.arange(len(self._all)) == world)
+        return [leaf[world : world + 1] for leaf in leaves]
+
+    def _mask(self, observation: Any, info: Any, acting: Array, kept: Array) -> None:
+        """Info says nothing of the worlds in `kept`."""
+        if self.legal is None or not acting.any():
+            return
+        masks, before = self._find_mask(self._legal_key, observation, info), self.legal[kept]
+        present = info.get(f"_{self._legal_key or 'action_mask'}", self._all)
+        acting = acting & self._flags("a presence mask", present, len(acting))
+        if self._mode is None and masks is not None:
+            acting &= ~self.has_ended | self._flags("a mask", masks, self.legal.size).reshape(
+                len(acting), -1
+            ).any(1)
+        self._take_masks(masks, acting)
+        self.legal[kept] = before

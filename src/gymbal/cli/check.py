@@ -1,0 +1,99 @@
+"""`gymbal check`."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+import gymnasium
+import typer
+
+from gymbal.checks.examine import STEPS, examine
+from gymbal.cli.options import AsJson, Kwargs, parse_kwargs
+from gymbal.cli.policies import _import_file
+from gymbal.cli.terminal import print_json, say, stdout_to_stderr
+from gymbal.core.errors import UsageError, unknown
+from gymbal.sources.kinds import KINDS
+from gymbal.sources.options import Options
+
+
+def check(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="An id, or FILE.py:NAME or module:NAME for a function or class that makes the simulator.",
+            show_default=False,
+        ),
+    ],
+    kwargs: Kwargs = None,
+    steps: Annotated[int, typer.Option(metavar="N", help="The length of the longest run.")] = STEPS,
+    legal_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The entry of info that holds the action mask.")
+    ] = None,
+    critic: Annotated[bool, typer.Option("--critic", help="Check PettingZoo's state() too.")] = False,
+    hold_departed: Annotated[
+        bool, typer.Option("--hold-departed", help="The simulator pays agents after they have left.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Test a simulator for the faults that train silently. The exit status is 1 if there are any."""
+    env_kwargs = parse_kwargs(kwargs)
+    with stdout_to_stderr():
+        notes = examine(_resolve(source), env_kwargs, steps, Options(legal_key, critic, hold_departed))
+    findings = list(notes.findings.values())
+    if as_json:
+        print_json({"source": source, "findings": list(map(asdict, findings)), "untested": notes.untested})
+    else:
+        for finding in findings:
+            say(f"{finding}\n")
+        for each in notes.untested:
+            say(f"not tested: {each}")
+        say(f"{source}: {len(findings) or 'no'} finding{'s' * (len(findings) != 1)}")
+    raise typer.Exit(1 if findings else 0)
+
+
+def _resolve(address: str) -> Any:
+    """What `FILE.py:NAME` or `module:NAME` names. An id stays as it is."""
+    place, _, name = address.rpartition(":")
+    if address.lower().endswith(".py"):
+        raise UsageError(f"name the function or class that makes the simulator: {address}:NAME")
+    is_file = place.lower().endswith(".py")
+    if not is_file and not (_are_names(place) and _are_names(name) and not _is_prefix(place)):
+        return address
+    found = _load(place, is_file)
+    if name in gymnasium.registry:
+        return name
+    for part in name.split("."):
+        if not hasattr(found, part):
+            if any(known.rpartition("-v")[0] == name for known in gymnasium.registry):
+                return name
+            raise unknown(f"name in {place}", part, [known for known in dir(found) if known[0] != "_"])
+        found = getattr(found, part)
+    return found
+
+
+def _are_names(dotted: str) -> bool:
+    return all(part.isidentifier() for part in dotted.split("."))
+
+
+def _is_prefix(place: str) -> bool:
+    is_ours = any((kind.example or "").startswith(f"{place}:") for kind in KINDS)
+    return is_ours or bool(metadata.entry_points(group="gymbal.sources", name=place))
+
+
+def _load(place: str, is_file: bool) -> Any:
+    path = Path(place).expanduser()
+    if is_file and not path.is_file():
+        raise UsageError(f"there is no file {place!r}")
+    try:
+        return _import_file(path.resolve()) if is_file else importlib.import_module(place)
+    except SystemExit as error:
+        raise UsageError(
+            f'{place!r} exited while it was loaded: put its script under `if __name__ == "__main__":`'
+        ) from error
+    except Exception as error:
+        raise UsageError(f"cannot load {place!r}: {type(error).__name__}: {error}") from error
