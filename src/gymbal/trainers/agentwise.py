@@ -1,0 +1,223 @@
+"""One world as dicts keyed by agent, each in its own spaces. Also the parts of that which suit one row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.core.actions import ActionCheck
+from gymbal.core.autoreset import require_progress
+from gymbal.core.env import Env, require_env
+from gymbal.core.errors import SimulatorError, UsageError, unknown
+from gymbal.core.info import split_info
+from gymbal.core.nest import Layout
+from gymbal.core.records import Array, Info, Nest, Spec, Step
+from gymbal.trainers.pipelines import changes_rewards
+from gymbal.trainers.refusals import require_one_world
+from gymbal.wrappers.convert import ToNumpy
+from gymbal.wrappers.monitor import Monitor
+
+RAW_EPISODE = "raw_episode"
+"""The entry of a last step's info with the raw return `r` and the length `l`."""
+
+
+class Turn(NamedTuple):
+    """One agent's valid step."""
+
+    reward: float
+    first: bool
+    terminated: bool
+    truncated: bool
+    info: Info
+
+    @property
+    def is_last(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class LegalDiscrete(spaces.Discrete):
+    """It samples among `legal`, since the checkers of PettingZoo and RLlib pass no mask, and one binds."""
+
+    legal: Array | None = None
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        if mask is None and probability is None and self.legal is not None and not self.legal.all():
+            mask = self.legal.astype(np.int8)
+        return super().sample(mask, probability)
+
+
+class Agentwise:
+    """`user` names the adapter in errors. Last steps get `RAW_EPISODE` if rewards are transformed."""
+
+    def __init__(self, env: Env, user: str, always_raw: bool = False) -> None:
+        require_env(env, user)
+        require_one_world(env.spec, user)
+        self.env = Monitor(env if env.spec.device is None else ToNumpy(env))
+        self.spec = spec = self.env.spec
+        # Copies, since seeding a space changes it.
+        self.observation_spaces = {agent: deepcopy(spec.observation_space_of(agent)) for agent in spec.agents}
+        self.action_spaces = {agent: _own_actions(spec, agent) for agent in spec.agents}
+        self.acting: list[str] = []
+        self.is_over = True
+        self.paid: dict[str, float] = {}
+        """What the latest call paid, ahead of the agents' own turns. It is empty where that is not known."""
+        self._rows = {agent: row for row, agent in enumerate(spec.agents)}
+        self._seen = {agent: Layout("observation", own) for agent, own in self.observation_spaces.items()}
+        self._checks = {
+            agent: ActionCheck(Spec(num_envs=1, observation_space=own, action_space=own))
+            for agent, own in self.action_spaces.items()
+        }
+        self._taken = Layout("action", spec.action_space)
+        self._always_raw, self._is_transformed = always_raw, changes_rewards(env)
+        self._latest: Step | None = None
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> dict[str, Turn]:
+        """An episode that is over before anyone can act is passed over."""
+        turns, rounds = self._play_on(self.env.reset(seed=seed, options=options)), 0
+        while self.is_over:
+            require_progress(rounds := rounds + 1, np.ones(1, bool))
+            turns = self._play_on(self.env.reset(options=options))
+        return turns
+
+    def step(self, actions: Mapping[str, Nest]) -> dict[str, Turn]:
+        """Only the actions of the acting agents are read."""
+        self.require_live()
+        if not isinstance(actions, Mapping):
+            raise UsageError(f"actions must be a dict keyed by agent, not {type(actions).__name__}")
+        for agent in actions.keys() - self._rows.keys():
+            raise unknown("agent", str(agent), self.spec.agents)
+        batch = self._taken.build(self._taken.zeros(self.spec.rows))
+        for agent in self.acting:
+            if agent not in actions:
+                raise UsageError(f"{agent} is to act, but there are actions only for {list(actions)}")
+            own = self.check(agent, actions[agent])
+            for leaf in self._checks[agent].layout.leaves:
+                leaf.pick(batch)[(self._rows[agent], *map(slice, leaf.shape))] = leaf.pick(own)
+        return self._play_on(self.env.step(batch))
+
+    def check(self, agent: str, action: Nest) -> Nest:
+        """A copy of an acting agent's action, if it is in its own space and legal."""
+        check, legal = self._checks[agent], self.legal(agent)
+        try:
+            arrays = check(as_one_row(check.layout, action), None, None if legal is None else legal[None])
+        except UsageError as error:
+            raise UsageError(f"{agent}: {str(error).removeprefix('world 0: ')}") from None
+        return check.layout.build([array[0] for array in arrays])
+
+    def observe(self, agent: str) -> Nest:
+        """A new copy of what the agent saw at its latest turn, or zeros before one."""
+        row = self._row(agent)
+        return take_row(self._seen[agent], self._require_reset().observation, row)
+
+    def legal(self, agent: str) -> Array | None:
+        """Its own mask, where there is one. It is all true unless the agent is acting."""
+        row, legal = self._row(agent), self._require_reset().legal
+        if legal is None:
+            return None
+        own, wide = self.action_spaces[agent], self._taken.leaves[0].space
+        mask: Array = legal[row, own.start - wide.start :][: own.n].copy()
+        return mask
+
+    def require_live(self) -> None:
+        self._require_reset()
+        if self.is_over:
+            raise UsageError("the episode is over: call reset() first")
+
+    def _require_reset(self) -> Step:
+        if self._latest is None:
+            raise UsageError("no episode has begun: call reset() first")
+        return self._latest
+
+    def _row(self, agent: str) -> int:
+        if agent not in self._rows:
+            raise unknown("agent", str(agent), self.spec.agents)
+        return self._rows[agent]
+
+    def _play_on(self, step: Step) -> dict[str, Turn]:
+        """Until someone is to act, or the world is over. To these learners, a world without agents is."""
+        turns = self._take(step)
+        while not (self.acting or self.is_over):
+            later = self._take(self.env.step(self._taken.build(self._taken.zeros(self.spec.rows))))
+            for agent in later.keys() & turns.keys():
+                old, new = turns[agent], later[agent]
+                if old.is_last:
+                    raise SimulatorError(f"{agent} left and came back before anyone had acted")
+                later[agent] = new._replace(reward=old.reward + new.reward, first=old.first)
+            turns |= later
+        return turns
+
+    def _take(self, step: Step) -> dict[str, Turn]:
+        agents, info = self.spec.agents, dict(step.info)
+        self._latest, self.is_over = step, bool(step.world_done[0])
+        self.acting = [agents[row] for row in np.flatnonzero(step.acting)]
+        self._is_transformed = self._is_transformed or not np.array_equal(step.reward, step.raw_reward)
+        paid, _ = info.pop("move_reward", None), info.pop("_move_reward", None)
+        self.paid = (
+            {} if paid is None or self._is_transformed else dict(zip(agents, paid.tolist(), strict=True))
+        )
+        for agent in agents if self.spec.masked else ():
+            self.action_spaces[agent].legal = self.legal(agent)
+        parts = (part.tolist() for part in (step.reward, step.first, step.terminated, step.truncated))
+        rows = list(map(Turn, *parts, plain_infos(info, len(agents))))
+        turns = {agents[row]: rows[row] for row in np.flatnonzero(step.valid)}
+        ended = np.flatnonzero(step.terminated | step.truncated)
+        if len(ended) and (self._always_raw or self._is_transformed):
+            last = self.env.last
+            for row in ended:
+                if not rows[row].info.get("crashed"):
+                    rows[row].info[RAW_EPISODE] = {
+                        "r": float(last["return"][row]),
+                        "l": int(last["length"][row]),
+                    }
+        return turns
+
+
+def take_row(own: Layout, nest: Nest, row: int) -> Nest:
+    """A copy of one row, cut back to the space of `own` if it is padded."""
+    parts = []
+    for leaf in own.leaves:
+        part = np.array(leaf.pick(nest)[(row, *map(slice, leaf.shape))], leaf.dtype)
+        parts.append(part[()] if isinstance(leaf.space, spaces.Discrete) else part)
+    return own.build(parts)
+
+
+def as_one_row(layout: Layout, action: Nest) -> Nest:
+    """One action as a batch of one."""
+    try:
+        arrays = [np.asarray(part) for part in layout.flatten(action)]
+    except (LookupError, ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"the action does not fit {layout.space}: {error}") from error
+    for leaf, array in zip(layout.leaves, arrays, strict=True):
+        if array.shape != leaf.shape:
+            raise UsageError(f"{leaf.key} has shape {array.shape}, but {leaf.space} needs {leaf.shape}")
+    return layout.build([array[None] for array in arrays])
+
+
+def plain_infos(info: Info, rows: int) -> list[Info]:
+    """A dict for each row, in which Python's own numbers are such again."""
+    return [_plain(each) for each in split_info(info, rows)]
+
+
+def describe_rendering(env: Env) -> tuple[str | None, dict[str, Any]]:
+    """A `render_mode`, and the metadata that goes with it."""
+    try:
+        draws = all(mode == "rgb_array" for mode in env.get_attr("render_mode"))
+    except UsageError:  # a simulator without modes draws on demand, if at all
+        draws = env.spec.render_fps is not None
+    pace = {} if env.spec.render_fps is None else {"render_fps": env.spec.render_fps}
+    return "rgb_array" if draws else None, {"render_modes": ["rgb_array"] if draws else [], **pace}
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is dict:
+        return {name: _plain(part) for name, part in value.items()}
+    return value.item() if type(value) in (np.bool_, np.int64, np.float64) else value
+
+
+def _own_actions(spec: Spec, agent: str) -> Any:
+    own: Any = spec.action_space_of(agent)
+    return LegalDiscrete(own.n, start=own.start, dtype=own.dtype) if spec.masked else deepcopy(own)
