@@ -3,6 +3,7 @@
 python examples/tianshou_tictactoe.py [SEED]
 """
 
+import logging
 import sys
 from collections.abc import Callable
 
@@ -30,10 +31,11 @@ def win_rate(policy: Callable | None, games: int, seed: int) -> float:
         return float((gymbal.evaluate(env, policy, games, seed=seed).returns > 0).mean())
 
 
-def main(seed: int = 0, steps: int = 32_000, games: int = 1000) -> tuple[float, float]:
+def main(seed: int = 0, steps: int = 16_000, games: int = 1000) -> tuple[float, float]:
     np.random.seed(seed)  # noqa: NPY002 (Tianshou explores with it)
     torch.manual_seed(seed)
     torch.set_num_threads(1)
+    logging.getLogger("tianshou.data.stats").setLevel(logging.ERROR)  # it warns of each vector of returns
     envs = gymbal.to_tianshou(gymbal.make(GAME, WORLDS))
     envs.seed(seed)
     moves = envs.action_space[0]
