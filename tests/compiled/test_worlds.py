@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -22,8 +24,11 @@ def test_it_conforms(env_id):
 
 
 @pytest.mark.parametrize("env_id", IDS)
-def test_its_spec_is_gymnasiums(env_id):
-    assert gymbal.make(f"compiled:{env_id}", 2).spec == gymbal.make(env_id, 2).spec
+def test_its_spec_is_gymnasiums_which_declares_no_bounds_for_rewards(env_id):
+    theirs = gymbal.make(env_id, 2).spec
+    if env_id == "MountainCar-v0":
+        theirs = replace(theirs, reward_space=gymnasium.spaces.Box(-1, 0, ()))
+    assert gymbal.make(f"compiled:{env_id}", 2).spec == theirs
 
 
 @pytest.mark.parametrize("env_id", IDS)

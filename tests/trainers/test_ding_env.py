@@ -13,7 +13,6 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Echo, Relay, Says, counters, frames
-from tests.trainers.test_tianshou import limited
 
 pytestmark = [pytest.mark.needs("di-engine"), pytest.mark.filterwarnings("ignore")]
 
@@ -53,7 +52,7 @@ def test_an_episode_has_its_last_observation_flag_and_raw_return(end):
 def test_the_three_spaces_are_the_specs_in_old_gyms_classes():
     import gym
 
-    env = gymbal.to_ding(limited(car(), reward_space=spaces.Box(-1, 0, ())))
+    env = gymbal.to_ding(car)
     assert env.observation_space == gym.spaces.Box(np.float32([-1.2, -0.07]), np.float32([0.6, 0.07]))
     assert env.action_space == gym.spaces.Discrete(3)
     assert env.reward_space == gym.spaces.Box(-1, 0, (1,), np.float32)

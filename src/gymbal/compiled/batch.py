@@ -197,6 +197,7 @@ def _spec(simulator: Simulator, num_envs: int, max_episode_steps: int | None) ->
         num_envs=num_envs,
         observation_space=simulator.observation_space,
         action_space=simulator.action_space,
+        reward_space=simulator.reward_space,
         max_episode_steps=max_episode_steps,
         render_fps=simulator.render_fps,
     )

@@ -60,6 +60,8 @@ class Simulator:
     """What `env_kwargs` may set, with the defaults."""
     options: Mapping[str, float] = field(default_factory=dict)
     """What a reset's `options` may set for the length of that reset, with the defaults."""
+    reward_space: spaces.Space[Any] = field(default_factory=lambda: spaces.Box(-np.inf, np.inf, ()))
+    """What one step may pay: a Box of shape ()."""
     max_episode_steps: int | None = None
     render: Callable[[Any], Array] | None = None
     """`world ->` H x W x 3 uint8. It is not compiled."""
@@ -69,6 +71,8 @@ class Simulator:
         for role, space in (("observation", self.observation_space), ("action", self.action_space)):
             if not Layout(role, space).is_flat or space.dtype == np.float16:
                 raise UsageError(f"a compiled simulator's {role} must be one array, and not float16: {space}")
+        if not isinstance(self.reward_space, spaces.Box) or self.reward_space.shape != ():
+            raise UsageError(f"reward_space must be a Box of shape (), not {self.reward_space}")
         if isinstance(self.state, str):
             raise UsageError(f"state must be a list of names, not the one string {self.state!r}")
         names = [*self.state, *self.parameters, *self.options]

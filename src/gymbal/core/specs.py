@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+from gymnasium import spaces
 
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Spec
@@ -14,7 +17,6 @@ _MUST_AGREE = (
     "agents",
     "agent_observation_spaces",
     "agent_action_spaces",
-    "reward_space",
     "turn_based",
     "masked",
     "device",
@@ -37,6 +39,7 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
     return replace(
         head,
         num_envs=world - start,
+        reward_space=_widest([spec.reward_space for spec in specs]),
         max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
         mask_is_optional=all(spec.mask_is_optional for spec in specs),
         holds_departed=any(spec.holds_departed for spec in specs),
@@ -44,3 +47,9 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
         can_pause=all(spec.can_pause for spec in specs),
         can_reset=all(spec.can_reset for spec in specs),
     )
+
+
+def _widest(rewards: Sequence[Any]) -> Any:
+    if all(each is rewards[0] or each == rewards[0] for each in rewards):
+        return rewards[0]
+    return spaces.Box(min(float(each.low) for each in rewards), max(float(each.high) for each in rewards), ())

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.learning import is_evaluating
 from gymbal.core.nest import Layout
@@ -138,6 +141,13 @@ def _works_by_key(stage: Transform) -> bool:
 
 def _bind(pipeline: Pipeline, spec: Spec) -> Spec:
     given = dict(zip(_ROOTS, (spec.observation_space, spec.action_space, spec.reward_space), strict=True))
+    # Two simulators of one task may differ in what they declare of its rewards. The first bounds stay.
+    first: Any = (pipeline._inputs or {}).get("reward", spec.reward_space)
+    if is_redeclared := first != spec.reward_space and (first.shape, first.dtype) == (
+        (),
+        spec.reward_space.dtype,
+    ):
+        given["reward"] = first
     before, after = pipeline.bind(given)._bound, pipeline._outputs or {}
     if strays := [key for key in after if root_of(key) not in _ROOTS and key not in before]:
         raise UsageError(f"an Env has no place for {strays}: name them like 'observation.{strays[0]}'")
@@ -151,6 +161,8 @@ def _bind(pipeline: Pipeline, spec: Spec) -> Spec:
         raise UsageError(f"`legal` is a mask for {spec.action_space}, so the action cannot become {action}")
     # An agent's own space says nothing of what a stage has written.
     written = {root_of(key) for stage in pipeline.transforms for key in stage._writes()}
+    if is_redeclared:
+        reward = spaces.Box(-np.inf, np.inf, ()) if "reward" in written else spec.reward_space
     own: dict[str, Any] = {
         f"agent_{root}_spaces": None for root in ("observation", "action") if root in written
     }

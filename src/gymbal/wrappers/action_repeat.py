@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import check_int, check_where
@@ -33,7 +34,9 @@ class ActionRepeat(Wrapper):
         if n > 1 and (spec.masked or len(spec.agents) > 1) and not spec.can_pause:
             raise UsageError("ActionRepeat needs worlds that can pause, for a new agent or an illegal action")
         self.spec = replace(
-            spec, max_episode_steps=spec.max_episode_steps and -(-spec.max_episode_steps // n)
+            spec,
+            reward_space=_sums(spec.reward_space, n),
+            max_episode_steps=spec.max_episode_steps and -(-spec.max_episode_steps // n),
         )
 
     def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
@@ -73,3 +76,9 @@ class ActionRepeat(Wrapper):
         space: Any = self.spec.action_space
         is_chosen = np.asarray(actions)[:, None] == np.arange(space.start, space.start + space.n)
         return np.asarray((is_chosen & ~step.legal).any(axis=1))
+
+
+def _sums(reward: Any, n: int) -> spaces.Box:
+    """The space of a sum of 1 to `n` rewards."""
+    low, high = float(reward.low), float(reward.high)
+    return spaces.Box(min(low, n * low), max(high, n * high), ())

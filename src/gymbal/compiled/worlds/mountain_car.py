@@ -89,6 +89,7 @@ def _scenery(flag: float) -> Array:
 MOUNTAIN_CAR = Simulator(
     observation_space=spaces.Box(*np.array([[LEFT, -TOP_SPEED], [RIGHT, TOP_SPEED]], np.float32)),
     action_space=spaces.Discrete(3),
+    reward_space=spaces.Box(-1, 0, ()),
     state=("position", "velocity"),
     parameters={"goal_velocity": 0.0},
     options={"low": -0.6, "high": -0.4},
@@ -103,6 +104,7 @@ MOUNTAIN_CAR = Simulator(
 MOUNTAIN_CAR_CONTINUOUS = replace(
     MOUNTAIN_CAR,
     action_space=spaces.Box(-1, 1, (1,)),
+    reward_space=spaces.Box(-np.inf, np.inf, ()),  # an action outside its bounds costs more
     step=step_continuous,
     max_episode_steps=999,
     render=partial(render, CONTINUOUS_FLAG),
