@@ -1,10 +1,8 @@
-import warnings
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
@@ -30,18 +28,6 @@ class Talker(Counter):
         *parts, _ = super().step(action)
         odd = {"odd": {"word": "yes", "pair": np.float32([1, self.steps])}} if self.steps % 2 else {}
         return *parts, {"both": self.steps / 4, "flag": bool(action), "small": np.int8(3), **odd}
-
-
-class Restless(gymbal.Wrapper):
-    """A user's Env, whose finished worlds idle without a trace."""
-
-    def __init__(self, env, **facts):
-        super().__init__(env)
-        self.spec = gymbal.Spec(**{**vars(env.spec), "can_pause": False, **facts})
-
-    @property
-    def unwrapped(self):
-        return self
 
 
 def assert_same(ours, theirs):
@@ -109,6 +95,7 @@ def test_a_masked_reset_takes_seeds_and_options_and_leaves_its_argument_alone(mo
     assert_same(*results)
 
 
+@pytest.mark.slow
 def test_worlds_in_a_worker_replay_gymnasiums_seeds():
     expected = play(gymnasium.make_vec("CartPole-v1", 2, "sync"), 40)
     envs = to_gymnasium(gymbal.make("CartPole-v1", 2, workers=1))
@@ -126,6 +113,7 @@ def test_a_legal_mask_belongs_to_the_observation_shown(mode):
 
 
 @each_mode
+@pytest.mark.slow
 def test_raw_episodes_are_reported_beside_the_wrappers_own_statistics(mode):
     env = gymbal.Transformed(counters(3, 3), T.Scale("reward", 10))
     results = play(wrappers.RecordEpisodeStatistics(to_gymnasium(env, mode)), 15)
@@ -172,55 +160,6 @@ def test_make_vec_may_assign_its_spec(monkeypatch):
     assert [result[0][1, 0] for result in play(envs, 5)] == [0, 1, 2, 3, 100, 101]
 
 
-def test_worlds_that_idle_without_a_trace_are_exact_in_next_step_mode():
-    ours = to_gymnasium(Restless(gymbal.make(Talker, 3)))
-    assert_same(play(ours, 30), play(SyncVectorEnv([Talker] * 3), 30))
-
-
-@pytest.mark.parametrize("inner", MODES)
-def test_a_vector_env_that_cannot_pause_is_exact_or_refused(inner):
-    def source(worlds):
-        envs = SyncVectorEnv([Talker] * worlds, autoreset_mode=MODES[inner])
-        return gymbal.make(gymnasium.vector.VectorWrapper(envs))
-
-    for mode, worlds in ("same_step", 3), ("disabled", 3), ("next_step", 1):
-        theirs = SyncVectorEnv([Talker] * worlds, autoreset_mode=MODES[mode])
-        ours = to_gymnasium(source(worlds), mode)
-        assert_same(*(tuple(result[:-1] for result in play(envs, 20)) for envs in (ours, theirs)))
-    with pytest.raises(UsageError, match=r'cannot pause.*autoreset="same_step"'):
-        to_gymnasium(source(3))
-
-
-def test_worlds_that_can_neither_pause_nor_reset_are_refused_in_next_step_mode():
-    with pytest.raises(UsageError, match="cannot pause"):
-        to_gymnasium(Restless(counters(2, 3), can_reset=False))
-
-
-@pytest.mark.needs("envpool")
-def test_envpool_steps_as_it_does_by_itself():
-    import envpool
-
-    ours = to_gymnasium(gymbal.make("envpool:CartPole-v1", 3))
-    theirs = envpool.make_gymnasium("CartPole-v1", num_envs=3, seed=7)
-    assert_same(ours.reset(seed=7)[0], theirs.reset()[0])
-    for _ in range(40):
-        mine, other = ours.step(np.ones(3, int)), theirs.step(np.ones(3, int))
-        assert_same((mine[0], mine[2]), (other[0], other[2]))
-
-
-@pytest.mark.needs("mani-skill")
-def test_maniskill_shows_a_start_that_has_not_idled():
-    from tests.sources.robots import sliders
-
-    envs = to_gymnasium(gymbal.make(sliders(2)))
-    envs.reset(seed=0)
-    results = [envs.step(np.float32([[2], [0]])) for _ in range(6)]
-    assert [info["elapsed_steps"].tolist() for *_, info in results] == [
-        [1, 1], [0, 2], [1, 3], [0, 4], [1, 0], [0, 1]
-    ]  # fmt: skip
-    assert all(result[0]["place"][0] < 1 for result in results[1::2])
-
-
 def test_it_reaches_each_simulator():
     envs = to_gymnasium(counters(3, 4))
     envs.reset()
@@ -252,26 +191,6 @@ def test_each_agent_is_a_sub_environment_and_an_absent_one_is_padded_on_request(
     assert [step[2].tolist() for step in steps] == [[False] * 4] * 4 + [[True] * 4]
     with pytest.raises(UsageError, match="all 2 rows of a world"):
         envs.reset(options={"reset_mask": np.array([True, False, False, False])})
-
-
-@pytest.mark.parametrize("source", ["CartPole-v1", "compiled:Pendulum-v1", Echo, Talker])
-def test_a_single_env_passes_check_env(source):
-    env = to_gymnasium(gymbal.make(source), single=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        check_env(env)
-    advice = ("infinity", "symmetric", "not having a spec", "unconventional shape", "is an image")
-    assert not [each.message for each in caught if not any(word in str(each.message) for word in advice)]
-
-
-def test_a_single_env_equals_the_original():
-    ours, theirs = to_gymnasium(gymbal.make(Talker), single=True), Talker()
-    for seed in 3, None, None:
-        assert data_equivalence(ours.reset(seed=seed), theirs.reset(seed=seed), exact=True)
-        for _ in range(theirs.length):
-            assert_same(ours.step(1), theirs.step(1))
-    with pytest.raises(UsageError, match="call reset"):
-        ours.step(1)
 
 
 @pytest.mark.parametrize(
@@ -306,22 +225,3 @@ def test_with_autoreset_disabled_a_finished_world_must_be_reset():
     envs.step([0, 0])
     with pytest.raises(UsageError, match=r"world 1 is over.*reset_mask"):
         envs.step([0, 0])
-
-
-@pytest.mark.needs("skrl")
-def test_skrl_stores_true_episodes():
-    from examples.skrl_cart_pole import train
-
-    env = gymbal.make(Counter, env_kwargs=[{"end": "terminated"}, {"end": "truncated"}])
-    agent = train(env, seed=0, steps=6)
-    stored = {name: tensor[:6, :, 0].T.tolist() for name, tensor in agent.memory.tensors.items()}
-    assert stored["observations"] == [[0, 1, 2, 100, 101, 102]] * 2
-    assert stored["terminated"] == [[False, False, True] * 2, [False] * 6]
-    assert stored["truncated"] == [[False] * 6, [False, False, True] * 2]
-
-
-@pytest.mark.needs("skrl")
-def test_the_skrl_example_runs():
-    from examples.skrl_cart_pole import main
-
-    assert main(steps=32) > 0

@@ -13,7 +13,7 @@ from gymbal.testing import Nim
 from tests.sources.games import Knockout, Script
 from tests.toys import Echo, Relay, counters
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the checkers' advice on style
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]  # the checkers' advice
 
 UNEQUAL = {"a": (Box(-1, 1, (3,)), Discrete(2, start=1)), "b": (Box(0, 9, (5,), np.float64), Discrete(4))}
 SOURCES = {
@@ -227,7 +227,7 @@ def test_misuse_is_refused():
         game.step({"agent": 0})
 
 
-def test_the_example_runs():
+def test_the_example_learns_in_a_few_games():
     from examples.pettingzoo_tictactoe import main
 
-    assert -1 < main(games=200) < 1
+    assert main(games=1000) > 0.25  # random play scores 0

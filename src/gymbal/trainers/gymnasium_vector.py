@@ -23,6 +23,7 @@ from gymbal.core.records import Array, Info, Nest, Step, Transition
 from gymbal.trainers.abreast import Abreast, Dead
 from gymbal.trainers.agentwise import RAW_EPISODE, describe_rendering, take_row
 from gymbal.trainers.pipelines import changes_rewards
+from gymbal.trainers.sb3_resets import reset_worlds
 
 
 class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
@@ -55,15 +56,16 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = {**rendering, "autoreset_mode": mode}
 
     def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Nest, Info]:
-        where = None
+        where = np.ones(self._worlds, bool)
         if isinstance(options, Mapping) and "reset_mask" in options:
             options = dict(options)  # wrappers look for the mask after this call
             where = self._choose_worlds(options.pop("reset_mask"))
         if isinstance(seed, Integral):
             start = check_int("seed", seed, 0)
             super().reset(seed=start)
-            seed = range(start, start + self._worlds)
-        step = self._env.reset(seed=seed, where=where, options=options)
+            step = reset_worlds(self._env, range(start, start + self._worlds), where, options or {})
+        else:
+            step = self._env.reset(seed=seed, where=where, options=options)
         self._is_over = step.world_done
         return step.observation, _with_mask(step.info, step, step.valid)
 
