@@ -3,12 +3,22 @@
 from gymbal import transforms
 from gymbal._evaluate import Report, evaluate
 from gymbal._make import make
+from gymbal.checks.examine import check
+from gymbal.checks.findings import Finding
 from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import FormatError, GymbalError, SimulatorError, UsageError
 from gymbal.core.policy import random_policy
 from gymbal.core.records import Spec, Step, Transition
 from gymbal.stats.load import load_stats
+from gymbal.trainers.ding import to_ding
+from gymbal.trainers.gymnasium import to_gymnasium
+from gymbal.trainers.pettingzoo import to_pettingzoo
+from gymbal.trainers.rllib import to_rllib
+from gymbal.trainers.rsl_rl import to_rsl_rl
+from gymbal.trainers.sb3 import to_sb3
+from gymbal.trainers.tianshou import to_tianshou
+from gymbal.trainers.torchrl import to_torchrl
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.wrappers.action_repeat import ActionRepeat
 from gymbal.wrappers.bootstrap import Bootstrap
@@ -26,6 +36,7 @@ __all__ = [
     "AutoReset",
     "Bootstrap",
     "Env",
+    "Finding",
     "FormatError",
     "GymbalError",
     "Monitor",
@@ -43,9 +54,18 @@ __all__ = [
     "Versus",
     "Video",
     "Wrapper",
+    "check",
     "evaluate",
     "load_stats",
     "make",
     "random_policy",
+    "to_ding",
+    "to_gymnasium",
+    "to_pettingzoo",
+    "to_rllib",
+    "to_rsl_rl",
+    "to_sb3",
+    "to_tianshou",
+    "to_torchrl",
     "transforms",
 ]

@@ -10,6 +10,7 @@ import typer
 
 import gymbal
 from gymbal.cli.bench import bench
+from gymbal.cli.check import check
 from gymbal.cli.run import run
 from gymbal.cli.show import show
 from gymbal.cli.sources import sources
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(check)
 app.command()(sources)
 app.command()(stats)
 app.command()(show)
