@@ -70,7 +70,8 @@ def _declared(copy: VectorCopy, is_live: bool) -> list[AutoresetMode]:
 
 def _classes(base: type) -> Iterator[Any]:
     yield base
-    for each in type.__subclasses__(base):
+    subclasses: list[type] = base.__subclasses__()
+    for each in subclasses:
         yield from _classes(each)
 
 

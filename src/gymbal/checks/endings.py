@@ -20,6 +20,9 @@ def check_last_observations(copy: Copy, lent: Globals, seed: int, tour: Run, not
     if sum(turn.is_last for turns in tour for turn in turns) < _LEAST:
         notes.skip("last observations", f"fewer than {_LEAST} episodes ended")
         return
+    if "not-finite" in notes.findings:
+        notes.skip("last observations", "all numbers must first be finite")
+        return
     for agent in range(min(len(copy.spec.agents), _MOST_AGENTS)):
         played = list(episodes(tour, agent))
         # A reset that leaves the state as it was also shows the last observation again.

@@ -124,20 +124,10 @@ class Stop(Exception):
 
 
 def stop_for(error: BaseException, when: str) -> Stop:
-    """A simulator that gymbal has batched already shows its faults as gymbal's errors."""
-    if not isinstance(error, SimulatorError):
-        told = TracebackException.from_exception(error)
-        while told.stack and Path(told.stack[0].filename).parent == Path(__file__).parent:
-            del told.stack[0]
-        seen = f"{when}, it raised {type(error).__name__}: {error}"
-        return Stop("raises", seen, "".join(told.format()).rstrip())
-    signs = {
-        " raised ": "raises",
-        "NaN": "not-finite",
-        "allows no action": "no-legal-action",
-        "'final_obs'": "lost-last-observation",
-        "a reset of other worlds": "dependent-worlds",
-        "its space says": "outside-space",
-    }
-    code = next((code for sign, code in signs.items() if sign in error.problem), "bad-result")
-    return Stop(code, f"{when}: {error.problem}", error.traceback)
+    """What gymbal has batched already shows its faults as gymbal's errors, which keep their own words."""
+    if isinstance(error, SimulatorError):
+        return Stop("raises" if error.traceback else "bad-result", f"{when}: {error.problem}", error.traceback)
+    told = TracebackException.from_exception(error)
+    while told.stack and Path(told.stack[0].filename).is_relative_to(Path(__file__).parents[1]):
+        del told.stack[0]
+    return Stop("raises", f"{when}, it raised {type(error).__name__}: {error}", "".join(told.format()).rstrip())

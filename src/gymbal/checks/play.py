@@ -18,8 +18,8 @@ from gymbal.core.records import Array
 
 Episode: TypeAlias = list[Turn]
 
-SEEDS = range(1, 10**7, 100_003)
-"""They are far apart, since a vector env gives world `i` the seed `s + i`."""
+SEEDS = range(0, 10**7, 100_003)
+"""`if seed:` drops the first. They are far apart, since a vector env gives world `i` the seed `s + i`."""
 BY_CHANCE = 1e-6
 """What is less likely than this is no accident."""
 
