@@ -114,6 +114,30 @@ def test_a_registered_env_runs_in_di_engines_other_managers():
     assert [envs.step([np.array([0])] * 2) for _ in range(3)][-1][0].info.eval_episode_return == 3
 
 
+def test_a_factory_of_one_size_serves_any_manager_that_is_no_larger():
+    gymbal.to_ding(lambda: halved(3), name="toy")
+    for count in (3, 2):
+        envs = manager("toy", count)
+        envs.launch()
+        assert [[step.obs.item() for step in play(envs).values()] for _ in range(4)][2:] == [
+            [3] * count,
+            [101] * count,
+        ]
+    with pytest.raises(gymbal.UsageError, match="made 3 worlds, where DI-engine needs 4"):
+        manager("toy", 4).launch()
+    with pytest.raises(AttributeError, match="pass the batch itself"):
+        gymbal.to_ding(lambda: halved(3)).launch()
+
+
+def test_a_vector_env_with_one_generator_gets_the_learners_seed():
+    from tests.sources.test_vector import SAME, Stranger
+
+    envs = gymbal.to_ding(gymbal.make(simulator := Stranger(SAME)))
+    envs.seed(4)
+    envs.launch()
+    assert simulator.np_random_seed == 4
+
+
 def test_envs_stop_after_episode_num_and_wait_without_auto_reset():
     gymbal.to_ding(partial(counters, 1, 2), name="toy")
     envs = manager("toy", 2, episode_num=2)

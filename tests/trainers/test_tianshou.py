@@ -109,6 +109,16 @@ def test_a_seeded_reset_gives_each_world_its_own_seed_and_keeps_the_order_of_the
     np.testing.assert_array_equal(envs.reset([2, 0], seed=7)[0], expected)
 
 
+def test_a_vector_env_with_one_generator_gets_the_learners_seed_but_no_list():
+    from tests.sources.test_vector import SAME, Stranger
+
+    envs = gymbal.to_tianshou(gymbal.make(simulator := Stranger(SAME)))
+    envs.seed(4)
+    assert simulator.np_random_seed == 4
+    with pytest.raises(gymbal.SimulatorError, match="one int for all"):
+        envs.seed([4, 9])
+
+
 def test_nested_observations_and_actions_arrive_and_stay_as_they_were():
     space = spaces.Dict(move=spaces.Box(0, 9, (2,)), more=spaces.Dict(key=spaces.Discrete(9)))
     envs = gymbal.to_tianshou(gymbal.make(lambda: Echo(space), 2))
@@ -175,6 +185,7 @@ def test_attributes_pictures_and_closing_reach_the_simulators():
     envs = gymbal.to_tianshou(counters(2, 3, 4))
     envs.set_env_attr("length", 9, 1)
     assert envs.get_env_attr("length", [2, 1]) == [4, 9]
+    assert not hasattr(envs, "reward_range")
     envs.reset()
     envs.step([0], [1])
     assert [picture.max() for picture in envs.render()] == [0, 10, 0]

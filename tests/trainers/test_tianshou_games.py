@@ -12,7 +12,7 @@ from gymnasium import spaces
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Nim
-from tests.trainers.test_tianshou import collect
+from tests.trainers.test_tianshou import collect, limited
 
 pytestmark = [pytest.mark.needs("tianshou", "pettingzoo"), pytest.mark.filterwarnings("ignore:Single env")]
 
@@ -159,6 +159,25 @@ def test_a_game_whose_actions_are_not_discrete_has_no_mask():
 
     game = gymbal.to_tianshou(gymbal.make(Smooth), single=True)
     assert game.reset()[0].keys() == game.step(0.5)[0].keys() == {"agent_id", "obs"}
+
+
+def test_a_game_of_discrete_actions_that_declares_no_mask_shows_them_all_as_legal():
+    class Free(gymbal.Wrapper):
+        def reset(self, **arguments):
+            return replace(self.env.reset(**arguments), legal=None)
+
+        def step(self, actions, *, where=None):
+            return replace(self.env.step(actions, where=where), legal=None)
+
+    game = gymbal.to_tianshou(limited(Free(Nim(stones=9)), masked=False), single=True)
+    assert game.reset()[0]["mask"] == game.step(0)[0]["mask"] == [True] * 3
+
+
+def test_each_env_names_all_players_also_after_one_has_left():
+    envs = gymbal.to_tianshou(knockout())
+    envs.reset(), envs.step([0]), envs.step([1]), envs.step([0])
+    assert (envs.get_env_attr("agents"), envs.get_env_attr("agent_idx")) == ([envs.agents], [envs.agent_idx])
+    assert envs.num_agents == len(envs.agents) == 3
 
 
 def test_two_players_to_move_are_refused():

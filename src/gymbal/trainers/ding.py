@@ -17,8 +17,9 @@ def to_ding(env: Env | Callable[..., Env], *, name: str | None = None, dead: Dea
     simulator is needed, and again by a `reset` after `close`.
 
     `name` also registers a type of env and a type of env manager, for a config to name. Each env or manager
-    that DI-engine builds then calls the factory, or takes worlds of its own out of a live Env. With
-    `dead="pad"`, agents may leave early: their rows then show zeros until the world ends.
+    that DI-engine builds then calls the factory, or takes worlds of its own out of a live Env, which so needs
+    `collector_env_num + evaluator_env_num` of them. With `dead="pad"`, agents may leave early: their rows
+    then show zeros until the world ends.
     """
     if isinstance(env, Env) or not callable(env):
         require_env(env, "to_ding")

@@ -20,6 +20,8 @@ from gymbal.trainers.ding_worlds import Folder, check_folder
 from gymbal.trainers.subsets import check_ids
 
 _ONLY = np.zeros(1, int)
+_MANAGERS = ("launch", "env_num", "ready_obs")
+"""What only an env manager has."""
 
 
 class _Common:
@@ -93,6 +95,10 @@ class DingEnv(_Common, BaseEnv):  # type: ignore[misc]
 
     def close(self) -> None:
         self._loan.close()
+
+    def __getattr__(self, key: str) -> Any:
+        way_out = ": a factory gives a BaseEnv. For an env manager, pass the batch itself, or use `name`"
+        raise AttributeError(f"DingEnv has no attribute {key!r}{way_out if key in _MANAGERS else ''}")
 
     @property
     def _env(self) -> DingEnv:

@@ -32,7 +32,7 @@ class Live:
         self._worlds, self._process = Worlds(env, dead), os.getpid()
         self.spec: Spec | None = env.spec
 
-    def take(self, count: int) -> tuple[Worlds, Array]:
+    def take(self, count: int, may_idle: bool) -> tuple[Worlds, Array]:
         if os.getpid() != self._process:
             raise UsageError(f"a live Env cannot serve another process: {_FACTORY}")
         free = np.flatnonzero(~self._worlds.is_lent)
@@ -57,9 +57,10 @@ class Factory:
         self.spec: Spec | None = None
         """That of its latest Env."""
 
-    def take(self, count: int) -> tuple[Worlds, Array]:
+    def take(self, count: int, may_idle: bool) -> tuple[Worlds, Array]:
+        """With `may_idle`, a larger batch will do: a config's collector and evaluator differ in size."""
         worlds = self.make(count)
-        if worlds.spec.num_envs != count:
+        if worlds.spec.num_envs < count or (worlds.spec.num_envs > count and not may_idle):
             worlds.close()
             raise UsageError(
                 f"the factory made {worlds.spec.num_envs} worlds, where DI-engine needs {count}: "
@@ -130,7 +131,7 @@ class Loan:
 
     def start(self) -> tuple[Worlds, Array]:
         if self._held is None:
-            self._held = self.supply.take(self.count)
+            self._held = self.supply.take(self.count, self._is_registered)
         return self._held
 
     def seed(self, world: int, seed: int, is_dynamic: bool) -> None:

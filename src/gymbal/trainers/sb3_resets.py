@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
-from gymbal.core.env import Env
-from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.records import Array, Info, Spec, Step
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Array, Info, Spec
 
 
 def group_options(
@@ -31,13 +30,3 @@ def group_options(
     if len(distinct) > 1 and not (spec.can_reset and (spec.can_reseed or not is_seeded)):
         raise UsageError("these worlds cannot be reset or seeded one by one: give set_options one dict")
     return [(options, by_world[:, 0] == kind) for kind, options in enumerate(distinct)]
-
-
-def reset_worlds(env: Env, seeds: Sequence[int | None], where: Array, options: Info) -> Step:
-    """A vector env whose worlds share one generator gets the learner's own seed, which is the first."""
-    try:
-        return env.reset(seed=seeds, where=where, options=options or None)
-    except SimulatorError as error:
-        if "one int for all" not in error.problem:
-            raise
-    return env.reset(seed=seeds[0], where=where, options=options or None)

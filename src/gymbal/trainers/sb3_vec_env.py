@@ -23,8 +23,9 @@ from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import map_nest
 from gymbal.core.records import Array, Info, Nest, Transition
 from gymbal.trainers.abreast import Abreast, Dead
-from gymbal.trainers.sb3_attributes import Unreachable, ask_rows, worlds_of
-from gymbal.trainers.sb3_resets import group_options, reset_worlds
+from gymbal.trainers.attributes import Unreachable, ask_rows, worlds_of
+from gymbal.trainers.sb3_resets import group_options
+from gymbal.trainers.subsets import reset_worlds
 
 Indices: TypeAlias = int | Iterable[int] | None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import Seed, check_where, world_seeds
 from gymbal.core.env import Env, Wrapper
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import Layout, Leaf
-from gymbal.core.records import Array, Nest, Step
+from gymbal.core.records import Array, Info, Nest, Step
 
 
 class Subsets(Wrapper):
@@ -28,11 +29,11 @@ class Subsets(Wrapper):
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
     ) -> Step:
         chosen = check_where(where, self.spec.num_envs)
-        if not (self.spec.can_reseed or has_all(chosen)):
-            seeds = world_seeds(seed, len(chosen)) or []
-            if any(chosen[world] for world, each in enumerate(seeds) if each is not None):
-                raise UsageError("these worlds cannot be seeded one by one: seed a reset of all of them")
-        step = self.env.reset(seed=seed, where=where, options=options)
+        seeds = world_seeds(seed, len(chosen))
+        is_seeded = any(chosen[world] for world, each in enumerate(seeds or ()) if each is not None)
+        if is_seeded and not (self.spec.can_reseed or has_all(chosen)):
+            raise UsageError("these worlds cannot be seeded one by one: seed a reset of all of them")
+        step = reset_worlds(self.env, seeds, chosen, options)
         self._is_live = (self._is_live | chosen) & ~step.world_done
         return step
 
@@ -48,6 +49,18 @@ class Subsets(Wrapper):
         step = self.env.step(actions, where=where)
         self._is_live &= ~step.world_done
         return step
+
+
+def reset_worlds(env: Env, seeds: Sequence[int | None] | None, where: Array, options: Info | None) -> Step:
+    """A learner turns its seed `s` into `s + i`. A vector env whose worlds share one generator gets `s`."""
+    try:
+        return env.reset(seed=seeds, where=where, options=options or None)
+    except SimulatorError as error:
+        first = seeds[0] if seeds else None
+        is_one_seed = first is not None and list(seeds or ()) == list(range(first, first + len(where)))
+        if not (is_one_seed and "one int for all" in error.problem):
+            raise
+    return env.reset(seed=first, where=where, options=options or None)
 
 
 def check_ids(ids: Any, count: int) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -14,6 +15,7 @@ from tianshou.env import BaseVectorEnv
 from gymbal.core.arguments import Seed, Seeds, check_int, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
+from gymbal.trainers.attributes import ask_rows
 from gymbal.trainers.subsets import check_ids
 from gymbal.trainers.tianshou_views import Outcome, View
 
@@ -38,7 +40,7 @@ class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
 
     def __init__(self, view: View) -> None:
         self._view, self.env_num, self.is_closed = view, view.count, False
-        self.agents = list(view.spec.agents)
+        self.agents, self.num_agents = list(view.spec.agents), len(view.spec.agents)
         self.agent_idx = {agent: number for number, agent in enumerate(self.agents)}
         self._spaces = {
             "observation_space": [view.spec.observation_space] * view.count,
@@ -75,8 +77,10 @@ class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         ids = check_ids(id, self.env_num)
         if key in self._spaces:
             return [self._spaces[key][number] for number in ids]
-        worlds = np.arange(self._view.spec.num_envs)
-        return [self._view.env.get_attr(key, where=worlds == world)[0] for world in ids // self._view.width]
+        if key in ("agents", "agent_idx", "num_agents"):
+            return [getattr(self, key)] * len(ids)
+        env, rows = self._view.env, ids * (self._view.spec.rows // self.env_num)
+        return ask_rows(env, rows.tolist(), partial(env.get_attr, key))
 
     def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
         self._view.env.set_attr(key, value, where=self._view.where(check_ids(id, self.env_num)))
@@ -98,7 +102,7 @@ class TianshouEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, view: View) -> None:
         self._view, self._ids = view, np.zeros(1, int)
-        self.agents = list(view.spec.agents)
+        self.agents, self.num_agents = list(view.spec.agents), len(view.spec.agents)
         self.agent_idx = {agent: number for number, agent in enumerate(self.agents)}
         self.observation_space, self.action_space = view.spec.observation_space, _action_space(view, 0)
 

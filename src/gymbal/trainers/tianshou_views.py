@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.autoreset import require_progress
@@ -54,8 +55,8 @@ class View(ABC):
         """As in Tianshou's own vector envs, dicts come as an array of them: its Collector writes into a
         shallow copy of this, which would change a Batch that a hook has kept."""
         seen = map_nest(lambda leaf: leaf[rows], step.observation)
-        if self.legal is not None and step.legal is not None:
-            self.legal[ids] = step.legal[rows]
+        if self.legal is not None:
+            self.legal[ids] = True if step.legal is None else step.legal[rows]
             seen = {**entries, "obs": seen, "mask": self.legal[ids].tolist()}
         elif entries:
             seen = {**entries, "obs": seen}
@@ -91,7 +92,8 @@ class Turns(View):
     """The arrays of two axes are `[worlds, agents]`."""
 
     def __init__(self, env: Env) -> None:
-        super().__init__(env if env.spec.device is None else ToNumpy(env), 1, env.spec.masked)
+        is_discrete = isinstance(env.spec.action_space, spaces.Discrete)
+        super().__init__(env if env.spec.device is None else ToNumpy(env), 1, is_discrete)
         self._shape = env.spec.num_envs, len(env.spec.agents)
         self._gain = _reward_gain(env)
         self._shown = np.zeros(env.spec.num_envs, int)

@@ -23,6 +23,10 @@ from gymbal.trainers.torchrl_specs import entries
 
 _FLAGS = ("done", "terminated", "truncated")
 _TAKEN = {*_FLAGS, "action", "reward", "episode_reward", "next", "collector", "_reset", "_step"}
+_USE_MASKS = (
+    "A policy must read `action_mask`, as QValueActor and MaskedCategorical can. A Collector's default "
+    "policy does not: give it `env.rand_action`"
+)
 
 
 class TorchRLEnv(EnvBase):  # type: ignore[misc]
@@ -123,7 +127,12 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
             if entry.key not in tensordict:
                 raise UsageError(f"the tensordict has no {entry.leaf.key}: a policy or rand_action sets it")
         actions = self._actions.build([entry.take(tensordict.get(entry.key)) for entry in self._taken])
-        step = self._rows.step(to_actions(actions, self._rows), where=chosen)
+        try:
+            step = self._rows.step(to_actions(actions, self._rows), where=chosen)
+        except UsageError as error:
+            if "is illegal" in str(error):
+                raise UsageError(f"{error}. {_USE_MASKS}") from None
+            raise
         is_void = (step.terminated | step.truncated) & ~self._rows.episodes.counted
         returns = self._returns + self._send(step.raw_reward).detach()
         self._returns = returns.masked_fill(self._send(is_void), torch.nan)

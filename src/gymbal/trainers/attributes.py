@@ -1,4 +1,4 @@
-"""SB3's attribute calls, which go by row, on an Env, which answers by simulator."""
+"""A learner's attribute calls, which go by row, on an Env, which answers by simulator."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gymbal.core.records import Array, Spec
 
 
 class Unreachable(UsageError, AttributeError):
-    """SB3 takes an AttributeError to mean that an env lacks something."""
+    """Learners take an AttributeError to mean that an env lacks something."""
 
 
 def worlds_of(spec: Spec, rows: Sequence[int]) -> Array:
