@@ -35,7 +35,7 @@ def train(env, seed: int, games: int) -> dict[bytes, np.ndarray]:
     return table
 
 
-def main(seed: int = 0, games: int = 10_000) -> float:
+def main(seed: int = 0, games: int = 5000) -> float:
     with gymbal.make(GAME) as game:
         table = train(gymbal.to_pettingzoo(game), seed, games)
 

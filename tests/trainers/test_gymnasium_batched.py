@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 import gymbal
 from gymbal import UsageError, to_gymnasium
 from tests.sources.test_vector import SAME, Stranger
-from tests.toys import counters
+from tests.toys import Relay, counters
 from tests.trainers.test_gymnasium import MODES, Talker, assert_same, play
 
 
@@ -51,6 +51,17 @@ def test_worlds_that_can_neither_pause_nor_reset_are_refused_in_next_step_mode()
 def test_a_vector_env_with_one_generator_gets_the_seed_itself():
     to_gymnasium(gymbal.make(simulator := Stranger(SAME)), "same_step").reset(seed=4)
     assert simulator.np_random_seed == 4
+
+
+def test_each_row_gets_the_attribute_of_its_own_copy_of_a_batched_simulator():
+    numbers = iter(range(9))
+
+    def source():
+        simulator = Relay(2)
+        simulator.number = next(numbers)
+        return simulator
+
+    assert to_gymnasium(gymbal.make(source, 4)).get_attr("number") == (0,) * 4 + (1,) * 4
 
 
 @pytest.mark.needs("envpool")

@@ -23,7 +23,7 @@ from gymbal.core.records import Array, Info, Nest, Step, Transition
 from gymbal.trainers.abreast import Abreast, Dead
 from gymbal.trainers.agentwise import RAW_EPISODE, describe_rendering, take_row
 from gymbal.trainers.pipelines import changes_rewards
-from gymbal.trainers.sb3_resets import reset_worlds
+from gymbal.trainers.subsets import reset_worlds
 
 
 class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
@@ -63,7 +63,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         if isinstance(seed, Integral):
             start = check_int("seed", seed, 0)
             super().reset(seed=start)
-            step = reset_worlds(self._env, range(start, start + self._worlds), where, options or {})
+            step = reset_worlds(self._env, range(start, start + self._worlds), where, options)
         else:
             step = self._env.reset(seed=seed, where=where, options=options)
         self._is_over = step.world_done
@@ -165,9 +165,8 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         return where
 
     def _for_each_row(self, values: list[Any]) -> tuple[Any, ...]:
-        """There is a value for each simulator, which may be that of one world or of all."""
-        copies = self.num_envs if len(values) == 1 else self._agents
-        return tuple(value for value in values for _ in range(copies))
+        """There is a value for each simulator, and all simulators have equally many rows."""
+        return tuple(value for value in values for _ in range(self.num_envs // len(values)))
 
 
 def can_sit_out(env: Env) -> bool:
