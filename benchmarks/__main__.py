@@ -4,7 +4,18 @@ import argparse
 import platform
 from importlib.metadata import version
 
-from benchmarks import agents, break_even, compiled, crowded, pipeline, pools, python_worlds, robots, scaling
+from benchmarks import (
+    agents,
+    break_even,
+    compiled,
+    crowded,
+    pipeline,
+    pools,
+    python_worlds,
+    robots,
+    scaling,
+    trainers,
+)
 from gymbal.engines.process import usable_cores
 
 PARTS = {
@@ -15,6 +26,7 @@ PARTS = {
     "agents": agents.main,
     "pools": pools.main,
     "maniskill": robots.main,
+    "trainers": trainers.main,
     "scaling": scaling.main,
     "break-even": break_even.main,
     "crowded": crowded.main,
