@@ -13,6 +13,7 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Echo, Relay, Says, counters, frames
+from tests.trainers.test_tianshou import Reckless
 
 pytestmark = [pytest.mark.needs("di-engine"), pytest.mark.filterwarnings("ignore")]
 
@@ -152,6 +153,22 @@ def test_info_keeps_what_di_engine_can_turn_into_tensors():
     env = gymbal.to_ding(gymbal.make(Says(info={"cost": 2, "word": "a", "more": {"thing": object()}})))
     env.reset()
     assert env.step(0).info == {"cost": 2, "word": "a", "more": {}}
+
+
+def test_an_episode_in_which_a_car_has_crashed_is_not_abnormal():
+    env = gymbal.to_ding(Reckless(counters(1)))
+    env.reset()
+    assert env.step(0).info == {"crashed": True, "eval_episode_return": 1, "TimeLimit.truncated": False}
+
+
+def test_choices_count_from_0_and_the_simulator_gets_its_own_numbers():
+    simulator = Counter()
+    simulator.action_space = spaces.Discrete(3, start=-1)
+    env = gymbal.to_ding(gymbal.make(simulator))
+    env.reset()
+    for choice in range(3):
+        env.step(np.array([choice]))
+    assert (env.action_space.start, simulator.actions) == (0, [-1, 0, 1])
 
 
 def test_options_reach_the_simulator():

@@ -11,6 +11,7 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Relay, Says
+from tests.trainers.test_tianshou import Reckless
 from tests.transforms.test_libraries import devices, without_synchronisation
 
 pytestmark = pytest.mark.needs("rsl-rl-lib")
@@ -51,7 +52,7 @@ class Pays(gymbal.Wrapper):
         return replace(step, reward=step.first * np.float32(10), raw_reward=None)
 
 
-def train(env, steps, algorithm="PPO", critic="policy", log_dir=None, **arguments):
+def train(env, steps, algorithm="PPO", critic="policy", log_dir=None, more=(), **arguments):
     from rsl_rl.runners import OnPolicyRunner
 
     is_ppo = algorithm == "PPO"
@@ -68,7 +69,7 @@ def train(env, steps, algorithm="PPO", critic="policy", log_dir=None, **argument
         "num_steps_per_env": steps,
         "save_interval": 9,
         "obs_groups": {"actor": ["policy"], "critic": [critic]},
-        "algorithm": {"class_name": algorithm, "gamma": 0.9, **settings},
+        "algorithm": {"class_name": algorithm, "gamma": 0.9, **settings, **dict(more)},
         "actor": {"class_name": "MLPModel", "hidden_dims": [4], "distribution_cfg": distribution},
         "critic": {"class_name": "MLPModel" if is_ppo else "QMLPModel", "hidden_dims": [4]},
     }
@@ -126,6 +127,19 @@ def test_a_first_steps_reward_joins_the_first_action(place):
     steps = play(gymbal.to_rsl_rl(place(Pays(dials({"length": 2})))), 4)
     assert [reward.item() for _, reward, *_ in steps] == [11, 1, 11, 1]
     assert returns(steps) == [[], [12], [], [12]]
+
+
+@pytest.mark.parametrize("place", [lambda env: env, on_device])
+def test_an_episode_in_which_a_car_has_crashed_is_logged(place):
+    assert returns(play(gymbal.to_rsl_rl(place(Reckless(dials({"length": 2})))), 2)) == [[], [2]]
+
+
+@pytest.mark.filterwarnings("ignore:The observation configuration")
+def test_curiosity_adds_its_reward_at_the_weight_that_the_config_gives():
+    rnd = {"weight": 0.5, "num_outputs": 2, "predictor_hidden_dims": [4], "target_hidden_dims": [4]}
+    algorithm = train(gymbal.to_rsl_rl(dials({}, {})), 2, more={"rnd_cfg": rnd}).alg
+    assert algorithm.rnd.weight == 0.5
+    assert (algorithm.storage.rewards > 1).all()
 
 
 def test_the_key_critic_is_a_group_of_its_own_and_the_rest_is_flat():

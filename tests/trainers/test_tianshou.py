@@ -44,6 +44,14 @@ def limited(env, **facts):
     return env
 
 
+class Reckless(gymbal.Wrapper):
+    """As a driving simulator's, its info has `crashed`, which is not the failure of a world."""
+
+    def step(self, actions, *, where=None):
+        step = self.env.step(actions, where=where)
+        return replace(step, info={"crashed": step.terminated.copy()})
+
+
 def script(lives, num_envs=1, **arguments):
     from tests.sources.games import Script
 
@@ -117,6 +125,14 @@ def test_a_vector_env_with_one_generator_gets_the_learners_seed_but_no_list():
     assert simulator.np_random_seed == 4
     with pytest.raises(gymbal.SimulatorError, match="one int for all"):
         envs.seed([4, 9])
+
+
+def test_a_policy_counts_its_choices_from_0_and_the_simulator_gets_its_own_numbers():
+    simulator = Counter()
+    simulator.action_space = spaces.Discrete(3, start=-1)
+    envs = gymbal.to_tianshou(gymbal.make(simulator))
+    data = collect(envs, n_step=12)[1]
+    assert (envs.action_space, simulator.actions) == ([spaces.Discrete(3)], (data.act - 1).tolist())
 
 
 def test_nested_observations_and_actions_arrive_and_stay_as_they_were():

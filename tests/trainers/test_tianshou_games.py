@@ -12,7 +12,7 @@ from gymnasium import spaces
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Nim
-from tests.trainers.test_tianshou import collect, limited
+from tests.trainers.test_tianshou import Reckless, collect, limited
 
 pytestmark = [pytest.mark.needs("tianshou", "pettingzoo"), pytest.mark.filterwarnings("ignore:Single env")]
 
@@ -148,6 +148,12 @@ def test_a_game_is_truncated_if_one_of_its_players_is():
     game = gymbal.to_tianshou(Dealt(stones=2), single=True)
     game.reset()
     assert game.step(1)[2:4] == (False, True)
+
+
+def test_a_race_in_which_a_car_has_crashed_has_its_returns():
+    game = gymbal.to_tianshou(Reckless(Nim(stones=1)), single=True)
+    game.reset()
+    assert game.step(0)[-1]["episode"]["r"].tolist() == [1, -1]
 
 
 def test_a_game_whose_actions_are_not_discrete_has_no_mask():

@@ -19,6 +19,7 @@ from gymbal.core.records import Array, Spec
 from gymbal.trainers.abreast import Dead
 from gymbal.trainers.ding_data import old_space
 from gymbal.trainers.ding_worlds import Folder, Worlds
+from gymbal.trainers.subsets import from_zero
 
 _FACTORY = "give to_ding a function, such as `lambda num_envs: gymbal.make(source, num_envs)`"
 _MADE: WeakValueDictionary[int, Env] = WeakValueDictionary()
@@ -125,7 +126,7 @@ class Loan:
         spec = self.spec
         return (
             old_space(spec.observation_space),
-            old_space(spec.action_space, True),
+            old_space(from_zero(spec.action_space), True),
             old_space(spec.reward_space),
         )
 

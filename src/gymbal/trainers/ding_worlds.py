@@ -54,7 +54,7 @@ class Worlds:
         for row in rows[is_last]:
             infos[row]["eval_episode_return"] = float(returns[row]) if counted[row] else 0.0
             infos[row]["TimeLimit.truncated"] = not step.terminated[row]
-            if infos[row].get("crashed"):
+            if "crash_reason" in infos[row]:
                 infos[row]["abnormal"] = True  # DI-engine drops such an episode
         parts = self._observe(step, rows), step.reward[rows, None].astype(np.float32), is_last.tolist()
         return list(map(BaseEnvTimestep, *parts, (plain_info(infos[row]) for row in rows)))

@@ -31,6 +31,9 @@ _NO_LIMIT = 2**31 - 1
 class RslRlEnv(VecEnv):  # type: ignore[misc]
     """One of rsl-rl's envs is one row. A world restarts in the step in which it ends."""
 
+    step_dt = 1.0
+    """rsl-rl multiplies its curiosity reward by `unwrapped.step_dt`. Rewards here are by the step."""
+
     def __init__(self, env: Env, seed: Seed, device: Any, dead: Dead) -> None:
         rows, self.device = line_up(env, "to_rsl_rl", dead, device)
         self._spec = spec = rows.spec
@@ -50,6 +53,10 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
         self._rows = _OneWait(rows) if isinstance(rows, DeviceAbreast) else rows
         self._auto = AutoReset(self._rows)
         self._seen = self._groups(self._auto.reset(seed=seed).observation)
+
+    @property
+    def unwrapped(self) -> RslRlEnv:
+        return self
 
     @property
     def episode_length_buf(self) -> Tensor:

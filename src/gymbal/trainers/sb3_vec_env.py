@@ -25,7 +25,7 @@ from gymbal.core.records import Array, Info, Nest, Transition
 from gymbal.trainers.abreast import Abreast, Dead
 from gymbal.trainers.attributes import Unreachable, ask_rows, worlds_of
 from gymbal.trainers.sb3_resets import group_options
-from gymbal.trainers.subsets import reset_worlds
+from gymbal.trainers.subsets import from_zero, reset_worlds, start_of
 
 Indices: TypeAlias = int | Iterable[int] | None
 
@@ -49,8 +49,8 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
         self.render_mode = "rgb_array"  # a world without a mode is rendered on demand
         with suppress(UsageError):
             self.render_mode = env.get_attr("render_mode")[0] or self.render_mode
-        action_space, self._start = _from_zero(env.spec.action_space)
-        super().__init__(env.spec.rows, env.spec.observation_space, action_space)
+        self._start = start_of(env.spec.action_space)
+        super().__init__(env.spec.rows, env.spec.observation_space, from_zero(env.spec.action_space))
         if env.spec.render_fps is not None:
             self.metadata["render_fps"] = env.spec.render_fps
 
@@ -180,15 +180,6 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
                 total, length = float(episodes.returns[row]), int(episodes.lengths[row])
                 info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
         self._note_starts(now.reset_info, rows)
-
-
-def _from_zero(space: spaces.Space[Any]) -> tuple[spaces.Space[Any], Any]:
-    """SB3's policies ignore `start`. This is the space without it, and what to add to actions, or None."""
-    if isinstance(space, spaces.Discrete) and space.start:
-        return spaces.Discrete(space.n), space.start
-    if isinstance(space, spaces.MultiDiscrete) and space.start.any():
-        return spaces.MultiDiscrete(space.nvec), space.start
-    return space, None
 
 
 def _count_choices(space: spaces.Space[Any]) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import Seed, check_where, world_seeds
@@ -84,8 +85,23 @@ def whole_worlds(ids: Array, num_envs: int, width: int, way_out: str) -> Array:
     return counts > 0
 
 
+def from_zero(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """An action space as a learner sees it: policies ignore `start`, so the choices count from 0."""
+    if start_of(space) is None:
+        return space
+    if isinstance(space, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(space.nvec)
+    return spaces.Discrete(spaces.flatdim(space))
+
+
+def start_of(space: spaces.Space[Any]) -> Any:
+    """What to add to the actions of `from_zero(space)`, or None."""
+    has_start = isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.count_nonzero(space.start)
+    return space.start if has_start else None  # type: ignore[attr-defined]
+
+
 def spread_actions(layout: Layout, actions: Any, at: Array, rows: int) -> Nest:
-    """The actions of a batch of `rows`, from a sequence with one for each of the rows `at`."""
+    """The actions of a batch of `rows`, from one of `from_zero`'s for each of the rows `at`."""
     try:
         columns = [
             np.asarray(actions if layout.is_flat else [leaf.pick(action) for action in actions])
@@ -93,7 +109,9 @@ def spread_actions(layout: Layout, actions: Any, at: Array, rows: int) -> Nest:
         ]
     except (LookupError, TypeError, ValueError) as error:
         raise UsageError(f"the actions do not fit {layout.space}: {error}") from error
-    return layout.build([_spread(*pair, at, rows) for pair in zip(layout.leaves, columns, strict=True)])
+    spread = layout.build([_spread(*pair, at, rows) for pair in zip(layout.leaves, columns, strict=True)])
+    start = start_of(layout.space)
+    return spread if start is None else spread + start
 
 
 def _spread(leaf: Leaf, column: Array, at: Array, rows: int) -> Array:

@@ -79,8 +79,8 @@ class DeviceAbreast(Wrapper):
         self._owed = self._owed * ~step.valid
         self._idled = self._idled | ~(step.acting | step.world_done)
         self._counted = step.terminated | step.truncated
-        if "crashed" in step.info:
-            self._counted = self._counted & ~step.info["crashed"].bool()
+        if "_crash_reason" in step.info:
+            self._counted = self._counted & ~step.info["_crash_reason"]
         return replace(step, reward=reward, raw_reward=raw_reward)
 
     def read(self, *masks: Tensor) -> list[Array]:

@@ -16,7 +16,7 @@ from gymbal.core.arguments import Seed, Seeds, check_int, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
 from gymbal.trainers.attributes import ask_rows
-from gymbal.trainers.subsets import check_ids
+from gymbal.trainers.subsets import check_ids, from_zero
 from gymbal.trainers.tianshou_views import Outcome, View
 
 
@@ -144,9 +144,9 @@ class _LegalChoices(gymnasium.spaces.Discrete):
 
 def _action_space(view: View, number: int) -> Any:
     """Each env has its own, with its own generator."""
-    space: Any = copy.deepcopy(view.spec.action_space)
+    space: Any = copy.deepcopy(from_zero(view.spec.action_space))
     if view.legal is not None:
-        space = _LegalChoices(space.n, start=space.start)
+        space = _LegalChoices(space.n)
         space.legal = view.legal[number]
     space.seed(None)
     return space

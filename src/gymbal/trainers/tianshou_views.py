@@ -126,7 +126,7 @@ class Turns(View):
         terminated = is_over & ~(step.truncated & ~step.terminated).reshape(self._shape)[ids].any(axis=1)
         seen, infos = self._show(step, step.info, ids)
         for info, world in zip(infos[is_over], ids[is_over], strict=True):
-            if not info.get("crashed"):
+            if "crash_reason" not in info:
                 info["episode"] = {"r": self._returns[world].copy(), "l": int(self._moves[world])}
         return seen, reward, terminated, truncated, infos
 
