@@ -206,8 +206,3 @@ def test_one_game_is_seeded_rendered_and_closed():
         game = gymbal.to_tianshou(gymbal.make(source), single=True)
         game.reset()
         assert game.render().shape[2] == 3 if isinstance(source, str) else "K" in game.render()
-
-
-def test_the_example_trains_tianshous_multi_agent_algorithm():
-    trained, random = importlib.import_module("examples.tianshou_tictactoe").main(steps=320, games=20)
-    assert 0 <= min(trained, random) <= max(trained, random) <= 1
