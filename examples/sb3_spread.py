@@ -15,7 +15,7 @@ from gymbal import transforms as T
 TASK, WORLDS, GAMMA = "pettingzoo:mpe/simple_spread-v4", 32, 0.9
 
 
-def main(seed: int = 0, steps: int = 400_000, episodes: int = 200) -> float:
+def main(seed: int = 0, steps: int = 150_000, episodes: int = 200) -> float:
     """`steps` counts each agent's."""
     torch.set_num_threads(1)
     pipeline = [T.RunningNormalize("observation"), T.NormalizeReward(GAMMA)]
