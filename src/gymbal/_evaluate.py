@@ -13,6 +13,7 @@ from gymbal.core.arguments import Seed, check_int
 from gymbal.core.device import map_record, to_numpy
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError
+from gymbal.core.faults import crashed_rows
 from gymbal.core.learning import is_evaluating
 from gymbal.core.memory import available_memory
 from gymbal.core.policy import Policy
@@ -34,6 +35,8 @@ class Report:
     success_at_end: Array
     terminated: Array
     """1 if the episode terminated, and 0 if it was only truncated."""
+    crashed: int = 0
+    """The episodes that a restart cut short. They are left out, and their worlds played another."""
     by_agent: dict[str, dict[str, float]]
     """For each agent, what `Monitor.summary` gives."""
     by_team: dict[str, dict[str, float]]
@@ -107,7 +110,7 @@ def _play(
     num_envs, agents = monitor.spec.num_envs, len(monitor.spec.agents)
     results = np.full((len(MEASURES) + 1, episodes, agents), np.nan)
     playing = np.arange(num_envs)  # the number of each world's episode
-    done = 0
+    done, crashes, agent_crashes = 0, 0, np.zeros(agents, int)
     step = monitor.reset(seed=seed)
     while True:
         wanted = playing < episodes
@@ -117,10 +120,18 @@ def _play(
                 results, playing[rows // agents], rows % agents, monitor._last[:, rows], step.terminated[rows]
             )
         ended = step.world_done & wanted
+        if (cut := crashed_rows(step.info)) is not None:
+            cut = cut.reshape(num_envs, agents) & wanted[:, None]
+            lost = cut.any(axis=1)
+            crashes, agent_crashes = crashes + int(lost.sum()), agent_crashes + cut.sum(axis=0)
+            results[:, playing[lost]] = np.nan
+            counted = ended & ~lost
+        else:
+            counted = ended
         if ended.any():
-            playing[ended] += num_envs
-            done += int(ended.sum())
-            if progress is not None:
+            playing[counted] += num_envs
+            done += int(counted.sum())
+            if progress is not None and counted.any():
                 progress(done)
             if done == episodes:
                 break
@@ -133,13 +144,18 @@ def _play(
         results[2:4] = np.nan
     returns, lengths, once, at_end, terminated = results
     took_part = ~np.isnan(lengths)
-    totals = took_part.sum(axis=0), np.where(took_part, results[: len(MEASURES)], 0).sum(axis=1)
+    totals = (
+        took_part.sum(axis=0),
+        np.where(took_part, results[: len(MEASURES)], 0).sum(axis=1),
+        agent_crashes,
+    )
     return Report(
         returns=returns,
         lengths=lengths,
         success_once=once,
         success_at_end=at_end,
         terminated=terminated,
+        crashed=crashes,
         by_agent=summarise(monitor.spec.agents, *totals),
         by_team=summarise(monitor._teams, *totals),
     )

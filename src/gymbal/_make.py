@@ -17,7 +17,9 @@ from gymbal.core.checked import Checked, new_marker
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
-from gymbal.engines.process import ProcessEngine, usable_cores
+from gymbal.engines.process import Processes, usable_cores
+from gymbal.engines.remote import RemoteEngine
+from gymbal.engines.restarts import Restarts
 from gymbal.sources import kinds
 from gymbal.sources.on_device import OnDevice
 from gymbal.sources.options import Maker, OfAnySize, Options
@@ -36,7 +38,9 @@ def make(
     workers: int | Literal["auto"] = 0,
     engine: str = "process",
     timeout: float | None = 300.0,
+    startup_timeout: float | None = None,
     on_error: str = "raise",
+    max_restarts: int = 20,
     legal_key: str | None = None,
     critic: bool = False,
     hold_departed: bool = False,
@@ -52,7 +56,10 @@ def make(
         workers: The processes that share the worlds: 0 steps in this one, and "auto" is one for each core.
         engine: How the workers run: "process".
         timeout: The seconds that a worker has for one call, or None for no limit.
-        on_error: What a simulator's failure does: "raise".
+        startup_timeout: The same for building its simulators, and for their first reset, step and render.
+            By default it is three times `timeout`, and at least 30.
+        on_error: What a simulator's failure does: "raise", or "restart" what broke and go on.
+        max_restarts: How often one world may fail and be restarted.
         legal_key: The entry of a Gymnasium simulator's info that holds its action mask, which then binds.
         critic: Add a PettingZoo simulator's `state()` to each observation, as the key `critic`.
         hold_departed: Hold each agent's last step until its world ends, for a PettingZoo simulator that
@@ -66,16 +73,15 @@ def make(
     count = usable_cores() if workers == "auto" else check_int("workers (or 'auto')", workers, 0)
     if engine != "process":
         raise unknown("engine", str(engine), ["process"])
-    if on_error != "raise":
-        raise unknown("on_error", str(on_error), ["raise"])
-    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
-        raise UsageError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+    if on_error not in ("raise", "restart"):
+        raise unknown("on_error", str(on_error), ["raise", "restart"])
+    timeouts, budget = _check_timeouts(timeout, startup_timeout), check_int("max_restarts", max_restarts, 0)
     if num_envs is not None:
         num_envs = check_int("num_envs", num_envs, 1)
     for live in _listed(source):
         if isinstance(live, Env):
             require_env(live, "make")
-    options = Options(legal_key, bool(critic), bool(hold_departed), bool(check_values))
+    options = Options(legal_key, bool(critic), bool(hold_departed), bool(check_values), on_error == "restart")
     if _is_ready(source) and not (
         count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
     ):
@@ -85,12 +91,21 @@ def make(
         count = min(count, recipe.num_envs or count)
         if count > (most := _MOST_WORKERS_PER_CORE * usable_cores()):
             raise UsageError(f"{count:,} workers are too many for these cores: the limit is {most}")
-        env: Env = ProcessEngine(recipe, count, timeout or math.inf)
+        env: Checked = RemoteEngine(recipe, Processes(count), count, timeouts, options.restarts)
     else:
         copies, each = recipe.probe()
         env = recipe.build(range(copies), each, new_marker())
+    env = Restarts(env, budget) if options.restarts else env
     # Single simulators of tensors are joined in NumPy.
     return ToTorch(env, env.spec.device) if isinstance(env, Checked) and env.spec.device is not None else env
+
+
+def _check_timeouts(timeout: float | None, startup_timeout: float | None) -> tuple[float, float]:
+    for name, given in (("timeout", timeout), ("startup_timeout", startup_timeout)):
+        if given is not None and not (isinstance(given, Real) and given > 0):
+            raise UsageError(f"{name} must be a positive number of seconds or None, not {given!r}")
+    seconds = float(timeout or math.inf)
+    return seconds, float(startup_timeout or max(3 * seconds, 30))
 
 
 def _is_ready(source: object) -> bool:
@@ -114,15 +129,15 @@ def _plan(
     entries = range(max(len(sources), len(settings)))
     pairs = [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
     must_be_made = in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs))
-    if must_be_made and any(map(kinds.is_live, sources)):
+    if (must_be_made or options.restarts) and any(map(kinds.is_live, sources)):
         raise UsageError(
-            "a live simulator cannot be copied, given env_kwargs or moved to a worker: "
+            "a live simulator cannot be copied, given env_kwargs, restarted or moved to a worker: "
             "pass its id, or a function that makes it"
         )
     makers = [_find(*pair) for pair in pairs]
     if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
         options.require_only()
-        return Compiled(makers[0], num_envs or 1, settings)
+        return Compiled(makers[0], num_envs or 1, settings, options.restarts)
     require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
     if len(makers) == 1 and isinstance(makers[0], OfAnySize):
         return Sized(makers[0], num_envs or 1, options, in_workers)

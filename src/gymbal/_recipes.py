@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any, cast
 
 from gymbal.compiled.batch import CompiledBatch, bytes_per_world
+from gymbal.compiled.forgiving import ForgivingBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.checked import Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
@@ -63,8 +64,8 @@ class Copies:
                         f"copy {copy} has {parts[-1].spec.num_envs} worlds, but must have {each}"
                     )
                 watch.note(len(parts) * each)
-            running[0] = -1
-            shard = self._join(parts, copies.start * each)
+            running[0], self._first = -1, None
+            shard = self._join(parts, copies.start, each)
             undo.pop_all()
         return shard
 
@@ -78,8 +79,14 @@ class Copies:
             hint = registry_hint(error) if self.in_workers else ""
             raise SimulatorError(failure.problem + hint, failure.world, failure.traceback) from error
 
-    def _join(self, parts: list[Part], start: int) -> Checked:
+    def _join(self, parts: list[Part], first: int, each: int) -> Checked:
+        """`parts` are the copies from number `first` on."""
+        restarts = self.options.restarts
         if any(isinstance(part, OnDevice) for part in parts):
+            if restarts:
+                raise UsageError(
+                    'on_error="restart" takes NumPy arrays: put gymbal.ToNumpy around the simulator'
+                )
             if len(parts) > 1 or self.in_workers:
                 raise UsageError(
                     "a batch on a device cannot be joined to others or put in a worker: make one batch of "
@@ -90,17 +97,35 @@ class Copies:
         simulators = {id(getattr(each, "unwrapped", each)) for each in outer}
         if len(simulators) < len(parts):
             raise UsageError("two worlds got the same simulator object: each needs one of its own")
+        shards = self._group(parts, first, each)
+        if len(shards) == 1 and (shards[0].forgives or not restarts):
+            return shards[0]
+        return LocalEngine(
+            shards, first * each, partial(self._remake_shard, first, each) if restarts else None
+        )
+
+    def _group(self, parts: list[Part], copy: int, each: int) -> list[Checked]:
+        """Neighbours that one loop can step make one shard."""
         shards: list[Checked] = []
-        world = start
         for _, group in groupby(parts, lambda part: (isinstance(part, Checked), isinstance(part, Game))):
             run: list[Any] = list(group)
             if isinstance(run[0], Checked):
                 shards += run
             else:
-                is_game = isinstance(run[0], Game)
-                shards.append(Games(run, world) if is_game else Serial(run, self.options.legal_key, world))
-            world += sum(part.spec.num_envs for part in run)
-        return shards[0] if len(shards) == 1 else LocalEngine(shards, start)
+                remake = partial(self._remake_world, copy) if self.options.restarts else None
+                if isinstance(run[0], Game):
+                    shards.append(Games(run, copy * each, remake))
+                else:
+                    shards.append(Serial(run, self.options.legal_key, copy * each, remake))
+            copy += len(run)
+        return shards
+
+    def _remake_world(self, first: int, world: int) -> Part:
+        return self._make(first + world, 0)
+
+    def _remake_shard(self, first: int, each: int, worlds: slice) -> Checked:
+        parts = [self._make(first + world // each, world) for world in range(worlds.start, worlds.stop, each)]
+        return self._group(parts, first + worlds.start // each, each)[0]
 
 
 @dataclass
@@ -110,6 +135,7 @@ class Compiled:
     simulator: Simulator
     num_envs: int
     settings: Sequence[Mapping[str, Any]]
+    restarts: bool
 
     def probe(self) -> tuple[int, int]:
         require_memory(self.num_envs, bytes_per_world(self.simulator), available_memory())
@@ -117,7 +143,7 @@ class Compiled:
 
     def build(self, copies: range, each: int, running: memoryview) -> Checked:
         settings = self.settings[copies.start : copies.stop] if len(self.settings) > 1 else self.settings
-        return CompiledBatch(self.simulator, len(copies), settings)
+        return (ForgivingBatch if self.restarts else CompiledBatch)(self.simulator, len(copies), settings)
 
 
 @dataclass

@@ -81,6 +81,22 @@ def test_a_fault_names_its_world(fault, message, is_fused):
         assert env.step(np.zeros((100, 2), int)).valid.all()
 
 
+@pytest.mark.parametrize("fault", [1, 2, 3])
+def test_with_restarts_a_fault_costs_only_its_own_world_an_episode(fault):
+    actions, others = np.ones((100, 2), int) * [1, 0], np.arange(100) != 70
+    with gymbal.make(WALK, 100) as calm, gymbal.make(WALK, 100, on_error="restart") as env:
+        calm.reset(seed=0)
+        start = env.reset(seed=0)
+        env.set_attr("fault", fault, where=~others)
+        step = env.step(actions)
+        assert step.info["crashed"].tolist() == step.truncated.tolist() == (~others).tolist()
+        assert (step.observation[70] == start.observation[70]).all()
+        assert (step.observation[others] == calm.step(actions).observation[others]).all()
+        env.set_attr("fault", 0)
+        assert (env.reset(where=~others).observation[70] != start.observation[70]).all()
+        assert env.step(actions).reward.tolist() == [-1] * 100
+
+
 def test_the_kernel_refuses_a_bad_action_before_any_world_moves():
     with gymbal.AutoReset(gymbal.make(WALK, 100)) as auto:
         start, actions = auto.reset().observation, np.tile([1, 0], (100, 1))

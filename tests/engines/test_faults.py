@@ -1,5 +1,7 @@
 import ctypes
+import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,17 +16,10 @@ import pytest
 
 import gymbal
 from gymbal.testing import Counter, Nim
-from tests.toys import ROOT, Says, Scripted, python
+from tests.engines.traps import ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
+from tests.toys import ROOT, Says, Scripted, frames, python
 
 pytestmark = pytest.mark.slow  # each starts processes
-
-
-def fall():
-    raise ValueError("the arm fell off")
-
-
-def hang():
-    time.sleep(600)
 
 
 def four_worlds(deeds, **options):
@@ -53,6 +48,110 @@ def test_a_failure_names_its_world_and_a_full_reset_recovers(deed, message):
             env.step([0] * 4)
         env.reset(seed=0)
         assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize(
+    ("workers", "deed", "problem"),
+    [
+        (0, fall, "the arm fell off"),
+        (0, not_a_number, r"observation\[0\] is NaN"),
+        (0, too_wide, r"has shape \(4,\), but its space says \(1,\)"),
+        (2, not_a_number, r"observation\[0\] is NaN"),
+        (2, too_wide, r"has shape \(4,\), but its space says \(1,\)"),
+        (2, die, "SIGKILL"),
+    ],
+)
+def test_a_failure_gives_the_seed_and_the_steps_that_replay_it(workers, deed, problem, is_fused):
+    with gymbal.make(ArmedCounter, 4, workers=workers) as env:
+        outer = gymbal.AutoReset(env if is_fused else gymbal.Wrapper(env))
+        outer.reset(seed=[5, 6, 7, 8])
+        for _ in range(4):  # past the end of an episode
+            outer.step([0] * 4)
+        arm(env, 3, "step", deed)
+        with pytest.raises(
+            gymbal.SimulatorError, match=rf"world 3: .*{problem}.* step 5 from seed 8"
+        ) as caught:
+            outer.step([0] * 4)
+    assert (caught.value.world, caught.value.seed, caught.value.steps) == (3, 8, 4)
+
+
+def test_start_up_and_the_first_steps_have_a_longer_limit_than_later_calls():
+    def dawdle(result=None):
+        time.sleep(1.5)
+        return result
+
+    with gymbal.make(lambda: dawdle(ArmedCounter()), workers=1, timeout=1) as env:
+        arm(env, 0, "reset", dawdle)
+        env.reset()
+        arm(env, 0, "step", dawdle)
+        env.step([0])
+        arm(env, 0, "step", hang)
+        with pytest.raises(gymbal.SimulatorError, match="within the timeout of 1 s"):
+            env.step([0])
+
+
+@pytest.mark.parametrize(
+    ("deed", "message"), [(fall, "(?s)making the simulator raised ValueError.*in fall"), (die, "SIGKILL")]
+)
+def test_a_factory_that_fails_is_named_and_leaves_no_worker(deed, message):
+    children = psutil.Process().children()
+    with pytest.raises(gymbal.SimulatorError, match=message) as caught:
+        gymbal.make([Counter, Counter, Counter, deed], workers=2)
+    assert caught.value.world == 3
+    assert psutil.Process().children() == children
+
+
+@pytest.mark.parametrize("deed", [fall, die, hang])
+def test_after_a_failure_close_closes_the_healthy_simulators_and_ends_all_workers(deed, tmp_path):
+    class Signs(ArmedCounter):
+        def close(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    env = gymbal.make(Signs, 2, workers=2, timeout=1)
+    pids = env.call("do", [os.getpid])
+    env.reset()
+    env.step([0, 0])
+    arm(env, 1, "step", deed)
+    with pytest.raises(gymbal.SimulatorError, match="world 1"):
+        env.step([0, 0])
+    env.close()
+    assert (tmp_path / str(pids[0])).exists()
+    assert not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize(("workers", "deed"), [(0, fall), (2, die)])
+def test_a_film_plays_as_soon_as_an_error_has_cut_it_short(workers, deed, tmp_path):
+    with gymbal.Video(gymbal.make(ArmedCounter, 2, workers=workers), tmp_path / "films") as env:
+        env.reset()
+        env.step([0, 0])
+        arm(env, 1, "step", deed)
+        with pytest.raises(gymbal.SimulatorError):
+            env.step([0, 0])
+        assert [len(frames(path)) for path in (tmp_path / "films").iterdir()] == [2]
+
+
+def test_a_film_plays_after_the_caller_failed_without_closing_it():
+    code = (
+        "import gymbal, gymbal.testing\n"
+        "env = gymbal.Video(gymbal.make(gymbal.testing.Counter), 'films')\n"
+        "env.reset(), env.step([0]), env.step([0]), 1 / 0"
+    )
+    assert b"ZeroDivisionError" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
+    assert [len(frames(path)) for path in Path("films").iterdir()] == [3]
+
+
+def test_too_little_shared_memory_is_a_clear_error():
+    code = """
+        import resource, gymnasium, psutil, gymbal
+        from tests.toys import Says
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        try:
+            gymbal.make(lambda: Says(gymnasium.spaces.Box(0, 255, (512, 512), "uint8")), 8, workers=2)
+        except gymbal.UsageError as error:
+            print(error, psutil.Process().children())
+    """
+    assert re.fullmatch(r"the workers need 4,1.* bytes of shared memory, .* workers=0 \[\]\n", python(code))
 
 
 def test_a_failure_does_not_wait_for_a_stuck_worker():
@@ -86,8 +185,8 @@ def test_a_full_reset_reports_idle_deaths_once_before_it_replaces_the_workers(wo
 
 
 def test_a_constructor_that_blocks_is_named():
-    with pytest.raises(gymbal.SimulatorError, match=r"world 3: .* timeout"):
-        gymbal.make([Counter, Counter, Counter, hang], workers=2, timeout=2)
+    with pytest.raises(gymbal.SimulatorError, match=r"world 3: .* startup_timeout of 2 s"):
+        gymbal.make([Counter, Counter, Counter, hang], workers=2, startup_timeout=2)
 
 
 @pytest.mark.parametrize("kind", [Counter, Nim])
@@ -179,7 +278,9 @@ def test_no_worker_outlives_the_caller_even_a_stuck_one(send, number, deed):
                 time.sleep(0.05)
             assert len(workers) == 2
             assert not any(map(is_alive, workers))
-            assert caller.communicate(timeout=10)[1].count("Traceback") <= 1
+            said = caller.communicate(timeout=10)[1]
+            assert said.count("Traceback") == (number != signal.SIGKILL)
+            assert said.count("KeyboardInterrupt") == (number == signal.SIGINT)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(caller.pid, signal.SIGKILL)
@@ -239,8 +340,17 @@ def test_nothing_leaks():
     assert me.children() == children
 
 
-def test_a_pool_that_is_dropped_ends():
-    env = gymbal.make(Scripted, workers=1)
-    (pid,) = env.call("do", [os.getpid])
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+def test_an_env_that_is_dropped_leaves_nothing(on_error):
+    def holdings():
+        return psutil.Process().num_fds(), Path("/proc/self/maps").read_text().count("memfd:gymbal")
+
+    gc.collect()
+    before = holdings()
+    env = gymbal.AutoReset(gymbal.Monitor(gymbal.make(Scripted, workers=1, on_error=on_error)))
+    env.reset()
+    env.step([0])
+    (pid,) = env.env.call("do", [os.getpid])
     del env
     assert not psutil.pid_exists(pid)
+    assert holdings() == before

@@ -107,13 +107,22 @@ class CompiledBatch(Checked):
         observation, final = self._new_observation(), self._new_final()
         reward, flags = self._new_reward(), self._new_flags()
         try:
-            failed = kernel(self._table.array, actions, observation, final, reward, flags)
-        except Exception as error:
-            self._blame(error, "step or reset")
-        if failed:
-            self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
-            self._blame_results()
+            try:
+                failed = kernel(self._table.array, actions, observation, final, reward, flags)
+            except Exception as error:
+                self._blame(error, "step or reset")
+            if failed:
+                self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
+                self._blame_results()
+        except SimulatorError as error:
+            self._odometer.label(error, is_step=True)
+            raise
+        self._odometer.ticks += 1
         return unpack_transition(observation, final, reward, flags, None, {}, {})
+
+    def warm_up(self) -> None:
+        if not self.forgives:  # else it never takes the shortcut
+            _ = self._kernels.advance
 
     def advance(self, actions: list[Array]) -> Advance:
         now = self._step_and_restart(actions[0])

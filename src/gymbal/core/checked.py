@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from gymbal.core.actions import ActionCheck
 from gymbal.core.arguments import Seed, Seeds, check_where, check_world, world_seeds
 from gymbal.core.env import Env, check_call
-from gymbal.core.errors import UsageError, blame
+from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.nest import Layout
+from gymbal.core.odometer import Odometer
 from gymbal.core.records import Array, Info, Nest, Spec, Step, Transition, unpack_transition
 from gymbal.core.sheet import Sheet, from_sheet
 
@@ -54,8 +55,12 @@ class Checked(Env):
     restart_follows = False
     """While true, a plain reset of the finished worlds follows each step, which may do it at once."""
 
+    forgives = False
+    """A step or a reset goes on past a failure, and reports it by `fault_info`. `mend` must follow."""
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        self._odometer = Odometer(spec.num_envs)
         self.observations = Layout("observation", spec.observation_space)
         self.check_actions = ActionCheck(spec)
         self.running = new_marker()
@@ -79,7 +84,10 @@ class Checked(Env):
         options = options if options is None or isinstance(options, dict) else dict(options)
         if self._refusal == BROKEN and not chosen.all():
             raise UsageError(BROKEN)
-        if not (self.spec.can_reset or chosen.all()) and (stuck := chosen & ~self._ready).any():
+        if (
+            not (self.spec.can_reset or self.forgives or chosen.all())
+            and (stuck := chosen & ~self._ready).any()
+        ):
             when = "once it is done" if self.spec.can_pause else "between its last step and the next"
             raise UsageError(
                 f"world {stuck.argmax()} cannot restart now: with can_reset=False a world restarts "
@@ -87,10 +95,16 @@ class Checked(Env):
             )
         before, self._refusal = self._refusal, BROKEN  # until it is through, be it stopped by Ctrl-C
         try:
-            return self._remember(self._reset(seeds, chosen, options), chosen, is_reset=True)
+            step = self._reset(seeds, chosen, options)
         except UsageError:
             self._refusal = before
             raise
+        except SimulatorError as error:
+            self._odometer.seed(seeds, chosen)
+            self._odometer.label(error, is_step=False)
+            raise
+        self._odometer.seed(seeds, chosen)
+        return self._remember(step, chosen, is_reset=True)
 
     def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
         if self._refusal:
@@ -119,18 +133,38 @@ class Checked(Env):
         """`step`, for actions that have been checked."""
         self._refusal = BROKEN
         try:
-            return self._remember(self._step(actions, where), where, is_reset=False)
+            step = self._step(actions, where)
         except UsageError:
             self._refusal = None
             raise
+        except SimulatorError as error:
+            self._odometer.label(error, is_step=True)
+            raise
+        self._odometer.count(step.valid)
+        return self._remember(step, where, is_reset=False)
 
     def advance(self, actions: list[Array]) -> Advance:
         """`_step_and_restart`, for actions that have been checked."""
         self._refusal = BROKEN
-        parts = self._advance(actions)
+        try:
+            parts = self._advance(actions)
+        except SimulatorError as error:
+            self._odometer.label(error, is_step=True)
+            raise
+        self._odometer.ticks += 1
         self._legal = parts[4]
         self._refusal = None
         return parts
+
+    def mend(self, where: Array) -> Array:
+        """Make the simulators of these worlds anew, and any that are missing. Returns a mask of all those."""
+        raise NotImplementedError
+
+    def has_lost_workers(self) -> bool:
+        return False
+
+    def warm_up(self) -> None:
+        """Compile now what a later call would, so that this does not count against its timeout."""
 
     def render(self, world: int = 0) -> Array:
         self._require_open()

@@ -25,7 +25,12 @@ class SimulatorError(GymbalError):
     """A simulator failed or gave bad data. Only a full reset or `close` may follow.
 
     `world` is the world at fault, and `traceback` is the simulator's own, as text, if it raised.
+    `seed` is that world's latest, if it had one, and `steps` are those that it has completed since.
     """
+
+    seed: int | None = None
+    steps: int | None = None
+    moment = ""
 
     def __init__(self, problem: str, world: int = 0, traceback: str | None = None) -> None:
         super().__init__(problem, world, traceback)
@@ -34,7 +39,7 @@ class SimulatorError(GymbalError):
         self.traceback = traceback
 
     def __str__(self) -> str:
-        headline = f"world {self.world}: {self.problem}"
+        headline = f"world {self.world}: {self.problem}" + f" ({self.moment})" * bool(self.moment)
         return f"{headline}\n\n{self.traceback}" if self.traceback else headline
 
 

@@ -24,8 +24,10 @@ def name_teams(agents: Sequence[str], teams: Mapping[str, str] | None) -> tuple[
     return tuple(given.get(agent, re.sub(r"[-_ ]?[0-9]+$", "", agent) or "agent") for agent in agents)
 
 
-def summarise(groups: Sequence[str], episodes: Array, sums: Array) -> dict[str, dict[str, float]]:
-    """`groups` and `episodes` have an entry for each agent, and `sums` is `[MEASURES, agents]`."""
+def summarise(
+    groups: Sequence[str], episodes: Array, sums: Array, crashes: Array
+) -> dict[str, dict[str, float]]:
+    """`groups`, `episodes` and `crashes` have an entry for each agent, and `sums` is `[MEASURES, agents]`."""
     members: dict[str, list[int]] = {}
     for agent, group in enumerate(groups):
         members.setdefault(group, []).append(agent)
@@ -36,5 +38,6 @@ def summarise(groups: Sequence[str], episodes: Array, sums: Array) -> dict[str, 
         summaries[group] = {
             "episodes": count,
             **{f"{name}_mean": x for name, x in zip(MEASURES, means, strict=True)},
+            "crashed": int(crashes[agents].sum()),
         }
     return summaries

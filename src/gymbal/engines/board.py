@@ -75,6 +75,13 @@ class Board:
             spare=list(arrays),
         )
 
+    def blank(self) -> None:
+        """Show finished worlds, to which nothing has happened."""
+        self.reward[...] = self.raw_reward[...] = 0
+        self.flags[...] = [[name == "world_done"] for name in FLAGS]
+        if self.legal is not None:
+            self.legal[...] = True
+
     def part(self, worlds: slice) -> Board:
         """A view of some consecutive worlds."""
         agents = len(self.reward) // len(self.where)

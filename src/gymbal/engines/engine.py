@@ -7,15 +7,18 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Advance, Checked
-from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.faults import fault_info
 from gymbal.core.masks import has_any
 from gymbal.core.records import Array, Info, Spec, Step
 from gymbal.core.sheet import Sheet
 from gymbal.core.specs import join_specs
 from gymbal.engines.board import Board
-from gymbal.engines.packing import join_infos, join_sheets
+from gymbal.engines.packing import join_infos, join_sheets, pack_info
 
 Requests: TypeAlias = dict[int, tuple[Any, ...]]
 """shard -> (the name of a method of `Host`, *its arguments)"""
@@ -39,10 +42,34 @@ class Engine(Checked):
         self._advance_all: Requests = dict.fromkeys(range(len(specs)), ("advance",))
         self._ahead: tuple[bytes, list[Any]] | None = None
         """A reset that the shards did along with the last step, to save a trip: its `where` and infos."""
+        self._rebuilt = np.zeros(self.spec.num_envs, bool)
+        """What `mend` has yet to report. It may fail part of the way."""
 
     @abstractmethod
-    def _exchange(self, requests: Requests) -> list[Any]:
-        """The answers, in order. A refusal is answered by its UsageError, and a SimulatorError is raised."""
+    def _exchange(self, requests: Requests, keeps_errors: bool = False) -> list[Any]:
+        """The answers, in order. A UsageError is one, and with `keeps_errors` so is a SimulatorError."""
+
+    @abstractmethod
+    def _give_up(self, shard: int) -> None:
+        """It has failed as a whole, and is missing from now on."""
+
+    @abstractmethod
+    def _missing(self) -> list[int]: ...
+
+    @abstractmethod
+    def _replace(self, shards: Sequence[int]) -> None: ...
+
+    def mend(self, where: Array) -> Array:
+        missing = self._missing()
+        for shard in missing:
+            self._rebuilt[self._worlds[shard]] = True
+        self._replace(missing)
+        rest = where & ~self._rebuilt
+        asked = {shard: ("mend", rest[at]) for shard, at in enumerate(self._worlds) if has_any(rest[at])}
+        for shard, mended in zip(asked, accepted(self._exchange(asked)), strict=True):
+            self._rebuilt[self._worlds[shard]] |= mended
+        rebuilt, self._rebuilt = self._rebuilt, np.zeros_like(where)
+        return rebuilt
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         ahead, self._ahead = self._ahead, None
@@ -106,7 +133,9 @@ class Engine(Checked):
 
     def _move_all(self, requests: Requests, where: Array | None) -> list[Any]:
         """`where` are the worlds that the call may change, or None for all."""
-        answers = self._exchange(requests)
+        answers = self._exchange(requests, self.forgives)
+        if self.forgives:
+            answers = list(map(self._forgive, requests, answers))
         refused = [shard for shard, answer in enumerate(answers) if isinstance(answer, UsageError)]
         if not refused:
             return answers
@@ -115,6 +144,15 @@ class Engine(Checked):
             problem = f"it refused a call that other worlds took: {answers[refused[0]]}"
             raise SimulatorError(problem, self._worlds[refused[0]].start)
         raise answers[refused[0]]
+
+    def _forgive(self, shard: int, answer: Any) -> Any:
+        if not isinstance(answer, SimulatorError):
+            return answer
+        self._give_up(shard)
+        at = self._worlds[shard]
+        self._board.part(at).blank()
+        fault = blame(answer, -at.start, ""), np.arange(at.stop - at.start)
+        return pack_info(fault_info([fault], at.stop - at.start, len(self.spec.agents)))
 
     def _read_step(self, infos: list[Any], board: Board) -> Step:
         terminated, truncated, first, world_done, valid, acting = board.flags.copy()

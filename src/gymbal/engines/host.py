@@ -7,7 +7,7 @@ from typing import Any
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked
-from gymbal.core.learning import is_evaluating
+from gymbal.core.masks import has_any
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Spec, Step
 from gymbal.core.sheet import Sheet
@@ -31,19 +31,26 @@ class Host:
             final_observation=shard.observations.flatten(seen.build(board.final_observation)),
         )
         self._second = self._board.second()
+        self._is_new = True
+        """No world of the shard has been reset, so it is not asked to do nothing."""
 
     def reset(self, seeds: Seeds, options: dict[str, Any] | None) -> Packed | None:
+        self._is_new = self._is_new and not has_any(self._board.where)
+        if self._is_new:
+            return self._rest()
         return self._post_step(
             self._shard.reset(seed=seeds, where=self._board.where, options=options), self._board
         )
 
     def step(self) -> Packed | None:
+        if self._is_new:
+            return self._rest()
         return self._post_step(self._shard.move(self._actions(), self._board.where.copy()), self._board)
 
     def step_and_reset(self) -> tuple[Packed | None, Packed | None]:
-        step = self._shard.move(self._actions(), self._board.where.copy())
-        info = self._post_step(step, self._board)
-        return info, self._post_step(self._shard.reset(where=step.world_done), self._second)
+        info, self._is_new = self.step(), False
+        done = self._board.flags[3, :: self.agents]
+        return info, self._post_step(self._shard.reset(where=done), self._second)
 
     def advance(self) -> tuple[Packed | Sheet | None, Packed | None] | None:
         board = self._board
@@ -61,8 +68,12 @@ class Host:
     def ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         return getattr(self._shard, method)(*args, where=where) or []
 
-    def set_evaluating(self, value: bool) -> None:
-        is_evaluating.set(value)
+    def mend(self, where: Array) -> Array:
+        return self._shard.mend(where)
+
+    def _rest(self) -> Packed | None:
+        self._board.blank()
+        return None
 
     def _actions(self) -> list[Array]:
         return [array.copy() for array in self._board.actions]  # a simulator may keep its action

@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked, close_all
 from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.masks import has_all
+from gymbal.core.records import Array, Step
+from gymbal.core.specs import join_specs
 from gymbal.engines.engine import Engine, Requests
 from gymbal.engines.host import Host
 
 
 class LocalEngine(Engine):
-    def __init__(self, shards: Sequence[Checked], start: int) -> None:
-        super().__init__([shard.spec for shard in shards], all(s.lockstep for s in shards), bytearray, start)
-        self._shards = shards
-        self._hosts = [
-            Host(shard, self._board.part(at), self.spec)
-            for shard, at in zip(shards, self._worlds, strict=True)
-        ]
+    """With `remake`, which builds the shard of some worlds anew, it `forgives`."""
 
-    def _exchange(self, requests: Requests) -> list[Any]:
+    def __init__(
+        self, shards: Sequence[Checked], start: int, remake: Callable[[slice], Checked] | None = None
+    ) -> None:
+        super().__init__([shard.spec for shard in shards], all(s.lockstep for s in shards), bytearray, start)
+        self._shards, self._remake, self.forgives = list(shards), remake, remake is not None
+        self._hosts = [self._host(index) for index in range(len(shards))]
+        self._broken: set[int] = set()
+
+    def warm_up(self) -> None:
+        for shard in self._shards:
+            shard.warm_up()
+
+    def _host(self, index: int) -> Host:
+        return Host(self._shards[index], self._board.part(self._worlds[index]), self.spec)
+
+    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+        if has_all(where):
+            self._broken.clear()
+        return super()._reset(seeds, where, options)
+
+    def _exchange(self, requests: Requests, keeps_errors: bool = False) -> list[Any]:
         answers = []
         for shard, (method, *args) in requests.items():
             self.running[0] = start = self._worlds[shard].start
@@ -29,9 +48,29 @@ class LocalEngine(Engine):
             except UsageError as refusal:
                 answers.append(refusal)
             except SimulatorError as error:
-                raise blame(error, start, method) from error.__cause__
+                if not keeps_errors:
+                    raise blame(error, start, method) from error.__cause__
+                answers.append(blame(error, start, method))
         self.running[0] = -1
         return answers
+
+    def _give_up(self, shard: int) -> None:
+        self._broken.add(shard)
+
+    def _missing(self) -> list[int]:
+        return sorted(self._broken)
+
+    def _replace(self, shards: Sequence[int]) -> None:
+        assert self._remake is not None
+        for index in shards:
+            old, self.running[0] = self._shards[index], self._worlds[index].start
+            with suppress(SimulatorError):
+                old.close()
+            self._shards[index] = new = self._remake(self._worlds[index])
+            join_specs([old.spec, new.spec])
+            self._hosts[index] = self._host(index)
+            self._broken.remove(index)
+        self.running[0] = -1
 
     def _close(self) -> None:
         close_all((at.start, shard.close) for at, shard in zip(self._worlds, self._shards, strict=True))

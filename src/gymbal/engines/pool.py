@@ -1,198 +1,186 @@
-"""The caller's side of worker processes: starting them, talking to them, and seeing them end."""
+"""The caller's side of workers, wherever they run: asking them, waiting for them, and seeing them end."""
 
 from __future__ import annotations
 
 import os
 import pickle
-import subprocess
 import time
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import cloudpickle
 
 from gymbal.core.errors import SimulatorError, UsageError, blame
-from gymbal.engines import system
-from gymbal.engines.channel import Channel
+from gymbal.core.learning import is_evaluating
 from gymbal.engines.engine import Requests
-from gymbal.engines.worker import ADVANCE, map_marker
+from gymbal.engines.servant import ADVANCE
+from gymbal.engines.site import Site, Worker
 
+_SECONDS_TO_BOOT = 120.0
+"""The least time that a worker has to start Python and import the simulator."""
 _SECONDS_TO_CLOSE = 30.0
 _SECONDS_TO_CLOSE_IF_BUSY = 2.0
 # A dead worker's connection stays open while a forked child of its holds it, so the process is watched too.
 _MILLISECONDS_BETWEEN_LOOKS = 100
 
-
-class _Worker:
-    def __init__(self, handles: Iterable[system.Handle], running: memoryview) -> None:
-        running[0] = -1
-        self.running = running
-        self.process, connection = system.launch(list(handles))
-        self.channel = Channel(connection)
-        self.owes = False
-        """It has a request, and we do not have the answer."""
-        self.is_torn = False
-        """A message is part of the way through the connection."""
-
-    def end(self, deadline: float) -> bytes:
-        """Returns what it said unasked: the error of its simulators' `close`, if any."""
-        try:
-            with suppress(subprocess.TimeoutExpired, EOFError, OSError):
-                self.process.wait(deadline - time.monotonic())
-                if not self.owes and self.channel.wait(0):
-                    return self.channel.receive()
-            return b""
-        finally:
-            self.process.kill()
-            self.process.wait()
-            self.hang_up()
-
-    def hang_up(self) -> None:
-        self.channel.close()
-        assert self.process.stdin is not None
-        self.process.stdin.close()
+_KINDS = {"advance": "step", "step_and_reset": "step"}
+"""The requests that run the same code of the simulator's as another."""
 
 
 class Pool:
-    """`worlds[i]` are the worlds of worker `i`, by which errors are numbered."""
+    """`worlds[i]` are the worlds of worker `i`, by which errors are numbered.
 
-    def __init__(self, count: int) -> None:
-        self.board, self.markers = system.new_block(), system.new_block()
-        self.count = count
+    A worker has `timeout` seconds for a call, but `startup_timeout` to build simulators, and for their first
+    reset, step and render, in which they may compile.
+    """
+
+    def __init__(self, site: Site, count: int, timeout: float, startup_timeout: float) -> None:
         self.worlds = [range(1)] * count
-        self._workers: dict[int, _Worker] = {}
-        self._is_settled = True
+        self._site, self._timeout, self._startup_timeout = site, timeout, startup_timeout
+        self._workers: dict[int, Worker] = {}
         self._slowest = 0
-        self._owner = os.getpid()
-        self.close = weakref.finalize(self, _close, self._owner, self._workers, (self.board, self.markers))
+        self._is_disowned = False
+        self.close = weakref.finalize(self, _close, os.getpid(), self._workers, site)
         _POOLS.add(self)
 
-    def start(self, index: int) -> None:
-        marker = map_marker(self.markers, index, self.count)
-        self._workers[index] = _Worker((self.board, self.markers), marker)
+    def start(self, index: int) -> Callable[[], memoryview]:
+        """Returns its `map_marker`."""
+        self._workers[index] = worker = self._site.launch(index)
+        return worker.map_marker
 
     def kill(self, index: int) -> None:
         if worker := self._workers.pop(index, None):
             worker.end(0)
 
-    def missing(self, count: int, timeout: float) -> list[int]:
-        """Which of the first `count` workers are gone, once all are idle. The first loss is an error."""
-        self._settle(timeout)
-        for index, worker in list(self._workers.items()):
-            if worker.process.poll() is not None:
-                if len(self._workers) == count:
-                    raise self._lose(index)
-                self.kill(index)
+    def missing(self, count: int) -> list[int]:
+        """Which of the first `count` workers are known to be gone."""
         return [index for index in range(count) if index not in self._workers]
 
-    def tell_all(self, request: tuple[Any, ...], timeout: float) -> None:
-        self._settle(timeout)
-        self.exchange(dict.fromkeys(self._workers, request), timeout)
+    def take_stock(self, count: int) -> list[SimulatorError]:
+        """Let all workers come to rest. Those that have died unnoticed are errors, unless another was."""
+        self._require_own()
+        for index in list(self._workers):
+            self._settle(index)
+        was_whole = not self.missing(count)
+        losses = [self._lose(index) for index, worker in list(self._workers.items()) if worker.has_ended()]
+        return losses if was_whole else []
 
     def disown(self) -> None:
         """For a forked child. While it holds a worker's pipes, the worker cannot see the caller's end."""
-        self._is_settled = False  # so that `_settle` refuses every call
+        self._is_disowned = True
         for worker in self._workers.values():
             worker.hang_up()
 
-    def exchange(self, requests: Requests, timeout: float) -> list[Any]:
-        """See `Engine._exchange`. The first failure is raised at once, while other workers may be busy."""
-        if not self._is_settled:
-            self._settle(timeout)
-        messages = {index: _message(ask) for index, ask in requests.items()}
-        self._is_settled = False
+    def exchange(self, requests: Requests, keeps_errors: bool = False) -> list[Any]:
+        """See `Engine._exchange`. An error that is raised is raised at once, while others may be busy."""
         # Each time that this process wakes, it may take a busy worker's core. So it waits first for the
         # worker that was last before, which is mostly the one that cannot start until this process sleeps.
         order = sorted(requests, key=self._slowest.__ne__)
-        for index in reversed(order):
-            self._send(index, messages[index])
-        answers = self._collect(order, timeout)
-        self._is_settled = True
-        return list(map(answers.__getitem__, requests))
+        self.send(requests, reversed(order))
+        return list(map(self.collect(order, keeps_errors).__getitem__, requests))
 
-    def _send(self, index: int, message: bytes) -> None:
-        worker = self._workers.get(index)
-        if worker is None:
-            raise SimulatorError(
-                "its worker is gone: a reset of all worlds starts a new one", self.worlds[index][0]
-            )
-        worker.owes = worker.is_torn = True
-        try:
-            worker.channel.send(message)
-        except OSError:
-            raise self._lose(index) from None
-        worker.is_torn = False
-
-    def _collect(self, order: list[int], timeout: float) -> dict[int, Any]:
-        answers: dict[int, Any] = {}
-        began = time.monotonic()
+    def send(self, requests: Requests, order: Iterable[int]) -> None:
+        """If a worker is gone, that shows when its answer is due."""
+        if self._is_disowned:
+            self._require_own()
+        messages = {index: _message(ask) for index, ask in requests.items()}
         for index in order:
-            wait = self._workers[index].channel.wait
-            if answers and index not in answers and not wait(0):
+            if (worker := self._workers.get(index)) and worker.owes:
+                self._settle(index)
+                worker = self._workers.get(index)
+            if worker:
+                worker.owes, worker.since, worker.is_torn = requests[index][0], time.monotonic(), True
+                worker.send(messages[index])
+                worker.is_torn = False
+
+    def collect(self, awaited: Sequence[int], keeps_errors: bool) -> dict[int, Any]:
+        answers: dict[int, Any] = {}
+        for index in awaited:
+            worker = None if index in answers else self._workers.get(index)
+            if worker and answers and not worker.wait(0):
                 self._slowest = index
             while index not in answers:
-                if wait(_MILLISECONDS_BETWEEN_LOOKS):
-                    answers[index] = self._receive(index)
+                if worker and worker.wait(_MILLISECONDS_BETWEEN_LOOKS):
+                    answers[index] = answer = self._receive(index)
+                    if answer is not None and not keeps_errors and isinstance(answer, SimulatorError):
+                        raise answer
                 else:
-                    answers |= self._look([other for other in order if other not in answers], began, timeout)
+                    answers |= self._look([other for other in awaited if other not in answers], keeps_errors)
         return answers
 
-    def _look(self, awaited: list[int], began: float, timeout: float) -> dict[int, Any]:
-        """The answers that have come. A worker that has died or is late is an error."""
-        answers, is_late = {}, time.monotonic() - began > timeout
-        for index in sorted(awaited):
-            worker = self._workers[index]
-            if worker.channel.wait(0):
-                answers[index] = self._receive(index)
-            elif worker.process.poll() is not None:
-                raise self._lose(index)
-            elif is_late:
-                raise self._lose(index, f"gave no answer within the timeout of {timeout:g} s, and was killed")
+    def collect_some(self, awaited: Sequence[int], least: int, keeps_errors: bool) -> dict[int, Any]:
+        """All the answers that have come once `least` have."""
+        answers = self._look(awaited, keeps_errors)
+        while len(answers) < least and (rest := [index for index in awaited if index not in answers]):
+            self._site.wait_for_any([self._workers[index] for index in rest], _MILLISECONDS_BETWEEN_LOOKS)
+            answers |= self._look(rest, keeps_errors)
         return answers
+
+    def _look(self, awaited: Sequence[int], keeps_errors: bool) -> dict[int, Any]:
+        """The answers that have come. For a worker that has died or is late, that is an error."""
+        answers, now = {}, time.monotonic()
+        for index in sorted(awaited):
+            if (worker := self._workers.get(index)) is None:
+                problem = "its worker is gone: a reset of all worlds starts a new one"
+                answer: Any = SimulatorError(problem, self.worlds[index][0])
+            elif worker.wait(0):
+                answer = self._receive(index)
+            elif worker.has_ended():
+                answer = self._lose(index)
+            elif now - worker.since > (limit := self._limit(worker))[1]:
+                fate = f"gave no answer within the {limit[0]} of {limit[1]:g} s, and was killed"
+                answer = self._lose(index, fate)
+            else:
+                continue
+            if isinstance(answer, SimulatorError) and not keeps_errors:
+                raise answer
+            answers[index] = answer
+        return answers
+
+    def _limit(self, worker: Worker) -> tuple[str, float]:
+        kind = _KINDS.get(worker.owes, worker.owes)
+        if kind == "ask" or kind in {_KINDS.get(each, each) for each in worker.has_done} - {"mend"}:
+            return "timeout", self._timeout
+        return "startup_timeout", max(self._startup_timeout, _SECONDS_TO_BOOT * (kind == "load"))
 
     def _receive(self, index: int) -> Any:
         worker = self._workers[index]
         worker.is_torn = True
         try:
-            message = worker.channel.receive()
+            message = worker.receive()
         except (EOFError, OSError):
-            raise self._lose(index) from None
-        worker.owes = worker.is_torn = False
+            return self._lose(index)
+        if worker.owes == "mend":  # a new simulator may compile again
+            worker.has_done.clear()
+        worker.has_done.add(worker.owes)
+        worker.owes, worker.is_torn = "", False
         if not message:
             return None
         try:
             answer = pickle.loads(message)
         except Exception as error:
             answer = blame(error, 0, "reading its worker's answer")
-        if isinstance(answer, SimulatorError):
-            raise blame(answer, self.worlds[index][0], "")
-        return answer
+        return blame(answer, self.worlds[index][0], "") if isinstance(answer, SimulatorError) else answer
 
-    def _settle(self, timeout: float) -> None:
-        """Drop the answers to a call that was given up."""
-        if os.getpid() != self._owner:
-            raise UsageError("a forked child cannot use its parent's workers: make the env in the child")
-        for index in [index for index, worker in self._workers.items() if worker.is_torn]:
+    def _settle(self, index: int) -> None:
+        """Drop the answer to a call that was given up."""
+        if self._workers[index].is_torn:
             self.kill(index)
-        while busy := [index for index, worker in self._workers.items() if worker.owes]:
-            with suppress(SimulatorError):
-                self._collect(busy, timeout)
-        self._is_settled = True
+        elif self._workers[index].owes:
+            self.collect([index], keeps_errors=True)
 
     def _lose(self, index: int, fate: str | None = None) -> SimulatorError:
         worker, worlds = self._workers[index], self.worlds[index]
-        if fate is None:
-            with suppress(subprocess.TimeoutExpired):
-                worker.process.wait(0.5)
-            code = worker.process.returncode
-            fate = "broke its connection" if code is None else system.describe_exit(code)
-        running = worker.running[0]
+        fate, running = fate or worker.fate(), worker.running()
         self.kill(index)
         which = "its worker" if len(worlds) == 1 else f"the worker of worlds {worlds[0]} to {worlds[-1]}"
         when = "" if running < 0 else " while this world ran"
         return SimulatorError(f"{which} {fate}{when}", worlds[0] + max(running, 0))
+
+    def _require_own(self) -> None:
+        if self._is_disowned:
+            raise UsageError("a forked child cannot use its parent's workers: make the env in the child")
 
 
 def _disown_all() -> None:
@@ -206,10 +194,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def _message(request: tuple[Any, ...]) -> bytes:
-    if request == ADVANCE:
+    told = (is_evaluating.get(), *request)
+    if told == ADVANCE:
         return b""
     is_bare = all(argument is None for argument in request[1:])  # cloudpickle is slow to set up
-    return pickle.dumps(request) if is_bare else dump(request, "an argument")
+    return pickle.dumps(told) if is_bare else dump(told, "an argument")
 
 
 def dump(value: Any, what: str) -> bytes:
@@ -219,20 +208,18 @@ def dump(value: Any, what: str) -> bytes:
         raise UsageError(f"{what} cannot be sent to a worker: {error}") from error
 
 
-def _close(owner: int, workers: dict[int, _Worker], blocks: Iterable[system.Handle]) -> dict[int, bytes]:
+def _close(owner: int, workers: dict[int, Worker], site: Site) -> dict[int, bytes]:
     """Returns the pickled error of each worker whose simulators failed to close."""
     if os.getpid() != owner:  # a forked child has the objects, but the workers are not its own
         return {}
     for worker in workers.values():
-        with suppress(OSError):
-            if not worker.is_torn:
-                worker.channel.send(b"close")
+        if not worker.is_torn:
+            worker.ask_to_close()
     began = time.monotonic()
     errors = {}
     for index, worker in workers.items():
         if error := worker.end(began + (_SECONDS_TO_CLOSE_IF_BUSY if worker.owes else _SECONDS_TO_CLOSE)):
             errors[index] = error
     workers.clear()
-    for handle in blocks:
-        system.release_block(handle)
+    site.release()
     return errors

@@ -1,25 +1,19 @@
-"""The process engine: a shard of many worlds in each worker, and shared memory for the arrays."""
+"""Workers as processes of this machine, with shared memory for the arrays."""
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Sequence
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gymbal.core.arguments import Seeds
-from gymbal.core.errors import blame
-from gymbal.core.learning import is_evaluating
-from gymbal.core.masks import has_all
-from gymbal.core.records import Array, Spec, Step
-from gymbal.core.specs import join_specs
+from gymbal.core.records import Spec
 from gymbal.engines import system
-from gymbal.engines.engine import Engine, Requests, accepted
-from gymbal.engines.pool import Pool, dump
-from gymbal.engines.worker import Recipe
-
-_SECONDS_TO_BOOT = 120.0
-"""The least time that a worker has to start Python and import the simulator, whatever `timeout` is."""
+from gymbal.engines.board import CACHE_LINE, Board
+from gymbal.engines.channel import Channel
+from gymbal.engines.site import Site, Worker
 
 
 def usable_cores() -> int:
@@ -29,74 +23,85 @@ def usable_cores() -> int:
     return int(cpu_count())
 
 
-class ProcessEngine(Engine):
-    def __init__(self, recipe: Recipe, workers: int, timeout: float) -> None:
-        self._recipe = dump(recipe, "the source")
-        self._timeout = timeout
-        self._told: bool | None = False
-        """What `is_evaluating` is in every worker, or None if they may differ."""
-        self._pool = pool = Pool(workers)
+class _Process(Worker):
+    def __init__(
+        self, handles: Sequence[system.Handle], map_marker: Callable[[], memoryview], cores: int
+    ) -> None:
+        super().__init__(map_marker)
+        self._running = map_marker()
+        self._running[0] = -1
+        self._process, self.connection = system.launch(handles, cores)
+        self._channel = Channel(self.connection)
+        self.wait = self._channel.wait
+
+    def send(self, message: bytes) -> None:
+        try:  # noqa: SIM105, for `suppress` would show on the hot path
+            self._channel.send(message)
+        except OSError:
+            pass
+
+    def receive(self) -> bytes:
+        return self._channel.receive()
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def fate(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+        code = self._process.returncode
+        return "broke its connection" if code is None else system.describe_exit(code)
+
+    def running(self) -> int:
+        return self._running[0]
+
+    def ask_to_close(self) -> None:
+        self.send(b"close")
+
+    def end(self, deadline: float) -> bytes:
         try:
-            self._launch(range(workers))
-            copies, self._each = self._demand({0: ("probe",)}, timeout)[0]
-            used = min(workers, copies)
-            for spare in range(used, workers):
-                pool.kill(spare)
-            self._copies = [range(copies * i // used, copies * (i + 1) // used) for i in range(used)]
-            pool.worlds = [range(part.start * self._each, part.stop * self._each) for part in self._copies]
-            specs, locksteps = zip(*self._build(range(used)), strict=True)
-            self._specs: Sequence[Spec] = specs
-            super().__init__(specs, all(locksteps), partial(system.map_block, pool.board))
-            self._attach(range(used))
-        except BaseException:
-            pool.close()
-            raise
+            with suppress(subprocess.TimeoutExpired, EOFError, OSError):
+                self._process.wait(deadline - time.monotonic())
+                if not self.owes and self.wait(0):
+                    return self.receive()
+            return b""
+        finally:
+            self._process.kill()
+            self._process.wait()
+            self.hang_up()
 
-    def _exchange(self, requests: Requests) -> list[Any]:
-        if (value := is_evaluating.get()) is not self._told:
-            self._told = None
-            self._pool.tell_all(("set_evaluating", value), self._timeout)
-            self._told = value
-        return self._pool.exchange(requests, self._timeout)
+    def hang_up(self) -> None:
+        self._channel.close()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        if has_all(where) and (missing := self._pool.missing(len(self._copies), self._timeout)):
-            self._replace(missing)
-        return super()._reset(seeds, where, options)
 
-    def _close(self) -> None:
-        errors = self._pool.close()
-        del self._board, self._second
-        if errors:
-            first = min(errors)
-            raise blame(pickle.loads(errors[first]), self._worlds[first].start, "close")
+class Processes(Site):
+    def __init__(self, count: int) -> None:
+        self._count, self._cores = count, usable_cores()
+        self._blocks = self._board, self._markers = system.new_block(), system.new_block()
 
-    def _replace(self, workers: Sequence[int]) -> None:
-        self._told = None
-        try:
-            self._launch(workers)
-            for index, (spec, _) in zip(workers, self._build(workers), strict=True):
-                join_specs([self._specs[index], spec])
-            self._attach(workers)
-        except BaseException:
-            for index in workers:
-                self._pool.kill(index)
-            raise
+    def launch(self, index: int) -> Worker:
+        return _Process(self._blocks, partial(_map_marker, self._markers, index, self._count), self._cores)
 
-    def _launch(self, workers: Sequence[int]) -> None:
-        pool = self._pool
-        for index in workers:
-            pool.start(index)
-        requests = {index: ("load", self._recipe, (pool.markers, index, pool.count)) for index in workers}
-        self._demand(requests, max(self._timeout, _SECONDS_TO_BOOT))
+    def allocate(self, size: int) -> Any:
+        return system.map_block(self._board, size)
 
-    def _build(self, workers: Sequence[int]) -> list[tuple[Spec, bool]]:
-        return self._demand({i: ("build", self._copies[i], self._each) for i in workers}, self._timeout)
+    def connect(self, index: int, board: Board, spec: Spec, worlds: slice) -> Callable[[], Board]:
+        return partial(_map_board, self._board, spec, worlds)
 
-    def _attach(self, workers: Sequence[int]) -> None:
-        may_poll = len(self._copies) <= usable_cores()
-        requests = {i: ("attach", self._pool.board, self.spec, self._worlds[i], may_poll) for i in workers}
-        self._demand(requests, self._timeout)
+    def wait_for_any(self, workers: Sequence[Any], milliseconds: float) -> None:
+        system.watch(*(worker.connection for worker in workers))(milliseconds)
 
-    def _demand(self, requests: Requests, timeout: float) -> list[Any]:
-        return accepted(self._pool.exchange(requests, timeout))
+    def release(self) -> None:
+        for handle in self._blocks:
+            system.release_block(handle)
+
+
+def _map_marker(handle: system.Handle, index: int, count: int) -> memoryview:
+    block = memoryview(system.map_block(handle, count * CACHE_LINE))
+    return block[index * CACHE_LINE :][:8].cast("q")
+
+
+def _map_board(handle: system.Handle, spec: Spec, worlds: slice) -> Board:
+    return Board.lay_out(spec, partial(system.map_block, handle)).part(worlds)

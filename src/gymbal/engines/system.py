@@ -17,6 +17,8 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from gymbal.core.errors import UsageError
+
 Handle: TypeAlias = Any
 """What another process needs to map a block of shared memory."""
 
@@ -28,12 +30,12 @@ _ORPHAN_SECONDS = 2.0
 # Ctrl-C reaches the whole process group, and is the caller's to handle. `-c` keeps `__main__` out.
 _BOOT = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
-    "from gymbal.engines.worker import main; main(sys.argv.pop())"
+    "_, descriptor, cores, *sys.path[:] = sys.argv; del sys.argv[1:]; "
+    "from gymbal.engines.worker import main; main(descriptor, int(cores))"
 )
 
 
-def launch(handles: Sequence[Handle]) -> tuple[subprocess.Popen[bytes], socket.socket]:
+def launch(handles: Sequence[Handle], cores: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Start a worker in a new interpreter. Its stdin is a pipe that ends when this process does."""
     ours, theirs = socket.socketpair()
     environment = {**os.environ, "VECLIB_MAXIMUM_THREADS": "1"}
@@ -42,7 +44,7 @@ def launch(handles: Sequence[Handle]) -> tuple[subprocess.Popen[bytes], socket.s
         ours.setblocking(True)
         theirs.setblocking(True)
         process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
+            [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(cores), *map(str, sys.path)],
             stdin=subprocess.PIPE,
             bufsize=0,
             env=environment,
@@ -84,12 +86,13 @@ def follow_the_caller() -> None:
         fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def watch(connection: socket.socket) -> Callable[[float], object]:
+def watch(*connections: socket.socket) -> Callable[[float], object]:
     """A function that waits some milliseconds for data, and tells whether there is any."""
     if sys.platform == "win32":
-        return lambda milliseconds: select.select([connection], [], [], milliseconds / 1000)[0]
+        return lambda milliseconds: select.select(connections, [], [], milliseconds / 1000)[0]
     poller = select.poll()  # `select` fails on a descriptor past 1,023
-    poller.register(connection, select.POLLIN)
+    for connection in connections:
+        poller.register(connection, select.POLLIN)
     return poller.poll
 
 
@@ -106,9 +109,16 @@ def new_block() -> Handle:
 def map_block(handle: Handle, size: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=handle)
-    if os.fstat(handle).st_size < size:
-        os.ftruncate(handle, size)
-    return mmap.mmap(handle, size)
+    try:
+        # Each page is written now. One that found no room at its first use would be a bus error.
+        while (length := os.fstat(handle).st_size) < size:
+            os.pwrite(handle, bytes(min(size - length, 2**20)), length)
+        return mmap.mmap(handle, size)
+    except OSError as error:
+        raise UsageError(
+            f"the workers need {size:,} bytes of shared memory, which the system refuses ({error.strerror}): "
+            "free some, or use fewer worlds or workers=0"
+        ) from error
 
 
 def release_block(handle: Handle) -> None:

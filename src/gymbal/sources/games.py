@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,8 @@ from gymbal.sources.loop import Loop
 class Games(Loop):
     """`start` numbers the first world. Few rows are valid at once, so Python's buffers beat NumPy's calls."""
 
-    def __init__(self, games: Sequence[Game], start: int) -> None:
-        super().__init__(join_specs([game.spec for game in games], start), games)
+    def __init__(self, games: list[Game], start: int, remake: Callable[[int], Any] | None) -> None:
+        super().__init__(join_specs([game.spec for game in games], start), games, remake)
         spec, self._games = self.spec, games
         self._agents = len(spec.agents)
         self._latest = self.observations.zeros(spec.rows)
@@ -32,16 +32,19 @@ class Games(Loop):
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         worlds, each = where.nonzero()[0].tolist(), seeds or [None] * len(where)
-        self._for_each(worlds, "reset", lambda w: self._games[w].reset(each[w], snapshot(options)))
-        return self._report(worlds)
+        return self._move_each(
+            worlds, "reset", lambda w: self._games[w].reset(each[w], snapshot(options)), self._report
+        )
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         worlds = [world for world, is_chosen in enumerate(where.tolist()) if is_chosen > self._is_over[world]]
         each, agents = self._each_action(actions), self._agents
-        self._for_each(worlds, "step", lambda w: self._games[w].step(each, w * agents))
-        return self._report(worlds)
+        return self._move_each(worlds, "step", lambda w: self._games[w].step(each, w * agents), self._report)
 
-    def _report(self, moved: list[int]) -> Step:
+    def _retire(self, world: int) -> None:
+        self._is_over[world] = True
+
+    def _report(self, moved: list[int], _: list[None]) -> Step:
         rows, agents, choices = self.spec.rows, self._agents, self._mask.shape[0]
         flags, rewards, owes, legal = (
             bytearray(4 * rows),

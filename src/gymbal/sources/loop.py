@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
 from gymbal.core.checked import Checked, close_all
 from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.faults import Fault, fault_info
 from gymbal.core.info import snapshot
 from gymbal.core.nest import Leaf, parts_at
-from gymbal.core.records import Array, Spec
+from gymbal.core.records import Array, Spec, Step
 from gymbal.core.results import picture, require_no_extra_parts, stack
+from gymbal.core.specs import join_specs
 
 
 class Adapter(Protocol):
@@ -29,9 +33,64 @@ class Adapter(Protocol):
 
 
 class Loop(Checked):
-    def __init__(self, spec: Spec, adapters: Sequence[Adapter]) -> None:
+    """With `remake`, which gives a world a new adapter, it `forgives`."""
+
+    def __init__(self, spec: Spec, adapters: list[Any], remake: Callable[[int], Any] | None) -> None:
         super().__init__(spec)
-        self._adapters = adapters
+        self._adapters: list[Adapter] = adapters
+        self._remake, self.forgives = remake, remake is not None
+
+    def mend(self, where: Array) -> Array:
+        self._for_each(np.flatnonzero(where).tolist(), "making the simulator", self._renew)
+        return where
+
+    def _renew(self, world: int) -> None:
+        assert self._remake is not None
+        old = self._adapters[world]
+        with suppress(Exception):
+            old.close()
+        self._adapters[world] = new = self._remake(world)
+        join_specs([old.spec, new.spec])
+
+    @abstractmethod
+    def _retire(self, world: int) -> None:
+        """It has failed, and is done until it is reset."""
+
+    def _move_each(
+        self,
+        worlds: list[int],
+        doing: str,
+        do: Callable[[int], Any],
+        read: Callable[[list[int], list[Any]], Step],
+    ) -> Step:
+        """`do` each world, and `read` their results. If it forgives, `read` may run again on fewer."""
+        if not self.forgives:
+            return read(worlds, self._for_each(worlds, doing, do))
+        results, faults = dict[int, Any](), list[Fault]()
+
+        def lose(error: SimulatorError) -> None:
+            results.pop(error.world, None)
+            faults.append((error, np.array([error.world])))
+            self._retire(error.world)
+
+        for world in worlds:
+            self.running[0] = world
+            try:
+                results[world] = do(world)
+            except Exception as error:
+                lose(blame(error, world, doing))
+        self.running[0] = -1
+        while True:
+            try:
+                step = read(list(results), list(results.values()))
+                break
+            except SimulatorError as error:
+                if error.world not in results:
+                    raise
+                lose(error)
+        if faults:
+            step.info |= fault_info(faults, self.spec.num_envs, len(self.spec.agents))
+        return step
 
     def _for_each(self, worlds: list[int], doing: str, do: Callable[[int], Any]) -> list[Any]:
         running = self.running

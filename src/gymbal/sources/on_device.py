@@ -15,6 +15,7 @@ from gymbal.core.device import map_record, to_device, to_numpy
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.nest import Layout, Leaf, map_nest
+from gymbal.core.odometer import Odometer
 from gymbal.core.records import Array, Nest, Step
 from gymbal.core.results import REWARD, flag, stack
 from gymbal.ops.arrays import cast, dtype_of, to_host
@@ -28,7 +29,7 @@ class OnDevice(Wrapper):
     def __init__(self, env: Env, check_values: bool, is_ours: bool = False) -> None:
         """A user's Env may reuse its tensors, so they are copied."""
         super().__init__(env)
-        self._is_ours = is_ours
+        self._is_ours, self._odometer = is_ours, Odometer(env.spec.num_envs)
         self._checks_values, self._check = check_values, ActionCheck(env.spec)
         self._seen = Layout("observation", env.spec.observation_space)
         self._flags = [
@@ -45,6 +46,7 @@ class OnDevice(Wrapper):
         if self._refusal == _CLOSED or (self._refusal == BROKEN and not chosen.all()):
             raise UsageError(self._refusal)
         mask = None if chosen.all() else chosen
+        self._odometer.seed(seeds, chosen)
         return self._run("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options))
 
     def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
@@ -56,7 +58,9 @@ class OnDevice(Wrapper):
             self._check(map_nest(to_numpy, actions), read, self._legal)
         check_nesting("action", layout.space, actions)
         taken = layout.build(list(map(self._take, layout.leaves, layout.flatten(actions))))
-        return self._run("step", lambda: self.env.step(taken, where=chosen))
+        step = self._run("step", lambda: self.env.step(taken, where=chosen))
+        self._odometer.count(check_where(chosen, self.spec.num_envs))
+        return step
 
     def render(self, world: int = 0) -> Array:
         if self._refusal == _CLOSED:
@@ -93,7 +97,7 @@ class OnDevice(Wrapper):
             self._refusal = before
             raise
         except Exception as error:
-            raise blame(error, 0, doing) from error
+            raise self._odometer.label(blame(error, 0, doing), doing == "step") from error
         self._refusal = None
         return step
 

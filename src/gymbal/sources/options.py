@@ -31,6 +31,8 @@ class Options:
     hold_departed: bool = False
     check_values: bool = False
     """NumPy values are always checked, so every kind takes it."""
+    restarts: bool = False
+    """The batch `forgives`."""
 
     def require_only(self, *taken: str) -> None:
         for name, taker in _TAKERS.items():

@@ -40,9 +40,11 @@ class Serial(Loop):
 
     lockstep = True
 
-    def __init__(self, worlds: Sequence[World], legal_key: str | None, start: int) -> None:
+    def __init__(
+        self, worlds: list[World], legal_key: str | None, start: int, remake: Callable[[int], Any] | None
+    ) -> None:
         spec = join_specs([world.spec for world in worlds], start)
-        super().__init__(replace(spec, masked=legal_key is not None), worlds)
+        super().__init__(replace(spec, masked=legal_key is not None), worlds, remake)
         self._worlds = worlds
         self._steps = [world.step for world in worlds]
         self._all = range(len(worlds))
@@ -53,65 +55,78 @@ class Serial(Loop):
         self._masks = np.ones((len(worlds), spec.action_size), bool) if self.spec.masked else None
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        info = self._start(np.flatnonzero(where).tolist(), seeds, options)
-        self._live |= where
-        return self._report(where, where.copy(), np.zeros(len(where), np.float32), self._no_flags(), info)
+        def reset(world: int) -> Any:
+            return self._worlds[world].reset(seeds[world] if seeds else None, snapshot(options))
+
+        return self._move_each(np.flatnonzero(where).tolist(), "reset", reset, self._read_resets)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        moving = where & self._live
-        reward, flags = np.zeros(len(where), np.float32), self._no_flags()
+        worlds, steps, each = (
+            (where & self._live).nonzero()[0].tolist(),
+            self._steps,
+            self._each_action(actions),
+        )
+        return self._move_each(worlds, "step", lambda world: steps[world](each[world]), self._read_steps)
+
+    def _renew(self, world: int) -> None:
+        super()._renew(world)
+        self._steps[world] = self._worlds[world].step
+
+    def _retire(self, world: int) -> None:
+        self._live[world] = False
+
+    def _read_resets(self, worlds: list[int], results: list[Any]) -> Step:
+        info, begun = self._take_starts(worlds, results) if worlds else {}, self._mask_of(worlds)
+        self._live |= begun
+        return self._report(begun, begun.copy(), np.zeros(len(begun), np.float32), self._no_flags(), info)
+
+    def _read_steps(self, worlds: list[int], results: list[Any]) -> Step:
+        moving = self._mask_of(worlds)
+        reward, flags = np.zeros(len(moving), np.float32), self._no_flags()
         info: Info = {}
-        if worlds := np.flatnonzero(moving).tolist():
-            steps = [self._steps[world] for world in worlds]
-            seen, reward[moving], ends, infos = self._play(worlds, steps, [a[moving] for a in actions])
+        if worlds:
+            seen, reward[moving], ends, infos = self._take_steps(worlds, results)
             info = self._batch(infos, worlds)
             if ends is not None:
                 flags[:, moving] = ends
             for latest, leaf in zip(self._latest, seen, strict=True):
                 latest[moving] = leaf
             self._live &= ~(flags[0] | flags[1])
-        return self._report(moving, np.zeros(len(where), bool), reward, flags, info)
+        return self._report(moving, np.zeros(len(moving), bool), reward, flags, info)
 
     def _advance(self, actions: list[Array]) -> Advance:
-        final, reward, ends, infos = self._play(self._all, self._steps, actions)
+        running, worlds, each = self.running, self._all, self._each_action(actions)
+        try:
+            # Looping into `running[0]` is the cheapest way to note whose turn it is. A strict zip would
+            # run off the end of the array, which NumPy signals with a costly IndexError.
+            results = [
+                step(action) for running[0], step, action in zip(worlds, self._steps, each, strict=False)
+            ]
+        except Exception as error:
+            raise blame(error, running[0], "step") from error
+        running[0] = -1
+        final, reward, ends, infos = self._take_steps(worlds, results)
         info = (to_sheet(infos) or self._batch(infos, self._all)) if any(infos) else {}
         flags, reset_info = self._calm.copy(), {}
         self._latest = [leaf.copy() for leaf in final]
         if ends is not None:
             flags[:2] = ends
             flags[2:4] = done = flags[0] | flags[1]
-            reset_info = self._start(done.nonzero()[0].tolist(), None, None)
+            if ended := done.nonzero()[0].tolist():
+                starts = self._for_each(ended, "reset", lambda world: self._worlds[world].reset(None, None))
+                reset_info = self._take_starts(ended, starts)
         return self._latest, final, reward, flags, self._masks, info, reset_info
 
-    def _play(
-        self, worlds: Sequence[int], steps: list[Callable[[Any], Any]], actions: list[Array]
+    def _take_steps(
+        self, worlds: Sequence[int], results: list[Any]
     ) -> tuple[list[Array], Array, Array | None, Sequence[Info]]:
-        """Step `worlds`: their observations, rewards, `_ends` and infos."""
-        running, each = self.running, self._each_action(actions)
-        try:
-            # Looping into `running[0]` is the cheapest way to note whose turn it is. A strict zip would
-            # run off the end of the array, which NumPy signals with a costly IndexError.
-            results = [step(action) for running[0], step, action in zip(worlds, steps, each, strict=False)]
-        except Exception as error:
-            raise blame(error, running[0], "step") from error
-        running[0] = -1
+        """The observations, rewards, `_ends` and infos of `worlds`."""
         seen, rewards, terminations, truncations, infos = _columns(results, _STEP, worlds)
         ends = _ends(terminations, truncations, worlds)
         dicts = self._take_infos(infos, worlds, ends)
         return self._stack(seen, worlds), stack(REWARD, rewards, worlds), ends, dicts
 
-    def _start(self, worlds: list[int], seeds: Seeds, options: dict[str, Any] | None) -> Info:
-        if not worlds:
-            return {}
-        running, results = self.running, []
-        try:
-            for running[0] in worlds:
-                seed = seeds[running[0]] if seeds else None
-                own = None if options is None else snapshot(options)
-                results.append(self._worlds[running[0]].reset(seed, own))
-        except Exception as error:
-            raise blame(error, running[0], "reset") from error
-        running[0] = -1
+    def _take_starts(self, worlds: list[int], results: list[Any]) -> Info:
         seen, infos = _columns(results, _RESET, worlds)
         for latest, leaf in zip(self._latest, self._stack(seen, worlds), strict=True):
             for index, world in enumerate(worlds):  # for a few worlds it beats indexing by a list
@@ -137,6 +152,12 @@ class Serial(Loop):
 
     def _batch(self, infos: Sequence[Info], worlds: Sequence[int]) -> Info:
         return batch_info(infos, worlds, len(self._all)) if any(infos) else {}
+
+    def _mask_of(self, worlds: list[int]) -> Array:
+        mask = np.full(len(self._all), len(worlds) == len(self._all))
+        if len(worlds) < len(mask):
+            mask[worlds] = True
+        return mask
 
     def _no_flags(self) -> Array:
         return np.zeros((2, len(self._all)), bool)

@@ -39,7 +39,7 @@ class Unpacked(Serial):
     """A bare SyncVectorEnv only loops over single envs. Stepping those switches its autoreset off."""
 
     def __init__(self, env: SyncVectorEnv, legal_key: str | None) -> None:
-        super().__init__([GymnasiumWorld(each) for each in env.envs], legal_key, 0)
+        super().__init__([GymnasiumWorld(each) for each in env.envs], legal_key, 0, None)
         self.simulator = env
 
     def _close(self) -> None:

@@ -12,6 +12,7 @@ from gymbal.core.arguments import Seed, check_where
 from gymbal.core.autoreset import require_progress
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError, unknown
+from gymbal.core.faults import crashed_rows
 from gymbal.core.info import overlay_info
 from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import Layout
@@ -86,7 +87,8 @@ class Abreast(Wrapper):
         if self._owed.any():
             reward, raw_reward = np.where(rows, np.add(self._owed, (step.reward, step.raw_reward)), 0)
             step, self._owed[:, rows] = replace(step, reward=reward, raw_reward=raw_reward), 0
-        self._count(rows & step.world_done.repeat(self._agents) & (self._ends[0] | self._ends[1]))
+        ended = rows & step.world_done.repeat(self._agents) & (self._ends[0] | self._ends[1])
+        self._count(ended if (crashed := crashed_rows(step.info)) is None else ended & ~crashed)
         return self._show(step, rows, np.zeros_like(rows))
 
     def _step_and_restart(self, actions: Nest) -> Transition | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.arguments import Seed
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError, unknown
+from gymbal.core.faults import crashed_rows
 from gymbal.core.masks import has_any, rows_of
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 from gymbal.core.teams import MEASURES, name_teams, summarise
@@ -21,7 +23,7 @@ _RETURN, _LENGTH, _ONCE, _AT_END = range(4)
 
 
 class Monitor(Wrapper):
-    """Counts each row's episodes, on `raw_reward`. An abandoned episode is not counted.
+    """Counts each row's episodes, on `raw_reward`. An abandoned or crashed episode is left out.
 
     Success is info's `success_key`, by default `success` or `is_success`. It is NaN until the simulator
     first reports it. From then on, a step without it, or with NaN, counts as no success.
@@ -54,6 +56,7 @@ class Monitor(Wrapper):
         self._teams = name_teams(env.spec.agents, teams)
         self._sums = np.zeros((len(MEASURES), len(self._teams)))
         self._episodes = np.zeros(len(self._teams), int)
+        self._crashes = np.zeros(len(self._teams), int)
 
     @property
     def last(self) -> dict[str, Array]:
@@ -70,7 +73,8 @@ class Monitor(Wrapper):
     def summary(self, by: Literal["agent", "team"]) -> dict[str, dict[str, float]]: ...
     def summary(self, by: str | None = None) -> Any:
         """`episodes`, and over all of them `return_mean`, `length_mean`, `success_once_mean` and
-        `success_at_end_mean`. With `by`, there is one such dict for each agent or team."""
+        `success_at_end_mean`. `crashed` counts the episodes that a restart has cut short.
+        With `by`, there is one such dict for each agent or team."""
         groups = {None: [""] * len(self._teams), "agent": self.spec.agents, "team": self._teams}
         if by not in (None, "agent", "team"):
             raise unknown("grouping", str(by), ["agent", "team"])
@@ -78,7 +82,7 @@ class Monitor(Wrapper):
         sums, episodes = map(to_host, (tally.sums, tally.episodes) if tally else (self._sums, self._episodes))
         if not (tally.knows_success if tally else self._knows_success):
             sums[_ONCE:] = np.nan
-        summaries = summarise(groups[by], episodes, sums)
+        summaries = summarise(groups[by], episodes, sums, self._crashes)
         return summaries if by else summaries[""]
 
     def reset(
@@ -102,6 +106,17 @@ class Monitor(Wrapper):
         return now
 
     def _watch(self, step: Step, is_reset: bool) -> Step:
+        crashed = crashed_rows(step.info) if step.info else None
+        if crashed is not None:
+            self._crashes += to_host(crashed).reshape(-1, len(self._teams)).sum(axis=0)
+            self._count(
+                replace(step, terminated=step.terminated & ~crashed, truncated=step.truncated & ~crashed),
+                is_reset,
+            )
+            return step
+        return self._count(step, is_reset)
+
+    def _count(self, step: Step, is_reset: bool) -> Step:
         if self._tally is not None:
             self._tally.watch(step)
             return step

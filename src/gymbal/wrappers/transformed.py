@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from gymbal.core.actions import ActionCheck, check_nesting
 from gymbal.core.arguments import Seed, check_where
 from gymbal.core.env import Env, Wrapper
+from gymbal.core.faults import crashed_rows
 from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import Layout, copy_nest
 from gymbal.core.records import Nest, Step, Transition
@@ -69,8 +70,13 @@ class Transformed(Wrapper):
     def _show(self, step: Step) -> Step:
         shown = object.__new__(Step)  # keyword arguments would triple its cost
         shown.valid, shown.first, shown.acting = step.valid, step.first, step.acting
+        # A crashed step only repeats the one before, so nothing may learn from it or stack it.
+        crashed = crashed_rows(step.info) if step.info else None
         shown.observation, shown.reward = self._live.forward(
-            step.observation, step.reward, step.first, step.valid
+            step.observation,
+            step.reward,
+            step.first,
+            step.valid if crashed is None else step.valid & ~crashed,
         )
         shown.terminated, shown.truncated, shown.world_done = step.terminated, step.truncated, step.world_done
         shown.raw_reward, shown.legal, shown.info = step.raw_reward, step.legal, step.info

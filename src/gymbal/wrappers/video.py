@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from numbers import Real
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import Seed, check_int, check_where, check_world
+from gymbal.core.device import to_numpy
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.faults import crashed_rows
 from gymbal.core.records import Array, Nest, Step
 from gymbal.wrappers.film import Film
 
@@ -53,12 +56,37 @@ class Video(Wrapper):
             raise UsageError(f"cannot make the folder for videos: {error}") from error
         self._openings: dict[int, tuple[str, Array]] = {}
         self._films: dict[int, Film] = {}
+        weakref.finalize(self, _close_films, self._films)  # also at the exit, if it was never closed
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
     ) -> Step:
         chosen = check_where(where, self.spec.num_envs)
-        step = self.env.reset(seed=seed, where=where, options=options)
+        return self._guard(
+            lambda: self._begin(self.env.reset(seed=seed, where=where, options=options), chosen)
+        )
+
+    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+        chosen = check_where(where, self.spec.num_envs)
+        return self._guard(lambda: self._film(self.env.step(actions, where=where), chosen))
+
+    def close(self) -> None:
+        try:
+            _close_films(self._films)
+        finally:
+            self.env.close()
+
+    def _guard(self, do: Callable[[], Step]) -> Step:
+        """After a failure the episodes cannot go on, so their films are made playable at once."""
+        try:
+            return do()
+        except UsageError:
+            raise
+        except BaseException:
+            _close_films(self._films)
+            raise
+
+    def _begin(self, step: Step, chosen: Array) -> Step:
         for world, episode in self._episodes.items():
             if chosen[world]:
                 self._openings.pop(world, None)
@@ -69,9 +97,9 @@ class Video(Wrapper):
                     self._openings[world] = f"world-{world}-episode-{episode}", self.env.render(world)
         return step
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
-        chosen = check_where(where, self.spec.num_envs)
-        step = self.env.step(actions, where=where)
+    def _film(self, step: Step, chosen: Array) -> Step:
+        if (crashed := crashed_rows(step.info)) is not None:
+            chosen = chosen & ~to_numpy(crashed).reshape(len(chosen), -1).any(axis=1)
         for world in [world for world in self._openings if chosen[world]]:
             stem, frame = self._openings.pop(world)
             self._films[world] = Film(self._folder, stem, self._fps, frame)
@@ -80,15 +108,15 @@ class Video(Wrapper):
                 self._films[world].add(self.env.render(world))
                 if step.world_done[world]:
                     self._films.pop(world).finish()
-            elif step.world_done[world]:  # a world that cannot pause was left out, and so abandoned
+            elif step.world_done[world]:  # it crashed, or it cannot pause and was left out
                 self._films.pop(world).close()
         return step
 
-    def close(self) -> None:
-        with ExitStack() as closing:
-            closing.callback(self.env.close)
-            while self._films:
-                closing.callback(self._films.popitem()[1].close)
+
+def _close_films(films: dict[int, Film]) -> None:
+    with ExitStack() as closing:
+        while films:
+            closing.callback(films.popitem()[1].close)
 
 
 def _is_rate(fps: Any) -> bool:

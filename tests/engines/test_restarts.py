@@ -1,0 +1,310 @@
+import logging
+import os
+import signal
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+
+import gymbal
+from gymbal import transforms as T
+from gymbal.testing import Counter, Nim, conformance
+from tests.engines.runs import crashes, play, story
+from tests.engines.traps import (
+    Armed,
+    ArmedCounter,
+    ArmedWalk,
+    arm,
+    die,
+    fall,
+    hang,
+    not_a_number,
+    only,
+    too_wide,
+)
+from tests.toys import Echo, Relay, Scripted, frames, zeros
+
+slow = pytest.mark.slow  # it starts processes
+
+
+def restarting(source=ArmedCounter, **options):
+    return gymbal.make(source, 4, on_error="restart", **options)
+
+
+@pytest.mark.parametrize(
+    "source", ["CartPole-v1", "compiled:CartPole-v1", Echo, Nim, Relay, "pettingzoo:classic/tictactoe-v3"]
+)
+@pytest.mark.parametrize("workers", [0, 2])
+@slow
+def test_a_batch_that_may_restart_conforms(source, workers):
+    conformance(lambda: gymbal.make(source, 3, workers=workers, on_error="restart"), steps=30)
+
+
+@pytest.mark.parametrize(
+    ("workers", "deed", "lost", "reason"),
+    [
+        (0, fall, [3], "the arm fell off"),
+        (0, not_a_number, [3], "NaN"),
+        (0, too_wide, [3], "shape"),
+        pytest.param(2, fall, [3], "the arm fell off", marks=slow),
+        pytest.param(2, not_a_number, [3], "NaN", marks=slow),
+        pytest.param(2, die, [2, 3], "SIGKILL", marks=slow),
+        pytest.param(2, hang, [2, 3], "timeout", marks=slow),
+    ],
+)
+def test_only_what_broke_is_rebuilt_and_the_rest_go_on_as_without_it(workers, deed, lost, reason, caplog):
+    with gymbal.make(ArmedWalk, 4) as calm:
+        expected = play(calm, 30)
+    with restarting(ArmedWalk, workers=workers, timeout=3) as env:
+        steps = play(env, 30, {5: lambda: arm(env, 3, "step", deed)})
+    assert crashes(steps) == [lost]
+    at = next(index for index, step in enumerate(steps) if "crashed" in step.info)
+    step = steps[at]
+    for world in range(4):
+        if world not in lost:
+            assert story(steps, world) == story(expected, world)
+            continue
+        assert story(steps[:at], world) == story(expected[:at], world)
+        assert story([step], world) == [(steps[at - 1].observation[world].tolist(), 0, False, False, True)]
+        assert step.world_done[world]
+        assert reason in step.info["crash_reason"][world]
+        assert len(story(steps[at + 1 :], world)) > 24
+    (warning,) = caplog.records
+    assert (warning.name, warning.levelno) == ("gymbal", logging.WARNING)
+    assert "world 3" in warning.message
+    assert reason in warning.message
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+def test_a_rebuilt_world_has_a_fresh_seed_that_its_own_decides(workers):
+    def starts(seed):
+        env.reset(seed=seed)
+        seen = []
+        for _ in range(2):
+            for world in (1, 3):
+                arm(env, world, "step", fall)
+            env.step([0] * 4)
+            seen += env.reset(where=np.array([False, True, False, True])).observation[1::2, 0].tolist()
+        return seen
+
+    with restarting(ArmedWalk, workers=workers) as env:
+        own = env.reset(seed=1).observation.ravel().tolist()
+        assert starts(1) == starts(1)
+        assert len({*own, *starts(1), *starts(2)}) == 12
+
+
+@pytest.mark.parametrize(("workers", "deed"), [(0, fall), pytest.param(2, die, marks=slow)])
+def test_a_rebuilt_world_has_what_set_attr_had_set(workers, deed):
+    with restarting(workers=workers) as env:
+        env.reset()
+        env.set_attr("length", 7)
+        env.set_attr("length", 9, where=only(3))
+        env.set_attr("actions", later := [5])
+        later.append("the caller's own change")
+        arm(env, 3, "step", deed)
+        env.step([1] * 4)
+        assert env.get_attr("length") == [7, 7, 7, 9]
+        assert env.get_attr("actions")[::3] == [[5, 1], [5]]
+
+
+@pytest.mark.parametrize(("workers", "deed"), [(0, fall), pytest.param(2, die, marks=slow)])
+def test_the_budget_of_restarts_ends_in_an_error(workers, deed, caplog):
+    with restarting(
+        Scripted, env_kwargs=[{}, {}, {}, {"deed": deed}], workers=workers, max_restarts=2
+    ) as env:
+        with pytest.raises(gymbal.SimulatorError, match=r"world 3: it failed again after 2 restarts"):
+            play(env, 3)
+        assert len(caplog.records) == 2
+        assert env.reset(seed=0).first.all()
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+def test_a_factory_that_no_longer_works_uses_up_the_budget(workers, tmp_path):
+    def factory():
+        return fall() if (tmp_path / "broken").exists() else ArmedCounter()
+
+    with restarting(factory, workers=workers, max_restarts=3) as env:
+        env.reset()
+        (tmp_path / "broken").touch()
+        arm(env, 2, "step", fall)
+        with pytest.raises(gymbal.SimulatorError, match=r"(?s)world 2: .* 3 restarts.*making the simulator"):
+            env.step([0] * 4)
+        (tmp_path / "broken").unlink()
+        assert env.reset(seed=0).first.all()
+        assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("workers", "deed", "lost"), [(0, fall, []), (0, too_wide, []), pytest.param(2, die, [[2]], marks=slow)]
+)
+def test_a_reset_that_fails_is_made_again_on_a_new_simulator(workers, deed, lost):
+    lengths = [{"length": length} for length in (9, 9, 9, 2)]
+    with restarting(workers=workers, env_kwargs=lengths) as env:
+        steps = play(env, 4, {0: lambda: arm(env, 3, "reset", deed)})
+    assert crashes(steps) == lost
+    assert [seen[0] for seen, *_ in story(steps, 3)] == [0, 1, 2, 0, 1, 2, 100]
+    assert [seen[0] for seen, *_ in story(steps, 0)] == [0, 1, 2, 3, 4]
+
+
+@slow
+def test_a_crashed_world_outside_where_is_told_when_it_next_moves():
+    with restarting(workers=2) as env:
+        env.reset()
+        arm(env, 3, "step", die)
+        step = env.step([0] * 4, where=only(3))
+        assert step.world_done.tolist() == step.info["crashed"].tolist() == only(3).tolist()
+        env.reset(where=only(3))
+        step = env.step([0] * 4)
+        assert step.info["crashed"].tolist() == only(2).tolist()
+        assert step.observation.ravel().tolist() == [1, 1, 0, 1]
+
+
+@slow
+@pytest.mark.parametrize(
+    "call", [lambda env: None, lambda env: env.get_attr("length"), lambda env: env.render(3)]
+)
+def test_a_worker_that_died_while_idle_is_replaced_by_whichever_call_finds_it(call):
+    def kill():
+        env.render(3)
+        os.kill(env.call("do", [os.getpid])[3], signal.SIGKILL)
+        call(env)
+
+    with restarting(workers=2) as env:
+        steps = play(env, 4, {1: kill})
+    assert crashes(steps) == [[2, 3]]
+    assert [seen[0] for seen, *_ in story(steps, 2)] == [0, 1, 1, 0, 1, 2]
+
+
+@slow
+def test_a_call_that_kills_its_worker_is_an_error_and_the_batch_goes_on():
+    with restarting(workers=2) as env:
+        env.reset()
+        with pytest.raises(gymbal.SimulatorError, match="SIGKILL"):
+            env.call("do", [die], where=only(3))
+        assert env.step([0] * 4).info["crashed"].tolist() == [False, False, True, True]
+
+
+def test_a_wrong_call_is_no_fault_of_the_simulator(caplog):
+    with restarting() as env:
+        env.reset()
+        with pytest.raises(gymbal.UsageError, match="action"):
+            env.step([0, 0, 0, 5])
+        assert env.step([0] * 4).valid.all()
+    assert not caplog.records
+
+
+class ArmedNim(Armed, Nim):
+    pass
+
+
+class ArmedRelay(Armed, Relay):
+    pass
+
+
+def tic_tac_toe():
+    from pettingzoo.classic.tictactoe.tictactoe import raw_env
+
+    return type("ArmedGame", (Armed, raw_env), {})()
+
+
+@pytest.mark.parametrize(
+    ("source", "at", "rows"),
+    [
+        (lambda: ArmedNim(stones=9), 0, [4]),
+        (lambda: ArmedNim(stones=9), 2, [4, 5]),
+        (ArmedRelay, 3, [5]),
+        (tic_tac_toe, 2, [4, 5]),
+    ],
+)
+def test_a_crash_ends_just_the_open_rows_of_a_world_of_agents(source, at, rows):
+    with restarting(source) as calm:
+        expected = play(calm, 12)
+    with restarting(source) as env:
+        steps = play(env, 12, {at: lambda: arm(env, 2, "step", fall)})
+    assert crashes(steps) == [rows]
+    for row in (0, 1, 2, 3, 6, 7):
+        assert story(steps, row) == story(expected, row)
+    assert sum(step.first[4] for step in steps) >= 2
+
+
+@pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))
+def test_a_natively_batched_simulator_is_rebuilt_whole(mode):
+    built = []
+
+    class Pair(Armed, gymnasium.vector.SyncVectorEnv):
+        def __init__(self):
+            super().__init__([lambda: Counter(3), lambda: Counter(5)], autoreset_mode=mode)
+            built.append(self)
+
+    with restarting(Pair) as env:
+        steps = play(env, 8, {1: lambda: built[1].arm("step", fall)})
+    assert crashes(steps) == [[2, 3]]
+    assert len(built) == 3
+    assert [seen[0] for seen, *_ in story(steps, 1)] == [0, 1, 2, 3, 4, 5, 100, 101, 102, 103]
+    assert [seen[0] for seen, *_ in story(steps, 3)] == [0, 1, 1, 0, 1, 2, 3, 4, 5, 100, 101]
+
+
+@pytest.mark.needs("envpool")
+def test_a_killed_worker_of_envpool_is_replaced():
+    before = set(psutil.Process().children())
+    with restarting("envpool:CartPole-v1", workers=2) as env:
+        worker = max(set(psutil.Process().children()) - before, key=lambda child: child.pid)
+        steps = play(env, 80, {3: worker.kill})
+    assert crashes(steps) == [[2, 3]]
+    assert all(sum(step.terminated[row] for step in steps) for row in range(4))
+
+
+@pytest.mark.parametrize(("workers", "deed"), [(0, not_a_number), pytest.param(4, die, marks=slow)])
+def test_monitor_and_the_pipeline_leave_a_crashed_step_out(workers, deed):
+    pipeline = gymbal.Pipeline([T.RunningNormalize("observation")])
+    oracle = gymbal.Pipeline(
+        [T.RunningNormalize("observation")], spaces={"observation": spaces.Box(0, np.inf, (1,))}
+    )
+    with restarting(workers=workers) as inner:
+        monitor = gymbal.Monitor(inner)
+        env = gymbal.AutoReset(gymbal.Transformed(monitor, pipeline, learn=True))
+        env.reset(seed=0)
+        env.step([0] * 4)
+        arm(inner, 3, "step", deed)
+        now = env.step([0] * 4)
+        assert (
+            now.truncated.tolist() == now.info["crashed"].tolist() == now.first.tolist() == only(3).tolist()
+        )
+        assert np.isnan(monitor.last["return"]).all()
+        env.step([0] * 4)
+    summary = monitor.summary()
+    assert (summary["episodes"], summary["crashed"], summary["return_mean"]) == (3, 1, 3)
+    oracle.update({"observation": np.float32([0, 1, 2, 3, 100] * 3 + [0, 1, 0, 1])[:, None]})
+    probe = {"observation": np.float32([[0], [50]])}
+    np.testing.assert_allclose(pipeline(probe)["observation"], oracle(probe)["observation"], rtol=1e-6)
+
+
+def test_an_entry_named_crashed_of_the_simulators_own_is_no_crash():
+    class Car(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"crashed": True}
+
+    with restarting(Car) as env:
+        report = gymbal.evaluate(env, zeros, 4)
+    assert (report.crashed, report.returns.ravel().tolist()) == (0, [3] * 4)
+
+
+def test_evaluate_plays_another_episode_for_one_that_crashed():
+    with restarting() as env:
+        arm(env, 1, "step", fall)
+        report = gymbal.evaluate(env, zeros, 6, seed=0)
+    assert report.returns.ravel().tolist() == report.lengths.ravel().tolist() == [3] * 6
+    assert report.crashed == report.by_agent["agent"]["crashed"] == 1
+
+
+def test_the_film_of_a_crashed_episode_plays_and_the_next_one_is_whole(tmp_path):
+    with gymbal.Video(restarting(), tmp_path / "films") as env:
+        play(env, 6, {2: lambda: arm(env, 0, "step", fall)})
+    assert [len(frames(path)) for path in sorted((tmp_path / "films").iterdir())] == [3, 4]
+
+
+def test_a_live_simulator_cannot_be_restarted():
+    with pytest.raises(gymbal.UsageError, match="pass its id, or a function"):
+        gymbal.make(Counter(), on_error="restart")

@@ -1,0 +1,89 @@
+"""Simulators that fail when a test has armed them. A rebuilt one is not armed."""
+
+import os
+import signal
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.testing import Counter
+
+
+def fall(*_):
+    raise ValueError("the arm fell off")
+
+
+def hang(*_):
+    time.sleep(600)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def not_a_number(result):
+    return np.full(1, np.nan, np.float32), *result[1:]
+
+
+def too_wide(result):
+    return np.zeros(4, np.float32), *result[1:]
+
+
+class Armed:
+    """`arm(method, deed)` passes the next result of that method through `deed`."""
+
+    trap = None, None
+
+    def arm(self, method, deed):
+        self.trap = method, deed
+
+    def do(self, function):
+        return function()
+
+    def _spring(self, method, result):
+        if self.trap[0] != method:
+            return result
+        deed, self.trap = self.trap[1], (None, None)
+        return deed(result)
+
+    def reset(self, *args, **kwargs):
+        return self._spring("reset", super().reset(*args, **kwargs))
+
+    def step(self, *args, **kwargs):
+        return self._spring("step", super().step(*args, **kwargs))
+
+    def render(self, *args):
+        return self._spring("render", super().render(*args))
+
+
+class ArmedCounter(Armed, Counter):
+    pass
+
+
+class Walk(gymnasium.Env):
+    """A random walk that the actions push. It ends at random."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.normal(size=1).astype(np.float32)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = np.float32(self.place + action + self.np_random.normal())
+        return self.place, 1.0, self.np_random.random() < 0.15, False, {"push": int(action)}
+
+
+class ArmedWalk(Armed, Walk):
+    pass
+
+
+def only(world, count=4):
+    return np.arange(count) == world
+
+
+def arm(env, world, method, deed):
+    env.call("arm", [method, deed], where=only(world, env.spec.num_envs))
