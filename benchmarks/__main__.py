@@ -9,6 +9,7 @@ from benchmarks import (
     break_even,
     compiled,
     crowded,
+    faults,
     pipeline,
     pools,
     python_worlds,
@@ -30,6 +31,8 @@ PARTS = {
     "scaling": scaling.main,
     "break-even": break_even.main,
     "crowded": crowded.main,
+    "restarts": faults.cost,
+    "soak": faults.soak,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

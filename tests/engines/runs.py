@@ -30,7 +30,7 @@ def play(env, rounds, before=None):
 
 
 def play_freely(env, length, share=1):
-    """Until each row's story has this length. A world is in `share` of the steps, and acts on what it sees."""
+    """Until each story has this length. A world is in `share` of the steps, and acts on what it sees."""
     (note, steps, step), rng = _watched(env), np.random.default_rng(0)
     while sum(step.valid.astype(int) for step in steps).min() < length:
         where = rng.random(env.spec.num_envs) < share
