@@ -13,6 +13,7 @@ from gymbal.checks.generators import Globals
 from gymbal.checks.independence import check_copies, check_rows
 from gymbal.checks.limits import check_limit
 from gymbal.checks.play import SEEDS, play
+from gymbal.checks.restarts import check_restarts
 from gymbal.checks.seeds import Script, check_repeats, check_variety
 from gymbal.checks.sources import Source, entries, require_own
 from gymbal.checks.vector import VectorCopy
@@ -85,6 +86,8 @@ def _examine(source: Source, lent: Globals, steps: int, notes: Notes, closing: E
             check_rows(copy, lent, notes)
         if twin:
             check_copies(copy, twin, lent, script.shared, notes)
+        if isinstance(copy, VectorCopy) and not copy.can_interrupt and not notes.findings:
+            check_restarts(copy, lent, tour, notes)
     else:
         notes.skip("identical or dependent worlds", "the seed must first fix an episode")
     if not twin:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from traceback import TracebackException
@@ -126,8 +127,18 @@ class Stop(Exception):
 def stop_for(error: BaseException, when: str) -> Stop:
     """What gymbal has batched already shows its faults as gymbal's errors, which keep their own words."""
     if isinstance(error, SimulatorError):
-        return Stop("raises" if error.traceback else "bad-result", f"{when}: {error.problem}", error.traceback)
-    told = TracebackException.from_exception(error)
-    while told.stack and Path(told.stack[0].filename).is_relative_to(Path(__file__).parents[1]):
+        return Stop(
+            "raises" if error.traceback else "bad-result", f"{when}: {error.problem}", error.traceback
+        )
+    return Stop("raises", f"{when}, it raised {type(error).__name__}: {error}", users_traceback(error))
+
+
+def users_traceback(error: BaseException) -> str:
+    """Without the frames through which gymbal called or imported the code."""
+    told, ours = (
+        TracebackException.from_exception(error),
+        (f"{Path(__file__).parents[1]}{os.sep}", "<frozen "),
+    )
+    while told.stack and told.stack[0].filename.startswith(ours):
         del told.stack[0]
-    return Stop("raises", f"{when}, it raised {type(error).__name__}: {error}", "".join(told.format()).rstrip())
+    return "".join(told.format()).rstrip()

@@ -20,7 +20,7 @@ class Globals:
     """Lends the global generators to a simulator, and sees whether it touches them."""
 
     def __init__(self) -> None:
-        self._callers = {name: _state(generator) for name, generator in _globals().items()}
+        self._callers = {name: state_of(generator) for name, generator in _globals().items()}
         self._pinned: dict[str, bytes] = {}
         self.used: dict[str, str] = {}
         """Which have moved, and in which call they first did."""
@@ -29,8 +29,10 @@ class Globals:
         """From the same state, even a simulator that draws from them repeats itself."""
         for name, generator in _globals().items():
             if name not in self._callers:  # the simulator has loaded torch
-                self._callers[name] = _state(generator)
-            (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+                self._callers[name] = state_of(generator)
+            # Unlike the method, NumPy's function also takes a bit generator that the caller has put in.
+            seeder = np.random if isinstance(generator, np.random.RandomState) else generator
+            (getattr(seeder, "manual_seed", None) or seeder.seed)(seed)
         self._pinned = self.marks()
 
     def marks(self) -> dict[str, bytes]:
@@ -46,7 +48,7 @@ class Globals:
     def give_back(self) -> None:
         for name, generator in _globals().items():
             if name in self._callers:
-                (getattr(generator, "set_state", None) or generator.setstate)(self._callers[name])
+                restore(generator, self._callers[name])
 
 
 def held_by(simulator: object) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def is_generator(value: object) -> bool:
 
 def mark(generator: Any) -> bytes:
     """Equal for equal states."""
-    state = _state(generator)
+    state = state_of(generator)
     return bytes(state.numpy()) if hasattr(state, "numpy") else pickle.dumps(state)
 
 
@@ -81,7 +83,7 @@ def was_drawn_from(generator: Any) -> bool:
         bits: Any = generator.bit_generator
         return mark(generator) != mark(np.random.Generator(type(bits)(bits.seed_seq)))
     if isinstance(generator, np.random.RandomState):
-        return bool(_state(generator)["state"].get("pos", _UNDRAWN) != _UNDRAWN)
+        return bool(state_of(generator)["state"].get("pos", _UNDRAWN) != _UNDRAWN)
     if isinstance(generator, random.Random):
         return bool(generator.getstate()[1][-1] != _UNDRAWN)
     return mark(generator) != mark(type(generator)(generator.device).manual_seed(generator.initial_seed()))
@@ -96,12 +98,19 @@ def _globals() -> dict[str, Any]:
     return found
 
 
-def _state(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return (getattr(generator, "get_state", None) or generator.getstate)()
+
+
+def restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (getattr(generator, "set_state", None) or generator.setstate)(state)
 
 
 def _parts(holder: Any) -> list[tuple[str, Any]]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import pickle
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
-from gymbal.checks.copies import Copy, Run, Turn
+from gymbal.checks.copies import Copy, Turn
 from gymbal.checks.findings import Notes
-from gymbal.checks.generators import Globals, held_by, is_generator, mark
+from gymbal.checks.generators import Globals, held_by, is_generator, mark, restore, state_of
 from gymbal.checks.play import SEEDS, Player, difference, play
 from gymbal.core.records import Array
 
@@ -37,16 +40,16 @@ def check_copies(copy: Copy, twin: Copy, lent: Globals, shared: list[str], notes
 def check_rows(copy: Copy, lent: Globals, notes: Notes) -> None:
     """One world keeps its actions, while the others get new ones or restart."""
     count, worlds = copy.watched + 1, np.arange(copy.spec.num_envs)
-    for kept in range(min(copy.watched, 3)):
-        usual, usual_marks = _play_noting_draws(copy, lent, SEEDS[kept], list(range(count)), None)
+    for kept in sorted({0, 1, copy.watched - 1}):
+        usual = _Trial(copy, lent, SEEDS[kept], range(count))
         others = [world if world == kept else count + world for world in range(count)]
-        trials: list[tuple[str, list[int], Array | None]] = [("take other actions", others, None)]
+        trials = {"take other actions": _Trial(copy, lent, SEEDS[kept], others, usual)}
         if copy.can_interrupt:
-            trials.append(("are reset", list(range(count)), worlds != kept))
-        for doing, styles, interrupted in trials:
-            run, marks = _play_noting_draws(copy, lent, SEEDS[kept], styles, interrupted)
-            end = _steps_with_equal_noise(usual_marks, marks)
-            if parted := difference(copy, *([_first_episode(each[kept], end)] for each in (usual, run))):
+            trials["are reset"] = _Trial(copy, lent, SEEDS[kept], range(count), usual, worlds != kept)
+        for doing, trial in trials.items():
+            ours, theirs = (_first_episode(each.run[kept]) for each in (usual, trial))
+            parted = difference(copy, [ours], [theirs])
+            if parted and not _may_be_noise(ours, theirs, usual, trial):
                 seen = f"World {kept} is not independent of the rest of its batch: when they {doing}"
                 notes.find("dependent-worlds", f"{seen}, {parted}")
                 return
@@ -67,36 +70,61 @@ def class_state(copy: Copy) -> dict[str, bytes]:
     return state
 
 
-def _play_noting_draws(
-    copy: Copy, lent: Globals, seed: int, styles: list[int], interrupted: Array | None
-) -> tuple[Run, list[list[bytes]]]:
-    """The run, and before each step the states of the generators that serve the whole batch."""
-    marks: list[list[bytes]] = []
-    common: list[object] = []
+class _Trial:
+    """A run in which each step begins with the batch's common generators as they were in `like`.
 
-    def meanwhile() -> None:
-        if copy.steps == 0:
-            common.extend(each for path, each in held_by(copy.simulator).items() if "[" not in path)
-        marks.append(list(map(mark, common)))
-        if interrupted is not None and copy.steps == _INTERRUPTED_AT:
-            copy.restart(interrupted | copy.done)
+    Where one generator gives a batch its noise, a world's restart shifts the others' draws, harmlessly.
+    """
 
-    return play(copy, lent, seed, _STEPS, styles, meanwhile), marks
+    def __init__(
+        self,
+        copy: Copy,
+        lent: Globals,
+        seed: int,
+        styles: Sequence[int],
+        like: _Trial | None = None,
+        interrupted: Array | None = None,
+    ) -> None:
+        play(copy, lent, seed, 0)
+        common = {path: each for path, each in held_by(copy.simulator).items() if "[" not in path}
+        self.states: list[dict[str, Any]] = []
+        """Before each step."""
+        self.marks: list[list[bytes]] = []
+        """After each step."""
+        self.is_noisy = False
+        """It draws also in steps that restart no world."""
+        self.run, player = copy.run, Player(copy, styles)
+        for step in range(_STEPS):
+            where = copy.done | (
+                interrupted if interrupted is not None and step == _INTERRUPTED_AT else False
+            )
+            if where.any():
+                copy.restart(where)
+            for path, state in like.states[step].items() if like else ():
+                if path in common:
+                    restore(common[path], state)
+            self.states.append({path: state_of(each) for path, each in common.items()})
+            before = list(map(mark, common.values()))
+            player.move()
+            self.marks.append(list(map(mark, common.values())))
+            has_restarted = any(turns[-1].first and turns[-1].step > step for turns in self.run if turns)
+            self.is_noisy |= before != self.marks[-1] and not has_restarted
+        lent.watch("step")
 
 
-def _steps_with_equal_noise(ours: list[list[bytes]], theirs: list[list[bytes]]) -> int:
-    """Where one generator gives a batch its noise, a world's restart shifts the others' draws, harmlessly."""
-    is_noisy = sum(old != new for old, new in pairwise(ours)) > _STEPS // 2
-    shifted = (step for step, (a, b) in enumerate(zip(ours, theirs, strict=True)) if is_noisy and a != b)
-    return next(shifted, _STEPS) - 1
+def _may_be_noise(ours: list[Turn], theirs: list[Turn], usual: _Trial, trial: _Trial) -> bool:
+    """The episodes part after a step whose draws were shifted. That moves no time limit, though."""
+    a, b = next((a, b) for a, b in zip_longest(ours, theirs) if a != b)
+    if a and b and replace(a, truncated=b.truncated) == b:
+        return False
+    step = (a or b).step
+    return (usual.is_noisy or trial.is_noisy) and usual.marks[:step] != trial.marks[:step]
 
 
-def _first_episode(turns: list[Turn], end: int) -> list[Turn]:
+def _first_episode(turns: list[Turn]) -> list[Turn]:
     """Later ones may start from a generator that the batch shares."""
     kept, open_agents = [], set()
     for turn in turns:
-        if turn.step > end:
-            break
         kept.append(turn)
         open_agents.add(turn.agent)
         if turn.is_last:

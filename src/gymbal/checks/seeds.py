@@ -102,10 +102,11 @@ def _suspicions(openings: list[Opening]) -> list[tuple[float, str, str]]:
         elif len(set(seconds)) == 1:
             seen = f"From its second episode on, world {world} played the identical episode"
             found.append((chance, "identical-worlds", seen))
-    for series, which in (seeded, "episodes"), (unseeded, "second episodes"):
+    starts = [[episode[:1] for episode in world] for world in seeded]
+    for series, which in (seeded, "episodes"), (unseeded, "second episodes"), (starts, "starts"):
         for one, other in combinations(range(len(series)), 2):
             if series[one] == series[other]:
-                seen = f"Worlds {one} and {other} played identical {which}"
+                seen = f"Worlds {one} and {other} had identical {which}"
                 found.append((chance_of_agreeing(series[one]), "identical-worlds", seen))
     return [each for each in found if each[0] < 1]
 

@@ -27,7 +27,10 @@ class Range:
         self._low, self._high = low - margin, high + margin
 
     def holds(self, vector: Array) -> bool:
-        return bool(((self._low <= vector) & (vector <= self._high)).all())
+        return not self.exceeded_by(vector).any()
+
+    def exceeded_by(self, vector: Array) -> Array:
+        return (vector < self._low) | (self._high < vector)
 
 
 class Starts:
@@ -45,6 +48,11 @@ class Starts:
 
     def surround(self, turn: Turn) -> bool:
         return self._range is not None and self._range.holds(turn.sketch)
+
+    def exceeded_by(self, turn: Turn) -> Array:
+        """For each of its numbers, whether no start is near it."""
+        assert self._range is not None
+        return self._range.exceeded_by(turn.sketch)
 
 
 def share(likeness: Likeness, turns: Iterable[Turn]) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -12,10 +13,11 @@ import gymnasium
 import typer
 
 from gymbal.checks.examine import STEPS, examine
+from gymbal.checks.findings import users_traceback
 from gymbal.cli.options import AsJson, Kwargs, parse_kwargs
 from gymbal.cli.policies import _import_file
 from gymbal.cli.terminal import print_json, say, stdout_to_stderr
-from gymbal.core.errors import UsageError, unknown
+from gymbal.core.errors import GymbalError, UsageError, unknown
 from gymbal.sources.kinds import KINDS
 from gymbal.sources.options import Options
 
@@ -41,6 +43,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Test a simulator for the faults that train silently. The exit status is 1 if there are any."""
+    del sys.argv[1:]  # a user's module may parse them as its own
     env_kwargs = parse_kwargs(kwargs)
     with stdout_to_stderr():
         notes = examine(_resolve(source), env_kwargs, steps, Options(legal_key, critic, hold_departed))
@@ -95,5 +98,10 @@ def _load(place: str, is_file: bool) -> Any:
         raise UsageError(
             f'{place!r} exited while it was loaded: put its script under `if __name__ == "__main__":`'
         ) from error
+    except (ImportError, SyntaxError) as error:
+        hint = "; name a file in a package as package.module:NAME" * ("relative import" in str(error))
+        raise UsageError(f"cannot load the simulator from {place!r}: {error}{hint}") from error
     except Exception as error:
-        raise UsageError(f"cannot load {place!r}: {type(error).__name__}: {error}") from error
+        raise GymbalError(
+            f"loading the simulator from {place!r} raised:\n{users_traceback(error)}"
+        ) from error
