@@ -22,6 +22,24 @@ VARIABLES = {
 @contextmanager
 def local_ray(**settings: Any) -> Iterator[None]:
     """Start Ray on 127.0.0.1, with `settings` for `ray.init`. Import Ray inside the block, not before."""
+    with surroundings():
+        import ray
+
+        try:
+            ray.init(address="local", _node_ip_address="127.0.0.1", **for_a_node(**settings))
+            yield
+        finally:
+            ray.shutdown()
+
+
+def for_a_node(**settings: Any) -> dict[str, Any]:
+    resources = {**settings.pop("resources", {}), "TPU": 0}  # counting one asks for its metadata
+    return dict(include_dashboard=False, num_gpus=0, resources=resources, **settings)
+
+
+@contextmanager
+def surroundings() -> Iterator[None]:
+    """The variables and the home folder that each process of Ray must start with."""
     _require_no_early_import()
     before = {name: os.environ.get(name) for name in [*VARIABLES, "HOME"]}
     with tempfile.TemporaryDirectory() as home:
@@ -29,15 +47,7 @@ def local_ray(**settings: Any) -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.update(VARIABLES, HOME=home)
         try:
-            import ray
-
-            resources = {**settings.pop("resources", {}), "TPU": 0}  # counting one asks for its metadata
-            fixed = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
-            try:
-                ray.init(**fixed, num_gpus=0, resources=resources, **settings)
-                yield
-            finally:
-                ray.shutdown()
+            yield
         finally:
             for name, value in before.items():
                 if value is None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from numbers import Real
 from typing import Any, Literal, cast
 
 from gymbal._recipes import Compiled, Copies, Sized
@@ -17,15 +15,12 @@ from gymbal.core.checked import Checked, new_marker
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
-from gymbal.engines.process import Processes, usable_cores
-from gymbal.engines.remote import RemoteEngine
+from gymbal.engines.crew import Crew
 from gymbal.engines.restarts import Restarts
 from gymbal.sources import kinds
 from gymbal.sources.on_device import OnDevice
 from gymbal.sources.options import Maker, OfAnySize, Options
 from gymbal.wrappers.convert import ToTorch
-
-_MOST_WORKERS_PER_CORE = 32
 
 Kwargs = Mapping[str, Any]
 
@@ -37,6 +32,8 @@ def make(
     env_kwargs: Kwargs | Sequence[Kwargs] | None = None,
     workers: int | Literal["auto"] = 0,
     engine: str = "process",
+    ray_options: Kwargs | None = None,
+    wait_for: int | None = None,
     timeout: float | None = 300.0,
     startup_timeout: float | None = None,
     on_error: str = "raise",
@@ -54,7 +51,9 @@ def make(
         num_envs: The number of worlds. Left out, it is as many as the list or one copy has.
         env_kwargs: Arguments for the simulator, or a list of them with one entry for each world.
         workers: The processes that share the worlds: 0 steps in this one, and "auto" is one for each core.
-        engine: How the workers run: "process".
+        engine: What a worker is: a "process" here, or an actor of the "ray" that you have started.
+        ray_options: What `ray.remote` gets for each actor, such as `num_cpus`, `num_gpus` and `resources`.
+        wait_for: A step returns once so many workers have answered. The others' rows come in a later step.
         timeout: The seconds that a worker has for one call, or None for no limit.
         startup_timeout: The same for building its simulators, and for their first reset, step and render.
             By default it is three times `timeout`, and at least 30.
@@ -70,12 +69,10 @@ def make(
     ...     env.get_attr("g")
     [9.81, 1.62]
     """
-    count = usable_cores() if workers == "auto" else check_int("workers (or 'auto')", workers, 0)
-    if engine != "process":
-        raise unknown("engine", str(engine), ["process"])
+    crew = Crew.check(workers, engine, ray_options, wait_for, timeout, startup_timeout)
     if on_error not in ("raise", "restart"):
         raise unknown("on_error", str(on_error), ["raise", "restart"])
-    timeouts, budget = _check_timeouts(timeout, startup_timeout), check_int("max_restarts", max_restarts, 0)
+    budget = check_int("max_restarts", max_restarts, 0)
     if num_envs is not None:
         num_envs = check_int("num_envs", num_envs, 1)
     for live in _listed(source):
@@ -83,29 +80,18 @@ def make(
             require_env(live, "make")
     options = Options(legal_key, bool(critic), bool(hold_departed), bool(check_values), on_error == "restart")
     if _is_ready(source) and not (
-        count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
+        crew.count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
     ):
         return cast(Env, source)
-    recipe = _plan(source, num_envs, env_kwargs, options, in_workers=count > 0)
-    if count:
-        count = min(count, recipe.num_envs or count)
-        if count > (most := _MOST_WORKERS_PER_CORE * usable_cores()):
-            raise UsageError(f"{count:,} workers are too many for these cores: the limit is {most}")
-        env: Checked = RemoteEngine(recipe, Processes(count), count, timeouts, options.restarts)
+    recipe = _plan(source, num_envs, env_kwargs, options, crew)
+    if crew.count:
+        env: Checked = crew.start(recipe, recipe.num_envs, options.restarts)
     else:
         copies, each = recipe.probe()
         env = recipe.build(range(copies), each, new_marker())
     env = Restarts(env, budget) if options.restarts else env
     # Single simulators of tensors are joined in NumPy.
     return ToTorch(env, env.spec.device) if isinstance(env, Checked) and env.spec.device is not None else env
-
-
-def _check_timeouts(timeout: float | None, startup_timeout: float | None) -> tuple[float, float]:
-    for name, given in (("timeout", timeout), ("startup_timeout", startup_timeout)):
-        if given is not None and not (isinstance(given, Real) and given > 0):
-            raise UsageError(f"{name} must be a positive number of seconds or None, not {given!r}")
-    seconds = float(timeout or math.inf)
-    return seconds, float(startup_timeout or max(3 * seconds, 30))
 
 
 def _is_ready(source: object) -> bool:
@@ -116,8 +102,9 @@ def _is_ready(source: object) -> bool:
 
 
 def _plan(
-    source: Any, num_envs: int | None, env_kwargs: Any, options: Options, in_workers: bool
+    source: Any, num_envs: int | None, env_kwargs: Any, options: Options, crew: Crew
 ) -> Copies | Compiled | Sized:
+    in_workers = crew.count > 0
     for name, given in (("source", source), ("env_kwargs", env_kwargs)):
         if isinstance(given, list | tuple):
             if not given or len(given) != (num_envs or len(given)):
@@ -142,7 +129,7 @@ def _plan(
     if len(makers) == 1 and isinstance(makers[0], OfAnySize):
         return Sized(makers[0], num_envs or 1, options, in_workers)
     singles = [_of_one_world(maker, kwargs) for maker, (_, kwargs) in zip(makers, pairs, strict=True)]
-    return Copies(singles, num_envs, options, in_workers)
+    return Copies(singles, num_envs, options, in_workers, crew.ray_options is not None)
 
 
 def _of_one_world(maker: Maker | OfAnySize | Simulator, kwargs: Kwargs) -> Maker:

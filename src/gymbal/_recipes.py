@@ -33,6 +33,8 @@ class Copies:
     num_envs: int | None
     options: Options
     in_workers: bool
+    is_spread: bool = False
+    """The shards may be on other machines, each with its own memory."""
     available: int = field(default_factory=available_memory)
     _first: Part | None = None
 
@@ -53,7 +55,10 @@ class Copies:
 
     def build(self, copies: range, each: int, running: memoryview) -> Checked:
         parts: list[Part] = []
-        watch = GrowthWatch(self.num_envs or each, self.available)
+        if self.is_spread:
+            watch = GrowthWatch(len(copies) * each, available_memory())
+        else:
+            watch = GrowthWatch(self.num_envs or each, self.available)
         with ExitStack() as undo:
             undo.callback(_abandon, parts)
             for copy in copies:

@@ -1,6 +1,7 @@
 """Simulators that fail when a test has armed them. A rebuilt one is not armed."""
 
 import os
+import random
 import signal
 import time
 
@@ -79,6 +80,27 @@ class Walk(gymnasium.Env):
 
 class ArmedWalk(Armed, Walk):
     pass
+
+
+class Uneven(ArmedWalk):
+    """Its steps take different times, which no seed decides."""
+
+    def step(self, action):
+        time.sleep(random.SystemRandom().choice([0, 0, 0.001, 0.01]))
+        return super().step(action)
+
+
+class Gate:
+    """`wait` is a deed that holds its simulator until the test opens the gate."""
+
+    def __init__(self, path):
+        self.path = path
+        self.open = path.touch
+
+    def wait(self, result):
+        while not self.path.exists():
+            time.sleep(0.005)
+        return result
 
 
 def only(world, count=4):

@@ -13,9 +13,10 @@ import typer
 
 import gymbal
 from gymbal.cli import terminal
-from gymbal.cli.options import AsJson, Kwargs, Source, parse_kwargs
+from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, playing_runner, race, ratio
 from gymbal.engines.process import usable_cores
+from gymbal.engines.ray import cluster_cores
 
 _ROUNDS, _SECONDS = 7, 0.2
 # Gymnasium's Async has a process for each world, and its Sync a Python object, also beside a compiled source.
@@ -27,18 +28,23 @@ def bench(
     source: Source,
     envs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Worlds.  [default: 16]")] = None,
     kwargs: Kwargs = None,
+    ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
     """Time worker counts beside Gymnasium's vector envs, and say which to use."""
     del sys.argv[1:]  # a user's module may parse them as its own
     settings = parse_kwargs(kwargs)
     num_envs = envs or (len(settings) if isinstance(settings, list) else 16)
-    counts = {f"gymbal, workers={count}": count for count in _worker_counts(num_envs)}
+    with terminal.stdout_to_stderr():
+        engine = choose_engine(ray)
+    cores, place = (usable_cores(), "") if ray is None else (cluster_cores(), " on Ray")
+    counts = {f"gymbal, workers={n}{place * bool(n)}": n for n in _worker_counts(min(cores, num_envs))}
     runners: dict[str, Runner] = {}
     with terminal.stdout_to_stderr(), ExitStack() as stack, terminal.progress_bar() as bar:
         task = bar.add_task("rounds", total=_ROUNDS)
         for name, count in counts.items():
-            env = stack.enter_context(gymbal.make(source, num_envs, env_kwargs=settings, workers=count))
+            crew: dict[str, Any] = {"workers": count, "engine": engine} if count else {}
+            env = stack.enter_context(gymbal.make(source, num_envs, env_kwargs=settings, **crew))
             if env.spec.masked or len(env.spec.agents) > 1:
                 runners[name], actions = playing_runner(env), list[Any]()
             else:
@@ -65,8 +71,7 @@ def bench(
     terminal.say(f"Use workers={counts[best]} (--workers {counts[best]}).")
 
 
-def _worker_counts(num_envs: int) -> list[int]:
-    most = min(usable_cores(), num_envs)
+def _worker_counts(most: int) -> list[int]:
     return sorted({0, 1, most, *(2**power for power in range(most.bit_length()))})
 
 

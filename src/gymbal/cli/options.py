@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from gymbal.core.errors import UsageError
+from gymbal.engines.ray import attach
 
 Source = Annotated[
     str,
@@ -23,7 +24,18 @@ Kwargs = Annotated[
         metavar="JSON", help="Arguments for the simulator: an object, or a list with one for each world."
     ),
 ]
+Ray = Annotated[
+    str | None,
+    typer.Option("--ray", metavar="ADDRESS", help="Put the workers on this running Ray cluster."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only one JSON object.")]
+
+
+def choose_engine(ray: str | None) -> str:
+    if ray is None:
+        return "process"
+    attach(ray)
+    return "ray"
 
 
 def parse_kwargs(text: str | None) -> Any:

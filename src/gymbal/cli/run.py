@@ -13,7 +13,7 @@ import typer
 
 import gymbal
 from gymbal.cli import terminal
-from gymbal.cli.options import AsJson, Kwargs, Source, parse_kwargs
+from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.plot import Plot
 from gymbal.cli.policies import load_policy, only_actions
 from gymbal.core.policy import Policy
@@ -27,7 +27,10 @@ _MOST_GROUPS = 20
 def run(
     source: Source,
     envs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Worlds.  [default: 1]")] = None,
-    workers: Annotated[str, typer.Option(metavar="W", help="Worker processes, or auto.")] = "0",
+    workers: Annotated[
+        str | None, typer.Option(metavar="W", help="Workers, or auto.  [default: 0, or auto with --ray]")
+    ] = None,
+    ray: Ray = None,
     episodes: Annotated[
         int | None, typer.Option(metavar="K", min=1, help="[default: one for each world, and at least 10]")
     ] = None,
@@ -52,6 +55,7 @@ def run(
 ) -> None:
     """Play episodes, and report return, length, success and speed."""
     del sys.argv[1:]  # a user's module may parse them as its own
+    workers = ("0" if ray is None else "auto") if workers is None else workers
     count: Any = int(workers) if workers.isdecimal() and len(workers) < 10 else workers
     if (
         video
@@ -64,7 +68,8 @@ def run(
         chosen = None if policy is None else load_policy(policy)
         # The policy's module comes first, since it may register transforms.
         loaded = None if pipeline is None else gymbal.Pipeline.load(pipeline)
-        with gymbal.make(source, envs, env_kwargs=parse_kwargs(kwargs), workers=count) as raw:
+        settings, engine = parse_kwargs(kwargs), choose_engine(ray)
+        with gymbal.make(source, envs, env_kwargs=settings, workers=count, engine=engine) as raw:
             batch = raw if loaded is None else gymbal.Transformed(raw, loaded)
             num_envs = batch.spec.num_envs
             episodes = episodes or max(num_envs, 10)

@@ -42,6 +42,8 @@ class Spec:
     """Chosen worlds can restart at any time."""
     can_reseed: bool = True
     """Some worlds can be seeded without the others."""
+    first_ready: bool = False
+    """A step may return before some worlds have moved. Their rows are neither valid nor acting until then."""
     device: Any = None
     """That of its torch tensors, or None for NumPy arrays."""
     render_fps: float | None = None

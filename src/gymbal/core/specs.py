@@ -1,4 +1,4 @@
-"""One Spec for several parts of a batch."""
+"""One Spec for several parts of a batch, and what a Spec rules out."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ _MUST_AGREE = (
 )
 
 
+def require_every_row(spec: Spec, user: str) -> None:
+    if spec.first_ready:
+        raise UsageError(
+            f"{user} needs an answer from every world at every step: make the env without wait_for"
+        )
+
+
 def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
     """The Spec of these parts side by side. `start` numbers their first world in an error."""
     head, world = specs[0], start
@@ -43,6 +50,7 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
         max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
         mask_is_optional=all(spec.mask_is_optional for spec in specs),
         holds_departed=any(spec.holds_departed for spec in specs),
+        first_ready=any(spec.first_ready for spec in specs),
         can_reseed=all(spec.can_reseed for spec in specs),
         can_pause=all(spec.can_pause for spec in specs),
         can_reset=all(spec.can_reset for spec in specs),

@@ -136,14 +136,14 @@ class Engine(Checked):
         answers = self._exchange(requests, self.forgives)
         if self.forgives:
             answers = list(map(self._forgive, requests, answers))
-        refused = [shard for shard, answer in enumerate(answers) if isinstance(answer, UsageError)]
-        if not refused:
+        if not any(isinstance(answer, UsageError) for answer in answers):
             return answers
-        others = (at for shard, at in enumerate(self._worlds) if shard not in refused)
-        if any(where is None or where[at].any() for at in others):
-            problem = f"it refused a call that other worlds took: {answers[refused[0]]}"
-            raise SimulatorError(problem, self._worlds[refused[0]].start)
-        raise answers[refused[0]]
+        refused = {s: each for s, each in zip(requests, answers, strict=True) if isinstance(each, UsageError)}
+        first = min(refused)
+        if any(where is None or where[at].any() for s, at in enumerate(self._worlds) if s not in refused):
+            problem = f"it refused a call that other worlds took: {refused[first]}"
+            raise SimulatorError(problem, self._worlds[first].start)
+        raise refused[first]
 
     def _forgive(self, shard: int, answer: Any) -> Any:
         if not isinstance(answer, SimulatorError):

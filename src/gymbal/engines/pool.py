@@ -129,7 +129,8 @@ class Pool:
             elif worker.has_ended():
                 answer = self._lose(index)
             elif now - worker.since > (limit := self._limit(worker))[1]:
-                fate = f"gave no answer within the {limit[0]} of {limit[1]:g} s, and was killed"
+                fault = "did not start" if worker.owes == "load" else "gave no answer"
+                fate = f"{fault} within the {limit[0]} of {limit[1]:g} s, and was killed"
                 answer = self._lose(index, fate)
             else:
                 continue

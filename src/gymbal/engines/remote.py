@@ -50,10 +50,14 @@ class RemoteEngine(Engine):
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         if has_all(where) and not self.forgives:
-            for loss in self._pool.take_stock(len(self._copies))[:1]:
-                raise loss
-            self._replace(self._missing())
+            self._revive()
         return super()._reset(seeds, where, options)
+
+    def _revive(self) -> None:
+        """Replace the workers whose loss has been reported."""
+        for loss in self._pool.take_stock(len(self._copies))[:1]:
+            raise loss
+        self._replace(self._missing())
 
     def _close(self) -> None:
         errors = self._pool.close()

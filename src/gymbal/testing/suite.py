@@ -16,6 +16,7 @@ from gymbal.core.errors import UsageError
 from gymbal.core.nest import Layout
 from gymbal.core.policy import random_policy
 from gymbal.core.records import Array, Nest, Spec, Step
+from gymbal.core.specs import require_every_row
 from gymbal.testing.compare import require, require_equal, spoil
 from gymbal.testing.referee import Referee
 from gymbal.testing.streams import check_streams
@@ -34,6 +35,7 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
     """
     with factory() as given, factory() as other:
         require_env(given, "conformance")
+        require_every_row(given.spec, "conformance, to compare two runs,")
         env, twin = (each if each.spec.device is None else ToNumpy(each) for each in (given, other))
         require(
             given is not other and given.spec == other.spec,

@@ -17,6 +17,7 @@ from gymbal.core.info import overlay_info
 from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Nest, Spec, Step, Transition
+from gymbal.core.specs import require_every_row
 from gymbal.wrappers.convert import ToNumpy
 from gymbal.wrappers.monitor import Monitor
 
@@ -132,6 +133,7 @@ def require_no_turns(spec: Spec, user: str, dead: Dead = "refuse") -> None:
     """What can be refused before the first step."""
     if dead not in ("refuse", "pad"):
         raise unknown("value of dead", str(dead), ["refuse", "pad"])
+    require_every_row(spec, user)
     if spec.turn_based:
         raise UsageError(
             f"{user} cannot skip the rows of a turn-based env that are not to move: "

@@ -13,6 +13,7 @@ from gymbal.core.actions import ActionCheck
 from gymbal.core.autoreset import require_progress
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError, unknown
+from gymbal.core.faults import CRASH_REASON
 from gymbal.core.info import split_info
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Info, Nest, Spec, Step
@@ -168,7 +169,7 @@ class Agentwise:
         if len(ended) and (self._always_raw or self._is_transformed):
             last = self.env.last
             for row in ended:
-                if not rows[row].info.get("crashed"):
+                if not rows[row].info.get(CRASH_REASON):
                     rows[row].info[RAW_EPISODE] = {
                         "r": float(last["return"][row]),
                         "l": int(last["length"][row]),

@@ -7,6 +7,7 @@ from typing import Any
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.nest import Layout
+from gymbal.core.specs import require_every_row
 from gymbal.trainers.abreast import Dead
 from gymbal.trainers.refusals import require_one_world
 
@@ -23,6 +24,7 @@ def to_tianshou(env: Env, *, single: bool = False, dead: Dead = "refuse") -> Any
     """
     require_env(env, "to_tianshou")
     spec = env.spec
+    require_every_row(spec, "to_tianshou")
     if dead not in ("refuse", "pad"):
         raise unknown("value of dead", str(dead), ["refuse", "pad"])
     if tuples := Layout("observation", spec.observation_space).tuples:

@@ -15,6 +15,7 @@ from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.info import merge_info
 from gymbal.core.records import Array, Nest, Step
+from gymbal.core.specs import require_every_row
 
 
 class ActionRepeat(Wrapper):
@@ -29,6 +30,8 @@ class ActionRepeat(Wrapper):
         require_host(env.spec, "ActionRepeat")
         self._n = check_int("n", n, 1)
         spec = env.spec
+        if n > 1:
+            require_every_row(spec, "ActionRepeat")
         if n > 1 and spec.turn_based:
             raise UsageError("ActionRepeat cannot take turns: to move again would be illegal")
         if n > 1 and (spec.masked or len(spec.agents) > 1) and not spec.can_pause:

@@ -13,6 +13,7 @@ from gymbal.core.device import require_host
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Nest, Step
+from gymbal.core.specs import require_every_row
 from gymbal.wrappers.monitor import Monitor
 from gymbal.wrappers.video import Video
 
@@ -35,6 +36,8 @@ class TimeLimit(Wrapper):
             raise UsageError(
                 "TimeLimit would lose the last steps that are held: set the limit in the simulator"
             )
+        if len(env.spec.agents) > 1:  # a step in which none of them acts would look like one in flight
+            require_every_row(env.spec, "TimeLimit, for several agents,")
         if not env.spec.can_reset:
             raise UsageError(
                 "TimeLimit needs worlds that can restart at any time: set the limit in the simulator"
@@ -66,7 +69,7 @@ class TimeLimit(Wrapper):
     def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
         allowed = check_where(where, self.spec.num_envs) & (self._steps < self._limit)
         step = self.env.step(actions, where=None if allowed.all() else allowed)
-        self._steps += allowed & self._live
+        self._steps += step.valid if self.spec.first_ready else allowed & self._live
         return self._cut(step)
 
     def _cut(self, step: Step) -> Step:

@@ -53,7 +53,8 @@ class Versus(Wrapper):
             else (each[self._seat],)
             for name in ("agent_observation_spaces", "agent_action_spaces")
         }
-        self.spec = replace(inner, agents=("agent",), turn_based=False, holds_departed=False, **own)
+        own |= dict.fromkeys(("turn_based", "holds_departed", "first_ready"), False)
+        self.spec = replace(inner, agents=("agent",), **own)
         self._layout = Layout("observation", inner.observation_space)
         self._check, self._check_opponent = ActionCheck(self.spec), ActionCheck(inner)
         self._generators: dict[int, np.random.Generator] = {}

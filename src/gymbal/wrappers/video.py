@@ -98,6 +98,8 @@ class Video(Wrapper):
         return step
 
     def _film(self, step: Step, chosen: Array) -> Step:
+        if self.spec.first_ready:
+            chosen = chosen & to_numpy(step.valid).reshape(len(chosen), -1).any(axis=1)
         if (crashed := crashed_rows(step.info)) is not None:
             chosen = chosen & ~to_numpy(crashed).reshape(len(chosen), -1).any(axis=1)
         for world in [world for world in self._openings if chosen[world]]:

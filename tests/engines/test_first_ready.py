@@ -1,0 +1,255 @@
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import gymbal
+from gymbal import transforms as T
+from gymbal.testing import Counter, Nim
+from tests.engines.runs import crashes, play_freely, story
+from tests.engines.traps import ArmedCounter, Gate, Uneven, arm, die, fall, hang, only
+from tests.toys import Relay, frames, zeros
+
+pytestmark = pytest.mark.slow  # each starts processes
+
+
+@pytest.fixture(scope="module")
+def uneven():
+    with gymbal.make(Uneven, 5, workers=3, wait_for=1) as env:
+        yield env
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path / "open")
+    yield gate
+    gate.open()
+
+
+def step_until(env, is_enough):
+    steps = [env.step([0] * env.spec.rows)]
+    while not is_enough(steps[-1]):
+        steps.append(env.step([0] * env.spec.rows))
+    return steps
+
+
+def test_a_row_in_flight_is_neither_valid_nor_acting_and_its_action_is_applied_once(gate):
+    with gymbal.make(ArmedCounter, 4, env_kwargs={"length": 10**9}, workers=2, wait_for=1) as env:
+        assert env.spec.first_ready
+        env.reset(seed=0)
+        arm(env, 3, "step", gate.wait)
+        for count in (1, 2, 3):
+            step = env.step([1, 0, 1, 1] if count == 1 else [1, 0, 99, 99])
+            assert step.valid.tolist() == step.acting.tolist() == [True, True, False, False]
+            assert step.observation.ravel().tolist() == [count, count, 0, 0]
+            assert step.reward.tolist() == [1, 1, 0, 0]
+        gate.open()
+        step = step_until(env, lambda step: step.valid[3])[-1]
+        assert step.observation.ravel().tolist()[2:] == step.reward.tolist()[2:] == [1, 1]
+        assert step.acting[2:].all()
+        assert env.get_attr("actions")[2:] == [[1], [1]]
+
+
+def test_a_step_waits_for_as_many_workers_as_it_was_told(gate):
+    with gymbal.make(ArmedCounter, 3, workers=3, wait_for=2) as env:
+        env.reset()
+        arm(env, 0, "step", gate.wait)
+        arm(env, 1, "step", lambda result: time.sleep(0.3) or result)
+        assert env.step([0] * 3).valid.tolist() == [False, True, True]
+        gate.open()
+
+
+def test_an_answer_for_a_world_outside_where_waits_until_it_is_inside(gate):
+    with gymbal.make(ArmedCounter, 4, workers=2, wait_for=1) as env:
+        env.reset(seed=0)
+        arm(env, 3, "step", gate.wait)
+        env.step([0] * 4)
+        gate.open()
+        assert env.get_attr("steps") == [1] * 4  # it waits for the landing
+        assert env.step([0] * 4, where=only(2)).valid.tolist() == only(2).tolist()
+        assert env.reset(where=only(2)).valid.tolist() == only(2).tolist()
+        step = env.step([0] * 4, where=only(3))
+        assert step.valid.tolist() == only(3).tolist()
+        assert step.observation.ravel().tolist() == [1, 1, 100, 1]
+
+
+def test_a_reset_abandons_the_step_in_flight(gate):
+    with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1) as env:
+        env.reset(seed=0)
+        arm(env, 1, "step", gate.wait)
+        env.step([0, 0])
+        gate.open()
+        step = env.reset(where=only(1, 2))
+        assert (step.first.tolist(), step.reward.tolist()) == ([False, True], [0, 0])
+        assert env.step([0, 0], where=only(1, 2)).observation.ravel().tolist() == [1, 101]
+
+
+@pytest.mark.parametrize("share", [1, 0.6])
+def test_each_row_has_the_story_that_it_has_in_lockstep(uneven, share):
+    with gymbal.make(Uneven, 5) as lockstep:
+        expected = play_freely(lockstep, 40)
+    steps = play_freely(uneven, 40, share)
+    assert any(not (step.acting | step.world_done).all() for step in steps)
+    for row in range(5):
+        assert story(steps, row)[:40] == story(expected, row)[:40]
+
+
+@pytest.mark.parametrize("source", [Nim, Relay, "pettingzoo:classic/tictactoe-v3"])
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+def test_so_has_each_of_several_agents(source, on_error):
+    with gymbal.make(source, 3) as lockstep:
+        expected = play_freely(lockstep, 20)
+    with gymbal.make(source, 3, workers=2, wait_for=1, on_error=on_error) as env:
+        steps = play_freely(env, 20, 0.8)
+    for row in range(6):
+        assert story(steps, row)[:20] == story(expected, row)[:20]
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: gymbal.TimeLimit(env, 3)])
+def test_autoreset_monitor_and_a_pipeline_give_each_row_its_transitions(uneven, wrap):
+    def transitions(env):
+        monitor = gymbal.Monitor(wrap(env))
+        outer = gymbal.AutoReset(gymbal.Transformed(monitor, gymbal.Pipeline([T.Stack("observation", 2)])))
+        now, rows = outer.reset(seed=3), [[] for _ in range(5)]
+        while min(map(len, rows)) < 30:
+            now = outer.step((now.observation[:, -1, 0] > 0).astype(int))
+            for row in np.flatnonzero(now.valid):
+                parts = now.final_observation, now.observation, now.reward, now.terminated, now.truncated
+                told = [*parts, now.first, now.info["push"], np.nan_to_num(monitor.last["length"])]
+                rows[row].append([part[row].tolist() for part in told])
+        return [each[:30] for each in rows]
+
+    with gymbal.make(Uneven, 5) as lockstep:
+        assert transitions(uneven) == transitions(lockstep)
+
+
+def test_evaluate_gives_the_report_of_lockstep(uneven):
+    with gymbal.make(Uneven, 5) as lockstep:
+        expected, report = (gymbal.evaluate(env, zeros, 23, seed=1) for env in (lockstep, uneven))
+    assert report.returns.tolist() == expected.returns.tolist()
+    assert report.lengths.tolist() == expected.lengths.tolist()
+
+
+def test_a_slow_reset_holds_no_other_worker_up(gate):
+    with gymbal.make(ArmedCounter, env_kwargs=[{"length": 9}, {"length": 1}], workers=2, wait_for=1) as env:
+        outer = gymbal.AutoReset(env)
+        outer.reset(seed=0)
+        arm(env, 1, "reset", gate.wait)
+        assert [outer.step([0, 0]).valid.tolist() for _ in range(3)] == [[True, False]] * 3
+        gate.open()
+        now = step_until(outer, lambda now: now.valid[1])[-1]
+        assert (now.final_observation[1], now.observation[1], now.first[1]) == (1, 100, True)
+
+
+def test_a_film_has_one_frame_for_each_step(gate, tmp_path):
+    inner = gymbal.make(ArmedCounter, 2, workers=2, wait_for=1)
+    with gymbal.Video(inner, tmp_path / "films") as env:
+        env.reset()
+        arm(env, 0, "step", gate.wait)
+        env.step([0, 0])
+        gate.open()
+        step_until(env, lambda step: step.world_done[0])
+    (path,) = (tmp_path / "films").iterdir()
+    assert [round(frame.mean() / 10) for frame in frames(path)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("deed", "message"), [(fall, "fell off"), (die, "SIGKILL"), (hang, "timeout")])
+def test_a_failure_in_flight_is_raised_and_a_full_reset_recovers(deed, message):
+    lengths = {"length": 10**9}
+    with gymbal.make(ArmedCounter, 4, env_kwargs=lengths, workers=2, wait_for=1, timeout=2) as env:
+        env.reset()
+        step_until(env, lambda step: step.valid[3])
+        arm(env, 3, "step", deed)
+        with pytest.raises(gymbal.SimulatorError, match=f"world 3: .*{message}"):
+            step_until(env, lambda step: False)
+        assert env.reset(seed=0).first.all()
+        assert step_until(env, lambda step: step.valid[3])[-1].observation[3] == 1
+
+
+@pytest.mark.parametrize(("deed", "lost"), [(fall, [3]), (die, [2, 3])])
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_with_restarts_a_failure_in_flight_costs_only_its_worlds(deed, lost, share, caplog):
+    with gymbal.make(Uneven, 4) as calm:
+        expected = play_freely(calm, 20)
+    with gymbal.make(Uneven, 4, workers=2, wait_for=1, on_error="restart") as env:
+        arm(env, 3, "step", deed)
+        steps = play_freely(env, 20, share)
+    assert sorted(row for rows in crashes(steps) for row in rows) == lost
+    assert len(caplog.records) == 1
+    for row in set(range(4)) - set(lost):
+        assert story(steps, row)[:20] == story(expected, row)[:20]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+def test_a_death_in_flight_is_also_found_by_an_attribute_call(on_error, gate, caplog):
+    with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1, on_error=on_error) as env:
+        env.reset()
+        pid = env.call("do", [os.getpid])[1]
+        arm(env, 1, "step", gate.wait)
+        env.step([0, 0])
+        os.kill(pid, signal.SIGKILL)
+        if on_error == "raise":
+            with pytest.raises(gymbal.SimulatorError, match=r"world 1: .*SIGKILL"):
+                env.get_attr("steps")
+            with pytest.raises(gymbal.UsageError, match="reset of all worlds"):
+                env.step([0, 0])
+        else:
+            assert env.get_attr("steps") == [1, 0]
+            assert env.step([0, 0]).info["crashed"].tolist() == [False, True]
+            assert ["SIGKILL" in record.message for record in caplog.records] == [True]
+
+
+def test_waiting_for_all_workers_is_lockstep():
+    with gymbal.make(Counter, 2, workers=2, wait_for=2) as env:
+        assert not env.spec.first_ready
+
+
+@pytest.mark.parametrize(("workers", "wait_for"), [(0, 1), (2, 0), (2, 3), (2, 1.5), (2, True)])
+def test_wait_for_is_a_number_of_the_workers(workers, wait_for):
+    with pytest.raises(gymbal.UsageError, match="wait_for"):
+        gymbal.make(Counter, 4, workers=workers, wait_for=wait_for)
+
+
+def test_worlds_that_cannot_pause_are_refused():
+    def restless():
+        relay = Relay()
+        relay.spec = gymbal.Spec(**vars(relay.spec) | {"can_pause": False})
+        return relay
+
+    with pytest.raises(gymbal.UsageError, match="worlds that can pause"):
+        gymbal.make(restless, 2, workers=2, wait_for=1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda env: gymbal.ActionRepeat(env, 2),
+        gymbal.to_gymnasium,
+        pytest.param(gymbal.to_sb3, marks=pytest.mark.needs("stable-baselines3")),
+        pytest.param(gymbal.to_tianshou, marks=pytest.mark.needs("tianshou")),
+        pytest.param(gymbal.to_torchrl, marks=pytest.mark.needs("torchrl")),
+        pytest.param(gymbal.to_rsl_rl, marks=pytest.mark.needs("rsl-rl-lib")),
+        pytest.param(lambda env: gymbal.to_ding(env).launch(), marks=pytest.mark.needs("di-engine")),
+    ],
+)
+def test_what_needs_every_row_refuses_it(uneven, use):
+    with pytest.raises(gymbal.UsageError, match="without wait_for"):
+        use(gymbal.Monitor(uneven))
+
+
+@pytest.mark.needs("tianshou")
+def test_tianshou_refuses_it_for_games_too():
+    with (
+        gymbal.make(Nim, 2, workers=2, wait_for=1) as env,
+        pytest.raises(gymbal.UsageError, match="wait_for"),
+    ):
+        gymbal.to_tianshou(env)
+
+
+def test_versus_waits_for_every_world():
+    with gymbal.Versus(gymbal.make(lambda: Nim(stones=9), 2, workers=2, wait_for=1), zeros, seat=0) as env:
+        assert not env.spec.first_ready
+        env.reset()
+        assert [env.step([0, 0]).observation.ravel().tolist() for _ in range(3)] == [[7, 7], [5, 5], [3, 3]]

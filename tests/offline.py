@@ -1,0 +1,27 @@
+"""Running the tests that start Ray."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from examples.loopback import VARIABLES
+from tests.toys import ROOT
+
+
+def without_a_network():
+    """The words that put a command into a namespace with only loopback, where the system allows one."""
+    for flags in ("-n", "-rn") if shutil.which("unshare") else ():
+        words = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        if subprocess.run([*words, "true"], capture_output=True).returncode == 0:
+            return words
+    return []
+
+
+def run_cases(path):
+    """They share one start of Ray, in a process of their own."""
+    command = [*without_a_network(), sys.executable, "-m", "pytest", "-q", "--tb=short", str(path)]
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | VARIABLES | {"PYTHONPATH": paths}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]
