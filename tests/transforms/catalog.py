@@ -64,6 +64,11 @@ CASES = {
     "area": (lambda: [T.Scale("x", 0.1), T.Resize("x", 5, method="area")], PICTURE),
     "crop": (lambda: [T.Crop("x", (4, 7))], PICTURE),
     "grey": (lambda: [T.Grayscale("x")], PICTURE),
+    "relative": (
+        lambda: [T.OneHot("y"), T.Relative("x", to="y", indices=[2, None, 0]), T.Scale("y", 3)],
+        Box(np.float32([-3, 0, 100]), np.float32([5, 1, 101])),
+    ),
+    "relative whole": (lambda: [T.OneHot("y"), T.Relative("x", to="y")], WHOLE),
     "stack": (lambda: [T.Stack("x", 3), T.Rescale("x"), T.Flatten("x")], VECTOR),
 }
 for mode in MODES:

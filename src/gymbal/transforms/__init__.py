@@ -6,6 +6,7 @@ from gymbal.transforms.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.keys import Concat, Rename, Select
 from gymbal.transforms.normalize import Normalize
 from gymbal.transforms.registry import register
+from gymbal.transforms.relative import Relative
 from gymbal.transforms.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.shapes import Flatten, OneHot, RangeClip, Stack
@@ -24,6 +25,7 @@ __all__ = [
     "NormalizeReward",
     "OneHot",
     "RangeClip",
+    "Relative",
     "Rename",
     "Rescale",
     "Resize",

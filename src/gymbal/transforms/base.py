@@ -41,6 +41,7 @@ class Transform:
     _inputs: Spaces | None = None
     _outputs: Spaces | None = None
     _needs_history = False
+    _has_anchor = False
     _learns = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -68,9 +69,10 @@ class Transform:
         self._forward(result, Call())
         return result
 
-    def inverse(self, sample: Mapping[str, Any]) -> Sample:
+    def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
+        """`given` is a raw sample, from which `Relative` takes its anchor."""
         result = checked(sample, self._ends()[1])
-        self._inverse(result, Call())
+        self._inverse(result, Call() if given is None else self._anchored(given, Call(has_memory=True)))
         return result
 
     def bind(self, spaces: Mapping[str, Any]) -> Self:
@@ -121,6 +123,15 @@ class Transform:
             self._require_shape(y, x, self._outputs[key], self.spaces[key], f"backward of {key}")
         return x
 
+    def _anchored(self, given: Mapping[str, Any], call: Call) -> Call:
+        """A new `call`, once the raw sample `given` has gone forward as far as any anchor."""
+        sample, stages = checked(given, self._ends()[0]), list(self._stages())
+        while stages and not stages[-1]._has_anchor:
+            stages.pop()
+        for stage in stages:
+            stage._forward(sample, call)
+        return call
+
     def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
         """`_encode` or `_decode` for a stream's plain steps: all rows, in NumPy, just as the space says.
 
@@ -139,6 +150,10 @@ class Transform:
     def _image(self, spaces: Spaces) -> Spaces:
         """All the spaces after this transform. `self.spaces` is set."""
         return spaces | {key: self.space(space, key) for key, space in self._bound.items()}
+
+    def _named(self) -> tuple[str, ...]:
+        """All the keys and nests that it reads."""
+        return self.keys
 
     def _reads(self, spaces: Spaces) -> Spaces:
         for key in self.keys:

@@ -29,6 +29,8 @@ class Call:
         self.is_training = False
         """It is a call that learns, or would but for `evaluate`."""
         self.learns = False
+        self.is_episode = False
+        """The first axis is time, and one key may be longer than another."""
         self.first: Tensor | None = None
         self.chosen: Any = None
         """With NumPy, the arrays hold only the valid rows. This is their index, or None for all."""

@@ -43,7 +43,7 @@ class Pipeline(Transform):
             if not isinstance(each, Transform):
                 raise UsageError(f"a pipeline takes a list of Transform objects, not {each!r}")
         self.transforms: tuple[Transform, ...] = tuple(stage for each in given for stage in each._stages())
-        self.keys = tuple(dict.fromkeys(key for stage in self.transforms for key in stage.keys))
+        self.keys = tuple(dict.fromkeys(key for stage in self.transforms for key in stage._named()))
         self._has_borrowed = False
         if spaces is not None:
             self.bind(spaces)
@@ -77,10 +77,14 @@ class Pipeline(Transform):
     def replay(self, episode: Mapping[str, Any], first: Any = None) -> Sample:
         """What a stream gives for arrays of shape `[time, ...]`. `first` marks where further episodes begin.
 
-        A key may be longer than the others, as observations are with their last one.
+        A key may be longer than the others, as observations are with their last one. Actions may be
+        windows `[time, n, ...]`.
         """
         if first is None and not any(stage._needs_history for stage in self.transforms):
-            return self(episode)
+            result, call = checked(episode, self._ends()[0]), Call()
+            call.is_episode = True
+            self._forward(result, call)
+            return result
         stream, columns = self.stream(), dict[str, list[Any]]()
         moments, fixed = self._unroll(episode)
         opens = np.zeros(len(moments), bool) if first is None else to_host(first)

@@ -11,6 +11,7 @@ from gymbal.transforms.base import Transform
 from gymbal.transforms.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.keys import Concat, Rename, Select
 from gymbal.transforms.normalize import Normalize
+from gymbal.transforms.relative import Relative
 from gymbal.transforms.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.shapes import Flatten, OneHot, RangeClip, Stack
@@ -20,7 +21,7 @@ Kind = TypeVar("Kind", bound=type[Transform])
 KINDS: dict[str, type[Transform]] = {
     kind.__name__: kind
     for kind in (
-        *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize),
+        *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize, Relative),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
     )
 }

@@ -11,7 +11,7 @@ from array_api_compat import is_array_api_obj
 
 from gymbal.core.errors import UsageError
 from gymbal.ops.arrays import Tensor, is_numpy
-from gymbal.transforms.spaces import Spaces, under
+from gymbal.transforms.spaces import Spaces, root_of, under
 
 Sample: TypeAlias = dict[str, Any]
 
@@ -36,7 +36,10 @@ def as_array(value: Any, key: str, space: Any = None) -> Tensor:
 def checked(
     sample: Mapping[str, Any], spaces: Spaces | None, leading: tuple[int, ...] | None = None
 ) -> Sample:
-    """A dict of our own. Its arrays end in the shapes of their spaces, and begin with any `leading`."""
+    """A dict of our own. Its arrays end in the shapes of their spaces, and begin with any `leading`.
+
+    Where that is empty, an action may still be a window `[n, ...]`.
+    """
     if not isinstance(sample, Mapping):
         raise UsageError(
             f"a sample is a dict of arrays, such as {{'action': x}}, not {type(sample).__name__}"
@@ -52,8 +55,9 @@ def checked(
             continue
         result[key] = array = as_array(value, key, spaces[key])
         shape, wanted = tuple(array.shape), spaces[key].shape
+        is_window = leading == () and root_of(key) == "action" and shape[1:] == wanted
         if shape[max(len(shape) - len(wanted), 0) :] != wanted or (
-            leading is not None and shape != (*leading, *wanted)
+            leading is not None and shape != (*leading, *wanted) and not is_window
         ):
             expected = (
                 f"it should be {(*leading, *wanted)}" if leading is not None else f"its space says {wanted}"

@@ -65,9 +65,12 @@ class Stream:
         self._latest = _copied(taken)
         return taken
 
-    def inverse(self, sample: Mapping[str, Any]) -> Sample:
-        result = checked(sample, self._pipeline._ends()[1])
-        self._pipeline._inverse(result, self._call)
+    def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
+        """Relative actions are anchored on each row's latest sample, or else on the raw one `given`."""
+        result, call = checked(sample, self._pipeline._ends()[1]), self._call
+        if given is not None:
+            call = self._pipeline._anchored(given, Call(call.least_axes, has_memory=True, rows=call.rows))
+        self._pipeline._inverse(result, call)
         return result
 
     def reset(self) -> None:
