@@ -10,6 +10,9 @@ from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import FormatError, GymbalError, SimulatorError, UsageError
 from gymbal.core.policy import random_policy
 from gymbal.core.records import Spec, Step, Transition
+from gymbal.datasets.compute import compute_stats
+from gymbal.datasets.read import read_episodes
+from gymbal.datasets.record import Record
 from gymbal.stats.load import load_stats
 from gymbal.trainers.ding import to_ding
 from gymbal.trainers.gymnasium import to_gymnasium
@@ -41,6 +44,7 @@ __all__ = [
     "GymbalError",
     "Monitor",
     "Pipeline",
+    "Record",
     "Report",
     "SimulatorError",
     "Spec",
@@ -55,10 +59,12 @@ __all__ = [
     "Video",
     "Wrapper",
     "check",
+    "compute_stats",
     "evaluate",
     "load_stats",
     "make",
     "random_policy",
+    "read_episodes",
     "to_ding",
     "to_gymnasium",
     "to_pettingzoo",

@@ -1,0 +1,1 @@
+"""Datasets on disk: reading them, their statistics, and recording them."""

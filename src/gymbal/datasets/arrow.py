@@ -1,0 +1,73 @@
+"""Between PyArrow's columns and arrays of shape `[time, ...]`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import FormatError, import_extra
+from gymbal.core.records import Array
+from gymbal.datasets.dataset import reading, require_file
+
+
+def pyarrow() -> Any:
+    import_extra("pyarrow.parquet", "datasets")
+    return import_extra("pyarrow", "datasets")
+
+
+def read_batches(path: Path, columns: Sequence[str], rows: int) -> Iterator[Any]:
+    """Some columns of a Parquet file, in bounded memory however large its row groups are."""
+    pa = pyarrow()
+    require_file(path)
+    with reading(path, pa.ArrowException), path.open("rb") as source:
+        file = pa.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+        present = set(file.schema_arrow.names)
+        if missing := [name for name in columns if name not in present]:
+            raise FormatError(f"{path} lacks the column {missing[0]!r}")
+        yield from file.iter_batches(rows, columns=list(columns), use_threads=False)
+
+
+def to_array(column: Any, shape: tuple[int, ...], what: str) -> Array:
+    """Numbers, in lists of any kind and depth. Where one is missing, it is NaN."""
+    pa, rows = pyarrow(), len(column)
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        if column.null_count:
+            column = column.fill_null(_of_nothing(column))
+        if not isinstance(column, pa.FixedSizeListArray):
+            lengths = np.diff(np.asarray(column.offsets))
+            if len(lengths) and lengths.min() < lengths.max():
+                raise FormatError(f"{what} has lists of {lengths.min()} and of {lengths.max()} entries")
+        column = column.flatten()
+    kinds = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_null
+    if not any(is_kind(column.type) for is_kind in kinds):
+        raise FormatError(f"{what} holds {column.type}, not numbers")
+    if len(column) != rows * math.prod(shape):
+        raise FormatError(f"{what} has {len(column) // rows} numbers a frame, but its shape is {list(shape)}")
+    if column.null_count:
+        column = column.cast(pa.float64(), safe=False)
+    array: Array = column.to_numpy(zero_copy_only=False).reshape(rows, *shape)
+    return array
+
+
+def _of_nothing(lists: Any) -> Any:
+    """A list as long as these, of missing entries."""
+    whole = lists.drop_null()
+    length = len(whole[0]) if len(whole) else getattr(lists.type, "list_size", 0)
+    return pyarrow().scalar([None] * length, lists.type)
+
+
+def to_column(array: Array) -> Any:
+    """Numbers for `[time]`, lists of a fixed size for `[time, n]`, and lists of lists for more axes."""
+    pa = pyarrow()
+    column = pa.array(array.ravel())
+    if array.ndim == 2:
+        return pa.FixedSizeListArray.from_arrays(column, array.shape[1])
+    for side in array.shape[:0:-1]:
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, side, np.int32), column)
+    return column

@@ -1,0 +1,71 @@
+"""The statistics of a whole dataset."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gymbal.core.errors import FormatError
+from gymbal.datasets.dataset import Dataset
+from gymbal.datasets.read import IS_PAD, is_action, name_place, numbered_episodes, open_dataset
+from gymbal.stats.entries import Stats
+from gymbal.stats.summary import Summary
+from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.pipeline import Pipeline
+from gymbal.transforms.samples import Sample
+
+
+def compute_stats(
+    path: str | os.PathLike[str],
+    pipeline: Transform | Sequence[Transform] | None = None,
+    *,
+    chunk: int | None = None,
+    keys: Keys | None = None,
+) -> Stats:
+    """`{key: {"mean": array, ...}}` in float64, over all episodes, after `pipeline`, in bounded memory.
+
+    Each key gets mean, std, min, max, count, q01, q10, q50, q90 and q99. With `chunk`, the pipeline sees
+    the windows of `read_episodes`, and an action's statistics are over all their steps but the padding.
+    """
+    summaries = summarise(open_dataset(path), pipeline, chunk, keys)
+    return {key: summary.entry() for key, summary in summaries.items()}
+
+
+def summarise(
+    dataset: Dataset,
+    pipeline: Transform | Sequence[Transform] | None,
+    chunk: int | None,
+    keys: Keys | None,
+    advance: Callable[[], object] = lambda: None,
+) -> dict[str, Summary]:
+    stages = pipeline if isinstance(pipeline, Pipeline) else Pipeline(() if pipeline is None else pipeline)
+    summaries: dict[str, Summary] = {}
+    timeless: set[str] | None = None
+    for number, raw in numbered_episodes(dataset, chunk, keys):
+        is_pad = None if chunk is None else raw.pop(IS_PAD)
+        if timeless is None and is_pad is not None:
+            # A stage may rename an action, so the windows are what does not come out without one.
+            timeless = set(_replay(stages, {key: x for key, x in raw.items() if not is_action(key)}))
+        for key, x in _replay(stages, raw).items():
+            if x.dtype.kind == "f" and not np.isfinite(x).all():
+                after = "" if x is raw.get(key) else " after the pipeline"
+                raise FormatError(
+                    f"{dataset.folder}: episode {number} has {x[~np.isfinite(x)][0]} in {key}{after}, "
+                    f"{name_place(~np.isfinite(x))}"
+                )
+            if is_pad is not None and key not in (timeless or ()):
+                x = x[~is_pad]
+            if x.size:
+                if key not in summaries:
+                    summaries[key] = Summary(x.shape[1:], x.dtype)
+                summaries[key].add(x)
+        advance()
+    if not summaries:
+        raise FormatError(f"{dataset.folder} has no episodes")
+    return summaries
+
+
+def _replay(pipeline: Pipeline, episode: Sample) -> Sample:
+    return pipeline.replay(episode) if pipeline.transforms and episode else episode

@@ -1,0 +1,118 @@
+"""The statistics of one key, from data that stream by."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.records import Array
+from gymbal.stats.entries import Entry
+from gymbal.stats.moments import merge
+from gymbal.stats.quantiles import Sketch
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+MOST_SKETCHED = 1024
+"""A wider key gets no quantiles, since each dimension's take up to a megabyte."""
+LEAST_SIDE = 32
+"""Anything smaller is more likely a grid of symbols than a picture."""
+_BLOCK = 2**19
+"""About so many numbers are taken in at once."""
+
+
+def colour_axis(shape: tuple[int, ...]) -> int | None:
+    """Where a picture of this shape has its three colours, or None if it is no picture."""
+    if len(shape) != 3 or sorted(shape)[1] < LEAST_SIDE:
+        return None
+    return next((axis for axis in (2, 0) if shape[axis] == 3), None)
+
+
+class Summary:
+    """It is made for arrays `[any, *shape]`. As in LeRobot, a picture counts by colour, and bytes as 0 to 1."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._colours = colour_axis(shape)
+        self.shape = shape if self._colours is None else (3, 1, 1)
+        self._unit = 255 if self._colours is not None and dtype == np.uint8 else 1
+        self._width = math.prod(self.shape)
+        self._moments = np.zeros((3, self._width))
+        self._low, self._high = np.full(self._width, np.inf), np.full(self._width, -np.inf)
+        self._sketch = Sketch() if self._width <= MOST_SKETCHED else None
+        self._waiting: list[Array] = []
+        self._numbers = self._count = 0
+
+    @property
+    def has_quantiles(self) -> bool:
+        return self._sketch is not None
+
+    def add(self, values: Array) -> None:
+        self._count += len(values)
+        if self._colours is not None:
+            values = np.moveaxis(values, 1 + self._colours, -1)
+        rows, most = values.reshape(-1, self._width), max(_BLOCK // self._width, 1)
+        for start in range(0, len(rows), most):
+            self._waiting.append(rows[start : start + most].copy())  # a view would keep all its base alive
+            self._numbers += self._waiting[-1].size
+            if self._numbers >= _BLOCK or len(self._waiting) >= 1024:
+                self._digest()
+
+    def copy(self) -> Summary:
+        self._digest()
+        twin = copy.copy(self)  # no array is ever changed in place
+        twin._waiting = []
+        return twin
+
+    def entry(self, with_quantiles: bool = True) -> Entry:
+        self._digest()
+        count, mean, squares = self._moments
+        found = {"mean": mean, "std": np.sqrt(squares / count), "min": self._low, "max": self._high}
+        if with_quantiles and self._sketch is not None:
+            found.update(zip(QUANTILES, self._sketch.quantiles(np.array([*QUANTILES.values()])), strict=True))
+        shaped = {name: (x / self._unit).reshape(self.shape) for name, x in found.items()}
+        return shaped | {"count": np.array([self._count], np.float64)}
+
+    def points(self, dimension: int) -> tuple[Array, Array]:
+        """Sorted values of one flat dimension, and the share of the data that each stands for."""
+        self._digest()
+        assert self._sketch is not None
+        values, weights = self._sketch.points(dimension)
+        return values / self._unit, weights / weights.sum()
+
+    def _digest(self) -> None:
+        if not self._waiting:
+            return
+        block = np.ascontiguousarray(np.concatenate(self._waiting).T)
+        self._waiting, self._numbers = [], 0
+        # Distances from the first value: a constant then has that very mean, and no spread.
+        start = block[:, 0].astype(np.float64)
+        distances = block - start[:, None]
+        shift = distances.mean(axis=1)
+        distances -= shift[:, None]
+        part = (
+            np.full(self._width, block.shape[1]),
+            start + shift,
+            np.einsum("ij,ij->i", distances, distances),
+        )
+        self._moments = merge(np.array([self._moments, part]))
+        self._low = np.minimum(self._low, block.min(axis=1))
+        self._high = np.maximum(self._high, block.max(axis=1))
+        if self._sketch is not None:
+            self._sketch = self._sketch.plus(block)
+
+
+def in_lerobot_layout(stats: Mapping[str, Entry]) -> dict[str, Any]:
+    """What goes in a `stats.json`. There a single number is a list of one, and a count is whole."""
+    return {
+        key: {
+            name: np.atleast_1d(x.astype(int) if name == "count" else x).tolist() for name, x in entry.items()
+        }
+        for key, entry in stats.items()
+    }
+
+
+def as_json(document: Any) -> bytes:
+    return json.dumps(document, indent=1).encode() + b"\n"
