@@ -25,6 +25,7 @@ from gymbal.trainers.torchrl import to_torchrl
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.wrappers.action_repeat import ActionRepeat
 from gymbal.wrappers.bootstrap import Bootstrap
+from gymbal.wrappers.chunked import Chunked
 from gymbal.wrappers.convert import ToNumpy, ToTorch
 from gymbal.wrappers.monitor import Monitor
 from gymbal.wrappers.time_limit import TimeLimit
@@ -38,6 +39,7 @@ __all__ = [
     "ActionRepeat",
     "AutoReset",
     "Bootstrap",
+    "Chunked",
     "Env",
     "Finding",
     "FormatError",

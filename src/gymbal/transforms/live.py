@@ -86,13 +86,17 @@ class Live:
     def inverse(self, sample: Sample) -> Nest:
         """The Env's actions, from the checked arrays of a model's."""
         if self._lanes is None:
-            for stage in self._backward:
-                stage._inverse(sample, self._call)
-            return _as_nest(self._commands, sample)
+            return self.inverse_chunk(sample)
         actions = sample["action"]
         for decode in self._lanes.action:
             actions = decode(actions)
         return actions
+
+    def inverse_chunk(self, sample: Sample) -> Nest:
+        """The same, for arrays that may have more leading axes than the rows."""
+        for stage in self._backward:
+            stage._inverse(sample, self._call)
+        return _as_nest(self._commands, sample)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lanes": None}  # a copy of a closure would still serve this one

@@ -1,0 +1,128 @@
+"""Several actions for one observation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
+
+from gymbal.core.actions import ActionCheck
+from gymbal.core.arguments import Seed, check_int, check_where
+from gymbal.core.device import require_host
+from gymbal.core.env import Env, Wrapper
+from gymbal.core.errors import UsageError
+from gymbal.core.nest import map_nest
+from gymbal.core.records import Array, Nest, Spec, Step
+from gymbal.transforms.base import Transform
+from gymbal.transforms.live import as_sample
+from gymbal.transforms.spaces import bounds, require_small
+from gymbal.wrappers.action_repeat import ActionRepeat
+from gymbal.wrappers.transformed import Transformed
+
+
+class Chunked(Wrapper):
+    """Takes actions `[rows, n, ...]`, plays them one by one, and adds up the rewards.
+
+    Every frame goes forward through `pipeline`, and a chunk goes back once, so `Relative` anchors all of it
+    on the observation that it answers. A world drops the rest of its chunk when it ends or an agent joins.
+
+    >>> import gymbal
+    >>> with Chunked(gymbal.make("MountainCar-v0"), 3) as env:
+    ...     _ = env.reset(seed=0)
+    ...     env.spec.action_space, env.step([[0, 2, 2]]).reward.tolist()
+    (MultiDiscrete([3 3 3]), [-3.0])
+    """
+
+    def __init__(self, env: Env, n: int, pipeline: Transform | Sequence[Transform] | None = None) -> None:
+        super().__init__(env)
+        self._n, spec = check_int("n", n, 1), env.spec
+        require_host(spec, "Chunked")
+        if spec.turn_based:
+            raise UsageError("Chunked cannot take turns: to move again would be illegal")
+        if spec.masked and (spec.agent_action_spaces or not spec.mask_is_optional):
+            raise UsageError("Chunked cannot take an action mask, which says nothing of later steps")
+        if len(spec.agents) > 1 and not spec.can_pause:
+            raise UsageError("Chunked needs worlds that can pause, for an agent who joins")
+        self._raw_check = ActionCheck(_in_chunks(spec, self._n))
+        self._frames = _Frames(env, [] if pipeline is None else pipeline)
+        self._player = ActionRepeat(self._frames, self._n)
+        self.pipeline = self._frames.pipeline
+        self.spec = _in_chunks(self._player.spec, self._n)
+        self._check = ActionCheck(self.spec)
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+    ) -> Step:
+        return self._frames.reset(seed=seed, where=where, options=options)
+
+    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+        chosen, layout = check_where(where, self.spec.num_envs), self._check.layout
+        read = self._frames.acting & chosen.repeat(len(self.spec.agents))
+        arrays = self._check(actions, read, None)
+        for leaf, array in zip(layout.leaves, arrays, strict=True):  # an inverse might refuse what they hold
+            array[~read] = np.clip(0, *bounds(leaf.space))
+        chunk = self._frames._live.inverse_chunk(as_sample(layout, layout.build(arrays)))
+        # Were a later action refused, the worlds would have moved already.
+        chunk = self._raw_check.layout.build(self._raw_check(chunk, read, None))
+        return self._player.step(self._moves(chunk, read, chosen), where=chosen)
+
+    def _moves(self, chunk: Nest, read: Array, going: Array) -> Iterator[tuple[Nest, Array]]:
+        """Each action, and the worlds that may take it: all who act there have a chunk, and it is legal."""
+        frames, inner = self._frames, self.env.spec
+        for time in range(self._n):
+            actions = map_nest(lambda array, time=time: array[:, time], chunk)  # type: ignore[misc]
+            must_choose = frames.acting & ~read
+            if time and frames.legal is not None:
+                places = actions - inner.action_space.start  # type: ignore[attr-defined]
+                must_choose |= ~frames.legal[np.arange(inner.rows), places]
+            going = going & ~must_choose.reshape(inner.num_envs, -1).any(axis=1)
+            yield actions, going
+
+
+class _Frames(Transformed):
+    """What `ActionRepeat` steps. The action that it repeats is an iterator, of which each step takes one."""
+
+    def __init__(self, env: Env, pipeline: Transform | Sequence[Transform]) -> None:
+        super().__init__(env, pipeline)
+        self.spec = replace(self.spec, masked=False, mask_is_optional=False)
+        self.acting: Array = np.zeros(env.spec.rows, bool)
+        self.legal: Array | None = None
+
+    def step(self, actions: Iterator[tuple[Nest, Array]], *, where: ArrayLike | None = None) -> Step:
+        action, going = next(actions)
+        going = going & check_where(where, len(going))
+        return self._show(self.env.step(action, where=None if going.all() else going))
+
+    def _show(self, step: Step) -> Step:
+        shown = super()._show(step)
+        self.acting, self.legal, shown.legal = step.acting.copy(), step.legal, None
+        return shown
+
+
+def _in_chunks(spec: Spec, n: int) -> Spec:
+    own = spec.agent_action_spaces
+    return replace(
+        spec,
+        action_space=_repeated(spec.action_space, n),
+        agent_action_spaces=own and tuple(_repeated(space, n) for space in own),
+        masked=False,
+    )
+
+
+def _repeated(space: Any, n: int) -> Any:
+    """Gymnasium would make a Box of a MultiDiscrete or a MultiBinary, and a Box's bounds do not bind."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(name, _repeated(part, n)) for name, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(_repeated(part, n) for part in space)
+    require_small(shape := (n, *space.shape))
+    if isinstance(space, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(
+            np.full(shape, space.nvec), space.dtype, start=np.full(shape, space.start)
+        )
+    return spaces.MultiBinary(shape) if isinstance(space, spaces.MultiBinary) else batch_space(space, n)
