@@ -16,42 +16,43 @@ class Plot:
     """It checks what it can at once, so that a long run does not end in a bad path."""
 
     def __init__(self, path: Path) -> None:
-        self._figure = import_extra("matplotlib.figure", "plot").Figure(
-            figsize=(9, 3.6), layout="constrained"
-        )
-        self._path = Path(os.path.expanduser(path))
-        formats = self._figure.canvas.get_supported_filetypes().keys() - {"pgf"}  # that one needs TeX
+        self.figure = import_extra("matplotlib.figure", "plot").Figure(figsize=(9, 3.6), layout="constrained")
+        self.path = Path(os.path.expanduser(path))
+        formats = self.figure.canvas.get_supported_filetypes().keys() - {"pgf"}  # that one needs TeX
         if path.suffix[1:].lower() not in formats:
             raise UsageError(f"--plot needs a file name that ends in .png, .svg or .pdf, not {str(path)!r}")
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            is_new = not os.path.lexists(self._path)
-            self._path.open("ab").close()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            is_new = not os.path.lexists(self.path)
+            self.path.open("ab").close()
             if is_new:
-                self._path.unlink()
+                self.path.unlink()
         except OSError as error:
             raise UsageError(f"cannot write the plot: {error}") from error
 
     def save(self, title: str, report: Report) -> None:
-        self._figure.suptitle(title, parse_math=False)
+        self.figure.suptitle(title, parse_math=False)
         panels = {"return": report.returns, "length (steps)": report.lengths}
-        for axes, (label, table) in zip(self._figure.subplots(1, 2), panels.items(), strict=True):
+        for axes, (label, table) in zip(self.figure.subplots(1, 2), panels.items(), strict=True):
             values = table[np.isfinite(table)]
             axes.set(xlabel=label, ylabel="episodes")
             axes.spines[["top", "right"]].set_visible(False)
             axes.locator_params(axis="y", integer=True)
             if len(values):
-                axes.hist(values, _bin_edges(values), color="#326ebe")
+                axes.hist(values, bin_edges(values), color="#326ebe")
                 axes.axvline(values.mean(), color="#e67832", label=f"mean {values.mean():,.6g}")
                 axes.legend(frameon=False)
+        self.write()
+
+    def write(self) -> None:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)  # it may have been removed since
-            self._figure.savefig(self._path, dpi=120)
+            self.path.parent.mkdir(parents=True, exist_ok=True)  # it may have been removed since
+            self.figure.savefig(self.path, dpi=120)
         except OSError as error:
             raise UsageError(f"cannot write the plot: {error}") from error
 
 
-def _bin_edges(values: Array) -> Array:
+def bin_edges(values: Array) -> Array:
     low, high, size = values.min(), values.max(), np.abs(values).max()
     # Whole numbers get a bar each, or bins of unequal luck would look like structure.
     if (values == values.round()).all() and high - low <= 100 and size < 1e9:

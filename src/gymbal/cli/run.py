@@ -48,6 +48,13 @@ def run(
     ] = None,
     kwargs: Kwargs = None,
     video: Annotated[Path | None, typer.Option(metavar="DIR", help="Record the episodes of world 0.")] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the episodes of all worlds as a new dataset.")
+    ] = None,
+    record_format: Annotated[
+        str | None,
+        typer.Option("--format", metavar="lerobot|minari", help="That of --record.  [default: lerobot]"),
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE.png", help="Plot the returns and lengths.")
     ] = None,
@@ -56,6 +63,8 @@ def run(
     """Play episodes, and report return, length, success and speed."""
     del sys.argv[1:]  # a user's module may parse them as its own
     workers = ("0" if ray is None else "auto") if workers is None else workers
+    if record_format is not None and record is None:
+        raise gymbal.UsageError("--format needs --record DIR")
     count: Any = int(workers) if workers.isdecimal() and len(workers) < 10 else workers
     if (
         video
@@ -69,7 +78,13 @@ def run(
         # The policy's module comes first, since it may register transforms.
         loaded = None if pipeline is None else gymbal.Pipeline.load(pipeline)
         settings, engine = parse_kwargs(kwargs), choose_engine(ray)
-        with gymbal.make(source, envs, env_kwargs=settings, workers=count, engine=engine) as raw:
+        with (
+            gymbal.make(source, envs, env_kwargs=settings, workers=count, engine=engine) as made,
+            # Inside the pipeline: a dataset holds raw units.
+            gymbal.Record(made, record, format=record_format or "lerobot", task=source)
+            if record
+            else made as raw,
+        ):
             batch = raw if loaded is None else gymbal.Transformed(raw, loaded)
             num_envs = batch.spec.num_envs
             episodes = episodes or max(num_envs, 10)
@@ -87,7 +102,7 @@ def run(
         _print(facts, is_recorded=bool(video))
     if figure:
         figure.save(terminal.plain(f"{source}: {episodes:,} episodes"), report)
-    for what, path in {"video": video, "plot": plot}.items():
+    for what, path in {"video": video, "dataset": record, "plot": plot}.items():
         if path and not as_json:
             terminal.say(f"{what}: {path}")
 

@@ -5,16 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
+from gymbal.cli.computing import Survey, require_new
 from gymbal.cli.options import AsJson
+from gymbal.cli.plot import Plot
 from gymbal.cli.terminal import print_json, say
-from gymbal.stats.entries import Entry
+from gymbal.core.errors import UsageError
+from gymbal.core.files import as_path
+from gymbal.datasets.read import open_dataset
+from gymbal.stats.entries import Entry, Stats
 from gymbal.stats.faults import find_faults
 from gymbal.stats.load import load_stats
+from gymbal.transforms.pipeline import Pipeline
 
 _SHOWN = ("mean", "std", "min", "max", "q01", "q99")
 _MOST_DIMENSIONS = 256
@@ -30,14 +37,57 @@ def stats(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The dataset, if the file has several.")
     ] = None,
+    compute: Annotated[
+        bool,
+        typer.Option(
+            "--compute", help="Compute them from the frames, check the stored ones, and write them."
+        ),
+    ] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write them.  [default: the dataset's stats.json]"),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    pipeline: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A saved pipeline, after which they are taken.")
+    ] = None,
+    chunk: Annotated[int | None, typer.Option(metavar="N", min=1, help="Take windows of N actions.")] = None,
+    keys: Annotated[
+        list[str] | None, typer.Option("--key", metavar="KEY", help="Read only this key. It may be repeated.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Plot each dimension's histogram and bounds.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a dataset's statistics, and warn of those that are dangerous to normalise with."""
-    entries = load_stats(path, name)
+    if not compute and (out or overwrite):
+        raise UsageError("--out and --overwrite need --compute")
+    if not (compute or plot):
+        if pipeline or chunk or keys:
+            raise UsageError("--pipeline, --chunk and --key need --compute or --plot")
+        _show(load_stats(path, name), {}, as_json)
+        return
+    if name is not None:
+        raise UsageError("--name is for a file of statistics, but --compute and --plot read one dataset")
+    out = out and as_path(out)
+    if out and not overwrite:
+        require_new(out)
+    dataset, figure = open_dataset(path), plot and Plot(plot)
+    survey = Survey(dataset, None if pipeline is None else Pipeline.load(pipeline), chunk, keys or None)
+    written = survey.write(out, overwrite) if compute else None
+    if figure:
+        survey.plot(figure, path)
+    _show(survey.found, {"differences": survey.differences, "written": written and str(written)}, as_json)
+    for line in () if as_json else (*survey.differences, *survey.notes):
+        say(line)
+
+
+def _show(entries: Stats, more: dict[str, Any], as_json: bool) -> None:
     warnings = [fault for key, entry in entries.items() for fault in find_faults(key, entry)]
     if as_json:
         listed = {key: {name: x.tolist() for name, x in entry.items()} for key, entry in entries.items()}
-        print_json({"stats": listed, "warnings": warnings})
+        print_json({"stats": listed, "warnings": warnings, **more})
         return
     for key, entry in entries.items():
         say("\n".join(_table(key, entry)))

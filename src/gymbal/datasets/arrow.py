@@ -69,5 +69,5 @@ def to_column(array: Array) -> Any:
     if array.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(column, array.shape[1])
     for side in array.shape[:0:-1]:
-        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, side, np.int32), column)
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, side, dtype=np.int32), column)
     return column

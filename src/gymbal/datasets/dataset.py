@@ -54,7 +54,8 @@ def require_file(path: Path) -> None:
 @contextmanager
 def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
     """A library's complaints, as the fault of the file."""
+    complaints: tuple[type[Exception], ...] = (OSError, ValueError, *errors)
     try:
         yield
-    except (OSError, ValueError, *errors) as error:
+    except complaints as error:
         raise FormatError(f"{path} is truncated or damaged: {error}") from error

@@ -37,7 +37,7 @@ class MinariWriter:
         roots = {"observation": spec.observation_space, "action": spec.action_space}
         leaves = [leaf for root, space in roots.items() for leaf in Layout(root, space).leaves]
         images = [leaf for leaf in leaves if _is_image(leaf.space)]
-        # Minari gives all its images to Pillow or none. It would write JPEG, but reads PNG too, which is exact.
+        # Minari gives all its images to Pillow or none. It writes JPEG, but also reads exact PNG.
         is_encoded = all(leaf.shape[2:] in ((), (2,), (3,), (4,)) for leaf in images)
         self._encoded = {leaf.key for leaf in images if is_encoded}
         self._image = import_extra("PIL.Image", "minari", "pillow") if self._encoded else None

@@ -56,7 +56,7 @@ class Record(Wrapper):
         spec, self._folder = env.spec, as_path(folder).absolute()
         if format not in FORMATS:
             raise unknown("format", str(format), FORMATS)
-        if not isinstance(flush_seconds, Real) or not flush_seconds >= 0:
+        if not _is_duration(flush_seconds):
             raise UsageError(f"flush_seconds must be a number of at least 0, not {flush_seconds!r}")
         frame = _frame_of(spec)
         self._writer = (
@@ -178,7 +178,11 @@ class Record(Wrapper):
 
 def _has_crashed(step: Step) -> Array:
     """For each row: its episode was ended by a failure of the simulator."""
-    return to_host(step.info.get("crashed", False)).astype(bool)
+    return np.asarray(to_host(step.info.get("crashed", False)), bool)
+
+
+def _is_duration(seconds: Any) -> bool:
+    return isinstance(seconds, Real) and float(seconds) >= 0
 
 
 def _by_key(layout: Layout, nest: Nest) -> dict[str, Array]:

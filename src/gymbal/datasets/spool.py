@@ -31,7 +31,7 @@ class Episode:
 
 
 class Spool:
-    """Each row has a page of frames in memory. Full ones go to a file that has no name, so no kill leaves it."""
+    """Each row has a page of frames in memory. Full ones go to a nameless file, which no kill leaves."""
 
     def __init__(self, folder: Path, rows: int, frame: np.dtype[Any]) -> None:
         self.frame = frame

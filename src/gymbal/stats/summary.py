@@ -32,7 +32,7 @@ def colour_axis(shape: tuple[int, ...]) -> int | None:
 
 
 class Summary:
-    """It is made for arrays `[any, *shape]`. As in LeRobot, a picture counts by colour, and bytes as 0 to 1."""
+    """Of arrays `[any, *shape]`. As in LeRobot, a picture counts by colour, and bytes as 0 to 1."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._colours = colour_axis(shape)

@@ -1,0 +1,84 @@
+"""What `gymbal stats` does with a dataset's frames."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gymbal.cli import terminal
+from gymbal.cli.histograms import MOST_PANELS, save_histograms
+from gymbal.cli.plot import Plot
+from gymbal.core.errors import FormatError, GymbalError, UsageError
+from gymbal.core.files import write_whole
+from gymbal.datasets.compute import summarise
+from gymbal.datasets.dataset import Dataset, read_object
+from gymbal.stats.compare import find_differences
+from gymbal.stats.entries import Stats
+from gymbal.stats.load import load_stats
+from gymbal.stats.summary import as_json, in_lerobot_layout
+from gymbal.transforms.pipeline import Pipeline
+
+
+class Survey:
+    """The statistics that a dataset's frames have, beside those that it stores."""
+
+    def __init__(
+        self, dataset: Dataset, pipeline: Pipeline | None, chunk: int | None, keys: list[str] | None
+    ) -> None:
+        self._dataset = dataset
+        with terminal.progress_bar() as bar:
+            task = bar.add_task("episodes", total=dataset.total)
+            summaries = summarise(dataset, pipeline, chunk, keys, lambda: bar.advance(task))
+        self._summaries = {dataset.columns.get(key, key): summary for key, summary in summaries.items()}
+        self.found = {name: summary.entry() for name, summary in self._summaries.items()}
+        self.notes: list[str] = []
+        self._stored: Stats = {}
+        try:
+            self._stored = load_stats(dataset.folder)
+        except GymbalError as error:
+            self.notes.append(f"nothing to compare with: {error}")
+        # The stored ones describe raw frames, so they say nothing of windows or of a pipeline's output.
+        self._comparable = self._stored if pipeline is None and chunk is None else {}
+        self.differences = list(self._compare())
+        if not self.differences and self._comparable.keys() & self.found.keys():
+            self.notes.append("the stored statistics agree with the data")
+
+    def write(self, out: Path | None, overwrite: bool) -> Path | None:
+        """To `out`, or else where the dataset keeps them."""
+        path = out or self._dataset.stats_file
+        if os.path.lexists(path) and not overwrite:
+            self.notes.append(f"not written: {path} exists; give --overwrite, or --out FILE")
+            return None
+        kept: dict[str, Any] = {}
+        if out is None:  # cameras have statistics too, which are not computed here
+            kept = in_lerobot_layout(self._stored)
+            with suppress(FormatError):
+                kept |= read_object(path)
+            if getattr(self._dataset, "version", None) == "v2.1":
+                self.notes.append(
+                    f"v2.1 is read from episodes_stats.jsonl: to load these, name {path.name} itself"
+                )
+        write_whole(path, as_json(kept | in_lerobot_layout(self.found)))
+        self.notes.append(f"written: {path}")
+        return path
+
+    def plot(self, plot: Plot, title: str) -> None:
+        if rest := save_histograms(
+            plot, terminal.plain(title), self._summaries, self.found, self._comparable
+        ):
+            self.notes.append(
+                f"the plot has {MOST_PANELS} dimensions and leaves out {rest:,}: choose with --key"
+            )
+        self.notes.append(f"plot: {plot.path}")
+
+    def _compare(self) -> Iterator[str]:
+        for name, entry in self.found.items():
+            yield from find_differences(name, self._comparable.get(name, {}), entry, self._summaries[name])
+
+
+def require_new(out: Path) -> None:
+    if os.path.lexists(out):
+        raise UsageError(f"{out} exists: give --overwrite to replace it")
