@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gymbal.core.errors import FormatError
+from gymbal.core.errors import FormatError, UsageError
 from gymbal.datasets.dataset import Dataset
 from gymbal.datasets.read import IS_PAD, is_action, name_place, numbered_episodes, open_dataset
 from gymbal.stats.entries import Stats
@@ -15,6 +15,7 @@ from gymbal.stats.summary import Summary
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import under
 
 
 def compute_stats(
@@ -41,6 +42,9 @@ def summarise(
     advance: Callable[[], object] = lambda: None,
 ) -> dict[str, Summary]:
     stages = pipeline if isinstance(pipeline, Pipeline) else Pipeline(() if pipeline is None else pipeline)
+    known = [*dataset.columns, *dataset.unread]
+    if stages.keys and not any(under(key, known) for key in stages.keys):
+        raise UsageError(f"the pipeline reads {list(stages.keys)}, but the dataset has {known}")
     summaries: dict[str, Summary] = {}
     timeless: set[str] | None = None
     for number, raw in numbered_episodes(dataset, chunk, keys):

@@ -22,6 +22,8 @@ class Dataset(ABC):
     """Where its statistics belong."""
     columns: dict[str, str]
     """Each key of its samples, with the name under which it is stored."""
+    unread: tuple[str, ...] = ()
+    """The columns that are not numbers, such as videos."""
     total: int
     """Its episodes."""
 

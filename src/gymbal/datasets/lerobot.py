@@ -96,6 +96,9 @@ class LeRobot(Dataset):
             is_scalar = feature.get("scalar", root_of(name) not in ("observation", *ACTIONS))
             self._shapes[name] = () if shape == [1] and is_scalar else tuple(shape)
             self.columns[str(feature.get("key", name))] = name
+        self.unread = tuple(
+            str(each.get("key", name)) for name, each in features.items() if name not in self._shapes
+        )
         if not self.columns:
             raise FormatError(f"{self._path} lists no numeric feature")
 

@@ -95,7 +95,7 @@ def _find_places(metadata: dict[str, Any], path: Path) -> dict[str, _Place]:
             (space,) = parse_json(metadata[f"{root}_space"], path)
             places.update(_leaves(root, (f"{root}s",), space))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise FormatError(f"{path} lacks a {root}_space that can be read ({error!r:.200})") from error
+            raise FormatError(f"{path} lacks the {root}_space, or it is unknown: {error!r:.200}") from error
     places |= {key: _Place((name,)) for key, name in OUTCOMES.items()}
     try:  # what Record adds
         for key, shape in metadata.get("gymbal_infos", {}).items():
