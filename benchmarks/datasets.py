@@ -1,4 +1,4 @@
-"""python -m benchmarks.datasets [FRAMES ...]: the time and the memory of `compute_stats` as a dataset grows."""
+"""python -m benchmarks.datasets [FRAMES ...]: the time and memory of `compute_stats`, by size."""
 
 import json
 import subprocess
@@ -61,9 +61,8 @@ def main(rounds: int = 3, sizes: tuple[int, ...] = FRAMES) -> None:
         seconds, peaks, counts = np.array(runs, float).T
         assert (counts == frames).all()
         middle = np.median(seconds)
-        print(
-            f"{frames:>12,} frames {middle:7.2f} s {1e6 * middle / frames:6.2f} µs a frame {peaks.max() / 1e6:5.0f} MB at most"
-        )
+        pace = f"{middle:7.2f} s {1e6 * middle / frames:6.2f} µs a frame"
+        print(f"{frames:>12,} frames {pace} {peaks.max() / 1e6:5.0f} MB at most")
 
 
 if __name__ == "__main__":

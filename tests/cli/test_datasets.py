@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.cli import app
 from gymbal.cli.plot import Plot
-from tests.cli.test_commands import facts
 from tests.datasets.folders import FORMATS, lerobot, ramps
 
 pytestmark = pytest.mark.slow
@@ -19,8 +19,13 @@ pytestmark = pytest.mark.slow
 CAMERA = {"mean": [[[0.5]]] * 3, "count": [7]}
 
 
+def command(*arguments):
+    with mock.patch("sys.argv", ["gymbal"]):  # `run` cuts them short
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
 def stats(*arguments):
-    return CliRunner().invoke(app, ["stats", "set", *arguments], catch_exceptions=False).stdout
+    return command("stats", "set", *arguments)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -38,7 +43,7 @@ def test_run_records_each_episode_in_raw_units(format):
         "--format",
         format,
     ]
-    told = facts("run", "CartPole-v1", *options)
+    told = json.loads(command("run", "CartPole-v1", *options, "--json"))
     episodes = list(gymbal.read_episodes("set"))
     assert (len(episodes), sum(episode["reward"].sum() for episode in episodes)) == (5, told["steps"])
     assert max(np.abs(episode["observation"][0]).max() for episode in episodes) <= 0.05
@@ -120,7 +125,6 @@ def test_the_plot_has_each_dimensions_histogram_and_bounds(monkeypatch):
         ["run", "CartPole-v1", "--format", "minari"],
     ],
 )
-def test_an_option_that_would_do_nothing_is_refused(arguments, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["gymbal"])
+def test_an_option_that_would_do_nothing_is_refused(arguments):
     with pytest.raises(gymbal.UsageError, match="need"):
-        CliRunner().invoke(app, arguments, catch_exceptions=False)
+        command(*arguments)

@@ -1,10 +1,13 @@
 import json
 import shutil
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Dict
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 import gymbal
 from gymbal import FormatError, UsageError
@@ -17,6 +20,8 @@ pytestmark = pytest.mark.slow  # PyArrow takes a while to import
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 FIRST_FILES = {"v2.1": "data/chunk-000/episode_000000.parquet", "v3.0": "data/chunk-000/file-000.parquet"}
+# Minari 0.5.3 writes even 2 x 2 bytes to HDF5 as JPEG, and cannot read them back.
+WITHOUT_PIXELS = Dict({name: space for name, space in NESTED.items() if name != "pixels"})
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
 
 
@@ -33,19 +38,27 @@ def rewrite(path, **columns):
 
 
 def minari(env, storage, episodes=2):
-    """Written by Minari's own recorder. Returns the folder, and what Minari reads from it."""
+    """Written by Minari itself. Returns the folder, and what Minari reads from it."""
     import minari
+    from minari.data_collector import EpisodeBuffer
 
+    def stack(space, items):
+        return concatenate(space, items, create_empty_array(space, len(items)))
+
+    buffers = []
+    env.action_space.seed(0)
+    for seed in range(episodes):
+        actions, (first, _) = [env.action_space.sample() for _ in range(4)], env.reset(seed=seed)
+        seen, *outcomes, _ = map(list, zip(*map(env.step, actions), strict=True))
+        named = dict(zip(("rewards", "terminations", "truncations"), outcomes, strict=True))
+        seen, actions = stack(env.observation_space, [first, *seen]), stack(env.action_space, actions)
+        buffers.append(EpisodeBuffer(observations=seen, actions=actions, **named))
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of authors and links that are not given
         patch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
-        collector = minari.DataCollector(env, data_format=storage)
-        collector.action_space.seed(0)
-        for seed in range(episodes):
-            collector.reset(seed=seed)
-            while not any(collector.step(collector.action_space.sample())[2:4]):
-                pass
-        return Path("set-v0"), list(collector.create_dataset("set-v0"))
+        spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+        dataset = minari.create_dataset_from_buffers("set-v0", buffers, data_format=storage, **spaces)
+        return Path("set-v0"), list(dataset)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -91,7 +104,7 @@ def test_bad_arguments_are_refused_at_the_call(options, message):
 
 
 @pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
-@pytest.mark.parametrize("simulator", [Echo, Cameras])
+@pytest.mark.parametrize("simulator", [partial(Echo, WITHOUT_PIXELS), Cameras], ids=["nested", "cameras"])
 def test_it_reads_what_minari_itself_reads(storage, simulator):
     env = simulator()
     folder, theirs = minari(env, storage)

@@ -73,7 +73,7 @@ def play_at_random(env, calls=120):
         for x in seen.values():
             x[...] = 0 if x is not step.legal else x  # they are the caller's
         if call == calls:
-            return finished
+            break
         if rng.random() < 0.3:
             step = env.reset(where=step.world_done | (rng.random(spec.num_envs) < 0.15))
         else:
@@ -81,6 +81,7 @@ def play_at_random(env, calls=120):
             for row in np.flatnonzero(step.acting & where.repeat(agents)):
                 append(row, by_key("action", spec.action_space, actions))
             step = env.step(actions, where=where)
+    return finished
 
 
 def as_minari_reads(folder):
@@ -225,7 +226,8 @@ def test_a_killed_run_leaves_the_episodes_that_were_flushed(format):
 import gymbal
 from tests.datasets.folders import Cameras
 env = gymbal.Record(gymbal.make(Cameras, 2), "set", format={format!r}, flush_seconds=0)
-gymbal.evaluate(env, gymbal.random_policy(env.spec), 10**6, progress=lambda _: print(env.episodes, flush=True))
+policy = gymbal.random_policy(env.spec)
+gymbal.evaluate(env, policy, 10**6, progress=lambda _: print(env.episodes, flush=True))
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(FIXTURES.parents[2]), *sys.path])}
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, env=environment) as process:
@@ -298,7 +300,9 @@ def test_the_stored_statistics_are_those_of_the_frames():
             np.testing.assert_allclose(stored[key][name], value, 1e-12)
 
 
-def test_a_column_with_an_infinity_is_recorded_without_statistics():
+def test_a_column_that_is_very_wide_or_has_an_infinity_is_recorded_without_statistics():
+    record(gymbal.make(partial(Cameras, depth=(40, 40))), "wide")
+    assert [key for key in gymbal.load_stats("wide") if "observation" in key] == ["observation.state"]
     record(gymbal.make(partial(Says, length=2, observation=np.float32([np.inf]))))
     assert column("observation")[2][1] == np.inf
     assert gymbal.load_stats("set").keys() & {"observation", "action"} == {"action"}

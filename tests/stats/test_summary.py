@@ -48,7 +48,8 @@ def test_stored_statistics_are_off_only_beyond_rounding_and_interpolation():
     stored = {name: x.astype(np.float32) for name, x in found.items()} | {"q50": np.array([501, 0.7])}
     assert list(find_differences("x", stored, found, summary)) == []
     assert list(find_differences("x", stored | {"q99": np.array([700.5, 1])}, found, summary)) == [
-        "x: the stored q99 is off in dimension 0: it is 700.5, against 990 in the data, of which 70.0% lie below it"
+        "x: the stored q99 is off in dimension 0: it is 700.5, against 990 in the data, "
+        "of which 70.0% lie below it"
     ]
     assert list(find_differences("x", {"mean": np.zeros(3)}, found, summary)) == [
         "x: the stored statistics have the shape [3], not [2]"

@@ -14,7 +14,6 @@ from gymbal.stats.entries import Stats
 from gymbal.stats.summary import Summary
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.pipeline import Pipeline
-from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import under
 
 
@@ -49,10 +48,10 @@ def summarise(
     timeless: set[str] | None = None
     for number, raw in numbered_episodes(dataset, chunk, keys):
         is_pad = None if chunk is None else raw.pop(IS_PAD)
-        if timeless is None and is_pad is not None:
+        if timeless is None and is_pad is not None and len(is_pad):
             # A stage may rename an action, so the windows are what does not come out without one.
-            timeless = set(_replay(stages, {key: x for key, x in raw.items() if not is_action(key)}))
-        for key, x in _replay(stages, raw).items():
+            timeless = set(stages.stream()({key: x[0] for key, x in raw.items() if not is_action(key)}))
+        for key, x in (stages.replay(raw) if stages.transforms else raw).items():
             if x.dtype.kind == "f" and not np.isfinite(x).all():
                 after = "" if x is raw.get(key) else " after the pipeline"
                 raise FormatError(
@@ -69,7 +68,3 @@ def summarise(
     if not summaries:
         raise FormatError(f"{dataset.folder} has no episodes")
     return summaries
-
-
-def _replay(pipeline: Pipeline, episode: Sample) -> Sample:
-    return pipeline.replay(episode) if pipeline.transforms and episode else episode

@@ -46,7 +46,7 @@ class _Totals:
     episodes: int = 0
     frames: int = 0
     summaries: dict[str, Summary | None] = field(default_factory=dict)
-    """None for a column that has held an infinity."""
+    """None for a column that has held an infinity, or is too wide to list after each flush."""
 
 
 class LeRobotWriter:
@@ -270,7 +270,8 @@ def _grouped(pages: Iterator[bytes]) -> Iterator[bytes]:
 
 def _count_in(summaries: dict[str, Summary | None], name: str, values: Array) -> None:
     if name not in summaries:
-        summaries[name] = Summary(values.shape[1:], values.dtype)
+        new = Summary(values.shape[1:], values.dtype)
+        summaries[name] = new if new.has_quantiles else None
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         summaries[name] = None
     if summary := summaries[name]:
