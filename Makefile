@@ -7,7 +7,7 @@ EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco --ex
 EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
 DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
 
-.PHONY: run test lint test-current test-oldest bench bench-flatland lock
+.PHONY: run test lint test-current test-oldest bench bench-flatland bench-scale lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -33,6 +33,10 @@ bench: .venvs/bench/ready
 # Flatland needs NumPy 1.
 bench-flatland: .venvs/oldest/ready
 	.venvs/oldest/bin/python -m benchmarks.trees
+
+# Ray is locked beside RLlib, which needs an older Gymnasium.
+bench-scale: .venvs/oldest/ready
+	.venvs/oldest/bin/python -m tests.offline benchmarks.scale
 
 # A local version such as +cpu names one machine's build, so it is left out.
 lock: $(UV)

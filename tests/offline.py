@@ -1,4 +1,4 @@
-"""Running the tests that start Ray."""
+"""Running what starts Ray. `python -m tests.offline MODULE` runs a module in the same way."""
 
 import os
 import shutil
@@ -25,3 +25,7 @@ def run_cases(path):
     environment = os.environ | VARIABLES | {"PYTHONPATH": paths}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]
+
+
+if __name__ == "__main__":
+    sys.exit(subprocess.call([*without_a_network(), sys.executable, "-m", *sys.argv[1:]]))
