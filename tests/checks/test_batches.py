@@ -1,0 +1,41 @@
+"""The faults that only a batch can have."""
+
+from functools import partial
+from itertools import permutations
+
+import pytest
+
+import gymbal
+from tests.checks import batches, walks
+from tests.checks.forms import SAME_STEP, Vector, codes
+
+pytestmark = pytest.mark.slow
+
+
+def cases(table):
+    return [pytest.param(code, batch, id=name) for code, ways in table.items() for name, batch in ways.items()]
+
+
+@pytest.mark.parametrize("mode", batches.MODES)
+@pytest.mark.parametrize(("code", "batch"), cases(batches.FAULTS))
+def test_a_broken_batch_gives_the_finding_of_its_fault_alone(code, batch, mode):
+    assert codes(partial(batch, mode)) == [code]
+
+
+@pytest.mark.parametrize(("code", "batch"), cases(batches.SAME_STEP_FAULTS))
+def test_so_does_a_fault_of_restarting_within_the_step(code, batch):
+    assert codes(partial(batch, SAME_STEP)) == [code]
+
+
+@pytest.mark.parametrize("mode", batches.MODES)
+@pytest.mark.parametrize("name", batches.SOUND)
+def test_worlds_that_share_a_generator_and_nothing_else_are_sound(name, mode):
+    assert codes(partial(batches.SOUND[name], mode)) == []
+
+
+@pytest.mark.parametrize("batch", [batches.Swarm, partial(Vector, walks.Walk)], ids=["arrays", "worlds"])
+@pytest.mark.parametrize(("real", "declared"), list(permutations(batches.MODES, 2)))
+def test_a_wrong_autoreset_mode_is_named_beside_the_real_one(batch, real, declared):
+    (finding,) = gymbal.check(partial(batch, real, declared), steps=600)
+    assert finding.code == "wrong-autoreset"
+    assert f"mode {declared.name}, but behaves as {real.name}" in finding.seen
