@@ -100,7 +100,11 @@ def coverage(env: gymbal.Env, policy: Callable[[gymbal.Step], np.ndarray]) -> fl
 
 
 def main(
-    folder: str = "out/pusht", demonstrations: int = 3000, updates: int = 40_000, trials: int = 100, steps: int = 300
+    folder: str = "out/pusht",
+    demonstrations: int = 3000,
+    updates: int = 40_000,
+    trials: int = 100,
+    steps: int = 300,
 ) -> dict[str, float]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -121,7 +125,9 @@ def main(
         "script": coverage(pusht(trials, steps), script),
         "clone": coverage(gymbal.Chunked(pusht(trials, steps), CHUNK, pipeline), clone.act),
     }
-    print(f"mean coverage in {trials} new episodes: script {scores['script']:.3f}, clone {scores['clone']:.3f}")
+    print(
+        f"mean coverage in {trials} new episodes: script {scores['script']:.3f}, clone {scores['clone']:.3f}"
+    )
 
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # dynamo needs onnxscript
         torch.onnx.export(

@@ -156,5 +156,7 @@ SOUND = {
     "calm": swarm(noise=calm),
     "no chance at all": swarm(start=lambda self, count: 0, noise=calm),
     "no reward": swarm(reward=lambda self: np.zeros(4)),
-    "rare gusts": swarm(noise=lambda self: Swarm.noise(self) * (self.time[:, None] == 5) if 5 in self.time else 0),
+    "rare gusts": swarm(
+        noise=lambda self: Swarm.noise(self) * (self.time[:, None] == 5) if 5 in self.time else 0
+    ),
 }

@@ -210,7 +210,9 @@ FAULTS = {
         "fresh noise": walk(noise=lambda self: np.random.default_rng().uniform(-0.1, 0.1, 2)),
         "samples a space": walk(start=lambda self: self.observation_space.sample() / 100),
         "takes 0 for no seed": walk(reseed=lambda self, seed: Walk.reseed(self, seed or None)),
-        "unseeded by a plain reset": walk(reseed=lambda s, seed: setattr(s, "np_random", np.random.default_rng(seed))),
+        "unseeded by a plain reset": walk(
+            reseed=lambda s, seed: setattr(s, "np_random", np.random.default_rng(seed))
+        ),
     },
     "global-generator": {
         "numpy in reset": walk(start=lambda self: np.random.uniform(-0.1, 0.1, 2)),  # noqa: NPY002
@@ -221,7 +223,9 @@ FAULTS = {
     },
     "identical-episodes": {"repeats its seed": RepeatsItsSeed},
     "identical-worlds": {
-        "a constant without a seed": walk(reseed=lambda self, seed: Walk.reseed(self, 0 if seed is None else seed))
+        "a constant without a seed": walk(
+            reseed=lambda self, seed: Walk.reseed(self, 0 if seed is None else seed)
+        )
     },
     "dependent-worlds": {"clock": SharedClock, "generator": SharedGenerator, "module": SharedByModule},
     "leaky-reset": {
@@ -241,7 +245,9 @@ FAULTS = {
     "wrong-dtype": {
         "float64": walk(observe=lambda self: self.place.copy()),
         "only at reset": walk(observe=lambda self: self.place.astype(np.float32 if self.time else float)),
-        "float pixels": walk(observation_space=spaces.Box(0, 255, (2,), np.uint8), observe=lambda s: s.place + 99),
+        "float pixels": walk(
+            observation_space=spaces.Box(0, 255, (2,), np.uint8), observe=lambda s: s.place + 99
+        ),
     },
     "not-finite": {
         "NaN": walk(observe=lambda self: Walk.observe(self) * np.float32(np.nan if self.time == 17 else 1)),

@@ -85,7 +85,9 @@ class Native(gymbal.Env):
     def step(self, actions, *, where=None):
         valid, outcomes = ~self.done, np.zeros((3, COUNT))
         for index in np.flatnonzero(valid):
-            self.shown[index], *outcomes[:, index], self.infos[index] = self.worlds[index].step(actions[index])
+            self.shown[index], *outcomes[:, index], self.infos[index] = self.worlds[index].step(
+                actions[index]
+            )
         self.done = self.done | outcomes[1:].any(axis=0)
         return self.record(valid, np.zeros(COUNT, bool), outcomes)
 

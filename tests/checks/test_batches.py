@@ -13,13 +13,16 @@ pytestmark = pytest.mark.slow
 
 
 def cases(table):
-    return [pytest.param(code, batch, id=name) for code, ways in table.items() for name, batch in ways.items()]
+    return [
+        pytest.param(code, batch, id=name) for code, ways in table.items() for name, batch in ways.items()
+    ]
 
 
 @pytest.mark.parametrize("mode", batches.MODES)
 @pytest.mark.parametrize(("code", "batch"), cases(batches.FAULTS))
 def test_a_broken_batch_gives_the_finding_of_its_fault_alone(code, batch, mode):
-    assert codes(partial(batch, mode)) == [code]
+    overwrites_the_last = batch is batches.OneBuffer and mode is SAME_STEP
+    assert codes(partial(batch, mode)) == [code] + ["lost-last-observation"] * overwrites_the_last
 
 
 @pytest.mark.parametrize(("code", "batch"), cases(batches.SAME_STEP_FAULTS))

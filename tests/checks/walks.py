@@ -82,6 +82,7 @@ SOUND = {
     "ends at home": walk(ends=lambda self: (self.time > 3 and abs(self.place[0]) < 0.1, self.time >= 20)),
     "blank at the end": walk(observe=lambda self: Walk.observe(self) * (not self.ends()[0])),
     "shows its horizon": walk(
-        observe=lambda self: np.float32([self.place[0], self.time / 20]), ends=lambda self: (done(self), False)
+        observe=lambda self: np.float32([self.place[0], self.time / 20]),
+        ends=lambda self: (done(self), False),
     ),
 }

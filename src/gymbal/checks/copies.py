@@ -22,6 +22,8 @@ from gymbal.core.records import Array, Spec, Step
 
 _MOST_WATCHED = 8
 _SKETCH = 256
+_FAR = 1e30
+"""In place of what is not finite. A 0 would look like the start of an episode."""
 _MASK = "action_mask"
 
 
@@ -98,7 +100,7 @@ class Copy(ABC):
         if len(sketch) > _SKETCH:
             sketch = np.add.reduceat(sketch, np.arange(_SKETCH) * len(sketch) // _SKETCH)
         if not np.isfinite(sketch).all():
-            sketch[~np.isfinite(sketch)] = 0
+            sketch[~np.isfinite(sketch)] = _FAR
         digests = tuple(hash(leaf[row].tobytes()) for leaf in leaves)
         first, terminated, truncated = map(bool, flags)
         agent = row % len(self.spec.agents)

@@ -71,7 +71,10 @@ def examine(source: Any, env_kwargs: Any, steps: int, options: Options) -> Notes
 def _examine(source: Source, lent: Globals, steps: int, notes: Notes, closing: ExitStack) -> None:
     copy, twin, drew_when_built = _build(source, lent, notes, closing)
     if isinstance(copy, VectorCopy):
+        # Only while both have the same past does a difference between them point to the seed.
         mode = find_mode(copy, lent, source.is_live, steps, notes)
+        if isinstance(twin, VectorCopy):
+            find_mode(twin, lent, source.is_live, steps, Notes())
         for each in copy, twin:
             if isinstance(each, VectorCopy):
                 each.follow(mode)

@@ -46,7 +46,9 @@ def _end_together(tour: Run) -> str | None:
 
 
 def _restart_together(tour: Run, restarting: set[int], starts: Starts) -> str | None:
-    away = [b for turns in tour for a, b in pairwise(turns) if not (a.is_last or starts.surround(a))]
+    away = [
+        b for turns in tour for a, b in pairwise(turns) if not (a.is_last or b.is_last or starts.surround(a))
+    ]
     beside, quiet = ([turn for turn in away if (turn.step in restarting) == which] for which in (True, False))
     if min(len(beside), len(quiet)) < _LEAST or share(starts.surround, quiet) > 0.3:
         return None

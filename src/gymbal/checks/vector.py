@@ -35,7 +35,7 @@ class VectorCopy(Copy):
     def follow(self, mode: AutoresetMode | None) -> None:
         """Without a mode, steps are recorded as they come. A finished world may then show anything."""
         self._mode, self.can_interrupt = mode, mode is AutoresetMode.DISABLED
-        self._inspector = Inspector(self._notes if mode else Notes())
+        self._inspector, self._of_finals = (Inspector(self._notes if mode else Notes()) for _ in range(2))
 
     def _reset(self, seed: int | None) -> None:
         self.finals, self.has_ended = {}, ~self._all
@@ -88,8 +88,7 @@ class VectorCopy(Copy):
             or not self._flags("_final_obs", info.get("_final_obs", self._all), len(self._all))[world]
         ):
             return None
-        when = f"{self.when}, in info['final_obs']"
-        inspector = Inspector(self._notes if self._mode else Notes())
+        when, inspector = f"{self.when}, in info['final_obs']", self._of_finals
         if isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object):
             if len(given) != len(self._all):
                 raise Stop("bad-result", f"{when}, there are {len(given)} entries, not one for each world")
