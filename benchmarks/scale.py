@@ -1,4 +1,4 @@
-"""python -m benchmarks.scale: both engines with many workers, and first-ready stepping. Ray stays on loopback."""
+"""python -m benchmarks.scale: both engines with many workers, and first-ready stepping."""
 
 import statistics
 import time

@@ -10,6 +10,7 @@ from hypothesis import settings
 ROOT = Path(__file__).parent.parent
 STACKS = ("current", "oldest")
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 if sys.platform == "linux":

@@ -13,6 +13,7 @@ from gymbal.core.records import Spec, Step, Transition
 from gymbal.datasets.compute import compute_stats
 from gymbal.datasets.read import read_episodes
 from gymbal.datasets.record import Record
+from gymbal.export.onnx import to_onnx
 from gymbal.stats.load import load_stats
 from gymbal.trainers.ding import to_ding
 from gymbal.trainers.gymnasium import to_gymnasium
@@ -69,6 +70,7 @@ __all__ = [
     "read_episodes",
     "to_ding",
     "to_gymnasium",
+    "to_onnx",
     "to_pettingzoo",
     "to_rllib",
     "to_rsl_rl",

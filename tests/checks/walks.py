@@ -19,7 +19,7 @@ class Walk(gymnasium.Env):
 
     def step(self, action):
         self.time += 1
-        self.place = self.place + (0.3 * (action - 1), 0) + self.noise()
+        self.place = self.place + np.array([0.3 * (action - 1), 0]) + self.noise()
         ends = self.ends()
         return self.observe(), self.reward(), *ends, self.info()
 

@@ -28,7 +28,7 @@ def check_restarts(copy: Copy, lent: Globals, tour: Run, notes: Notes) -> None:
     if seen := _end_together(tour) or _restart_together(tour, {turn.step for turn in restarts}, starts):
         notes.find("dependent-worlds", seen)
     elif (count := np.sum([starts.exceeded_by(turn) for turn in restarts], axis=0).max()) > len(restarts) / 2:
-        seen = f"In {count} of {len(restarts)} of its own restarts, the first observation was unlike any of reset's"
+        seen = f"In {count} of {len(restarts)} of its own restarts, the first observation was unlike reset's"
         notes.find("leaky-reset", f"{seen}: they leave something of the episode before")
 
 

@@ -30,7 +30,7 @@ class Range:
         return not self.exceeded_by(vector).any()
 
     def exceeded_by(self, vector: Array) -> Array:
-        return (vector < self._low) | (self._high < vector)
+        return np.asarray((vector < self._low) | (self._high < vector))
 
 
 class Starts:

@@ -11,6 +11,7 @@ import typer
 import gymbal
 from gymbal.cli.bench import bench
 from gymbal.cli.check import check
+from gymbal.cli.export import export
 from gymbal.cli.run import run
 from gymbal.cli.show import show
 from gymbal.cli.sources import sources
@@ -26,6 +27,7 @@ app.command()(check)
 app.command()(sources)
 app.command()(stats)
 app.command()(show)
+app.command()(export)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 from typing import Annotated, Any
 
@@ -29,6 +30,17 @@ Ray = Annotated[
     typer.Option("--ray", metavar="ADDRESS", help="Put the workers on this running Ray cluster."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only one JSON object.")]
+Import = Annotated[
+    str | None, typer.Option("--import", metavar="MODULE", help="One that registers your own transforms.")
+]
+
+
+def import_transforms(module: str | None) -> None:
+    if module is not None:
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError, ValueError) as error:
+            raise UsageError(f"cannot import {module!r}: {error}") from error
 
 
 def choose_engine(ray: str | None) -> str:

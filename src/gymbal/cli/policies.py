@@ -15,17 +15,23 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal.core.env import Env
 from gymbal.core.errors import GymbalError, UsageError, unknown
-from gymbal.core.policy import Policy
+from gymbal.core.files import as_path
+from gymbal.core.policy import Policy, random_policy
 from gymbal.core.records import Spec
+from gymbal.export.player import Player
+from gymbal.export.runtime import PRODUCER, Model
 
 
-def load_policy(address: str) -> Policy:
+def load_policy(address: str) -> Policy | Model:
+    if address.lower().endswith(".onnx"):
+        return Model.load(as_path(address))
     place, _, name = address.rpartition(":")
     is_file = place.lower().endswith(".py")
     is_module = all(place.split(".")) and os.path.basename(place) == place
     if not name or not (is_file or is_module):
-        raise UsageError(f"--policy must be FILE.py:NAME or module:NAME, not {address!r}")
+        raise UsageError(f"--policy must be FILE.py:NAME or module:NAME, or FILE.onnx, not {address!r}")
     if is_file and not os.path.isfile(os.path.expanduser(place)):
         raise UsageError(f"there is no policy file {place!r}")
     policy: Any = _load(place, is_file)
@@ -43,6 +49,20 @@ def load_policy(address: str) -> Policy:
             raise GymbalError(f"the policy {address} raised:\n{_users_traceback(error)}") from error
 
     return guarded
+
+
+def seat(policy: Policy | Model | None, env: Env, seed: int | None, has_pipeline: bool) -> tuple[Env, Policy]:
+    """What to evaluate, and with which function."""
+    if not isinstance(policy, Model):
+        return env, only_actions(policy, env.spec) if policy else random_policy(env.spec, seed)
+    if has_pipeline and policy.proto.producer_name == PRODUCER:
+        raise UsageError(f"{policy.name} has a pipeline in it already: leave out --pipeline")
+    player = Player(env, policy)
+    if has_pipeline and player.chunk > 1:
+        raise UsageError(
+            "a chunk goes back through its pipeline as a whole: join the two with `gymbal export`"
+        )
+    return player, player.act
 
 
 def only_actions(policy: Policy, spec: Spec) -> Policy:

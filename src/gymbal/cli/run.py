@@ -15,7 +15,7 @@ import gymbal
 from gymbal.cli import terminal
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.plot import Plot
-from gymbal.cli.policies import load_policy, only_actions
+from gymbal.cli.policies import load_policy, seat
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array
 
@@ -40,7 +40,8 @@ def run(
     policy: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE.py:NAME|module:NAME", help="A function from a step to actions.  [default: random]"
+            metavar="FILE.py:NAME|module:NAME|FILE.onnx",
+            help="A function from a step to actions, or an ONNX graph.  [default: random]",
         ),
     ] = None,
     pipeline: Annotated[
@@ -89,8 +90,7 @@ def run(
             num_envs = batch.spec.num_envs
             episodes = episodes or max(num_envs, 10)
             with gymbal.Video(batch, video) if video else batch as env:
-                act = only_actions(chosen, env.spec) if chosen else gymbal.random_policy(env.spec, seed)
-                report, seconds = _play(env, act, episodes, seed)
+                report, seconds = _play(*seat(chosen, env, seed, loaded is not None), episodes, seed)
     steps = int(np.nansum(report.lengths))
     facts = {"source": source, "envs": num_envs, "episodes": episodes, **_summarise(report)}
     facts |= {"steps": steps, "seconds": seconds, "steps_per_second": steps / seconds}

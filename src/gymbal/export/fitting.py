@@ -1,0 +1,102 @@
+"""Does the policy take what the pipeline gives, and give what it takes back?"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Array
+from gymbal.export.runtime import PRODUCER, Model
+from gymbal.export.symbols import ROWS
+from gymbal.transforms.pipeline import Pipeline
+from gymbal.transforms.scaling import Retyping
+from gymbal.transforms.spaces import Spaces, box, root_of, under
+
+
+def sensors(spaces: Spaces | None) -> Spaces:
+    return {key: space for key, space in (spaces or {}).items() if root_of(key) not in ("action", "reward")}
+
+
+def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
+    """The pipeline, bound, and an example of the policy's actions."""
+    if policy.proto.producer_name == PRODUCER:
+        raise UsageError(f"{policy.name} has a pipeline in it already: give the bare policy")
+    if not under("action", policy.outputs):
+        raise UsageError(f"the policy's output must be named 'action', not {list(policy.outputs)}")
+    has_sensors = bool(sensors(pipeline._inputs))
+    missing = {} if has_sensors else _spaces_of(policy, pipeline)
+    shown = sensors(pipeline.output_spaces) if has_sensors else missing
+    for key, port in policy.inputs.items():
+        if key not in shown:
+            raise UsageError(f"the policy takes {key!r}, but the pipeline gives {list(shown)}: name it so")
+        port.require(key, shown[key].shape, "the pipeline")
+        if has_sensors and shown[key].dtype.kind == "f" != port.dtype.kind:
+            raise UsageError(
+                f"the policy takes {key} as {port.dtype}, but the pipeline gives {shown[key].dtype}"
+            )
+    results = policy({key: np.zeros((ROWS, *shown[key].shape)) for key in policy.inputs})
+    actions = {key: results[key] for key in under("action", results)}
+    if not under("action", pipeline._inputs or {}):
+        missing |= {key: _any(y.shape[1:][-1:], y.dtype) for key, y in actions.items()}
+    if missing:
+        pipeline = _bind_a_copy(pipeline, missing)
+    _require_actions(pipeline, actions)
+    return pipeline, actions
+
+
+def _spaces_of(policy: Model, pipeline: Pipeline) -> Spaces:
+    """A transform that needs no space keeps the shape. If it changes the dtype, it notes the first it saw."""
+    seen = {
+        key: raw.dtype
+        for stage in reversed(pipeline.transforms)
+        if isinstance(stage, Retyping)
+        for key, raw in stage._raws.items()
+    }
+    for key, port in policy.inputs.items():
+        if None in port.shape:
+            raise UsageError(f"the policy leaves the shape of {key} open: bind the pipeline to its spaces")
+    return {key: _any(port.shape, seen.get(key, port.dtype)) for key, port in policy.inputs.items()}
+
+
+def _any(shape: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "f":
+        return box(-np.inf, np.inf, shape, dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return box(low, high, shape, dtype)
+
+
+def _bind_a_copy(pipeline: Pipeline, spaces: Spaces) -> Pipeline:
+    for stage in pipeline.transforms:
+        if stage.needs_space and stage.spaces is None:
+            raise UsageError(f"{stage!r} needs spaces: bind the pipeline before you export it")
+    bound = copy.deepcopy(pipeline)
+    try:
+        with bound._all_or_nothing():
+            bound._connect((pipeline._inputs or {}) | spaces)
+    except UsageError as error:
+        raise UsageError(
+            f"the pipeline has no spaces, and does not fit the policy's: {error}. Bind it, or rename those"
+        ) from error
+    return bound
+
+
+def _require_actions(pipeline: Pipeline, actions: dict[str, Array]) -> None:
+    for stage in pipeline.transforms:
+        stage._require_live()
+    spaces = pipeline.output_spaces or {}
+    if set(wanted := under("action", spaces)) != actions.keys():
+        raise UsageError(f"the policy gives {list(actions)}, but the pipeline takes back {wanted}")
+    for key, y in actions.items():
+        space = spaces[key]
+        if y.shape[:1] != (ROWS,) or space.shape not in (y.shape[1:], y.shape[2:]):
+            raise UsageError(
+                f"for {ROWS} rows, the policy gives {key} of shape {y.shape}, "
+                f"but each row must have {space.shape}, or a chunk of those"
+            )
+        if y.dtype.kind == "f" != space.dtype.kind:
+            raise UsageError(
+                f"the policy gives {key} as {y.dtype}, but that is {space}: let it choose, by argmax"
+            )

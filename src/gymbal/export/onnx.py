@@ -1,0 +1,166 @@
+"""`to_onnx`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import FormatError, UsageError, import_extra
+from gymbal.core.files import as_path, write_whole
+from gymbal.core.records import Array
+from gymbal.export.fitting import fit, sensors
+from gymbal.export.graph import LEAST_OPSET, Graph, Node
+from gymbal.export.runtime import NEXT, PRODUCER, STATE, Model
+from gymbal.export.symbols import ROWS, Symbol, astype
+from gymbal.export.verify import verify
+from gymbal.transforms.agents import AgentId
+from gymbal.transforms.base import Transform
+from gymbal.transforms.call import NEVER, Call
+from gymbal.transforms.pipeline import Pipeline
+from gymbal.transforms.samples import Sample
+from gymbal.transforms.shapes import Stack
+from gymbal.transforms.spaces import box, under
+
+_POLICY = "policy/"
+"""It begins every name within the policy."""
+
+
+def to_onnx(
+    pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.PathLike[str] = "policy.onnx"
+) -> None:
+    """Write one graph from raw observations to raw actions: the pipeline, the policy, and the inverse.
+
+    In both graphs the first axis is the batch, inputs are named by sample key, and the output is `action`.
+    A frame stack adds inputs `state.*`, which are zeros when an episode begins, and after that the outputs
+    `next_state.*` of the step before. Nothing is written unless the graph agrees with the pipeline.
+    """
+    export(pipeline, path, policy)
+
+
+def export(pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.PathLike[str]) -> Model:
+    if not isinstance(pipeline, Transform):
+        raise UsageError(f"to_onnx takes a Pipeline, not {type(pipeline).__name__}")
+    target, source = as_path(path), as_path(policy)
+    bare = Model.load(source)
+    if os.path.exists(target) and target.samefile(source):
+        raise UsageError(f"{target} is the policy itself, which would be lost: choose another path")
+    pipeline, actions = fit(pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline), bare)
+    spaces = sensors(pipeline.spaces)
+    for stage in pipeline.transforms:
+        if isinstance(stage, AgentId):
+            spaces.setdefault("agent", box(0, stage._count - 1, (), np.int64))
+    proto = _prefixed(bare)
+    graph = Graph(_opset(proto))
+    inputs = {key: _input(graph, key, space.shape, space.dtype) for key, space in spaces.items()}
+    with np.errstate(all="ignore"):  # the examples are zeros
+        outputs = _trace(pipeline, graph, inputs, bare, actions)
+    try:
+        whole = Model(_join(graph, proto, inputs, outputs), "the exported graph")
+        verify(whole, pipeline, bare, spaces)
+    except (UsageError, FormatError) as error:
+        foreign = [stage for stage in pipeline.transforms if not type(stage).__module__.startswith("gymbal.")]
+        cause = "".join(f". {stage!r} may be one that cannot be exported" for stage in foreign)
+        raise UsageError(f"{error}{cause}") from error
+    write_whole(target, whole.proto.SerializeToString())
+    return whole
+
+
+def _trace(
+    pipeline: Pipeline, graph: Graph, inputs: dict[str, Symbol], policy: Model, actions: dict[str, Array]
+) -> dict[str, Symbol]:
+    """The outputs. Row state joins `inputs`."""
+    sample, call = dict(inputs), Call(NEVER, has_memory=True)
+    memory: dict[Any, Any] = {}
+    call.memory, names = memory, {}
+    for slot, name, shape, dtype in _row_state(pipeline):
+        while name in inputs:  # a key that is stacked twice
+            name += ".again"
+        names[slot] = name
+        memory[slot] = inputs[name] = _input(graph, name, shape, dtype)
+    for stage in pipeline.transforms:
+        _follow(stage, stage._forward, sample, call)
+    for key, port in policy.inputs.items():
+        graph.add("Identity", astype(sample[key], port.dtype).name, output=_POLICY + key)
+    graph.nodes.append(
+        Node(_POLICY, *([_POLICY + key for key in keys] for keys in (policy.inputs, actions)), {})
+    )
+    sample = {key: Symbol(graph, _POLICY + key, y) for key, y in actions.items()}
+    for stage in reversed(pipeline.transforms):
+        _follow(stage, stage._inverse, sample, call)
+    needed = graph.needs(sample[key].name for key in under("action", sample))
+    state = {NEXT + name: memory[slot] for slot, name in names.items() if name in needed}
+    return {key: sample[key] for key in under("action", sample)} | state
+
+
+def _row_state(pipeline: Pipeline) -> Iterator[tuple[Any, str, tuple[int, ...], Any]]:
+    """Where a call keeps each array, its name, and the shape and dtype of one row."""
+    for stage in pipeline.transforms:
+        for key in sensors(stage.spaces) if isinstance(stage, Stack) else ():
+            space = (stage._outputs or {})[key]
+            yield (stage, key), f"{STATE}{key}", space.shape, space.dtype
+            yield (stage, key, "has begun"), f"{STATE}{key}.has_begun", (), np.bool_
+
+
+def _input(graph: Graph, name: str, shape: tuple[int, ...], dtype: Any) -> Symbol:
+    return Symbol(graph, name, np.zeros((ROWS, *shape), dtype))
+
+
+def _follow(stage: Transform, method: Callable[[Sample, Call], None], sample: Sample, call: Call) -> None:
+    try:
+        method(sample, call)
+        if not all(isinstance(x, Symbol) for x in sample.values()):
+            raise TypeError("its result does not come from its input")
+    except Exception as error:
+        raise UsageError(f"{stage!r} cannot be exported: {error}") from error
+
+
+def _opset(proto: Any) -> int:
+    return next((int(each.version) for each in proto.opset_import if each.domain in ("", "ai.onnx")), 0)
+
+
+def _prefixed(policy: Model) -> Any:
+    onnx, proto = import_extra("onnx", "onnx"), policy.proto
+    if _opset(proto) < LEAST_OPSET:
+        try:
+            proto = onnx.version_converter.convert_version(proto, LEAST_OPSET)
+        except RuntimeError as error:
+            raise UsageError(
+                f"export {policy.name} again, with opset {LEAST_OPSET} or later: {error}"
+            ) from error
+    return onnx.compose.add_prefix(proto, _POLICY, rename_functions=False)
+
+
+def _join(graph: Graph, policy: Any, inputs: dict[str, Symbol], outputs: dict[str, Symbol]) -> Any:
+    """Put the traced nodes around the policy's. An input that nothing reads is left out."""
+    onnx = import_extra("onnx", "onnx")
+    helper, code_of = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
+    for name, symbol in outputs.items():
+        graph.add("Identity", symbol.name, output=name)
+    needed, nodes = graph.needs(outputs), []
+    for operator, reads, writes, attributes in graph.nodes:
+        if operator == _POLICY:
+            nodes += policy.graph.node
+        elif writes[0] in needed:
+            settings = {name: code_of(value) if name == "to" else value for name, value in attributes.items()}
+            nodes.append(helper.make_node(operator, reads, writes, **settings))
+    weights = [onnx.numpy_helper.from_array(x, name) for name, x in graph.constants.items() if name in needed]
+    ins, outs = (
+        [
+            helper.make_tensor_value_info(name, code_of(x.dtype), ["batch", *x.shape[1:]])
+            for name, x in side.items()
+            if name in needed
+        ]
+        for side in (inputs, outputs)
+    )
+    joined = helper.make_graph(nodes, PRODUCER, ins, outs, [*weights, *policy.graph.initializer])
+    joined.sparse_initializer.extend(policy.graph.sparse_initializer)
+    return helper.make_model(
+        joined,
+        producer_name=PRODUCER,
+        ir_version=max(policy.ir_version, 7),  # that of LEAST_OPSET
+        opset_imports=policy.opset_import,
+        functions=policy.functions,
+    )

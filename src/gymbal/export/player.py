@@ -1,0 +1,90 @@
+"""An ONNX file as the policy of an Env."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.device import require_host
+from gymbal.core.env import Env, Wrapper
+from gymbal.core.errors import UsageError
+from gymbal.core.nest import Layout
+from gymbal.core.records import Array, Nest, Step
+from gymbal.export.runtime import NEXT, Model
+from gymbal.transforms.live import as_sample
+
+
+class Player(Wrapper):
+    """`act` is the policy. It is a wrapper too, since a policy is not shown every step that begins an episode.
+
+    It keeps the graph's row state, and plays a chunk to its end, as `Chunked` does.
+    """
+
+    def __init__(self, env: Env, model: Model) -> None:
+        super().__init__(env)
+        spec, self._model = env.spec, model
+        require_host(spec, "an ONNX policy")
+        self._seen, self._actions = (
+            Layout("observation", spec.observation_space),
+            Layout("action", spec.action_space),
+        )
+        self._agents = np.arange(spec.rows) % len(spec.agents)
+        shapes = {leaf.key: leaf.shape for leaf in self._seen.leaves} | {"agent": ()}
+        self._state: dict[str, Array] = {}
+        for key, port in model.inputs.items():
+            if key in shapes:
+                port.require(key, shapes[key], "the simulator")
+            elif NEXT + key in model.outputs and None not in port.shape:
+                self._state[key] = np.zeros((spec.rows, *port.shape), port.dtype)  # type: ignore[arg-type]
+            else:
+                raise UsageError(f"{model.name} takes {key!r}, but the simulator gives {list(shapes)[:-1]}")
+        wanted = [leaf.key for leaf in self._actions.leaves]
+        if not model.outputs.keys() >= {*wanted}:
+            raise UsageError(f"{model.name} gives {list(model.outputs)}, but the simulator takes {wanted}")
+        zeros = {key: np.zeros((spec.rows, *shape)) for key, shape in shapes.items()}
+        self._chunks = [chunk.copy() for chunk in self._as_chunks(model(zeros | self._state))]
+        self.chunk = self._chunks[0].shape[1]
+        """The actions for each observation."""
+        self._played = np.full(spec.rows, self.chunk)
+
+    def reset(self, **arguments: Any) -> Step:
+        return self._note(self.env.reset(**arguments))
+
+    def step(self, actions: Nest, **arguments: Any) -> Step:
+        return self._note(self.env.step(actions, **arguments))
+
+    def act(self, step: Step) -> Nest:
+        acting, due = step.acting, step.acting & (self._played == self.chunk)
+        if self._state or due.any():
+            results = self._model(
+                as_sample(self._seen, step.observation) | {"agent": self._agents} | self._state
+            )
+            for key, state in self._state.items():
+                state[acting] = results[NEXT + key][acting]
+            for kept, chunk in zip(self._chunks, self._as_chunks(results), strict=True):
+                kept[due] = chunk[due]
+            self._played[due] = 0
+        at = np.arange(len(acting)), self._played % self.chunk
+        self._played += acting
+        return self._actions.build([chunk[at] for chunk in self._chunks])
+
+    def _note(self, step: Step) -> Step:
+        self._played[step.first] = self.chunk
+        for state in self._state.values():
+            state[step.first] = 0
+        return step
+
+    def _as_chunks(self, results: dict[str, Array]) -> list[Array]:
+        chunks = []
+        for leaf in self._actions.leaves:
+            y = results[leaf.key]
+            if leaf.shape not in (y.shape[1:], y.shape[2:]) or y.dtype.kind == "f" != leaf.dtype.kind:
+                raise UsageError(
+                    f"{self._model.name} gives {leaf.key} as {y.dtype} of shape {y.shape[1:]}, "
+                    f"but the simulator takes {leaf.space}"
+                )
+            chunks.append(y[:, None] if y.shape[1:] == leaf.shape else y)
+        if len({chunk.shape[1] for chunk in chunks}) > 1:
+            raise UsageError(f"{self._model.name} gives chunks of unequal length")
+        return chunks

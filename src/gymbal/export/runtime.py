@@ -1,0 +1,85 @@
+"""An ONNX file, and running it with ONNX Runtime."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gymbal.core.errors import FormatError, UsageError, import_extra
+from gymbal.core.files import MOST_TENSOR_BYTES, read_start
+from gymbal.core.records import Array
+
+PRODUCER = "gymbal"
+STATE, NEXT = "state.", "next_"
+"""Row state is an input `state.KEY`, and comes back as the output `next_state.KEY`."""
+
+
+class Port(NamedTuple):
+    """An input or an output."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+    """Of one row. None is a size that is left open."""
+
+    def require(self, key: str, shape: tuple[int, ...], source: str) -> None:
+        sizes = zip(self.shape, shape, strict=False)
+        if len(self.shape) != len(shape) or any(size not in (None, given) for size, given in sizes):
+            raise UsageError(
+                f"the policy takes {key} with rows of shape {self.shape}, but {source} gives {shape}"
+            )
+
+
+class Model:
+    """`proto` gets a free batch axis, also if it was exported with a fixed one."""
+
+    def __init__(self, proto: Any, name: str) -> None:
+        self.proto, self.name, graph = proto, name, proto.graph
+        weights = {each.name for each in graph.initializer}
+        for each in [each for each in graph.input if each.name in weights]:
+            graph.input.remove(each)
+        del graph.value_info[:]
+        self.inputs, self.outputs = (
+            {each.name: self._port(each) for each in side} for side in (graph.input, graph.output)
+        )
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its maker
+        runtime = import_extra("onnxruntime", "onnx")
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # its errors are raised too
+        try:
+            self._session = runtime.InferenceSession(
+                proto.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+        except Exception as error:  # they have no common base
+            raise FormatError(f"ONNX Runtime cannot load {name}: {error}") from error
+
+    @classmethod
+    def load(cls, path: Path) -> Model:
+        onnx = import_extra("onnx", "onnx")
+        read_start(path, MOST_TENSOR_BYTES)
+        try:
+            proto = onnx.load(path, "protobuf")
+        except Exception as error:  # protobuf's, ONNX's, or the system's for a file of weights
+            raise FormatError(f"{path} is truncated, damaged or not ONNX: {error}") from error
+        return cls(proto, str(path))
+
+    def __call__(self, sample: dict[str, Array]) -> dict[str, Array]:
+        feed = {key: np.asarray(sample[key], port.dtype) for key, port in self.inputs.items()}
+        try:
+            return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+        except Exception as error:
+            rows = len(next(iter(sample.values())))
+            raise UsageError(
+                f"{self.name} fails on a batch of {rows}; was it exported with a dynamic first axis? {error}"
+            ) from error
+
+    def _port(self, value: Any) -> Port:
+        tensor = value.type.tensor_type
+        if not tensor.elem_type:
+            raise UsageError(f"{value.name!r} of {self.name} is not a tensor")
+        if tensor.shape.dim:
+            tensor.shape.dim[0].dim_param = "batch"
+        dtype = import_extra("onnx", "onnx").helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        return Port(dtype, tuple(size.dim_value or None for size in tensor.shape.dim[1:]))

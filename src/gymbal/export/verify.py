@@ -1,0 +1,67 @@
+"""Running an exported graph against the pipeline and the policy that it was made of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import UsageError
+from gymbal.core.records import Array
+from gymbal.export.runtime import NEXT, Model
+from gymbal.transforms.pipeline import Pipeline
+from gymbal.transforms.spaces import Spaces, bounds, under
+
+TOLERANCE = 1e-5
+"""Of a number's range, if that passes 1: float32 cannot tell 500 from 500.00001."""
+
+_BATCHES, _STEPS = (1, 5), 6
+_NO_BOUND = 1e6
+"""Many spaces write "no bound" as their dtype's largest number."""
+
+
+def verify(whole: Model, pipeline: Pipeline, policy: Model, spaces: Spaces) -> None:
+    rng, pairs = np.random.default_rng(0), dict[str, list[tuple[Array, Array]]]()
+    for rows in _BATCHES:
+        stream = pipeline.stream(rows)
+        state = {
+            name: np.zeros((rows, *port.shape), port.dtype)  # type: ignore[arg-type]
+            for name, port in whole.inputs.items()
+            if name not in spaces
+        }
+        for step in range(_STEPS):
+            first = np.arange(rows) % _STEPS == step - 2  # some rows begin again
+            state = {name: np.where(first, np.zeros_like(x.T), x.T).T for name, x in state.items()}
+            raw = {key: _draw(space, rows, rng) for key, space in spaces.items()}
+            predicted = policy(stream(raw, first))
+            expected = stream.inverse({key: predicted[key] for key in under("action", predicted)})
+            results = whole(raw | state)
+            state = {name: results[NEXT + name] for name in state}
+            for key in under("action", expected):
+                if results[key].shape != expected[key].shape:
+                    raise UsageError(
+                        f"the graph gives {key} of shape {results[key].shape}, not {expected[key].shape}"
+                    )
+                pairs.setdefault(key, []).append((results[key], expected[key]))
+    for key, each in pairs.items():
+        _require_close(key, *(np.concatenate(side, dtype=float) for side in zip(*each, strict=True)))
+
+
+def _require_close(key: str, ours: Array, theirs: Array) -> None:
+    is_finite = np.isfinite(theirs)
+    if not is_finite.any():
+        raise UsageError(f"the pipeline and the policy give no finite {key}, so the graph cannot be checked")
+    scale = np.abs(theirs).max(axis=0, where=is_finite, initial=1)
+    if not (is_close := np.isclose(ours / scale, theirs / scale, 0, TOLERANCE, equal_nan=True)).all():
+        raise UsageError(
+            f"the graph gives {ours[~is_close][0]:.8g} for {key}, where the pipeline and the policy give "
+            f"{theirs[~is_close][0]:.8g}. They may differ by {TOLERANCE:g}, so neither may draw random numbers"
+        )
+
+
+def _draw(space: Any, rows: int, rng: np.random.Generator) -> Array:
+    low, high = (side.astype(float) for side in bounds(space))
+    middle, is_open = np.clip(0, low, high), (low < -_NO_BOUND) | (high > _NO_BOUND)
+    low, high = np.where(is_open, np.clip([middle - 2, middle + 2], low, high), [low, high])
+    values = rng.uniform(low, high, (rows, *space.shape))
+    return np.asarray(values if space.dtype.kind == "f" else values.round(), space.dtype)

@@ -1,0 +1,104 @@
+"""Every transform gives the same numbers in the graph, forward and back."""
+
+import numpy as np
+import pytest
+from array_api_compat import array_namespace
+from gymnasium.spaces import Box, Discrete
+
+import gymbal
+from gymbal import transforms as T
+from tests.export.policies import Robot, echo
+from tests.transforms.catalog import CASES, VECTOR, build, draw, every_case
+
+pytestmark = pytest.mark.slow  # the check of an export runs Numba's bodies
+
+WITHOUT_ACTIONS = {"crop", "grey", "range clip", "concat", "rename", "select", "stack"}
+
+
+@every_case
+def test_forward(name):
+    pipeline = build(name)
+    key = "z" if name == "concat" else "x"
+    echo(key, pipeline.output_spaces[key], opset=18 if len(name) % 2 else 13)
+    gymbal.to_onnx(pipeline, "robot.onnx")
+    robot, stream = Robot(), pipeline.stream(7)
+    for seed in range(4):
+        sample = draw(pipeline.spaces, (7,), seed)
+        np.testing.assert_allclose(robot(sample), stream(sample)[key], rtol=1e-6, atol=1e-6, strict=False)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_ACTIONS])
+def test_inverse_of_a_chunk(name):
+    inner = build(name)
+    pipeline = gymbal.Pipeline([T.Rename({"action": "x"}), *inner.transforms, T.Rename({"x": "action"})])
+    space = inner.output_spaces["x"]
+    chunk = (
+        Box(-1, 1, (2, *space.shape), space.dtype)
+        if space.dtype.kind == "f"
+        else Box(0, 1, (2, *space.shape), space.dtype)
+    )
+    pipeline.bind({"action": inner.spaces["x"], "y": Discrete(3), "plan": chunk})
+    echo("plan", chunk)
+    gymbal.to_onnx(pipeline, "robot.onnx")
+    sample = {"y": np.arange(7) % 3, "plan": draw({"x": space}, (7, 2))["x"]}
+    ours, theirs = Robot()(sample), pipeline.inverse({"action": sample["plan"]}, {"y": sample["y"]})["action"]
+    assert ours.dtype == theirs.dtype
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-6)
+
+
+def test_the_agent_is_an_input():
+    pipeline = gymbal.Pipeline([T.AgentId("x", 3)], {"x": Box(0, 9, (1,))})
+    echo("x", pipeline.output_spaces["x"])
+    gymbal.to_onnx(pipeline, "robot.onnx")
+    assert Robot()({"x": np.float32([[7], [8]]), "agent": np.array([2, 0])}).tolist() == [
+        [7, 0, 0, 1],
+        [8, 1, 0, 0],
+    ]
+
+
+class Own(T.Transform):
+    def __init__(self, function):
+        super().__init__("x")
+        self.function = function
+
+    def forward(self, x, key):
+        return self.function(x)
+
+
+def export(function):
+    echo("x", VECTOR)
+    gymbal.to_onnx(gymbal.Pipeline([Own(function)], {"x": VECTOR}), "robot.onnx")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 1 - abs(x) ** 0.5 / 2,
+        lambda x: np.where((x > 0) & ~(x >= 3), np.tanh(x), np.clip(-x, -50, None)),
+        lambda x: array_namespace(x).log(x * x + 1),
+        lambda x: x[..., ::-1] - np.mean(x, axis=-1, keepdims=True),
+        lambda x: np.concatenate([x[..., [2]], x[..., 1:].astype(np.float64)], axis=-1),
+    ],
+)
+def test_your_own_transform_is_exported_if_it_is_arithmetic(function):
+    export(function)
+    sample = draw({"x": VECTOR}, (7,))
+    np.testing.assert_allclose(Robot()(sample), function(sample["x"]), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (np.sort, "it calls sort"),
+        (np.asarray, "it reads the numbers"),
+        (lambda x: x if x[..., 0] > 0 else -x, "it reads the numbers"),
+        (lambda x: x - x[:1], "the rows of a batch"),
+        (lambda x: np.ones(x.shape, np.float32), "does not come from its input"),
+        (lambda x: x + np.random.default_rng().normal(size=3), "differ by 1e-05"),
+    ],
+)
+def test_any_other_is_refused_by_name(function, cause, tmp_path):
+    with pytest.raises(gymbal.UsageError, match=cause) as caught:
+        export(function)
+    assert "Own(" in str(caught.value)
+    assert not (tmp_path / "robot.onnx").exists()
