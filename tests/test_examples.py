@@ -18,3 +18,10 @@ def test_ppo_bootstraps_a_time_out_and_cuts_the_trace_at_any_end():
     ended = torch.tensor([[True, True, False], [True] * 3])
     first = ppo.advantages(ones, 0 * ones, 10 * ones, terminated, ended)[0]
     assert first.tolist() == pytest.approx([1 + 0.99 * 10, 1, 1 + 0.99 * 10 + 0.99 * 0.95])
+
+
+@pytest.mark.needs("gym-pusht")
+def test_pusht_goes_from_demonstrations_to_a_graph_with_the_same_actions():
+    results = importlib.import_module("examples.pusht").main("out", 4, updates=100, trials=2, steps=200)
+    assert results["script"] > 0.5
+    assert results["gap"] < 1e-5 * 512

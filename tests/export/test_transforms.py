@@ -40,9 +40,10 @@ def test_inverse_of_a_chunk(name):
     pipeline.bind({"action": inner.spaces["x"], "y": Discrete(3), "plan": chunk})
     echo("plan", chunk)
     gymbal.to_onnx(pipeline, "robot.onnx")
-    sample = {"y": np.arange(7) % 3, "plan": draw({"x": space}, (7, 2))["x"]}
+    sample = {"y": np.arange(7) % 3, "plan": inner(draw(inner.spaces, (14,)))["x"].reshape(7, *chunk.shape)}
     ours, theirs = Robot()(sample), pipeline.inverse({"action": sample["plan"]}, {"y": sample["y"]})["action"]
     assert ours.dtype == theirs.dtype
+    assert np.isfinite(ours).all()
     np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-6)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,8 @@ class Source:
         if self.is_live:
             self._make: Callable[[], Any] = lambda: source
         elif isinstance(found, Simulator | OfAnySize):
-            self._make = partial(make, source, _WORLDS, env_kwargs=kwargs, **asdict(options))
+            options.require_only()
+            self._make = partial(make, source, _WORLDS, env_kwargs=kwargs)
             self._options = Options()
         elif isinstance(source, str):
             self._make = found

@@ -40,7 +40,7 @@ def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
     results = policy({key: np.zeros((ROWS, *shown[key].shape)) for key in policy.inputs})
     actions = {key: results[key] for key in under("action", results)}
     if not under("action", pipeline._inputs or {}):
-        missing |= {key: _any(y.shape[1:][-1:], y.dtype) for key, y in actions.items()}
+        missing |= {key: _any(y.shape[2:] or y.shape[1:], y.dtype) for key, y in actions.items()}
     if missing:
         pipeline = _bind_a_copy(pipeline, missing)
     _require_actions(pipeline, actions)

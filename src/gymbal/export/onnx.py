@@ -84,9 +84,8 @@ def _trace(
         _follow(stage, stage._forward, sample, call)
     for key, port in policy.inputs.items():
         graph.add("Identity", astype(sample[key], port.dtype).name, output=_POLICY + key)
-    graph.nodes.append(
-        Node(_POLICY, *([_POLICY + key for key in keys] for keys in (policy.inputs, actions)), {})
-    )
+    reads, writes = ([_POLICY + key for key in keys] for keys in (policy.inputs, actions))
+    graph.nodes.append(Node(_POLICY, reads, writes, {}))
     sample = {key: Symbol(graph, _POLICY + key, y) for key, y in actions.items()}
     for stage in reversed(pipeline.transforms):
         _follow(stage, stage._inverse, sample, call)

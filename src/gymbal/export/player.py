@@ -16,7 +16,7 @@ from gymbal.transforms.live import as_sample
 
 
 class Player(Wrapper):
-    """`act` is the policy. It is a wrapper too, since a policy is not shown every step that begins an episode.
+    """`act` is the policy. It is a wrapper too, to see every step that begins an episode.
 
     It keeps the graph's row state, and plays a chunk to its end, as `Chunked` does.
     """
@@ -36,7 +36,7 @@ class Player(Wrapper):
             if key in shapes:
                 port.require(key, shapes[key], "the simulator")
             elif NEXT + key in model.outputs and None not in port.shape:
-                self._state[key] = np.zeros((spec.rows, *port.shape), port.dtype)  # type: ignore[arg-type]
+                self._state[key] = np.zeros((spec.rows, *port.shape), port.dtype)
             else:
                 raise UsageError(f"{model.name} takes {key!r}, but the simulator gives {list(shapes)[:-1]}")
         wanted = [leaf.key for leaf in self._actions.leaves]

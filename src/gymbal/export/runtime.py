@@ -21,7 +21,7 @@ class Port(NamedTuple):
     """An input or an output."""
 
     dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]
+    shape: tuple[Any, ...]
     """Of one row. None is a size that is left open."""
 
     def require(self, key: str, shape: tuple[int, ...], source: str) -> None:

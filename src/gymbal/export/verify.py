@@ -25,7 +25,7 @@ def verify(whole: Model, pipeline: Pipeline, policy: Model, spaces: Spaces) -> N
     for rows in _BATCHES:
         stream = pipeline.stream(rows)
         state = {
-            name: np.zeros((rows, *port.shape), port.dtype)  # type: ignore[arg-type]
+            name: np.zeros((rows, *port.shape), port.dtype)
             for name, port in whole.inputs.items()
             if name not in spaces
         }
@@ -55,7 +55,7 @@ def _require_close(key: str, ours: Array, theirs: Array) -> None:
     if not (is_close := np.isclose(ours / scale, theirs / scale, 0, TOLERANCE, equal_nan=True)).all():
         raise UsageError(
             f"the graph gives {ours[~is_close][0]:.8g} for {key}, where the pipeline and the policy give "
-            f"{theirs[~is_close][0]:.8g}. They may differ by {TOLERANCE:g}, so neither may draw random numbers"
+            f"{theirs[~is_close][0]:.8g}. They may differ by {TOLERANCE:g}, so neither may be random"
         )
 
 
