@@ -16,6 +16,7 @@ from benchmarks import (
     python_worlds,
     robots,
     scaling,
+    stream,
     trainers,
 )
 from gymbal.engines.process import usable_cores
@@ -25,6 +26,7 @@ PARTS = {
     "workers": python_worlds.workers,
     "compiled": compiled.main,
     "pipeline": pipeline.main,
+    "stream": stream.main,
     "datasets": datasets.main,
     "agents": agents.main,
     "pools": pools.main,

@@ -18,6 +18,7 @@ from gymbal import GymbalError, UsageError
 from gymbal.core.nest import Layout
 from gymbal.testing import Counter, Nim, conformance
 from tests.datasets.folders import FORMATS, Cameras, picture, record
+from tests.engines.traps import ArmedCounter, fall
 from tests.toys import Echo, Relay, Says, Scripted, counters, frames, zeros
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
@@ -160,12 +161,25 @@ def test_a_step_without_an_action_is_folded_into_the_one_before():
 
 @each_format
 def test_a_crashed_episode_is_left_out(format):
-    worlds = [partial(Says, length=2, info={"crashed": True}), partial(Counter, 2)]
-    with gymbal.Record(gymbal.make(worlds), "set", format=format) as env:
-        step = env.reset(seed=0)
-        for _ in range(2):
-            step = env.step(zeros(step))
+    batch = gymbal.make(partial(ArmedCounter, 2), 2, on_error="restart")
+    with gymbal.Record(batch, "set", format=format) as env:
+        step = env.step(zeros(env.reset(seed=0)))
+        env.call("arm", ("step", fall), where=[True, False])
+        assert env.step(zeros(step)).info["crashed"].tolist() == [True, False]
     assert [x[:2] for x in column("observation")] == [[0, 1]]
+
+
+def test_a_car_that_crashes_is_an_episode_like_any_other():
+    record(gymbal.make(partial(Says, length=2, info={"crashed": True})))
+    assert len(read()) == 3
+
+
+def test_first_ready_stepping_gives_the_episodes_of_lockstep():
+    for folder, options in {"lockstep": {}, "ready": {"workers": 2, "wait_for": 1}}.items():
+        with gymbal.Record(gymbal.make([partial(Counter, 2), partial(Counter, 5)], **options), folder) as env:
+            gymbal.evaluate(env, lambda step: step.observation.reshape(2).astype(int) % 2, 6, seed=0)
+    ours, theirs = (sorted(str(episode) for episode in read(folder)) for folder in ("ready", "lockstep"))
+    assert (len(ours), ours) == (6, theirs)
 
 
 def test_a_refused_action_leaves_no_trace_and_an_interrupt_no_gap():

@@ -226,6 +226,7 @@ def test_worlds_that_cannot_pause_are_refused():
     "use",
     [
         lambda env: gymbal.ActionRepeat(env, 2),
+        lambda env: gymbal.Chunked(env, 2),
         gymbal.to_gymnasium,
         pytest.param(gymbal.to_sb3, marks=pytest.mark.needs("stable-baselines3")),
         pytest.param(gymbal.to_tianshou, marks=pytest.mark.needs("tianshou")),

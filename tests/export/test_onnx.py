@@ -55,7 +55,7 @@ def test_a_whole_chunk_is_anchored_on_a_state_that_the_policy_never_sees():
     spaces = {"observation": Dict(plan=Box(-1, 1, (3, 2)), place=SENSOR, spare=SENSOR), "action": ACTION}
     stages = [T.Relative("action", to="observation.place"), T.Stack("observation.spare", 2)]
     robot = export([*stages, T.Select("observation.plan")], spaces)
-    assert robot.inputs == ["observation.place", "observation.plan"]
+    assert sorted(robot.inputs) == ["observation.place", "observation.plan"]
     sample = {
         "observation.place": np.float32([[5, 7]]),
         "observation.plan": np.float32([[[0, 0], [1, 0], [1, 1]]]),

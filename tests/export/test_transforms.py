@@ -24,7 +24,7 @@ def test_forward(name):
     robot, stream = Robot(), pipeline.stream(7)
     for seed in range(4):
         sample = draw(pipeline.spaces, (7,), seed)
-        np.testing.assert_allclose(robot(sample), stream(sample)[key], rtol=1e-6, atol=1e-6, strict=False)
+        np.testing.assert_allclose(robot(sample), stream(sample)[key], rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_ACTIONS])

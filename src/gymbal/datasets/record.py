@@ -18,6 +18,7 @@ from gymbal.core.arguments import Seed, check_where
 from gymbal.core.device import to_numpy
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import GymbalError, UsageError, unknown
+from gymbal.core.faults import crashed_rows
 from gymbal.core.files import as_path
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Nest, Spec, Step
@@ -142,7 +143,8 @@ class Record(Wrapper):
         if step.legal is not None:
             self._spool.observe(np.flatnonzero(valid | self._acting), {"legal": to_numpy(step.legal)})
         if (ended := (terminated | truncated) & self._open).any():
-            for row in np.flatnonzero(ended & ~_has_crashed(step)).tolist():
+            crashed = crashed_rows(step.info)
+            for row in np.flatnonzero(ended if crashed is None else ended & ~to_host(crashed)).tolist():
                 if episode := self._spool.finish(
                     row, self._finished, bool(terminated[row]), bool(truncated[row])
                 ):
@@ -174,11 +176,6 @@ class Record(Wrapper):
             raise GymbalError(
                 f"cannot go on recording in {self._folder}, which has {self.episodes:,} episodes: {error}"
             ) from error
-
-
-def _has_crashed(step: Step) -> Array:
-    """For each row: its episode was ended by a failure of the simulator."""
-    return np.asarray(to_host(step.info.get("crashed", False)), bool)
 
 
 def _is_duration(seconds: Any) -> bool:

@@ -17,6 +17,7 @@ from gymbal.ops.arrays import Tensor, beside, copy, dtype_of, is_numpy, namespac
 from gymbal.transforms.base import Transform
 from gymbal.transforms.call import NEVER, Call
 from gymbal.transforms.samples import Sample, as_array, checked
+from gymbal.transforms.shortcut import Shortcut
 from gymbal.transforms.spaces import under
 
 
@@ -40,21 +41,25 @@ class Stream:
         self._unpaid = bytes(4 * (rows or 0))
         self._latest: Sample | None = None
         self._libraries: dict[str, str] = {}
+        self._there, self._back = Shortcut(), Shortcut()
 
     def __call__(self, sample: Mapping[str, Any], first: Any = None, valid: Any = None) -> Sample:
         """`first` marks the rows that begin an episode. A row that is not `valid` changes nothing.
 
         It repeats its last output (zeros before one), or has reward 0.
         """
+        is_plain = (first is None or first is False) and valid is None
+        if is_plain and (result := self._there.take(sample, self._pipeline._inputs)):
+            self._latest = None  # the shortcut has it
+            return result
         taken = checked(sample, self._pipeline._ends()[0], self._leading)
         first, valid = (self._mask(*given) for given in (("first", first), ("valid", valid)))
         arrays = self._take_arrays(taken)
         if self._leading:
             return self._run_rows(taken, arrays, first, valid)
         if valid is not None and not valid:
-            if self._latest is None:
+            if (latest := self._there.latest() if self._latest is None else _copied(self._latest)) is None:
                 raise UsageError("a stream without rows has nothing to repeat before its first valid sample")
-            latest = _copied(self._latest)
             return latest | {key: namespace(y).zeros_like(y) for key, y in latest.items() if key == "reward"}
         if first is not None and first:
             self._call.memory = {}
@@ -63,19 +68,26 @@ class Stream:
         if first is not None and first and "reward" in arrays and "reward" in taken:
             taken["reward"] = _unless_unearned(taken["reward"], raw, raw == 0)
         self._latest = _copied(taken)
+        if is_plain:
+            self._there.learn(self._pipeline, self._pipeline._forward, sample)
         return taken
 
     def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
         """Relative actions are anchored on each row's latest sample, or else on the raw one `given`."""
+        if given is None and (result := self._back.take(sample, self._pipeline._inputs)):
+            return result
         result, call = checked(sample, self._pipeline._ends()[1]), self._call
         if given is not None:
             call = self._pipeline._anchored(given, Call(call.least_axes, has_memory=True, rows=call.rows))
         self._pipeline._inverse(result, call)
+        if given is None and not self._leading:
+            self._back.learn(self._pipeline, self._pipeline._inverse, sample)
         return result
 
     def reset(self) -> None:
         """Forget the state of every row."""
         self._call.memory, self._latest, self._libraries = {}, None, {}
+        self._there = Shortcut()
 
     def _mask(self, name: str, given: Any) -> Tensor | None:
         if given is None:

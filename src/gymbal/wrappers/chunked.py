@@ -18,6 +18,7 @@ from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.nest import map_nest
 from gymbal.core.records import Array, Nest, Spec, Step
+from gymbal.core.specs import require_every_row
 from gymbal.transforms.base import Transform
 from gymbal.transforms.live import as_sample
 from gymbal.transforms.spaces import bounds, require_small
@@ -42,6 +43,7 @@ class Chunked(Wrapper):
         super().__init__(env)
         self._n, spec = check_int("n", n, 1), env.spec
         require_host(spec, "Chunked")
+        require_every_row(spec, "Chunked")
         if spec.turn_based:
             raise UsageError("Chunked cannot take turns: to move again would be illegal")
         if spec.masked and (spec.agent_action_spaces or not spec.mask_is_optional):
