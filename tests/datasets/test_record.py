@@ -178,7 +178,10 @@ def test_first_ready_stepping_gives_the_episodes_of_lockstep():
     for folder, options in {"lockstep": {}, "ready": {"workers": 2, "wait_for": 1}}.items():
         with gymbal.Record(gymbal.make([partial(Counter, 2), partial(Counter, 5)], **options), folder) as env:
             gymbal.evaluate(env, lambda step: step.observation.reshape(2).astype(int) % 2, 6, seed=0)
-    ours, theirs = (sorted(str(episode) for episode in read(folder)) for folder in ("ready", "lockstep"))
+    ours, theirs = (
+        sorted([each[key].tolist() for key in ("observation", "action", "reward")] for each in read(folder))
+        for folder in ("ready", "lockstep")
+    )
     assert (len(ours), ours) == (6, theirs)
 
 

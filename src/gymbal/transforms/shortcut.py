@@ -33,7 +33,8 @@ _TERMS: list[Callable[[Tensor, Any], Tensor]] = [
 class Shortcut:
     """One direction of a pipeline, as bare NumPy calls, for samples like the last that it was shown."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps: bool = False) -> None:
+        self._keeps = keeps
         self._routes: list[tuple[str, str, tuple[int, ...], np.dtype[Any], Steps]] = []
         self._size = -1
         self._spaces: Any = None
@@ -50,12 +51,14 @@ class Shortcut:
                 return None
             for function, term in steps:
                 x = function(x, term)
-            result[target], kept[target] = x, (x.tobytes(), x.dtype, shape)  # cheaper than a copy
+            result[target] = x
+            if self._keeps:
+                kept[target] = x.tobytes(), x.dtype, shape  # cheaper than a copy
         self._kept = kept
         return result
 
     def latest(self) -> Sample | None:
-        """What `take` gave last, if anything."""
+        """If it `keeps`: what `take` gave last."""
         kept = self._kept.items()
         return {
             key: np.frombuffer(data, dtype).reshape(shape).copy() for key, (data, dtype, shape) in kept
@@ -77,7 +80,7 @@ class Shortcut:
             self._size, self._spaces = len(given), pipeline._inputs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shortcut, (), {"_kept": self._kept}
+        return Shortcut, (self._keeps,), {"_kept": self._kept}
 
 
 def _is_fixed(stage: Transform) -> bool:

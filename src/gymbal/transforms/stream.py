@@ -41,7 +41,7 @@ class Stream:
         self._unpaid = bytes(4 * (rows or 0))
         self._latest: Sample | None = None
         self._libraries: dict[str, str] = {}
-        self._there, self._back = Shortcut(), Shortcut()
+        self._there, self._back = Shortcut(keeps=True), Shortcut()
 
     def __call__(self, sample: Mapping[str, Any], first: Any = None, valid: Any = None) -> Sample:
         """`first` marks the rows that begin an episode. A row that is not `valid` changes nothing.
@@ -87,7 +87,7 @@ class Stream:
     def reset(self) -> None:
         """Forget the state of every row."""
         self._call.memory, self._latest, self._libraries = {}, None, {}
-        self._there = Shortcut()
+        self._there = Shortcut(keeps=True)
 
     def _mask(self, name: str, given: Any) -> Tensor | None:
         if given is None:
