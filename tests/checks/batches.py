@@ -128,6 +128,25 @@ class StaleAfterRestart(Swarm):
         return info
 
 
+class KeepsItsClock(Swarm):
+    def finish(self, ended):
+        time = self.time.copy()
+        info = super().finish(ended)
+        self.time = time
+        return info
+
+
+class KeepsItsSpeed(Swarm):
+    def reset(self, **arguments):
+        self.speed = np.zeros(self.num_envs)
+        return super().reset(**arguments)
+
+    def push(self, actions):
+        self.speed = np.minimum(self.speed + 0.01, 0.5)
+        self.place[:, 1] += self.speed
+        return super().push(actions)
+
+
 MODES = NEXT_STEP, SAME_STEP, DISABLED
 FAULTS = {
     "identical-worlds": {
@@ -149,7 +168,7 @@ FAULTS = {
 SAME_STEP_FAULTS = {
     "reused-buffer": {"final": OneFinalBuffer},
     "lost-last-observation": {"none": NoFinal, "late": LateFinal},
-    "leaky-reset": {"stale": StaleAfterRestart},
+    "leaky-reset": {"stale": StaleAfterRestart, "clock": KeepsItsClock, "speed": KeepsItsSpeed},
 }
 SOUND = {
     "plain": Swarm,

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import gymbal
+from gymbal.checks.examine import examine
+from gymbal.sources.options import Options
 from tests.checks import faults
 from tests.checks.forms import Vector, codes
-from tests.checks.walks import Walk, walk
+from tests.checks.walks import MaskedForSb3, Walk, done, still, walk
 
 
 @pytest.mark.slow
@@ -89,3 +91,20 @@ def test_a_finding_names_its_entry_of_a_list():
 def test_a_wrong_call_is_an_error_and_no_finding(source, options, message):
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.check(source, **options)
+
+
+def test_a_mask_in_sb3s_way_is_followed():
+    assert gymbal.check(MaskedForSb3, steps=200) == []
+
+
+@pytest.mark.parametrize(
+    ("parts", "untested"),
+    [
+        ({"start": still, "noise": still}, "the seed: each gave the same episode"),
+        ({"limit": 999, "ends": lambda self: (done(self), False)}, "no episode was truncated"),
+    ],
+)
+def test_what_it_cannot_tell_from_a_fault_is_listed_as_untested(parts, untested):
+    notes = examine(walk(**parts), None, 300, Options(None, False, False))
+    assert not notes.findings
+    assert any(untested in line for line in notes.untested)

@@ -70,6 +70,23 @@ class Masked(Walk):
         return super().step(action)
 
 
+class MaskedForSb3(Masked):
+    def info(self):
+        return {}
+
+    def action_masks(self):
+        return super().info()["action_mask"]
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return Walk.step(self, action)
+
+
+def dial(self):
+    angle = 2 * np.pi * self.time / self.limit
+    return np.float32([self.place[0], np.sin(angle), np.cos(angle)])
+
+
 SOUND = {
     "plain": Walk,
     "fixed start": walk(start=still),
@@ -84,5 +101,8 @@ SOUND = {
     "shows its horizon": walk(
         observe=lambda self: np.float32([self.place[0], self.time / 20]),
         ends=lambda self: (done(self), False),
+    ),
+    "shows a dial": walk(
+        observation_space=spaces.Box(-10, 10, (3,)), observe=dial, ends=lambda self: (done(self), False)
     ),
 }

@@ -128,3 +128,29 @@ def test_the_plot_has_each_dimensions_histogram_and_bounds(monkeypatch):
 def test_an_option_that_would_do_nothing_is_refused(arguments):
     with pytest.raises(gymbal.UsageError, match="need"):
         command(*arguments)
+
+
+def test_statistics_in_other_units_never_become_the_datasets_own():
+    lerobot(ramps(3))
+    with pytest.raises(gymbal.UsageError, match="need --out"):
+        stats("--compute", "--overwrite", "--chunk", "2")
+
+
+def test_overwrite_leaves_the_file_that_a_hubs_cache_links_to():
+    lerobot(ramps(3))
+    own, blob = Path("set/meta/stats.json"), Path("blob")
+    blob.write_text("{}")
+    own.unlink(missing_ok=True)
+    own.symlink_to(blob.absolute())
+    stats("--compute", "--overwrite")
+    assert (blob.read_text(), "action" in gymbal.load_stats("set")) == ("{}", True)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_run_that_fails_at_once_leaves_nothing_in_the_way_of_the_next(format):
+    gymbal.Pipeline(T.Scale("nothing", 2)).save("pipeline")
+    words = "run", "CartPole-v1", "--episodes", "1", "--record", "set", "--format", format
+    with pytest.raises(gymbal.UsageError, match="nothing"):
+        command(*words, "--pipeline", "pipeline")
+    command(*words)
+    assert len(list(gymbal.read_episodes("set"))) == 1

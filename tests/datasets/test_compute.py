@@ -108,3 +108,12 @@ def test_memory_does_not_grow_with_the_frames():
         tracemalloc.stop()
         assert stats["action"]["count"] == frames
     assert peaks[1] < peaks[0] + 400_000 * 14 * 4 / 2  # half of what the further states alone take
+
+
+def test_a_misspelt_key_is_refused_though_another_is_right():
+    with gymbal.Record(gymbal.make("Pendulum-v1"), "set") as env:
+        gymbal.evaluate(env, gymbal.random_policy(env.spec, 0), 1)
+    with pytest.raises(gymbal.UsageError, match="reads 'actions', but the dataset has"):
+        gymbal.compute_stats("set", T.Relative("actions", to="observation", indices=[0]))
+    renamed = [T.Rename({"observation": "state"}), T.Scale("state", 0.5)]
+    assert gymbal.compute_stats("set", renamed)["state"]["max"][0] <= 0.5

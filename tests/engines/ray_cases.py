@@ -21,6 +21,9 @@ from tests.engines.runs import crashes, play, play_freely, story
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
 from tests.toys import ROOT, Echo, Says, Scripted
 
+LIGHT = {"num_cpus": 0.01}
+"""By default an actor starts only on a node with a whole CPU free, and each of these nodes has just one."""
+
 
 def until(holds, seconds=60):
     deadline = time.monotonic() + seconds
@@ -102,7 +105,7 @@ def test_only_large_observations_go_through_the_object_store(monkeypatch):
 
 
 def test_the_actors_are_spread_and_take_attribute_calls_and_leave_nothing():
-    with on_ray(ArmedCounter) as env:
+    with on_ray(ArmedCounter, ray_options=LIGHT) as env:
         assert len(set(nodes_of(env))) == 2
         env.reset()
         env.set_attr("length", 1, where=only(3))
@@ -213,7 +216,7 @@ def test_a_removed_node_is_a_lost_shard(cluster):
     with gymbal.make(ArmedWalk, 4) as calm:
         expected = play(calm, 12)
     with (
-        on_ray(ArmedWalk, on_error="restart") as env,
+        on_ray(ArmedWalk, on_error="restart", ray_options=LIGHT) as env,
         on_ray(Scripted, 1, ray_options={"resources": {"camera": 1}}) as strict,
     ):
         strict.reset()

@@ -102,6 +102,36 @@ def test_a_factory_that_fails_is_named_and_leaves_no_worker(deed, message):
     assert psutil.Process().children() == children
 
 
+def test_close_reaches_a_worker_that_has_not_yet_read_its_request(tmp_path, capfd):
+    class Signs(ArmedCounter):
+        def close(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    with gymbal.make(Signs, 2, workers=2, wait_for=1) as env:
+        pids = env.call("do", [os.getpid])
+        env.reset()
+        os.kill(pids[1], signal.SIGSTOP)
+        env.step([0, 0])
+        threading.Timer(0.2, os.kill, [pids[1], signal.SIGCONT]).start()
+    assert all((tmp_path / str(pid)).exists() for pid in pids)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("deed", [die, hang])
+def test_a_worker_that_is_lost_leaves_none_of_its_simulators_programs(deed):
+    with gymbal.make(ArmedCounter, workers=1, timeout=1) as env:
+        server = psutil.Process(*env.call("do", [lambda: subprocess.Popen(["sleep", "600"]).pid]))
+        env.reset()
+        env.step([0])
+        arm(env, 0, "step", deed)
+        with pytest.raises(gymbal.SimulatorError):
+            env.step([0])
+    deadline = time.monotonic() + 5
+    while is_alive(server) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_alive(server)
+
+
 @pytest.mark.parametrize("deed", [fall, die, hang])
 def test_after_a_failure_close_closes_the_healthy_simulators_and_ends_all_workers(deed, tmp_path):
     class Signs(ArmedCounter):

@@ -35,6 +35,17 @@ def step_until(env, is_enough):
     return steps
 
 
+def test_a_step_that_fails_in_flight_keeps_its_own_seed_though_a_reset_finds_it(gate):
+    with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1) as env:
+        env.reset(seed=[5, 6])
+        arm(env, 1, "step", lambda result: fall(gate.wait(result)))
+        env.step([0, 0])
+        gate.open()
+        with pytest.raises(gymbal.SimulatorError, match=r"world 1: .*at step 1 from seed 6"):
+            env.reset(seed=[7, 8])
+        assert env.reset(seed=[7, 8]).first.all()
+
+
 def test_a_row_in_flight_is_neither_valid_nor_acting_and_its_action_is_applied_once(gate):
     with gymbal.make(ArmedCounter, 4, env_kwargs={"length": 10**9}, workers=2, wait_for=1) as env:
         assert env.spec.first_ready

@@ -109,6 +109,64 @@ def test_a_rebuilt_world_has_what_set_attr_had_set(workers, deed):
         assert env.get_attr("actions")[::3] == [[5, 1], [5]]
 
 
+class Weighed(ArmedCounter):
+    """As with many physics engines, its body is built by the first reset."""
+
+    mass = property(lambda self: self.body["mass"], lambda self, mass: self.body.update(mass=mass))
+
+    def reset(self, **arguments):
+        self.body = getattr(self, "body", {"mass": 1})
+        return super().reset(**arguments)
+
+
+def test_a_setting_that_needs_a_reset_is_made_after_the_first_one(caplog):
+    with restarting(Weighed) as env:
+        env.reset()
+        env.set_attr("mass", 3)
+        arm(env, 1, "step", fall)
+        env.reset(where=env.step([0] * 4).world_done)
+        assert env.get_attr("mass") == [3] * 4
+    assert len(caplog.records) == 1
+
+
+def test_a_reset_that_fails_for_its_seed_gets_another(caplog):
+    class Picky(ArmedWalk):
+        def reset(self, *, seed=None, options=None):
+            self.given = fall() if seed == 7 else seed
+            return super().reset(seed=seed)
+
+    with restarting(Picky) as env:
+        assert env.reset(seed=[5, 6, 7, 8]).first.all()
+        *_, fresh, _ = given = env.get_attr("given")
+        assert given == [5, 6, fresh, 8]
+        arm(env, 2, "step", fall)
+        env.step([0] * 4)
+    assert len(caplog.records) == 2
+    assert f"from seed {fresh})" in caplog.records[1].message
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+def test_a_render_that_fails_repeats_the_last_picture_and_costs_that_world(workers):
+    with restarting(workers=workers) as env:
+        env.reset()
+        arm(env, 1, "render", fall)
+        with pytest.raises(gymbal.SimulatorError, match="world 1: render raised"):
+            env.render(1)
+        picture = env.render(1)
+        env.step([0] * 4)
+        arm(env, 1, "render", fall)
+        assert (env.render(1) == picture).all()
+        assert crashes([env.step([0] * 4)]) == [[1]]
+
+
+def test_a_crash_is_a_time_out_even_where_every_end_is_a_termination():
+    with gymbal.Bootstrap(restarting(env_kwargs={"length": 1, "end": "truncated"}), "never") as env:
+        env.reset()
+        arm(env, 1, "step", fall)
+        step = env.step([0] * 4)
+    assert step.truncated.tolist() == (~step.terminated).tolist() == only(1).tolist()
+
+
 @pytest.mark.parametrize(("workers", "deed"), [(0, fall), pytest.param(2, die, marks=slow)])
 def test_the_budget_of_restarts_ends_in_an_error(workers, deed, caplog):
     with restarting(

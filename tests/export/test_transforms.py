@@ -76,6 +76,8 @@ def export(function):
     [
         lambda x: 1 - abs(x) ** 0.5 / 2,
         lambda x: np.where((x > 0) & ~(x >= 3), np.tanh(x), np.clip(-x, -50, None)),
+        lambda x: (x + 3) % 2 - x % -0.5,
+        lambda x: x @ np.float32([[0, 1, 0], [1, 0, 0], [0, 0, 2]]) - x.max(-1, keepdims=True),
         lambda x: array_namespace(x).log(x * x + 1),
         lambda x: x[..., ::-1] - np.mean(x, axis=-1, keepdims=True),
         lambda x: np.concatenate([x[..., [2]], x[..., 1:].astype(np.float64)], axis=-1),
@@ -91,6 +93,7 @@ def test_your_own_transform_is_exported_if_it_is_arithmetic(function):
     ("function", "cause"),
     [
         (np.sort, "it calls sort"),
+        (lambda x: x // 2, "it calls floor_divide"),
         (np.asarray, "it reads the numbers"),
         (lambda x: x if x[..., 0] > 0 else -x, "it reads the numbers"),
         (lambda x: x - x[:1], "the rows of a batch"),
@@ -103,3 +106,9 @@ def test_any_other_is_refused_by_name(function, cause, tmp_path):
         export(function)
     assert "Own(" in str(caught.value)
     assert not (tmp_path / "robot.onnx").exists()
+
+
+def test_a_stage_on_the_reward_needs_no_spaces():
+    echo("x", VECTOR)
+    gymbal.to_onnx(gymbal.Pipeline([T.Scale("x", 2), T.Scale("reward", 0.1)]), "robot.onnx")
+    assert Robot()({"x": np.float32([[1, 2, 3]])}).tolist() == [[2, 4, 6]]

@@ -27,8 +27,8 @@ def test_padding_shows_zeros_and_holds_the_last_step_until_the_world_ends():
         story.append((now.final_observation.ravel().tolist(), now.reward.tolist(), now.terminated.tolist()))
     assert story == [
         ([1, 0], [1, 0], [False, False]),
-        ([2, 2], [1, 10], [False, False]),
-        ([0, 3], [1, 1], [False, False]),
+        ([2, 2], [1, 0], [False, False]),
+        ([0, 3], [1, 11], [False, False]),
         ([0, 4], [0, 1], [False, False]),
         ([3, 5], [0, 1], [True, True]),
     ]

@@ -58,7 +58,7 @@ def test_the_three_spaces_are_the_specs_in_old_gyms_classes():
     assert env.action_space == gym.spaces.Discrete(3)
     assert env.reward_space == gym.spaces.Box(-1, 0, (1,), np.float32)
     assert (env.random_action().shape, env.random_action().dtype) == ((1,), np.int64)
-    assert "Discrete(3)" in repr(env)
+    assert "Discrete(3)" in repr(env) == str(env)
 
 
 @pytest.mark.parametrize(

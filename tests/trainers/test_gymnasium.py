@@ -225,3 +225,11 @@ def test_with_autoreset_disabled_a_finished_world_must_be_reset():
     envs.step([0, 0])
     with pytest.raises(UsageError, match=r"world 1 is over.*reset_mask"):
         envs.step([0, 0])
+
+
+def test_with_several_agents_it_takes_lists_by_row_as_it_gives_them():
+    with gymbal.make("pettingzoo:mpe/simple_spread-v4", 2) as env:
+        envs = to_gymnasium(env)
+        assert_same(envs.reset(seed=[4, 5, 6, 7, 8, 9])[0], envs.reset(seed=[4, 7])[0])
+        envs.set_attr("level", [1, 1, 1, 2, 2, 2])
+        assert envs.get_attr("level") == (1, 1, 1, 2, 2, 2)

@@ -28,3 +28,14 @@ def test_a_single_env_equals_the_original():
             assert_same(ours.step(1), theirs.step(1))
     with pytest.raises(UsageError, match="call reset"):
         ours.step(1)
+
+
+def test_a_masked_env_samples_legal_actions():
+    game = gymbal.make("pettingzoo:classic/tictactoe-v3")
+    env = to_gymnasium(gymbal.Versus(game, gymbal.random_policy(game.spec, 0)), single=True)
+    for seed in range(10):
+        (_, info), is_over = env.reset(seed=seed), False
+        while not is_over:
+            action = env.action_space.sample()
+            assert info["action_mask"][action]
+            _, _, is_over, _, info = env.step(action)

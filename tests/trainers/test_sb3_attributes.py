@@ -83,3 +83,22 @@ def test_it_is_wrapped_in_a_monitor_and_in_gymbals_own_wrappers():
     assert env.env_is_wrapped(Monitor) == [True, True]
     assert env.env_is_wrapped(gymbal.TimeLimit, 1) == [True]
     assert env.env_is_wrapped(gymnasium.wrappers.ClipAction) == [False, False]
+
+
+class Reach(gymnasium.Env):
+    place = gymnasium.spaces.Box(-9, 9, (1,))
+    parts = dict.fromkeys(["achieved_goal", "desired_goal", "observation"], place)
+    observation_space, action_space = gymnasium.spaces.Dict(parts), place
+
+    def compute_reward(self, achieved, desired, info):
+        return -abs(achieved - desired)
+
+
+@pytest.mark.parametrize("key", ["reward", "observation", "observation.desired_goal"])
+def test_hindsight_rewards_are_refused_where_the_pipeline_has_other_units(key):
+    def scaling(key):
+        return gymbal.to_sb3(gymbal.Transformed(gymbal.make(Reach), gymbal.transforms.Scale(key, 2)))
+
+    assert scaling("observation.observation").env_method("compute_reward", 1, 3, {}) == [-2]
+    with pytest.raises(gymbal.UsageError, match=f"HER .* changes {key}"):
+        scaling(key).env_method("compute_reward", 1, 3, {})

@@ -20,17 +20,17 @@ class Slider(gymnasium.Env):
     action_space = Box(-1e3, 1e3, (2,))
 
     def __init__(self, length=7):
-        self.length = length
+        self.length, self.actions = length, []
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.position, self.actions = self.np_random.integers(100, size=2).astype(float), []
+        self.position, self.steps = self.np_random.integers(100, size=2).astype(float), 0
         return {"position": self.position}, {}
 
     def step(self, action):
         self.actions.append(action.tolist())
         self.position = (self.position + action) / 2
-        steps = len(self.actions)
+        self.steps = steps = self.steps + 1
         return {"position": self.position}, self.position[0], False, steps == self.length, {"at": steps}
 
 
@@ -84,9 +84,8 @@ def test_a_whole_chunk_is_anchored_on_the_state_that_it_answers_also_after_a_res
             (at[0], len(done))
             for at, done in zip(*map(env.env.get_attr, ("position", "actions")), strict=True)
         ]
-        logs = env.env.get_attr("actions")
         env.step(chunk)
-        for (anchor, count), log in zip(before, logs, strict=True):
+        for (anchor, count), log in zip(before, env.env.get_attr("actions"), strict=True):
             expected = np.float32([[anchor + 1, 2], [anchor + 5, 10], [anchor + 9, 18]]).tolist()
             assert log[count:] == expected[: len(log) - count] != []
 

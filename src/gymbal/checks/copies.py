@@ -190,7 +190,11 @@ class WorldCopy(Copy):
         self.run[0].append(turn := self.turn(leaves, 0, reward, *flags))
         self.done[0] = turn.is_last
         if not turn.is_last:
-            self._take_masks(self._find_mask(self._legal_key, observation, info), ~self.done)
+            mask = self._find_mask(self._legal_key, observation, info)
+            if mask is None and self.legal is not None and self._world.has_attr("action_masks"):
+                mask = self._world.get_attr("action_masks")  # SB3's way
+                mask = self._call(mask) if callable(mask) else None
+            self._take_masks(mask, ~self.done)
 
 
 class GameCopy(Copy):

@@ -27,6 +27,8 @@ def check_limit(copy: Copy, lent: Globals, tour: Run, notes: Notes) -> None:
     if limit is None:
         if len(lengths) < _LEAST:
             notes.skip("the time limit", f"none is declared, and fewer than {_LEAST} episodes ended")
+        elif not copy.spec.turn_based:
+            notes.skip("the time limit", "none is declared, and no episode was truncated")
     elif max(lengths, default=0) < limit:
         _try_shorter(copy, lent, limit, min(5, min(lengths, default=limit) - 1), notes)
 
@@ -68,6 +70,9 @@ def _show_the_end(full: list[Episode]) -> bool:
         return True
     numbers = np.array([[turn.sketch for turn in episode] for episode in full])
     if numbers.shape[1] <= 2:
+        return True
+    clock = numbers[0][:, (numbers == numbers[0]).all(axis=(0, 1))]  # what the time alone decides
+    if (clock[:-2] != clock[-2]).any(axis=1).all():
         return True
     totals = [each.sum(axis=2, keepdims=True) for each in (numbers, abs(numbers), numbers != 0)]  # of a board
     signs = np.concatenate([numbers, *totals], axis=2)

@@ -13,8 +13,8 @@ import numpy as np
 from gymbal.checks.copies import Copy, Run
 from gymbal.checks.findings import Notes
 from gymbal.checks.generators import Globals
-from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing
-from gymbal.checks.starts import Starts, share
+from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing, play
+from gymbal.checks.starts import RESETS, Range, Starts, share
 
 _LEAST = 12
 
@@ -30,6 +30,23 @@ def check_restarts(copy: Copy, lent: Globals, tour: Run, notes: Notes) -> None:
     elif (count := np.sum([starts.exceeded_by(turn) for turn in restarts], axis=0).max()) > len(restarts) / 2:
         seen = f"In {count} of {len(restarts)} of its own restarts, the first observation was unlike reset's"
         notes.find("leaky-reset", f"{seen}: they leave something of the episode before")
+    elif seen := _go_on_unlike_reset(copy, lent, tour):
+        notes.find("leaky-reset", f"{seen}: they leave something hidden, such as a clock or a velocity")
+
+
+def _go_on_unlike_reset(copy: Copy, lent: Globals, tour: Run) -> str | None:
+    runs = [play(copy, lent, seed, 1, style) for style, seed in enumerate(SEEDS[:RESETS])]
+    usual = [turns[1] for run in runs for turns in run if len(turns) > 1]
+    own = [b for turns in tour for a, b in pairwise(turns) if a.first and a.step and not b.first]
+    if min(len(usual), len(own)) < _LEAST:
+        return None
+    ending = sum(turn.is_last for turn in own)
+    if ending > len(own) / 2 and not any(turn.is_last for turn in usual):
+        return f"After {ending} of {len(own)} of its own restarts, and no reset, the first step was the last"
+    near = Range([turn.sketch for turn in usual])
+    if (count := np.sum([near.exceeded_by(turn.sketch) for turn in own], axis=0).max()) > len(own) / 2:
+        return f"After {count} of {len(own)} of its own restarts, the first step was unlike any after reset"
+    return None
 
 
 def _end_together(tour: Run) -> str | None:

@@ -74,6 +74,8 @@ def check_variety(script: Script, notes: Notes) -> None:
         if constant := _reseeded_alike(script):
             seen = f"Each seed gave the identical episode: reset sets the generator {constant} to one state"
             notes.find("seed-ignored", f"{seen}, whatever the seed")
+        else:
+            notes.skip("the seed", "each gave the same episode, which is right only if nothing is random")
         return
     while suspicions := _suspicions(openings):
         chance, code, seen = min(suspicions)

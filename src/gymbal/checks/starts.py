@@ -15,7 +15,7 @@ from gymbal.core.records import Array
 
 Likeness: TypeAlias = Callable[[Turn], bool]
 
-_RESETS = 48
+RESETS = 48
 
 
 class Range:
@@ -38,7 +38,7 @@ class Starts:
 
     def __init__(self, copy: Copy, lent: Globals, seed: int, agent: int) -> None:
         steps = len(copy.spec.agents) if copy.spec.turn_based else 0  # until each has had a turn
-        runs = [play(copy, lent, None if index else seed, steps, index) for index in range(_RESETS)]
+        runs = [play(copy, lent, None if index else seed, steps, index) for index in range(RESETS)]
         firsts = [episode[0] for run in runs for episode in episodes(run, agent)]
         self._digests = {turn.digests for turn in firsts}
         self._range = Range([turn.sketch for turn in firsts]) if firsts else None

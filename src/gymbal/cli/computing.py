@@ -61,7 +61,7 @@ class Survey:
                 self.notes.append(
                     f"v2.1 is read from episodes_stats.jsonl: to load these, name {path.name} itself"
                 )
-        write_whole(path, as_json(kept | in_lerobot_layout(self.found)))
+        write_whole(path, as_json(kept | in_lerobot_layout(self.found)), follows_link=out is not None)
         self.notes.append(f"written: {path}")
         return path
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +19,7 @@ from gymbal.cli import terminal
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.plot import Plot
 from gymbal.cli.policies import load_policy, seat
+from gymbal.core.files import as_path
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array
 
@@ -82,9 +86,7 @@ def run(
         with (
             gymbal.make(source, envs, env_kwargs=settings, workers=count, engine=engine) as made,
             # Inside the pipeline: a dataset holds raw units.
-            gymbal.Record(made, record, format=record_format or "lerobot", task=source)
-            if record
-            else made as raw,
+            _recording(made, record, record_format or "lerobot", source) if record else made as raw,
         ):
             batch = raw if loaded is None else gymbal.Transformed(raw, loaded)
             num_envs = batch.spec.num_envs
@@ -105,6 +107,18 @@ def run(
     for what, path in {"video": video, "dataset": record, "plot": plot}.items():
         if path and not as_json:
             terminal.say(f"{what}: {path}")
+
+
+@contextmanager
+def _recording(env: gymbal.Env, folder: Path, format: Any, task: str) -> Iterator[gymbal.Env]:
+    """A run that fails before its first episode leaves no dataset in the way of the next."""
+    recorder = gymbal.Record(env, folder, format=format, task=task)
+    try:
+        with recorder:
+            yield recorder
+    finally:
+        for part in () if recorder.episodes else ("data", "meta"):
+            shutil.rmtree(as_path(folder) / part, ignore_errors=True)
 
 
 def _play(env: gymbal.Env, policy: Policy, episodes: int, seed: int | None) -> tuple[gymbal.Report, float]:

@@ -70,6 +70,8 @@ def stats(
         return
     if name is not None:
         raise UsageError("--name is for a file of statistics, but --compute and --plot read one dataset")
+    if compute and (pipeline or chunk) and not out:
+        raise UsageError("a dataset's own statistics are of raw frames: --pipeline and --chunk need --out")
     out = out and as_path(out)
     if out and not overwrite:
         require_new(out)

@@ -72,7 +72,7 @@ def read_json(path: Path) -> list[Any]:
         raise FormatError(f"{path} is not UTF-8 text: {error}") from error
 
 
-def parse_json(text: str, path: Path) -> list[Any]:
+def parse_json(text: str, path: Path | str) -> list[Any]:
     documents, decoder, at = [], json.JSONDecoder(), 0
     too_deep = FormatError(f"{path} nests past the limit of {MOST_NESTING} levels")
     try:
@@ -92,11 +92,14 @@ def parse_json(text: str, path: Path) -> list[Any]:
     return documents
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Whatever happens, the file is the old one or the new one."""
+def write_whole(path: Path, data: bytes, follows_link: bool = True) -> None:
+    """Whatever happens, the file is the old one or the new one.
+
+    Without `follows_link`, a link is replaced. In a hub's cache, its target is other revisions' file too.
+    """
     if len(data) > MOST_TENSOR_BYTES:
         raise UsageError(f"{path} would pass the limit of {MOST_TENSOR_BYTES // 2**20:,} MiB")
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(path)) if follows_link else path
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         if os.path.lexists(target) and not target.is_file():

@@ -41,9 +41,7 @@ def summarise(
     advance: Callable[[], object] = lambda: None,
 ) -> dict[str, Summary]:
     stages = pipeline if isinstance(pipeline, Pipeline) else Pipeline(() if pipeline is None else pipeline)
-    known = [*dataset.columns, *dataset.unread]
-    if stages.keys and not any(under(key, known) for key in stages.keys):
-        raise UsageError(f"the pipeline reads {list(stages.keys)}, but the dataset has {known}")
+    _require_keys(stages, [*dataset.columns, *dataset.unread])
     summaries: dict[str, Summary] = {}
     timeless: set[str] | None = None
     for number, raw in numbered_episodes(dataset, chunk, keys):
@@ -68,3 +66,15 @@ def summarise(
     if not summaries:
         raise FormatError(f"{dataset.folder} has no episodes")
     return summaries
+
+
+def _require_keys(pipeline: Pipeline, known: list[str]) -> None:
+    """A stage passes over a key that is not there. Binding has checked the names of a bound one."""
+    if pipeline.keys and not any(under(key, known) for key in pipeline.keys):
+        raise UsageError(f"the pipeline reads {list(pipeline.keys)}, but the dataset has {known}")
+    made = ["reward"]
+    for stage in pipeline.transforms:
+        for key in stage._named() if stage.spaces is None else ():
+            if not (under(key, known + made) or any(under(nest, [key]) for nest in made)):
+                raise UsageError(f"{stage!r} reads {key!r}, but the dataset has {known}")
+        made += stage._writes()

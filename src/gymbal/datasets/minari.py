@@ -92,7 +92,7 @@ def _find_places(metadata: dict[str, Any], path: Path) -> dict[str, _Place]:
     places: dict[str, _Place] = {}
     for root in ("observation", "action"):
         try:
-            (space,) = parse_json(metadata[f"{root}_space"], path)
+            (space,) = parse_json(metadata[f"{root}_space"], f"the {root}_space in {path}")
             places.update(_leaves(root, (f"{root}s",), space))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise FormatError(f"{path} lacks the {root}_space, or it is unknown: {error!r:.200}") from error

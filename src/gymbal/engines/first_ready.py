@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from gymbal.core.arguments import Seeds
+from gymbal.core.arguments import Seeds, check_where
 from gymbal.core.checked import BROKEN
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.faults import Fault, fault_info, take_faults
@@ -49,6 +50,17 @@ class FirstReady(RemoteEngine):
         self._mail.mute(rebuilt)
         self._mail.done |= rebuilt
         return rebuilt
+
+    def reset(self, *, where: ArrayLike | None = None, **arguments: Any) -> Step:
+        """A step in flight that fails does so under its own seed, and not under this call's."""
+        if not self._refusal:
+            try:
+                self._land(self._shards_of(check_where(where, self.spec.num_envs)))
+            except SimulatorError as error:
+                self._refusal = BROKEN
+                self._odometer.label(error, is_step=True)
+                raise
+        return super().reset(where=where, **arguments)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         self._require_whole()

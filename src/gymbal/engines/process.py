@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -56,7 +57,9 @@ class _Process(Worker):
         return self._running[0]
 
     def ask_to_close(self) -> None:
-        self.send(b"close")
+        # It reads the end of its requests. An answer that nobody will read must not hold it up.
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR if self.owes else socket.SHUT_WR)
 
     def end(self, deadline: float) -> bytes:
         try:
@@ -66,7 +69,8 @@ class _Process(Worker):
                     return self.receive()
             return b""
         finally:
-            self._process.kill()
+            if self._process.poll() != 0:
+                system.kill(self._process)
             self._process.wait()
             self.hang_up()
 

@@ -36,6 +36,8 @@ class Restarts(Checked):
         """Rebuilt, and not reset since."""
         self._settings: dict[str, list[tuple[Any, Array]]] = {}
         """What `set_attr` has set, the latest name last: each value, and the worlds that still have it."""
+        self._is_unset = np.zeros(batch.spec.num_envs, bool)
+        """Its new simulator refused a setting. That may need what the first reset builds."""
         self._frames: dict[int, Array] = {}
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
@@ -53,8 +55,11 @@ class Restarts(Checked):
                 self._is_new &= ~due
             self._mail.abandon(due)
             lost = self._survive(step, due, is_step=False)
+            lost |= self._restore_late(self._is_unset & due & ~lost)
             if not has_any(due := lost & where):
                 break
+            if seeds:  # a seed may be what failed. The list is this call's own, and goes on to the odometer
+                seeds[:] = self._fresh_seeds(seeds, where & ~due, due) or seeds
         step = self._mail.deliver(where)
         if has_any(doomed := self._is_new & where):
             self._end(doomed, "the other worlds of its simulator crashed")
@@ -67,7 +72,12 @@ class Restarts(Checked):
 
     def _render(self, world: int) -> Array:
         if not self._is_new[world]:
-            self._attempt(lambda: self._frames.update({world: self._batch._render(world)}))
+            try:
+                self._attempt(lambda: self._frames.update({world: self._batch._render(world)}))
+            except SimulatorError as error:
+                if world not in self._frames or self._restarts.max() > self._budget:
+                    raise  # one that has never drawn would not after a restart
+                self._rebuild([error], np.arange(len(self._is_new)) == world, is_step=False)
         if world not in self._frames:
             raise UsageError(f"world {world} has crashed, and has nothing to show until it is reset")
         return self._frames[world].copy()
@@ -107,24 +117,45 @@ class Restarts(Checked):
         return self._rebuild([error for error, _ in faults], lost, is_step) if faults else lost
 
     def _rebuild(self, errors: list[SimulatorError], lost: Array, is_step: bool) -> Array:
-        reasons = {error.world: error.problem for error in errors}
+        reasons = []
         while errors:
             for error in errors:
+                reasons.append(f"world {error.world}: {error.problem}")
                 self._charge(self._odometer.label(error, is_step))
             try:
                 lost = lost | self._batch.mend(lost)
-                for name, values in self._settings.items():
-                    for value, worlds in values:
-                        if has_any(worlds & lost):
-                            self._batch._ask("set_attr", (name, value), worlds & lost)
+                self._restore_early(lost)
                 errors = []
             except SimulatorError as error:
                 errors, is_step = [error], False
             except UsageError as error:  # it once made this simulator, so the call was not at fault
                 errors, is_step = [SimulatorError(f"rebuilding failed: {error}", errors[0].world)], False
         self._is_new |= lost
-        self._end(lost, "; ".join(f"world {world}: {problem}" for world, problem in reasons.items()))
+        self._end(lost, "; ".join(dict.fromkeys(reasons)))
         return lost
+
+    def _restore_early(self, worlds: Array) -> None:
+        try:
+            self._restore(worlds)
+        except SimulatorError:
+            if self._batch.has_lost_workers():
+                raise
+            self._is_unset |= worlds
+
+    def _restore_late(self, worlds: Array) -> Array:
+        """Returns the worlds that are lost over it."""
+        self._is_unset &= ~worlds
+        try:
+            self._restore(worlds)
+        except SimulatorError as error:
+            return self._rebuild([error], worlds, is_step=False)
+        return np.zeros_like(worlds)
+
+    def _restore(self, worlds: Array) -> None:
+        for name, values in self._settings.items():
+            for value, holders in values:
+                if has_any(holders & worlds):
+                    self._batch._ask("set_attr", (name, value), holders & worlds)
 
     def _charge(self, error: SimulatorError) -> None:
         self._restarts[error.world] += 1

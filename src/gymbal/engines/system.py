@@ -15,6 +15,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from gymbal.core.errors import UsageError
@@ -27,9 +28,9 @@ _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA")
 # After the caller has gone, this is the time to close the simulators.
 _ORPHAN_SECONDS = 2.0
 
-# Ctrl-C reaches the whole process group, and is the caller's to handle. `-c` keeps `__main__` out.
+# Ctrl-C is the caller's to handle. A simulator's programs would inherit SIG_IGN. `-c` keeps `__main__` out.
 _BOOT = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "import signal, sys; signal.signal(signal.SIGINT, lambda *_: None); "
     "_, descriptor, cores, *sys.path[:] = sys.argv; del sys.argv[1:]; "
     "from gymbal.engines.worker import main; main(descriptor, int(cores))"
 )
@@ -49,11 +50,20 @@ def launch(handles: Sequence[Handle], cores: int) -> tuple[subprocess.Popen[byte
             bufsize=0,
             env=environment,
             pass_fds=() if sys.platform == "win32" else (theirs.fileno(), *handles),
+            process_group=None if sys.platform == "win32" else 0,
         )
         if sys.platform == "win32":
             assert process.stdin is not None
             process.stdin.write(theirs.share(process.pid).hex().encode() + b"\n")
         return process, ours.dup()
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """Its group has the programs that its simulators started, and can no longer close."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
 
 
 def connect(descriptor: str) -> socket.socket:
@@ -71,6 +81,8 @@ def follow_the_caller() -> None:
         while os.read(0, 1):
             pass
         time.sleep(_ORPHAN_SECONDS)
+        if sys.platform != "win32":
+            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)
 
     threading.Thread(target=follow, daemon=True).start()

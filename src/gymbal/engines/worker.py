@@ -23,10 +23,7 @@ def main(descriptor: str, cores: int) -> None:
             deadline = time.perf_counter() + _POLL_SECONDS * (0 < servant.workers <= cores)
             while not channel.wait(0) and time.perf_counter() < deadline:
                 system.give_way()
-            message = channel.receive()
-            if message == b"close":
-                break
-            channel.send(servant.answer(message))
+            channel.send(servant.answer(channel.receive()))
     if error := servant.close():
         with suppress(OSError):
             channel.send(error)

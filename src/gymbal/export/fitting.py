@@ -41,6 +41,8 @@ def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
     actions = {key: results[key] for key in under("action", results)}
     if not under("action", pipeline._inputs or {}):
         missing |= {key: _any(y.shape[2:] or y.shape[1:], y.dtype) for key, y in actions.items()}
+    if missing and "reward" in pipeline.keys and "reward" not in (pipeline._inputs or {}):
+        missing["reward"] = _any((), np.dtype(np.float32))
     if missing:
         pipeline = _bind_a_copy(pipeline, missing)
     _require_actions(pipeline, actions)

@@ -45,7 +45,8 @@ def export(pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.Pa
         raise UsageError(f"to_onnx takes a Pipeline, not {type(pipeline).__name__}")
     target, source = as_path(path), as_path(policy)
     bare = Model.load(source)
-    if os.path.exists(target) and target.samefile(source):
+    parts = source, as_path(f"{source}.data")  # torch keeps the weights there
+    if os.path.exists(target) and any(part.exists() and target.samefile(part) for part in parts):
         raise UsageError(f"{target} is the policy itself, which would be lost: choose another path")
     pipeline, actions = fit(pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline), bare)
     spaces = sensors(pipeline.spaces)

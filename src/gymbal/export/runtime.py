@@ -62,7 +62,9 @@ class Model:
         try:
             proto = onnx.load(path, "protobuf")
         except Exception as error:  # protobuf's, ONNX's, or the system's for a file of weights
-            raise FormatError(f"{path} is truncated, damaged or not ONNX: {error}") from error
+            raise FormatError(
+                f"{path} is truncated, damaged or not ONNX, or lacks its weights: {error}"
+            ) from error
         return cls(proto, str(path))
 
     def __call__(self, sample: dict[str, Array]) -> dict[str, Array]:

@@ -77,6 +77,11 @@ class Symbol:
     __eq__, __neg__, __abs__ = _operator("equal"), _operator("negative"), _operator("absolute")
     __and__, __or__, __invert__ = (_operator(name, apply=_bitwise) for name in _LOGIC)
 
+    __mod__, __floordiv__, __matmul__, __xor__ = (
+        _operator(name, apply=lambda name, *operands: _function(name)(*operands))
+        for name in ("remainder", "floor_divide", "matmul", "bitwise_xor")
+    )
+
     def __ne__(self, other: object) -> Any:
         return ~(self == other)
 
@@ -98,6 +103,8 @@ class Symbol:
         return _function(name)(self, *args, **kwargs)
 
     astype, clip = partialmethod(_method, "astype"), partialmethod(_method, "clip")
+    max, min = partialmethod(_method, "max"), partialmethod(_method, "min")
+    sum, mean = partialmethod(_method, "sum"), partialmethod(_method, "mean")
 
     def copy(self) -> Symbol:
         return self
@@ -143,6 +150,18 @@ def where(condition: Any, one: Any, other: Any) -> Symbol:
 def clip(x: Symbol, min: Any = None, max: Any = None) -> Symbol:
     x = x if min is None else where(x < min, min, x)
     return x if max is None else where(x > max, max, x)
+
+
+def remainder(x: Any, divisor: Any) -> Symbol:
+    """ONNX's own has the sign of `x`, and NumPy's that of the divisor."""
+    result = np.remainder(_example(x), _example(divisor))
+    rest = _apply("Mod", [x, divisor], _wide(result.dtype), result, fmod=int(result.dtype.kind == "f"))
+    return where(rest * np.sign(divisor) < 0, rest + divisor, rest)
+
+
+def matmul(x: Any, matrix: Any) -> Symbol:
+    result = np.matmul(_example(x), _example(matrix))
+    return _apply("MatMul", [x, matrix], _wide(result.dtype), result)
 
 
 def concat(arrays: Sequence[Any], axis: int = 0) -> Symbol:
@@ -199,6 +218,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_elementwise, name) for name in _ARITHMETIC | _COMPARISONS | _LOGIC},
     **{name: partial(_reduce, name) for name in ("max", "min", "sum", "mean")},
     **{each.__name__: each for each in (astype, where, clip, concat, stack, squeeze, moveaxis, take, argmax)},
+    **{each.__name__: each for each in (remainder, matmul)},
     "broadcast_to": broadcast_to,
     "ones_like": ones_like,
     "reshape": Symbol.reshape,

@@ -88,6 +88,10 @@ class Abreast(Wrapper):
         if self._owed.any():
             reward, raw_reward = np.where(rows, np.add(self._owed, (step.reward, step.raw_reward)), 0)
             step, self._owed[:, rows] = replace(step, reward=reward, raw_reward=raw_reward), 0
+        if has_any(joins := step.first & step.acting):
+            np.copyto(self._owed, (step.reward, step.raw_reward), where=joins)
+            reward, raw_reward = np.where(joins, 0, (step.reward, step.raw_reward))
+            step = replace(step, reward=reward, raw_reward=raw_reward)
         ended = rows & step.world_done.repeat(self._agents) & (self._ends[0] | self._ends[1])
         self._count(ended if (crashed := crashed_rows(step.info)) is None else ended & ~crashed)
         return self._show(step, rows, np.zeros_like(rows))

@@ -41,7 +41,7 @@ class Turn(NamedTuple):
 
 
 class LegalDiscrete(spaces.Discrete):
-    """It samples among `legal`, since the checkers of PettingZoo and RLlib pass no mask, and one binds."""
+    """It samples among `legal`, since checkers and random collectors pass no mask, and one binds."""
 
     legal: Array | None = None
 
@@ -49,6 +49,9 @@ class LegalDiscrete(spaces.Discrete):
         if mask is None and probability is None and self.legal is not None and not self.legal.all():
             mask = self.legal.astype(np.int8)
         return super().sample(mask, probability)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "legal": None}  # a copy would keep one position's mask for ever
 
 
 class Agentwise:

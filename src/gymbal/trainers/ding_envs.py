@@ -55,6 +55,8 @@ class _Common:
         shown = "not started" if spec is None else f"{spec.observation_space}, {spec.action_space}"
         return f"gymbal {type(self).__name__}({shown})"
 
+    __str__ = __repr__  # or old Gym's would hide it
+
 
 class DingEnv(_Common, BaseEnv):  # type: ignore[misc]
     def __init__(self, loan: Loan) -> None:

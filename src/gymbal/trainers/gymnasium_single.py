@@ -10,7 +10,7 @@ from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
 from gymbal.core.nest import Layout
 from gymbal.core.records import Info, Nest
-from gymbal.trainers.agentwise import as_one_row, plain_infos, take_row
+from gymbal.trainers.agentwise import LegalDiscrete, as_one_row, plain_infos, take_row
 from gymbal.trainers.gymnasium_vector import GymbalVectorEnv
 
 
@@ -19,6 +19,9 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
         self._vector, self._is_over = vector, False
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
+        if vector.is_masked:
+            own: Any = self.action_space
+            self.action_space = LegalDiscrete(own.n, start=own.start, dtype=own.dtype)
         self._seen = Layout("observation", self.observation_space)
         self._taken = Layout("action", self.action_space)
         self.render_mode = vector.render_mode
@@ -29,7 +32,7 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
         observations, info = self._vector.reset(seed=[seed], options=options)
         super().reset(seed=seed)
         self._is_over = False
-        return take_row(self._seen, observations, 0), plain_infos(info, 1)[0]
+        return take_row(self._seen, observations, 0), self._follow(info)
 
     def step(self, action: Nest) -> tuple[Nest, float, bool, bool, Info]:
         if self._is_over:
@@ -37,10 +40,16 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
         observations, *outcome, info = self._vector.step(as_one_row(self._taken, action))
         reward, terminated, truncated = (part.item() for part in outcome)
         self._is_over = terminated or truncated
-        return take_row(self._seen, observations, 0), reward, terminated, truncated, plain_infos(info, 1)[0]
+        return take_row(self._seen, observations, 0), reward, terminated, truncated, self._follow(info)
 
     def render(self) -> Any:
         return self._vector.render()[0]
 
     def close(self) -> None:
         self._vector.close()
+
+    def _follow(self, info: Info) -> Info:
+        own = plain_infos(info, 1)[0]
+        if isinstance(self.action_space, LegalDiscrete):
+            self.action_space.legal = None if self._is_over else own["action_mask"] != 0
+        return own

@@ -46,7 +46,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         self._is_over = np.zeros(spec.num_envs, bool)
         # Otherwise info is left as SyncVectorEnv has it.
         self._reports_raw = always_raw or changes_rewards(env)
-        self.num_envs, self.autoreset_mode = spec.rows, mode
+        self.num_envs, self.autoreset_mode, self.is_masked = spec.rows, mode, spec.masked
         # Copies, since seeding a space changes it.
         self.single_observation_space = deepcopy(spec.observation_space)
         self.single_action_space = deepcopy(spec.action_space)
@@ -65,7 +65,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
             super().reset(seed=start)
             step = reset_worlds(self._env, range(start, start + self._worlds), where, options)
         else:
-            step = self._env.reset(seed=seed, where=where, options=options)
+            step = self._env.reset(seed=self._for_each_world(seed), where=where, options=options)
         self._is_over = step.world_done
         return step.observation, _with_mask(step.info, step, step.valid)
 
@@ -110,11 +110,11 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         return self.call(name) if all(map(callable, values)) else self._for_each_row(values)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has a value for each world. Anything else goes to all of them."""
+        """A list or tuple has a value for each world, or each row. Anything else goes to all of them."""
         if not isinstance(values, list | tuple):
             self._env.set_attr(name, values)
             return
-        if len(values) != self._worlds:
+        if len(values := self._for_each_world(values)) != self._worlds:
             raise UsageError(f"set_attr needs a value for each of {self._worlds} worlds, not {len(values)}")
         for world, value in enumerate(values):
             self._env.set_attr(name, value, where=np.arange(self._worlds) == world)
@@ -163,6 +163,11 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         if not np.array_equal(where.repeat(self._agents), mask):
             raise UsageError(f"reset_mask must choose all {self._agents} rows of a world, or none of them")
         return where
+
+    def _for_each_world(self, values: Any) -> Any:
+        """Of a value for each row, a world takes that of its first."""
+        is_by_row = isinstance(values, list | tuple) and len(values) == self.num_envs
+        return values[:: self._agents] if is_by_row else values
 
     def _for_each_row(self, values: list[Any]) -> tuple[Any, ...]:
         """There is a value for each simulator, and all simulators have equally many rows."""

@@ -9,7 +9,11 @@ from gymbal.wrappers.transformed import Transformed
 
 
 def changes_rewards(env: Env) -> bool:
-    return any("reward" in stage._writes() for layer in _layers(env) for stage in layer.pipeline.transforms)
+    return "reward" in changed_keys(env)
+
+
+def changed_keys(env: Env) -> list[str]:
+    return [key for layer in _layers(env) for stage in layer.pipeline.transforms for key in stage._writes()]
 
 
 def learns(env: Env) -> bool:

@@ -24,12 +24,14 @@ from gymbal.core.nest import map_nest
 from gymbal.core.records import Array, Info, Nest, Transition
 from gymbal.trainers.abreast import Abreast, Dead
 from gymbal.trainers.attributes import Unreachable, ask_rows, worlds_of
+from gymbal.trainers.pipelines import changed_keys
 from gymbal.trainers.sb3_resets import group_options
 from gymbal.trainers.subsets import from_zero, reset_worlds, start_of
 
 Indices: TypeAlias = int | Iterable[int] | None
 
 _MASKS = "action_masks"
+_HINDSIGHT = ("reward", ".achieved_goal", ".desired_goal")
 _USE_MASKS = (
     "This env has a `legal` mask, which SB3's own algorithms cannot receive: use sb3-contrib's MaskablePPO, "
     "with its own `evaluate_policy` and `MaskableEvalCallback`, and give `predict` the env's `action_masks()`"
@@ -130,6 +132,8 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
         rows = self._rows(indices)
         if method_name == _MASKS and not (method_args or method_kwargs):
             return list(self.action_masks()[rows])
+        if method_name == "compute_reward":
+            self._require_raw_goals()
         return ask_rows(self._env, rows, partial(self._env.call, method_name, method_args, method_kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
@@ -161,6 +165,13 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
             self._check(actions, None, self._legal)
         except UsageError as error:
             raise UsageError(f"{error}. {_USE_MASKS}") from None
+
+    def _require_raw_goals(self) -> None:
+        if changed := [key for key in changed_keys(self._given) if key.endswith(_HINDSIGHT)]:
+            raise UsageError(
+                f"HER asks the simulator's compute_reward, which works in raw units, but the pipeline "
+                f"changes {changed[0]}: leave the goals and the reward out of the pipeline"
+            )
 
     def _note_starts(self, info: Info, rows: list[int]) -> None:
         infos = split_info(info, self.num_envs) if info else None

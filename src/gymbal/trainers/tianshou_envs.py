@@ -15,6 +15,7 @@ from tianshou.env import BaseVectorEnv
 from gymbal.core.arguments import Seed, Seeds, check_int, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
+from gymbal.trainers.agentwise import LegalDiscrete
 from gymbal.trainers.attributes import ask_rows
 from gymbal.trainers.subsets import check_ids, from_zero
 from gymbal.trainers.tianshou_views import Outcome, View
@@ -128,25 +129,11 @@ class TianshouEnv(gymnasium.Env[Any, Any]):
         self._view.env.close()
 
 
-class _LegalChoices(gymnasium.spaces.Discrete):
-    """`collect(random=True)` draws from the action space without the mask, so the space knows it."""
-
-    legal: Array | None = None
-
-    def sample(self, mask: Any = None, probability: Any = None) -> Any:
-        if mask is None and probability is None and self.legal is not None:
-            mask = self.legal.astype(np.int8)
-        return super().sample(mask, probability)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "legal": None}  # a copy would keep one position's mask for ever
-
-
 def _action_space(view: View, number: int) -> Any:
     """Each env has its own, with its own generator."""
     space: Any = copy.deepcopy(from_zero(view.spec.action_space))
     if view.legal is not None:
-        space = _LegalChoices(space.n)
+        space = LegalDiscrete(space.n)
         space.legal = view.legal[number]
     space.seed(None)
     return space

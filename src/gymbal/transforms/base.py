@@ -162,8 +162,8 @@ class Transform:
         return {name: spaces[name] for key in self.keys for name in under(key, spaces)}
 
     def _writes(self) -> list[str]:
-        """The keys that it sets, once it is bound."""
-        return list(self._bound)
+        """The keys that it sets. Until it is bound, they may be nests."""
+        return list(self.keys if self.spaces is None else self._bound)
 
     def _state(self) -> Any:
         """What a file holds beside the arguments and the spaces."""

@@ -182,7 +182,7 @@ class Normalize(Transform):
         return spaces | self._written
 
     def _writes(self) -> list[str]:
-        return list(self._written)
+        return [out for _, out in self._routes[_THERE]] if self.spaces is None else list(self._written)
 
     def _require_live(self) -> None:
         for route in self._routes[_THERE]:

@@ -38,6 +38,8 @@ class Pipeline(Transform):
     def __init__(
         self, transforms: Transform | Iterable[Transform], spaces: Mapping[str, Any] | None = None
     ) -> None:
+        if isinstance(transforms, str | os.PathLike):
+            raise UsageError(f"a pipeline takes Transform objects: read {transforms!r} with Pipeline.load")
         given = list(transforms) if isinstance(transforms, Iterable) else [transforms]
         for each in given:
             if not isinstance(each, Transform):

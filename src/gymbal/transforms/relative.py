@@ -144,7 +144,8 @@ class Relative(Transform):
         if list(x.shape[:-1][: len(leading)]) != leading:
             raise UsageError(
                 f"{key} has shape {tuple(x.shape)}, so it does not begin with the axes "
-                f"{tuple(leading)} of its anchor {self._to}"
+                f"{tuple(leading)} of its anchor {self._to}. If that is an episode with its last "
+                "observation, use `replay`, or leave that observation out"
             )
         if leading and x.ndim > anchor.ndim:
             anchor = anchor[(..., *[None] * (x.ndim - anchor.ndim), slice(None))]

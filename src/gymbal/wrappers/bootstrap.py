@@ -11,6 +11,7 @@ from gymbal.core.arguments import Seed
 from gymbal.core.device import Record
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import unknown
+from gymbal.core.faults import crashed_rows
 from gymbal.core.records import Nest, Step, Transition
 
 
@@ -47,4 +48,6 @@ class Bootstrap(Wrapper):
         record, ends = copy.copy(given), given.terminated | given.truncated
         none = ends ^ ends
         record.terminated, record.truncated = (none, ends) if self._truncates else (ends, none)
+        if not self._truncates and (crashed := crashed_rows(given.info)) is not None:
+            record.terminated, record.truncated = ends & ~crashed, ends & crashed
         return record
