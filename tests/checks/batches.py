@@ -142,7 +142,7 @@ class KeepsItsSpeed(Swarm):
         return super().reset(**arguments)
 
     def push(self, actions):
-        self.speed = np.minimum(self.speed + 0.01, 0.5)
+        self.speed = np.minimum(self.speed + 0.01, 0.35)
         self.place[:, 1] += self.speed
         return super().push(actions)
 

@@ -250,6 +250,7 @@ def test_a_function_that_needs_the_callers_registry_is_told_the_way_out(monkeypa
 
 
 def test_an_interrupted_step_never_shows_in_a_later_one():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     caller = os.getpid()
 
     def interrupt():

@@ -62,6 +62,8 @@ class FirstReady(RemoteEngine):
                 raise
         return super().reset(where=where, **arguments)
 
+    _step_and_restart = RemoteEngine._step_and_restart  # overriding `reset` would turn it off
+
     def _step(self, actions: list[Array], where: Array) -> Step:
         self._require_whole()
         due = self._land_for(where & ~(self._mail.done | self._mail.waiting | self._flying))
