@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
 import gymbal
 from gymbal import transforms as T
@@ -22,7 +23,14 @@ MAP = {"size": 25, "trains": 3, "cities": 2, "depth": 1}
 
 
 class Progress(gymbal.Wrapper):
-    """Pays a train for coming closer to its target. Flatland's reward, all at the end, stays `raw_reward`."""
+    """Fines a train for each step that gains no ground. Flatland's reward, all at the end, stays `raw_reward`.
+
+    The choices are left, forward and right. With "stop" and "do nothing", some runs learn to stand still.
+    """
+
+    def __init__(self, env: gymbal.Env) -> None:
+        super().__init__(env)
+        self.spec = replace(env.spec, action_space=Discrete(3), agent_action_spaces=None)
 
     def reset(self, **arguments) -> gymbal.Step:
         step = self.env.reset(**arguments)
@@ -30,9 +38,9 @@ class Progress(gymbal.Wrapper):
         return step
 
     def step(self, actions, **arguments) -> gymbal.Step:
-        step = self.env.step(actions, **arguments)
+        step = self.env.step(actions + 1, **arguments)
         gain, self.distance = self.distance - distance(step), distance(step)
-        return replace(step, reward=gain.clip(-10, 1) / 5)
+        return replace(step, reward=(gain - 1).clip(-4, 0) / 2)
 
 
 def distance(step: gymbal.Step) -> np.ndarray:
@@ -55,7 +63,7 @@ def train(seed: int, iterations: int = 12, batch: int = 500) -> torch.nn.Module:
         .env_runners(num_env_runners=0, num_envs_per_env_runner=8)
         .multi_agent(policies={"train"}, policy_mapping_fn=lambda *_, **__: "train")
         .rl_module(model_config={"fcnet_hiddens": [64, 64]})
-        .training(train_batch_size_per_learner=batch, minibatch_size=batch // 2, num_epochs=6)
+        .training(train_batch_size_per_learner=batch, minibatch_size=batch // 4, num_epochs=10)
         .training(lr=3e-3, gamma=0.8, lambda_=0.5, use_kl_loss=False)
         .debugging(seed=seed)
         .build_algo()
