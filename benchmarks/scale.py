@@ -4,6 +4,7 @@ import statistics
 import time
 from contextlib import ExitStack
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from examples.loopback import local_ray
 from gymbal.cli.race import Runner, race, ratio
 
 SECONDS = 0.5
+WORLDS = (8, 32)
 
 
 class Sleeper(Env):
@@ -68,18 +70,39 @@ class Arrivals(Runner):
         return (time.perf_counter() - began) * steps / arrived
 
 
+class Napper:
+    def nap(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+def bare_actors(stack: ExitStack, worlds: int) -> Runner:
+    """The ceiling on Ray: eight actors that only sleep, without gymbal."""
+    import ray
+
+    actors = [ray.remote(Napper).remote() for _ in range(8)]
+    for actor in actors:
+        stack.callback(ray.kill, actor)
+    naps = repeat(0.005 * worlds / 8)
+    return Runner(lambda seconds: ray.get([actor.nap.remote(seconds) for actor in actors]), naps, worlds)
+
+
 def many_workers(engine: str, rounds: int) -> None:
-    with ExitStack() as stack:
-        run = partial(Arrivals, stack, partial(Sleeper, 0.005), 8, engine=engine)
-        rates = race({"8": run(workers=8), "one worker": run(workers=1)}, rounds, SECONDS)
-    report(f"{engine}: 8 workers, 8 worlds that sleep 5 ms", rates)
+    for worlds in WORLDS:
+        with ExitStack() as stack:
+            run = partial(Arrivals, stack, partial(Sleeper, 0.005), worlds, engine=engine)
+            runners: dict[str, Runner] = {"8": run(workers=8), "one worker": run(workers=1)}
+            if engine == "ray":
+                runners["8 bare actors"] = bare_actors(stack, worlds)
+            rates = race(runners, rounds, SECONDS)
+        report(f"{engine}: 8 workers, {worlds} worlds that sleep 5 ms", rates)
 
 
 def first_ready(engine: str, rounds: int) -> None:
-    with ExitStack() as stack:
-        run = partial(Arrivals, stack, partial(Sleeper, 0.001, 0.03), 8, engine=engine, workers=8)
-        rates = race({"4": run(wait_for=4), "lockstep": run()}, rounds, SECONDS)
-    report(f"{engine}: wait_for=4 of 8 workers, worlds that sleep 1 ms, and 30 ms one time in 20", rates)
+    for worlds in WORLDS:
+        with ExitStack() as stack:
+            run = partial(Arrivals, stack, partial(Sleeper, 0.001, 0.03), worlds, engine=engine, workers=8)
+            rates = race({"4": run(wait_for=4), "lockstep": run()}, rounds, SECONDS)
+        report(f"{engine}: wait_for=4 of 8 workers, {worlds} worlds that sleep 1 ms, or rarely 30", rates)
 
 
 def call_cost(engine: str, rounds: int) -> None:
