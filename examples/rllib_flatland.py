@@ -23,7 +23,7 @@ MAP = {"size": 25, "trains": 3, "cities": 2, "depth": 1}
 
 
 class Progress(gymbal.Wrapper):
-    """Fines a train for each step that gains no ground. Flatland's reward, all at the end, stays `raw_reward`.
+    """Fines a train for each step that gains no ground. Flatland's own reward stays `raw_reward`.
 
     The choices are left, forward and right. With "stop" and "do nothing", some runs learn to stand still.
     """
