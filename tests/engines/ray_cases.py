@@ -129,8 +129,9 @@ def test_each_actor_gets_its_resources():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_gpus": 1}, "asks for {'GPU': 1}, but the cluster's 2 nodes have room for 0"),
+        ({"num_gpus": 1}, "asks for {'CPU': 1, 'GPU': 1}, but the cluster's 2 nodes have room for 0"),
         ({"num_cpus": 1, "resources": {"camera": 1}}, "room for 1"),
+        ({"resources": {"camera": 1}}, "asks for {'CPU': 1, 'camera': 1}.*room for 1"),
         ({"num_cpu": 1}, "Ray refuses these ray_options.*num_cpu"),
         ({"max_restarts": 3}, "cannot set max_restarts"),
         ([1], "ray_options must be a dict"),
@@ -190,8 +191,9 @@ def test_the_commands_join_a_cluster(cluster):
 
 
 STUCK = """
-import os, sys, time, ray, gymbal
+import os, signal, sys, time, ray, gymbal
 from tests.toys import Scripted
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 ray.init(address=sys.argv[1])
 env = gymbal.make(Scripted, env_kwargs={"deed": lambda: time.sleep(600)}, workers=1, engine="ray")
 env.reset()
@@ -205,10 +207,13 @@ def test_a_stuck_actor_ends_with_its_caller(cluster, number):
     with subprocess.Popen(
         [sys.executable, "-c", STUCK, cluster[0]], stdout=subprocess.PIPE, cwd=ROOT
     ) as caller:
-        pid = next(int(line.split()[1]) for line in caller.stdout if line.startswith(b"pid"))
-        time.sleep(0.3)
-        caller.send_signal(number)
-        until(lambda: not psutil.pid_exists(pid), 20)
+        try:
+            pid = next(int(line.split()[1]) for line in caller.stdout if line.startswith(b"pid"))
+            time.sleep(0.3)
+            caller.send_signal(number)
+            until(lambda: not psutil.pid_exists(pid), 20)
+        finally:
+            caller.kill()
 
 
 def test_a_removed_node_is_a_lost_shard(cluster):
@@ -217,7 +222,7 @@ def test_a_removed_node_is_a_lost_shard(cluster):
         expected = play(calm, 12)
     with (
         on_ray(ArmedWalk, on_error="restart", ray_options=LIGHT) as env,
-        on_ray(Scripted, 1, ray_options={"resources": {"camera": 1}}) as strict,
+        on_ray(Scripted, 1, ray_options=LIGHT | {"resources": {"camera": 1}}) as strict,
     ):
         strict.reset()
         (doomed,), places = nodes_of(strict), nodes_of(env)

@@ -164,6 +164,8 @@ class Actors(Site):
         """Ray would let an actor wait for ever."""
         named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
         asked = {name: options.get(key) for name, key in named.items()} | dict(options.get("resources") or {})
+        if asked["CPU"] is None and (asked["GPU"] is not None or options.get("resources")):
+            asked["CPU"] = 1  # Ray's default for an actor that names another resource
         if not (needs := {name: amount for name, amount in asked.items() if amount}):
             return
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
