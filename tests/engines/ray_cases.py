@@ -17,7 +17,7 @@ import gymbal
 from examples.loopback import for_a_node, surroundings
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
-from tests.engines.runs import crashes, play, play_freely, story
+from tests.engines.runs import crashes, is_alive, play, play_freely, story
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
 from tests.toys import ROOT, Echo, Says, Scripted
 
@@ -41,11 +41,18 @@ def cluster():
 
         nodes, small = Cluster(), {"node_ip_address": "127.0.0.1", "num_cpus": 1}
         checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+
+        def remove_second():
+            (raylet,) = second.all_processes["raylet"]
+            actors = psutil.Process(raylet.process.pid).children(recursive=True)
+            nodes.remove_node(second, allow_graceful=False)
+            until(lambda: not any(map(is_alive, actors)))  # they answer until they miss their raylet
+
         try:
             nodes.add_node(**for_a_node(_system_config=checks, **small))
             second = nodes.add_node(**for_a_node(resources={"camera": 2}, **small))
             ray.init(address=nodes.address, _node_ip_address="127.0.0.1")
-            yield nodes.address, lambda: nodes.remove_node(second, allow_graceful=False)
+            yield nodes.address, remove_second
         finally:
             ray.shutdown()
             nodes.shutdown()

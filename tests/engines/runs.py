@@ -1,8 +1,17 @@
-"""Runs that a referee watches, and what each row saw in them."""
+"""Runs that a referee watches, what each row saw in them, and what they leave running."""
+
+from contextlib import suppress
 
 import numpy as np
+import psutil
 
 from gymbal.testing.referee import Referee
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _watched(env):

@@ -16,6 +16,7 @@ import pytest
 
 import gymbal
 from gymbal.testing import Counter, Nim
+from tests.engines.runs import is_alive
 from tests.engines.traps import ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
 from tests.toys import ROOT, Says, Scripted, frames, python
 
@@ -281,12 +282,6 @@ env = gymbal.make(Scripted, env_kwargs=[{}, {"deed": globals()[sys.argv[1]]}], w
 env.reset()
 env.step([0, 0])
 """
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize("deed", ["sleep", "hold_the_interpreter"])
