@@ -17,7 +17,7 @@ import gymbal
 from examples.loopback import for_a_node, surroundings
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
-from tests.engines.runs import crashes, is_alive, play, play_freely, story
+from tests.engines.runs import crashes, play, play_freely, story, wait_for_the_end
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
 from tests.toys import ROOT, Echo, Says, Scripted
 
@@ -46,7 +46,7 @@ def cluster():
             (raylet,) = second.all_processes["raylet"]
             actors = psutil.Process(raylet.process.pid).children(recursive=True)
             nodes.remove_node(second, allow_graceful=False)
-            until(lambda: not any(map(is_alive, actors)))  # they answer until they miss their raylet
+            assert wait_for_the_end(actors, 60)  # they answer until they miss their raylet
 
         try:
             nodes.add_node(**for_a_node(_system_config=checks, **small))

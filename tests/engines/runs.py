@@ -1,5 +1,6 @@
 """Runs that a referee watches, what each row saw in them, and what they leave running."""
 
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -12,6 +13,14 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def wait_for_the_end(processes, seconds):
+    """True if all have ended in time."""
+    deadline = time.monotonic() + seconds
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not any(map(is_alive, processes))
 
 
 def _watched(env):

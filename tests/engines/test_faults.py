@@ -16,7 +16,7 @@ import pytest
 
 import gymbal
 from gymbal.testing import Counter, Nim
-from tests.engines.runs import is_alive
+from tests.engines.runs import is_alive, wait_for_the_end
 from tests.engines.traps import ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
 from tests.toys import ROOT, Says, Scripted, frames, python
 
@@ -127,9 +127,7 @@ def test_a_worker_that_is_lost_leaves_none_of_its_simulators_programs(deed):
         arm(env, 0, "step", deed)
         with pytest.raises(gymbal.SimulatorError):
             env.step([0])
-    deadline = time.monotonic() + 5
-    while is_alive(server) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    wait_for_the_end([server], 5)
     assert not is_alive(server)
 
 
@@ -299,9 +297,7 @@ def test_no_worker_outlives_the_caller_even_a_stuck_one(send, number, deed):
             assert caller.stdout.readline() == "stuck\n"
             workers = psutil.Process(caller.pid).children(recursive=True)
             send(caller.pid, number)
-            deadline = time.monotonic() + 5
-            while any(map(is_alive, workers)) and time.monotonic() < deadline:
-                time.sleep(0.05)
+            wait_for_the_end(workers, 5)
             assert len(workers) == 2
             assert not any(map(is_alive, workers))
             said = caller.communicate(timeout=10)[1]
@@ -329,9 +325,7 @@ def test_a_forked_child_does_not_keep_the_workers_of_a_killed_caller():
         try:
             worker = psutil.Process(int(caller.stdout.readline()))
             caller.kill()
-            deadline = time.monotonic() + 10
-            while is_alive(worker) and time.monotonic() < deadline:
-                time.sleep(0.05)
+            wait_for_the_end([worker], 10)
             assert not is_alive(worker)
         finally:
             os.killpg(caller.pid, signal.SIGKILL)
