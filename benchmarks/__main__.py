@@ -19,7 +19,7 @@ from benchmarks import (
     stream,
     trainers,
 )
-from gymbal.engines.process import usable_cores
+from gymbal.core.cores import usable_cores
 
 PARTS = {
     "serial": python_worlds.serial,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Annotated, Any
@@ -15,7 +14,7 @@ import gymbal
 from gymbal.cli import terminal
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, playing_runner, race, ratio
-from gymbal.engines.process import usable_cores
+from gymbal.core.cores import usable_cores
 from gymbal.engines.ray import cluster_cores
 
 _ROUNDS, _SECONDS = 7, 0.2
@@ -32,7 +31,6 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time worker counts beside Gymnasium's vector envs, and say which to use."""
-    del sys.argv[1:]  # a user's module may parse them as its own
     settings = parse_kwargs(kwargs)
     num_envs = envs or (len(settings) if isinstance(settings, list) else 16)
     with terminal.stdout_to_stderr():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from gymbal.compiled.simulator import Simulator, check_number
 from gymbal.compiled.table import Table, columns, observation_columns
+from gymbal.compiled.threads import Threaded
 from gymbal.core.arguments import Seeds, check_int
 from gymbal.core.checked import BROKEN, Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame, unknown
@@ -52,6 +54,11 @@ class CompiledBatch(Checked):
         from gymbal.compiled.kernels import kernels_for  # Numba is slow to import
 
         self._kernels = kernels_for(simulator)
+        self._step_some = Threaded(self._kernels.step_some, len(self._table.array))
+
+    @cached_property
+    def _advance_all(self) -> Callable[..., int]:
+        return Threaded(self._kernels.advance, len(self._table.array))
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         defaults = self._simulator.options
@@ -88,7 +95,7 @@ class CompiledBatch(Checked):
         moving, rows = where & self._live, len(where)
         observation = self._new_observation()
         reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
-        self._run("step", self._kernels.step_some, actions[0], moving, observation, reward, flags)
+        self._run("step", self._step_some, actions[0], moving, observation, reward, flags)
         self._live &= ~(flags[0] | flags[1])
         return self._report(observation, reward, flags, moving, np.zeros(rows, bool))
 
@@ -103,7 +110,7 @@ class CompiledBatch(Checked):
             and actions.flags.carray
         ):
             actions = self.check_actions(actions, None, None)[0]
-        kernel = self._kernels.advance
+        kernel = self._advance_all
         observation, final = self._new_observation(), self._new_final()
         reward, flags = self._new_reward(), self._new_flags()
         try:
@@ -122,7 +129,7 @@ class CompiledBatch(Checked):
 
     def warm_up(self) -> None:
         if not self.forgives:  # else it never takes the shortcut
-            _ = self._kernels.advance
+            _ = self._advance_all
 
     def advance(self, actions: list[Array]) -> Advance:
         now = self._step_and_restart(actions[0])

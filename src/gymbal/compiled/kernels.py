@@ -40,6 +40,7 @@ def kernels_for(simulator: Simulator) -> Kernels:
         "LOWEST": lowest,
         "HIGHEST": highest,
         "SEEN": len(table.observation_columns(simulator)),
+        "SEEN_TYPE": numba.from_dtype(simulator.observation_space.dtype),
         "SEEN_IS_FLOAT": np.dtype(simulator.observation_space.dtype).kind == "f",
     }
     arrays = [
@@ -67,12 +68,14 @@ class Kernels:
         cloner = Cloner(tag)
         # Cloning fixes every constant as the digest saw it.
         self._loops = {
-            n: cloner.compile(scope[n], cache=is_cached) for n in ("reset_some", "step_some", "advance")
+            n: cloner.compile(scope[n], cache=is_cached, nogil=True)
+            for n in ("reset_some", "step_some", "advance")
         }
         where, outcome = types.boolean[::1], (types.float32[::1], types.boolean[:, ::1])
+        tiles = types.int64, types.int64
         self.reset_some = self._compile("reset_some", where, observations)
-        self.step_some = self._compile("step_some", actions, where, observations, *outcome)
-        self._advance_takes = (actions, observations, observations, *outcome)
+        self.step_some = self._compile("step_some", actions, where, observations, *outcome, *tiles)
+        self._advance_takes = (actions, observations, observations, *outcome, *tiles)
 
     @cached_property
     def advance(self) -> Any:

@@ -1,4 +1,7 @@
-"""The loops over worlds. They are templates: `kernels` compiles a copy for each simulator."""
+"""The loops over worlds. They are templates: `kernels` compiles a copy for each simulator.
+
+They take arrays, and go on with flat pointers: Numba would count references to an array at every call.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.compiled.table import LANES
-from gymbal.compiled.world import action_at, put_outcome, put_seen, seen_at, world_at
+from gymbal.compiled.world import action_at, lowest_bit, pointer, put_outcome, put_seen, seen_at, world_at
 from gymbal.core.records import Array
 
 OK, BAD_ACTION, BAD_RESULT = 0, 1, 2
@@ -25,67 +28,90 @@ HIGHEST: Any = None
 """The bounds that bind each number of an action."""
 SEEN = 0
 """The numbers in an observation."""
+SEEN_TYPE: Any = None
 SEEN_IS_FLOAT = True
 
 
 def reset_some(table: Array, where: Array, observation: Array) -> int:
-    for row in range(len(where)):
-        if where[row]:
-            _begin(world_at(WORLD, table, row // LANES, row % LANES))
-    return _show_all(table, observation)
+    cells, chosen, is_bad = pointer(table), pointer(where), False
+    for tile in range(len(table)):
+        lanes = min(LANES, len(where) - tile * LANES)
+        for lane in range(lanes):
+            if chosen[tile * LANES + lane]:
+                _begin(world_at(WORLD, cells, tile, lane))
+        is_bad |= _show(cells, tile, 0, lanes, pointer(observation))
+    return BAD_RESULT if is_bad else OK
 
 
 def step_some(
-    table: Array, actions: Array, where: Array, observation: Array, reward: Array, flags: Array
+    table: Array,
+    actions: Array,
+    where: Array,
+    observation: Array,
+    reward: Array,
+    flags: Array,
+    begin: int,
+    end: int,
 ) -> int:
-    """`reward` and `flags` (`[2, rows]`: terminated and truncated) come zeroed."""
-    is_bad = False
-    for row in range(len(where)):
-        if where[row]:
-            world = world_at(WORLD, table, row // LANES, row % LANES)
-            _play(world, action_at(ACTION, actions, row))
-            is_bad |= _put_float(reward, np.uintp(row), world._reward)
-            flags[0, row] = world._terminated != 0.0
-            flags[1, row] = world.steps >= world._limit
-    return BAD_RESULT if is_bad else _show_all(table, observation)
+    """For a range of tiles. `reward` and `flags` (`[2, rows]`: terminated and truncated) come zeroed."""
+    cells, moves, chosen, shown = pointer(table), pointer(actions), pointer(where), pointer(observation)
+    outcome = pointer(reward), pointer(flags[0]), pointer(flags[1])
+    for tile in range(begin, end):
+        lanes, low, is_bad = min(LANES, len(where) - tile * LANES), 0, False
+        while low < lanes:  # neighbours that all move can share their instructions
+            high = low
+            while high < lanes and chosen[tile * LANES + high]:
+                high += 1
+            is_bad |= _play(cells, tile, low, high, moves, outcome)
+            low = high + 1
+        if is_bad or _show(cells, tile, 0, lanes, shown):
+            return BAD_RESULT
+    return OK
 
 
 def advance(
-    table: Array, actions: Array, observation: Array, final: Array, reward: Array, flags: Array
+    table: Array,
+    actions: Array,
+    observation: Array,
+    final: Array,
+    reward: Array,
+    flags: Array,
+    begin: int,
+    end: int,
 ) -> int:
-    """Step every world and restart those that end. It goes tile by tile, so each pass is within the cache."""
-    rows = len(reward)
-    if not _are_valid(actions.ravel(), rows):
+    """Step the worlds of a range of tiles, and restart those that end. Each pass stays within the cache.
+
+    Given all tiles or none, it first checks all actions.
+    """
+    cells, moves, shown, last = pointer(table), pointer(actions), pointer(observation), pointer(final)
+    rows, terminated, truncated = len(reward), pointer(flags[0]), pointer(flags[1])
+    outcome = pointer(reward), terminated, truncated
+    if end - begin in (0, len(table)) and not _are_valid(moves, rows):
         return BAD_ACTION
-    shown, last = observation.ravel(), final.ravel()
-    terminated, truncated, first = flags[0], flags[1], flags[2]
-    for tile in range(len(table)):
+    for tile in range(begin, end):
         start = tile * LANES
         lanes = min(LANES, rows - start)
-        for lane in range(lanes):
-            _play(world_at(WORLD, table, tile, lane), action_at(ACTION, actions, start + lane))
-        is_bad, any_ended = False, False
-        for lane in range(lanes):
-            is_bad |= _show(world_at(WORLD, table, tile, lane), last, start + lane)
-        for index in range(start * SEEN, (start + lanes) * SEEN):
-            shown[np.uintp(index)] = last[np.uintp(index)]
-        for lane in range(lanes):
-            world, row = world_at(WORLD, table, tile, lane), np.uintp(start + lane)
-            has_terminated, is_late = world._terminated != 0.0, world.steps >= world._limit
-            is_bad |= _put_float(reward, row, world._reward)
-            terminated[row], truncated[row], first[row] = has_terminated, is_late, has_terminated | is_late
-            any_ended |= has_terminated | is_late
-        if any_ended and not is_bad:
-            for lane in range(lanes):
-                if first[np.uintp(start + lane)]:
-                    world = world_at(WORLD, table, tile, lane)
-                    _begin(world)
-                    is_bad |= _show(world, shown, start + lane)
-        if is_bad:
+        if _play(cells, tile, 0, lanes, moves, outcome) | _show(cells, tile, 0, lanes, last):
             return BAD_RESULT
-    world_done, valid, acting = flags[3], flags[4], flags[5]
-    for index in range(rows):
-        world_done[index], valid[index], acting[index] = first[index], True, True
+        for index in range(start * SEEN, (start + lanes) * SEEN):
+            shown[index] = last[index]
+        ended = np.int64(0)  # a bit for each lane, since a branch for each would often be mispredicted
+        for lane in range(lanes):
+            ended |= np.int64(terminated[start + lane] | truncated[start + lane]) << lane
+        while ended:
+            lane, ended = lowest_bit(ended), ended & (ended - 1)
+            _begin(world_at(WORLD, cells, tile, lane))
+            if _show(cells, tile, lane, lane + 1, shown):
+                return BAD_RESULT
+    first, world_done, valid, acting = (
+        pointer(flags[2]),
+        pointer(flags[3]),
+        pointer(flags[4]),
+        pointer(flags[5]),
+    )
+    for row in range(begin * LANES, min(end * LANES, rows)):
+        first[row] = world_done[row] = terminated[row] | truncated[row]
+        valid[row] = acting[row] = 1
     return OK
 
 
@@ -97,44 +123,54 @@ def _begin(world: Any) -> None:
     world._is_running = 0.0
 
 
-def _play(world: Any, action: Any) -> None:
-    world._is_running = 1.0
-    put_outcome(world, step(world, action))
-    world.steps += 1.0
-    put_seen(world, observe(world))
-    world._is_running = 0.0
+# Each loop below does one thing to the lanes from `low` to `high`. A loop that did more would not be
+# compiled to vector instructions.
 
 
-def _are_valid(actions: Array, rows: int) -> bool:
-    are_valid = True
-    for row in range(rows):
-        for index in range(len(LOWEST)):
-            action = actions[np.uintp(row * len(LOWEST) + index)]
-            are_valid &= (action >= LOWEST[index]) & (action <= HIGHEST[index])
-    return are_valid
-
-
-def _show_all(table: Array, observation: Array) -> int:
-    shown, is_bad = observation.ravel(), False
-    for tile in range(len(table)):
-        for lane in range(min(LANES, len(observation) - tile * LANES)):
-            is_bad |= _show(world_at(WORLD, table, tile, lane), shown, tile * LANES + lane)
-    return BAD_RESULT if is_bad else OK
-
-
-def _show(world: Any, flat: Array, row: int) -> bool:
-    """Write out the world's observation, and say whether it was harmed on the way."""
-    is_bad = False
-    for index in range(SEEN):
-        at, value = np.uintp(row * SEEN + index), seen_at(world, index)
-        if SEEN_IS_FLOAT:
-            is_bad |= _put_float(flat, at, value)
-        else:
-            flat[at] = value if abs(value) < 2.0**63 else 0.0
-            is_bad |= flat[at] != value
+def _play(cells: Any, tile: int, low: int, high: int, moves: Any, outcome: Any) -> bool:
+    """Step, write out the outcome, and say whether a reward was harmed on the way."""
+    for lane in range(low, high):
+        world = world_at(WORLD, cells, tile, lane)
+        world._is_running = 1.0
+        put_outcome(world, step(world, action_at(ACTION, moves, tile * LANES + lane)))
+        world.steps += 1.0
+        put_seen(world, observe(world))
+        world._is_running = 0.0
+    (reward, terminated, truncated), is_bad = outcome, False
+    for lane in range(low, high):
+        world, row = world_at(WORLD, cells, tile, lane), tile * LANES + lane
+        is_bad |= _is_harmed(world._reward, np.float32(world._reward))
+        reward[row] = world._reward
+        terminated[row], truncated[row] = world._terminated != 0.0, world.steps >= world._limit
     return is_bad
 
 
-def _put_float(array: Array, at: Any, value: float) -> Any:
-    array[at] = value
-    return (value != value) | ((abs(array[at]) == math.inf) & (abs(value) != math.inf))
+def _show(cells: Any, tile: int, low: int, high: int, shown: Any) -> bool:
+    """Write out the observations, and say whether one was harmed on the way."""
+    is_bad = False
+    for lane in range(low, high):
+        for index in range(SEEN):
+            value = seen_at(world_at(WORLD, cells, tile, lane), index)
+            is_bad |= _is_harmed(value, _cast(value)) if SEEN_IS_FLOAT else _cast(value) != value
+    for lane in range(low, high):
+        for index in range(SEEN):
+            value = seen_at(world_at(WORLD, cells, tile, lane), index)
+            shown[(tile * LANES + lane) * SEEN + index] = _cast(value)
+    return is_bad
+
+
+def _cast(value: float) -> Any:
+    return SEEN_TYPE(value if SEEN_IS_FLOAT or abs(value) < 2.0**63 else 0.0)
+
+
+def _is_harmed(value: float, rounded: Any) -> Any:
+    return (value != value) | ((abs(rounded) == math.inf) & (abs(value) != math.inf))
+
+
+def _are_valid(moves: Any, rows: int) -> bool:
+    are_valid = True
+    for row in range(rows):
+        for index in range(len(LOWEST)):
+            action = moves[row * len(LOWEST) + index]
+            are_valid &= (action >= LOWEST[index]) & (action <= HIGHEST[index])
+    return are_valid

@@ -57,11 +57,20 @@ def _store(context: Any, builder: Any, signature: Any, args: Any, name: str) -> 
 
 
 @intrinsic
+def pointer(_: Any, array: Any) -> Any:
+    """To the numbers of a contiguous array, or the bytes of its bools."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(types.uint8 if array.dtype == types.boolean else array.dtype)(array), generate
+
+
+@intrinsic
 def world_at(_: Any, kind: Any, table: Any, tile: Any, lane: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = context.make_array(table)(context, builder, args[1]).data
         tile_start = builder.mul(args[2], _WORD(len(kind.instance_type.columns) * LANES))
-        return builder.gep(builder.gep(start, [tile_start], inbounds=True), [args[3]], inbounds=True)
+        return builder.gep(builder.gep(args[1], [tile_start], inbounds=True), [args[3]], inbounds=True)
 
     return kind.instance_type(kind, table, types.int64, types.int64), generate
 
@@ -121,14 +130,23 @@ def action_at(_: Any, kind: Any, actions: Any, row: Any) -> Any:
     size, number = (wanted.count, wanted.dtype) if is_tuple else (1, wanted)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = context.make_array(actions)(context, builder, args[1]).data
-        start = builder.gep(start, [builder.mul(args[2], _WORD(size))], inbounds=True)
+        start = builder.gep(args[1], [builder.mul(args[2], _WORD(size))], inbounds=True)
         cells = [builder.gep(start, [_WORD(index)], inbounds=True) for index in range(size)]
         values = [context.unpack_value(builder, actions.dtype, cell) for cell in cells]
         values = [context.cast(builder, value, actions.dtype, number) for value in values]
         return context.make_tuple(builder, wanted, values) if is_tuple else values[0]
 
     return wanted(kind, actions, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(True))
+
+    return types.int64(types.int64), generate
 
 
 @intrinsic

@@ -9,9 +9,10 @@ from numbers import Real
 from typing import Any
 
 from gymbal.core.arguments import check_int
+from gymbal.core.cores import usable_cores
 from gymbal.core.errors import UsageError, unknown
 from gymbal.engines.first_ready import FirstReady
-from gymbal.engines.process import Processes, usable_cores
+from gymbal.engines.process import Processes
 from gymbal.engines.ray import Actors, cluster_cores
 from gymbal.engines.remote import RemoteEngine
 from gymbal.engines.servant import Recipe

@@ -10,18 +10,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from gymbal.core.cores import usable_cores
 from gymbal.core.records import Spec
 from gymbal.engines import system
 from gymbal.engines.board import CACHE_LINE, Board
 from gymbal.engines.channel import Channel
 from gymbal.engines.site import Site, Worker
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, after its affinity and any container's quota."""
-    from loky import cpu_count
-
-    return int(cpu_count())
 
 
 class _Process(Worker):

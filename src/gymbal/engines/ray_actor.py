@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ class Shard:
     def __init__(self, path: list[str]) -> None:
         """`path` is the caller's `sys.path`, for nodes that share its files."""
         sys.path += [entry for entry in path if entry not in sys.path]
+        # Ray tells an actor its share of the cores through OpenMP's variable, which Numba does not read.
+        os.environ.setdefault("NUMBA_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
         self._servant = Servant()
 
     def node(self) -> str:

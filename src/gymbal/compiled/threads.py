@@ -1,0 +1,62 @@
+"""Sharing a kernel's tiles among threads. Worlds are independent, so that changes no result."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+from time import perf_counter
+
+from gymbal.core.cores import usable_cores
+from gymbal.core.records import Array
+
+SECONDS_PER_THREAD = 150e-6
+"""With less work than this, a thread gains no more than it costs to wake it and wait for it."""
+
+
+class Threaded:
+    """It stands for `kernel(*arrays, begin, end)`, which takes a range of tiles and returns 0 or a fault.
+
+    Simulators differ in cost a thousandfold, so the time of the last two calls decides on the threads.
+    """
+
+    def __init__(self, kernel: Callable[..., int], tiles: int) -> None:
+        self._kernel, self._tiles = kernel, tiles
+        self._seconds = self._before = 0.0
+
+    def __call__(self, *arrays: Array) -> int:
+        kernel, tiles = self._kernel, self._tiles
+        threads = int(min(self._seconds, self._before) / SECONDS_PER_THREAD)
+        self._before, began = self._seconds, perf_counter()
+        if threads < 2 or (threads := min(threads, tiles, _most_threads())) < 2:
+            fault = kernel(*arrays, 0, tiles)
+            self._seconds = perf_counter() - began
+            return fault
+        if fault := kernel(*arrays, 0, 0):  # it checks the actions, before any world moves
+            return fault
+        own, *others = pairwise(tiles * part // threads for part in range(threads + 1))
+        futures = [_pool(os.getpid()).submit(kernel, *arrays, *part) for part in others]
+        try:
+            began = perf_counter()
+            fault = kernel(*arrays, *own)
+            self._seconds = (perf_counter() - began) * threads
+        finally:
+            wait(futures)
+        for future in futures:  # in order, so that the fault is the one that a single thread would meet
+            fault = fault or future.result()
+        return fault
+
+
+@cache
+def _most_threads() -> int:
+    import numba
+
+    return min(int(numba.config.NUMBA_NUM_THREADS), usable_cores())
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads, and so needs a pool of its own."""
+    return ThreadPoolExecutor(_most_threads() - 1, "gymbal")

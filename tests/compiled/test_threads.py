@@ -1,0 +1,106 @@
+"""Threads and vector instructions change the speed of a compiled batch, and nothing else."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import gymbal
+from gymbal.compiled import threads
+from gymbal.testing import conformance
+from tests.compiled.test_kit import WALK
+from tests.toys import python
+
+WORLDS = 200
+
+
+@pytest.fixture
+def threaded(monkeypatch):
+    """From its third call on, any batch is worth three threads."""
+    monkeypatch.setattr(threads, "SECONDS_PER_THREAD", 1e-12)
+    monkeypatch.setattr(threads, "_most_threads", lambda: 3)
+
+
+def play(is_fused):
+    with gymbal.make("compiled:CartPole-v1", WORLDS) as env:
+        auto = gymbal.AutoReset(env, options=None if is_fused else {})
+        policy, seen = gymbal.random_policy(env.spec, 0), [auto.reset(seed=0)]
+        for _ in range(60):
+            seen.append(auto.step(policy(seen[-1])))
+    names = "observation", "final_observation", "reward", "terminated", "first", "world_done", "valid"
+    return [[getattr(now, name).tobytes() for name in names] for now in seen]
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_threads_give_the_steps_of_one(is_fused, request):
+    alone = play(is_fused)
+    request.getfixturevalue("threaded")
+    assert play(is_fused) == alone
+    assert any(thread.name.startswith("gymbal") for thread in threading.enumerate())
+
+
+def test_threads_conform(threaded):
+    conformance(lambda: gymbal.make(WALK, WORLDS), steps=20)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize(("fault", "message"), [(1, "the walker fell"), (2, "is NaN")])
+def test_the_first_fault_in_any_thread_names_its_world(threaded, fault, message, is_fused):
+    with gymbal.make(WALK, WORLDS) as env:
+        stepper, actions = gymbal.AutoReset(env) if is_fused else env, np.zeros((WORLDS, 2), int)
+        env.reset()
+        for _ in range(3):
+            stepper.step(actions)
+        env.set_attr("fault", fault, where=np.isin(np.arange(WORLDS), [70, 199]))
+        with pytest.raises(gymbal.SimulatorError, match=f"world 70: .*{message}"):
+            stepper.step(actions)
+
+
+def test_a_bad_action_for_the_last_thread_moves_no_world(threaded):
+    with gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", WORLDS)) as env:
+        env.reset(seed=0)
+        for _ in range(3):
+            env.step(np.zeros(WORLDS, int))
+        before = env.env.get_attr("state")
+        with pytest.raises(gymbal.UsageError, match="world 199: action 2 is outside"):
+            env.step(np.arange(WORLDS) // 199 * 2)
+        assert np.array_equal(env.env.get_attr("state"), before)
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_threads_of_its_own():
+    code = """
+import os, signal, gymbal
+from gymbal.compiled import threads
+threads.SECONDS_PER_THREAD, threads._most_threads = 1e-12, lambda: 2
+env = gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", 128))
+env.reset()
+for _ in range(4):
+    env.step([0] * 128)
+if not os.fork():
+    signal.alarm(20)
+    os._exit(int(env.step([0] * 128).reward.sum()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python(code) == "128\n"
+
+
+@pytest.mark.slow
+def test_a_users_step_is_compiled_to_vector_instructions(tmp_path):
+    code = """
+import re, gymbal, gymnasium
+from gymbal.compiled import Simulator, sin
+def reset(world):
+    world.x = world.uniform()
+def step(world, action):
+    world.x += sin(world.x) / 7.0 if action == 1 else -0.25
+    return 1.0, world.x > 3.0
+env = gymbal.make(Simulator(
+    observation_space=gymnasium.spaces.Box(-9, 9, (1,)), action_space=gymnasium.spaces.Discrete(2),
+    state=["x"], reset=reset, step=step, observe=lambda world: (world.x,),
+))
+env.warm_up()
+for loop in map(env._kernels._loops.get, ["step_some", "advance"]):
+    print(bool(re.search(r"fdiv <\\d+ x double>", loop.inspect_llvm(loop.signatures[0]))))
+"""
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["True", "True"]
