@@ -158,6 +158,10 @@ def test_mistakes_are_named():
         ("flatland:dense", {}, "close matches: flatland:sparse"),
         ("flatland:sparse", {"train": 2}, "close matches: trains"),
         ("flatland:sparse", {"depth": 30}, "past the limit of 8"),
+        ("flatland:sparse", {"depth": 30, "tree": "library"}, "past the limit of 8"),
+        ("flatland:sparse", {"tree": "numba"}, "tree must be 'compiled' or 'library', not 'numba'"),
+        ("flatland:sparse", {"conflicts": "no"}, "conflicts must be True or False, not 'no'"),
+        ("flatland:sparse", {"conflicts": True, "tree": "library"}, "needs tree='compiled'"),
         (lambda: RailEnv(30, 30), {}, "GlobalObsForRailEnv has no space"),
     ):
         with pytest.raises(gymbal.UsageError, match=message):

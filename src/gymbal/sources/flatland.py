@@ -8,7 +8,6 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -17,14 +16,11 @@ from gymnasium import spaces
 
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
-from gymbal.core.records import Array
+from gymbal.sources.flatland_trees import flatten_trees, split_trees, tree_space
 from gymbal.sources.game import Game
 from gymbal.sources.options import Options
 
-_GROUPS = {"data": slice(0, 6), "distance": slice(6, 7), "agents": slice(7, 12)}
-"""Which of a node's numbers go where."""
-_NUMBERS, _ACTIONS = 12, 5
-_DEEPEST = 8
+_ACTIONS = 5
 _PREDICTED_STEPS = 30
 _MALFUNCTION_STEPS = 20, 50
 
@@ -43,61 +39,50 @@ def adapt(simulator: Any, options: Options) -> Game:
     return _Railway(simulator)
 
 
-def flatten_trees(trees: Sequence[Any], depth: int) -> dict[str, Array]:
-    """Each group as `[trees, numbers]`, with the nodes in pre-order. A missing node is all -inf."""
-    places, nodes = [], []
-
-    def visit(node: Any, place: int, size: int) -> None:
-        places.append(place)
-        nodes.append(node[:_NUMBERS])
-        if node.childs:
-            size = (size - 1) // 4
-            for index, way in enumerate("LFRB"):
-                if isinstance(child := node.childs[way], tuple):
-                    visit(child, place + 1 + index * size, size)
-
-    size = _tree_size(depth)
-    for index, tree in enumerate(trees):
-        if tree is not None:
-            visit(tree, index * size, size)
-    table = np.full((len(trees) * size, _NUMBERS), -np.inf)
-    table[places] = np.fromiter(chain.from_iterable(nodes), float, _NUMBERS * len(nodes)).reshape(
-        -1, _NUMBERS
-    )
-    return {name: table[:, group].reshape(len(trees), -1) for name, group in _GROUPS.items()}
-
-
-def _tree_size(depth: int) -> int:
-    return int(4 ** (depth + 1) - 1) // 3
-
-
 def _sparse(
-    size: int = 30, trains: int = 5, cities: int = 2, depth: int = 2, malfunction_rate: float = 0
+    size: int = 30,
+    trains: int = 5,
+    cities: int = 2,
+    depth: int = 2,
+    malfunction_rate: float = 0,
+    tree: str = "compiled",
+    conflicts: bool = False,
 ) -> Any:
     import_extra("flatland", "flatland", "flatland-rl")
-    from flatland.envs import (
-        line_generators,
-        malfunction_generators,
-        observations,
-        predictions,
-        rail_generators,
-    )
+    from flatland.envs import line_generators, malfunction_generators, rail_generators
     from flatland.envs.rail_env import RailEnv
 
     if not (isinstance(malfunction_rate, Real) and 0 <= float(malfunction_rate) < np.inf):
         raise UsageError(f"malfunction_rate must be a number of at least 0, not {malfunction_rate!r}")
     faults = malfunction_generators.MalfunctionParameters(malfunction_rate, *_MALFUNCTION_STEPS)
-    predictor = predictions.ShortestPathPredictorForRailEnv(_PREDICTED_STEPS)
     return RailEnv(
         check_int("size", size, 1),
         size,
         rail_generator=rail_generators.sparse_rail_generator(max_num_cities=check_int("cities", cities, 2)),
         line_generator=line_generators.sparse_line_generator(),
         number_of_agents=check_int("trains", trains, 1),
-        obs_builder_object=observations.TreeObsForRailEnv(check_int("depth", depth, 1), predictor),
+        obs_builder_object=_builder(tree, check_int("depth", depth, 1), conflicts),
         malfunction_generator=malfunction_generators.ParamMalfunctionGen(faults)
         if malfunction_rate
         else None,
+    )
+
+
+def _builder(tree: object, depth: int, conflicts: object) -> Any:
+    if not isinstance(tree, str) or tree not in ("compiled", "library"):
+        raise UsageError(f"tree must be 'compiled' or 'library', not {tree!r}")
+    if not isinstance(conflicts, bool | np.bool_):
+        raise UsageError(f"conflicts must be True or False, not {conflicts!r}")
+    if tree == "compiled":
+        from gymbal.sources.flatland_builder import TreeBuilder
+
+        return TreeBuilder(depth, _PREDICTED_STEPS if conflicts else None)
+    if conflicts:
+        raise UsageError("the library's tree never finds a conflict: conflicts=True needs tree='compiled'")
+    from flatland.envs import observations, predictions
+
+    return observations.TreeObsForRailEnv(
+        depth, predictions.ShortestPathPredictorForRailEnv(_PREDICTED_STEPS)
     )
 
 
@@ -106,19 +91,14 @@ class _Railway(Game):
 
     def __init__(self, env: Any) -> None:
         from flatland.envs.observations import TreeObsForRailEnv
+        from flatland.envs.step_utils.states import TrainState
 
         builder, trains = env.obs_builder, range(env.number_of_agents or len(env.agents))
-        self._depth = None
+        self._depth, self._arrived = None, TrainState.DONE
         if hasattr(builder, "get_observation_space"):
             seen = [builder.get_observation_space(train) for train in trains]
         elif isinstance(builder, TreeObsForRailEnv):
-            if (depth := builder.max_depth) > _DEEPEST:
-                raise UsageError(f"a tree of depth {depth} is past the limit of {_DEEPEST}")
-            widths = {name: (group.stop - group.start) * _tree_size(depth) for name, group in _GROUPS.items()}
-            boxes = [
-                (name, spaces.Box(-np.inf, np.inf, (width,), np.float64)) for name, width in widths.items()
-            ]
-            self._depth, seen = depth, [spaces.Dict(boxes)] * len(trains)
+            self._depth, seen = builder.max_depth, [tree_space(builder.max_depth)] * len(trains)
         else:
             raise UsageError(
                 f"{type(builder).__name__} has no space: give RailEnv a TreeObsForRailEnv as its "
@@ -164,15 +144,15 @@ class _Railway(Game):
     def _present(self, trains: Sequence[int], observations: Any, info: Any, is_over: bool) -> None:
         seen = [observations[train] for train in trains]
         if self._depth is not None:
-            groups = flatten_trees(seen, self._depth)
-            seen = [dict(zip(groups, parts, strict=True)) for parts in zip(*groups.values(), strict=True)]
+            seen = split_trees(flatten_trees(seen, self._depth))
+        asked, countdowns, speeds = info["action_required"], info["malfunction"], info["speed"]
         for train, observation in zip(trains, seen, strict=True):
             state = info["state"][train]
-            has_arrived = state.name == "DONE"
+            has_arrived = state == self._arrived
             facts = {
-                "action_required": bool(info["action_required"][train]),
-                "malfunction": info["malfunction"][train],
-                "speed": float(info["speed"][train]),
+                "action_required": bool(asked[train]),
+                "malfunction": countdowns[train],
+                "speed": float(speeds[train]),
                 "state": int(state),
                 "success": has_arrived,
             }
