@@ -71,6 +71,12 @@ def test_each_row_keeps_its_latest_valid_anchor_and_given_leaves_it_alone():
     assert stream.inverse(zeros)["action"][..., 0].tolist() == [[2] * 3, [11] * 3]
 
 
+def test_a_row_that_was_never_valid_has_the_anchor_of_its_observation_of_zeros():
+    stream = gymbal.Pipeline([arm()], SPACES).stream(2)
+    assert stream({STATE: STATES[:2]}, valid=[False, True])[STATE][:, 2].tolist() == [0, 5]
+    assert stream.inverse({"action": np.ones((2, 2))})["action"][:, 0].tolist() == [1, 6]
+
+
 def test_a_stream_prefers_its_anchor_to_a_state_that_was_clipped():
     stream = gymbal.Pipeline([arm(), T.Clip(STATE, -1, 1)], SPACES).stream()
     assert stream.inverse(stream({STATE: [0, 0, 9]}) | {"action": [1, 0]})["action"].tolist() == [10, 0]

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from gymbal.core.actions import integer_bounds
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
@@ -16,6 +15,7 @@ from gymbal.core.masks import has_any
 from gymbal.core.nest import Leaf
 from gymbal.core.records import FLAGS, Array, Info, Spec, Step
 from gymbal.core.results import REWARD, flag, require_no_extra_parts, stack
+from gymbal.transforms.spaces import nearest_zero
 
 T = TypeVar("T")
 
@@ -34,8 +34,8 @@ class Batch(Checked):
         self._latest = self.observations.zeros(spec.num_envs)
         self._live = np.zeros(spec.num_envs, bool)
         self._calm = np.array([[name in ("valid", "acting")] * spec.num_envs for name in FLAGS])
-        self._unread = [_any_action(leaf) for leaf in self.check_actions.layout.leaves]
-        """One row's action, for a world that must be sent one although its caller gave none."""
+        self._unread = [nearest_zero(leaf.space) for leaf in self.check_actions.layout.leaves]
+        """For a world that must be sent an action although its caller gave none."""
 
     @abstractmethod
     def _play(self, actions: list[Array], moving: Array) -> Played:
@@ -109,10 +109,12 @@ class Batch(Checked):
         )
 
 
-def guard(doing: str, do: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def guard(doing: str, do: Callable[..., T], *args: Any, passes: tuple[type[Exception], ...] = ()) -> T:
     """A batched simulator does not say which world failed, so its first takes the blame."""
     try:
-        return do(*args, **kwargs)
+        return do(*args)
+    except passes:
+        raise
     except Exception as error:
         raise blame(error, 0, doing) from error
 
@@ -135,8 +137,3 @@ def _take(leaf: Leaf, values: Any, worlds: Array, is_fresh: bool) -> Array:
     if is_whole and np.shape(values)[1:] == leaf.shape:  # no value can be wrong, so a copy would buy nothing
         return np.asarray(values)
     return stack(leaf, values, worlds)
-
-
-def _any_action(leaf: Leaf) -> Array:
-    bounds = integer_bounds(leaf.space) or (leaf.space.low, leaf.space.high)
-    return np.asarray(np.clip(np.zeros(leaf.shape), *bounds), leaf.dtype)

@@ -18,8 +18,10 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.records import Spec
-from gymbal.sources.older import Layered, OwnGlobals, require_known, require_no_options
+from gymbal.sources.layers import Layered
+from gymbal.sources.older import require_known, require_no_options
 from gymbal.sources.options import Maker, Options
+from gymbal.sources.own_globals import OwnGlobals
 
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _SEARCH_DEPTH = 3

@@ -16,14 +16,8 @@ from gymnasium import spaces
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.info import snapshot
 from gymbal.core.records import Spec
-from gymbal.sources.older import (
-    Layered,
-    import_registrar,
-    names,
-    require_known,
-    require_no_options,
-    takes,
-)
+from gymbal.sources.layers import Layered, wrappers_of
+from gymbal.sources.older import declares, import_registrar, require_known, require_no_options, takes
 from gymbal.sources.options import Maker, Options
 
 _PICTURE_MODES = ("rgb_array", "single_rgb_array", "rgb_array_list")
@@ -54,7 +48,7 @@ def adapt(simulator: Any, options: Options) -> _GymWorld:
 
 
 def _gym() -> Any:
-    return import_extra("gym", "gym", "gym")
+    return import_extra("gym", "gym")
 
 
 def _make(module: str, registered: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -138,9 +132,7 @@ class _GymWorld(GymLayers):
         gym, self.env = _gym(), env
         if getattr(env, "is_vector_env", False) or isinstance(env.unwrapped, gym.vector.VectorEnv):
             raise UsageError("old Gym's vector envs are not supported: pass one env's id, and num_envs")
-        chain = [env]
-        while isinstance(chain[-1], gym.Wrapper):
-            chain.append(chain[-1].env)
+        chain = [env, *(wrapper.env for wrapper in wrappers_of(env, gym.Wrapper))]
         if any(isinstance(layer, getattr(gym.wrappers, "AutoResetWrapper", ())) for layer in chain):
             raise UsageError(
                 "Gym's autoreset hides the last observation: leave it out, and use gymbal.AutoReset"
@@ -152,11 +144,11 @@ class _GymWorld(GymLayers):
         # An old env may take `**kwargs` and ignore them. It then has a `seed` of its own.
         has_own_seed = getattr(type(chain[-1]), "seed", None) is not getattr(gym.Env, "seed", None)
         self._takes_seed = all(takes(reset, "seed") for reset in resets) and (
-            names(resets[-1], "seed") or not has_own_seed
+            declares(resets[-1], "seed") or not has_own_seed
         )
         # A wrapper that passes `**kwargs` on may not expect a pair to come back, unless it is Gym's.
-        gives_info = names(resets[-1], "return_info") and all(
-            names(reset, "return_info")
+        gives_info = declares(resets[-1], "return_info") and all(
+            declares(reset, "return_info")
             or (reset.__module__.startswith("gym.") and takes(reset, "return_info"))
             for reset in resets
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import random
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +19,7 @@ from gymbal.core.errors import UsageError, unknown
 from gymbal.core.info import snapshot
 from gymbal.sources.game import Game
 from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
+from gymbal.sources.layers import is_a
 from gymbal.sources.native import Native
 from gymbal.sources.on_device import OnDevice
 from gymbal.sources.options import Maker, OfAnySize, Options
@@ -35,26 +35,23 @@ class Kind:
     name: str
     file: str
     classes: tuple[str, ...]
-    """As `module:Class`. Only a module that is loaded can have instances, so none is imported."""
+    """As `module:Class`."""
     example: str | None
     """An id. It begins with the prefix."""
     package: str
     extra: str | None
-
-    def takes(self, simulator: object) -> bool:
-        places = (each.partition(":") for each in self.classes)
-        return any(isinstance(simulator, getattr(sys.modules.get(at), name, ())) for at, _, name in places)
 
     @property
     def source(self) -> Any:
         return importlib.import_module(f"gymbal.sources.{self.file}")
 
 
-# A class may belong to several, so the more particular come first.
-_MANISKILL = "mani_skill.envs.sapien_env:BaseEnv", "mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv"
+_SAPIEN = "mani_skill.envs.sapien_env:BaseEnv", "mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv"
+_MANISKILL = Kind("ManiSkill", "maniskill", _SAPIEN, "maniskill:PickCube-v1", "mani_skill", "maniskill")
 _ZOO = "pettingzoo.utils.env:AECEnv", "pettingzoo.utils.env:ParallelEnv"
+# A class may belong to several, so the more particular come first.
 KINDS = (
-    Kind("ManiSkill", "maniskill", _MANISKILL, "maniskill:PickCube-v1", "mani_skill", "maniskill"),
+    _MANISKILL,
     Kind(
         "EnvPool",
         "envpool",
@@ -113,7 +110,7 @@ def maker(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Maker:
 def build(make: Maker, options: Options) -> Part:
     before = random.getstate()
     simulator = make()
-    if isinstance(simulator, GymnasiumWorld) and _kind_of(simulator.env) is KINDS[0]:
+    if isinstance(simulator, GymnasiumWorld) and _kind_of(simulator.env) is _MANISKILL:
         simulator = simulator.env  # ManiSkill registers its tasks with Gymnasium too
     if isinstance(simulator, GymnasiumWorld):
         options.require_only("legal_key")
@@ -147,11 +144,11 @@ def unsupported(source: object) -> UsageError:
 
 
 def _kind_of(simulator: object) -> Kind | None:
-    kind = next((kind for kind in KINDS if kind.takes(simulator)), None)
+    kind = next((kind for kind in KINDS if is_a(simulator, *kind.classes)), None)
     if (
         kind
         and kind.file in ("gymnasium", "vector")
-        and KINDS[0].takes(getattr(simulator, "unwrapped", None))
+        and is_a(getattr(simulator, "unwrapped", None), *_SAPIEN)
     ):
-        return KINDS[0]  # ManiSkill's envs come inside Gymnasium's wrappers
+        return _MANISKILL  # ManiSkill's envs come inside Gymnasium's wrappers
     return kind

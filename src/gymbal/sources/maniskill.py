@@ -17,8 +17,9 @@ from gymbal.core.info import snapshot
 from gymbal.core.nest import map_nest
 from gymbal.core.records import Info
 from gymbal.sources.gymnasium import GymnasiumWorld
+from gymbal.sources.layers import layers_of
 from gymbal.sources.maniskill_batch import ManiSkillBatch
-from gymbal.sources.maniskill_facts import describe, frames, layers, refuse_env_idx, step_limit
+from gymbal.sources.maniskill_facts import describe, frames, refuse_env_idx, step_limit
 from gymbal.sources.options import Maker, OfAnySize, Options
 
 
@@ -35,11 +36,11 @@ def adapt(simulator: Any, options: Options) -> GymnasiumWorld | Env:
     from mani_skill.utils.wrappers.gymnasium import CPUGymWrapper
     from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
-    if any(isinstance(layer, CPUGymWrapper) for layer in layers(simulator)):
+    if any(isinstance(layer, CPUGymWrapper) for layer in layers_of(simulator)):
         options.require_only("legal_key")
         return _Plain(simulator)
     options.require_only()
-    env, runs_on = simulator, False
+    env, ignores_terminations = simulator, False
     if isinstance(simulator, gymnasium.vector.VectorEnv):
         # ManiSkillVectorEnv only adds autoreset and metrics, which gymbal has itself. So it is bypassed.
         if (type(env).step, type(env).reset) != (ManiSkillVectorEnv.step, ManiSkillVectorEnv.reset):
@@ -47,9 +48,9 @@ def adapt(simulator: Any, options: Options) -> GymnasiumWorld | Env:
                 f"{type(env).__name__} changes the steps of a ManiSkillVectorEnv, which gymbal would bypass: "
                 "wrap the raw env instead, or use a pipeline"
             )
-        env, runs_on = env._env, env.ignore_terminations
+        env, ignores_terminations = env._env, env.ignore_terminations
     is_single = env.unwrapped.num_envs == 1 and env.unwrapped.device.type == "cpu"
-    return (_World if is_single else ManiSkillBatch)(env, runs_on)
+    return (_World if is_single else ManiSkillBatch)(env, ignores_terminations)
 
 
 def _make(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Any:
@@ -60,7 +61,7 @@ def _make(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Any:
     if name not in REGISTERED_ENVS:
         raise unknown("id", f"maniskill:{name}", [f"maniskill:{known}" for known in REGISTERED_ENVS])
     arguments = {"render_mode": "rgb_array", **snapshot(dict(kwargs))}
-    runs_on = arguments.pop("ignore_terminations", False)
+    ignores_terminations = arguments.pop("ignore_terminations", False)
     try:
         env = gymnasium.make(name, num_envs=num_envs, **arguments)
     except (TypeError, NotImplementedError) as error:
@@ -72,7 +73,7 @@ def _make(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Any:
             f"ManiSkill needs a Vulkan driver ({error}): without a GPU, install Mesa's lavapipe, "
             "and name it in VK_ICD_FILENAMES"
         ) from error
-    return ManiSkillVectorEnv(env, ignore_terminations=True) if runs_on else env
+    return ManiSkillVectorEnv(env, ignore_terminations=True) if ignores_terminations else env
 
 
 class _Plain(GymnasiumWorld):
@@ -95,9 +96,10 @@ class _Plain(GymnasiumWorld):
 class _World(_Plain):
     """In NumPy, so that it can be one of many and in a worker. `make` turns the batch into tensors again."""
 
-    def __init__(self, env: Any, runs_on: bool) -> None:
+    def __init__(self, env: Any, ignores_terminations: bool) -> None:
         super().__init__(env)
-        self.spec, self.step, self._runs_on = describe(env, device="cpu"), self._step, runs_on
+        self.spec, self.step = describe(env, device="cpu"), self._step
+        self._ignores_terminations = ignores_terminations
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         observation, info = super().reset(seed, options)
@@ -108,7 +110,7 @@ class _World(_Plain):
 
     def _step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        ends = bool(terminated) and not self._runs_on, bool(truncated)
+        ends = bool(terminated) and not self._ignores_terminations, bool(truncated)
         return map_nest(_only_row, observation), float(reward), *ends, _plain(info)
 
 

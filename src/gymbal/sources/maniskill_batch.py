@@ -24,9 +24,9 @@ from gymbal.sources.maniskill_facts import describe, frames, refuse_env_idx
 class ManiSkillBatch(Env):
     """All its worlds move at every step. So one that is finished, or left out, idles unseen."""
 
-    def __init__(self, env: Any, runs_on: bool) -> None:
+    def __init__(self, env: Any, ignores_terminations: bool) -> None:
         self._torch = torch = import_extra("torch", "maniskill")
-        self.env, self._runs_on = env, runs_on
+        self.env, self._ignores_terminations = env, ignores_terminations
         device = torch.empty(0, device=env.unwrapped.device).device
         self.spec = describe(env, device=device, can_pause=False, can_reseed=False)
         self._layout = Layout("observation", self.spec.observation_space)
@@ -67,7 +67,7 @@ class ManiSkillBatch(Env):
             valid = valid & to_device(check_where(where, self.spec.num_envs), self.spec.device)
         taken = map_nest(lambda x: torch.where(by_row(valid, x), x, torch.zeros_like(x)), actions)
         observation, reward, terminated, truncated, info = self.env.step(taken)
-        terminated, truncated = valid & terminated & (not self._runs_on), valid & truncated
+        terminated, truncated = valid & terminated & (not self._ignores_terminations), valid & truncated
         self._live = valid & ~(terminated | truncated)
         paid = torch.where(valid, reward, 0).float()
         return self._report(valid, observation, info, paid, torch.zeros_like(valid), terminated, truncated)

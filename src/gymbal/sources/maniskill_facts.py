@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from gymnasium import spaces
 from gymbal.core.device import to_numpy
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array, Spec
+from gymbal.sources.layers import layers_of
 
 
 def describe(env: Any, **facts: Any) -> Spec:
@@ -30,7 +30,7 @@ def step_limit(env: Any) -> int | None:
     from mani_skill.utils.wrappers.action_repeat import ActionRepeatWrapper
 
     limit = math.inf
-    for layer in reversed(list(layers(env))):
+    for layer in reversed(layers_of(env)):
         limit = min(limit, vars(layer).get("_max_episode_steps") or math.inf)
         limit /= layer.repeat if isinstance(layer, ActionRepeatWrapper) else 1
     return None if math.isinf(limit) else math.ceil(limit)
@@ -39,7 +39,7 @@ def step_limit(env: Any) -> int | None:
 def _row_space(env: Any, name: str) -> Any:
     """Gymnasium's wrappers change only the batched space. One world's actions have no batch axis."""
     base = env.unwrapped
-    for layer in layers(env):
+    for layer in layers_of(env):
         if layer is base or f"single_{name}" in vars(layer):
             break
         if (space := vars(layer).get(f"_{name}")) is not None:
@@ -67,9 +67,3 @@ def frames(env: Any) -> Array:
     if hasattr(base, "backend") and base.backend.render_device is None:
         raise UsageError("cannot render a simulator whose render_backend is 'none'")
     return np.asarray(to_numpy(base.render_rgb_array() if base.render_mode is None else env.render()))
-
-
-def layers(env: Any) -> Iterator[Any]:
-    while env is not None:
-        yield env
-        env = vars(env).get("env", vars(env).get("_env"))

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked, close_all
-from gymbal.core.env import Env, require_env
-from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.env import Env
+from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.info import snapshot
 from gymbal.core.nest import Leaf
 from gymbal.core.records import Array, Info, Step
 from gymbal.core.results import REWARD, flag, require_a_legal_action, require_no_extra_parts, stack
+from gymbal.sources.batch import guard
 
-T = TypeVar("T")
+_OURS = UsageError, SimulatorError
+"""A user's Env may raise gymbal's errors itself."""
 
 
 class Native(Checked):
     def __init__(self, env: Env) -> None:
-        require_env(env, "make")
         if env.spec.reward_space.shape != ():
             raise UsageError(
                 f"gymbal.make takes one reward a row, but reward_space is {env.spec.reward_space}: "
@@ -39,18 +40,19 @@ class Native(Checked):
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         mask, options = _mask_or_none(where), snapshot(options)
-        return self._copy(_guard("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options)))
+        step = guard("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options), passes=_OURS)
+        return self._copy(step)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        nest = self.check_actions.layout.build(actions)
-        return self._copy(_guard("step", lambda: self.env.step(nest, where=_mask_or_none(where))))
+        nest, mask = self.check_actions.layout.build(actions), _mask_or_none(where)
+        return self._copy(guard("step", lambda: self.env.step(nest, where=mask), passes=_OURS))
 
     def _render(self, world: int) -> Array:
-        return _guard("render", lambda: self.env.render(world))
+        return guard("render", self.env.render, world, passes=_OURS)
 
     def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         ask, mask = getattr(self.env, method), _mask_or_none(where)
-        return _guard(method, lambda: snapshot(ask(*snapshot(args), where=mask))) or []
+        return guard(method, lambda: snapshot(ask(*snapshot(args), where=mask)), passes=_OURS) or []
 
     def _close(self) -> None:
         close_all([(0, self.env.close)])
@@ -118,12 +120,3 @@ def _as_array(key: str, value: Any) -> Array:
 
 def _mask_or_none(where: Array) -> Array | None:
     return None if where.all() else where
-
-
-def _guard(doing: str, do: Callable[[], T]) -> T:
-    try:
-        return do()
-    except (UsageError, SimulatorError):
-        raise
-    except Exception as error:
-        raise blame(error, 0, doing) from error

@@ -114,10 +114,8 @@ class OnDevice(Wrapper):
         if self._checks_values:
             for leaf, x in arrays:
                 stack(leaf, to_numpy(x), np.arange(rows) // len(self.spec.agents))
-            self._acting, self._legal = (
-                to_host(step.acting),
-                None if step.legal is None else to_host(step.legal),
-            )
+            self._acting = to_host(step.acting)
+            self._legal = None if step.legal is None else to_host(step.legal)
         return step
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from gymnasium import spaces
@@ -13,12 +14,13 @@ from gymnasium import spaces
 from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
 from gymbal.core.info import snapshot
 from gymbal.sources.game import Game
-from gymbal.sources.options import Options
+from gymbal.sources.layers import layers_of
+from gymbal.sources.options import Maker, Options
 
 _MASK = "action_mask"
 
 
-def find(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
     """`name` may begin with `module:`, for a module that registers it."""
     zoo = import_extra("pettingzoo", "pettingzoo")
     module, _, env_id = name.rpartition(":")
@@ -26,12 +28,9 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Any]:
         import_extra(module or "mpe2", "pettingzoo")
     errors = importlib.import_module("pettingzoo.env_registry.exceptions")
     for form in ("parallel", "aec"):
-        try:
-            return partial(
-                _make, zoo.spec(form, env_id), kwargs
-            )  # so a worker knows an id that the caller added
-        except errors.PettingZooRegistryError:
-            continue
+        with suppress(errors.PettingZooRegistryError):
+            # The maker carries the registration, so a worker knows ids that the caller added.
+            return partial(_make, zoo.spec(form, env_id), kwargs)
     known = [f"pettingzoo:{each}" for each in {**zoo.aec_registry, **zoo.parallel_registry}]
     raise unknown("id", f"pettingzoo:{name}", known)
 
@@ -94,13 +93,11 @@ class _Zoo(Game):
 
     def render(self) -> Any:
         core = self.env.unwrapped
-        modes, painter = (
-            getattr(core, "metadata", {}).get("render_modes", ()),
-            vars(self.env).get("_gymbal_painter"),
-        )
-        if painter and "rgb_array" in modes and getattr(core, "render_mode", None) is None:
+        modes = getattr(core, "metadata", {}).get("render_modes", ())
+        mode, painter = getattr(core, "render_mode", None), vars(self.env).get("_gymbal_painter")
+        if painter and "rgb_array" in modes and mode is None:
             return self._paint(painter)
-        if (mode := getattr(core, "render_mode", None)) != "rgb_array":
+        if mode != "rgb_array":
             way_out = "make it with render_mode='rgb_array'" if "rgb_array" in modes else "use call('render')"
             raise UsageError(f"cannot render a simulator whose render_mode is {mode!r}: {way_out}")
         return self.env.render()
@@ -136,7 +133,7 @@ class _Zoo(Game):
 
     def _owner(self, name: str) -> Any:
         # A wrapper passes reads on, or does not, but a write would stop at it.
-        layers = list(_layers(self.env))
+        layers = _layers(self.env)
         return next((each for each in layers if name in vars(each) or hasattr(type(each), name)), layers[-1])
 
 
@@ -249,9 +246,7 @@ def _give_back(
     own.update(kept)
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def _layers(env: Any) -> list[Any]:
+    """They end at the game, though that may hold a further env."""
     core = env.unwrapped
-    while env is not core and env is not None:
-        yield env
-        env = vars(env).get("env", vars(env).get("aec_env"))
-    yield core
+    return [*takewhile(lambda layer: layer is not core, layers_of(env)), core]

@@ -22,9 +22,9 @@ from gymbal.sources.loop import pick
 from gymbal.sources.native import take_info
 from gymbal.sources.options import Options
 from gymbal.sources.serial import Serial
+from gymbal.sources.vector_quirks import IGNORES_MASK, OTHER_MODE
 
 _FINAL = ("final_obs", "_final_obs", "final_info", "_final_info")
-_OTHER_MODE = "make the vector env with autoreset_mode NEXT_STEP or DISABLED"
 
 
 def adapt(simulator: Any, options: Options) -> Checked:
@@ -143,7 +143,7 @@ class Vector(Batch):
         self._ended &= ~where
         for old, new in zip(before or (), self._shown, strict=False):
             for world in np.flatnonzero((old != new).reshape(len(where), -1).any(axis=1) & ~where)[:1]:
-                problem = f"a reset of other worlds changed its observation, so {quirks.IGNORES_MASK}"
+                problem = f"a reset of other worlds changed its observation, so {IGNORES_MASK}"
                 raise SimulatorError(problem, int(world))
         return self._take_info(info)
 
@@ -181,9 +181,7 @@ class Vector(Batch):
     def _take_finals(self, info: Info, last: Array) -> list[Array]:
         given: Any = info.get("final_obs")
         if given is None or not np.asarray(info.get("_final_obs", self._ended))[last].all():
-            problem = (
-                f"its episode ended, but info has no 'final_obs', so the last one is lost: {_OTHER_MODE}"
-            )
+            problem = f"its episode ended, but info has no 'final_obs', so the last one is lost: {OTHER_MODE}"
             raise SimulatorError(problem, int(last[0]))
         if not (isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)):
             return [leaf[last] for leaf in self._take_seen(given, self._all)]  # a dense batch, as ALE's
@@ -202,7 +200,7 @@ class Vector(Batch):
             if not _is_same(before, start, world):
                 raise SimulatorError(
                     "'final_obs' equals the next episode's first observation, as it does when an env "
-                    f"reuses one array: return a new array from the env, or {_OTHER_MODE}",
+                    f"reuses one array: return a new array from the env, or {OTHER_MODE}",
                     world,
                 )
 
@@ -213,7 +211,7 @@ class Vector(Batch):
         if self._is_ahead[world]:
             raise UsageError(
                 f"cannot render world {world}, which has moved on from its last step: "
-                f"render it before the next step, and {_OTHER_MODE}"
+                f"render it before the next step, and {OTHER_MODE}"
             )
         return picture(guard("render", lambda: self.simulator.render()[world]), world)
 

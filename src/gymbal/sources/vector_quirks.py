@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,19 +19,21 @@ from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward, Rec
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
 from gymbal.sources.batch import guard
+from gymbal.sources.layers import is_a, wrappers_of
 
 IGNORES_MASK = (
     "this vector env ignores options['reset_mask'], and cannot restart one world alone: give gymbal.make "
     "the id of the single env, or use gymnasium.make_vec(..., vectorization_mode='sync')"
 )
+OTHER_MODE = "make the vector env with autoreset_mode NEXT_STEP or DISABLED"
 _WITHOUT_MASK = (
-    ("gymnasium.envs.classic_control.cartpole", "CartPoleVectorEnv"),
-    ("gymnasium.envs.functional_jax_env", "FunctionalJaxVectorEnv"),
+    "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv",
+    "gymnasium.envs.functional_jax_env:FunctionalJaxVectorEnv",
 )
 
 
 def is_ale(core: Any) -> bool:
-    return _is_a(core, "ale_py.vector_env", "AtariVectorEnv")
+    return is_a(core, "ale_py.vector_env:AtariVectorEnv")
 
 
 def mode_of(env: Any) -> AutoresetMode:
@@ -60,9 +61,9 @@ def require_exact(env: Any, mode: AutoresetMode) -> None:
     """Refuse what is known to lose a step, an action or an observation."""
     core, needs_mask = env.unwrapped, env.num_envs > 1 and mode is not AutoresetMode.SAME_STEP
     name = type(core).__name__
-    if _is_a(core, "envpool.python.envpool", "EnvPoolMixin"):
+    if is_a(core, "envpool.python.envpool:EnvPoolMixin"):
         raise UsageError("an EnvPool cannot be seeded inside a vector wrapper: pass the pool itself")
-    if needs_mask and any(_is_a(core, *place) for place in _WITHOUT_MASK):
+    if needs_mask and is_a(core, *_WITHOUT_MASK):
         raise UsageError(f"{name}: {IGNORES_MASK}")
     if is_ale(core) and core.batch_size != core.num_envs:
         raise UsageError(f"{name} steps only some worlds at a time: make it without batch_size")
@@ -71,17 +72,14 @@ def require_exact(env: Any, mode: AutoresetMode) -> None:
             f"{name} with shared_memory=False drops the first action after a reset in NEXT_STEP: "
             "make it with shared_memory=True, or with autoreset_mode DISABLED"
         )
-    for layer in _wrappers(env):
+    for layer in wrappers_of(env, VectorWrapper):
         if needs_mask and isinstance(layer, NormalizeObservation):
             raise UsageError(
                 "the vector wrapper NormalizeObservation cannot restart one world alone: "
                 "take it off, and normalise in a gymbal pipeline"
             )
         if mode is AutoresetMode.SAME_STEP and type(layer).step is VectorObservationWrapper.step:
-            raise UsageError(
-                f"{type(layer).__name__} does not transform 'final_obs': "
-                "make the vector env with autoreset_mode NEXT_STEP or DISABLED"
-            )
+            raise UsageError(f"{type(layer).__name__} does not transform 'final_obs': {OTHER_MODE}")
 
 
 @contextmanager
@@ -89,7 +87,7 @@ def keeping_wrapper_rows(env: Any, kept: Array) -> Iterator[None]:
     """These wrappers never see a reset mask, since the env inside removes it, and so clear every world."""
     saved = [
         (layer, name, value[kept])
-        for layer in _wrappers(env)
+        for layer in wrappers_of(env, VectorWrapper)
         if isinstance(layer, RecordEpisodeStatistics | NormalizeReward) and kept.any()
         for name, value in vars(layer).items()
         if isinstance(value, np.ndarray) and value.shape == kept.shape
@@ -97,13 +95,3 @@ def keeping_wrapper_rows(env: Any, kept: Array) -> Iterator[None]:
     yield
     for layer, name, values in saved:
         getattr(layer, name)[kept] = values
-
-
-def _wrappers(env: Any) -> Iterator[Any]:
-    while isinstance(env, VectorWrapper):
-        yield env
-        env = env.env
-
-
-def _is_a(core: Any, module: str, name: str) -> bool:
-    return isinstance(core, getattr(sys.modules.get(module), name, ()))

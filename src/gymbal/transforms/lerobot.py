@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gymbal.core.errors import FormatError, UsageError
 from gymbal.core.files import as_path, read_json, read_tensors
 from gymbal.stats.layouts import group_tensors
+from gymbal.transforms.arguments import are_equal
 from gymbal.transforms.base import Transform, check_keys
 from gymbal.transforms.keys import Rename
 from gymbal.transforms.normalize import Normalize
@@ -38,13 +37,9 @@ def read_processors(given: str | os.PathLike[str], skip: Sequence[str]) -> list[
     there, back = (
         [stage._state() for stage in stages if stage.keys == ("action",)] for stages in (before, after)
     )
-    if len(there) != len(back) or not all(map(_are_equal, there, back)):
+    if not are_equal(there, back):
         raise FormatError(f"the two processors in {folder} do not scale the action alike")
     return before
-
-
-def _are_equal(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    return np.array_equal(one["action"], other["action"])
 
 
 def _read(path: Path, skip: Sequence[str]) -> list[Transform]:

@@ -89,18 +89,15 @@ class Normalize(Transform):
         rule = CONVENTIONS[convention]
         epsilon = rule.eps if eps is None else check_real("eps", eps, 1e-30, 1)
         self._fits_width = convention == "openpi"
-        self._use({name: resolve(rule, entry, names, epsilon) for name, entry in self._stats.items()})
+        self._maps = {name: resolve(rule, entry, names, epsilon) for name, entry in self._stats.items()}
+        self.inverse_kind = "exact" if all(is_reversible(*pair) for pair in self._maps.values()) else "lossy"
+        self._fitted: dict[Any, Affine] = {}
         self._raws: dict[str, Raw] = {}
         for name, entry in self._stats.items() if convention == "safe" else ():
             if (flat := constant_dimensions(entry, names) & entry.get("mask", True)).any():
                 warnings.warn(
                     f"{name} is constant in {name_dimensions(flat)}, and only centred there", stacklevel=2
                 )
-
-    def _use(self, maps: dict[str, list[Affine]]) -> None:
-        self._maps = maps
-        self._fitted: dict[Any, Affine] = {}
-        self.inverse_kind = "exact" if all(is_reversible(*pair) for pair in maps.values()) else "lossy"
 
     def _forward(self, sample: Sample, call: Call) -> None:
         results = {}

@@ -88,34 +88,31 @@ class Pipeline(Transform):
             self._forward(result, call)
             return result
         stream, columns = self.stream(), dict[str, list[Any]]()
-        moments, fixed = self._unroll(episode)
-        opens = np.zeros(len(moments), bool) if first is None else to_host(first)
-        if opens.dtype != bool or opens.shape != (len(moments),):
+        samples, fixed = self._unroll(episode)
+        opens = np.zeros(len(samples), bool) if first is None else to_host(first)
+        if opens.dtype != bool or opens.shape != (len(samples),):
             raise UsageError(
-                f"first must be bool of shape ({len(moments)},), not {opens.dtype} of {opens.shape}"
+                f"first must be bool of shape ({len(samples)},), not {opens.dtype} of {opens.shape}"
             )
-        for moment, is_first in zip(moments, opens, strict=True):
-            for key, value in stream(moment, is_first).items():
+        for sample, is_first in zip(samples, opens, strict=True):
+            for key, value in stream(sample, is_first).items():
                 columns.setdefault(key, []).append(value)
         return self(fixed) | {key: namespace(column[0]).stack(column) for key, column in columns.items()}
 
     def update(self, batch: Mapping[str, Any], *, episode: bool = False) -> None:
         """Learn from raw data. With `episode`, it is one whole episode `[time, ...]`, as history needs."""
-        learners = [index for index, stage in enumerate(self.transforms) if stage._learns]
-        stages = self.transforms[: max(learners, default=-1) + 1]
-        moments = self._unroll(batch)[0] if episode else [checked(batch, self._ends()[0])]
+        learning = [index for index, stage in enumerate(self.transforms) if stage._learns]
+        stages = self.transforms[: max(learning, default=-1) + 1]
+        samples = self._unroll(batch)[0] if episode else [checked(batch, self._ends()[0])]
         call = Call(NEVER if episode else 2, has_memory=episode)
         call.is_training = call.learns = True
         before = [stage._state() for stage in stages]
         try:
-            for time, moment in enumerate(moments):
-                call.first = (
-                    beside(np.array(True), moment["reward"])
-                    if episode and not time and "reward" in moment
-                    else None
-                )
+            for time, sample in enumerate(samples):
+                is_first = episode and not time and "reward" in sample
+                call.first = beside(np.array(True), sample["reward"]) if is_first else None
                 for stage in stages:
-                    stage._forward(moment, call)
+                    stage._forward(sample, call)
         except BaseException:
             for stage, state in zip(stages, before, strict=True):
                 if stage._learns:
@@ -187,8 +184,8 @@ class Pipeline(Transform):
             raise UsageError("an episode needs arrays of shape [time, ...], with at least one step")
         always = {key: x for key, x in arrays.items() if key == "agent" and not x.ndim}
         times = range(max(x.shape[0] for x in timed.values()))
-        moments = [always | {key: x[t, ...] for key, x in timed.items() if t < x.shape[0]} for t in times]
-        return moments, {key: value for key, value in whole.items() if key not in timed}
+        samples = [always | {key: x[t, ...] for key, x in timed.items() if t < x.shape[0]} for t in times]
+        return samples, {key: value for key, value in whole.items() if key not in timed}
 
     def _stages(self) -> Sequence[Transform]:
         return self.transforms

@@ -24,7 +24,7 @@ class Relative(Transform):
 
     `indices` has, for each dimension of `keys`, that of `to`, or None for one that stays absolute. Without
     it the two are equally wide. A window of actions `[..., n, width]` shares one anchor. A stream keeps
-    each row's latest for the inverse.
+    each row's latest for the inverse. Until a row has been valid, its anchor is 0, as its observation is.
 
     >>> relative = Relative("action", to="state", indices=[1, None])
     >>> offsets = relative({"state": [7, 10], "action": [[11, 1], [12, 0]]})["action"]

@@ -55,6 +55,11 @@ def bounds(space: Any) -> tuple[Any, Any]:
     return np.full(space.shape, low, space.dtype), np.full(space.shape, high, space.dtype)
 
 
+def nearest_zero(space: Any) -> Any:
+    """One row's action, for a row that must have one although nothing reads it."""
+    return np.asarray(np.clip(0, *bounds(space)), space.dtype)
+
+
 def box(low: ArrayLike, high: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Box:
     require_small(shape)
     kind: Any = np.dtype(dtype).type

@@ -16,7 +16,7 @@ from gymbal.core.records import Nest, Step, Transition
 
 
 class Bootstrap(Wrapper):
-    """ "always" makes every end a truncation, which a learner bootstraps through, and "never" a termination.
+    """With "always", every end is a truncation, which a learner bootstraps through. With "never", none is.
 
     >>> import gymbal
     >>> from gymbal.testing import Counter

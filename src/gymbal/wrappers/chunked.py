@@ -21,7 +21,7 @@ from gymbal.core.records import Array, Nest, Spec, Step
 from gymbal.core.specs import require_every_row
 from gymbal.transforms.base import Transform
 from gymbal.transforms.live import as_sample
-from gymbal.transforms.spaces import bounds, require_small
+from gymbal.transforms.spaces import nearest_zero, require_small
 from gymbal.wrappers.action_repeat import ActionRepeat
 from gymbal.wrappers.transformed import Transformed
 
@@ -67,7 +67,7 @@ class Chunked(Wrapper):
         read = self._frames.acting & chosen.repeat(len(self.spec.agents))
         arrays = self._check(actions, read, None)
         for leaf, array in zip(layout.leaves, arrays, strict=True):  # an inverse might refuse what they hold
-            array[~read] = np.clip(0, *bounds(leaf.space))
+            array[~read] = nearest_zero(leaf.space)
         chunk = self._frames._live.inverse_chunk(as_sample(layout, layout.build(arrays)))
         # Were a later action refused, the worlds would have moved already.
         chunk = self._raw_check.layout.build(self._raw_check(chunk, read, None))
