@@ -123,6 +123,12 @@ def test_raw_episodes_are_reported_beside_the_wrappers_own_statistics(mode):
     assert infos[0]["episode"]["r"].tolist() == [30, 30]
 
 
+def test_raw_episodes_are_reported_under_a_chunks_pipeline_before_it_has_changed_a_reward():
+    env = gymbal.Chunked(counters(2, 5), 2, T.Clip("reward", -100, 100))
+    info = play(to_gymnasium(env), 1)[-1][-1]
+    assert (info["raw_episode"]["r"].tolist(), info["_raw_episode"].tolist()) == ([2, 0], [True, False])
+
+
 def test_a_reward_transform_that_cannot_be_seen_is_noticed():
     class Doubled(gymbal.Wrapper):
         def step(self, actions, *, where=None):

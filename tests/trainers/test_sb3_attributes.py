@@ -95,9 +95,10 @@ class Reach(gymnasium.Env):
 
 
 @pytest.mark.parametrize("key", ["reward", "observation", "observation.desired_goal"])
-def test_hindsight_rewards_are_refused_where_the_pipeline_has_other_units(key):
+@pytest.mark.parametrize("wrap", [gymbal.Transformed, lambda env, stage: gymbal.Chunked(env, 2, stage)])
+def test_hindsight_rewards_are_refused_where_the_pipeline_has_other_units(key, wrap):
     def scaling(key):
-        return gymbal.to_sb3(gymbal.Transformed(gymbal.make(Reach), gymbal.transforms.Scale(key, 2)))
+        return gymbal.to_sb3(wrap(gymbal.make(Reach), gymbal.transforms.Scale(key, 2)))
 
     assert scaling("observation.observation").env_method("compute_reward", 1, 3, {}) == [-2]
     with pytest.raises(gymbal.UsageError, match=f"HER .* changes {key}"):

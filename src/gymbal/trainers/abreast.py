@@ -18,7 +18,7 @@ from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Nest, Spec, Step, Transition
 from gymbal.core.specs import require_every_row
-from gymbal.wrappers.convert import ToNumpy
+from gymbal.wrappers.convert import on_host
 from gymbal.wrappers.monitor import Monitor
 
 Dead: TypeAlias = Literal["refuse", "pad"]
@@ -49,7 +49,7 @@ class Abreast(Wrapper):
     def __init__(self, env: Env, user: str, dead: Dead = "refuse") -> None:
         require_env(env, user)
         require_no_turns(env.spec, user, dead)
-        self._monitor = Monitor(env if env.spec.device is None else ToNumpy(env))
+        self._monitor = Monitor(on_host(env))
         super().__init__(self._monitor)
         self._user, self._pads, self._agents = user, dead == "pad", len(env.spec.agents)
         self._layout = Layout("observation", env.spec.observation_space)
@@ -135,8 +135,7 @@ class Abreast(Wrapper):
 
 def require_no_turns(spec: Spec, user: str, dead: Dead = "refuse") -> None:
     """What can be refused before the first step."""
-    if dead not in ("refuse", "pad"):
-        raise unknown("value of dead", str(dead), ["refuse", "pad"])
+    check_dead(dead)
     require_every_row(spec, user)
     if spec.turn_based:
         raise UsageError(
@@ -145,3 +144,8 @@ def require_no_turns(spec: Spec, user: str, dead: Dead = "refuse") -> None:
         )
     if spec.holds_departed and dead != "pad":
         raise UsageError(f"an agent may leave this env early, and {user} cannot skip a row: {_WAY_OUT}")
+
+
+def check_dead(dead: object) -> None:
+    if dead not in ("refuse", "pad"):
+        raise unknown("value of dead", str(dead), ["refuse", "pad"])

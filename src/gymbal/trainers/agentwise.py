@@ -1,4 +1,4 @@
-"""One world as dicts keyed by agent, each in its own spaces. Also the parts of that which suit one row."""
+"""One world as dicts keyed by agent, each in its own spaces."""
 
 from __future__ import annotations
 
@@ -7,23 +7,20 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from gymbal.core.actions import ActionCheck
 from gymbal.core.autoreset import require_progress
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError, unknown
 from gymbal.core.faults import CRASH_REASON
-from gymbal.core.info import split_info
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Info, Nest, Spec, Step
-from gymbal.trainers.pipelines import changes_rewards
+from gymbal.trainers.choices import LegalDiscrete
+from gymbal.trainers.pipelines import RAW_EPISODE, changes_rewards
 from gymbal.trainers.refusals import require_one_world
-from gymbal.wrappers.convert import ToNumpy
+from gymbal.trainers.rows import as_one_row, plain_infos, take_row
+from gymbal.wrappers.convert import on_host
 from gymbal.wrappers.monitor import Monitor
-
-RAW_EPISODE = "raw_episode"
-"""The entry of a last step's info with the raw return `r` and the length `l`."""
 
 
 class Turn(NamedTuple):
@@ -40,27 +37,13 @@ class Turn(NamedTuple):
         return self.terminated or self.truncated
 
 
-class LegalDiscrete(spaces.Discrete):
-    """It samples among `legal`, since checkers and random collectors pass no mask, and one binds."""
-
-    legal: Array | None = None
-
-    def sample(self, mask: Any = None, probability: Any = None) -> Any:
-        if mask is None and probability is None and self.legal is not None and not self.legal.all():
-            mask = self.legal.astype(np.int8)
-        return super().sample(mask, probability)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "legal": None}  # a copy would keep one position's mask for ever
-
-
 class Agentwise:
     """`user` names the adapter in errors. Last steps get `RAW_EPISODE` if rewards are transformed."""
 
     def __init__(self, env: Env, user: str, always_raw: bool = False) -> None:
         require_env(env, user)
         require_one_world(env.spec, user)
-        self.env = Monitor(env if env.spec.device is None else ToNumpy(env))
+        self.env = Monitor(on_host(env))
         self.spec = spec = self.env.spec
         # Copies, since seeding a space changes it.
         self.observation_spaces = {agent: deepcopy(spec.observation_space_of(agent)) for agent in spec.agents}
@@ -178,48 +161,6 @@ class Agentwise:
                         "l": int(last["length"][row]),
                     }
         return turns
-
-
-def take_row(own: Layout, nest: Nest, row: int) -> Nest:
-    """A copy of one row, cut back to the space of `own` if it is padded."""
-    parts = []
-    for leaf in own.leaves:
-        part = np.array(leaf.pick(nest)[(row, *map(slice, leaf.shape))], leaf.dtype)
-        parts.append(part[()] if isinstance(leaf.space, spaces.Discrete) else part)
-    return own.build(parts)
-
-
-def as_one_row(layout: Layout, action: Nest) -> Nest:
-    """One action as a batch of one."""
-    try:
-        arrays = [np.asarray(part) for part in layout.flatten(action)]
-    except (LookupError, ValueError, TypeError, RuntimeError) as error:
-        raise UsageError(f"the action does not fit {layout.space}: {error}") from error
-    for leaf, array in zip(layout.leaves, arrays, strict=True):
-        if array.shape != leaf.shape:
-            raise UsageError(f"{leaf.key} has shape {array.shape}, but {leaf.space} needs {leaf.shape}")
-    return layout.build([array[None] for array in arrays])
-
-
-def plain_infos(info: Info, rows: int) -> list[Info]:
-    """A dict for each row, in which Python's own numbers are such again."""
-    return [_plain(each) for each in split_info(info, rows)]
-
-
-def describe_rendering(env: Env) -> tuple[str | None, dict[str, Any]]:
-    """A `render_mode`, and the metadata that goes with it."""
-    try:
-        draws = all(mode == "rgb_array" for mode in env.get_attr("render_mode"))
-    except UsageError:  # a simulator without modes draws on demand, if at all
-        draws = env.spec.render_fps is not None
-    pace = {} if env.spec.render_fps is None else {"render_fps": env.spec.render_fps}
-    return "rgb_array" if draws else None, {"render_modes": ["rgb_array"] if draws else [], **pace}
-
-
-def _plain(value: Any) -> Any:
-    if type(value) is dict:
-        return {name: _plain(part) for name, part in value.items()}
-    return value.item() if type(value) in (np.bool_, np.int64, np.float64) else value
 
 
 def _own_actions(spec: Spec, agent: str) -> Any:

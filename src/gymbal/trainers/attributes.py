@@ -1,4 +1,4 @@
-"""A learner's attribute calls, which go by row, on an Env, which answers by simulator."""
+"""The simulators' attributes, for learners. These ask by row, and an Env answers by simulator."""
 
 from __future__ import annotations
 
@@ -42,3 +42,13 @@ def ask_rows(env: Env, rows: Sequence[int], ask: Callable[..., list[Any]]) -> li
         simulators = len(env.get_attr("__doc__"))
     _, places = np.unique(np.array(rows) // (env.spec.rows // simulators), return_inverse=True)
     return [answers[place] for place in places]
+
+
+def describe_rendering(env: Env) -> tuple[str | None, dict[str, Any]]:
+    """A `render_mode`, and the metadata that goes with it."""
+    try:
+        draws = all(mode == "rgb_array" for mode in env.get_attr("render_mode"))
+    except UsageError:  # a simulator without modes draws on demand, if at all
+        draws = env.spec.render_fps is not None
+    pace = {} if env.spec.render_fps is None else {"render_fps": env.spec.render_fps}
+    return "rgb_array" if draws else None, {"render_modes": ["rgb_array"] if draws else [], **pace}

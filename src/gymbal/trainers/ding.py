@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gymbal.core.env import Env, require_env
-from gymbal.core.errors import UsageError, import_extra, unknown
-from gymbal.trainers.abreast import Dead
+from gymbal.core.errors import import_extra
+from gymbal.trainers.abreast import Dead, check_dead
+from gymbal.trainers.refusals import check_name
 
 
 def to_ding(env: Env | Callable[..., Env], *, name: str | None = None, dead: Dead = "refuse") -> Any:
@@ -23,10 +24,8 @@ def to_ding(env: Env | Callable[..., Env], *, name: str | None = None, dead: Dea
     """
     if isinstance(env, Env) or not callable(env):
         require_env(env, "to_ding")
-    if dead not in ("refuse", "pad"):
-        raise unknown("value of dead", str(dead), ["refuse", "pad"])
-    if not (name is None or (isinstance(name, str) and name)):
-        raise UsageError(f"name must be a string that is not empty, not {name!r}")
+    check_dead(dead)
+    check_name(name)
     import_extra("ding.envs", "ding", "DI-engine")
     from gymbal.trainers.ding_envs import DingEnv, DingManager, register
     from gymbal.trainers.ding_supply import Factory, Live, Loan

@@ -24,12 +24,8 @@ def old_space(space: Any, is_action: bool = False) -> Any:
         return gym.spaces.Tuple([old_space(part, is_action) for part in space])
     if is_action and isinstance(space, spaces.Discrete):
         return gym.spaces.Discrete(int(space.n), start=int(space.start))
-    if (
-        is_action
-        and isinstance(space, spaces.MultiDiscrete)
-        and space.nvec.ndim == 1
-        and not space.start.any()
-    ):
+    is_vector = isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1
+    if is_action and is_vector and not space.start.any():
         return gym.spaces.MultiDiscrete(space.nvec)
     dtype = np.int64 if is_action and space.dtype.kind != "f" else np.float32
     with np.errstate(over="ignore"):

@@ -17,9 +17,9 @@ from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array, Spec
 from gymbal.trainers.abreast import Dead
+from gymbal.trainers.choices import from_zero
 from gymbal.trainers.ding_data import old_space
 from gymbal.trainers.ding_worlds import Folder, Worlds
-from gymbal.trainers.subsets import from_zero
 
 _FACTORY = "give to_ding a function, such as `lambda num_envs: gymbal.make(source, num_envs)`"
 _MADE: WeakValueDictionary[int, Env] = WeakValueDictionary()

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 from ding.envs import BaseEnvTimestep
 
-from gymbal.core.env import Env, Wrapper, require_env
+from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
+from gymbal.core.faults import CRASH_REASON
 from gymbal.core.info import split_info
 from gymbal.core.nest import Layout, map_nest
 from gymbal.core.records import Array, Step
 from gymbal.trainers.abreast import Abreast, Dead
 from gymbal.trainers.ding_data import plain_info
 from gymbal.trainers.refusals import declares_mask, refuse_mask, require_all_legal
-from gymbal.trainers.subsets import Subsets, split_nest, spread_actions, whole_worlds
+from gymbal.trainers.rows import split_nest, spread_actions
+from gymbal.trainers.subsets import Subsets, whole_worlds
 from gymbal.wrappers.video import Video
 
 Folder = str | os.PathLike[str]
@@ -28,7 +30,6 @@ _NO_SPLIT = "choose all of them"
 
 class Worlds:
     def __init__(self, env: Env, dead: Dead) -> None:
-        require_env(env, "to_ding")
         self._abreast = Abreast(env, "to_ding", dead)
         if declares_mask(env.spec):
             raise refuse_mask("to_ding")
@@ -54,7 +55,7 @@ class Worlds:
         for row in rows[is_last]:
             infos[row]["eval_episode_return"] = float(returns[row]) if counted[row] else 0.0
             infos[row]["TimeLimit.truncated"] = not step.terminated[row]
-            if "crash_reason" in infos[row]:
+            if CRASH_REASON in infos[row]:
                 infos[row]["abnormal"] = True  # DI-engine drops such an episode
         parts = self._observe(step, rows), step.reward[rows, None].astype(np.float32), is_last.tolist()
         return list(map(BaseEnvTimestep, *parts, (plain_info(infos[row]) for row in rows)))

@@ -10,8 +10,9 @@ from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
 from gymbal.core.nest import Layout
 from gymbal.core.records import Info, Nest
-from gymbal.trainers.agentwise import LegalDiscrete, as_one_row, plain_infos, take_row
+from gymbal.trainers.choices import LegalDiscrete
 from gymbal.trainers.gymnasium_vector import GymbalVectorEnv
+from gymbal.trainers.rows import as_one_row, plain_infos, take_row
 
 
 class GymbalEnv(gymnasium.Env[Any, Any]):

@@ -21,8 +21,9 @@ from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Info, Nest, Step, Transition
 from gymbal.trainers.abreast import Abreast, Dead
-from gymbal.trainers.agentwise import RAW_EPISODE, describe_rendering, take_row
-from gymbal.trainers.pipelines import changes_rewards
+from gymbal.trainers.attributes import describe_rendering
+from gymbal.trainers.pipelines import RAW_EPISODE, changes_rewards
+from gymbal.trainers.rows import take_row
 from gymbal.trainers.subsets import reset_worlds
 
 

@@ -13,7 +13,8 @@ from pettingzoo import AECEnv, ParallelEnv
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.records import Info, Nest
-from gymbal.trainers.agentwise import Agentwise, Turn, describe_rendering
+from gymbal.trainers.agentwise import Agentwise, Turn
+from gymbal.trainers.attributes import describe_rendering
 from gymbal.trainers.refusals import declares_mask
 
 _PLACEHOLDER = "options"

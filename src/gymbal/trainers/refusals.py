@@ -26,3 +26,9 @@ def require_all_legal(legal: Array | None, user: str, way_out: str = "") -> None
 def require_one_world(spec: Spec, user: str) -> None:
     if spec.num_envs != 1:
         raise UsageError(f"{user} takes one world, not {spec.num_envs}: make the env with num_envs=1")
+
+
+def check_name(name: object) -> None:
+    """That under which an env is registered with a learner, or None."""
+    if not (name is None or (isinstance(name, str) and name)):
+        raise UsageError(f"name must be a string that is not empty, not {name!r}")

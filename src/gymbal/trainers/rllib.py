@@ -13,6 +13,7 @@ from typing import Any
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError, import_extra
 from gymbal.trainers.pipelines import learns
+from gymbal.trainers.refusals import check_name
 
 Factory = Callable[[int], Env]
 
@@ -43,8 +44,7 @@ def to_rllib(factory: Factory, *, name: str | None = None, masked: bool = False)
             f"RLlib builds its own envs, so to_rllib takes a function and not a {type(factory).__name__}: "
             "write `lambda num_envs: gymbal.make(source, num_envs)`"
         )
-    if not (name is None or (isinstance(name, str) and name)):
-        raise UsageError(f"name must be a string that is not empty, not {name!r}")
+    check_name(name)
     registry = import_extra("ray.tune.registry", "rllib", "ray[rllib]")
     name, token = name or f"gymbal-{next(_NUMBERS)}", uuid.uuid4().hex
     registry.register_env(name, partial(_create, factory, token, bool(masked)))

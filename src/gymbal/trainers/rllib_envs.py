@@ -14,11 +14,12 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array, Info, Nest, Step
-from gymbal.trainers.agentwise import Agentwise, Turn, describe_rendering
+from gymbal.trainers.agentwise import Agentwise, Turn
+from gymbal.trainers.attributes import describe_rendering
 from gymbal.trainers.gymnasium_single import GymbalEnv
 from gymbal.trainers.gymnasium_vector import GymbalVectorEnv, can_sit_out
 from gymbal.trainers.refusals import declares_mask, require_all_legal
-from gymbal.wrappers.convert import ToNumpy
+from gymbal.wrappers.convert import on_host
 
 _USER = "to_rllib"
 
@@ -40,7 +41,7 @@ def adapt(env: Env, is_vector: bool, masked: bool) -> Any:
             "gym_env_vectorize_mode as it is, or give gymbal.make the id of the single env"
         )
     if spec.masked:
-        env = _Masked(env if spec.device is None else ToNumpy(env), masked)
+        env = _Masked(on_host(env), masked)
     # RLlib assumes next-step mode without a check. A lone agent ends with its world, so nothing is padded.
     mode = AutoresetMode.NEXT_STEP if is_vector else AutoresetMode.DISABLED
     vector = GymbalVectorEnv(env, mode, _USER, "pad", always_raw=True)

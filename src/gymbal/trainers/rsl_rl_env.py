@@ -35,8 +35,8 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
     """rsl-rl multiplies its curiosity reward by `unwrapped.step_dt`. Rewards here are by the step."""
 
     def __init__(self, env: Env, seed: Seed, device: Any, dead: Dead) -> None:
-        rows, self.device = line_up(env, "to_rsl_rl", dead, device)
-        self._spec = spec = rows.spec
+        abreast, self.device = line_up(env, "to_rsl_rl", dead, device)
+        self._spec = spec = abreast.spec
         _require_box(spec)
         self.num_envs, self.num_actions = spec.rows, spec.action_size
         self.max_episode_length = spec.max_episode_steps or _NO_LIMIT
@@ -50,8 +50,8 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
         self._clocks = np.zeros(spec.num_envs, np.int64)
         self._is_ahead = np.zeros(spec.num_envs, bool)
         """The worlds whose clock was set forward. Their simulator knows nothing of that."""
-        self._rows = _OneWait(rows) if isinstance(rows, DeviceAbreast) else rows
-        self._auto = AutoReset(self._rows)
+        self._abreast = _OneWait(abreast) if isinstance(abreast, DeviceAbreast) else abreast
+        self._auto = AutoReset(self._abreast)
         self._seen = self._groups(self._auto.reset(seed=seed).observation)
 
     @property
@@ -81,13 +81,14 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
         if (shape := tuple(np.shape(actions))) != (self.num_envs, self.num_actions):
             raise UsageError(f"actions have shape {shape}, not {(self.num_envs, self.num_actions)}")
         shaped = torch.as_tensor(actions).reshape(self.num_envs, *(self._spec.action_space.shape or ()))
-        now = self._auto.step(to_actions(shaped, self._rows))
-        extras = {"final_obs": self._groups(now.final_observation), "log": self._log(self._rows.episodes)}
+        now = self._auto.step(to_actions(shaped, self._abreast))
+        extras = {"final_obs": self._groups(now.final_observation), "log": self._log(self._abreast.episodes)}
         dones = self._send(now.terminated | now.truncated)
         time_outs = self._send(now.truncated & ~now.terminated)
         observation = now.observation
         if has_any(late := self._tick(now.world_done)):
-            observation, cut = self._rows.reset(where=late).observation, self._send(late.repeat(self._agents))
+            observation = self._abreast.reset(where=late).observation
+            cut = self._send(late.repeat(self._agents))
             dones, time_outs = dones | cut, time_outs | cut
         self._seen = self._groups(observation)
         return self._seen, self._send(now.reward), dones, extras | {"time_outs": time_outs}

@@ -24,9 +24,10 @@ from gymbal.core.nest import map_nest
 from gymbal.core.records import Array, Info, Nest, Transition
 from gymbal.trainers.abreast import Abreast, Dead
 from gymbal.trainers.attributes import Unreachable, ask_rows, worlds_of
+from gymbal.trainers.choices import from_zero, start_of
 from gymbal.trainers.pipelines import changed_keys
 from gymbal.trainers.sb3_resets import group_options
-from gymbal.trainers.subsets import from_zero, reset_worlds, start_of
+from gymbal.trainers.subsets import reset_worlds
 
 Indices: TypeAlias = int | Iterable[int] | None
 

@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import Seed, check_where, world_seeds
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.masks import has_all, has_any
-from gymbal.core.nest import Layout, Leaf
 from gymbal.core.records import Array, Info, Nest, Step
 
 
@@ -83,52 +81,3 @@ def whole_worlds(ids: Array, num_envs: int, width: int, way_out: str) -> Array:
             f"the {width} agents of world {split.argmax()} move together, but only some are chosen: {way_out}"
         )
     return counts > 0
-
-
-def from_zero(space: spaces.Space[Any]) -> spaces.Space[Any]:
-    """An action space as a learner sees it: policies ignore `start`, so the choices count from 0."""
-    if start_of(space) is None:
-        return space
-    if isinstance(space, spaces.MultiDiscrete):
-        return spaces.MultiDiscrete(space.nvec)
-    return spaces.Discrete(spaces.flatdim(space))
-
-
-def start_of(space: spaces.Space[Any]) -> Any:
-    """What to add to the actions of `from_zero(space)`, or None."""
-    has_start = isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.count_nonzero(space.start)
-    return space.start if has_start else None  # type: ignore[attr-defined]
-
-
-def spread_actions(layout: Layout, actions: Any, at: Array, rows: int) -> Nest:
-    """The actions of a batch of `rows`, from one of `from_zero`'s for each of the rows `at`."""
-    try:
-        columns = [
-            np.asarray(actions if layout.is_flat else [leaf.pick(action) for action in actions])
-            for leaf in layout.leaves
-        ]
-    except (LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"the actions do not fit {layout.space}: {error}") from error
-    spread = layout.build([_spread(*pair, at, rows) for pair in zip(layout.leaves, columns, strict=True)])
-    start = start_of(layout.space)
-    return spread if start is None else spread + start
-
-
-def _spread(leaf: Leaf, column: Array, at: Array, rows: int) -> Array:
-    if column.shape[:1] != at.shape:
-        raise UsageError(f"{len(at)} envs need one {leaf.key} each, but the shape is {column.shape}")
-    # Learners disagree on whether one number has the shape () or (1,).
-    if [n for n in column.shape[1:] if n != 1] != [n for n in leaf.shape if n != 1]:
-        raise UsageError(f"{leaf.key} has shape {column.shape[1:]}, but its space says {leaf.shape}")
-    spread = np.zeros((rows, *leaf.shape), column.dtype)
-    spread[at] = column.reshape(len(at), *leaf.shape)
-    return spread
-
-
-def split_nest(nest: Nest) -> list[Any]:
-    """One nest for each row. Its arrays are views."""
-    if isinstance(nest, dict):
-        return [
-            dict(zip(nest, row, strict=True)) for row in zip(*map(split_nest, nest.values()), strict=True)
-        ]
-    return list(zip(*map(split_nest, nest), strict=True) if isinstance(nest, tuple) else nest)

@@ -12,6 +12,7 @@ from gymbal.core.arguments import Seed, check_where
 from gymbal.core.device import to_device, to_numpy
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.faults import crashed_rows
 from gymbal.core.nest import map_nest
 from gymbal.core.records import Array, Nest, Step
 from gymbal.ops.arrays import Tensor
@@ -79,8 +80,8 @@ class DeviceAbreast(Wrapper):
         self._owed = self._owed * ~step.valid
         self._idled = self._idled | ~(step.acting | step.world_done)
         self._counted = step.terminated | step.truncated
-        if "_crash_reason" in step.info:
-            self._counted = self._counted & ~step.info["_crash_reason"]
+        if (crashed := crashed_rows(step.info)) is not None:
+            self._counted = self._counted & ~crashed
         return replace(step, reward=reward, raw_reward=raw_reward)
 
     def read(self, *masks: Tensor) -> list[Array]:

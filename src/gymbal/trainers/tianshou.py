@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from gymbal.core.env import Env, require_env
-from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.core.errors import UsageError, import_extra
 from gymbal.core.nest import Layout
 from gymbal.core.specs import require_every_row
-from gymbal.trainers.abreast import Dead
+from gymbal.trainers.abreast import Dead, check_dead
 from gymbal.trainers.refusals import require_one_world
 
 
@@ -25,8 +25,7 @@ def to_tianshou(env: Env, *, single: bool = False, dead: Dead = "refuse") -> Any
     require_env(env, "to_tianshou")
     spec = env.spec
     require_every_row(spec, "to_tianshou")
-    if dead not in ("refuse", "pad"):
-        raise unknown("value of dead", str(dead), ["refuse", "pad"])
+    check_dead(dead)
     if tuples := Layout("observation", spec.observation_space).tuples:
         raise UsageError(
             f"{tuples[0][0]} is a Tuple, which Tianshou cannot store: join it with T.Flatten and T.Concat"

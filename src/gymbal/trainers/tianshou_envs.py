@@ -15,9 +15,9 @@ from tianshou.env import BaseVectorEnv
 from gymbal.core.arguments import Seed, Seeds, check_int, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
-from gymbal.trainers.agentwise import LegalDiscrete
 from gymbal.trainers.attributes import ask_rows
-from gymbal.trainers.subsets import check_ids, from_zero
+from gymbal.trainers.choices import LegalDiscrete, from_zero
+from gymbal.trainers.subsets import check_ids
 from gymbal.trainers.tianshou_views import Outcome, View
 
 

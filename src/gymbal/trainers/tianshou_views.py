@@ -10,19 +10,19 @@ from gymnasium import spaces
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.autoreset import require_progress
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
+from gymbal.core.faults import CRASH_REASON
 from gymbal.core.info import overlay_info, split_info
 from gymbal.core.masks import has_any
 from gymbal.core.nest import Layout, map_nest
 from gymbal.core.records import Array, Info, Step
-from gymbal.sources.native import Native
 from gymbal.trainers.abreast import Abreast, Dead
+from gymbal.trainers.pipelines import reward_gain
 from gymbal.trainers.refusals import declares_mask, require_all_legal
-from gymbal.trainers.subsets import Subsets, split_nest, spread_actions, whole_worlds
-from gymbal.transforms.scaling import Scale
-from gymbal.wrappers.convert import ToNumpy
-from gymbal.wrappers.transformed import Transformed
+from gymbal.trainers.rows import split_nest, spread_actions
+from gymbal.trainers.subsets import Subsets, whole_worlds
+from gymbal.wrappers.convert import on_host
 
 Outcome: TypeAlias = tuple[Array, Array, Array, Array, Array]
 """Observation, reward, terminated, truncated and info, each with an entry for each chosen env."""
@@ -93,9 +93,9 @@ class Turns(View):
 
     def __init__(self, env: Env) -> None:
         is_discrete = isinstance(env.spec.action_space, spaces.Discrete)
-        super().__init__(env if env.spec.device is None else ToNumpy(env), 1, is_discrete)
+        super().__init__(on_host(env), 1, is_discrete)
         self._shape = env.spec.num_envs, len(env.spec.agents)
-        self._gain = _reward_gain(env)
+        self._gain = reward_gain(env)
         self._shown = np.zeros(env.spec.num_envs, int)
         """The row of each world's player to move."""
         self._moves = np.zeros(env.spec.num_envs, int)
@@ -126,7 +126,7 @@ class Turns(View):
         terminated = is_over & ~(step.truncated & ~step.terminated).reshape(self._shape)[ids].any(axis=1)
         seen, infos = self._show(step, step.info, ids)
         for info, world in zip(infos[is_over], ids[is_over], strict=True):
-            if "crash_reason" not in info:
+            if CRASH_REASON not in info:
                 info["episode"] = {"r": self._returns[world].copy(), "l": int(self._moves[world])}
         return seen, reward, terminated, truncated, infos
 
@@ -160,17 +160,3 @@ class Turns(View):
         names = [self.spec.agents[player] for player in players]
         own = {name: column for name, column in info.items() if name not in ("move_reward", "_move_reward")}
         return self._observe(step, ids, rows, agent_id=names), self._infos(own, rows)
-
-
-def _reward_gain(env: Env) -> float:
-    """The factor from `move_reward`, which is raw, to reward. It is 0 under any transform but a Scale,
-    which has no meaning for a part of a row's reward."""
-    sample = {"reward": np.ones((), np.float32)}
-    while isinstance(env, Wrapper | Native):
-        for stage in env.pipeline.transforms if isinstance(env, Transformed) else ():
-            if "reward" in stage.keys:
-                if not isinstance(stage, Scale):
-                    return 0
-                sample = stage(sample)
-        env = env.env
-    return float(sample["reward"])

@@ -33,10 +33,10 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
     """One entry of the batch is one row. TorchRL resets the finished ones, so a step keeps what it led to."""
 
     def __init__(self, env: Env, device: Any, dead: Dead) -> None:
-        rows, place = line_up(env, "to_torchrl", dead, device)
-        spec = rows.spec
+        abreast, place = line_up(env, "to_torchrl", dead, device)
+        spec = abreast.spec
         super().__init__(device=place, batch_size=[spec.rows])
-        self._rows, self._place = rows, place
+        self._abreast, self._place = abreast, place
         self._actions = Layout("action", spec.action_space)
         self._taken = entries(self._actions, spec.rows, place)
         self._shown = entries(Layout("observation", spec.observation_space), spec.rows, place)
@@ -50,14 +50,14 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         self.is_closed = False
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        self._rows.close()
+        self._abreast.close()
         super().close(raise_if_closed=raise_if_closed)
 
     def __del__(self) -> None:
         """EnvBase would close the Env, which its owner may still be using."""
 
     def _declare_specs(self) -> None:
-        spec, place = self._rows.spec, self._place
+        spec, place = self._abreast.spec, self._place
         column = (spec.rows, 1)
         for entry in self._shown:
             if (name := entry.key[0]) in _TAKEN or (spec.masked and name == "action_mask"):
@@ -85,10 +85,10 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         return composite
 
     def _set_seed(self, seed: Seed) -> None:
-        self._seeds = world_seeds(seed, self._rows.spec.num_envs)
+        self._seeds = world_seeds(seed, self._abreast.spec.num_envs)
 
     def _reset(self, tensordict: Any, *, seed: Seed = None, options: dict[str, Any] | None = None) -> Any:
-        spec = self._rows.spec
+        spec = self._abreast.spec
         chosen, is_live = self._choose(tensordict, "_reset")
         if not (spec.can_reset or chosen.all()) and (stuck := chosen & is_live).any():
             raise UsageError(
@@ -102,7 +102,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
                 "these worlds cannot be seeded one by one (can_reseed=False): after set_seed, reset all of "
                 "them, as with env.reset() or collector.reset()"
             )
-        step = self._rows.reset(seed=seeds if is_seeded else None, where=chosen, options=options)
+        step = self._abreast.reset(seed=seeds if is_seeded else None, where=chosen, options=options)
         if self._seeds is not None:
             left = [None if is_used else each for each, is_used in zip(self._seeds, chosen, strict=True)]
             self._seeds = None if set(left) == {None} else left
@@ -118,7 +118,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         chosen = None
         if "_step" in tensordict:
             chosen, is_live = self._choose(tensordict, "_step")
-            if not self._rows.spec.can_pause and (lost := is_live & ~chosen).any():
+            if not self._abreast.spec.can_pause and (lost := is_live & ~chosen).any():
                 raise UsageError(
                     f"world {lost.argmax()} cannot be left out of a step (can_pause=False): "
                     "`_step` must choose every world that is not done"
@@ -128,12 +128,12 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
                 raise UsageError(f"the tensordict has no {entry.leaf.key}: a policy or rand_action sets it")
         actions = self._actions.build([entry.take(tensordict.get(entry.key)) for entry in self._taken])
         try:
-            step = self._rows.step(to_actions(actions, self._rows), where=chosen)
+            step = self._abreast.step(to_actions(actions, self._abreast), where=chosen)
         except UsageError as error:
             if "is illegal" in str(error):
                 raise UsageError(f"{error}. {_USE_MASKS}") from None
             raise
-        is_void = (step.terminated | step.truncated) & ~self._rows.episodes.counted
+        is_void = (step.terminated | step.truncated) & ~self._abreast.episodes.counted
         returns = self._returns + self._send(step.raw_reward).detach()
         self._returns = returns.masked_fill(self._send(is_void), torch.nan)
         return self._show(step, self._send(step.valid), reward=self._send(step.reward)[:, None])
@@ -151,7 +151,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
 
     def _choose(self, tensordict: Any, key: str) -> tuple[Array, Array]:
         """`[num_envs]` masks: the worlds that the mask of rows under `key` chooses, and those not done."""
-        spec = self._rows.spec
+        spec = self._abreast.spec
         mask = None if tensordict is None else tensordict.get(key, None)
         if mask is None:
             return np.ones(spec.num_envs, bool), np.ones(spec.num_envs, bool)
@@ -159,7 +159,8 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
             came = f"{mask.dtype} of shape {tuple(mask.shape)}"
             raise UsageError(f"`{key}` must be a bool mask of shape ({spec.rows}, 1), not {came}")
         masks = mask.reshape(-1), ~(self._terminated | self._truncated)
-        arrays = self._rows.read(*masks) if isinstance(self._rows, DeviceAbreast) else map(to_numpy, masks)
+        abreast = self._abreast
+        arrays = abreast.read(*masks) if isinstance(abreast, DeviceAbreast) else map(to_numpy, masks)
         rows, is_live = (array.reshape(spec.num_envs, -1) for array in arrays)
         if (split := rows.any(axis=1) & ~rows.all(axis=1)).any():
             raise UsageError(

@@ -77,3 +77,7 @@ class ToNumpy(Wrapper):
         step = map_record(to_numpy, given)
         self._acting, self._legal = step.acting.copy(), None if step.legal is None else step.legal.copy()
         return step
+
+
+def on_host(env: Env) -> Env:
+    return env if env.spec.device is None else ToNumpy(env)
