@@ -12,7 +12,7 @@ from gymbal.checks.examine import examine
 from gymbal.sources.options import Options
 from tests.checks import faults
 from tests.checks.forms import Vector, codes
-from tests.checks.walks import MaskedForSb3, Walk, done, still, walk
+from tests.checks.walks import MaskedForSb3, Walk, blank_at_a_fall, done, still, walk
 
 
 @pytest.mark.slow
@@ -102,6 +102,7 @@ def test_a_mask_in_sb3s_way_is_followed():
     [
         ({"start": still, "noise": still}, "the seed: each gave the same episode"),
         ({"limit": 999, "ends": lambda self: (done(self), False)}, "no episode was truncated"),
+        ({"observe": blank_at_a_fall, "limit": 999}, "terminations that show only zeros"),
     ],
 )
 def test_what_it_cannot_tell_from_a_fault_is_listed_as_untested(parts, untested):

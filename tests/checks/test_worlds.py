@@ -53,3 +53,9 @@ def test_a_batch_or_a_game_of_broken_worlds_gives_it_too(code, name, form):
 @pytest.mark.parametrize(("name", "form"), list(zip(walks.SOUND, cycle(BATCHED))))
 def test_a_batch_or_a_game_of_sound_worlds_gives_none(name, form):
     assert codes(partial(FORMS[form], walks.SOUND[name])) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["single", "disabled"])
+def test_zeros_at_a_termination_are_not_taken_for_a_start_of_zeros(form):
+    assert codes(partial(FORMS[form], walks.BlankLikeItsStart)) == []

@@ -82,6 +82,13 @@ class MaskedForSb3(Masked):
         return Walk.step(self, action)
 
 
+def blank_at_a_fall(self):
+    return Walk.observe(self) * (not self.ends()[0])
+
+
+BlankLikeItsStart = walk(start=still, observe=blank_at_a_fall, ends=lambda self: (Walk.ends(self)[0], False))
+
+
 def dial(self):
     angle = 2 * np.pi * self.time / self.limit
     return np.float32([self.place[0], np.sin(angle), np.cos(angle)])
@@ -97,7 +104,7 @@ SOUND = {
     "endless": walk(ends=lambda self: (False, False), observe=lambda self: np.sin(Walk.observe(self))),
     "blind": walk(observe=lambda self: np.zeros(2, np.float32)),
     "ends at home": walk(ends=lambda self: (self.time > 3 and abs(self.place[0]) < 0.1, self.time >= 20)),
-    "blank at the end": walk(observe=lambda self: Walk.observe(self) * (not self.ends()[0])),
+    "blank at the end": walk(observe=blank_at_a_fall),
     "shows its horizon": walk(
         observe=lambda self: np.float32([self.place[0], self.time / 20]),
         ends=lambda self: (done(self), False),

@@ -124,6 +124,9 @@ def _judge(endings: list[_Ending], starts: Starts, claim: AutoresetMode | None) 
     if len(endings) > 2 and all(each.after.is_last for each in endings):
         return DISABLED
     played = [each.episode for each in endings]
+    leaps = often_jump([(each.episode[-1], each.after) for each in endings], played)
+    if leaps and not is_filler and all(episode[-1].is_blank for episode in played):
+        return DISABLED  # had the zeros been a start, an ordinary move would have followed
     for likeness in starts.include, starts.surround:
         before, last = (share(likeness, (episode[at] for episode in played)) for at in (-2, -1))
         after = share(likeness, (each.after for each in endings))
@@ -132,7 +135,6 @@ def _judge(endings: list[_Ending], starts: Starts, claim: AutoresetMode | None) 
             return NEXT_STEP if is_filler and after >= 0.8 and claim is NEXT_STEP else SAME_STEP
         if after >= 0.8 and last <= 0.5 and (is_filler or likeness == starts.include):
             return NEXT_STEP
-    leaps = often_jump([(each.episode[-1], each.after) for each in endings], played)
     if max(last, after) <= 0.2 and not (is_filler and leaps):
         return DISABLED
     return NEXT_STEP if is_filler and leaps and claim is SAME_STEP and not has_finals else None

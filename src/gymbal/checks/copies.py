@@ -24,7 +24,7 @@ _MOST_WATCHED = 8
 _SKETCH = 256
 _FAR = 1e30
 """In place of what is not finite. A 0 would look like the start of an episode."""
-_MASK = "action_mask"
+MASK_KEY = "action_mask"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,11 @@ class Turn:
     @property
     def is_last(self) -> bool:
         return self.terminated or self.truncated
+
+    @property
+    def is_blank(self) -> bool:
+        """Many simulators show zeros at a termination. That may look like a start, but is never valued."""
+        return self.terminated and not self.truncated and not self.sketch.any()
 
 
 Run: TypeAlias = list[list[Turn]]
@@ -73,6 +78,10 @@ class Copy(ABC):
         self.when = ""
         self._origin = ""
         self._inspector = Inspector(notes)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.simulator, "unwrapped", self.simulator)
 
     def reset(self, seed: int | None) -> None:
         self.run, self.steps = [[] for _ in range(self.watched)], 0
@@ -144,8 +153,8 @@ class Copy(ABC):
         if self.legal is None:
             return None
         for place in info, observation:
-            if isinstance(place, Mapping) and np.size(place.get(_MASK, ())) == self.legal.size:
-                return place[_MASK]
+            if isinstance(place, Mapping) and np.size(place.get(MASK_KEY, ())) == self.legal.size:
+                return place[MASK_KEY]
         return None
 
     def _take_masks(self, masks: Any, acting: Array, rows: slice = slice(None)) -> None:

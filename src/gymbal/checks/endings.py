@@ -17,8 +17,10 @@ _MOST_AGENTS = 4
 
 def check_last_observations(copy: Copy, lent: Globals, seed: int, tour: Run, notes: Notes) -> None:
     """`tour` is a long run from `seed`."""
-    if sum(turn.is_last for turns in tour for turn in turns) < _LEAST:
-        notes.skip("last observations", f"fewer than {_LEAST} episodes ended")
+    lasts = [turn for turns in tour for turn in turns if turn.is_last]
+    if sum(not turn.is_blank for turn in lasts) < _LEAST:
+        but = ", but for terminations that show only zeros" * any(turn.is_blank for turn in lasts)
+        notes.skip("last observations", f"fewer than {_LEAST} episodes ended{but}")
         return
     if "not-finite" in notes.findings:
         notes.skip("last observations", "all numbers must first be finite")
@@ -30,7 +32,8 @@ def check_last_observations(copy: Copy, lent: Globals, seed: int, tour: Run, not
             seen = f"In all {count} episodes, the last observation was the first one of the next episode"
             notes.find("lost-last-observation", seen)
             return
-        ended = sorted((x for x in played if x[-1].is_last and len(x) > 2), key=lambda x: x[-1].step)
+        ended = [x for x in played if x[-1].is_last and not x[-1].is_blank and len(x) > 2]
+        ended.sort(key=lambda x: x[-1].step)
         truncated = [episode for episode in ended if episode[-1].truncated]
         starts = None
         for group, which in (ended[:_MOST], "episodes"), (truncated[:_MOST], "truncated episodes"):
