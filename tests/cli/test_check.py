@@ -62,7 +62,12 @@ def test_the_simulators_words_stay_text():
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("mine.py", "mine.py:NAME"), ("mine.py:Deef", "Deaf"), ("other.py:Deaf", "there is no file")],
+    [
+        ("mine.py", "mine.py:NAME"),
+        ("mine.py:Deef", "Deaf"),
+        ("other.py:Deaf", "there is no simulator file"),
+        ("x" * 300 + ".py:Deaf", "there is no simulator file"),
+    ],
 )
 def test_a_source_that_names_nothing_exits_with_2(source, message):
     done = command("check", source)

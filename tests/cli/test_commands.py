@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import gymbal
 from gymbal.cli import app
+from gymbal.cli.histograms import plot_run
 from gymbal.cli.plot import Plot
 from gymbal.cli.policies import load_policy, only_actions
 from tests.toys import ROOT, Echo, Says, frames, python, zeros
@@ -120,7 +121,7 @@ def _imports_are_undone(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", ["gymbal", "run", "--json"])
     yield
-    for name in ("mine", "gymbal_policy"):
+    for name in ("mine", "gymbal_script"):
         sys.modules.pop(name, None)
 
 
@@ -202,7 +203,7 @@ def test_a_constant_return_is_plotted_at_home_though_the_folder_is_gone(tmp_path
     monkeypatch.setenv("HOME", str(tmp_path))
     plot = Plot(Path("~/plots/returns.png"))
     (tmp_path / "plots").rmdir()
-    plot.save("constant", gymbal.evaluate(gymbal.make(Says(length=2, reward=reward)), zeros, 3))
+    plot_run(plot, "constant", gymbal.evaluate(gymbal.make(Says(length=2, reward=reward)), zeros, 3))
     assert (tmp_path / "plots" / "returns.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -86,3 +86,10 @@ def test_run_and_show_take_a_pipeline_with_a_users_transform():
     told = facts("run", "MountainCarContinuous-v0", *options)
     assert (told["return_mean"], told["terminated_mean"]) == (np.mean(expected.returns), 1)
     assert command("show", "pipeline.safetensors", "--import", "own").stdout == f"{pipeline}\n"
+
+
+def test_a_module_to_import_does_not_see_the_commands_arguments():
+    Path("own.py").write_text("import argparse\nargparse.ArgumentParser().parse_args()\n")
+    gymbal.Pipeline(T.Scale("action", 2)).save("pipeline.safetensors")
+    done = command("show", "pipeline.safetensors", "--import", "own")
+    assert (done.returncode, done.stderr) == (0, "")

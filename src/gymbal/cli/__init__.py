@@ -44,6 +44,7 @@ def _root(
     ] = False,
 ) -> None:
     """Run any simulator as a fast, exact batch."""
+    del sys.argv[1:]  # a user's module may parse them as its own
 
 
 def main() -> None:

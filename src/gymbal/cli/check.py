@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
 from dataclasses import asdict
 from importlib import metadata
-from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium
 import typer
 
 from gymbal.checks.examine import STEPS, examine
-from gymbal.checks.findings import users_traceback
+from gymbal.cli.addresses import load, look_up, names_a_file
 from gymbal.cli.options import AsJson, Kwargs, parse_kwargs
-from gymbal.cli.policies import _import_file
 from gymbal.cli.terminal import print_json, say, stdout_to_stderr
-from gymbal.core.errors import GymbalError, UsageError, unknown
+from gymbal.core.errors import UsageError
 from gymbal.sources.kinds import KINDS
 from gymbal.sources.options import Options
 
@@ -43,7 +39,6 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Test a simulator for the faults that train silently. The exit status is 1 if there are any."""
-    del sys.argv[1:]  # a user's module may parse them as its own
     env_kwargs = parse_kwargs(kwargs)
     with stdout_to_stderr():
         notes = examine(_resolve(source), env_kwargs, steps, Options(legal_key, critic, hold_departed))
@@ -62,21 +57,16 @@ def check(
 def _resolve(address: str) -> Any:
     """What `FILE.py:NAME` or `module:NAME` names. An id stays as it is."""
     place, _, name = address.rpartition(":")
-    if address.lower().endswith(".py"):
+    if names_a_file(address):
         raise UsageError(f"name the function or class that makes the simulator: {address}:NAME")
-    is_file = place.lower().endswith(".py")
-    if not is_file and not (_are_names(place) and _are_names(name) and not _is_prefix(place)):
+    is_module = _are_names(place) and _are_names(name) and not _is_prefix(place)
+    if not (names_a_file(place) or is_module):
         return address
-    found = _load(place, is_file)
-    if name in gymnasium.registry:
+    module = load(place, "simulator")
+    is_unversioned_id = any(known.rpartition("-v")[0] == name for known in gymnasium.registry)
+    if name in gymnasium.registry or (is_unversioned_id and not hasattr(module, name)):
         return name
-    for part in name.split("."):
-        if not hasattr(found, part):
-            if any(known.rpartition("-v")[0] == name for known in gymnasium.registry):
-                return name
-            raise unknown(f"name in {place}", part, [known for known in dir(found) if known[0] != "_"])
-        found = getattr(found, part)
-    return found
+    return look_up(module, name, f"name in {place}")
 
 
 def _are_names(dotted: str) -> bool:
@@ -86,22 +76,3 @@ def _are_names(dotted: str) -> bool:
 def _is_prefix(place: str) -> bool:
     is_ours = any((kind.example or "").startswith(f"{place}:") for kind in KINDS)
     return is_ours or bool(metadata.entry_points(group="gymbal.sources", name=place))
-
-
-def _load(place: str, is_file: bool) -> Any:
-    path = Path(place).expanduser()
-    if is_file and not path.is_file():
-        raise UsageError(f"there is no file {place!r}")
-    try:
-        return _import_file(path.resolve()) if is_file else importlib.import_module(place)
-    except SystemExit as error:
-        raise UsageError(
-            f'{place!r} exited while it was loaded: put its script under `if __name__ == "__main__":`'
-        ) from error
-    except (ImportError, SyntaxError) as error:
-        hint = "; name a file in a package as package.module:NAME" * ("relative import" in str(error))
-        raise UsageError(f"cannot load the simulator from {place!r}: {error}{hint}") from error
-    except Exception as error:
-        raise GymbalError(
-            f"loading the simulator from {place!r} raised:\n{users_traceback(error)}"
-        ) from error

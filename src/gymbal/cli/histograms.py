@@ -1,4 +1,4 @@
-"""The plot of a dataset."""
+"""The plots of a run and of a dataset."""
 
 from __future__ import annotations
 
@@ -7,25 +7,42 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.cli.plot import Plot, bin_edges
+from gymbal._evaluate import Report
+from gymbal.cli.plot import Plot
 from gymbal.cli.terminal import plain
 from gymbal.core.errors import UsageError
+from gymbal.core.records import Array
 from gymbal.datasets.lerobot import BOOKKEEPING
 from gymbal.stats.entries import Entry, Stats
 from gymbal.stats.summary import Summary
 
 MOST_PANELS = 96
 _ACROSS = 6
+_BARS, _MARK = "#326ebe", "#e67832"
 _BOUNDS = (
     ("min and max", ("min", "max"), False, {"color": "#777777", "linestyle": ":"}),
-    ("q01 and q99", ("q01", "q99"), False, {"color": "#e67832"}),
+    ("q01 and q99", ("q01", "q99"), False, {"color": _MARK}),
     ("stored q01 and q99", ("q01", "q99"), True, {"color": "#111111", "linestyle": "--"}),
 )
 
 
-def save_histograms(
-    plot: Plot, title: str, summaries: dict[str, Summary], found: Stats, stored: Stats
-) -> int:
+def plot_run(plot: Plot, title: str, report: Report) -> None:
+    plot.figure.set_size_inches(9, 3.6)
+    plot.figure.suptitle(plain(title), parse_math=False)
+    panels = {"return": report.returns, "length (steps)": report.lengths}
+    for axes, (label, table) in zip(plot.figure.subplots(1, 2), panels.items(), strict=True):
+        values = table[np.isfinite(table)]
+        axes.set(xlabel=label, ylabel="episodes")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.locator_params(axis="y", integer=True)
+        if len(values):
+            axes.hist(values, _bin_edges(values), color=_BARS)
+            axes.axvline(values.mean(), color=_MARK, label=f"mean {values.mean():,.6g}")
+            axes.legend(frameon=False)
+    plot.write()
+
+
+def plot_dataset(plot: Plot, title: str, summaries: dict[str, Summary], found: Stats, stored: Stats) -> int:
     """A panel for each dimension, actions first. Returns how many were left out."""
     keys = [key for key, summary in summaries.items() if summary.has_quantiles]
     keys = sorted(
@@ -37,7 +54,7 @@ def save_histograms(
     shown, figure = panels[:MOST_PANELS], plot.figure
     across, down = min(len(shown), _ACROSS), math.ceil(len(shown) / _ACROSS)
     figure.set_size_inches(max(2.6 * across, 6), 1.9 * down + 0.8)
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(plain(title), parse_math=False)
     lines: dict[str, Any] = {}
     for number, (key, at) in enumerate(shown, 1):
         axes = figure.add_subplot(down, across, number)
@@ -51,8 +68,8 @@ def save_histograms(
 
 def _draw(axes: Any, summary: Summary, at: int, found: Entry, stored: Entry) -> dict[str, Any]:
     values, shares = summary.points(at)
-    edges = bin_edges(np.r_[values, found["min"].flat[at], found["max"].flat[at]])
-    axes.stairs(np.histogram(values, edges, weights=shares)[0], edges, fill=True, color="#326ebe")
+    edges = _bin_edges(np.r_[values, found["min"].flat[at], found["max"].flat[at]])
+    axes.stairs(np.histogram(values, edges, weights=shares)[0], edges, fill=True, color=_BARS)
     axes.set_yticks([])
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -62,3 +79,13 @@ def _draw(axes: Any, summary: Summary, at: int, found: Entry, stored: Entry) -> 
             if bound is not None and bound.size == found["min"].size:
                 lines[label] = axes.axvline(bound.flat[at], linewidth=1, **style)
     return lines
+
+
+def _bin_edges(values: Array) -> Array:
+    low, high, size = values.min(), values.max(), np.abs(values).max()
+    # Whole numbers get a bar each, or bins of unequal luck would look like structure.
+    if (values == values.round()).all() and high - low <= 100 and size < 1e9:
+        return np.arange(low - 0.5, high + 1)
+    if high - low <= 1e-9 * size:  # too close to tell apart
+        return np.array([low - 0.01 * size, high + 0.01 * size])
+    return np.linspace(low, high, 31)

@@ -16,6 +16,7 @@ import typer
 
 import gymbal
 from gymbal.cli import terminal
+from gymbal.cli.histograms import plot_run
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.plot import Plot
 from gymbal.cli.policies import load_policy, seat
@@ -66,7 +67,6 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Play episodes, and report return, length, success and speed."""
-    del sys.argv[1:]  # a user's module may parse them as its own
     workers = ("0" if ray is None else "auto") if workers is None else workers
     if record_format is not None and record is None:
         raise gymbal.UsageError("--format needs --record DIR")
@@ -103,7 +103,7 @@ def run(
     else:
         _print(facts, is_recorded=bool(video))
     if figure:
-        figure.save(terminal.plain(f"{source}: {episodes:,} episodes"), report)
+        plot_run(figure, f"{source}: {episodes:,} episodes", report)
     for what, path in {"video": video, "dataset": record, "plot": plot}.items():
         if path and not as_json:
             terminal.say(f"{what}: {path}")

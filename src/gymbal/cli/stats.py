@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from gymbal.cli.computing import Survey, require_new
 from gymbal.cli.options import AsJson
 from gymbal.cli.plot import Plot
+from gymbal.cli.survey import Survey
 from gymbal.cli.terminal import print_json, say
 from gymbal.core.errors import UsageError
 from gymbal.core.files import as_path
@@ -73,8 +74,8 @@ def stats(
     if compute and (pipeline or chunk) and not out:
         raise UsageError("a dataset's own statistics are of raw frames: --pipeline and --chunk need --out")
     out = out and as_path(out)
-    if out and not overwrite:
-        require_new(out)
+    if out and os.path.lexists(out) and not overwrite:
+        raise UsageError(f"{out} exists: give --overwrite to replace it")
     dataset, figure = open_dataset(path), plot and Plot(plot)
     survey = Survey(dataset, None if pipeline is None else Pipeline.load(pipeline), chunk, keys or None)
     written = survey.write(out, overwrite) if compute else None

@@ -1,7 +1,8 @@
-"""What the readers of all formats share."""
+"""What the formats share."""
 
 from __future__ import annotations
 
+import json
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
@@ -9,8 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+
 from gymbal.core.errors import FormatError
-from gymbal.core.files import read_json, read_start
+from gymbal.core.files import read_json, read_start, write_whole
 from gymbal.transforms.samples import Sample
 
 
@@ -32,11 +36,21 @@ class Dataset(ABC):
         """The number and the arrays of each episode."""
 
 
+def has_byte_range(space: Any) -> bool:
+    """Only such a space can be a picture's."""
+    is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
+    return is_bytes and bool((space.low == 0).all() and (space.high == 255).all())
+
+
 def read_object(path: Path) -> dict[str, Any]:
     documents = read_json(path)
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise FormatError(f"{path} must hold one JSON object")
     return documents[0]
+
+
+def write_object(path: Path, document: dict[str, Any], follows_link: bool = True) -> None:
+    write_whole(path, json.dumps(document, indent=1).encode() + b"\n", follows_link)
 
 
 def whole_number(document: Any, name: str, path: Path, least: int = 0) -> int:

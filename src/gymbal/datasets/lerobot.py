@@ -20,7 +20,7 @@ from gymbal.datasets.dataset import Dataset, read_object, require_file, whole_nu
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of
 
-VERSIONS = ("v2.0", "v2.1", "v3.0")
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 ACTIONS = ("action", "actions")
 """The second is openpi's name."""
@@ -37,10 +37,10 @@ class LeRobot(Dataset):
         self._path = folder / "meta" / "info.json"
         self._info = info = read_object(self._path)
         self.version = info.get("codebase_version")
-        if self.version not in VERSIONS:
+        if self.version not in _VERSIONS:
             raise FormatError(
                 f"{self._path} has the unknown version {reprlib.repr(self.version)}: "
-                f"gymbal reads LeRobot {', '.join(VERSIONS)}"
+                f"gymbal reads LeRobot {', '.join(_VERSIONS)}"
             )
         self.columns, self._shapes = {}, dict[str, tuple[int, ...]]()
         self._read_features(info.get("features"))
@@ -77,9 +77,7 @@ class LeRobot(Dataset):
         rows = max(_BATCH // sum(math.prod(self._shapes[name]) for name in names), 1)
         for batch in read_batches(path, list(dict.fromkeys(names + ["episode_index"] * is_joined)), rows):
             arrays = {name: to_array(batch[name], self._shapes[name], f"{path}: {name}") for name in names}
-            numbers = np.full(len(batch), first)
-            if is_joined:
-                numbers = _integers(batch, "episode_index", path)
+            numbers = _integers(batch, "episode_index", path) if is_joined else np.full(len(batch), first)
             for begin, end in _runs(numbers[:, None]):
                 yield int(numbers[begin]), {name: array[begin:end] for name, array in arrays.items()}
 
@@ -116,10 +114,8 @@ class LeRobot(Dataset):
         return path, table.reshape(-1, 4)
 
     def _list_v3(self) -> tuple[Path, Array]:
-        folder, names = (
-            self._path.with_name("episodes"),
-            ["episode_index", "length", "data/chunk_index", "data/file_index"],
-        )
+        folder = self._path.with_name("episodes")
+        names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
         parts = [
             np.stack([_integers(batch, name, path) for name in names], axis=1)
             for path in sorted(folder.glob("*/[!.]*.parquet"))  # macOS leaves `._` files beside the real ones

@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from gymbal.core.errors import UsageError
-from gymbal.core.files import write_whole
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Spec
 from gymbal.datasets.arrow import pyarrow, to_column
 from gymbal.datasets.av import describe_video, write_video
+from gymbal.datasets.dataset import has_byte_range, write_object
 from gymbal.datasets.lerobot import BOOKKEEPING
 from gymbal.datasets.spool import Episode, Spool
-from gymbal.stats.summary import Summary, as_json, colour_axis, in_lerobot_layout
+from gymbal.stats.layouts import in_lerobot_layout
+from gymbal.stats.summary import Summary, colour_axis
 
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _FILES_IN_CHUNK = 1000
@@ -66,16 +67,19 @@ class LeRobotWriter:
             raise UsageError(f"fps must be a number from 0.01 to 10,000, not {fps!r}")
         self._folder, self._agents, self._frame = folder, spec.agents, frame
         self._task = task.encode(errors="backslashreplace").decode()
-        self._fps = Fraction(
-            float(next(filter(_is_rate, (fps, spec.render_fps, 30))) or 0)
-        ).limit_denominator(1001)
+        rate = next(float(each) for each in (fps, spec.render_fps, 30) if each and _is_rate(each))
+        self._fps = Fraction(rate).limit_denominator(1001)
         # A camera's name is that of a folder, and LeRobot nests its statistics at each slash.
         self._names = {key: re.sub(r'[/\\:*?"<>|\0-\x1f]', "_", key) for key in frame.names or ()}
         self._names["reward"] = "next.reward"
         if len(set(self._names.values())) < len(self._names):
             raise UsageError(f"two of {list(self._names)} would get one name in LeRobot: use T.Rename")
         leaves = Layout("observation", spec.observation_space).leaves
-        self._cameras = [leaf.key for leaf in leaves if video and _is_camera(leaf.space)]
+        self._cameras = [
+            leaf.key
+            for leaf in leaves
+            if video and has_byte_range(leaf.space) and colour_axis(leaf.shape) is not None
+        ]
         self._features = self._describe()
         self._totals = _Totals()
 
@@ -97,7 +101,7 @@ class LeRobotWriter:
             for key in self._cameras:
                 self._film(key, episode, spool, summaries)
         edges = before.frames + np.cumsum([0, *(episode.length for episode in episodes)])
-        schema = self._table(self._columns(b"", 0, episodes, edges)).schema
+        schema = self._table(self._empty_columns()).schema
         with (
             self._draft(f"data/{_name(before.files)}.parquet") as file,
             self._pa.parquet.ParquetWriter(file, schema, compression="zstd") as writer,
@@ -133,14 +137,16 @@ class LeRobotWriter:
         is_last, times = index == edges[owners + 1] - 1, index - edges[owners]
         columns = {name: frames[key] for key, name in self._names.items() if key not in self._cameras}
         columns["next.done"] = is_last
-        columns["next.terminated"], columns["next.truncated"] = (
-            is_last & (terminated > 0),
-            is_last & (truncated > 0),
-        )
+        columns["next.terminated"] = is_last & (terminated > 0)
+        columns["next.truncated"] = is_last & (truncated > 0)
         if len(self._agents) > 1:
             columns["agent"] = rows % len(self._agents)
         kept = (times / float(self._fps)).astype(np.float32), times, numbers, index, np.zeros_like(index)
         return columns | dict(zip(BOOKKEEPING, kept, strict=True))
+
+    def _empty_columns(self) -> dict[str, Array]:
+        """Of no frames, for their names, shapes and dtypes."""
+        return self._columns(b"", 0, [Episode(0, 0, 0, False, False, [], b"")], np.zeros(2, np.int64))
 
     def _table(self, columns: dict[str, Array]) -> Any:
         return self._pa.table(
@@ -151,15 +157,12 @@ class LeRobotWriter:
         def pictures() -> Iterator[Array]:
             for page in spool.read(episode):
                 block = np.moveaxis(np.frombuffer(page, self._frame)[key], 1 + axis, -1)
-                _count_in(
-                    summaries,
-                    name,
-                    block[:, :: max(height // _SAMPLED_SIDE, 1), :: max(width // _SAMPLED_SIDE, 1)],
-                )
+                _count_in(summaries, name, block[:, ::down, ::across])
                 yield from block
 
         name, axis = self._names[key], colour_axis(self._frame[key].shape) or 0
         height, width, _ = self._features[name]["shape"]
+        down, across = max(height // _SAMPLED_SIDE, 1), max(width // _SAMPLED_SIDE, 1)
         path = self._folder / "videos" / name / f"{_name(episode.number)}.mp4"
         write_video(path, pictures(), height, width, self._fps)
 
@@ -187,9 +190,7 @@ class LeRobotWriter:
                 "names": ["height", "width", "channels"],
                 "info": describe_video(height, width, _plain(self._fps)),
             }
-        for name, x in self._columns(
-            b"", 0, [Episode(0, 0, 0, False, False, [], b"")], np.zeros(2, np.int64)
-        ).items():
+        for name, x in self._empty_columns().items():
             features[name] = {"dtype": x.dtype.name, "shape": list(x.shape[1:] or [1]), "names": None}
             if x.shape[1:] in ((), (1,)) and name not in BOOKKEEPING:
                 features[name]["scalar"] = x.ndim == 1
@@ -216,11 +217,11 @@ class LeRobotWriter:
             "video_path": f"videos/{{video_key}}/{_FILE}.mp4" if self._cameras else None,
             "features": self._features,
         }
-        write_whole(self._folder / "meta" / "info.json", as_json(info))
+        write_object(self._folder / "meta" / "info.json", info)
 
     def _write_stats(self, totals: _Totals, with_quantiles: bool) -> None:
         stats = {name: each.entry(with_quantiles) for name, each in totals.summaries.items() if each}
-        write_whole(self._folder / "meta" / "stats.json", as_json(in_lerobot_layout(stats)))
+        write_object(self._folder / "meta" / "stats.json", in_lerobot_layout(stats))
 
     def _write_table(self, name: str, table: Any) -> None:
         with self._draft(name) as file:
@@ -245,12 +246,6 @@ def _is_rate(fps: Any) -> bool:
 
 def _plain(fps: Fraction) -> float:
     return int(fps) if fps.denominator == 1 else float(fps)
-
-
-def _is_camera(space: Any) -> bool:
-    if space.dtype != np.uint8 or colour_axis(space.shape) is None or not hasattr(space, "low"):
-        return False
-    return bool((space.low == 0).all() and (space.high == 255).all())
 
 
 def _name(number: int) -> str:

@@ -19,7 +19,7 @@ from gymbal.datasets.arrow import pyarrow, to_array
 from gymbal.datasets.dataset import Dataset, read_object, reading, require_file, whole_number
 from gymbal.transforms.samples import Sample
 
-OUTCOMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}
+_OUTCOMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}
 _STORAGES = ("hdf5", "arrow", "parquet")
 
 
@@ -96,7 +96,7 @@ def _find_places(metadata: dict[str, Any], path: Path) -> dict[str, _Place]:
             places.update(_leaves(root, (f"{root}s",), space))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise FormatError(f"{path} lacks the {root}_space, or it is unknown: {error!r:.200}") from error
-    places |= {key: _Place((name,)) for key, name in OUTCOMES.items()}
+    places |= {key: _Place((name,)) for key, name in _OUTCOMES.items()}
     try:  # what Record adds
         for key, shape in metadata.get("gymbal_infos", {}).items():
             places.setdefault(key, _Place(("infos", key), tuple(map(int, shape))))

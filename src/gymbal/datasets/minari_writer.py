@@ -15,10 +15,10 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.core.errors import import_extra
-from gymbal.core.files import write_whole
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Spec
 from gymbal.datasets.arrow import pyarrow, to_column
+from gymbal.datasets.dataset import has_byte_range, write_object
 from gymbal.datasets.spool import Episode, Spool
 from gymbal.stats.summary import LEAST_SIDE
 
@@ -87,7 +87,7 @@ class MinariWriter:
 
     def _commit(self, episodes: int, steps: int, size: int) -> None:
         totals = {"total_episodes": episodes, "total_steps": steps, "dataset_size": round(size / 1e6, 1)}
-        write_whole(self._data / "metadata.json", json.dumps(totals | self._metadata).encode())
+        write_object(self._data / "metadata.json", totals | self._metadata)
         self._totals = episodes, steps, size
 
     def _batch(self, episode: Episode, spool: Spool) -> Any:
@@ -141,9 +141,7 @@ class MinariWriter:
 
 def _is_image(space: Any) -> bool:
     """By Minari's rule."""
-    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3):
-        return False
-    return min(space.shape[:2]) >= LEAST_SIDE and bool((space.low == 0).all() and (space.high == 255).all())
+    return has_byte_range(space) and len(space.shape) in (2, 3) and min(space.shape[:2]) >= LEAST_SIDE
 
 
 def _describe(space: Any) -> dict[str, Any]:

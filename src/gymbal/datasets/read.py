@@ -18,7 +18,7 @@ from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of, under
 
 IS_PAD = "action_is_pad"
-MOST_CHUNK = 4096
+_MOST_CHUNK = 4096
 
 
 def read_episodes(
@@ -35,18 +35,14 @@ def read_episodes(
 
 def open_dataset(path: str | os.PathLike[str]) -> Dataset:
     folder = as_path(path).absolute()
+    if not os.path.exists(folder):
+        raise FormatError(f"there is no folder {folder}")
     if not os.path.isdir(folder):
-        raise FormatError(
-            f"{folder} is not a dataset's folder"
-            if os.path.exists(folder)
-            else f"there is no folder {folder}"
-        )
-    if os.path.lexists(folder / "meta" / "info.json") or os.path.lexists(folder / "meta_data" / "info.json"):
-        if not os.path.lexists(folder / "meta"):
-            raise FormatError(
-                f"{folder} has meta_data/, as in version v1 of LeRobot: gymbal reads v2.0 to v3.0"
-            )
+        raise FormatError(f"{folder} is not a dataset's folder")
+    if os.path.lexists(folder / "meta" / "info.json"):
         return LeRobot(folder)
+    if os.path.lexists(folder / "meta_data" / "info.json"):
+        raise FormatError(f"{folder} has meta_data/, as in version v1 of LeRobot: gymbal reads v2.0 to v3.0")
     for data in (folder / "data", folder):
         if os.path.lexists(data / "metadata.json"):
             return Minari(data)
@@ -62,8 +58,8 @@ def numbered_episodes(dataset: Dataset, chunk: int | None, keys: Keys | None) ->
                 raise unknown("key", key, chosen)
         chosen = list(dict.fromkeys(name for key in keys for name in under(key, chosen)))
     if chunk is not None:
-        if check_int("chunk", chunk, 1) > MOST_CHUNK:
-            raise UsageError(f"chunk is {chunk:,}, which is past the limit of {MOST_CHUNK:,}")
+        if check_int("chunk", chunk, 1) > _MOST_CHUNK:
+            raise UsageError(f"chunk is {chunk:,}, which is past the limit of {_MOST_CHUNK:,}")
         if not any(map(is_action, chosen)):
             raise UsageError(f"chunk needs an action, but the keys are {chosen}")
 

@@ -28,7 +28,7 @@ from gymbal.datasets.spool import Episode, Spool
 from gymbal.ops.arrays import to_host
 from gymbal.transforms.spaces import flatten_spaces
 
-FORMATS = ("lerobot", "minari")
+_FORMATS = ("lerobot", "minari")
 _WAITING_BYTES = 2**25
 """Finished episodes that take more memory are flushed before their time."""
 
@@ -55,8 +55,8 @@ class Record(Wrapper):
     ) -> None:
         super().__init__(env)
         spec, self._folder = env.spec, as_path(folder).absolute()
-        if format not in FORMATS:
-            raise unknown("format", str(format), FORMATS)
+        if format not in _FORMATS:
+            raise unknown("format", str(format), _FORMATS)
         if not _is_duration(flush_seconds):
             raise UsageError(f"flush_seconds must be a number of at least 0, not {flush_seconds!r}")
         frame = _frame_of(spec)
@@ -132,10 +132,8 @@ class Record(Wrapper):
         return check_where(where, self.spec.num_envs).repeat(len(self.spec.agents))
 
     def _note(self, step: Step) -> None:
-        first, valid, terminated, truncated, self._acting = (
-            to_host(flag).copy()
-            for flag in (step.first, step.valid, step.terminated, step.truncated, step.acting)
-        )
+        flags = step.first, step.valid, step.terminated, step.truncated, step.acting
+        first, valid, terminated, truncated, self._acting = map(to_host, flags)
         self._open |= first
         moved = np.flatnonzero(valid & self._open)
         self._spool.pay(moved, to_numpy(step.reward))

@@ -9,7 +9,7 @@ import numpy as np
 
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Array
-from gymbal.export.runtime import PRODUCER, Model
+from gymbal.export.runtime import Model
 from gymbal.export.symbols import ROWS
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.scaling import Retyping
@@ -22,7 +22,7 @@ def sensors(spaces: Spaces | None) -> Spaces:
 
 def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
     """The pipeline, bound, and an example of the policy's actions."""
-    if policy.proto.producer_name == PRODUCER:
+    if policy.has_pipeline:
         raise UsageError(f"{policy.name} has a pipeline in it already: give the bare policy")
     if not under("action", policy.outputs):
         raise UsageError(f"the policy's output must be named 'action', not {list(policy.outputs)}")

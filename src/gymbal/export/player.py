@@ -25,12 +25,10 @@ class Player(Wrapper):
         super().__init__(env)
         spec, self._model = env.spec, model
         require_host(spec, "an ONNX policy")
-        self._seen, self._actions = (
-            Layout("observation", spec.observation_space),
-            Layout("action", spec.action_space),
-        )
+        self._observations = Layout("observation", spec.observation_space)
+        self._actions = Layout("action", spec.action_space)
         self._agents = np.arange(spec.rows) % len(spec.agents)
-        shapes = {leaf.key: leaf.shape for leaf in self._seen.leaves} | {"agent": ()}
+        shapes = {leaf.key: leaf.shape for leaf in self._observations.leaves} | {"agent": ()}
         self._state: dict[str, Array] = {}
         for key, port in model.inputs.items():
             if key in shapes:
@@ -58,7 +56,7 @@ class Player(Wrapper):
         acting, due = step.acting, step.acting & (self._played == self.chunk)
         if self._state or due.any():
             results = self._model(
-                as_sample(self._seen, step.observation) | {"agent": self._agents} | self._state
+                as_sample(self._observations, step.observation) | {"agent": self._agents} | self._state
             )
             for key, state in self._state.items():
                 state[acting] = results[NEXT + key][acting]

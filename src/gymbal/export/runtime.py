@@ -37,6 +37,7 @@ class Model:
 
     def __init__(self, proto: Any, name: str) -> None:
         self.proto, self.name, graph = proto, name, proto.graph
+        self.has_pipeline: bool = proto.producer_name == PRODUCER
         weights = {each.name for each in graph.initializer}
         for each in [each for each in graph.input if each.name in weights]:
             graph.input.remove(each)

@@ -6,7 +6,6 @@ always the batch, and no node holds its size.
 
 from __future__ import annotations
 
-import builtins
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial, partialmethod
@@ -58,7 +57,7 @@ def _bitwise(name: str, *operands: Any) -> Symbol:
     return _elementwise(name, *operands)
 
 
-def _operator(name: str, is_reflected: builtins.bool = False, apply: Any = _elementwise) -> Any:
+def _operator(name: str, is_reflected: bool = False, apply: Any = _elementwise) -> Any:
     return lambda *operands: apply(name, *(operands[::-1] if is_reflected else operands))
 
 
@@ -132,7 +131,7 @@ class Symbol:
         return Symbol(self.graph, self.graph.add(operator, self.name, *inputs, **attributes), result)
 
 
-def astype(x: Symbol, dtype: Any, copy: builtins.bool = True) -> Symbol:
+def astype(x: Symbol, dtype: Any, copy: bool = True) -> Symbol:
     return x if x.dtype == dtype else x.then("Cast", x.example.astype(dtype), to=np.dtype(dtype))
 
 
@@ -204,7 +203,7 @@ def argmax(x: Symbol, axis: int) -> Symbol:
     return astype(x, _wide(x.dtype)).then("ArgMax", x.example.argmax(axis), axis=axis, keepdims=0)
 
 
-def _reduce(name: str, x: Symbol, axis: int | tuple[int, ...], keepdims: builtins.bool = False) -> Symbol:
+def _reduce(name: str, x: Symbol, axis: int | tuple[int, ...], keepdims: bool = False) -> Symbol:
     result, axes = getattr(np, name)(x.example, axis, keepdims=keepdims), np.ravel(axis).tolist()
     x, operator = astype(x, _wide(result.dtype)), f"Reduce{name.title()}"
     if name == "sum" or x.graph.opset >= 18:  # from there on, the axes are an input
@@ -218,9 +217,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_elementwise, name) for name in _ARITHMETIC | _COMPARISONS | _LOGIC},
     **{name: partial(_reduce, name) for name in ("max", "min", "sum", "mean")},
     **{each.__name__: each for each in (astype, where, clip, concat, stack, squeeze, moveaxis, take, argmax)},
-    **{each.__name__: each for each in (remainder, matmul)},
-    "broadcast_to": broadcast_to,
-    "ones_like": ones_like,
+    **{each.__name__: each for each in (remainder, matmul, broadcast_to, ones_like)},
     "reshape": Symbol.reshape,
     "result_type": np.dtype,
 }

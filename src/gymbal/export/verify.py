@@ -12,7 +12,7 @@ from gymbal.export.runtime import NEXT, Model
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.spaces import Spaces, bounds, under
 
-TOLERANCE = 1e-5
+_TOLERANCE = 1e-5
 """Of a number's range, if that passes 1: float32 cannot tell 500 from 500.00001."""
 
 _BATCHES, _STEPS = (1, 5), 6
@@ -52,10 +52,10 @@ def _require_close(key: str, ours: Array, theirs: Array) -> None:
     if not is_finite.any():
         raise UsageError(f"the pipeline and the policy give no finite {key}, so the graph cannot be checked")
     scale = np.abs(theirs).max(axis=0, where=is_finite, initial=1)
-    if not (is_close := np.isclose(ours / scale, theirs / scale, 0, TOLERANCE, equal_nan=True)).all():
+    if not (is_close := np.isclose(ours / scale, theirs / scale, 0, _TOLERANCE, equal_nan=True)).all():
         raise UsageError(
             f"the graph gives {ours[~is_close][0]:.8g} for {key}, where the pipeline and the policy give "
-            f"{theirs[~is_close][0]:.8g}. They may differ by {TOLERANCE:g}, so neither may be random"
+            f"{theirs[~is_close][0]:.8g}. They may differ by {_TOLERANCE:g}, so neither may be random"
         )
 
 

@@ -29,18 +29,15 @@ def find_differences(key: str, stored: Entry, found: Entry, summary: Summary) ->
         # Where values are few, quantiles far apart may have the same rank.
         for at in np.flatnonzero(is_off).tolist() if name in QUANTILES else ():
             values, shares = summary.points(at)
-            below[at], not_above = (
-                shares[values < theirs.flat[at]].sum(),
-                shares[values <= theirs.flat[at]].sum(),
-            )
+            below[at] = shares[values < theirs.flat[at]].sum()
+            not_above = shares[values <= theirs.flat[at]].sum()
             slack = _IN_RANK + shares.min()
             is_off.flat[at] = not below[at] - slack <= QUANTILES[name] <= not_above + slack
         if is_off.any():
             worst = int((misses * is_off).argmax())
             where = f" in {name_dimensions(is_off)}" if is_off.size > 1 else ""
-            most = f"in {name_dimensions(np.arange(is_off.size).reshape(is_off.shape) == worst)} " * int(
-                is_off.sum() > 1
-            )
+            is_worst = np.arange(is_off.size).reshape(is_off.shape) == worst
+            most = f"in {name_dimensions(is_worst)} " if is_off.sum() > 1 else ""
             rank = f", of which {below[worst]:.1%} lie below it" if below else ""
             yield (
                 f"{key}: the stored {name} is off{where}: {most}it is {theirs.flat[worst]:.6g}, "

@@ -9,6 +9,7 @@ import numpy as np
 
 from gymbal.stats.entries import Entry
 
+_MOST_NAMED = 32
 _FARTHEST = 10
 """A value that normalises beyond this is far out of range."""
 _LEAST_IMAGE_STD = 0.02
@@ -27,11 +28,13 @@ def constant_dimensions(entry: Entry, names: tuple[str, str]) -> Any:
     return flat | (entry["min"] == entry["max"]) if entry.keys() >= {"min", "max"} else flat
 
 
-def name_dimensions(mask: Any, most: int = 32) -> str:
+def name_dimensions(mask: Any) -> str:
     if mask.size == 1:
         return "its one dimension"
-    places = [str(at[0] if len(at) == 1 else tuple(at)) for at in np.argwhere(mask.squeeze())[:most].tolist()]
-    more = f" and {mask.sum() - most:,} more" if mask.sum() > most else ""
+    places = [
+        str(at[0] if len(at) == 1 else tuple(at)) for at in np.argwhere(mask.squeeze())[:_MOST_NAMED].tolist()
+    ]
+    more = f" and {mask.sum() - _MOST_NAMED:,} more" if mask.sum() > _MOST_NAMED else ""
     return f"dimension{'s' * (len(places) > 1)} {', '.join(places)}{more}"
 
 

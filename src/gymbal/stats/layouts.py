@@ -68,6 +68,16 @@ def aggregate(documents: list[Any]) -> Stats:
     return {key: _join(key, entries) for key, entries in by_key.items()}
 
 
+def in_lerobot_layout(stats: Mapping[str, Entry]) -> dict[str, Any]:
+    """What goes in a `stats.json`. There a single number is a list of one, and a count is whole."""
+    return {
+        key: {
+            name: np.atleast_1d(x.astype(int) if name == "count" else x).tolist() for name, x in entry.items()
+        }
+        for key, entry in stats.items()
+    }
+
+
 def _join(key: str, entries: Mapping[str, Entry]) -> Entry:
     names, shape = ("count", "mean", "std", "min", "max"), None
     for episode, entry in entries.items():

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from gymbal.stats.moments import merge
 from gymbal.stats.quantiles import Sketch
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-MOST_SKETCHED = 1024
+_MOST_SKETCHED = 1024
 """A wider key gets no quantiles, since each dimension's take up to a megabyte."""
 LEAST_SIDE = 32
 """Anything smaller is more likely a grid of symbols than a picture."""
@@ -41,7 +39,7 @@ class Summary:
         self._width = math.prod(self.shape)
         self._moments = np.zeros((3, self._width))
         self._low, self._high = np.full(self._width, np.inf), np.full(self._width, -np.inf)
-        self._sketch = Sketch() if self._width <= MOST_SKETCHED else None
+        self._sketch = Sketch() if self._width <= _MOST_SKETCHED else None
         self._waiting: list[Array] = []
         self._numbers = self._count = 0
 
@@ -102,17 +100,3 @@ class Summary:
         self._high = np.maximum(self._high, block.max(axis=1))
         if self._sketch is not None:
             self._sketch = self._sketch.plus(block)
-
-
-def in_lerobot_layout(stats: Mapping[str, Entry]) -> dict[str, Any]:
-    """What goes in a `stats.json`. There a single number is a list of one, and a count is whole."""
-    return {
-        key: {
-            name: np.atleast_1d(x.astype(int) if name == "count" else x).tolist() for name, x in entry.items()
-        }
-        for key, entry in stats.items()
-    }
-
-
-def as_json(document: Any) -> bytes:
-    return json.dumps(document, indent=1).encode() + b"\n"

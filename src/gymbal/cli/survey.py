@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gymbal.cli import terminal
-from gymbal.cli.histograms import MOST_PANELS, save_histograms
+from gymbal.cli.histograms import MOST_PANELS, plot_dataset
 from gymbal.cli.plot import Plot
-from gymbal.core.errors import FormatError, GymbalError, UsageError
-from gymbal.core.files import write_whole
+from gymbal.core.errors import FormatError, GymbalError
 from gymbal.datasets.compute import summarise
-from gymbal.datasets.dataset import Dataset, read_object
+from gymbal.datasets.dataset import Dataset, read_object, write_object
 from gymbal.stats.compare import find_differences
 from gymbal.stats.entries import Stats
+from gymbal.stats.layouts import in_lerobot_layout
 from gymbal.stats.load import load_stats
-from gymbal.stats.summary import as_json, in_lerobot_layout
 from gymbal.transforms.pipeline import Pipeline
 
 
@@ -42,7 +40,13 @@ class Survey:
             self.notes.append(f"nothing to compare with: {error}")
         # The stored ones describe raw frames, so they say nothing of windows or of a pipeline's output.
         self._comparable = self._stored if pipeline is None and chunk is None else {}
-        self.differences = list(self._compare())
+        self.differences = [
+            difference
+            for name, entry in self.found.items()
+            for difference in find_differences(
+                name, self._comparable.get(name, {}), entry, self._summaries[name]
+            )
+        ]
         if not self.differences and self._comparable.keys() & self.found.keys():
             self.notes.append("the stored statistics agree with the data")
 
@@ -61,24 +65,13 @@ class Survey:
                 self.notes.append(
                     f"v2.1 is read from episodes_stats.jsonl: to load these, name {path.name} itself"
                 )
-        write_whole(path, as_json(kept | in_lerobot_layout(self.found)), follows_link=out is not None)
+        write_object(path, kept | in_lerobot_layout(self.found), follows_link=out is not None)
         self.notes.append(f"written: {path}")
         return path
 
     def plot(self, plot: Plot, title: str) -> None:
-        if rest := save_histograms(
-            plot, terminal.plain(title), self._summaries, self.found, self._comparable
-        ):
+        if rest := plot_dataset(plot, title, self._summaries, self.found, self._comparable):
             self.notes.append(
                 f"the plot has {MOST_PANELS} dimensions and leaves out {rest:,}: choose with --key"
             )
         self.notes.append(f"plot: {plot.path}")
-
-    def _compare(self) -> Iterator[str]:
-        for name, entry in self.found.items():
-            yield from find_differences(name, self._comparable.get(name, {}), entry, self._summaries[name])
-
-
-def require_new(out: Path) -> None:
-    if os.path.lexists(out):
-        raise UsageError(f"{out} exists: give --overwrite to replace it")

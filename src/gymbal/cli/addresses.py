@@ -1,0 +1,62 @@
+"""Loading the user's code that `FILE.py:NAME` or `module:NAME` names."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gymbal.checks.findings import users_traceback
+from gymbal.core.errors import GymbalError, UsageError, unknown
+
+
+def names_a_file(place: str) -> bool:
+    return place.lower().endswith(".py")
+
+
+def load(place: str, what: str) -> ModuleType:
+    """The file or module before the colon. `what` is the thing that it should hold."""
+    is_file, path = names_a_file(place), os.path.expanduser(place)
+    if is_file and not os.path.isfile(path):  # Path's own test raises on a name that is too long
+        raise UsageError(f"there is no {what} file {place!r}")
+    try:
+        return _import_file(Path(path).resolve()) if is_file else importlib.import_module(place)
+    except (ImportError, SyntaxError) as error:
+        hint = "; name a file in a package as package.module:NAME" * ("relative import" in str(error))
+        raise UsageError(f"cannot load the {what} from {place!r}: {error}{hint}") from error
+    except SystemExit as error:
+        raise UsageError(
+            f'{place!r} exited while it was loaded: put its script under `if __name__ == "__main__":`'
+        ) from error
+    except Exception as error:
+        hint = "\nA class that was pickled from a script must move to a module, and be pickled from there."
+        hint *= isinstance(error, AttributeError) and "__main__" in str(error)
+        raise GymbalError(
+            f"loading the {what} from {place!r} raised:\n{users_traceback(error)}{hint}"
+        ) from error
+
+
+def look_up(holder: Any, name: str, what: str) -> Any:
+    """`name` may be dotted, as that of a method is."""
+    for part in name.split("."):
+        if not hasattr(holder, part):
+            raise unknown(what, part, [known for known in dir(holder) if known[0] != "_"])
+        holder = getattr(holder, part)
+    return holder
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name if that is free, since pickles and Numba's cache find a module by its name."""
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    name = "gymbal_script" if path.stem in sys.modules else path.stem
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec is not None
+    sys.modules[name] = module = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
