@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from gymbal.core.actions import integer_bounds
 from gymbal.core.arguments import Seeds, world_seeds
 from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env, Wrapper, require_env
@@ -19,7 +17,8 @@ from gymbal.core.records import Array, Nest, Spec, Step
 from gymbal.core.specs import require_every_row
 from gymbal.testing.compare import require, require_equal, spoil
 from gymbal.testing.referee import Referee
-from gymbal.testing.streams import check_streams
+from gymbal.testing.refusals import check_refusals, require_refusal
+from gymbal.testing.seeding import check_seeding
 from gymbal.wrappers.convert import ToNumpy
 
 _MOST_SILENT_CALLS = 1000
@@ -41,19 +40,20 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
             given is not other and given.spec == other.spec,
             "the factory makes a new Env with an equal spec each time",
         )
-        nothing = _filler(env.spec)
-        _require_refusal("a step before reset", lambda: env.step(nothing))
+        layout = Layout("action", env.spec.action_space)
+        nothing = layout.build(layout.zeros(env.spec.rows))
+        require_refusal("a step before reset", lambda: env.step(nothing))
         _check_masked_play(env, twin, steps, seed)
         for each in (env, twin):  # both, so that their histories stay equal
             _check_progress(each, steps, seed)
         _check_autoreset(env, twin, steps, seed)
         if env.spec.can_pause:
             _check_independence(env, twin, steps, seed)
-        check_streams(env, seed)
+        check_seeding(env, seed)
         _check_render(env)
     env.close()
-    _require_refusal("a step after close", lambda: env.step(nothing))
-    _require_refusal("a reset after close", env.reset)
+    require_refusal("a step after close", lambda: env.step(nothing))
+    require_refusal("a reset after close", env.reset)
 
 
 def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
@@ -79,7 +79,7 @@ def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
         where = rng.random(spec.num_envs) < 0.6 if is_partial else everywhere
         actions, read = policy(step), step.acting & where.repeat(len(spec.agents))
         if count % 10 == 0:
-            _check_refusals(twin, step, actions)
+            check_refusals(twin, step, actions)
         stepped = where & ~step.world_done
         given = (copy.deepcopy(actions), where.copy())
         theirs = (_blur(spec, actions, ~read), where.copy())
@@ -170,7 +170,7 @@ def _check_autoreset(env: Env, twin: Env, steps: int, seed: int) -> None:
 
 
 def _check_render(env: Env) -> None:
-    _require_refusal("a render of a world that does not exist", lambda: env.render(env.spec.num_envs))
+    require_refusal("a render of a world that does not exist", lambda: env.render(env.spec.num_envs))
     try:
         frame = env.render(env.spec.num_envs - 1)
     except UsageError:
@@ -180,41 +180,6 @@ def _check_render(env: Env) -> None:
     )
 
 
-def _check_refusals(env: Env, step: Step, actions: Nest) -> None:
-    num_envs = env.spec.num_envs
-    for what, bad in _bad_actions(env.spec, step, actions):
-        _require_refusal(what, env.step, bad)
-    _require_refusal(
-        "a `where` of the wrong length", lambda: env.step(actions, where=np.ones(num_envs + 1, bool))
-    )
-    _require_refusal("a `where` of integers", lambda: env.reset(where=np.zeros(num_envs, int)))
-    _require_refusal("too many seeds", lambda: env.reset(seed=[0] * (num_envs + 1)))
-
-
-def _bad_actions(spec: Spec, step: Step, actions: Nest) -> Iterator[tuple[str, Nest]]:
-    layout = Layout("action", spec.action_space)
-    *others, last = layout.flatten(actions)
-    yield "actions for too many rows", layout.build([*others, np.concatenate([last, last[:1]])])
-    yield "actions with an extra axis", layout.build([*others, last[..., None]])
-    if not last.size:  # an empty Box holds no number that could be wrong
-        return
-    faults: dict[str, Any] = {"a NaN action": np.nan}
-    if bounds := integer_bounds(layout.leaves[-1].space):
-        faults |= {"an action below its range": bounds[0] - 1.0, "an action above its range": bounds[1] + 1.0}
-    for row in np.flatnonzero(step.acting)[-1:]:
-        if step.legal is not None and not step.legal[row].all():
-            faults["an illegal action"] = step.legal[row].argmin() + layout.leaves[0].space.start
-        for what, value in faults.items():
-            bad = last.astype(np.float64)
-            bad[row] = value
-            yield what, layout.build([*others, bad])
-
-
-def _filler(spec: Spec) -> Nest:
-    layout = Layout("action", spec.action_space)
-    return layout.build(layout.zeros(spec.rows))
-
-
 def _blur(spec: Spec, actions: Nest, unread: Array) -> Nest:
     """A copy, with nonsense in the rows that no world may read."""
     layout = Layout("action", spec.action_space)
@@ -222,14 +187,3 @@ def _blur(spec: Spec, actions: Nest, unread: Array) -> Nest:
     for leaf in leaves:
         leaf[unread] = np.nan if leaf.dtype.kind == "f" else 99
     return layout.build(leaves)
-
-
-def _require_refusal(what: str, call: Callable[..., object], *args: Any) -> None:
-    way_out = "An Env of your own gets such checks when you wrap it in gymbal.make"
-    try:
-        call(*args)
-    except UsageError:
-        return
-    except Exception as error:
-        raise AssertionError(f"{what} raises UsageError, not {error!r}. {way_out}") from error
-    raise AssertionError(f"{what} raises UsageError, but it was accepted. {way_out}")

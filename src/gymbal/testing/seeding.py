@@ -18,7 +18,7 @@ _ROUNDS_TO_SEE_CHANCE = 6
 _ROUNDS_TO_BE_SURE = 60
 
 
-def check_streams(env: Env, seed: int) -> None:
+def check_seeding(env: Env, seed: int) -> None:
     """Each round plays a seeded opening, then an unseeded one. It stops once nothing looks wrong."""
     seeded: list[list[bytes]] = []
     unseeded: list[list[bytes]] = []
