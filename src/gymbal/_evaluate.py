@@ -119,15 +119,13 @@ def _play(
             _enter(
                 results, playing[rows // agents], rows % agents, monitor._last[:, rows], step.terminated[rows]
             )
-        ended = step.world_done & wanted
+        counted = ended = step.world_done & wanted
         if (cut := crashed_rows(step.info)) is not None:
             cut = cut.reshape(num_envs, agents) & wanted[:, None]
             lost = cut.any(axis=1)
             crashes, agent_crashes = crashes + int(lost.sum()), agent_crashes + cut.sum(axis=0)
             results[:, playing[lost]] = np.nan
             counted = ended & ~lost
-        else:
-            counted = ended
         if ended.any():
             playing[counted] += num_envs
             done += int(counted.sum())

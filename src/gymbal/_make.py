@@ -105,6 +105,29 @@ def _plan(
     source: Any, num_envs: int | None, env_kwargs: Any, options: Options, crew: Crew
 ) -> Copies | Compiled | Sized:
     in_workers = crew.count > 0
+    pairs = pair_up(source, env_kwargs, num_envs)
+    if isinstance(source, list | tuple) or isinstance(env_kwargs, list | tuple):
+        num_envs = len(pairs)
+    sources, settings = _listed(source), [kwargs for _, kwargs in pairs]
+    must_be_made = in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs))
+    if (must_be_made or options.restarts) and any(map(kinds.is_live, sources)):
+        raise UsageError(
+            "a live simulator cannot be copied, given env_kwargs, restarted or moved to a worker: "
+            "pass its id, or a function that makes it"
+        )
+    makers = [find_maker(*pair) for pair in pairs]
+    if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
+        options.require_only()
+        return Compiled(makers[0], num_envs or 1, settings, options.restarts)
+    require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
+    if len(makers) == 1 and isinstance(makers[0], OfAnySize):
+        return Sized(makers[0], num_envs or 1, options, in_workers)
+    singles = [_of_one_world(maker, kwargs) for maker, (_, kwargs) in zip(makers, pairs, strict=True)]
+    return Copies(singles, num_envs, options, in_workers, crew.ray_options is not None)
+
+
+def pair_up(source: Any, env_kwargs: Any, num_envs: int | None = None) -> list[tuple[Any, Kwargs]]:
+    """A source and its arguments for each world if either is a list, and else one pair for all."""
     for name, given in (("source", source), ("env_kwargs", env_kwargs)):
         if isinstance(given, list | tuple):
             if not given or len(given) != (num_envs or len(given)):
@@ -114,22 +137,7 @@ def _plan(
             num_envs = len(given)
     sources, settings = _listed(source), [_check_kwargs(kwargs) for kwargs in _listed(env_kwargs)]
     entries = range(max(len(sources), len(settings)))
-    pairs = [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
-    must_be_made = in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs))
-    if (must_be_made or options.restarts) and any(map(kinds.is_live, sources)):
-        raise UsageError(
-            "a live simulator cannot be copied, given env_kwargs, restarted or moved to a worker: "
-            "pass its id, or a function that makes it"
-        )
-    makers = [_find(*pair) for pair in pairs]
-    if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
-        options.require_only()
-        return Compiled(makers[0], num_envs or 1, settings, options.restarts)
-    require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
-    if len(makers) == 1 and isinstance(makers[0], OfAnySize):
-        return Sized(makers[0], num_envs or 1, options, in_workers)
-    singles = [_of_one_world(maker, kwargs) for maker, (_, kwargs) in zip(makers, pairs, strict=True)]
-    return Copies(singles, num_envs, options, in_workers, crew.ray_options is not None)
+    return [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
 
 
 def _of_one_world(maker: Maker | OfAnySize | Simulator, kwargs: Kwargs) -> Maker:
@@ -143,10 +151,8 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _needs_copies(live: object, num_envs: int | None) -> bool:
-    return num_envs not in (
-        None,
-        live.spec.num_envs if isinstance(live, Env) else getattr(live, "num_envs", 1),
-    )
+    worlds = live.spec.num_envs if isinstance(live, Env) else getattr(live, "num_envs", 1)
+    return num_envs not in (None, worlds)
 
 
 def _check_kwargs(kwargs: object) -> Kwargs:
@@ -157,7 +163,7 @@ def _check_kwargs(kwargs: object) -> Kwargs:
     return dict(kwargs)
 
 
-def _find(source: Any, kwargs: Kwargs) -> Maker | OfAnySize | Simulator:
+def find_maker(source: Any, kwargs: Kwargs) -> Maker | OfAnySize | Simulator:
     if isinstance(source, str):
         return kinds.find(source, kwargs)
     if isinstance(source, Simulator):
@@ -166,7 +172,7 @@ def _find(source: Any, kwargs: Kwargs) -> Maker | OfAnySize | Simulator:
         return lambda: source
     if not callable(source):
         raise kinds.unsupported(source)
-    try:
+    try:  # or else a wrong call would pass for a simulator that raises
         inspect.signature(source).bind(**kwargs)
     except TypeError as error:
         raise UsageError(

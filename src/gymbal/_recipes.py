@@ -99,7 +99,7 @@ class Copies:
                 )
             return cast(Checked, parts[0])
         outer = (part if isinstance(part, Checked) else part.env for part in parts)
-        simulators = {id(getattr(each, "unwrapped", each)) for each in outer}
+        simulators = {id(getattr(simulator, "unwrapped", simulator)) for simulator in outer}
         if len(simulators) < len(parts):
             raise UsageError("two worlds got the same simulator object: each needs one of its own")
         shards = self._group(parts, first, each)

@@ -15,7 +15,7 @@ from gymbal.checks.limits import check_limit
 from gymbal.checks.play import SEEDS, play
 from gymbal.checks.restarts import check_restarts
 from gymbal.checks.seeds import Script, check_repeats, check_variety
-from gymbal.checks.sources import Source, entries, require_own
+from gymbal.checks.sources import Source, entries
 from gymbal.checks.vector import VectorCopy
 from gymbal.core.arguments import check_int
 from gymbal.sources.options import Options
@@ -41,9 +41,8 @@ def check(
     >>> check("CartPole-v1")
     []
     """
-    return list(
-        examine(source, env_kwargs, steps, Options(legal_key, critic, hold_departed)).findings.values()
-    )
+    notes = examine(source, env_kwargs, steps, Options(legal_key, critic, hold_departed))
+    return list(notes.findings.values())
 
 
 def examine(source: Any, env_kwargs: Any, steps: int, options: Options) -> Notes:
@@ -110,7 +109,8 @@ def _build(
     after_first = lent.marks()
     lent.pin(91_575)
     twin = source.build(notes, closing)
-    require_own(copy, twin)
+    if copy.unwrapped is twin.unwrapped:
+        raise Stop("dependent-worlds", "The source returned the same simulator twice, so all worlds share it")
     drawn = lent.moved()
     for name in drawn:
         if after_first.get(name) == lent.marks()[name]:

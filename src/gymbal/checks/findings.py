@@ -135,10 +135,8 @@ def stop_for(error: BaseException, when: str) -> Stop:
 
 def users_traceback(error: BaseException) -> str:
     """Without the frames through which gymbal called or imported the code."""
-    told, ours = (
-        TracebackException.from_exception(error),
-        (f"{Path(__file__).parents[1]}{os.sep}", "<frozen "),
-    )
+    told = TracebackException.from_exception(error)
+    ours = f"{Path(__file__).parents[1]}{os.sep}", "<frozen "
     while told.stack and told.stack[0].filename.startswith(ours):
         del told.stack[0]
     return "".join(told.format()).rstrip()

@@ -58,7 +58,7 @@ def check_rows(copy: Copy, lent: Globals, notes: Notes) -> None:
 def class_state(copy: Copy) -> dict[str, bytes]:
     """The plain data in the simulator's classes, which all copies share."""
     state = {}
-    for owner in type(getattr(copy.simulator, "unwrapped", copy.simulator)).__mro__:
+    for owner in type(copy.unwrapped).__mro__:
         for name, value in vars(owner).items():
             if is_generator(value):
                 state[f"{owner.__name__}.{name}"] = mark(value)

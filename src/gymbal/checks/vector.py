@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from gymbal.checks.copies import Copy
+from gymbal.checks.copies import MASK_KEY, Copy
 from gymbal.checks.data import Inspector
 from gymbal.checks.findings import Notes, Stop
 from gymbal.core.records import Array, Spec
@@ -101,11 +101,10 @@ class VectorCopy(Copy):
         if self.legal is None or not acting.any():
             return
         masks, before = self._find_mask(self._legal_key, observation, info), self.legal[kept]
-        present = info.get(f"_{self._legal_key or 'action_mask'}", self._all)
+        present = info.get(f"_{self._legal_key or MASK_KEY}", self._all)
         acting = acting & self._flags("a presence mask", present, len(acting))
         if self._mode is None and masks is not None:
-            acting &= ~self.has_ended | self._flags("a mask", masks, self.legal.size).reshape(
-                len(acting), -1
-            ).any(1)
+            allowed = self._flags("a mask", masks, self.legal.size).reshape(self.legal.shape)
+            acting &= ~self.has_ended | allowed.any(axis=1)
         self._take_masks(masks, acting)
         self.legal[kept] = before
