@@ -29,6 +29,10 @@ test-current test-oldest: test-%: .venvs/%/ready
 
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(PARTS)
+ifndef PARTS
+	$(MAKE) --no-print-directory -j1 bench-flatland bench-scale
+	.venvs/bench/bin/python -m benchmarks.chart
+endif
 
 # Flatland needs NumPy 1.
 bench-flatland: .venvs/oldest/ready

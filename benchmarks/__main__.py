@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from benchmarks import (
     agents,
+    atari,
     break_even,
     compiled,
     crowded,
@@ -16,6 +17,7 @@ from benchmarks import (
     python_worlds,
     robots,
     scaling,
+    solve,
     stream,
     trainers,
 )
@@ -24,7 +26,9 @@ from gymbal.core.cores import usable_cores
 PARTS = {
     "serial": python_worlds.serial,
     "workers": python_worlds.workers,
+    "atari": atari.main,
     "compiled": compiled.main,
+    "threads": compiled.threads,
     "pipeline": pipeline.main,
     "stream": stream.main,
     "datasets": datasets.main,
@@ -32,6 +36,7 @@ PARTS = {
     "pools": pools.main,
     "maniskill": robots.main,
     "trainers": trainers.main,
+    "solve": solve.main,
     "scaling": scaling.main,
     "break-even": break_even.main,
     "crowded": crowded.main,
@@ -52,6 +57,7 @@ packages = (
     "gymnasium",
     "stable-baselines3",
     "envpool",
+    "ale-py",
     "pettingzoo",
     "tianshou",
     "supersuit",

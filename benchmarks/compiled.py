@@ -1,7 +1,16 @@
 """The compiled simulators, beside natively batched ones."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from gymnasium.spaces import Box, Discrete
+
 from benchmarks.contest import SECONDS, Contest, report
 from gymbal.cli.race import race
+from gymbal.compiled import Simulator, sin
 
 
 def main(rounds: int) -> None:
@@ -14,3 +23,39 @@ def main(rounds: int) -> None:
         runners = {"gymbal": contest.gymbal("compiled:MountainCar-v0")}
         runners["EnvPool, 2 threads"] = contest.envpool("MountainCar-v0")
         report("compiled:MountainCar-v0, 4,096 worlds", race(runners, rounds, SECONDS))
+
+
+def threads(rounds: int) -> None:
+    """A batch as it comes, beside the same one kept to a single thread."""
+    for source, num_envs in [("compiled:CartPole-v1", n) for n in (65536, 262144)] + [(CHAIN, 4096)]:
+        with Contest(num_envs) as contest:
+            runners = {"gymbal": contest.gymbal(source), "one thread": contest.gymbal(source)}
+            runners["one thread"].time = partial(_alone, runners["one thread"].time)
+            name = source if isinstance(source, str) else "a user's chain of 200 sines"
+            report(f"{name}, {num_envs:,} worlds, threads", race(runners, rounds, SECONDS))
+
+
+def _alone(time: Callable[[int], float], steps: int) -> float:
+    with mock.patch("gymbal.compiled.threads.SECONDS_PER_THREAD", math.inf):
+        return time(steps)
+
+
+def _begin(world: Any) -> None:
+    world.x = world.uniform()
+
+
+def _swing(world: Any, action: int) -> tuple[float, bool]:
+    for _ in range(200):
+        world.x += 0.01 * sin(world.x + action)
+    return 1.0, False
+
+
+CHAIN = Simulator(
+    observation_space=Box(-math.inf, math.inf, (1,)),
+    action_space=Discrete(2),
+    state=["x"],
+    reset=_begin,
+    step=_swing,
+    observe=lambda world: world.x,
+    max_episode_steps=100,
+)

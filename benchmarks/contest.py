@@ -1,11 +1,13 @@
-"""The runners of gymbal and its peers, and how a result is printed."""
+"""The runners of gymbal and its peers, and how a result is printed and kept."""
 
+import json
 import multiprocessing
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -15,6 +17,9 @@ from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, ratio
 
 SECONDS = 0.2
 Rates = dict[str, list[float]]
+RESULTS = Path("out/bench.json")
+"""title -> peer -> the latest paired ratios, for the chart."""
+FASTEST = "the fastest peer"
 
 
 class Contest(ExitStack):
@@ -23,11 +28,11 @@ class Contest(ExitStack):
     def __init__(self, num_envs: int) -> None:
         super().__init__()
         self.num_envs = num_envs
-        self._actions: list[Any] = []
+        self.actions: list[Any] = []
 
-    def gymbal(self, source: Any, workers: int = 0) -> Runner:
-        runner, self._actions = gymbal_runner(
-            self.enter_context(gymbal.make(source, self.num_envs, workers=workers))
+    def gymbal(self, source: Any, workers: int = 0, **settings: Any) -> Runner:
+        runner, self.actions = gymbal_runner(
+            self.enter_context(gymbal.make(source, self.num_envs, env_kwargs=settings, workers=workers))
         )
         return runner
 
@@ -35,7 +40,7 @@ class Contest(ExitStack):
         unchecked = {} if mode == "vector_entry_point" else {"disable_env_checker": True}
         env = self.enter_context(closing(gymnasium.make_vec(env_id, self.num_envs, mode, **unchecked)))
         env.reset(seed=0)
-        return next_step_runner(env, self._actions)
+        return next_step_runner(env, self.actions)
 
     def sb3(self, env_id: str, in_processes: bool) -> Runner:
         from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -45,16 +50,16 @@ class Contest(ExitStack):
             closing(SubprocVecEnv(makers, "fork") if in_processes else DummyVecEnv(makers))
         )
         env.reset()
-        return Runner(env.step, cycle(self._actions), self.num_envs)
+        return Runner(env.step, cycle(self.actions), self.num_envs)
 
-    def envpool(self, env_id: str) -> Runner:
+    def envpool(self, env_id: str, **settings: Any) -> Runner:
         import envpool
 
         env = self.enter_context(
-            closing(envpool.make_gymnasium(env_id, num_envs=self.num_envs, num_threads=2))
+            closing(envpool.make_gymnasium(env_id, num_envs=self.num_envs, num_threads=2, **settings))
         )
         env.reset()
-        return next_step_runner(env, [actions.astype("int32") for actions in self._actions], seconds=1.5)
+        return next_step_runner(env, [_for_envpool(each) for each in self.actions], seconds=1.5)
 
     def free_loops(self, env_id: str) -> Runner:
         """The ceiling for two workers: two processes that step half of the worlds each, and never wait."""
@@ -69,6 +74,10 @@ class Contest(ExitStack):
         self.callback(process.join)
         self.callback(process.terminate)
         return ours
+
+
+def _for_envpool(actions: Any) -> Any:
+    return actions.astype("float64" if actions.dtype.kind == "f" else "int32")
 
 
 class _FreeLoops(Runner):
@@ -91,9 +100,17 @@ def report(title: str, rates: Rates, peers: list[str] | None = None) -> None:
     """The first of `rates` beside each other one, and beside the fastest of `peers`."""
     (_, ours), *others = rates.items()
     print(f"\n{title}: {statistics.median(ours):,.0f} steps a second")
+    kept = {}
     for name, theirs in others:
-        paired = sorted(one / other for one, other in zip(ours, theirs, strict=True))
+        kept[name] = paired = sorted(one / other for one, other in zip(ours, theirs, strict=True))
         middle = f"middle half {paired[len(paired) // 4]:.2f} to {paired[-1 - len(paired) // 4]:.2f}"
         print(f"  {ratio(ours, theirs):8.2f}x {name} ({statistics.median(theirs):,.0f}; {middle})")
     if peers:
-        print(f"  {min(ratio(ours, rates[name]) for name in peers):8.2f}x the fastest peer", flush=True)
+        kept[FASTEST] = min(map(kept.get, peers), key=statistics.median)
+        print(f"  {statistics.median(kept[FASTEST]):8.2f}x {FASTEST}", flush=True)
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps(read_results() | {title: kept}))
+
+
+def read_results() -> dict[str, Rates]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

@@ -25,6 +25,9 @@ def workers(rounds: int) -> None:
                 "Gymnasium Async": contest.gymnasium(env_id, "async"),
                 "SB3 Subproc": contest.sb3(env_id, True),
             }
+            native = {"EnvPool, 2 threads": contest.envpool(env_id)}  # its own simulator, in C++
             report(
-                f"{env_id}, {num_envs} worlds, workers=2", race(ours | peers, rounds, SECONDS), list(peers)
+                f"{env_id}, {num_envs} worlds, workers=2",
+                race(ours | peers | native, rounds, SECONDS),
+                list(peers),
             )

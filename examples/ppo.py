@@ -67,17 +67,19 @@ def train(env: gymbal.AutoReset, seed: int) -> nn.Module:
     return actor
 
 
-def main(seed: int = 0) -> float:
-    torch.manual_seed(seed)
-    torch.set_num_threads(1)
-    with gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", WORLDS)) as env:
-        actor = train(env, seed)
-
+def judge(actor: nn.Module, seed: int) -> float:
     def greedy(step: gymbal.Step) -> np.ndarray:
         return actor(torch.from_numpy(step.observation)).argmax(dim=1).numpy()
 
     with gymbal.make("CartPole-v1", 20) as env:
-        score = float(gymbal.evaluate(env, greedy, 100, seed=seed + 1).returns.mean())
+        return float(gymbal.evaluate(env, greedy, 100, seed=seed).returns.mean())
+
+
+def main(seed: int = 0) -> float:
+    torch.manual_seed(seed)
+    torch.set_num_threads(1)
+    with gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", WORLDS)) as env:
+        score = judge(train(env, seed), seed + 1)
     print(f"mean return of 100 episodes in Gymnasium's CartPole-v1: {score:.1f} (475 solves it)")
     return score
 
