@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,15 +9,16 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
-from gymbal._make import make
+from gymbal._make import Kwargs, find_maker, make, pair_up
 from gymbal.checks.copies import Copy, EnvCopy, GameCopy, WorldCopy
-from gymbal.checks.findings import Notes, Stop, stop_for
+from gymbal.checks.findings import Notes, stop_for
 from gymbal.checks.vector import VectorCopy
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.sources import kinds
 from gymbal.sources.game import Game
+from gymbal.sources.layers import is_a
 from gymbal.sources.options import OfAnySize, Options
 
 _WORLDS = 4
@@ -29,25 +28,15 @@ _WORLDS = 4
 class Source:
     """One simulator with one set of arguments."""
 
-    def __init__(self, source: Any, kwargs: Any, options: Options) -> None:
-        kwargs = {} if kwargs is None else kwargs
-        if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
-            raise UsageError(f"env_kwargs must be a dict of names and values, not {kwargs!r}")
+    def __init__(self, source: Any, kwargs: Kwargs, options: Options) -> None:
         self.is_live, self._options = kinds.is_live(source), options
-        found = kinds.find(source, kwargs) if isinstance(source, str) else source
         if self.is_live and kwargs:
             raise UsageError("a live simulator takes no env_kwargs: pass its id, or a function that makes it")
-        if self.is_live:
-            self._make: Callable[[], Any] = lambda: source
-        elif isinstance(found, Simulator | OfAnySize):
+        maker = find_maker(source, kwargs)
+        if isinstance(maker, Simulator | OfAnySize):
             options.require_only()
-            self._make = partial(make, source, _WORLDS, env_kwargs=kwargs)
-            self._options = Options()
-        elif isinstance(source, str):
-            self._make = found
-        else:
-            _require_factory(source, kwargs)
-            self._make = kinds.maker(source, kwargs)
+            maker, self._options = partial(make, source, _WORLDS, env_kwargs=kwargs), Options()
+        self._make = maker
 
     def build(self, notes: Notes, closing: ExitStack) -> Copy:
         try:
@@ -80,46 +69,18 @@ class Source:
         return copy
 
 
-def entries(source: Any, env_kwargs: Any) -> dict[int, tuple[Any, Any]]:
+def entries(source: Any, env_kwargs: Any) -> dict[int, tuple[Any, Kwargs]]:
     """Each different pair of source and arguments, by the first world that has it."""
-    lists = [list(given) for given in (source, env_kwargs) if isinstance(given, list | tuple)]
-    counts = sorted({len(each) for each in lists}) or [1]
-    if len(counts) > 1 or not counts[0]:
-        raise UsageError(f"a list of sources or env_kwargs needs one entry a world, but they have {counts}")
-    columns = [x if isinstance(x, list | tuple) else [x] * counts[0] for x in (source, env_kwargs)]
-    firsts: dict[tuple[Any, str], int] = {}
-    for world, (each, kwargs) in enumerate(zip(*columns, strict=True)):
+    pairs, firsts = pair_up(source, env_kwargs), dict[tuple[Any, str], int]()
+    for world, (each, kwargs) in enumerate(pairs):
         firsts.setdefault((each if isinstance(each, str) else id(each), repr(kwargs)), world)
-    return {world: (columns[0][world], columns[1][world]) for world in firsts.values()}
-
-
-def require_own(one: Copy, other: Copy) -> None:
-    if getattr(one.simulator, "unwrapped", one.simulator) is getattr(
-        other.simulator, "unwrapped", other.simulator
-    ):
-        raise Stop("dependent-worlds", "The source returned the same simulator twice, so all worlds share it")
-
-
-def _require_factory(source: Any, kwargs: Mapping[str, Any]) -> None:
-    """Otherwise a wrong call would pass for a simulator that raises."""
-    if not callable(source):
-        raise kinds.unsupported(source)
-    try:
-        signature = inspect.signature(source)
-    except ValueError:  # a class written in C
-        return
-    try:
-        signature.bind(**kwargs)
-    except TypeError as error:
-        raise UsageError(
-            f"the source cannot be called with the env_kwargs {list(kwargs)}: {error}"
-        ) from error
+    return {world: pairs[world] for world in firsts.values()}
 
 
 def _is_plain_vector(simulator: Any) -> bool:
     """ManiSkill's and EnvPool's are vector envs too, but have adapters of their own."""
     layers = simulator, getattr(simulator, "unwrapped", None)
-    kind = next((kind for kind in kinds.KINDS if any(map(kind.takes, layers))), None)
+    kind = next((kind for kind in kinds.KINDS if any(is_a(layer, *kind.classes) for layer in layers)), None)
     return kind is not None and kind.file == "vector"
 
 
