@@ -1,18 +1,135 @@
+"""The README, the manual and the docstrings. docs/development.md says what each kind of fence means."""
+
+import contextlib
 import doctest
 import importlib
+import io
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
+from examples.loopback import VARIABLES, local_ray
+from tests.offline import without_a_network
 from tests.toys import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [path for path in sorted(ROOT.glob("src/**/*.py")) if ">>>" in path.read_text()]
-EXAMPLES = [
-    pytest.param(code, id=page.name)
+EXTRAS = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
+MAKEFILE = (ROOT / "Makefile").read_text()
+FENCE_OR_HEADING = re.compile(r"^```([^\n]*)\n(.*?)^```$|^#+ ([^\n]*)", re.DOTALL | re.MULTILINE)
+
+
+@dataclass
+class Block:
+    language: str
+    options: dict[str, str]
+    code: str
+
+
+def sections(text):
+    """The blocks under each heading, by its anchor."""
+    found = {"": (blocks := [])}
+    for opening, code, heading in FENCE_OR_HEADING.findall(text):
+        if heading:
+            anchor = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+            blocks = found.setdefault(anchor, [])
+            continue
+        language, *words = opening.split(" ")
+        options = dict(word.partition("=")[::2] for word in words)
+        assert language in ("python", "sh", "text", "toml"), f"nothing runs ```{opening}"
+        assert options.keys() <= {"file", "needs", "slow"}, f"nothing runs ```{opening}"
+        blocks.append(Block(language, options, code))
+    marks = len(re.findall("```+|~~~+", text))
+    assert marks == 2 * sum(map(len, found.values())), "nothing runs a fence that is indented or odd"
+    return found
+
+
+def needs(blocks):
+    return {name for block in blocks for name in block.options.get("needs", "").split(",") if name}
+
+
+def marks(blocks):
+    is_slow = any("slow" in block.options or block.language == "sh" for block in blocks)
+    return [pytest.mark.slow] * is_slow + [pytest.mark.needs(*needs(blocks))]
+
+
+EXAMPLES = {
+    f"{page.name}#{anchor}": blocks
     for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-]
+    for anchor, blocks in sections(page.read_text()).items()
+    if blocks
+}
+ON_RAY = {name: blocks for name, blocks in EXAMPLES.items() if "ray" in needs(blocks)}
+
+
+def play(blocks):
+    """In the current folder."""
+    shutil.copytree(ROOT / "examples", "examples")
+    if "mani-skill" in needs(blocks):
+        importlib.import_module("tests.sources.robots").blindfold()
+    names, printed = {"__name__": "example"}, None
+    for block in blocks:
+        if "file" in block.options:
+            Path(block.options["file"]).write_text(block.code)
+        if block.language == "python":
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                exec(block.code, names)
+            printed = output.getvalue()
+        elif block.language == "sh":
+            printed = "".join(map(shell, block.code.replace("\\\n", "").splitlines()))
+        elif block.language == "toml":
+            install_entry_points(tomllib.loads(block.code)["project"]["entry-points"])
+        else:
+            assert printed == block.code
+
+
+def shell(line):
+    match shlex.split(line, comments=True):
+        case ["make", target, *_]:  # `make test` would run this very test
+            assert target in re.search(r"^\.PHONY:(.*)", MAKEFILE, re.MULTILINE)[1].split()
+        case ["pip", "install", package]:  # test_install.py installs
+            assert set(re.fullmatch(r"\.\[(.*)\]", package)[1].split(",")) <= EXTRAS
+        case ["gymbal", *_]:
+            path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+            environment = os.environ | {"PATH": path}
+            done = subprocess.run(
+                ["sh", "-uc", line], capture_output=True, text=True, env=environment, timeout=240
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+            return done.stdout
+        case _:
+            raise AssertionError(f"nothing runs `{line}`")
+    return ""
+
+
+def install_entry_points(groups):
+    """As an installer writes them. The command finds packages in its current folder."""
+    (folder := Path("example-1.dist-info")).mkdir()
+    (folder / "METADATA").write_text("Name: example\nVersion: 1\n")
+    with (folder / "entry_points.txt").open("w") as file:
+        for group, points in groups.items():
+            print(f"[{group}]", *(f"{name} = {to}" for name, to in points.items()), sep="\n", file=file)
+
+
+def play_on_ray():
+    with local_ray(num_cpus=2, object_store_memory=10**8):
+        import ray
+
+        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+        for name, blocks in ON_RAY.items():
+            with contextlib.chdir(tempfile.mkdtemp(dir=Path.cwd())):
+                play(blocks)
+            print("played", name)
 
 
 @pytest.mark.parametrize("path", MODULES, ids=lambda path: path.name)
@@ -22,14 +139,61 @@ def test_docstrings_are_true(path):
     assert attempted > failed == 0
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_the_manuals_examples_run(code):
-    names = {"__name__": "example"}
-    exec(code, names)
-    assert "gymbal" in names
+@pytest.mark.parametrize(
+    "blocks", [pytest.param(v, id=k, marks=marks(v)) for k, v in EXAMPLES.items() if k not in ON_RAY]
+)
+def test_the_manuals_examples_run(blocks):
+    play(blocks)
+
+
+@pytest.mark.needs(*needs(block for blocks in ON_RAY.values() for block in blocks))
+def test_the_examples_that_need_ray_run_on_one_start_of_it():
+    command = [*without_a_network(), sys.executable, "-c", "import tests.test_docs as t; t.play_on_ray()"]
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | VARIABLES | {"PYTHONPATH": paths}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0, done.stderr[-10_000:]
+    assert re.findall(r"played (\S+)", done.stdout) == list(ON_RAY)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```py\n1\n```",
+        "```\n1\n```",
+        "```python skip\n1\n```",
+        "- a\n  ```python\n  1\n  ```",
+        "~~~python\n1\n~~~",
+        "```sh\nls\n```",
+    ],
+)
+def test_no_fence_can_go_unrun(text):
+    with pytest.raises(AssertionError, match="nothing runs"):
+        play(sections(text)[""])
+
+
+@pytest.mark.parametrize("before", ["", "```python\nprint(1)\n```\n"])
+def test_output_must_be_what_was_printed(before):
+    with pytest.raises(AssertionError):
+        play(sections(before + "```text\n2\n```")[""])
+
+
+def test_the_readmes_picture_is_of_the_command_in_make_run():
+    (block,) = EXAMPLES["README.md#a-real-run"]
+    assert " ".join(block.code.split()) in " ".join(MAKEFILE.split())
+
+
+def test_the_readme_names_every_page_and_every_extra():
+    text = README.read_text()
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in text] == []
+    assert EXTRAS - set(re.findall(r"`([\w-]+)`", text)) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def is_broken(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return not target.exists() or (anchor and anchor not in sections(target.read_text()))
+
+    assert list(filter(is_broken, re.findall(r"\]\((?!https:)([^)]+)", page.read_text()))) == []
