@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -55,3 +56,14 @@ def test_the_installed_command_runs(package, source):
     shutil.rmtree(source)
     said = run("venv/bin/gymbal", "run", "compiled:MountainCar-v0", "--envs", "4", "--workers", "2", "--json")
     assert json.loads(said)["return_mean"] == -200
+
+
+@pytest.mark.parametrize("extra", ["flatland", "ding"])
+def test_an_extra_that_needs_numpy_1_gets_a_pyarrow_that_takes_it(extra, source):
+    extras = ["--extra", extra, "--extra", "datasets"]
+    lines = uv(
+        "pip", "compile", "--no-config", "--python", sys.executable, source / "pyproject.toml", *extras
+    )
+    major = {name: int(number) for name, number in re.findall(r"^(\S+)==(\d+)", lines, re.MULTILINE)}
+    assert major["numpy"] == 1
+    assert major["pyarrow"] < 26
