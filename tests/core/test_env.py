@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -89,3 +90,8 @@ def test_the_callers_global_generator_is_untouched(source):
 def test_the_arguments_of_a_call_come_in_a_list_and_a_dict(build, args, kwargs, message):
     with build() as env, pytest.raises(gymbal.UsageError, match=message):
         env.call("step", args, kwargs)
+
+
+def test_a_copy_of_a_batch_is_refused_with_a_way_out():
+    with pytest.raises(gymbal.UsageError, match="cannot be copied: make another"):
+        copy.deepcopy(gymbal.Monitor(gymbal.make("CartPole-v1")))

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numba import types
 
-from gymbal.compiled import loops, table, world
+from gymbal.compiled import generator, loops, table, world
 from gymbal.compiled.cloning import Cloner
 from gymbal.compiled.fingerprint import fingerprint
 from gymbal.compiled.simulator import Simulator
@@ -47,7 +47,7 @@ def kernels_for(simulator: Simulator) -> Kernels:
         types.Array(numba.from_dtype(each.dtype), 1 + len(each.shape or ()), "C")
         for each in (space, simulator.observation_space)
     ]
-    kit = [inspect.getsource(module) for module in (loops, table, world)]
+    kit = [inspect.getsource(module) for module in (generator, loops, table, world)]
     tag, is_whole = fingerprint(particulars, arrays, kit, numba.config.BOUNDSCHECK)
     if tag not in _BY_DIGEST:
         _BY_DIGEST[tag] = Kernels(tag, is_whole, particulars, *arrays)

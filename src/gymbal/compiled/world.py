@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import intrinsic, models, overload_method, register_model
+from numba.extending import intrinsic, models, register_model
 
-from gymbal.compiled.table import GENERATOR, LANES
+from gymbal.compiled.table import LANES
 from gymbal.core.errors import UsageError
 
-_PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
-_WORD, _WIDE = ir.IntType(64), ir.IntType(128)
+_WORD = ir.IntType(64)
 
 
 class WorldType(types.Type):
@@ -147,45 +145,3 @@ def lowest_bit(_: Any, bits: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(True))
 
     return types.int64(types.int64), generate
-
-
-@intrinsic
-def _draw(_: Any, world: Any) -> Any:
-    """The next number in [0, 1) from the world's PCG64, bit for bit as NumPy's `Generator.random`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        cells = [
-            builder.bitcast(world.cell(builder, args[0], name), _WORD.as_pointer()) for name in GENERATOR
-        ]
-        words = [builder.zext(builder.load(cell), _WIDE) for cell in cells]
-        state, increment = (builder.or_(builder.shl(words[i], _WIDE(64)), words[i + 1]) for i in (0, 2))
-        state = builder.add(builder.mul(state, _WIDE(_PCG64_MULTIPLIER)), increment)
-        high, low = builder.trunc(builder.lshr(state, _WIDE(64)), _WORD), builder.trunc(state, _WORD)
-        builder.store(high, cells[0])
-        builder.store(low, cells[1])
-        folded, turn = builder.xor(high, low), builder.lshr(high, _WORD(58))
-        back = builder.and_(builder.neg(turn), _WORD(63))
-        rotated = builder.or_(builder.lshr(folded, turn), builder.shl(folded, back))
-        fraction = builder.uitofp(builder.lshr(rotated, _WORD(11)), ir.DoubleType())
-        return builder.fmul(fraction, ir.DoubleType()(2.0**-53))
-
-    return types.float64(world), generate
-
-
-@overload_method(WorldType, "uniform")
-def _uniform(world: Any, low: Any = 0.0, high: Any = 1.0) -> Any:
-    def uniform(world: Any, low: Any = 0.0, high: Any = 1.0) -> Any:
-        if not low <= high:
-            raise ValueError("uniform needs low <= high")
-        return low + (high - low) * _draw(world)
-
-    return uniform
-
-
-@overload_method(WorldType, "normal")
-def _normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
-    def normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
-        radius = math.sqrt(-2.0 * math.log(1.0 - _draw(world)))  # Box and Muller's method
-        return mean + deviation * radius * math.cos(2.0 * math.pi * _draw(world))
-
-    return normal

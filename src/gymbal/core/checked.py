@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -192,6 +192,9 @@ class Checked(Env):
         if self._refusal != _CLOSED:
             self._refusal = _CLOSED
             self._close()
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise UsageError("an env cannot be copied: make another, and give it the same seed and actions")
 
     def _require_open(self) -> None:
         if self._refusal == _CLOSED:
