@@ -245,6 +245,16 @@ def test_sine_and_cosine_are_as_close_as_they_say(x):
     assert abs(cos(x) - math.cos(x)) <= 3e-16
 
 
+def test_so_they_are_when_compiled():
+    def scatter(world):
+        world.x = world.uniform(-1.0, 1.0) * 10 ** world.uniform(-1.0, 6.0)
+
+    space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+    waves = replace(WALK, observation_space=space, reset=scatter, observe=lambda w: (w.x, sin(w.x), cos(w.x)))
+    x, *ours = gymbal.make(waves, 5000).reset(seed=0).observation.T
+    np.testing.assert_allclose(ours, [list(map(math.sin, x)), list(map(math.cos, x))], rtol=0, atol=3e-16)
+
+
 @pytest.mark.slow
 def test_code_is_cached_on_disk_until_anything_that_it_reaches_changes(tmp_path):
     code = """

@@ -107,3 +107,15 @@ def test_options_that_cannot_start_a_world_are_refused_and_nothing_moves(options
             env.reset(seed=1, options=options)
         assert (env.step([0, 1]).observation == twin.step([0, 1]).observation).all()
         assert (env.reset().observation == twin.reset().observation).all()
+
+
+@pytest.mark.slow
+def test_a_batch_whose_arrays_are_recycled_is_the_same_in_a_worker():
+    results = []
+    for workers in (0, 1):
+        with gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", 12_000, workers=workers)) as env:
+            env.reset(seed=0)
+            steps = [env.step(np.ones(12_000, int)) for _ in range(12)]
+        results.append([(now.observation.tobytes(), now.first.tobytes()) for now in steps])
+    assert results[0] == results[1]
+    assert steps[9].first.any()

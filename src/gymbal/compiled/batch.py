@@ -12,12 +12,12 @@ import numpy as np
 
 from gymbal.compiled.simulator import Simulator, check_number
 from gymbal.compiled.table import Table, columns, observation_columns
-from gymbal.compiled.threads import Threaded
+from gymbal.compiled.threads import threaded
 from gymbal.core.arguments import Seeds, check_int
 from gymbal.core.checked import BROKEN, Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame, unknown
 from gymbal.core.memory import array_bytes
-from gymbal.core.records import Array, Nest, Spec, Step, Transition, unpack_transition
+from gymbal.core.records import FLAGS, Array, Nest, Spec, Step, Transition, unpack_transition
 from gymbal.core.recycling import recycler
 from gymbal.core.results import REWARD, picture, stack
 
@@ -54,11 +54,11 @@ class CompiledBatch(Checked):
         from gymbal.compiled.kernels import kernels_for  # Numba is slow to import
 
         self._kernels = kernels_for(simulator)
-        self._step_some = Threaded(self._kernels.step_some, len(self._table.array))
+        self._step_some = threaded(self._kernels.step_some, len(self._table.array))
 
     @cached_property
     def _advance_all(self) -> Callable[..., int]:
-        return Threaded(self._kernels.advance, len(self._table.array))
+        return threaded(self._kernels.advance, len(self._table.array))
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         defaults = self._simulator.options
@@ -134,7 +134,7 @@ class CompiledBatch(Checked):
     def advance(self, actions: list[Array]) -> Advance:
         now = self._step_and_restart(actions[0])
         assert now is not None
-        flags: Any = now.terminated.base  # the block that all of them are rows of
+        flags = np.array([getattr(now, name) for name in FLAGS])
         return [now.observation], [now.final_observation], now.reward, flags, None, {}, {}
 
     def _run(self, doing: str, kernel: Callable[..., int], *arrays: Array) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 
+from gymbal.compiled import trig, world
 from gymbal.compiled.fingerprint import is_plain_module, jit_settings, names_in, plain_function, used
 
 
@@ -43,6 +44,8 @@ class Cloner:
         return clone
 
     def _adopt(self, value: Any, names: tuple[str, ...]) -> Any:
+        if value is trig.multiply_add:
+            return world.multiply_add
         if plain_function(value):
             return self._clones.get(value) or self.compile(value, forceinline=True, no_cpython_wrapper=True)
         if is_plain_module(value):

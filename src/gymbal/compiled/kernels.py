@@ -72,18 +72,19 @@ class Kernels:
             for n in ("reset_some", "step_some", "advance")
         }
         where, outcome = types.boolean[::1], (types.float32[::1], types.boolean[:, ::1])
-        tiles = types.int64, types.int64
-        self.reset_some = self._compile("reset_some", where, observations)
-        self.step_some = self._compile("step_some", actions, where, observations, *outcome, *tiles)
-        self._advance_takes = (actions, observations, observations, *outcome, *tiles)
+        cells = types.float64[:, :, ::1]
+        tiles = types.int64, types.int64, cells
+        self.reset_some = self._compile("reset_some", cells, where, observations)
+        self.step_some = self._compile("step_some", *tiles, actions, where, observations, *outcome)
+        self._advance_takes = (*tiles, actions, observations, observations, *outcome)
 
     @cached_property
     def advance(self) -> Any:
         """Only `AutoReset` needs it, and it is the slowest to compile."""
         return self._compile("advance", *self._advance_takes)
 
-    def _compile(self, name: str, *arguments: Any) -> Any:
-        loop, signature = self._loops[name], (types.float64[:, :, ::1], *arguments)
+    def _compile(self, name: str, *signature: Any) -> Any:
+        loop = self._loops[name]
         try:
             kernel = loop.compile(signature)
         except (

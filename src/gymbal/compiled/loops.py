@@ -15,6 +15,8 @@ from gymbal.compiled.world import action_at, lowest_bit, pointer, put_outcome, p
 from gymbal.core.records import Array
 
 OK, BAD_ACTION, BAD_RESULT = 0, 1, 2
+_LARGEST = float(np.finfo(np.float32).max)
+"""A number within this needs no closer look."""
 
 # Each copy has its own values for these.
 reset: Any = None
@@ -44,14 +46,14 @@ def reset_some(table: Array, where: Array, observation: Array) -> int:
 
 
 def step_some(
+    begin: int,
+    end: int,
     table: Array,
     actions: Array,
     where: Array,
     observation: Array,
     reward: Array,
     flags: Array,
-    begin: int,
-    end: int,
 ) -> int:
     """For a range of tiles. `reward` and `flags` (`[2, rows]`: terminated and truncated) come zeroed."""
     cells, moves, chosen, shown = pointer(table), pointer(actions), pointer(where), pointer(observation)
@@ -70,14 +72,14 @@ def step_some(
 
 
 def advance(
+    begin: int,
+    end: int,
     table: Array,
     actions: Array,
     observation: Array,
     final: Array,
     reward: Array,
     flags: Array,
-    begin: int,
-    end: int,
 ) -> int:
     """Step the worlds of a range of tiles, and restart those that end. Each pass stays within the cache.
 
@@ -97,7 +99,8 @@ def advance(
             shown[index] = last[index]
         ended = np.int64(0)  # a bit for each lane, since a branch for each would often be mispredicted
         for lane in range(lanes):
-            ended |= np.int64(terminated[start + lane] | truncated[start + lane]) << lane
+            world = world_at(WORLD, cells, tile, lane)
+            ended |= np.int64((world._terminated != 0.0) | (world.steps >= world._limit)) << lane
         while ended:
             lane, ended = lowest_bit(ended), ended & (ended - 1)
             _begin(world_at(WORLD, cells, tile, lane))
@@ -123,40 +126,41 @@ def _begin(world: Any) -> None:
     world._is_running = 0.0
 
 
-# Each loop below does one thing to the lanes from `low` to `high`. A loop that did more would not be
-# compiled to vector instructions.
-
-
 def _play(cells: Any, tile: int, low: int, high: int, moves: Any, outcome: Any) -> bool:
-    """Step, write out the outcome, and say whether a reward was harmed on the way."""
-    for lane in range(low, high):
+    """Step some lanes, write out the outcome, and say whether a reward was harmed on the way."""
+    for lane in range(low, high):  # with the writes below, it would not become vector instructions
         world = world_at(WORLD, cells, tile, lane)
         world._is_running = 1.0
         put_outcome(world, step(world, action_at(ACTION, moves, tile * LANES + lane)))
         world.steps += 1.0
         put_seen(world, observe(world))
         world._is_running = 0.0
-    (reward, terminated, truncated), is_bad = outcome, False
+    (reward, terminated, truncated), is_plain = outcome, True
     for lane in range(low, high):
         world, row = world_at(WORLD, cells, tile, lane), tile * LANES + lane
-        is_bad |= _is_harmed(world._reward, np.float32(world._reward))
+        is_plain &= abs(world._reward) <= _LARGEST
         reward[row] = world._reward
         terminated[row], truncated[row] = world._terminated != 0.0, world.steps >= world._limit
-    return is_bad
+    for lane in range(low, low if is_plain else high):
+        if _is_harmed(world_at(WORLD, cells, tile, lane)._reward, reward[tile * LANES + lane]):
+            return True
+    return False
 
 
 def _show(cells: Any, tile: int, low: int, high: int, shown: Any) -> bool:
-    """Write out the observations, and say whether one was harmed on the way."""
-    is_bad = False
+    """Write out some lanes' observations, and say whether one was harmed on the way."""
+    is_plain = True
     for lane in range(low, high):
         for index in range(SEEN):
             value = seen_at(world_at(WORLD, cells, tile, lane), index)
-            is_bad |= _is_harmed(value, _cast(value)) if SEEN_IS_FLOAT else _cast(value) != value
-    for lane in range(low, high):
-        for index in range(SEEN):
-            value = seen_at(world_at(WORLD, cells, tile, lane), index)
+            is_plain &= abs(value) <= _LARGEST if SEEN_IS_FLOAT else _cast(value) == value
             shown[(tile * LANES + lane) * SEEN + index] = _cast(value)
-    return is_bad
+    for lane in range(low, low if is_plain else high):
+        for index in range(SEEN):
+            value = seen_at(world_at(WORLD, cells, tile, lane), index)
+            if not SEEN_IS_FLOAT or _is_harmed(value, _cast(value)):
+                return True
+    return False
 
 
 def _cast(value: float) -> Any:

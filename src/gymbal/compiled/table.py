@@ -9,6 +9,7 @@ import numpy as np
 
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.records import Array
+from gymbal.core.recycling import aligned_zeros
 
 LANES = 64
 """The worlds in a tile."""
@@ -35,7 +36,7 @@ class Table:
     """
 
     def __init__(self, names: Sequence[str], num_envs: int) -> None:
-        self.array = np.zeros((-(-num_envs // LANES), len(names), LANES))
+        self.array = aligned_zeros((-(-num_envs // LANES), len(names), LANES), np.dtype(float))
         self._index = {name: index for index, name in enumerate(names)}
         self._num_envs = num_envs
         self._bits = self.array.view(np.uint64)[:, : len(GENERATOR)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from time import perf_counter
 
@@ -16,31 +16,33 @@ SECONDS_PER_THREAD = 150e-6
 """With less work than this, a thread gains no more than it costs to wake it and wait for it."""
 
 
-class Threaded:
-    """It stands for `kernel(*arrays, begin, end)`, which takes a range of tiles and returns 0 or a fault.
+def threaded(kernel: Callable[..., int], tiles: int) -> Callable[..., int]:
+    """It stands for `kernel(0, tiles, *arrays)`, which takes a range of tiles and returns 0 or a fault."""
+    return partial(kernel, 0, 1) if tiles == 1 else _Threads(kernel, tiles).run
 
-    Simulators differ in cost a thousandfold, so the time of the last two calls decides on the threads.
-    """
+
+class _Threads:
+    """Simulators differ in cost a thousandfold, so the time of the last two calls decides how many run."""
 
     def __init__(self, kernel: Callable[..., int], tiles: int) -> None:
         self._kernel, self._tiles = kernel, tiles
         self._seconds = self._before = 0.0
 
-    def __call__(self, *arrays: Array) -> int:
+    def run(self, *arrays: Array) -> int:
         kernel, tiles = self._kernel, self._tiles
         threads = int(min(self._seconds, self._before) / SECONDS_PER_THREAD)
         self._before, began = self._seconds, perf_counter()
         if threads < 2 or (threads := min(threads, tiles, _most_threads())) < 2:
-            fault = kernel(*arrays, 0, tiles)
+            fault = kernel(0, tiles, *arrays)
             self._seconds = perf_counter() - began
             return fault
-        if fault := kernel(*arrays, 0, 0):  # it checks the actions, before any world moves
+        if fault := kernel(0, 0, *arrays):  # it checks the actions, before any world moves
             return fault
         own, *others = pairwise(tiles * part // threads for part in range(threads + 1))
-        futures = [_pool(os.getpid()).submit(kernel, *arrays, *part) for part in others]
+        futures = [_pool(os.getpid()).submit(kernel, *part, *arrays) for part in others]
         try:
             began = perf_counter()
-            fault = kernel(*arrays, *own)
+            fault = kernel(*own, *arrays)
             self._seconds = (perf_counter() - began) * threads
         finally:
             wait(futures)

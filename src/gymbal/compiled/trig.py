@@ -25,14 +25,24 @@ def cos(x: float) -> float:
 
 def _wave(x: float, lead: float) -> float:
     quarters = np.rint(x * (2 / math.pi))
-    rest = x - quarters * _QUARTER_TURN[0] - quarters * _QUARTER_TURN[1] - quarters * _QUARTER_TURN[2]
+    rest = multiply_add(-quarters, _QUARTER_TURN[0], x)
+    rest = multiply_add(-quarters, _QUARTER_TURN[2], multiply_add(-quarters, _QUARTER_TURN[1], rest))
     square = rest * rest
-    sine = rest + rest * square * _polynomial(_SINE, square)
-    cosine = 1.0 + square * _polynomial(_COSINE, square)
+    sine = multiply_add(rest * square, _polynomial(_SINE, square), rest)
+    cosine = multiply_add(square, _polynomial(_COSINE, square), 1.0)
     quadrant = quarters + lead - 4.0 * np.floor((quarters + lead) * 0.25)
     value = cosine if (quadrant == 1.0) | (quadrant == 3.0) else sine
     return float(-value if quadrant >= 2.0 else value)
 
 
 def _polynomial(c: tuple[float, ...], x: float) -> float:
-    return ((((((c[0] * x + c[1]) * x + c[2]) * x + c[3]) * x + c[4]) * x + c[5]) * x + c[6]) * x + c[7]
+    """In pairs, and pairs of pairs (Estrin's scheme), so that few operations wait for each other."""
+    square = x * x
+    high = multiply_add(multiply_add(c[0], x, c[1]), square, multiply_add(c[2], x, c[3]))
+    low = multiply_add(multiply_add(c[4], x, c[5]), square, multiply_add(c[6], x, c[7]))
+    return multiply_add(high, square * square, low)
+
+
+def multiply_add(a: float, b: float, c: float) -> float:
+    """Compiled, this is one instruction, which rounds once."""
+    return a * b + c

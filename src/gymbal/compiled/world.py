@@ -138,6 +138,14 @@ def action_at(_: Any, kind: Any, actions: Any, row: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fma(*args)
+
+    return types.float64(types.float64, types.float64, types.float64), generate
+
+
+@intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
     """The place of the lowest bit that is set."""
 

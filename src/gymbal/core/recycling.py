@@ -12,8 +12,15 @@ import numpy as np
 
 from gymbal.core.records import Array
 
+CACHE_LINE = 64
 LEAST_BYTES = 2**16
 _MOST_SPARES = 4
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """They begin on a cache line. Otherwise every wide vector of them would straddle two."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
@@ -21,15 +28,16 @@ def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array
     if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
         return partial(np.empty, shape, dtype)
     # The first is never handed out. It shows the count of an unused array, which varies among Pythons.
-    spares = [np.empty(0)]
+    spares = [aligned_zeros((1,), dtype)]
 
     def new() -> Array:
-        counts = list(map(sys.getrefcount, spares))
-        if counts[0] in counts[1:]:
-            return spares[counts.index(counts[0], 1)].view()  # every view and buffer of it counts
+        unused = sys.getrefcount(spares[0].base)
+        for spare in spares[1:]:
+            if sys.getrefcount(spare.base) == unused:  # every view and buffer of it counts
+                return spare.view()
         if len(spares) > _MOST_SPARES:
             del spares[1]
-        spares.append(np.empty(shape, dtype))
+        spares.append(aligned_zeros(shape, dtype))
         return spares[-1].view()
 
     return new

@@ -11,8 +11,7 @@ import numpy as np
 
 from gymbal.core.nest import Layout
 from gymbal.core.records import FLAGS, Array, Spec
-
-CACHE_LINE = 64
+from gymbal.core.recycling import CACHE_LINE
 
 
 @dataclass(frozen=True, slots=True)

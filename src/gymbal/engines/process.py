@@ -12,8 +12,9 @@ from typing import Any
 
 from gymbal.core.cores import usable_cores
 from gymbal.core.records import Spec
+from gymbal.core.recycling import CACHE_LINE
 from gymbal.engines import system
-from gymbal.engines.board import CACHE_LINE, Board
+from gymbal.engines.board import Board
 from gymbal.engines.channel import Channel
 from gymbal.engines.site import Site, Worker
 
