@@ -117,7 +117,11 @@ def _play(
         rows = np.flatnonzero((step.terminated | step.truncated) & wanted.repeat(agents))
         if len(rows):
             _enter(
-                results, playing[rows // agents], rows % agents, monitor._last[:, rows], step.terminated[rows]
+                results,
+                playing[rows // agents],
+                rows % agents,
+                monitor._tally.last[:, rows],
+                step.terminated[rows],
             )
         counted = ended = step.world_done & wanted
         if (cut := crashed_rows(step.info)) is not None:
@@ -138,7 +142,7 @@ def _play(
                 step = monitor.reset(where=again)
                 continue
         step = monitor.step(policy(step), where=None if wanted.all() else wanted)
-    if not monitor._knows_success:
+    if not monitor._tally.knows_success:
         results[2:4] = np.nan
     returns, lengths, once, at_end, terminated = results
     took_part = ~np.isnan(lengths)

@@ -73,6 +73,14 @@ def test_standardize_rewards(rng, rows):
         np.testing.assert_allclose(*outputs, atol=1e-6)
 
 
+@pytest.mark.parametrize("body", BODIES)
+def test_equal_returns_never_count_as_varying(body):
+    running, reward = Running((), 10.0, False), np.full(333, 0.1, np.float32)
+    for _ in range(3):
+        assert (body.standardize_rewards(reward, running, True, None, None, None, 0.9)[0] == reward).all()
+    assert running.table.ravel().tolist() == [999, float(reward[0]), 0]
+
+
 @given(seeds, shapes, dtypes)
 def test_range_clip(rng, shape, dtype):
     x = numbers(rng, shape, dtype)

@@ -201,6 +201,38 @@ def test_a_reset_of_one_world_transforms_only_that_one():
     assert sizes == [4, 4, 1]
 
 
+@pytest.mark.parametrize("last", [[], [T.Stack("observation", 2)]])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+def test_a_flat_batch_has_the_steps_of_a_stream_through_pauses_and_restarts(dtype, last):
+    def stages():
+        rewards = [T.NormalizeReward(), T.Clip("reward", -0.5, -0.1)]
+        return [
+            T.Cast("observation", dtype),
+            T.RunningNormalize("observation"),
+            *copy.deepcopy(last),
+            *rewards,
+        ]
+
+    class Nest(T.Transform):
+        """It changes nothing, but not key by key, so each step goes through the stream as a sample."""
+
+        def _forward(self, sample, call):
+            pass
+
+    pair = [gymbal.Transformed(pendulums(70), stages() + more, learn=True) for more in ([], [Nest("reward")])]
+    rng, steps = np.random.default_rng(0), [env.reset(seed=0) for env in pair]
+    for _ in range(40):
+        ours, theirs = ((step.observation.tolist(), step.reward.tolist()) for step in steps)
+        assert ours == theirs
+        steps[0].observation[...] = 99
+        where = rng.random(70) < rng.choice([0.1, 0.9, 1])
+        if steps[0].world_done.any() or rng.random() < 0.3:
+            steps = [env.reset(where=where | steps[0].world_done) for env in pair]
+        else:
+            steps = [env.step(np.ones((70, 1), np.float32), where=where) for env in pair]
+    assert [env._live._lanes is None for env in pair] == [False, True]
+
+
 def test_a_deep_copy_learns_by_itself():
     env = gymbal.Transformed(Steady(), ppo_stack(), learn=True)
     env.reset(), env.step(np.zeros((2, 1), np.float32))

@@ -9,7 +9,7 @@ import numpy as np
 
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.records import Array
-from gymbal.core.recycling import aligned_zeros
+from gymbal.ops.arrays import aligned_zeros
 
 LANES = 64
 """The worlds in a tile."""

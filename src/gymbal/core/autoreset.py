@@ -106,15 +106,19 @@ class AutoReset:
         now.valid = closes = step.valid & ~step.first
         now.terminated, now.truncated = step.terminated & closes, step.truncated & closes
         now.reward, now.raw_reward = step.reward, step.raw_reward
-        if self._owes or not step.reward.tobytes() == step.raw_reward.tobytes() == self._nothing:
+        if self._owes or self._pays(step):
             paid = np.add(self._owed, (step.reward, step.raw_reward), dtype=np.float32)
             now.reward, now.raw_reward = np.where(closes, paid, 0)
             self._owed[:, closes] = 0
         now.first = self._open_episodes(step)
         return now
 
+    def _pays(self, step: Step) -> bool:
+        reward, raw = step.reward, step.raw_reward
+        return reward.tobytes() != self._nothing or (raw is not reward and raw.tobytes() != self._nothing)
+
     def _open_episodes(self, step: Step) -> Array:
-        if self._owes or not step.reward.tobytes() == step.raw_reward.tobytes() == self._nothing:
+        if self._owes or self._pays(step):
             np.copyto(self._owed, (step.reward, step.raw_reward), where=step.first)
             self._owes = bool(self._owed.any())
         if not (has_any(step.terminated) or has_any(step.truncated)):

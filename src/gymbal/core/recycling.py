@@ -11,16 +11,10 @@ from typing import Any
 import numpy as np
 
 from gymbal.core.records import Array
+from gymbal.ops.arrays import aligned_zeros
 
-CACHE_LINE = 64
 LEAST_BYTES = 2**16
 _MOST_SPARES = 4
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """They begin on a cache line. Otherwise every wide vector of them would straddle two."""
-    memory = np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gymbal.core.nest import Layout
 from gymbal.core.records import FLAGS, Array, Spec
-from gymbal.core.recycling import CACHE_LINE
+from gymbal.ops.arrays import CACHE_LINE
 
 
 @dataclass(frozen=True, slots=True)

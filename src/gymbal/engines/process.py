@@ -12,11 +12,11 @@ from typing import Any
 
 from gymbal.core.cores import usable_cores
 from gymbal.core.records import Spec
-from gymbal.core.recycling import CACHE_LINE
 from gymbal.engines import system
 from gymbal.engines.board import Board
 from gymbal.engines.channel import Channel
 from gymbal.engines.site import Site, Worker
+from gymbal.ops.arrays import CACHE_LINE
 
 
 class _Process(Worker):

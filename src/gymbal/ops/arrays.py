@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import array_api_compat as compat
 import numpy as np
+from numpy.typing import NDArray
 
 Tensor: TypeAlias = Any
 """An array of any of the libraries."""
+
+CACHE_LINE = 64
 
 _NUMPY = np.ndarray, np.generic
 _NAMESPACES: dict[type, Any] = {}
@@ -42,6 +46,12 @@ def cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     theirs = getattr(xp, dtype.name)
     # JAX has 64 bits only on request, and `result_type` tells what it gives instead.
     return xp.astype(x, theirs if compat.is_torch_array(x) else xp.result_type(theirs), copy=False)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """They begin on a cache line. Otherwise every wide vector of them would straddle two."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def copy(x: Tensor) -> Tensor:

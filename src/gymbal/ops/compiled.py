@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from gymbal.ops import kernels
-from gymbal.ops.arrays import Tensor
+from gymbal.ops.arrays import Tensor, aligned_zeros
 from gymbal.ops.portable import PORTABLE, Portable
-from gymbal.ops.terms import FLOAT32, Affine, Running, Taps, working_dtype
+from gymbal.ops.terms import FLOAT32, FLOAT64, Affine, Running, Taps, working_dtype
 
 _MOST_PLANS = 64
+_SPAN = 256
+"""So many numbers keep a loop of vector instructions busy."""
 
 
 class Compiled(Portable):
@@ -45,13 +47,30 @@ class Compiled(Portable):
         return apply
 
     def standardize(self, x: Tensor, running: Running, learns: bool, valid: Any) -> Tensor:
-        out, table = self._empty(x.shape, FLOAT32), running.table
-        table = table if type(table) is np.ndarray else running.to_host()
-        running.has_learned = kernels.standardize(
-            x.ravel(), table, running.limit, running.is_centred, learns, out.ravel()
-        )
-        running.derived = None if learns else running.derived
-        return out
+        return self.prepare_standardize(x, running)(x, learns, None)
+
+    def prepare_standardize(self, like: Tensor, running: Running) -> Callable[[Tensor, bool, Any], Tensor]:
+        span = running.table.shape[1]
+        while span < _SPAN and 8 * span < like.size:
+            span *= 2
+        if (form := (span, like.dtype)) not in running.plans:
+            dtypes = FLOAT64, working_dtype(like.dtype, FLOAT32)
+            running.plans[form] = [aligned_zeros((3, span), dtype) for dtype in dtypes]
+        sums, terms = running.plans[form]
+        shape, empty, limit = like.shape, self._empty, running.limit
+
+        def apply(x: Tensor, learns: bool, echo: Any) -> Tensor:
+            out, table = empty(shape, FLOAT32), running.table
+            table = table if type(table) is np.ndarray else running.to_host()
+            echo = None if echo is None else echo.ravel()
+            running.has_learned = kernels.standardize(
+                x.ravel(), table, limit, running.is_centred, learns, sums, terms, out.ravel(), echo
+            )
+            if learns:
+                running.derived = None
+            return out
+
+        return apply
 
     def standardize_rewards(
         self,

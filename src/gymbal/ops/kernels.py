@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,15 +15,18 @@ from gymbal.ops.terms import LARGEST_LEARNED, LEAST_COUNT, VARIANCE_FLOOR
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _compile(function: Function) -> Function:
-    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+def _compile(function: Function, fastmath: Any = False) -> Function:
+    """No loop allocates, so Numba need not count references, which would double the cost of a small call."""
+    return cast(
+        Function, numba.njit(cache=True, error_model="numpy", fastmath=fastmath, _nrt=False)(function)
+    )
 
 
 def _working_zero(x: Any) -> Any:
     """0, in the `working_dtype` for `x` and float32."""
 
 
-@numba.extending.overload(_working_zero)
+@numba.extending.overload(_working_zero, jit_options={"_nrt": False})
 def _choose_zero(x):  # type: ignore[no-untyped-def]  # Numba wants the signature of what it returns
     return (lambda x: 0.0) if x.dtype == numba.float64 else lambda x: np.float32(0)
 
@@ -61,14 +65,38 @@ def _is_finite(x: Any, start: int, size: int) -> bool:
 
 
 @_compile
-def _span(x: Any, size: int) -> int:
-    """How many numbers, of whole rows, to take at once. One narrow row cannot fill vector instructions."""
-    rows = 16 * max(1, 8 // size)
-    return size * rows if size < 128 and len(x) >= 2 * size * rows else size
+def _tile(row: Any, size: int) -> None:
+    """Repeat the first `size` numbers along the row, by doubling."""
+    while size < len(row):
+        for j in range(min(size, len(row) - size)):
+            row[np.uintp(size + j)] = row[j]
+        size *= 2
 
 
 @_compile
-def _accumulate(table: Any, x: Any) -> None:
+def _add_span(x: Any, start: int, length: int, sums: Any) -> None:
+    total, spread, centre = sums[0], sums[1], sums[2]
+    for j in range(length):
+        distance = np.float64(x[np.uintp(start + j)]) - centre[j]
+        total[j] += distance
+        spread[j] += distance * distance
+
+
+@_compile
+def _add_four_spans(x: Any, start: int, sums: Any) -> None:
+    """Loading and storing the sums costs more than the arithmetic, so this does it a quarter as often."""
+    total, spread, centre, span = sums[0], sums[1], sums[2], sums.shape[1]
+    for j in range(span):
+        a = np.float64(x[np.uintp(start + j)]) - centre[j]
+        b = np.float64(x[np.uintp(start + span + j)]) - centre[j]
+        c = np.float64(x[np.uintp(start + 2 * span + j)]) - centre[j]
+        d = np.float64(x[np.uintp(start + 3 * span + j)]) - centre[j]
+        total[j] += (a + b) + (c + d)
+        spread[j] += (a * a + b * b) + (c * c + d * d)
+
+
+@_compile
+def _accumulate(table: Any, x: Any, sums: Any) -> None:
     count, mean, squares, size = table[0], table[1], table[2], table.shape[1]
     if count[0] == 0:
         for start in range(0, len(x), size):
@@ -76,28 +104,28 @@ def _accumulate(table: Any, x: Any) -> None:
                 for j in range(size):
                     mean[j] = x[start + j]
                 break
-    span, rows = _span(x, size), 0
-    sums = np.empty((3, span))
-    total, spread, centre = sums[0], sums[1], sums[2]
-    for j in range(span):
-        centre[j] = mean[j] if j < size else centre[j - size]
-    for is_careful in (False, True):  # rows are looked at one by one only if the sums show a bad one
+    total, spread, centre, span = sums[0], sums[1], sums[2], sums.shape[1]
+    for j in range(size):
+        centre[j] = mean[j]
+    _tile(centre, size)
+    total[:] = spread[:] = 0
+    rows, most = len(x) // size, len(x) - len(x) % (4 * span)
+    for start in range(0, most, 4 * span):
+        _add_four_spans(x, start, sums)
+    for start in range(most, len(x), span):
+        _add_span(x, start, min(span, len(x) - start), sums)
+    if not _is_finite(spread, 0, span):  # only then are the rows looked at one by one
         total[:] = spread[:] = 0
-        rows, step = len(x) // size, size if is_careful else span
-        for start in range(0, len(x), step):
-            if is_careful and not _is_finite(x, start, size):
+        for start in range(0, len(x), size):
+            if _is_finite(x, start, size):
+                _add_span(x, start, size, sums)
+            else:
                 rows -= 1
-                continue
-            for j in range(min(step, len(x) - start)):
-                distance = np.float64(x[np.uintp(start + j)]) - centre[j]
-                total[j] += distance
-                spread[j] += distance * distance
-        if _is_finite(spread, 0, span):
-            break
-    for start in range(size, span, size):
-        for j in range(size):
-            total[j] += total[np.uintp(start + j)]
-            spread[j] += spread[np.uintp(start + j)]
+    while span > size:
+        span //= 2
+        for j in range(span):
+            total[j] += total[np.uintp(span + j)]
+            spread[j] += spread[np.uintp(span + j)]
     for j in range(size if rows else 0):
         count[j] += rows
         shift = total[j] / count[j]
@@ -106,29 +134,71 @@ def _accumulate(table: Any, x: Any) -> None:
 
 
 @_compile
-def standardize(x: Any, table: Any, limit: float, is_centred: bool, learns: bool, out: Any) -> bool:
-    """Returns whether the table has learned anything yet."""
+def _deviation(table: Any, j: int) -> float:
+    return math.sqrt(table[2, j] / max(table[0, j], LEAST_COUNT) + VARIANCE_FLOOR)
+
+
+@_compile
+def standardize(
+    x: Any,
+    table: Any,
+    limit: float,
+    is_centred: bool,
+    learns: bool,
+    sums: Any,
+    terms: Any,
+    out: Any,
+    echo: Any,
+) -> bool:
+    """Returns whether the table has learned anything yet. `echo` is None, or gets a copy of `out`.
+
+    `sums` (float64) and `terms` (the working dtype) are room of `[3, span]`. A span is a power of two of
+    rows, since one narrow row cannot fill vector instructions.
+    """
     if learns:
-        _accumulate(table, x)
-    work, size = type(_working_zero(x)), table.shape[1]
-    span = _span(x, size)
-    terms = np.empty((3, span), work)
+        _accumulate(table, x, sums)
+    work, size, span = terms.dtype.type, table.shape[1], terms.shape[1]
     mean, rest, deviation = terms[0], terms[1], terms[2]
     for j in range(size):
         centre = table[1, j] if is_centred else 0.0
         mean[j] = centre
         rest[j] = centre - mean[j]
-        deviation[j] = math.sqrt(table[2, j] / max(table[0, j], LEAST_COUNT) + VARIANCE_FLOOR)
+        deviation[j] = _deviation(table, j)
     if not is_centred and table[2, 0] == 0:
         deviation[0], limit = 1.0, math.inf
-    for j in range(size, span):
-        mean[j], rest[j], deviation[j] = mean[j - size], rest[j - size], deviation[j - size]
+    for row in (mean, rest, deviation):
+        _tile(row, size)
     high = work(limit)
     for start in range(0, len(x), span):
         for j in range(min(span, len(x) - start)):
             y = (work(x[np.uintp(start + j)]) - mean[j] - rest[j]) / deviation[j]
-            out[np.uintp(start + j)] = _bound(y, -high, high)
+            out[np.uintp(start + j)] = y = _bound(y, -high, high)
+            if echo is not None:
+                echo[np.uintp(start + j)] = y
     return bool(table[0, 0] > 0)
+
+
+@_compile
+def _counts(reward: Any, first: Any, row: int) -> Any:
+    """A first step without reward says nothing of the returns."""
+    is_finite = abs(np.float64(reward[row])) < LARGEST_LEARNED
+    return is_finite if first is None else is_finite & ~(first[row] & (reward[row] == 0))
+
+
+@_compile
+def _distance(value: float, mean: float) -> float:
+    """Apart from the sums, so that it is not reordered with them, and equal values give exactly 0."""
+    return value - mean
+
+
+@partial(_compile, fastmath={"reassoc"})  # or the sums could not use vector instructions
+def _sum_counted(returns: Any, reward: Any, first: Any, mean: float) -> tuple[int, float, float]:
+    rows, total, spread = 0, 0.0, 0.0
+    for row in range(len(reward)):
+        counts = _counts(reward, first, row)
+        distance = _distance(returns[row], mean) if counts else 0.0
+        rows, total, spread = rows + counts, total + distance, spread + distance * distance
+    return rows, total, spread
 
 
 @_compile
@@ -136,24 +206,25 @@ def standardize_rewards(
     reward: Any, table: Any, limit: float, learns: bool, returns: Any, first: Any, gamma: float, out: Any
 ) -> bool:
     """`first` may be None. Returns whether the table has learned anything yet."""
-    rows, total, spread = 0, 0.0, 0.0
-    count, mean = table[0, 0], table[1, 0]
     for row in range(len(reward)):
         paid, kept = np.float64(reward[row]), returns[row] * gamma
-        is_finite = counts = abs(paid) < LARGEST_LEARNED
-        if first is not None and first[row]:
-            kept, counts = 0.0, counts and paid != 0
-        returns[row] = value = kept + paid if is_finite else kept
-        if counts:
-            mean = value if count + rows == 0 else mean
-            rows += 1
-            total += value - mean
-            spread += (value - mean) * (value - mean)
+        kept = 0.0 if first is not None and first[row] else kept
+        returns[row] = kept + paid if abs(paid) < LARGEST_LEARNED else kept
+    count, mean = table[0, 0], table[1, 0]
+    for row in range(len(reward) if count == 0 else 0):
+        if _counts(reward, first, row):
+            mean = returns[row]
+            break
+    rows, total, spread = _sum_counted(returns, reward, first, mean)
     if learns and rows:
         shift = total / (count + rows)
         table[0, 0], table[1, 0] = count + rows, mean + shift
         table[2, 0] += max(spread - total * shift, 0.0)
-    return standardize(reward, table, limit, is_centred=False, learns=False, out=out)
+    work, varies = type(_working_zero(reward)), table[2, 0] != 0
+    deviation, high = work(_deviation(table, 0) if varies else 1.0), work(limit if varies else math.inf)
+    for row in range(len(reward)):
+        out[row] = _bound(work(reward[row]) / deviation, -high, high)
+    return bool(table[0, 0] > 0)
 
 
 @_compile

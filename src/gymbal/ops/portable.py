@@ -57,6 +57,20 @@ class Portable:
         mean, rest, deviation, limit = _derive(running, y)
         return cast(bound((y - mean - rest) / deviation, -limit, limit), FLOAT32)
 
+    def prepare_standardize(self, like: Tensor, running: Running) -> Callable[[Tensor, bool, Any], Tensor]:
+        """`(x, learns, echo) ->` the result, for NumPy arrays like this one whose rows are all valid.
+
+        `echo` is None, or a contiguous float32 array that gets a copy of the result.
+        """
+
+        def apply(x: Tensor, learns: bool, echo: Any) -> Tensor:
+            y = self.standardize(x, running, learns, None)
+            if echo is not None:
+                echo[...] = y
+            return y
+
+        return apply
+
     def unstandardize(self, y: Tensor, running: Running, dtype: np.dtype[Any]) -> Tensor:
         x = cast(y, working_dtype(dtype_of(y), dtype))
         mean, rest, deviation, _ = _derive(running, x)

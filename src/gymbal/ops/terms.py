@@ -72,6 +72,8 @@ class Running:
         self.has_learned = False
         self.derived: dict[Any, Constant] | None = None
         """The portable body's, until the table changes."""
+        self.plans: dict[Any, Any] = {}
+        """The compiled body's."""
 
     def replace(self, table: Any) -> None:
         self.table, self.derived = table, None
@@ -84,7 +86,7 @@ class Running:
         return np.asarray(table)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "table": to_host(self.table), "derived": None}
+        return {**vars(self), "table": to_host(self.table), "derived": None, "plans": {}}
 
 
 class Taps:

@@ -140,6 +140,16 @@ class Transform:
         method = self._encode if is_forward else self._decode
         return lambda x: method(x, key, call)
 
+    def _prepare_last(self, key: str, call: Call) -> Callable[[Tensor], Tensor]:
+        """`_prepare`, forward, for a key's last stage. It also keeps its output, as `call.repeat` would."""
+        encode, memory = self._prepare(key, call, True), call.memory or {}
+
+        def encode_and_keep(x: Tensor) -> Tensor:
+            memory[key][...] = y = encode(x)
+            return y
+
+        return encode_and_keep
+
     def _require_shape(self, given: Tensor, result: Tensor, before: Any, after: Any, what: str) -> None:
         """The stages after this one rely on its space, and compiled ones check no bounds."""
         wanted = (*given.shape[: given.ndim - len(before.shape)], *after.shape)

@@ -11,7 +11,7 @@ import numpy as np
 from gymbal.core.errors import UsageError
 from gymbal.ops.terms import VARIANCE_FLOOR
 from gymbal.transforms.base import Transform
-from gymbal.transforms.running import Learner, NormalizeReward, RunningNormalize
+from gymbal.transforms.running import Learned, NormalizeReward, RunningNormalize
 from gymbal.transforms.spaces import Spaces, flatten_spaces
 
 
@@ -64,7 +64,7 @@ def _layers(env: Any, inner: str) -> Iterator[Any]:
         env = getattr(env, "__dict__", {}).get(inner)
 
 
-def _taught(stage: Learner, moments: dict[str, Any], epsilon: float) -> Learner:
+def _taught(stage: Learned, moments: dict[str, Any], epsilon: float) -> Learned:
     """Their prior comes along, and an epsilon other than ours goes into the variance."""
     tables = {}
     for key, each in moments.items():

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.learning import is_evaluating
+from gymbal.core.masks import rows_of
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Nest, Spec
 from gymbal.ops.arrays import Tensor, cast
@@ -31,6 +32,8 @@ class _Lanes:
 
     form: tuple[Any, ...]
     """The shape and dtype of the observation and of the reward."""
+    stages: dict[str, list[Transform]]
+    """Those that take each of the two."""
     observation: list[Callable[[Tensor], Tensor]]
     reward: list[Callable[[Tensor], Tensor]]
     action: list[Callable[[Tensor], Tensor]]
@@ -55,11 +58,11 @@ class Live:
         self._seen, self._shown = (
             Layout("observation", each.observation_space) for each in (spec, self.spec)
         )
-        self._commands = Layout("action", spec.action_space)
+        self._commands, self._decisions = (Layout("action", each.action_space) for each in (spec, self.spec))
         self._shapes = {leaf.key: (spec.rows, *leaf.shape) for leaf in self._seen.leaves} | {
             "reward": (spec.rows,)
         }
-        self._all, self._none = b"\1" * spec.rows, bytes(spec.rows)
+        self._plain, self._unpaid = (bytes(spec.rows), b"\1" * spec.rows), bytes(4 * spec.rows)
         self._lanes: _Lanes | None = None
         self._may_have_lanes = self._is_on_host and self._seen.is_flat and self._commands.is_flat
         self._may_have_lanes &= all(map(_works_by_key, pipeline.transforms))
@@ -68,53 +71,62 @@ class Live:
         """`first` and `valid` may both be None, for a plain step of all rows."""
         call, lanes = self._call, self._lanes
         call.learns = call.is_training and not is_evaluating.get()
-        if (
-            lanes is None
-            or not (valid is None or (valid.tobytes() == self._all and first.tobytes() == self._none))
-            or (observation.shape, observation.dtype, reward.shape, reward.dtype) != lanes.form
-        ):
+        if lanes is None or (observation.shape, observation.dtype, reward.shape, reward.dtype) != lanes.form:
+            return self._forward_sample(observation, reward, first, valid)
+        if valid is not None and (masks := (first.tobytes(), valid.tobytes())) != self._plain:
+            if masks[0] == masks[1] and 1 in masks[0] and reward.tobytes() == self._unpaid:
+                return self._restart(observation, reward, first, lanes)
             return self._forward_sample(observation, reward, first, valid)
         call.first = call.chosen = None
         for encode in lanes.observation:
             observation = encode(observation)
         for encode in lanes.reward:
             reward = encode(reward)
-        if lanes.observation:
-            call.memory["observation"][...] = observation  # type: ignore[index]  # as `call.repeat` would
         return observation, reward
 
-    def inverse(self, sample: Sample) -> Nest:
-        """The Env's actions, from the checked arrays of a model's."""
+    def inverse(self, actions: Nest) -> Nest:
+        """The Env's actions, from the checked ones of a model."""
         if self._lanes is None:
-            return self.inverse_chunk(sample)
-        actions = sample["action"]
+            return self.inverse_chunk(as_sample(self._decisions, actions))
         for decode in self._lanes.action:
             actions = decode(actions)
         return actions
 
     def inverse_chunk(self, sample: Sample) -> Nest:
-        """The same, for arrays that may have more leading axes than the rows."""
+        """The same from a sample, whose arrays may have more leading axes than the rows."""
         for stage in self._backward:
             stage._inverse(sample, self._call)
-        return _as_nest(self._commands, sample)
+        return as_nest(self._commands, sample)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lanes": None}  # a copy of a closure would still serve this one
 
     def _lay_lanes(self) -> _Lanes:
         (leaf,), call = self._seen.leaves, self._call
-        observation, reward = (
-            [stage._prepare(key, call, True) for stage in self._stream._stages if key in stage._bound]
-            for key in ("observation", "reward")
-        )
+        stages = {
+            key: [stage for stage in self._stream._stages if key in stage._bound] for key in self._shapes
+        }
+        observation = [stage._prepare("observation", call, True) for stage in stages["observation"][:-1]]
+        observation += [stage._prepare_last("observation", call) for stage in stages["observation"][-1:]]
+        reward = [stage._prepare("reward", call, True) for stage in stages["reward"]]
         if self.spec.reward_space.dtype != FLOAT32:
             reward.append(lambda y: cast(y, FLOAT32))
         action = [
             stage._prepare("action", call, False) for stage in self._backward if "action" in stage._bound
         ]
-        return _Lanes(
-            (self._shapes[leaf.key], leaf.dtype, self._shapes["reward"], FLOAT32), observation, reward, action
-        )
+        form = self._shapes[leaf.key], leaf.dtype, self._shapes["reward"], FLOAT32
+        return _Lanes(form, stages, observation, reward, action)
+
+    def _restart(self, observation: Array, reward: Array, first: Array, lanes: _Lanes) -> tuple[Array, Array]:
+        """Some rows begin without a reward, and nothing happens to the others."""
+        call = self._call
+        call.chosen = rows = rows_of(first)
+        call.first, seen, paid = first[rows], observation[rows], reward[rows]
+        for stage in lanes.stages["observation"]:
+            seen = stage._encode(seen, "observation", call)
+        for stage in lanes.stages["reward"]:  # only for their state: a first step without reward has none
+            paid = stage._encode(paid, "reward", call)
+        return call.repeat("observation", seen) if lanes.observation else observation, reward
 
     def _forward_sample(self, observation: Nest, reward: Array, first: Any, valid: Any) -> tuple[Nest, Array]:
         sample = as_sample(self._seen, observation)
@@ -126,14 +138,14 @@ class Live:
         paid = sample["reward"]
         if self._lanes is None and self._may_have_lanes:
             self._lanes = self._lay_lanes()
-        return _as_nest(self._shown, sample), paid if paid.dtype is FLOAT32 else cast(paid, FLOAT32)
+        return as_nest(self._shown, sample), paid if paid.dtype is FLOAT32 else cast(paid, FLOAT32)
 
 
 def as_sample(layout: Layout, nest: Nest) -> Sample:
     return {layout.root: nest} if layout.is_flat else {leaf.key: leaf.pick(nest) for leaf in layout.leaves}
 
 
-def _as_nest(layout: Layout, sample: Sample) -> Nest:
+def as_nest(layout: Layout, sample: Sample) -> Nest:
     return (
         sample[layout.root] if layout.is_flat else layout.build([sample[leaf.key] for leaf in layout.leaves])
     )

@@ -17,7 +17,7 @@ from gymbal.transforms.arguments import are_equal, defaults_of
 from gymbal.transforms.base import INVERSE_KINDS, Transform
 from gymbal.transforms.call import NEVER, Call
 from gymbal.transforms.normalize import Normalize
-from gymbal.transforms.running import Learner
+from gymbal.transforms.running import Learned
 from gymbal.transforms.samples import Sample, as_array, checked
 from gymbal.transforms.spaces import Spaces, describe, under
 from gymbal.transforms.stream import Stream
@@ -127,7 +127,7 @@ class Pipeline(Transform):
         if other._inputs is not None:
             merged.bind(other._inputs)
         for ours, theirs in zip(merged.transforms, other.transforms, strict=True):
-            if isinstance(ours, Learner) and isinstance(theirs, Learner):
+            if isinstance(ours, Learned) and isinstance(theirs, Learned):
                 ours._absorb(theirs)
         return merged
 

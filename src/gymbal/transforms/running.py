@@ -19,7 +19,7 @@ from gymbal.transforms.numbers import Raw, check_real
 from gymbal.transforms.spaces import Spaces, box
 
 
-class Learner(Transform):
+class Learned(Transform):
     _learns = True
 
     def __init__(self, keys: Keys, clip: float | None) -> None:
@@ -53,8 +53,12 @@ class Learner(Transform):
     def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
         if not is_forward:
             return super()._prepare(key, call, is_forward)
-        running, body = self._running[key], call.body(call.example(self._bound[key]))
-        return lambda x: body.standardize(x, running, call.learns, None)
+        standardize = self._prepare_standardize(key, call)
+        return lambda x: standardize(x, call.learns, None)
+
+    def _prepare_standardize(self, key: str, call: Call) -> Callable[[Tensor, bool, Any], Tensor]:
+        like = call.example(self._bound[key])
+        return call.body(like).prepare_standardize(like, self._running[key])
 
     def _never_learned(self, key: str) -> UsageError:
         return UsageError(
@@ -62,7 +66,7 @@ class Learner(Transform):
             "call pipeline.update(batch), or train under Transformed(env, pipeline, learn=True)"
         )
 
-    def _absorb(self, other: Learner) -> None:
+    def _absorb(self, other: Learned) -> None:
         for key, running in self._running.items():
             running.replace(merge(np.array([to_host(running.table), to_host(other._running[key].table)])))
 
@@ -77,7 +81,7 @@ class Learner(Transform):
             running.replace(table)
 
 
-class RunningNormalize(Learner):
+class RunningNormalize(Learned):
     """`(x - mean) / sqrt(variance + 1e-8)` as float32, within `clip` (None for no limit).
 
     The moments are float64, have no prior, and come from the rows that are valid and finite.
@@ -101,8 +105,13 @@ class RunningNormalize(Learner):
             raise self._never_learned(key)
         return y
 
+    def _prepare_last(self, key: str, call: Call) -> Callable[[Tensor], Tensor]:
+        """A large batch is bound by its passes through memory, so both copies are written in one."""
+        standardize, memory = self._prepare_standardize(key, call), call.memory or {}
+        return lambda x: standardize(x, call.learns, memory[key])
 
-class NormalizeReward(Learner):
+
+class NormalizeReward(Learned):
     """Divides `reward` by the running standard deviation of the discounted return, within `clip`.
 
     Each episode's return starts from 0. A first step without reward does not count toward the moments,

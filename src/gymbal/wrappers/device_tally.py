@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.errors import import_extra
 from gymbal.core.records import Spec, Step
 from gymbal.core.teams import MEASURES
+from gymbal.wrappers.tally import not_a_flag
 
 
 class DeviceTally:
-    """`last` is `[MEASURES, rows]`, `sums` is `[MEASURES, agents]` and `episodes` is `[agents]`."""
+    """It has the attributes of `Tally`, as tensors."""
 
     def __init__(self, spec: Spec, success_keys: tuple[str, ...]) -> None:
         self._torch = torch = import_extra("torch", "torch")
@@ -22,16 +23,14 @@ class DeviceTally:
         self.episodes = torch.zeros(len(spec.agents), **like)
         self.knows_success = False
 
-    def watch(self, step: Step) -> None:
+    def watch(self, step: Step, is_reset: bool) -> None:
         torch, valid, ended = self._torch, step.valid, step.terminated | step.truncated
         success = torch.zeros_like(valid)
         for key in self._keys:
             if key in step.info:
                 flags = step.info[key]
                 if not torch.is_tensor(flags) or flags.numel() != len(valid):
-                    raise UsageError(
-                        f"info[{key!r}] is not one flag for each row: choose another success_key"
-                    )
+                    raise not_a_flag(key)
                 flags = flags.reshape(-1)
                 success = success | (flags.bool() & (flags == flags) & step.info.get(f"_{key}", True) & valid)
                 self.knows_success = True

@@ -16,10 +16,10 @@ from gymbal.core.masks import has_all, has_any
 from gymbal.core.nest import Layout, copy_nest
 from gymbal.core.records import Nest, Step, Transition
 from gymbal.transforms.base import Transform
-from gymbal.transforms.live import Live, as_sample
+from gymbal.transforms.live import Live, as_nest, as_sample
 from gymbal.transforms.pipeline import Pipeline
-from gymbal.transforms.samples import Sample, checked
-from gymbal.transforms.spaces import bounds
+from gymbal.transforms.samples import checked
+from gymbal.transforms.spaces import nearest_zero
 
 
 class Transformed(Wrapper):
@@ -88,17 +88,19 @@ class Transformed(Wrapper):
         if not self._live.changes_actions:
             return actions
         is_plain = type(actions) is np.ndarray and (actions.shape, actions.dtype) == self._plain
-        return self._live.inverse({"action": actions} if is_plain else self._take(actions, where))
+        return self._live.inverse(actions if is_plain else self._take(actions, where))
 
-    def _take(self, actions: Nest, where: ArrayLike | None) -> Sample:
+    def _take(self, actions: Nest, where: ArrayLike | None) -> Nest:
         layout = self._check.layout
         if self.spec.device is not None:
             check_nesting("action", layout.space, actions)
-            return checked(as_sample(layout, actions), self.pipeline._outputs, (self.spec.rows,))
+            return as_nest(
+                layout, checked(as_sample(layout, actions), self.pipeline._outputs, (self.spec.rows,))
+            )
         chosen = check_where(where, self.spec.num_envs)
         read = np.frombuffer(self._acting, bool) & chosen.repeat(len(self.spec.agents))
         arrays = self._check(actions, read, None)
         if not has_all(read):  # the others may hold any number, which an inverse might refuse
             for leaf, array in zip(layout.leaves, arrays, strict=True):
-                array[~read] = np.clip(0, *bounds(leaf.space))
-        return as_sample(layout, layout.build(arrays))
+                array[~read] = nearest_zero(leaf.space)
+        return layout.build(arrays)
