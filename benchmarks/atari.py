@@ -22,7 +22,7 @@ def main(rounds: int) -> None:
 
     with Contest(WORLDS) as contest:
         runners = {"gymbal": contest.gymbal("atari:Pong-v5", workers=2)}
-        runners["two free loops"] = contest.free_loops("atari:Pong-v5")
+        runners |= contest.loops("atari:Pong-v5")
         peers = {
             "Gymnasium Sync": gymnasium.vector.SyncVectorEnv([preset] * WORLDS),
             "Gymnasium Async": gymnasium.vector.AsyncVectorEnv([preset] * WORLDS),

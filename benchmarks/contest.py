@@ -1,7 +1,9 @@
 """The runners of gymbal and its peers, and how a result is printed and kept."""
 
 import json
+import mmap
 import multiprocessing
+import os
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -61,10 +63,19 @@ class Contest(ExitStack):
         env.reset()
         return next_step_runner(env, [_for_envpool(each) for each in self.actions], seconds=1.5)
 
-    def free_loops(self, env_id: str) -> Runner:
-        """The ceiling for two workers: two processes that step half of the worlds each, and never wait."""
-        pipes = [self.serve(partial(_loop_freely, env_id, self.num_envs // 2)) for _ in range(2)]
-        return _FreeLoops(pipes, self.num_envs)
+    def loops(self, env_id: str) -> dict[str, Runner]:
+        """The ceilings for two workers: two processes that step half of the worlds each, and send nothing.
+
+        Free ones never wait. Those in step spin until both are through a step, as any batch must wait.
+        """
+        runners: dict[str, Runner] = {}
+        for name, counts in (
+            ("two free loops", None),
+            ("two loops in step", memoryview(mmap.mmap(-1, 16)).cast("q")),
+        ):
+            pipes = [self.serve(partial(_loop, env_id, self.num_envs // 2, counts, i)) for i in range(2)]
+            runners[name] = _Loops(pipes, self.num_envs)
+        return runners
 
     def serve(self, function: Callable[[Any], None]) -> Any:
         """Run `function(pipe)` in a process until the contest ends, and return the pipe's other end."""
@@ -80,7 +91,7 @@ def _for_envpool(actions: Any) -> Any:
     return actions.astype("float64" if actions.dtype.kind == "f" else "int32")
 
 
-class _FreeLoops(Runner):
+class _Loops(Runner):
     def __init__(self, pipes: list[Any], transitions: int) -> None:
         self._pipes, self.transitions = pipes, transitions
 
@@ -90,8 +101,17 @@ class _FreeLoops(Runner):
         return statistics.harmonic_mean([pipe.recv() for pipe in self._pipes])
 
 
-def _loop_freely(env_id: str, num_envs: int, pipe: Any) -> None:
+def _loop(env_id: str, num_envs: int, counts: Any, index: int, pipe: Any) -> None:
     runner, _ = gymbal_runner(gymbal.make(env_id, num_envs))
+    step = runner.step
+
+    def step_and_wait(actions: Any) -> None:
+        step(actions)
+        counts[index] += 1
+        while counts[1 - index] < counts[index]:
+            os.sched_yield()
+
+    runner.step = step if counts is None else step_and_wait
     while True:
         pipe.send(runner.time(pipe.recv()))
 

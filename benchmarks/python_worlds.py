@@ -19,7 +19,7 @@ def serial(rounds: int) -> None:
 def workers(rounds: int) -> None:
     for env_id, num_envs in (("CartPole-v1", 64), ("HalfCheetah-v5", 16)):
         with Contest(num_envs) as contest:
-            ours = {"gymbal": contest.gymbal(env_id, workers=2), "two free loops": contest.free_loops(env_id)}
+            ours = {"gymbal": contest.gymbal(env_id, workers=2)} | contest.loops(env_id)
             peers = _serial_peers(contest, env_id)
             peers |= {
                 "Gymnasium Async": contest.gymnasium(env_id, "async"),

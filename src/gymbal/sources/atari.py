@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
 from gymbal.core.arguments import check_int
@@ -17,8 +18,9 @@ from gymbal.sources.options import Maker
 
 _SKIP = 4
 _ATARI_FPS = 60
-# The preset skips frames itself and reads the screen from ALE, so ALE need not make a colour frame.
-_BARE = {"frameskip": 1, "obs_type": "grayscale"}
+# The preset skips frames itself, and reads from ALE the two of four screens that it needs. So the game's own
+# observations go unseen, and the RAM is the cheapest.
+_BARE = {"frameskip": 1, "obs_type": "ram", "sound_obs": False}
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
@@ -29,8 +31,8 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
     if game is None:
         known = [f"atari:{each.removeprefix('ALE/')}" for each in games]
         raise unknown("id", f"atari:{name}", known, "write a game as in atari:Pong-v5")
-    for key, value in _BARE.items():
-        if kwargs.get(key, value) != value:
+    for key in _BARE:
+        if key in kwargs:
             raise UsageError(f"the Atari preset sets {key} itself: to choose it, use the id ale_py:{game}")
     settings = {**kwargs, **_BARE}
     limit = settings.pop("max_episode_steps", None)
@@ -39,7 +41,9 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
 
 
 def _make(bare: GymnasiumId, limit: int | None) -> GymnasiumWorld:
-    screen: Any = AtariPreprocessing(bare().env, noop_max=30, frame_skip=_SKIP, screen_size=84)
+    game: Any = bare().env
+    game.observation_space = gymnasium.spaces.Box(0, 255, game.unwrapped.ale.getScreenDims(), np.uint8)
+    screen: Any = AtariPreprocessing(game, noop_max=30, frame_skip=_SKIP, screen_size=84)
     stacked: Any = FrameStackObservation(screen, 4)
     # Outermost, the limit counts the learner's steps and not ALE's frames.
     world = GymnasiumWorld(TimeLimit(stacked, limit) if limit else stacked, render_on_demand=True)
