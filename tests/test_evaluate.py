@@ -53,3 +53,20 @@ def test_a_world_is_seeded_once_and_replays_alone():
 def test_a_bad_request_is_refused(policy, episodes, message):
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.evaluate(counters(3), policy, episodes)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda env: env, pytest.param(gymbal.ToTorch, marks=pytest.mark.needs("torch"))]
+)
+def test_a_policy_sees_every_step_of_a_world_while_another_restarts(wrap):
+    def policy(step):
+        seen.append(
+            (float(step.observation[1]), bool(step.valid[1]), bool(step.first[1]), float(step.reward[1]))
+        )
+        starts.append(bool(step.first[0]))
+        return np.zeros(2, int)
+
+    seen, starts = [], []
+    gymbal.evaluate(wrap(counters(1, 3)), policy, 6, seed=0)
+    assert seen[:3] == [(0, True, True, 0), (1, True, False, 1), (2, True, False, 1)]
+    assert starts[:3] == [True] * 3

@@ -14,12 +14,17 @@ from gymbal.core.device import map_record, to_numpy
 from gymbal.core.env import Env, Wrapper, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.faults import crashed_rows
+from gymbal.core.info import overlay_info
 from gymbal.core.learning import is_evaluating
 from gymbal.core.memory import available_memory
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array, Nest, Step
 from gymbal.core.teams import MEASURES, summarise
+from gymbal.ops.arrays import beside, namespace
 from gymbal.wrappers.monitor import Monitor
+
+_NEWS = ("reward", "raw_reward", "valid", "first", "terminated", "truncated")
+"""What a Step says only once."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -72,40 +77,49 @@ def evaluate(
         raise UsageError(f"progress must be a function that takes a count, not {progress!r}")
     if 2 * 8 * (len(MEASURES) + 1) * episodes * len(env.spec.agents) > available_memory():
         raise UsageError(f"a report of {episodes:,} episodes does not fit in memory")
-    if env.spec.device is not None:
-        env = watched = _Watched(env)
-        policy = partial(_act_on_latest, policy, watched)
-    token = is_evaluating.set(True)
+    watched, token = _Watched(env), is_evaluating.set(True)
     try:
-        return _play(Monitor(env, success_key, teams=teams), policy, episodes, seed, progress)
+        monitor = Monitor(watched, success_key, teams=teams)
+        return _play(monitor, lambda: policy(watched.latest), episodes, seed, progress)
     finally:
         is_evaluating.reset(token)
 
 
 class _Watched(Wrapper):
-    """All but the observations of an Env on a device, in NumPy. `latest` is the step as it came."""
+    """It gives steps in NumPy, without observations. `latest` is what the policy is to see."""
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.spec = replace(env.spec, device=None)
 
     def reset(self, **arguments: Any) -> Step:
-        return self._note(self.env.reset(**arguments))
+        start = self.env.reset(**arguments)
+        where = arguments["where"]
+        self.latest = start if where is None else self._lay_over_latest(start, where)
+        return self._on_host(start)
 
     def step(self, actions: Nest, **arguments: Any) -> Step:
-        return self._note(self.env.step(actions, **arguments))
+        self.latest = self.env.step(actions, **arguments)
+        return self._on_host(self.latest)
 
-    def _note(self, step: Step) -> Step:
-        self.latest = step
-        return map_record(to_numpy, replace(step, observation=None))
+    def _on_host(self, step: Step) -> Step:
+        return step if self.env.spec.device is None else map_record(to_numpy, replace(step, observation=None))
 
-
-def _act_on_latest(policy: Policy, env: _Watched, _: Step) -> Nest:
-    return policy(env.latest)
+    def _lay_over_latest(self, start: Step, where: Array) -> Step:
+        """The policy has yet to see the other worlds' last step, and one with a memory must not miss it."""
+        rows, before = where.repeat(len(self.spec.agents)), self.latest
+        pick = partial(namespace(start.valid).where, beside(rows, start.valid))
+        news = {name: pick(getattr(start, name), getattr(before, name)) for name in _NEWS}
+        info = overlay_info(before.info, start.info, rows) if self.env.spec.device is None else start.info
+        return replace(start, info=info, **news)
 
 
 def _play(
-    monitor: Monitor, policy: Policy, episodes: int, seed: Seed, progress: Callable[[int], object] | None
+    monitor: Monitor,
+    act: Callable[[], Nest],
+    episodes: int,
+    seed: Seed,
+    progress: Callable[[int], object] | None,
 ) -> Report:
     num_envs, agents = monitor.spec.num_envs, len(monitor.spec.agents)
     results = np.full((len(MEASURES) + 1, episodes, agents), np.nan)
@@ -141,7 +155,7 @@ def _play(
             if (again := ended & wanted).any():
                 step = monitor.reset(where=again)
                 continue
-        step = monitor.step(policy(step), where=None if wanted.all() else wanted)
+        step = monitor.step(act(), where=None if wanted.all() else wanted)
     if not monitor._tally.knows_success:
         results[2:4] = np.nan
     returns, lengths, once, at_end, terminated = results

@@ -12,7 +12,7 @@ from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
 from gymbal.core.checked import Checked, new_marker
-from gymbal.core.env import Env, Wrapper, require_env
+from gymbal.core.env import Env, layers, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
 from gymbal.engines.crew import Crew
@@ -96,9 +96,7 @@ def make(
 
 def _is_ready(source: object) -> bool:
     """It is an Env that is checked already."""
-    while isinstance(source, Wrapper) and not isinstance(source, OnDevice):
-        source = source.env
-    return isinstance(source, Checked | OnDevice)
+    return isinstance(source, Env) and any(isinstance(layer, Checked | OnDevice) for layer in layers(source))
 
 
 def _plan(

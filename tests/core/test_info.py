@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gymbal
-from gymbal.core.info import batch_info, snapshot
+from gymbal.core.info import batch_info
 from gymbal.core.sheet import from_sheet, to_sheet
+from gymbal.core.snapshot import snapshot
 from gymbal.engines.packing import join_infos, pack_info
 from gymbal.testing.compare import arrays, require_equal
 from tests.toys import Says

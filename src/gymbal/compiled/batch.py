@@ -15,9 +15,9 @@ from gymbal.compiled.table import Table, columns, observation_columns
 from gymbal.compiled.threads import threaded
 from gymbal.core.arguments import Seeds, check_int
 from gymbal.core.checked import BROKEN, Advance, Checked
-from gymbal.core.errors import SimulatorError, UsageError, blame, unknown
+from gymbal.core.errors import SimulatorError, UsageError, blame, require_known, unknown
 from gymbal.core.memory import array_bytes
-from gymbal.core.records import FLAGS, Array, Nest, Spec, Step, Transition, unpack_transition
+from gymbal.core.records import FLAGS, Array, Nest, Spec, Step, Transition, one_row_each, unpack_transition
 from gymbal.core.recycling import recycler
 from gymbal.core.results import REWARD, picture, stack
 
@@ -62,8 +62,7 @@ class CompiledBatch(Checked):
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         defaults = self._simulator.options
-        for name in (options or {}).keys() - defaults.keys():
-            raise unknown("option", str(name), defaults)
+        require_known("option", options or {}, defaults)
         chosen = {name: check_number(name, value) for name, value in (options or {}).items()}
         before = self._table.array.copy() if chosen and chosen != self._proven_options else None
         for world, seed in enumerate(seeds or ()):
@@ -86,10 +85,8 @@ class CompiledBatch(Checked):
         if chosen and where.any():
             self._proven_options = chosen
         self._live |= where
-        rows = len(where)
-        return self._report(
-            observation, np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool), where, where.copy()
-        )
+        reward, flags = np.zeros(len(where), _FLOAT32), np.zeros((2, len(where)), bool)
+        return one_row_each(observation, reward, where, where.copy(), flags, self._live)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         moving, rows = where & self._live, len(where)
@@ -97,7 +94,7 @@ class CompiledBatch(Checked):
         reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
         self._run("step", self._step_some, actions[0], moving, observation, reward, flags)
         self._live &= ~(flags[0] | flags[1])
-        return self._report(observation, reward, flags, moving, np.zeros(rows, bool))
+        return one_row_each(observation, reward, moving, np.zeros(rows, bool), flags, self._live)
 
     def _step_and_restart(self, actions: Nest) -> Transition | None:
         # At 64 worlds the kernel takes half a microsecond, so each line here counts.
@@ -165,18 +162,6 @@ class CompiledBatch(Checked):
         for name, value in options.items():
             self._table.write(name, value)
 
-    def _report(self, observation: Array, reward: Array, flags: Array, valid: Array, first: Array) -> Step:
-        return Step(
-            observation=observation,
-            reward=reward,
-            valid=valid,
-            first=first,
-            terminated=flags[0],
-            truncated=flags[1],
-            acting=self._live.copy(),
-            world_done=~self._live,
-        )
-
     def _render(self, world: int) -> Array:
         if self._simulator.render is None:
             raise UsageError("this compiled simulator has no render function")
@@ -222,8 +207,7 @@ def _spec(simulator: Simulator, num_envs: int, max_episode_steps: int | None) ->
 def _check_settings(simulator: Simulator, settings: Mapping[str, Any]) -> float:
     """Returns the limit on an episode's steps. As in `gymnasium.make`, None keeps it and -1 lifts it."""
     known = [*simulator.parameters, "max_episode_steps", "render_mode"]
-    for name in settings.keys() - set(known):
-        raise unknown("argument of a compiled simulator", name, known)
+    require_known("argument of a compiled simulator", settings, known)
     if settings.get("render_mode") not in (None, "rgb_array"):
         raise UsageError(f"a compiled simulator renders only 'rgb_array', not {settings['render_mode']!r}")
     limit = settings.get("max_episode_steps")

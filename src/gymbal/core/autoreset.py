@@ -9,7 +9,7 @@ import numpy as np
 from gymbal.core.arguments import Seed, world_seeds
 from gymbal.core.checked import Checked
 from gymbal.core.device import DeviceLedger, to_numpy
-from gymbal.core.env import Env, Wrapper, require_env
+from gymbal.core.env import Env, layers, require_env
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.info import overlay_info
 from gymbal.core.masks import has_any
@@ -161,8 +161,5 @@ def require_progress(rounds: int, done: Array) -> None:
 
 def _find_core(env: Env) -> Env | None:
     """The innermost Env, if every layer has the shortcut, and so lets a finished world restart at once."""
-    while type(env)._step_and_restart is not Env._step_and_restart:
-        if not isinstance(env, Wrapper):
-            return env
-        env = env.env
-    return None
+    chain = list(layers(env))
+    return None if any(type(x)._step_and_restart is Env._step_and_restart for x in chain) else chain[-1]

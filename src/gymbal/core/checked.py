@@ -25,9 +25,9 @@ Advance: TypeAlias = tuple[list[Array], list[Array], Array, Array, Array | None,
 The first leaves and `legal` are only lent, until the next call.
 """
 
-_NEW = "step came before reset: call reset() first"
+NEW = "step came before reset: call reset() first"
 BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
-_CLOSED = "this env is closed"
+CLOSED = "this env is closed"
 
 
 def new_marker() -> memoryview:
@@ -65,7 +65,7 @@ class Checked(Env):
         self.check_actions = ActionCheck(spec)
         self.running = new_marker()
         """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
-        self._refusal: str | None = _NEW
+        self._refusal: str | None = NEW
         self._acting = np.zeros(spec.rows, bool)
         self._legal: Array | None = None
         self._can_advance = False
@@ -168,7 +168,7 @@ class Checked(Env):
 
     def render(self, world: int = 0) -> Array:
         self._require_open()
-        if self._refusal == _NEW:
+        if self._refusal == NEW:
             raise UsageError("render came before reset: call reset() first")
         return self._render(check_world(world, self.spec.num_envs))
 
@@ -189,16 +189,16 @@ class Checked(Env):
         self._ask("set_attr", (name, value), self._choose(name, where))
 
     def close(self) -> None:
-        if self._refusal != _CLOSED:
-            self._refusal = _CLOSED
+        if self._refusal != CLOSED:
+            self._refusal = CLOSED
             self._close()
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise UsageError("an env cannot be copied: make another, and give it the same seed and actions")
 
     def _require_open(self) -> None:
-        if self._refusal == _CLOSED:
-            raise UsageError(_CLOSED)
+        if self._refusal == CLOSED:
+            raise UsageError(CLOSED)
 
     def _choose(self, name: str, where: ArrayLike | None) -> Array:
         self._require_open()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -169,3 +169,10 @@ class Wrapper(Env):
     @property
     def unwrapped(self) -> Env:
         return self.env.unwrapped
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """`env` and all that it wraps, the outermost first."""
+    yield env
+    while isinstance(env, Wrapper):
+        yield (env := env.env)

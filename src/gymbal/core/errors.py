@@ -24,13 +24,13 @@ class FormatError(GymbalError):
 class SimulatorError(GymbalError):
     """A simulator failed or gave bad data. Only a full reset or `close` may follow.
 
-    `world` is the world at fault, and `traceback` is the simulator's own, as text, if it raised.
+    `world` is the world at fault, `problem` what went wrong, and `traceback` the simulator's own, as text.
     `seed` is that world's latest, if it had one, and `steps` are those that it has completed since.
     """
 
     seed: int | None = None
     steps: int | None = None
-    moment = ""
+    _moment = ""
 
     def __init__(self, problem: str, world: int = 0, traceback: str | None = None) -> None:
         super().__init__(problem, world, traceback)
@@ -39,7 +39,7 @@ class SimulatorError(GymbalError):
         self.traceback = traceback
 
     def __str__(self) -> str:
-        headline = f"world {self.world}: {self.problem}" + f" ({self.moment})" * bool(self.moment)
+        headline = f"world {self.world}: {self.problem}" + f" ({self._moment})" * bool(self._moment)
         return f"{headline}\n\n{self.traceback}" if self.traceback else headline
 
 
@@ -59,6 +59,13 @@ def unknown(kind: str, name: str, known: Iterable[str], otherwise: str = "") -> 
         return UsageError(f"unknown {kind} {name!r}; close matches: {', '.join(close)}")
     choices = f"the choices are: {', '.join(by_lower.values())}" if by_lower else "there are none"
     return UsageError(f"unknown {kind} {name!r}; {otherwise or choices}")
+
+
+def require_known(kind: str, given: Iterable[object], known: Iterable[str]) -> None:
+    choices = list(known)
+    for name in given:
+        if name not in choices:
+            raise unknown(kind, str(name), choices)
 
 
 def import_extra(module: str, extra: str, package: str | None = None) -> ModuleType:

@@ -6,10 +6,7 @@ array of objects. Absent entries are 0, or None among objects.
 
 from __future__ import annotations
 
-import copy
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,10 +14,13 @@ import numpy as np
 
 from gymbal.core.errors import SimulatorError
 from gymbal.core.records import Array, Info
+from gymbal.core.snapshot import snapshot
+
+MOVE_REWARD = "move_reward"
+"""With several agents: what this very call paid each row, also one that is not valid."""
 
 _NUMBERS = (int, float, np.number, np.bool_)
 _FLOATS = {float, np.float32, np.float64}
-_CONTAINERS = (dict, list, tuple, np.ndarray, set, deque, bytearray)
 _EXACT_IN_FLOAT64 = 2**53
 
 
@@ -151,33 +151,6 @@ def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
         if any(isinstance(x, int | np.integer) and int(x) != float(x) for x in exact):
             return None
     return array
-
-
-def snapshot(value: Any) -> Any:
-    """A copy of the containers in `value`, which a simulator may reuse. Other objects are passed on."""
-    return _copy(value, {}) if isinstance(value, _CONTAINERS) else value
-
-
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    """`copies` are those made so far, by id, since a container may hold itself."""
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, tuple):
-        parts = [_copy(part, copies) if isinstance(part, _CONTAINERS) else part for part in value]
-        return tuple(parts) if type(value) is tuple else getattr(value, "_make", lambda _: value)(parts)
-    copies[id(value)] = fresh = copy.copy(value)
-    entries: Iterable[tuple[Any, Any]] = ()
-    if isinstance(value, dict):
-        entries = value.items()
-    elif isinstance(value, list | deque):
-        entries = enumerate(value)
-    elif isinstance(value, np.ndarray) and value.dtype == object:
-        entries = np.ndenumerate(value)
-    for place, part in entries:
-        if isinstance(part, _CONTAINERS):
-            with suppress(TypeError):  # a frozen dict
-                fresh[place] = _copy(part, copies)
-    return fresh
 
 
 def _mask(at: Sequence[int], rows: int) -> Array:

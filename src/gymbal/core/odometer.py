@@ -40,5 +40,5 @@ class Odometer:
             error.seed = self.seeds.get(error.world)
             error.steps = self.ticks + int(self._steps[error.world])
             when = f"at step {error.steps + 1}" if is_step else f"after {error.steps} steps"
-            error.moment = f"{when}, unseeded" if error.seed is None else f"{when} from seed {error.seed}"
+            error._moment = f"{when}, unseeded" if error.seed is None else f"{when} from seed {error.seed}"
         return error

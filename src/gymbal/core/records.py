@@ -145,6 +145,23 @@ class Transition:
     """The info of the worlds that started in this call."""
 
 
+def one_row_each(
+    observation: Nest, reward: Array, valid: Array, first: Array, ends: Array, live: Array, **more: Any
+) -> Step:
+    """The Step of worlds of one agent, who acts while its world is `live`. `ends` is `[2, rows]`."""
+    return Step(
+        observation=observation,
+        reward=reward,
+        valid=valid,
+        first=first,
+        terminated=ends[0],
+        truncated=ends[1],
+        acting=live.copy(),
+        world_done=~live,
+        **more,
+    )
+
+
 FLAGS = ("terminated", "truncated", "first", "world_done", "valid", "acting")
 """The order of the flags where they are packed into one `[6, rows]` block."""
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gymbal.core.errors import UsageError, unknown
+from gymbal.core.errors import UsageError, require_known
 from gymbal.core.records import Array
 
 MEASURES = ("return", "length", "success_once", "success_at_end")
@@ -18,9 +18,7 @@ def name_teams(agents: Sequence[str], teams: Mapping[str, str] | None) -> tuple[
     given = {} if teams is None else teams
     if not isinstance(given, Mapping) or not all(isinstance(team, str) for team in given.values()):
         raise UsageError(f"teams must be a dict from an agent to the name of its team, not {teams!r}")
-    for agent in given:
-        if agent not in agents:
-            raise unknown("agent", str(agent), agents)
+    require_known("agent", given, agents)
     return tuple(given.get(agent, re.sub(r"[-_ ]?[0-9]+$", "", agent) or "agent") for agent in agents)
 
 

@@ -12,9 +12,9 @@ from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.faults import CRASH_REASON, take_faults
-from gymbal.core.info import snapshot
 from gymbal.core.masks import has_all, has_any
 from gymbal.core.records import Array, Step
+from gymbal.core.snapshot import snapshot
 from gymbal.engines.mailbox import Mailbox
 
 T = TypeVar("T")

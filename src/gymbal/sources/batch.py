@@ -13,7 +13,7 @@ from gymbal.core.checked import Advance, Checked
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.masks import has_any
 from gymbal.core.nest import Leaf
-from gymbal.core.records import FLAGS, Array, Info, Spec, Step
+from gymbal.core.records import FLAGS, Array, Info, Spec, Step, one_row_each
 from gymbal.core.results import REWARD, flag, require_no_extra_parts, stack
 from gymbal.transforms.spaces import nearest_zero
 
@@ -96,17 +96,8 @@ class Batch(Checked):
         return np.zeros(len(self._all), np.float32), np.zeros((2, len(self._all)), bool)
 
     def _report(self, valid: Array, first: Array, reward: Array, ends: Array, info: Info) -> Step:
-        return Step(
-            observation=self.observations.build_copy(self._latest),
-            reward=reward,
-            valid=valid,
-            first=first,
-            terminated=ends[0],
-            truncated=ends[1],
-            acting=self._live.copy(),
-            world_done=~self._live,
-            info=info,
-        )
+        observation = self.observations.build_copy(self._latest)
+        return one_row_each(observation, reward, valid, first, ends, self._live, info=info)
 
 
 def guard(doing: str, do: Callable[..., T], *args: Any, passes: tuple[type[Exception], ...] = ()) -> T:

@@ -16,10 +16,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
-from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.core.errors import UsageError, import_extra, require_known, unknown
 from gymbal.core.records import Spec
 from gymbal.sources.layers import Layered
-from gymbal.sources.older import require_known, require_no_options
+from gymbal.sources.older import require_no_options
 from gymbal.sources.options import Maker, Options
 from gymbal.sources.own_globals import OwnGlobals
 

@@ -16,10 +16,11 @@ import numpy as np
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import close_all
 from gymbal.core.errors import UsageError, import_extra, unknown
-from gymbal.core.info import merge_info, snapshot
+from gymbal.core.info import merge_info
 from gymbal.core.masks import has_all, has_any
 from gymbal.core.records import Array, Info, Spec
 from gymbal.core.results import picture
+from gymbal.core.snapshot import snapshot
 from gymbal.sources.batch import Batch, Played, guard, require_int32
 from gymbal.sources.options import OfAnySize, Options
 

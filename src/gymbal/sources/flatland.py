@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.core.arguments import check_int
-from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
+from gymbal.core.errors import SimulatorError, UsageError, import_extra, require_known, unknown
 from gymbal.sources.flatland_trees import flatten_trees, split_trees, tree_space
 from gymbal.sources.game import Game
 from gymbal.sources.options import Options
@@ -28,9 +28,7 @@ _MALFUNCTION_STEPS = 20, 50
 def find(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Any]:
     if name != "sparse":
         raise unknown("id", f"flatland:{name}", ["flatland:sparse"])
-    for argument in kwargs:
-        if argument not in (known := inspect.signature(_sparse).parameters):
-            raise unknown("argument of flatland:sparse", argument, known)
+    require_known("argument of flatland:sparse", kwargs, inspect.signature(_sparse).parameters)
     return partial(_sparse, **kwargs)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import snapshot
 from gymbal.core.records import Info, Nest, Spec
 from gymbal.core.results import REWARD, flag, stack
+from gymbal.core.snapshot import snapshot
 from gymbal.sources.padding import Padding
 
 Turn: TypeAlias = tuple[int, Nest, Any, float, bool, bool, bool, Info]

@@ -10,9 +10,10 @@ import numpy as np
 
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.info import batch_info, snapshot
+from gymbal.core.info import MOVE_REWARD, batch_info
 from gymbal.core.records import Array, Info, Step
 from gymbal.core.results import flag, stack
+from gymbal.core.snapshot import snapshot
 from gymbal.core.specs import join_specs
 from gymbal.sources.game import Game
 from gymbal.sources.loop import Loop
@@ -76,7 +77,7 @@ class Games(Loop):
                 latest[at] = leaf
         marks, amounts = np.frombuffer(flags, bool), np.frombuffer(rewards, np.float32)
         info = _batch(infos, at, agents, rows) if any(infos) else {}
-        info["move_reward"], info["_move_reward"] = amounts[rows:], _bools(b"\1" * rows)
+        info[MOVE_REWARD], info[f"_{MOVE_REWARD}"] = amounts[rows:], _bools(b"\1" * rows)
         return Step(
             observation=self.observations.build_copy(self._latest),
             reward=amounts[:rows],

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gymbal.core.errors import UsageError, import_extra, unknown
-from gymbal.core.info import snapshot
+from gymbal.core.errors import UsageError, import_extra, require_known, unknown
 from gymbal.core.records import Spec
+from gymbal.core.snapshot import snapshot
 from gymbal.sources.layers import Layered, wrappers_of
-from gymbal.sources.older import declares, import_registrar, require_known, require_no_options, takes
+from gymbal.sources.older import declares, import_registrar, require_no_options, takes
 from gymbal.sources.options import Maker, Options
 
 _PICTURE_MODES = ("rgb_array", "single_rgb_array", "rgb_array_list")

@@ -5,16 +5,17 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
 from gymnasium.envs import registration
 
-from gymbal.core.errors import UsageError, unknown
-from gymbal.core.info import snapshot
+from gymbal.core.errors import UsageError, require_known, unknown
 from gymbal.core.records import Spec
+from gymbal.core.snapshot import snapshot
+from gymbal.sources.layers import wrappers_of
 from gymbal.sources.options import Options
 
 
@@ -30,7 +31,8 @@ class GymnasiumWorld:
         self.env = env
         self.step: Callable[[Any], Any] = env.step
         self._render_on_demand = render_on_demand
-        limits = [x._max_episode_steps for x in _layers(env) if isinstance(x, gymnasium.wrappers.TimeLimit)]
+        layers = wrappers_of(env, gymnasium.Wrapper)
+        limits = [x._max_episode_steps for x in layers if isinstance(x, gymnasium.wrappers.TimeLimit)]
         self.spec = Spec(
             num_envs=1,
             observation_space=env.observation_space,
@@ -123,10 +125,9 @@ class GymnasiumId:
             creator = registration.load_env_creator(creator)
         parameters = inspect.signature(creator).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        known = [*parameters, "max_episode_steps", "disable_env_checker"]
-        for name in self.kwargs:
-            if name not in known and not takes_any:
-                raise unknown(f"argument of {self.registered.id}", name, known)
+        if not takes_any:
+            known = [*parameters, "max_episode_steps", "disable_env_checker"]
+            require_known(f"argument of {self.registered.id}", self.kwargs, known)
         kwargs: dict[str, Any] = snapshot(dict(self.kwargs))
         metadata = getattr(creator, "metadata", None)
         offered = isinstance(metadata, dict) and "rgb_array" in metadata.get("render_modes", ())
@@ -147,9 +148,3 @@ def registry_hint(error: Exception) -> str:
         " A worker does not know the ids that your script registered or imported: "
         "give gymbal.make the id itself, or register it inside the function"
     )
-
-
-def _layers(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Env[Any, Any]]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env

@@ -16,7 +16,7 @@ from gymbal.compiled.worlds import SIMULATORS
 from gymbal.core.checked import Checked
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
-from gymbal.core.info import snapshot
+from gymbal.core.snapshot import snapshot
 from gymbal.sources.game import Game
 from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
 from gymbal.sources.layers import is_a

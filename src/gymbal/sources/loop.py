@@ -12,10 +12,10 @@ import numpy as np
 from gymbal.core.checked import Checked, close_all
 from gymbal.core.errors import SimulatorError, UsageError, blame
 from gymbal.core.faults import Fault, fault_info
-from gymbal.core.info import snapshot
 from gymbal.core.nest import Leaf, parts_at
 from gymbal.core.records import Array, Spec, Step
 from gymbal.core.results import picture, require_no_extra_parts, stack
+from gymbal.core.snapshot import snapshot
 from gymbal.core.specs import join_specs
 
 

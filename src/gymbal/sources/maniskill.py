@@ -13,9 +13,9 @@ import numpy as np
 from gymbal.core.device import to_numpy
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, import_extra, unknown
-from gymbal.core.info import snapshot
 from gymbal.core.nest import map_nest
 from gymbal.core.records import Info
+from gymbal.core.snapshot import snapshot
 from gymbal.sources.gymnasium import GymnasiumWorld
 from gymbal.sources.layers import layers_of
 from gymbal.sources.maniskill_batch import ManiSkillBatch

@@ -12,10 +12,10 @@ from gymbal.core.arguments import Seed, check_where, world_seeds
 from gymbal.core.device import to_device
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, import_extra
-from gymbal.core.info import snapshot
 from gymbal.core.nest import Layout, map_nest
 from gymbal.core.records import Array, Info, Nest, Step
 from gymbal.core.results import picture
+from gymbal.core.snapshot import snapshot
 from gymbal.ops.arrays import by_row, cast
 from gymbal.sources.gymnasium import GymnasiumWorld
 from gymbal.sources.maniskill_facts import describe, frames, refuse_env_idx

@@ -13,10 +13,10 @@ from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Checked, close_all
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import snapshot
 from gymbal.core.nest import Leaf
 from gymbal.core.records import Array, Info, Step
 from gymbal.core.results import REWARD, flag, require_a_legal_action, require_no_extra_parts, stack
+from gymbal.core.snapshot import snapshot
 from gymbal.sources.batch import guard
 
 _OURS = UsageError, SimulatorError

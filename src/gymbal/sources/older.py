@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from gymbal.core.errors import UsageError, unknown
+from gymbal.core.errors import UsageError
 
 
 def import_registrar(module: str, source: str) -> None:
@@ -26,13 +26,6 @@ def takes(function: Callable[..., Any], name: str) -> bool:
 
 def declares(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
-
-
-def require_known(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
-    choices = list(known)
-    for name in given:
-        if name not in choices:
-            raise unknown(kind, str(name), choices)
 
 
 def require_no_options(options: dict[str, Any] | None) -> None:

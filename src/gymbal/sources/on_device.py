@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gymbal.core.actions import ActionCheck, check_nesting
 from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
-from gymbal.core.checked import BROKEN
+from gymbal.core.checked import BROKEN, CLOSED, NEW
 from gymbal.core.device import map_record, to_device, to_numpy
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import SimulatorError, UsageError, blame
@@ -19,8 +19,6 @@ from gymbal.core.odometer import Odometer
 from gymbal.core.records import Array, Nest, Step
 from gymbal.core.results import REWARD, flag, stack
 from gymbal.ops.arrays import cast, dtype_of, to_host
-
-_CLOSED = "this env is closed"
 
 
 class OnDevice(Wrapper):
@@ -35,7 +33,7 @@ class OnDevice(Wrapper):
         self._flags = [
             flag(name) for name in ("valid", "first", "terminated", "truncated", "acting", "world_done")
         ]
-        self._refusal: str | None = "step came before reset: call reset() first"
+        self._refusal: str | None = NEW
         self._acting = np.zeros(env.spec.rows, bool)
         self._legal: Array | None = None
 
@@ -43,7 +41,7 @@ class OnDevice(Wrapper):
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
     ) -> Step:
         chosen, seeds = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs)
-        if self._refusal == _CLOSED or (self._refusal == BROKEN and not chosen.all()):
+        if self._refusal == CLOSED or (self._refusal == BROKEN and not chosen.all()):
             raise UsageError(self._refusal)
         mask = None if chosen.all() else chosen
         self._odometer.seed(seeds, chosen)
@@ -63,13 +61,13 @@ class OnDevice(Wrapper):
         return step
 
     def render(self, world: int = 0) -> Array:
-        if self._refusal == _CLOSED:
-            raise UsageError(_CLOSED)
+        if self._refusal == CLOSED:
+            raise UsageError(CLOSED)
         return self.env.render(check_world(world, self.spec.num_envs))
 
     def close(self) -> None:
-        if self._refusal != _CLOSED:
-            self._refusal = _CLOSED
+        if self._refusal != CLOSED:
+            self._refusal = CLOSED
             self.env.close()
 
     def _take(self, leaf: Leaf, given: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 from gymnasium import spaces
 
 from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
-from gymbal.core.info import snapshot
+from gymbal.core.snapshot import snapshot
 from gymbal.sources.game import Game
 from gymbal.sources.layers import layers_of
 from gymbal.sources.options import Maker, Options

@@ -12,10 +12,11 @@ import numpy as np
 from gymbal.core.arguments import Seeds
 from gymbal.core.checked import Advance
 from gymbal.core.errors import SimulatorError, blame
-from gymbal.core.info import batch_info, snapshot
-from gymbal.core.records import FLAGS, Array, Info, Step
+from gymbal.core.info import batch_info
+from gymbal.core.records import FLAGS, Array, Info, Step, one_row_each
 from gymbal.core.results import REWARD, flag, require_a_legal_action, stack
 from gymbal.core.sheet import to_sheet
+from gymbal.core.snapshot import snapshot
 from gymbal.core.specs import join_specs
 from gymbal.sources.loop import Adapter, Loop, pick
 
@@ -163,18 +164,9 @@ class Serial(Loop):
         return np.zeros((2, len(self._all)), bool)
 
     def _report(self, valid: Array, first: Array, reward: Array, flags: Array, info: Info) -> Step:
-        return Step(
-            observation=self.observations.build_copy(self._latest),
-            reward=reward,
-            valid=valid,
-            first=first,
-            terminated=flags[0],
-            truncated=flags[1],
-            acting=self._live.copy(),
-            world_done=~self._live,
-            legal=None if self._masks is None else self._masks.copy(),
-            info=info,
-        )
+        observation = self.observations.build_copy(self._latest)
+        legal = None if self._masks is None else self._masks.copy()
+        return one_row_each(observation, reward, valid, first, flags, self._live, legal=legal, info=info)
 
 
 def _columns(results: list[Any], names: tuple[str, ...], worlds: Sequence[int]) -> list[tuple[Any, ...]]:

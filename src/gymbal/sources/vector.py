@@ -12,9 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymbal.core.arguments import Seeds, world_seeds
 from gymbal.core.checked import Checked, close_all
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import batch_info, merge_info, snapshot
+from gymbal.core.info import batch_info, merge_info
 from gymbal.core.records import Array, Info, Spec
 from gymbal.core.results import picture, stack
+from gymbal.core.snapshot import snapshot
 from gymbal.sources import vector_quirks as quirks
 from gymbal.sources.batch import Batch, Played, guard, require_int32
 from gymbal.sources.gymnasium import GymnasiumWorld

@@ -13,6 +13,7 @@ from gymbal.core.autoreset import require_progress
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError, unknown
 from gymbal.core.faults import CRASH_REASON
+from gymbal.core.info import MOVE_REWARD
 from gymbal.core.nest import Layout
 from gymbal.core.records import Array, Info, Nest, Spec, Step
 from gymbal.trainers.choices import LegalDiscrete
@@ -142,7 +143,7 @@ class Agentwise:
         self._latest, self.is_over = step, bool(step.world_done[0])
         self.acting = [agents[row] for row in np.flatnonzero(step.acting)]
         self._is_transformed = self._is_transformed or not np.array_equal(step.reward, step.raw_reward)
-        paid, _ = info.pop("move_reward", None), info.pop("_move_reward", None)
+        paid, _ = info.pop(MOVE_REWARD, None), info.pop(f"_{MOVE_REWARD}", None)
         self.paid = (
             {} if paid is None or self._is_transformed else dict(zip(agents, paid.tolist(), strict=True))
         )

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from gymbal.core.actions import ActionCheck
 from gymbal.core.autoreset import AutoReset
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env, layers
 from gymbal.core.errors import UsageError
 from gymbal.core.info import split_info
 from gymbal.core.masks import has_all, has_any
@@ -139,10 +139,8 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         """It counts as being in SB3's Monitor, since only then does `evaluate_policy` read `episode`."""
-        layer = self._given
-        while isinstance(layer, Wrapper) and not isinstance(layer, wrapper_class):
-            layer = layer.env
-        return [isinstance(layer, wrapper_class) or wrapper_class is Monitor] * len(self._rows(indices))
+        is_wrapped = any(isinstance(layer, wrapper_class) for layer in layers(self._given))
+        return [is_wrapped or wrapper_class is Monitor] * len(self._rows(indices))
 
     def close(self) -> None:
         self._env.close()

@@ -13,7 +13,7 @@ from gymbal.core.autoreset import require_progress
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.faults import CRASH_REASON
-from gymbal.core.info import overlay_info, split_info
+from gymbal.core.info import MOVE_REWARD, overlay_info, split_info
 from gymbal.core.masks import has_any
 from gymbal.core.nest import Layout, map_nest
 from gymbal.core.records import Array, Info, Step
@@ -135,8 +135,8 @@ class Turns(View):
         valid, reward = step.valid.reshape(self._shape), step.reward.reshape(self._shape)
         self._returns += step.raw_reward.reshape(self._shape)
         paid = np.zeros(self._shape)
-        if "move_reward" in step.info:
-            paid[where] = self._gain * np.reshape(step.info["move_reward"], self._shape)[where]
+        if MOVE_REWARD in step.info:
+            paid[where] = self._gain * np.reshape(step.info[MOVE_REWARD], self._shape)[where]
         due = reward - self._advanced
         rounding = 1e-5 * (abs(reward) + abs(paid))
         if has_any(differs := valid & (abs(due - paid) > rounding)):
@@ -158,5 +158,5 @@ class Turns(View):
         players = np.where(is_over, after, acting.argmax(axis=1))
         self._shown[ids] = rows = ids * agents + players
         names = [self.spec.agents[player] for player in players]
-        own = {name: column for name, column in info.items() if name not in ("move_reward", "_move_reward")}
+        own = {name: column for name, column in info.items() if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")}
         return self._observe(step, ids, rows, agent_id=names), self._infos(own, rows)

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeAlias
 
 from gymbal.core.errors import UsageError
-from gymbal.core.info import snapshot
 from gymbal.core.records import Spec
+from gymbal.core.snapshot import snapshot
 from gymbal.ops.arrays import Tensor, cast, dtype_of
 from gymbal.transforms.arguments import brief, by_name
 from gymbal.transforms.call import Call

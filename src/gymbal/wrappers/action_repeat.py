@@ -13,7 +13,7 @@ from gymbal.core.arguments import check_int, check_where
 from gymbal.core.device import require_host
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import UsageError
-from gymbal.core.info import merge_info
+from gymbal.core.info import MOVE_REWARD, merge_info
 from gymbal.core.records import Array, Nest, Step
 from gymbal.core.specs import require_every_row
 
@@ -61,9 +61,9 @@ class ActionRepeat(Wrapper):
         valid, first, terminated, truncated = flags
         parts = [(info, rows := np.flatnonzero(mask), rows) for info, mask in infos if info]
         info = merge_info(parts, self.spec.rows)
-        if "move_reward" in step.info and len(self.spec.agents) > 1:
-            info["move_reward"] = sum(each["move_reward"] for each, _ in infos)
-            info["_move_reward"] = np.ones_like(valid)
+        if MOVE_REWARD in step.info and len(self.spec.agents) > 1:
+            info[MOVE_REWARD] = sum(each[MOVE_REWARD] for each, _ in infos)
+            info[f"_{MOVE_REWARD}"] = np.ones_like(valid)
         return replace(
             step,
             reward=reward,

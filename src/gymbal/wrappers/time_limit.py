@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gymbal.core.arguments import Seed, check_int, check_where
 from gymbal.core.device import require_host
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env, Wrapper, layers
 from gymbal.core.errors import UsageError
 from gymbal.core.records import Nest, Step
 from gymbal.core.specs import require_every_row
@@ -42,15 +42,13 @@ class TimeLimit(Wrapper):
             raise UsageError(
                 "TimeLimit needs worlds that can restart at any time: set the limit in the simulator"
             )
-        inner = env
-        while isinstance(inner, Wrapper):
+        for inner in layers(env):
             if isinstance(inner, Monitor | Video):
                 name = type(inner).__name__
                 raise UsageError(
                     f"a {name} inside TimeLimit would miss the episodes that it cuts: "
                     f"put it outside, as in {name}(TimeLimit(env, {steps}), ...)"
                 )
-            inner = inner.env
         self.spec = replace(env.spec, max_episode_steps=min(steps, env.spec.max_episode_steps or steps))
         self._agents = len(env.spec.agents)
         self._steps = np.zeros(env.spec.num_envs, np.int64)

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 
 from gymbal.core.actions import ActionCheck
 from gymbal.core.arguments import Seed, Seeds, check_where, world_seeds
-from gymbal.core.checked import BROKEN
+from gymbal.core.checked import BROKEN, NEW
 from gymbal.core.device import require_host
 from gymbal.core.env import Env, Wrapper
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import merge_info
+from gymbal.core.info import MOVE_REWARD, merge_info
 from gymbal.core.nest import Layout
 from gymbal.core.policy import Policy
 from gymbal.core.records import Array, Nest, Step
@@ -81,7 +81,7 @@ class Versus(Wrapper):
     def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
         before = self._inner
         if before is None or self._is_broken:
-            raise UsageError(BROKEN if self._is_broken else "step came before reset: call reset() first")
+            raise UsageError(BROKEN if self._is_broken else NEW)
         moving = check_where(where, self.spec.num_envs) & self._acting
         ours = self._check(actions, moving, None if before.legal is None else before.legal[self._rows])
         leaves = self._ask_opponent(before, moving)  # in some games it moves at the same time
@@ -132,7 +132,7 @@ class Versus(Wrapper):
             for seen, leaf in zip(self._seen, self._layout.flatten(step.observation), strict=True):
                 seen[shown] = leaf[rows[shown]]
             if info := {
-                name: x for name, x in step.info.items() if name not in ("move_reward", "_move_reward")
+                name: x for name, x in step.info.items() if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")
             }:
                 infos.append((info, rows[shown], shown))
             going &= ~(step.acting[rows] | flags[2] | flags[3] | step.world_done)
