@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -61,7 +63,7 @@ def test_a_bad_request_is_refused(policy, episodes, message):
 def test_a_policy_sees_every_step_of_a_world_while_another_restarts(wrap):
     def policy(step):
         seen.append(
-            (float(step.observation[1]), bool(step.valid[1]), bool(step.first[1]), float(step.reward[1]))
+            (float(step.observation[1, 0]), bool(step.valid[1]), bool(step.first[1]), float(step.reward[1]))
         )
         starts.append(bool(step.first[0]))
         return np.zeros(2, int)
@@ -70,3 +72,22 @@ def test_a_policy_sees_every_step_of_a_world_while_another_restarts(wrap):
     gymbal.evaluate(wrap(counters(1, 3)), policy, 6, seed=0)
     assert seen[:3] == [(0, True, True, 0), (1, True, False, 1), (2, True, False, 1)]
     assert starts[:3] == [True] * 3
+
+
+def test_the_policy_gets_each_rows_info_and_what_has_no_rows():
+    class Chatty(gymbal.Wrapper):
+        def reset(self, **arguments):
+            return replace(self.env.reset(**arguments), info={"level": "easy", "at": np.zeros(2)})
+
+        def step(self, actions, **arguments):
+            info = {"log": {"loss": 1.0}, "contacts": [[1], [1, 2]], "at": np.ones(2)}
+            return replace(self.env.step(actions, **arguments), info=info)
+
+    def policy(step):
+        infos.append(step.info)
+        return [0, 0]
+
+    infos = []
+    gymbal.evaluate(Chatty(counters(1, 3)), policy, 3)
+    assert infos[1]["at"].tolist() == [0, 1]
+    assert (infos[1]["level"], infos[1]["log"], infos[1]["contacts"]) == ("easy", {"loss": 1}, [[1], [1, 2]])

@@ -18,7 +18,7 @@ from gymbal.core.info import overlay_info
 from gymbal.core.learning import is_evaluating
 from gymbal.core.memory import available_memory
 from gymbal.core.policy import Policy
-from gymbal.core.records import Array, Nest, Step
+from gymbal.core.records import Array, Info, Nest, Step
 from gymbal.core.teams import MEASURES, summarise
 from gymbal.ops.arrays import beside, namespace
 from gymbal.wrappers.monitor import Monitor
@@ -110,8 +110,21 @@ class _Watched(Wrapper):
         rows, before = where.repeat(len(self.spec.agents)), self.latest
         pick = partial(namespace(start.valid).where, beside(rows, start.valid))
         news = {name: pick(getattr(start, name), getattr(before, name)) for name in _NEWS}
-        info = overlay_info(before.info, start.info, rows) if self.env.spec.device is None else start.info
+        info = _lay_info(before.info, start.info, rows) if self.env.spec.device is None else start.info
         return replace(start, info=info, **news)
+
+
+def _lay_info(earlier: Info, later: Info, rows: Array) -> Info:
+    """A user's Env may also report things that have no rows. Of those, the later one holds."""
+
+    def has_rows(entry: Any) -> bool:
+        if isinstance(entry, Mapping):
+            return all(map(has_rows, entry.values()))
+        return isinstance(entry, np.ndarray) and entry.shape[:1] == rows.shape
+
+    others = {name: entry for name, entry in (earlier | later).items() if not has_rows(entry)}
+    earlier, later = ({name: x for name, x in info.items() if has_rows(x)} for info in (earlier, later))
+    return overlay_info(earlier, later, rows) | others
 
 
 def _play(

@@ -97,6 +97,20 @@ def test_with_restarts_a_fault_costs_only_its_own_world_an_episode(fault):
         assert env.step(actions).reward.tolist() == [-1] * 100
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "low", "high"), [(np.uint8, 0, 255), (np.int32, -(2**31), 2**31 - 1)])
+def test_a_whole_number_that_its_dtype_cannot_hold_does_not_wrap(dtype, low, high):
+    space = spaces.Box(low, high, (), dtype)
+    with gymbal.make(replace(WALK, observation_space=space, observe=lambda world: world.stride), 70) as env:
+        for value in (low, high):
+            env.set_attr("stride", value)
+            assert env.reset().observation.tolist() == [value] * 70
+        for value in (low - 1, high + 1, 0.5):
+            env.set_attr("stride", value, where=np.arange(70) == 33)
+            with pytest.raises(gymbal.SimulatorError, match=r"world 33: .*cannot hold"):
+                env.reset()
+
+
 def test_the_kernel_refuses_a_bad_action_before_any_world_moves():
     with gymbal.AutoReset(gymbal.make(WALK, 100)) as auto:
         start, actions = auto.reset().observation, np.tile([1, 0], (100, 1))

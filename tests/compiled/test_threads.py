@@ -86,6 +86,23 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 
 
 @pytest.mark.slow
+def test_a_thread_trains_on_after_the_main_one_has_ended():
+    code = """
+import threading, gymbal
+from gymbal.compiled import threads
+threads.SECONDS_PER_THREAD, threads._most_threads = 1e-12, lambda: 2
+env = gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", 128))
+env.reset()
+env.step([0] * 128)
+def train():
+    threading.main_thread().join()
+    print(sum(env.step([0] * 128).reward.sum() for _ in range(5)))
+threading.Thread(target=train).start()
+"""
+    assert python(code) == "640.0\n"
+
+
+@pytest.mark.slow
 def test_a_users_step_is_compiled_to_vector_instructions(tmp_path):
     code = """
 import re, gymbal, gymnasium

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -27,3 +29,10 @@ def test_an_array_that_is_held_in_any_way_is_left_alone(hold):
         kept.append(hold(array))
         del array
     assert [each[0] for each in kept] == list(range(10))
+
+
+def test_objects_in_a_large_array_are_freed_with_it():
+    array, entry = recycler((100_000,), np.dtype(object))(), set()
+    array[0], watch = entry, weakref.ref(entry)
+    del array, entry
+    assert watch() is None

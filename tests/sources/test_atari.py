@@ -32,7 +32,9 @@ def require_same_steps(env, raw):
 
 
 def test_the_preset_conforms():
-    conformance(lambda: gymbal.make("atari:Pong-v5", env_kwargs={"max_episode_steps": 8}), steps=12)
+    conformance(
+        lambda: gymbal.make("atari:Pong-v5", env_kwargs={"max_episode_steps": 8, "frameskip": 1}), steps=12
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from gymbal.compiled.fingerprint import fingerprint
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.actions import integer_bounds
 from gymbal.core.errors import UsageError
+from gymbal.core.nest import Layout
 
 _BY_DIGEST: dict[str, Kernels] = {}
 _GLOBAL_GENERATOR = re.compile(r"@numba_get_(np|py)_random_state\b")
@@ -31,6 +32,7 @@ def kernels_for(simulator: Simulator) -> Kernels:
     number = types.float64 if np.dtype(space.dtype).kind == "f" else types.int64
     bounds = integer_bounds(space) or (-math.inf, math.inf)
     lowest, highest = (tuple(np.broadcast_to(side, space.shape or ()).ravel().tolist()) for side in bounds)
+    (seen,) = Layout("observation", simulator.observation_space).leaves
     particulars = {
         "reset": simulator.reset,
         "step": simulator.step,
@@ -40,8 +42,9 @@ def kernels_for(simulator: Simulator) -> Kernels:
         "LOWEST": lowest,
         "HIGHEST": highest,
         "SEEN": len(table.observation_columns(simulator)),
-        "SEEN_TYPE": numba.from_dtype(simulator.observation_space.dtype),
-        "SEEN_IS_FLOAT": np.dtype(simulator.observation_space.dtype).kind == "f",
+        "SEEN_TYPE": numba.from_dtype(seen.dtype),
+        "SEEN_IS_FLOAT": seen.dtype.kind == "f",
+        "SEEN_RANGE": (float(seen.limits[0]), min(seen.limits[1] + 1.0, 2.0**63)),
     }
     arrays = [
         types.Array(numba.from_dtype(each.dtype), 1 + len(each.shape or ()), "C")

@@ -32,6 +32,8 @@ SEEN = 0
 """The numbers in an observation."""
 SEEN_TYPE: Any = None
 SEEN_IS_FLOAT = True
+SEEN_RANGE = 0.0, 0.0
+"""For whole numbers: the least of the dtype, and the first that is too large."""
 
 
 def reset_some(table: Array, where: Array, observation: Array) -> int:
@@ -164,7 +166,8 @@ def _show(cells: Any, tile: int, low: int, high: int, shown: Any) -> bool:
 
 
 def _cast(value: float) -> Any:
-    return SEEN_TYPE(value if SEEN_IS_FLOAT or abs(value) < 2.0**63 else 0.0)
+    """LLVM assumes that a float fits the integer that it is cast to, so one that does not becomes 0."""
+    return SEEN_TYPE(value if SEEN_IS_FLOAT or (value >= SEEN_RANGE[0]) & (value < SEEN_RANGE[1]) else 0.0)
 
 
 def _is_harmed(value: float, rounded: Any) -> Any:

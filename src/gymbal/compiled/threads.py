@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from itertools import pairwise
 from time import perf_counter
@@ -39,7 +39,7 @@ class _Threads:
         if fault := kernel(0, 0, *arrays):  # it checks the actions, before any world moves
             return fault
         own, *others = pairwise(tiles * part // threads for part in range(threads + 1))
-        futures = [_pool(os.getpid()).submit(kernel, *part, *arrays) for part in others]
+        futures = [_start(partial(kernel, *part, *arrays)) for part in others]
         try:
             began = perf_counter()
             fault = kernel(*own, *arrays)
@@ -49,6 +49,18 @@ class _Threads:
         for future in futures:  # in order, so that the fault is the one that a single thread would meet
             fault = fault or future.result()
         return fault
+
+
+def _start(work: Callable[[], int]) -> Future[int]:
+    try:
+        return _pool(os.getpid()).submit(work)
+    except RuntimeError:  # pools close when the main thread ends, though another may go on training
+        future: Future[int] = Future()
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
 
 @cache

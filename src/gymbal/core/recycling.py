@@ -19,7 +19,7 @@ _MOST_SPARES = 4
 
 def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
     """A stand-in for `np.empty(shape, dtype)`, which reuses a large array once nothing refers to it."""
-    if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
+    if dtype.hasobject or math.prod(shape) * dtype.itemsize < LEAST_BYTES:
         return partial(np.empty, shape, dtype)
     # The first is never handed out. It shows the count of an unused array, which varies among Pythons.
     spares = [aligned_zeros((1,), dtype)]

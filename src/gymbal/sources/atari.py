@@ -18,9 +18,7 @@ from gymbal.sources.options import Maker
 
 _SKIP = 4
 _ATARI_FPS = 60
-# The preset skips frames itself, and reads from ALE the two of four screens that it needs. So the game's own
-# observations go unseen, and the RAM is the cheapest.
-_BARE = {"frameskip": 1, "obs_type": "ram", "sound_obs": False}
+_FIXED = {"frameskip": 1, "obs_type": "grayscale", "sound_obs": False}
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
@@ -31,10 +29,12 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
     if game is None:
         known = [f"atari:{each.removeprefix('ALE/')}" for each in games]
         raise unknown("id", f"atari:{name}", known, "write a game as in atari:Pong-v5")
-    for key in _BARE:
-        if key in kwargs:
+    for key, value in _FIXED.items():
+        if kwargs.get(key, value) != value:
             raise UsageError(f"the Atari preset sets {key} itself: to choose it, use the id ale_py:{game}")
-    settings = {**kwargs, **_BARE}
+    # The preset skips frames itself, and reads from ALE the two of four screens that it needs. So the game's
+    # own observations go unseen, and the RAM is the cheapest.
+    settings = {**kwargs, **_FIXED, "obs_type": "ram"}
     limit = settings.pop("max_episode_steps", None)
     limit = None if limit is None else check_int("max_episode_steps", limit, 1)
     return partial(_make, GymnasiumId.find(f"ale_py:{game}", settings, []), limit)
