@@ -22,9 +22,11 @@ lint: .venvs/current/ready
 	.venvs/current/bin/mypy
 	.venvs/current/bin/lint-imports
 
+# The tests start many interpreters. With PYTHONDONTWRITEBYTECODE, each would compile the source anew.
 test-current test-oldest: test-%: .venvs/%/ready
 	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
 		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
+	.venvs/$*/bin/python -m compileall -q src tests
 	.venvs/$*/bin/pytest --stack $* --quiet
 
 bench: .venvs/bench/ready

@@ -6,7 +6,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import av
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -128,6 +127,8 @@ def zeros(step):
 
 
 def frames(path):
+    import av  # every worker that runs a toy imports this file
+
     with av.open(str(path)) as film:
         return [frame.to_ndarray(format="rgb24") for frame in film.decode(video=0)]
 
