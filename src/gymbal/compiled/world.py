@@ -66,7 +66,10 @@ def pointer(_: Any, array: Any) -> Any:
 
 @intrinsic
 def world_at(_: Any, kind: Any, table: Any, tile: Any, lane: Any) -> Any:
+    """It also gives the calling loop the widest vectors. On Intel, LLVM would keep to half their width."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # its own `add` has a closed list
         tile_start = builder.mul(args[2], _WORD(len(kind.instance_type.columns) * LANES))
         return builder.gep(builder.gep(args[1], [tile_start], inbounds=True), [args[3]], inbounds=True)
 
