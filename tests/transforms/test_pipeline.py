@@ -117,6 +117,11 @@ def test_a_stack_is_gymnasiums():
             np.testing.assert_array_equal(ours.step([1]).observation[0], theirs.step(1)[0])
 
 
+def test_a_key_without_numbers_stacks_too():
+    stream = gymbal.Pipeline([T.Stack("x", 3)], spaces={"x": Box(0, 1, (0,))}).stream(2)
+    assert [stream({"x": np.zeros((2, 0), np.float32)})["x"].shape for _ in range(2)] == [(2, 3, 0)] * 2
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2), (1, 2, 0)])
 def test_every_order_of_normalising_stacking_and_transposing_inverts(order):
     stages = [T.RunningNormalize("x", None), T.Stack("x", 2), T.ChannelsFirst("x")]

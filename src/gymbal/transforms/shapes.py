@@ -54,7 +54,7 @@ class Stack(Transform):
             frames = xp.concat([frame] * self._n, axis=len(batch))
         else:
             frames = xp.concat([before[(*rows, slice(1, None))], frame], axis=len(batch))
-        if batch:
+        if batch and all(self._bound[key].shape):
             has_begun = call.recall((self, key, "has begun"))
             if has_begun is not None:
                 opens = ~has_begun if call.first is None else call.first | ~has_begun
