@@ -67,14 +67,19 @@ def test_a_bad_action_for_the_last_thread_moves_no_world(threaded):
         assert np.array_equal(env.env.get_attr("state"), before)
 
 
-@pytest.mark.slow
-def test_a_forked_child_gets_threads_of_its_own():
-    code = """
-import os, signal, gymbal
+TWO_THREADS = """
+import gymbal
 from gymbal.compiled import threads
 threads.SECONDS_PER_THREAD, threads._most_threads = 1e-12, lambda: 2
 env = gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", 128))
 env.reset()
+"""
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_threads_of_its_own():
+    code = """
+import os, signal
 for _ in range(4):
     env.step([0] * 128)
 if not os.fork():
@@ -82,24 +87,20 @@ if not os.fork():
     os._exit(int(env.step([0] * 128).reward.sum()))
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    assert python(code) == "128\n"
+    assert python(TWO_THREADS + code) == "128\n"
 
 
 @pytest.mark.slow
 def test_a_thread_trains_on_after_the_main_one_has_ended():
     code = """
-import threading, gymbal
-from gymbal.compiled import threads
-threads.SECONDS_PER_THREAD, threads._most_threads = 1e-12, lambda: 2
-env = gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", 128))
-env.reset()
+import threading
 env.step([0] * 128)
 def train():
     threading.main_thread().join()
     print(sum(env.step([0] * 128).reward.sum() for _ in range(5)))
 threading.Thread(target=train).start()
 """
-    assert python(code) == "640.0\n"
+    assert python(TWO_THREADS + code) == "640.0\n"
 
 
 @pytest.mark.slow
