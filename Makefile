@@ -5,16 +5,20 @@ LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D) $(LINKS)
 EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco --extra pettingzoo
 EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
+PYTEST := --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
 
-.PHONY: run test lint test-current test-oldest bench bench-flatland bench-scale lock
+.PHONY: run test test-quick lint test-current test-oldest bench bench-flatland bench-scale lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
 		--policy examples/mountain_car.py:push --video out/video --plot out/returns.png
 
-test:
-	$(MAKE) --no-print-directory -j2 test-current test-oldest lint
+test: lint test-current test-oldest
+
+test-quick: .venvs/current/ready
+	.venvs/current/bin/python -m compileall -q src tests
+	.venvs/current/bin/pytest $(PYTEST)
 
 lint: .venvs/current/ready
 	.venvs/current/bin/ruff check
@@ -27,7 +31,7 @@ test-current test-oldest: test-%: .venvs/%/ready
 	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
 		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
 	.venvs/$*/bin/python -m compileall -q src tests
-	.venvs/$*/bin/pytest --stack $* --quiet
+	.venvs/$*/bin/pytest $(PYTEST) --stack $* --durations 10
 
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(PARTS)

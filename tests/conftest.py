@@ -32,8 +32,8 @@ def pytest_collection_modifyitems(config, items):
         homes = [stack for stack in STACKS if needs <= packages[stack]]
         if not homes:
             raise pytest.UsageError(f"{item.nodeid} would run nowhere: no stack has {sorted(needs)}")
-        if (once := item.get_closest_marker("once")) and once.args[0] in homes:
-            homes = once.args
+        if not item.get_closest_marker("both"):
+            homes = homes[:1]
         belongs = chosen in homes if chosen else not (needs or item.get_closest_marker("slow"))
         (kept if belongs else left).append(item)
     items[:] = kept
