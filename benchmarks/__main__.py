@@ -21,7 +21,7 @@ from benchmarks import (
     stream,
     trainers,
 )
-from gymbal.core.cores import usable_cores
+from gymbal._utils.resources import cpu_count
 
 PARTS = {
     "serial": python_worlds.serial,
@@ -64,7 +64,7 @@ packages = (
     "mani-skill",
 )
 print(
-    f"{usable_cores()} cores, Python {platform.python_version()},",
+    f"{cpu_count()} cores, Python {platform.python_version()},",
     ", ".join(f"{p} {version(p)}" for p in packages),
 )
 for part in arguments.parts or PARTS:

@@ -15,8 +15,8 @@ import gymbal
 from benchmarks.contest import SECONDS, report
 from gymbal import transforms as T
 from gymbal.cli.race import Runner, race
-from gymbal.sources.flatland import find
-from gymbal.sources.flatland_trees import flatten_trees
+from gymbal.sources.flatland.source import find
+from gymbal.sources.flatland.trees import flatten_trees
 
 TRAINS, SIZE, CITIES, DEPTH, STEPS = 50, 60, 5, 2, 60
 MAP = {"size": SIZE, "trains": TRAINS, "cities": CITIES, "depth": DEPTH}

@@ -3,13 +3,15 @@
 from gymbal import transforms
 from gymbal._evaluate import Report, evaluate
 from gymbal._make import make
+from gymbal._policy import random_policy
 from gymbal.checks.examine import check
 from gymbal.checks.findings import Finding
 from gymbal.core.autoreset import AutoReset
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import FormatError, GymbalError, SimulatorError, UsageError
-from gymbal.core.policy import random_policy
-from gymbal.core.records import Spec, Step, Transition
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step, Transition
+from gymbal.core.wrapper import Wrapper
 from gymbal.datasets.compute import compute_stats
 from gymbal.datasets.read import read_episodes
 from gymbal.datasets.record import Record

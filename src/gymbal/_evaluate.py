@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from gymbal._utils.resources import available_memory
+from gymbal.arrays.backend import Array, namespace, to_device_of
+from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.tree import Tree
+from gymbal.batch.faults import crashed_rows
 from gymbal.core.arguments import Seed, check_int
-from gymbal.core.device import map_record, to_numpy
-from gymbal.core.env import Env, Wrapper, require_env
+from gymbal.core.device import map_record
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
-from gymbal.core.faults import crashed_rows
 from gymbal.core.info import overlay_info
 from gymbal.core.learning import is_evaluating
-from gymbal.core.memory import available_memory
-from gymbal.core.policy import Policy
-from gymbal.core.records import Array, Info, Nest, Step
-from gymbal.core.teams import MEASURES, summarise
-from gymbal.ops.arrays import beside, namespace
+from gymbal.core.step import Info, Policy, Step
+from gymbal.core.wrapper import Wrapper
 from gymbal.wrappers.monitor import Monitor
+from gymbal.wrappers.teams import MEASURES, summarise
 
 _NEWS = ("reward", "raw_reward", "valid", "first", "terminated", "truncated")
 """What a Step says only once."""
@@ -98,7 +100,7 @@ class _Watched(Wrapper):
         self.latest = start if where is None else self._lay_over_latest(start, where)
         return self._on_host(start)
 
-    def step(self, actions: Nest, **arguments: Any) -> Step:
+    def step(self, actions: Tree, **arguments: Any) -> Step:
         self.latest = self.env.step(actions, **arguments)
         return self._on_host(self.latest)
 
@@ -108,7 +110,7 @@ class _Watched(Wrapper):
     def _lay_over_latest(self, start: Step, where: Array) -> Step:
         """The policy has yet to see the other worlds' last step, and one with a memory must not miss it."""
         rows, before = where.repeat(len(self.spec.agents)), self.latest
-        pick = partial(namespace(start.valid).where, beside(rows, start.valid))
+        pick = partial(namespace(start.valid).where, to_device_of(rows, start.valid))
         news = {name: pick(getattr(start, name), getattr(before, name)) for name in _NEWS}
         info = _lay_info(before.info, start.info, rows) if self.env.spec.device is None else start.info
         return replace(start, info=info, **news)
@@ -129,7 +131,7 @@ def _lay_info(earlier: Info, later: Info, rows: Array) -> Info:
 
 def _play(
     monitor: Monitor,
-    act: Callable[[], Nest],
+    act: Callable[[], Tree],
     episodes: int,
     seed: Seed,
     progress: Callable[[int], object] | None,

@@ -7,19 +7,21 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, cast
 
-from gymbal._recipes import Compiled, Copies, Sized
+from gymbal._recipes import BatchedBuilder, CompiledBuilder, PerWorldBuilder
+from gymbal._utils.resources import available_memory
+from gymbal.batch.base import BatchEnv, new_marker
+from gymbal.batch.memory import LEAST_BYTES_PER_WORLD, require_memory
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
-from gymbal.core.checked import Checked, new_marker
-from gymbal.core.env import Env, layers, require_env
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
-from gymbal.core.memory import LEAST_BYTES_PER_WORLD, available_memory, require_memory
-from gymbal.engines.crew import Crew
+from gymbal.core.wrapper import layers
+from gymbal.engines.config import EngineConfig
 from gymbal.engines.restarts import Restarts
-from gymbal.sources import kinds
-from gymbal.sources.on_device import OnDevice
-from gymbal.sources.options import Maker, OfAnySize, Options
+from gymbal.sources import registry
+from gymbal.sources._common.options import BatchedFactory, Maker, Options
+from gymbal.sources.device_env import DeviceEnv
 from gymbal.wrappers.convert import ToTorch
 
 Kwargs = Mapping[str, Any]
@@ -69,7 +71,7 @@ def make(
     ...     env.get_attr("g")
     [9.81, 1.62]
     """
-    crew = Crew.check(workers, engine, ray_options, wait_for, timeout, startup_timeout)
+    config = EngineConfig.check(workers, engine, ray_options, wait_for, timeout, startup_timeout)
     if on_error not in ("raise", "restart"):
         raise unknown("on_error", str(on_error), ["raise", "restart"])
     budget = check_int("max_restarts", max_restarts, 0)
@@ -80,35 +82,37 @@ def make(
             require_env(live, "make")
     options = Options(legal_key, bool(critic), bool(hold_departed), bool(check_values), on_error == "restart")
     if _is_ready(source) and not (
-        crew.count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
+        config.count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
     ):
         return cast(Env, source)
-    recipe = _plan(source, num_envs, env_kwargs, options, crew)
-    if crew.count:
-        env: Checked = crew.start(recipe, recipe.num_envs, options.restarts)
+    recipe = _plan(source, num_envs, env_kwargs, options, config)
+    if config.count:
+        env: BatchEnv = config.start(recipe, recipe.num_envs, options.restarts)
     else:
         copies, each = recipe.probe()
         env = recipe.build(range(copies), each, new_marker())
     env = Restarts(env, budget) if options.restarts else env
     # Single simulators of tensors are joined in NumPy.
-    return ToTorch(env, env.spec.device) if isinstance(env, Checked) and env.spec.device is not None else env
+    return ToTorch(env, env.spec.device) if isinstance(env, BatchEnv) and env.spec.device is not None else env
 
 
 def _is_ready(source: object) -> bool:
     """It is an Env that is checked already."""
-    return isinstance(source, Env) and any(isinstance(layer, Checked | OnDevice) for layer in layers(source))
+    return isinstance(source, Env) and any(
+        isinstance(layer, BatchEnv | DeviceEnv) for layer in layers(source)
+    )
 
 
 def _plan(
-    source: Any, num_envs: int | None, env_kwargs: Any, options: Options, crew: Crew
-) -> Copies | Compiled | Sized:
-    in_workers = crew.count > 0
+    source: Any, num_envs: int | None, env_kwargs: Any, options: Options, config: EngineConfig
+) -> PerWorldBuilder | CompiledBuilder | BatchedBuilder:
+    in_workers = config.count > 0
     pairs = pair_up(source, env_kwargs, num_envs)
     if isinstance(source, list | tuple) or isinstance(env_kwargs, list | tuple):
         num_envs = len(pairs)
     sources, settings = _listed(source), [kwargs for _, kwargs in pairs]
     must_be_made = in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs))
-    if (must_be_made or options.restarts) and any(map(kinds.is_live, sources)):
+    if (must_be_made or options.restarts) and any(map(registry.is_live, sources)):
         raise UsageError(
             "a live simulator cannot be copied, given env_kwargs, restarted or moved to a worker: "
             "pass its id, or a function that makes it"
@@ -116,12 +120,12 @@ def _plan(
     makers = [find_maker(*pair) for pair in pairs]
     if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
         options.require_only()
-        return Compiled(makers[0], num_envs or 1, settings, options.restarts)
+        return CompiledBuilder(makers[0], num_envs or 1, settings, options.restarts)
     require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
-    if len(makers) == 1 and isinstance(makers[0], OfAnySize):
-        return Sized(makers[0], num_envs or 1, options, in_workers)
+    if len(makers) == 1 and isinstance(makers[0], BatchedFactory):
+        return BatchedBuilder(makers[0], num_envs or 1, options, in_workers)
     singles = [_of_one_world(maker, kwargs) for maker, (_, kwargs) in zip(makers, pairs, strict=True)]
-    return Copies(singles, num_envs, options, in_workers, crew.ray_options is not None)
+    return PerWorldBuilder(singles, num_envs, options, in_workers, config.ray_options is not None)
 
 
 def pair_up(source: Any, env_kwargs: Any, num_envs: int | None = None) -> list[tuple[Any, Kwargs]]:
@@ -138,10 +142,10 @@ def pair_up(source: Any, env_kwargs: Any, num_envs: int | None = None) -> list[t
     return [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
 
 
-def _of_one_world(maker: Maker | OfAnySize | Simulator, kwargs: Kwargs) -> Maker:
+def _of_one_world(maker: Maker | BatchedFactory | Simulator, kwargs: Kwargs) -> Maker:
     if isinstance(maker, Simulator):
         return partial(CompiledBatch, maker, 1, [kwargs])
-    return partial(maker.make, 1) if isinstance(maker, OfAnySize) else maker
+    return partial(maker.make, 1) if isinstance(maker, BatchedFactory) else maker
 
 
 def _listed(given: Any) -> list[Any]:
@@ -161,15 +165,15 @@ def _check_kwargs(kwargs: object) -> Kwargs:
     return dict(kwargs)
 
 
-def find_maker(source: Any, kwargs: Kwargs) -> Maker | OfAnySize | Simulator:
+def find_maker(source: Any, kwargs: Kwargs) -> Maker | BatchedFactory | Simulator:
     if isinstance(source, str):
-        return kinds.find(source, kwargs)
+        return registry.find(source, kwargs)
     if isinstance(source, Simulator):
         return source
-    if kinds.is_live(source):
+    if registry.is_live(source):
         return lambda: source
     if not callable(source):
-        raise kinds.unsupported(source)
+        raise registry.unsupported(source)
     try:  # or else a wrong call would pass for a simulator that raises
         inspect.signature(source).bind(**kwargs)
     except TypeError as error:
@@ -178,4 +182,4 @@ def find_maker(source: Any, kwargs: Kwargs) -> Maker | OfAnySize | Simulator:
         ) from error
     except ValueError:
         pass  # a class written in C may have no signature to read
-    return kinds.maker(source, kwargs)
+    return registry.maker(source, kwargs)

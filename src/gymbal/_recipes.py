@@ -9,24 +9,25 @@ from functools import partial
 from itertools import groupby
 from typing import Any, cast
 
+from gymbal._utils.resources import available_memory
+from gymbal.batch.base import BatchEnv
+from gymbal.batch.memory import GrowthWatch, array_bytes, require_memory
 from gymbal.compiled.batch import CompiledBatch, bytes_per_world
-from gymbal.compiled.forgiving import ForgivingBatch
+from gymbal.compiled.forgiving import FaultTolerantBatch
 from gymbal.compiled.simulator import Simulator
-from gymbal.core.checked import Checked
-from gymbal.core.errors import SimulatorError, UsageError, blame
-from gymbal.core.memory import GrowthWatch, array_bytes, available_memory, require_memory
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.engines.local import LocalEngine
-from gymbal.sources.game import Game
-from gymbal.sources.games import Games
-from gymbal.sources.gymnasium import registry_hint
-from gymbal.sources.kinds import Part, build
-from gymbal.sources.on_device import OnDevice
-from gymbal.sources.options import Maker, OfAnySize, Options
-from gymbal.sources.serial import Serial
+from gymbal.sources._common.game import Game
+from gymbal.sources._common.options import BatchedFactory, Maker, Options
+from gymbal.sources._common.serial import Serial
+from gymbal.sources._common.serial_multi_agent import SerialMultiAgent
+from gymbal.sources.device_env import DeviceEnv
+from gymbal.sources.gymnasium.single import registry_hint
+from gymbal.sources.registry import Part, build
 
 
 @dataclass
-class Copies:
+class PerWorldBuilder:
     """Copies of simulators, all from one maker, or one world from each."""
 
     makers: Sequence[Maker]
@@ -53,7 +54,7 @@ class Copies:
             raise
         return num_envs // each, each
 
-    def build(self, copies: range, each: int, running: memoryview) -> Checked:
+    def build(self, copies: range, each: int, running: memoryview) -> BatchEnv:
         parts: list[Part] = []
         if self.is_spread:
             watch = GrowthWatch(len(copies) * each, available_memory())
@@ -80,14 +81,14 @@ class Copies:
         except UsageError:
             raise
         except Exception as error:
-            failure = blame(error, world, "making the simulator")
+            failure = as_simulator_error(error, world, "making the simulator")
             hint = registry_hint(error) if self.in_workers else ""
             raise SimulatorError(failure.problem + hint, failure.world, failure.traceback) from error
 
-    def _join(self, parts: list[Part], first: int, each: int) -> Checked:
+    def _join(self, parts: list[Part], first: int, each: int) -> BatchEnv:
         """`parts` are the copies from number `first` on."""
         restarts = self.options.restarts
-        if any(isinstance(part, OnDevice) for part in parts):
+        if any(isinstance(part, DeviceEnv) for part in parts):
             if restarts:
                 raise UsageError(
                     'on_error="restart" takes NumPy arrays: put gymbal.ToNumpy around the simulator'
@@ -97,29 +98,29 @@ class Copies:
                     "a batch on a device cannot be joined to others or put in a worker: make one batch of "
                     "all the worlds, or put gymbal.ToNumpy around each"
                 )
-            return cast(Checked, parts[0])
-        outer = (part if isinstance(part, Checked) else part.env for part in parts)
+            return cast(BatchEnv, parts[0])
+        outer = (part if isinstance(part, BatchEnv) else part.env for part in parts)
         simulators = {id(getattr(simulator, "unwrapped", simulator)) for simulator in outer}
         if len(simulators) < len(parts):
             raise UsageError("two worlds got the same simulator object: each needs one of its own")
         shards = self._group(parts, first, each)
-        if len(shards) == 1 and (shards[0].forgives or not restarts):
+        if len(shards) == 1 and (shards[0].tolerates_faults or not restarts):
             return shards[0]
         return LocalEngine(
             shards, first * each, partial(self._remake_shard, first, each) if restarts else None
         )
 
-    def _group(self, parts: list[Part], copy: int, each: int) -> list[Checked]:
+    def _group(self, parts: list[Part], copy: int, each: int) -> list[BatchEnv]:
         """Neighbours that one loop can step make one shard."""
-        shards: list[Checked] = []
-        for _, group in groupby(parts, lambda part: (isinstance(part, Checked), isinstance(part, Game))):
+        shards: list[BatchEnv] = []
+        for _, group in groupby(parts, lambda part: (isinstance(part, BatchEnv), isinstance(part, Game))):
             run: list[Any] = list(group)
-            if isinstance(run[0], Checked):
+            if isinstance(run[0], BatchEnv):
                 shards += run
             else:
                 remake = partial(self._remake_world, copy) if self.options.restarts else None
                 if isinstance(run[0], Game):
-                    shards.append(Games(run, copy * each, remake))
+                    shards.append(SerialMultiAgent(run, copy * each, remake))
                 else:
                     shards.append(Serial(run, self.options.legal_key, copy * each, remake))
             copy += len(run)
@@ -128,13 +129,13 @@ class Copies:
     def _remake_world(self, first: int, world: int) -> Part:
         return self._make(first + world, 0)
 
-    def _remake_shard(self, first: int, each: int, worlds: slice) -> Checked:
+    def _remake_shard(self, first: int, each: int, worlds: slice) -> BatchEnv:
         parts = [self._make(first + world // each, world) for world in range(worlds.start, worlds.stop, each)]
         return self._group(parts, first + worlds.start // each, each)[0]
 
 
 @dataclass
-class Compiled:
+class CompiledBuilder:
     """One compiled simulator, with the same settings for all worlds or some for each."""
 
     simulator: Simulator
@@ -146,16 +147,16 @@ class Compiled:
         require_memory(self.num_envs, bytes_per_world(self.simulator), available_memory())
         return self.num_envs, 1
 
-    def build(self, copies: range, each: int, running: memoryview) -> Checked:
+    def build(self, copies: range, each: int, running: memoryview) -> BatchEnv:
         settings = self.settings[copies.start : copies.stop] if len(self.settings) > 1 else self.settings
-        return (ForgivingBatch if self.restarts else CompiledBatch)(self.simulator, len(copies), settings)
+        return (FaultTolerantBatch if self.restarts else CompiledBatch)(self.simulator, len(copies), settings)
 
 
 @dataclass
-class Sized:
+class BatchedBuilder:
     """One natively batched simulator for each shard."""
 
-    simulator: OfAnySize
+    simulator: BatchedFactory
     num_envs: int
     options: Options
     in_workers: bool
@@ -163,8 +164,8 @@ class Sized:
     def probe(self) -> tuple[int, int]:
         return self.num_envs, 1
 
-    def build(self, copies: range, each: int, running: memoryview) -> Checked:
-        whole = Copies(
+    def build(self, copies: range, each: int, running: memoryview) -> BatchEnv:
+        whole = PerWorldBuilder(
             [partial(self.simulator.make, len(copies))], len(copies), self.options, self.in_workers
         )
         return whole.build(range(1), len(copies), running)

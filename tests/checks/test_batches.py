@@ -9,7 +9,7 @@ import gymbal
 from tests.checks import batches, walks
 from tests.checks.forms import SAME_STEP, Vector, codes
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.both, pytest.mark.slow]
 
 
 def cases(table):
@@ -20,7 +20,6 @@ def cases(table):
 
 @pytest.mark.parametrize("mode", batches.MODES)
 @pytest.mark.parametrize(("code", "batch"), cases(batches.FAULTS))
-@pytest.mark.once("current")
 def test_a_broken_batch_gives_the_finding_of_its_fault_alone(code, batch, mode):
     overwrites_the_last = batch is batches.OneBuffer and mode is SAME_STEP
     assert codes(partial(batch, mode)) == [code] + ["lost-last-observation"] * overwrites_the_last

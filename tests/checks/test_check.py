@@ -9,7 +9,7 @@ import pytest
 
 import gymbal
 from gymbal.checks.examine import examine
-from gymbal.sources.options import Options
+from gymbal.sources._common.options import Options
 from tests.checks import faults
 from tests.checks.forms import Vector, codes
 from tests.checks.walks import MaskedForSb3, Walk, blank_at_a_fall, done, still, walk

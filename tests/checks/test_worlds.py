@@ -45,7 +45,6 @@ def test_a_sound_world_gives_none(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("code", "name", "form"), IN_FORMS)
-@pytest.mark.once("current")
 def test_a_batch_or_a_game_of_broken_worlds_gives_it_too(code, name, form):
     assert codes(partial(FORMS[form], faults.FAULTS[code][name])) == [*ALSO.get((name, form), []), code]
 

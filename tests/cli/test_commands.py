@@ -168,7 +168,6 @@ def test_a_policy_may_return_a_tuple_only_if_that_is_the_actions():
         only_actions(lambda step: (np.zeros(2, int), None), plain)(None)
 
 
-@pytest.mark.once("oldest")
 def test_a_policy_file_can_use_numbas_cache(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import numba, numpy as np\n"
@@ -220,7 +219,6 @@ def test_a_terminal_gets_a_progress_bar():
     assert b"10/10" in shown
 
 
-@pytest.mark.once("current")
 def test_bench_times_the_peers_and_names_a_worker_count():
     said = facts("bench", "compiled:CartPole-v1", "--envs", "2")
     names = {"gymbal, workers=0", "gymbal, workers=1", "Gymnasium Sync", "Gymnasium Async"}

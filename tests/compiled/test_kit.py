@@ -180,7 +180,6 @@ class Die:
         lambda world: (Die().roll(), 0.0),
     ],
 )
-@pytest.mark.once("oldest")
 def test_a_generator_that_no_seed_reaches_is_refused_every_time(observe):
     for _ in range(2):
         with pytest.raises(gymbal.UsageError, match=r"world\.uniform"):
@@ -271,7 +270,6 @@ def test_so_they_are_when_compiled():
 
 
 @pytest.mark.slow
-@pytest.mark.once("oldest")
 def test_code_is_cached_on_disk_until_anything_that_it_reaches_changes(tmp_path):
     code = """
         import gymbal, helper
@@ -301,7 +299,6 @@ def test_code_is_cached_on_disk_until_anything_that_it_reaches_changes(tmp_path)
     ],
     ids=["vectorize", "jitclass"],
 )
-@pytest.mark.once("oldest")
 def test_an_edit_is_seen_also_where_the_fingerprint_cannot_look(tmp_path, helper):
     code = """
         import gymbal, helper
@@ -316,7 +313,6 @@ def test_an_edit_is_seen_also_where_the_fingerprint_cannot_look(tmp_path, helper
 
 
 @pytest.mark.slow
-@pytest.mark.once("oldest")
 def test_numbas_switch_for_bounds_checks_reaches_code_that_is_cached(tmp_path):
     code = """
         import gymbal, numpy as np

@@ -9,6 +9,8 @@ from gymbal.compiled.fingerprint import fingerprint
 from gymbal.compiled.worlds import cart_pole, mountain_car, pendulum
 from gymbal.testing import conformance
 
+pytestmark = pytest.mark.both
+
 IDS = ["CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"]
 STATES = {
     "CartPole-v1": ([-2.5, -3, -0.22, -3], [2.5, 3, 0.22, 3]),

@@ -6,12 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gymbal
+from gymbal._utils.copying import copy_containers
+from gymbal.batch.packed_info import from_sheet, to_sheet
 from gymbal.core.info import batch_info
-from gymbal.core.sheet import from_sheet, to_sheet
-from gymbal.core.snapshot import snapshot
-from gymbal.engines.packing import join_infos, pack_info
+from gymbal.engines.info_codec import join_infos, pack_info
 from gymbal.testing.compare import arrays, require_equal
 from tests.toys import Says
+
+pytestmark = pytest.mark.both
 
 
 def batched(*infos, workers=0):
@@ -128,7 +130,7 @@ def test_shards_give_the_info_of_one_batch(infos, cut):
 def test_a_snapshot_copies_containers_at_any_depth_and_nothing_else(wrap):
     thing = object()
     value = wrap([thing])
-    taken = snapshot(value)
+    taken = copy_containers(value)
     value[0].clear()
     assert type(taken) is type(value)
     assert taken[0] == [thing]
@@ -137,5 +139,5 @@ def test_a_snapshot_copies_containers_at_any_depth_and_nothing_else(wrap):
 def test_a_snapshot_of_a_container_that_holds_itself_does_too():
     root = {"children": []}
     root["children"].append({"parent": root})
-    taken = snapshot(root)
+    taken = copy_containers(root)
     assert taken["children"][0]["parent"] is taken is not root

@@ -11,7 +11,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 import gymbal
 from gymbal import FormatError, UsageError
-from gymbal.core.nest import Layout
+from gymbal.batch.layout import Layout
 from tests.datasets.folders import Cameras, edit, lerobot, ramps, record
 from tests.toys import NESTED, Echo
 from tests.transforms.catalog import SHARED, needs_shared
@@ -64,7 +64,7 @@ def minari(env, storage, episodes=2):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("batch", [7, 2**19])
 def test_each_lerobot_version_gives_its_episodes(version, batch, monkeypatch):
-    monkeypatch.setattr("gymbal.datasets.lerobot._BATCH", batch)
+    monkeypatch.setattr("gymbal.datasets.lerobot.reader._BATCH", batch)
     episodes = ramps(4, 1, 7, 2, 5)
     expected = [episode | {"reward": episode["next.reward"]} for episode in episodes]
     np.testing.assert_equal(read(lerobot(episodes, version)), expected)

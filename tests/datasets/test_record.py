@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 import gymbal
 from gymbal import GymbalError, UsageError
-from gymbal.core.nest import Layout
+from gymbal.batch.layout import Layout
 from gymbal.testing import Counter, Nim, conformance
 from tests.datasets.folders import FORMATS, Cameras, picture, record
 from tests.engines.traps import ArmedCounter, fall
@@ -106,8 +106,8 @@ def as_minari_reads(folder):
 def test_the_dataset_has_exactly_the_whole_episodes(format, held, batch, monkeypatch):
     monkeypatch.setattr("gymbal.datasets.spool._MOST_HELD", held)
     monkeypatch.setattr("gymbal.datasets.record._WAITING_BYTES", 9000)
-    monkeypatch.setattr("gymbal.datasets.lerobot_writer._GROUP_BYTES", 100)
-    monkeypatch.setattr("gymbal.datasets.lerobot_writer._FILES_IN_CHUNK", 2)
+    monkeypatch.setattr("gymbal.datasets.lerobot.writer._GROUP_BYTES", 100)
+    monkeypatch.setattr("gymbal.datasets.lerobot.writer._FILES_IN_CHUNK", 2)
     with gymbal.Record(BATCHES[batch](), "set", format=format) as env:
         expected = play_at_random(env)
     episodes = read()

@@ -20,7 +20,7 @@ from tests.engines.runs import is_alive, wait_for_the_end
 from tests.engines.traps import ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
 from tests.toys import ROOT, Says, Scripted, frames, python
 
-pytestmark = [pytest.mark.slow, pytest.mark.once("oldest")]  # each starts processes
+pytestmark = [pytest.mark.slow]  # each starts processes
 
 
 def four_worlds(deeds, **options):

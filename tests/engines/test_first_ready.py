@@ -12,7 +12,7 @@ from tests.engines.runs import crashes, play_freely, story
 from tests.engines.traps import ArmedCounter, Gate, Uneven, arm, die, fall, hang, only
 from tests.toys import Relay, frames, zeros
 
-pytestmark = [pytest.mark.slow, pytest.mark.once("current")]  # each starts processes
+pytestmark = [pytest.mark.slow]  # each starts processes
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from tests.offline import VARIABLES, run_cases, without_a_network
 
 
 @pytest.mark.needs("ray")
+@pytest.mark.timeout(960)
 def test_the_engine_on_a_cluster_of_two_nodes():
     run_cases(Path(__file__).with_name("ray_cases.py"))
 
@@ -19,10 +20,10 @@ def test_it_never_starts_ray_itself(monkeypatch):
     for name, value in VARIABLES.items():
         monkeypatch.setenv(name, value)
     code = """if True:
-        import psutil, ray, gymbal, gymbal.engines.ray
+        import psutil, ray, gymbal, gymbal.engines.backends.ray
         ray.init = None
         make = lambda: gymbal.make("CartPole-v1", workers=1, engine="ray")
-        for use in make, lambda: gymbal.engines.ray.attach("local"):
+        for use in make, lambda: gymbal.engines.backends.ray.attach("local"):
             try:
                 use()
             except gymbal.UsageError as error:

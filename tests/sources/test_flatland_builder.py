@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gymbal
-from gymbal.sources.flatland_trees import flatten_trees
+from gymbal.sources.flatland.trees import flatten_trees
 from gymbal.testing.compare import require_equal
 
 pytestmark = [pytest.mark.needs("flatland-rl"), pytest.mark.filterwarnings("ignore::UserWarning:flatland")]
@@ -43,7 +43,7 @@ def railway(depth, conflicts, size, trains, rails, lines, **options):
     from flatland.envs.malfunction_generators import MalfunctionParameters, ParamMalfunctionGen
     from flatland.envs.rail_env import RailEnv
 
-    from gymbal.sources.flatland_builder import TreeBuilder
+    from gymbal.sources.flatland.builder import TreeBuilder
 
     builder = TreeBuilder(depth, 30 if conflicts else None)
     faults = ParamMalfunctionGen(MalfunctionParameters(0.02, 2, 6))

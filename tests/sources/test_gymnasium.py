@@ -9,6 +9,8 @@ import gymbal
 from gymbal.testing import Counter, conformance
 from tests.toys import NESTED, TAXI, Echo, Says, counters
 
+pytestmark = pytest.mark.both
+
 ORACLES = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "FrozenLake-v1", "Blackjack-v1", TAXI, "Hopper-v5"]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import gymbal
 from gymbal import transforms as T
-from gymbal.core.nest import Layout
+from gymbal.batch.layout import Layout
 from gymbal.testing import conformance
 from tests.toys import ROOT, frames, python
 from tests.transforms.test_libraries import devices, without_synchronisation

@@ -11,7 +11,7 @@ from gymbal.core.arguments import world_seeds
 from gymbal.testing import conformance
 from gymbal.testing.compare import require_equal
 
-pytestmark = pytest.mark.slow  # many start processes
+pytestmark = [pytest.mark.both, pytest.mark.slow]  # many start processes
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 modes = pytest.mark.parametrize("mode", [NEXT, SAME, DISABLED], ids=lambda mode: mode.name)

@@ -12,6 +12,8 @@ from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.toys import TAXI, Echo, Relay, counters
 
+pytestmark = pytest.mark.both
+
 MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 each_mode = pytest.mark.parametrize("mode", MODES)
 

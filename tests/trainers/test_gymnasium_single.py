@@ -8,6 +8,8 @@ from gymbal import UsageError, to_gymnasium
 from tests.toys import Echo
 from tests.trainers.test_gymnasium import Talker, assert_same
 
+pytestmark = pytest.mark.both
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["CartPole-v1", "compiled:Pendulum-v1", Echo, Talker])

@@ -10,6 +10,7 @@ from tests.toys import counters
 
 
 @pytest.mark.needs("ray", "flatland-rl")
+@pytest.mark.timeout(960)
 def test_rllib_receives_true_episodes():
     run_cases(Path(__file__).with_name("rllib_cases.py"))
 

@@ -19,6 +19,8 @@ from gymbal.transforms.registry import KINDS
 from tests.toys import counters, python
 from tests.transforms.catalog import STATS, VECTOR, build
 
+pytestmark = pytest.mark.both
+
 FIXTURES = Path(__file__).parent / "fixtures"
 FILE = Path("pipeline.safetensors")
 

@@ -11,6 +11,8 @@ import gymbal
 from gymbal import transforms as T
 from tests.transforms.catalog import DOUBLE, PICTURE, SHARED, VECTOR, WHOLE, draw, needs_shared
 
+pytestmark = pytest.mark.both
+
 
 def both_ways(transform, space=None):
     if space is not None:

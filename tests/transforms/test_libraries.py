@@ -157,7 +157,7 @@ def test_it_works_in_a_dataloaders_workers(start):
         assert_same({"x": np.asarray(result["x"])}, {"x": np.asarray(wanted["x"])})
 
 
-class OnDevice(gymbal.Wrapper):
+class DeviceEnv(gymbal.Wrapper):
     """It plays back some steps as tensors."""
 
     def __init__(self, env, steps, device):
@@ -203,7 +203,7 @@ def test_an_env_on_a_device_learns_the_same_without_waiting():
     raw = gymbal.make("Pendulum-v1", 3, env_kwargs={"max_episode_steps": 5})
     recorded, expected = play(raw), play(gymbal.Transformed(raw, stack(), learn=True))
     for device in devices():
-        env = gymbal.Transformed(OnDevice(raw, recorded, device), stack(), learn=True)
+        env = gymbal.Transformed(DeviceEnv(raw, recorded, device), stack(), learn=True)
         actions = torch.full((3, 1), 0.5, device=device)
         with without_synchronisation():
             steps = [env.step(actions) for _ in recorded]

@@ -8,6 +8,8 @@ import gymbal
 from gymbal import transforms as T
 from tests.transforms.catalog import COLOURS, MODES, SHARED, needs_shared
 
+pytestmark = pytest.mark.both
+
 ACTION = {"action": {"mean": [1, 2], "std": [2, 4], "min": [-1, 0], "max": [3, 8]}}
 
 

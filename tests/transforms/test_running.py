@@ -12,6 +12,8 @@ from gymbal import transforms as T
 from gymbal.testing import Counter
 from tests.toys import Relay, counters, zeros
 
+pytestmark = pytest.mark.both
+
 SEEDS = [3, 4, 5]
 SHORT = {"max_episode_steps": 7}
 

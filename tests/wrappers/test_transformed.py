@@ -213,13 +213,13 @@ def test_a_flat_batch_has_the_steps_of_a_stream_through_pauses_and_restarts(dtyp
             *rewards,
         ]
 
-    class Nest(T.Transform):
+    class Tree(T.Transform):
         """It changes nothing, but not key by key, so each step goes through the stream as a sample."""
 
         def _forward(self, sample, call):
             pass
 
-    pair = [gymbal.Transformed(pendulums(70), stages() + more, learn=True) for more in ([], [Nest("reward")])]
+    pair = [gymbal.Transformed(pendulums(70), stages() + more, learn=True) for more in ([], [Tree("reward")])]
     rng, steps = np.random.default_rng(0), [env.reset(seed=0) for env in pair]
     for _ in range(40):
         ours, theirs = ((step.observation.tolist(), step.reward.tolist()) for step in steps)

@@ -105,7 +105,6 @@ def test_the_rate_is_the_simulators_if_that_is_usable(said, rate):
 
 
 @pytest.mark.slow
-@pytest.mark.once("oldest")
 def test_memory_stays_flat():
     code = """
         import numpy as np, psutil, gymbal

@@ -12,13 +12,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.convert import to_device
+from gymbal.batch.layout import Layout
 from gymbal.checks.data import Inspector, numbers
 from gymbal.checks.findings import Notes, Stop, stop_for
 from gymbal.core.arguments import world_seeds
-from gymbal.core.device import to_device
 from gymbal.core.env import Env
-from gymbal.core.nest import Layout
-from gymbal.core.records import Array, Spec, Step
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
 
 _MOST_WATCHED = 8
 _SKETCH = 256

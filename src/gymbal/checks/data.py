@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.tree import Tree
+from gymbal.batch.actions import integer_bounds
+from gymbal.batch.layout import Layout, Leaf
 from gymbal.checks.findings import Notes, Stop
-from gymbal.core.actions import integer_bounds
-from gymbal.core.device import to_numpy
-from gymbal.core.nest import Layout, Leaf
-from gymbal.core.records import Array, Nest
 
 # To compare large observations is slow, and a buffer that is reused shows early.
 _KEPT, _CALLS_WITH_KEEPING = 8, 400
@@ -21,10 +22,10 @@ _KEPT, _CALLS_WITH_KEEPING = 8, 400
 class Inspector:
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
-        self._kept: deque[tuple[Layout, Nest, list[bytes], str]] = deque(maxlen=_KEPT)
+        self._kept: deque[tuple[Layout, Tree, list[bytes], str]] = deque(maxlen=_KEPT)
         self._calls = 0
 
-    def observe(self, layout: Layout, nest: Nest, when: str, valid: Array | None = None) -> list[Array]:
+    def observe(self, layout: Layout, nest: Tree, when: str, valid: Array | None = None) -> list[Array]:
         """Copies of its leaves in their spaces' dtypes, as `[rows, ...]`.
 
         `nest` is one row's, or with `valid` a batch, of which only those rows are judged.
@@ -106,7 +107,7 @@ def _as_numbers(value: Any) -> Array | None:
     return array if array.dtype.kind in "biuf" else None
 
 
-def _contents(layout: Layout, nest: Nest) -> list[bytes]:
+def _contents(layout: Layout, nest: Tree) -> list[bytes]:
     try:
         return [np.asarray(to_numpy(part)).tobytes() for part in layout.flatten(nest)]
     except LookupError:  # the simulator has emptied its dict

@@ -18,7 +18,7 @@ from gymbal.checks.seeds import Script, check_repeats, check_variety
 from gymbal.checks.sources import Source, entries
 from gymbal.checks.vector import VectorCopy
 from gymbal.core.arguments import check_int
-from gymbal.sources.options import Options
+from gymbal.sources._common.options import Options
 
 STEPS = 3000
 """Enough for three episodes of 1,000 steps, the longest that are usual."""

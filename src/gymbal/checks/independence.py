@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.checks.copies import Copy, Turn
 from gymbal.checks.findings import Notes
 from gymbal.checks.generators import Globals, held_by, is_generator, mark, restore, state_of
 from gymbal.checks.play import SEEDS, Player, difference, play
-from gymbal.core.records import Array
 
 _STEPS = 60
 _INTERRUPTED_AT = 2

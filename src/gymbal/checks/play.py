@@ -11,10 +11,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gymbal._policy import random_policy
+from gymbal.arrays.backend import Array
 from gymbal.checks.copies import Copy, Run, Turn
 from gymbal.checks.generators import Globals
-from gymbal.core.policy import random_policy
-from gymbal.core.records import Array
 
 Episode: TypeAlias = list[Turn]
 

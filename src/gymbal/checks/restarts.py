@@ -66,9 +66,11 @@ def _restart_together(tour: Run, restarting: set[int], starts: Starts) -> str | 
     away = [
         b for turns in tour for a, b in pairwise(turns) if not (a.is_last or b.is_last or starts.surround(a))
     ]
-    beside, quiet = ([turn for turn in away if (turn.step in restarting) == which] for which in (True, False))
-    if min(len(beside), len(quiet)) < _LEAST or share(starts.surround, quiet) > 0.3:
+    to_device_of, quiet = (
+        [turn for turn in away if (turn.step in restarting) == which] for which in (True, False)
+    )
+    if min(len(to_device_of), len(quiet)) < _LEAST or share(starts.surround, quiet) > 0.3:
         return None
-    if share(starts.surround, beside) < 0.9:
+    if share(starts.surround, to_device_of) < 0.9:
         return None
     return "When one world restarted, others leapt back to where episodes start, though they had not ended"

@@ -16,10 +16,10 @@ from gymbal.checks.vector import VectorCopy
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
-from gymbal.sources import kinds
-from gymbal.sources.game import Game
-from gymbal.sources.layers import is_a
-from gymbal.sources.options import OfAnySize, Options
+from gymbal.sources import registry
+from gymbal.sources._common.game import Game
+from gymbal.sources._common.introspection import is_a
+from gymbal.sources._common.options import BatchedFactory, Options
 
 _WORLDS = 4
 """In a copy of a simulator that comes in any size."""
@@ -29,11 +29,11 @@ class Source:
     """One simulator with one set of arguments."""
 
     def __init__(self, source: Any, kwargs: Kwargs, options: Options) -> None:
-        self.is_live, self._options = kinds.is_live(source), options
+        self.is_live, self._options = registry.is_live(source), options
         if self.is_live and kwargs:
             raise UsageError("a live simulator takes no env_kwargs: pass its id, or a function that makes it")
         maker = find_maker(source, kwargs)
-        if isinstance(maker, Simulator | OfAnySize):
+        if isinstance(maker, Simulator | BatchedFactory):
             options.require_only()
             maker, self._options = partial(make, source, _WORLDS, env_kwargs=kwargs), Options()
         self._make = maker
@@ -59,7 +59,7 @@ class Source:
             options.require_only(*["legal_key"] * (type(simulator) is SyncVectorEnv))
             copy = VectorCopy(simulator, options.legal_key, notes)
         else:
-            part = owner[0] = kinds.build(lambda: simulator, options)
+            part = owner[0] = registry.build(lambda: simulator, options)
             if isinstance(part, Env):
                 return EnvCopy(part, notes)
             if isinstance(part, Game):
@@ -80,8 +80,10 @@ def entries(source: Any, env_kwargs: Any) -> dict[int, tuple[Any, Kwargs]]:
 def _is_plain_vector(simulator: Any) -> bool:
     """ManiSkill's and EnvPool's are vector envs too, but have adapters of their own."""
     layers = simulator, getattr(simulator, "unwrapped", None)
-    kind = next((kind for kind in kinds.KINDS if any(is_a(layer, *kind.classes) for layer in layers)), None)
-    return kind is not None and kind.file == "vector"
+    kind = next(
+        (kind for kind in registry.KINDS if any(is_a(layer, *kind.classes) for layer in layers)), None
+    )
+    return kind is not None and kind.file == "gymnasium.vector"
 
 
 def _close(owner: list[Any], notes: Notes) -> None:

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.checks.copies import Copy, Turn
 from gymbal.checks.generators import Globals
 from gymbal.checks.play import Episode, episodes, play
-from gymbal.core.records import Array
 
 Likeness: TypeAlias = Callable[[Turn], bool]
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from gymbal.arrays.backend import Array
 from gymbal.checks.copies import MASK_KEY, Copy
 from gymbal.checks.data import Inspector
 from gymbal.checks.findings import Notes, Stop
-from gymbal.core.records import Array, Spec
-from gymbal.sources.vector_quirks import limit_of
+from gymbal.core.spec import Spec
+from gymbal.sources.gymnasium.vector_quirks import limit_of
 
 
 class VectorCopy(Copy):

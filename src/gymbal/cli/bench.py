@@ -11,11 +11,11 @@ import gymnasium
 import typer
 
 import gymbal
+from gymbal._utils.resources import cpu_count
 from gymbal.cli import terminal
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, playing_runner, race, ratio
-from gymbal.core.cores import usable_cores
-from gymbal.engines.ray import cluster_cores
+from gymbal.engines.backends.ray import cluster_cores
 
 _ROUNDS, _SECONDS = 7, 0.2
 # Gymnasium's Async has a process for each world, and its Sync a Python object, also beside a compiled source.
@@ -35,14 +35,14 @@ def bench(
     num_envs = envs or (len(settings) if isinstance(settings, list) else 16)
     with terminal.stdout_to_stderr():
         engine = choose_engine(ray)
-    cores, place = (usable_cores(), "") if ray is None else (cluster_cores(), " on Ray")
+    cores, place = (cpu_count(), "") if ray is None else (cluster_cores(), " on Ray")
     counts = {f"gymbal, workers={n}{place * bool(n)}": n for n in _worker_counts(min(cores, num_envs))}
     runners: dict[str, Runner] = {}
     with terminal.stdout_to_stderr(), ExitStack() as stack, terminal.progress_bar() as bar:
         task = bar.add_task("rounds", total=_ROUNDS)
         for name, count in counts.items():
-            crew: dict[str, Any] = {"workers": count, "engine": engine} if count else {}
-            env = stack.enter_context(gymbal.make(source, num_envs, env_kwargs=settings, **crew))
+            config: dict[str, Any] = {"workers": count, "engine": engine} if count else {}
+            env = stack.enter_context(gymbal.make(source, num_envs, env_kwargs=settings, **config))
             if env.spec.masked or len(env.spec.agents) > 1:
                 runners[name], actions = playing_runner(env), list[Any]()
             else:

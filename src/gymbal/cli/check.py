@@ -14,8 +14,8 @@ from gymbal.cli.addresses import load, look_up, names_a_file
 from gymbal.cli.options import AsJson, Kwargs, parse_kwargs
 from gymbal.cli.terminal import print_json, say, stdout_to_stderr
 from gymbal.core.errors import UsageError
-from gymbal.sources.kinds import KINDS
-from gymbal.sources.options import Options
+from gymbal.sources._common.options import Options
+from gymbal.sources.registry import KINDS
 
 
 def check(

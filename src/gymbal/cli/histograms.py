@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from gymbal._evaluate import Report
+from gymbal.arrays.backend import Array
 from gymbal.cli.plot import Plot
 from gymbal.cli.terminal import plain
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Array
-from gymbal.datasets.lerobot import BOOKKEEPING
+from gymbal.datasets.lerobot.reader import BOOKKEEPING
 from gymbal.stats.entries import Entry, Stats
 from gymbal.stats.summary import Summary
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gymbal.core.errors import UsageError
-from gymbal.engines.ray import attach
+from gymbal.engines.backends.ray import attach
 
 Source = Annotated[
     str,

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal._policy import random_policy
+from gymbal._utils.files import as_path
 from gymbal.checks.findings import users_traceback
 from gymbal.cli.addresses import load, look_up, names_a_file
 from gymbal.core.env import Env
 from gymbal.core.errors import GymbalError, UsageError
-from gymbal.core.files import as_path
-from gymbal.core.policy import Policy, random_policy
-from gymbal.core.records import Spec
+from gymbal.core.spec import Spec
+from gymbal.core.step import Policy
 from gymbal.export.player import Player
 from gymbal.export.runtime import Model
 

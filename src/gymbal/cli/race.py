@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import gymbal
-from gymbal.core.nest import Layout
-from gymbal.core.records import Nest
+from gymbal.arrays.tree import Tree
+from gymbal.batch.layout import Layout
 
 _ACTION_BATCHES = 61
 _MOST_ACTION_BYTES = 2**26
@@ -22,7 +22,7 @@ _MOST_ACTION_BYTES = 2**26
 @dataclass
 class Runner:
     step: Callable[[Any], Any]
-    actions: Iterator[Nest]
+    actions: Iterator[Tree]
     transitions: float
     """Real ones, in an average step."""
 
@@ -33,12 +33,12 @@ class Runner:
         return time.perf_counter() - began
 
 
-def draw_actions(spec: gymbal.Spec, now: gymbal.Transition) -> list[Nest]:
+def draw_actions(spec: gymbal.Spec, now: gymbal.Transition) -> list[Tree]:
     policy, size = gymbal.random_policy(spec, 0), spec.rows * Layout("action", spec.action_space).row_bytes
     return [policy(now) for _ in range(min(_ACTION_BATCHES, 1 + _MOST_ACTION_BYTES // size))]
 
 
-def gymbal_runner(env: gymbal.Env) -> tuple[Runner, list[Nest]]:
+def gymbal_runner(env: gymbal.Env) -> tuple[Runner, list[Tree]]:
     """Through AutoReset, with every check on. Also the actions, for the peers."""
     auto = gymbal.AutoReset(env)
     actions = draw_actions(env.spec, auto.reset(seed=0))
@@ -60,7 +60,7 @@ def playing_runner(env: gymbal.Env, seconds: float = 0.3) -> Runner:
     return Runner(step, cycle([None]), statistics.fmean(moves))
 
 
-def next_step_runner(env: Any, actions: Sequence[Nest], seconds: float = 0.3) -> Runner:
+def next_step_runner(env: Any, actions: Sequence[Tree], seconds: float = 0.3) -> Runner:
     """For a reset vector env that spends a step on each restart. Those steps are counted here, untimed."""
     feed, real, deadline = cycle(actions), list[int](), time.perf_counter() + seconds
     while time.perf_counter() < deadline:

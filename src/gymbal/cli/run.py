@@ -15,14 +15,14 @@ import numpy as np
 import typer
 
 import gymbal
+from gymbal._utils.files import as_path
+from gymbal.arrays.backend import Array
 from gymbal.cli import terminal
 from gymbal.cli.histograms import plot_run
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
 from gymbal.cli.plot import Plot
 from gymbal.cli.policies import load_policy, seat
-from gymbal.core.files import as_path
-from gymbal.core.policy import Policy
-from gymbal.core.records import Array
+from gymbal.core.step import Policy
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
 _MOST_GROUPS = 20

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from gymbal.cli.options import AsJson
 from gymbal.cli.terminal import plain, print_json, print_table
-from gymbal.sources.kinds import KINDS
+from gymbal.sources.registry import KINDS
 
 
 def sources(as_json: AsJson = False) -> None:

@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from gymbal._utils.files import as_path
 from gymbal.cli.options import AsJson
 from gymbal.cli.plot import Plot
 from gymbal.cli.survey import Survey
 from gymbal.cli.terminal import print_json, say
 from gymbal.core.errors import UsageError
-from gymbal.core.files import as_path
 from gymbal.datasets.read import open_dataset
 from gymbal.stats.entries import Entry, Stats
 from gymbal.stats.faults import find_faults

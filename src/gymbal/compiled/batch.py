@@ -10,16 +10,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.buffer_pool import recycler
+from gymbal.arrays.tree import Tree
+from gymbal.batch.base import BROKEN, Advance, BatchEnv
+from gymbal.batch.memory import array_bytes
+from gymbal.batch.results import REWARD, picture, stack
 from gymbal.compiled.simulator import Simulator, check_number
 from gymbal.compiled.table import Table, columns, observation_columns
 from gymbal.compiled.threads import threaded
 from gymbal.core.arguments import Seeds, check_int
-from gymbal.core.checked import BROKEN, Advance, Checked
-from gymbal.core.errors import SimulatorError, UsageError, blame, require_known, unknown
-from gymbal.core.memory import array_bytes
-from gymbal.core.records import FLAGS, Array, Nest, Spec, Step, Transition, one_row_each, unpack_transition
-from gymbal.core.recycling import recycler
-from gymbal.core.results import REWARD, picture, stack
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error, require_known, unknown
+from gymbal.core.spec import Spec
+from gymbal.core.step import FLAGS, Step, Transition, one_row_each, unpack_transition
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
 
@@ -29,7 +32,7 @@ def bytes_per_world(simulator: Simulator) -> int:
     return 8 * len(columns(simulator)) + array_bytes(_spec(simulator, 1, None)) + seeds_and_masks
 
 
-class CompiledBatch(Checked):
+class CompiledBatch(BatchEnv):
     """`settings` are the `env_kwargs`: one dict for all worlds, or one for each."""
 
     lockstep = True
@@ -96,7 +99,7 @@ class CompiledBatch(Checked):
         self._live &= ~(flags[0] | flags[1])
         return one_row_each(observation, reward, moving, np.zeros(rows, bool), flags, self._live)
 
-    def _step_and_restart(self, actions: Nest) -> Transition | None:
+    def _step_and_restart(self, actions: Tree) -> Transition | None:
         # At 64 worlds the kernel takes half a microsecond, so each line here counts.
         if self._refusal or not self._can_advance:
             return None
@@ -119,13 +122,13 @@ class CompiledBatch(Checked):
                 self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
                 self._blame_results()
         except SimulatorError as error:
-            self._odometer.label(error, is_step=True)
+            self._replay.label(error, is_step=True)
             raise
-        self._odometer.ticks += 1
+        self._replay.ticks += 1
         return unpack_transition(observation, final, reward, flags, None, {}, {})
 
     def warm_up(self) -> None:
-        if not self.forgives:  # else it never takes the shortcut
+        if not self.tolerates_faults:  # else it never takes the shortcut
             _ = self._advance_all
 
     def advance(self, actions: list[Array]) -> Advance:
@@ -146,7 +149,7 @@ class CompiledBatch(Checked):
         self._refusal = BROKEN
         world = int(self._table.read("_is_running").argmax())
         self._table.write("_is_running", 0.0)
-        raise blame(error, world, doing) from error
+        raise as_simulator_error(error, world, doing) from error
 
     def _blame_results(self) -> NoReturn:
         self._refusal = BROKEN
@@ -168,7 +171,7 @@ class CompiledBatch(Checked):
         try:
             frame = self._simulator.render(SimpleNamespace(**self._table.read_world(world)))
         except Exception as error:
-            raise blame(error, world, "render") from error
+            raise as_simulator_error(error, world, "render") from error
         return picture(frame, world)
 
     def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:

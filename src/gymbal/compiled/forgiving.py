@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
+from gymbal.batch.faults import Fault, fault_info
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.faults import Fault, fault_info
-from gymbal.core.records import Array, Step
+from gymbal.core.step import Step
 
 
-class ForgivingBatch(CompiledBatch):
+class FaultTolerantBatch(CompiledBatch):
     """A kernel stops where it fails. So the call is undone, and made again without that world."""
 
-    forgives = True
+    tolerates_faults = True
 
-    def mend(self, where: Array) -> Array:
+    def rebuild(self, where: Array) -> Array:
         for name in self._simulator.state:
             self._table.write(name, 0.0, where)
         return where

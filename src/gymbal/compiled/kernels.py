@@ -14,13 +14,13 @@ import numba
 import numpy as np
 from numba import types
 
+from gymbal.batch.actions import integer_bounds
+from gymbal.batch.layout import Layout
 from gymbal.compiled import generator, loops, table, world
 from gymbal.compiled.cloning import Cloner
 from gymbal.compiled.fingerprint import fingerprint
 from gymbal.compiled.simulator import Simulator
-from gymbal.core.actions import integer_bounds
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import Layout
 
 _BY_DIGEST: dict[str, Kernels] = {}
 _GLOBAL_GENERATOR = re.compile(r"@numba_get_(np|py)_random_state\b")

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.compiled.table import LANES
 from gymbal.compiled.world import action_at, lowest_bit, pointer, put_outcome, put_seen, seen_at, world_at
-from gymbal.core.records import Array
 
 OK, BAD_ACTION, BAD_RESULT = 0, 1, 2
 _LARGEST = float(np.finfo(np.float32).max)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal.arrays.backend import Array
+from gymbal.batch.layout import Layout
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import Layout
-from gymbal.core.records import Array
 
 _RESERVED = ("steps", "state", "uniform", "normal", "max_episode_steps", "render_mode")
 

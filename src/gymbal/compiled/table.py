@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gymbal.arrays.backend import Array, aligned_zeros
 from gymbal.compiled.simulator import Simulator
-from gymbal.core.records import Array
-from gymbal.ops.arrays import aligned_zeros
 
 LANES = 64
 """The worlds in a tile."""

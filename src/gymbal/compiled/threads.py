@@ -9,8 +9,8 @@ from functools import cache, partial
 from itertools import pairwise
 from time import perf_counter
 
-from gymbal.core.cores import usable_cores
-from gymbal.core.records import Array
+from gymbal._utils.resources import cpu_count
+from gymbal.arrays.backend import Array
 
 SECONDS_PER_THREAD = 150e-6
 """With less work than this, a thread gains no more than it costs to wake it and wait for it."""
@@ -67,7 +67,7 @@ def _start(work: Callable[[], int]) -> Future[int]:
 def _most_threads() -> int:
     import numba
 
-    return min(int(numba.config.NUMBA_NUM_THREADS), usable_cores())
+    return min(int(numba.config.NUMBA_NUM_THREADS), cpu_count())
 
 
 @cache

@@ -10,9 +10,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.backend import Array, to_host
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Array
-from gymbal.ops.arrays import to_host
 
 Seed: TypeAlias = int | Sequence[int | None] | Array | None
 Seeds: TypeAlias = list[int | None] | None

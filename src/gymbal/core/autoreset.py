@@ -6,16 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from gymbal.arrays.backend import Array, copy
+from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.masks import has_any
+from gymbal.arrays.tree import Tree, copy_tree, map_tree
+from gymbal.batch.base import BatchEnv
 from gymbal.core.arguments import Seed, world_seeds
-from gymbal.core.checked import Checked
-from gymbal.core.device import DeviceLedger, to_numpy
-from gymbal.core.env import Env, layers, require_env
+from gymbal.core.device import DeviceLedger
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.info import overlay_info
-from gymbal.core.masks import has_any
-from gymbal.core.nest import copy_nest, map_nest
-from gymbal.core.records import Array, Nest, Step, Transition
-from gymbal.ops.arrays import copy
+from gymbal.core.step import Step, Transition
+from gymbal.core.wrapper import layers
 
 _MOST_EMPTY_EPISODES = 1000
 
@@ -46,7 +48,7 @@ class AutoReset:
         self._options = options
         core = _find_core(env) if seed is None and options is None else None
         self._may_fuse = core is not None and getattr(core, "lockstep", True)
-        self._core = core if isinstance(core, Checked) else None
+        self._core = core if isinstance(core, BatchEnv) else None
         self._ledger = None if env.spec.device is None else DeviceLedger()
         # What first steps paid, as reward and raw reward. It joins the episode's first transition.
         self._owed = np.zeros((2, env.spec.rows), np.float32)
@@ -66,7 +68,7 @@ class AutoReset:
             else self._restart_once(now, start, self._ledger)
         )
 
-    def step(self, actions: Nest) -> Transition:
+    def step(self, actions: Tree) -> Transition:
         """Act. Of `actions` (`[rows, ...]`), exactly the acting rows are read."""
         if self._may_fuse:
             now = self.env._step_and_restart(actions)
@@ -137,14 +139,14 @@ class AutoReset:
             now.first = now.first | opened if has_any(now.first) else opened.copy()
             now.reset_info = overlay_info(now.reset_info, step.info, step.valid)
         if now.observation is now.final_observation:
-            now.observation = copy_nest(now.observation)
+            now.observation = copy_tree(now.observation)
         return now
 
     def _restart_once(self, now: Transition, step: Step, ledger: DeviceLedger) -> Transition:
         """It waits for the device once. A world that is over again at once restarts at the next step."""
         done = to_numpy(step.world_done)
         if not has_any(done):
-            now.observation = map_nest(copy, now.observation)
+            now.observation = map_tree(copy, now.observation)
             return now
         step = self.env.reset(seed=self._seeds, where=done, options=self._options)
         now.observation, now.legal, now.acting = step.observation, step.legal, step.acting

@@ -3,50 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
-import numpy as np
-
-from gymbal.core.errors import UsageError, import_extra
-from gymbal.core.nest import map_nest
-from gymbal.core.records import Spec, Step, Transition
-from gymbal.ops.arrays import Tensor, namespace
+from gymbal.arrays.backend import Tensor, namespace
+from gymbal.arrays.tree import map_tree
+from gymbal.core.errors import UsageError
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step, Transition
 
 Record = TypeVar("Record", Step, Transition)
-
-
-def to_device(x: Any, device: Any) -> Tensor:
-    """A torch tensor there, in the same memory if that can be. What torch cannot hold stays an array."""
-    x = to_tensor(x)
-    if isinstance(x, np.ndarray):
-        return x
-    # A copy to the host that did not block could be read before it has arrived.
-    return x if x.device == device else x.to(device, non_blocking=_torch().device(device).type != "cpu")
-
-
-def to_tensor(x: Any) -> Tensor:
-    """`to_device`, for wherever it is."""
-    if type(x) is not np.ndarray:
-        if _torch().is_tensor(x):
-            return x
-        x = np.asarray(x)
-    if x.dtype.kind not in "biufc":
-        return x
-    is_shareable = x.flags.carray or (x.flags.writeable and min(x.strides, default=0) >= 0)
-    return _torch().from_numpy(x if is_shareable else x.copy())
-
-
-@cache
-def _torch() -> Any:
-    return import_extra("torch", "torch")
-
-
-def to_numpy(x: Any) -> Any:
-    """In the same memory, if that is the host's. What is no tensor stays as it is."""
-    if not hasattr(x, "detach"):
-        return x
-    return (x.float() if x.dtype is _torch().bfloat16 else x).detach().cpu().numpy()  # NumPy lacks that dtype
 
 
 def map_record(function: Callable[[Any], Any], record: Record) -> Record:
@@ -54,7 +19,7 @@ def map_record(function: Callable[[Any], Any], record: Record) -> Record:
     mapped = object.__new__(type(record))
     for name in record.__dataclass_fields__:
         value = getattr(record, name)
-        setattr(mapped, name, None if value is None else map_nest(function, value))
+        setattr(mapped, name, None if value is None else map_tree(function, value))
     return mapped
 
 

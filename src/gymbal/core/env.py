@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import Seed, check_where
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Array, Nest, Spec, Step, Transition
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step, Transition
 
 
 class Env(ABC):
@@ -44,7 +47,7 @@ class Env(ABC):
         """
 
     @abstractmethod
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         """Move the worlds on. Of `actions` (`[rows, ...]`), exactly the acting rows in `where` are read."""
 
     def render(self, world: int = 0) -> Array:
@@ -93,7 +96,7 @@ class Env(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _step_and_restart(self, actions: Nest) -> Transition | None:
+    def _step_and_restart(self, actions: Tree) -> Transition | None:
         """`AutoReset.step` in one trip, or None, with nothing moved, to ask for `step` and `reset`.
 
         It is offered only in lockstep: each world has one row, which acts at every step, and whose
@@ -126,53 +129,3 @@ def require_env(env: object, user: str) -> None:
         raise UsageError(f"{user} takes a gymbal Env, not {type(env).__name__}: {way_out}")
     if not isinstance(getattr(env, "spec", None), Spec):
         raise UsageError(f"{type(env).__name__} has no spec: set `self.spec = gymbal.Spec(...)` in __init__")
-
-
-class Wrapper(Env):
-    """An Env around `.env`. It passes on the calls of the contract, and no other attribute."""
-
-    def __init__(self, env: Env) -> None:
-        require_env(env, type(self).__name__)
-        self.env = env
-        self.spec = env.spec
-
-    def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
-    ) -> Step:
-        return self.env.reset(seed=seed, where=where, options=options)
-
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
-        return self.env.step(actions, where=where)
-
-    def render(self, world: int = 0) -> Array:
-        return self.env.render(world)
-
-    def call(
-        self,
-        name: str,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        *,
-        where: ArrayLike | None = None,
-    ) -> list[Any]:
-        return self.env.call(name, args, kwargs, where=where)
-
-    def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
-        return self.env.get_attr(name, where=where)
-
-    def set_attr(self, name: str, value: Any, *, where: ArrayLike | None = None) -> None:
-        self.env.set_attr(name, value, where=where)
-
-    def close(self) -> None:
-        self.env.close()
-
-    @property
-    def unwrapped(self) -> Env:
-        return self.env.unwrapped
-
-
-def layers(env: Env) -> Iterator[Env]:
-    """`env` and all that it wraps, the outermost first."""
-    yield env
-    while isinstance(env, Wrapper):
-        yield (env := env.env)

@@ -43,7 +43,7 @@ class SimulatorError(GymbalError):
         return f"{headline}\n\n{self.traceback}" if self.traceback else headline
 
 
-def blame(error: Exception, world: int, doing: str) -> SimulatorError:
+def as_simulator_error(error: Exception, world: int, doing: str) -> SimulatorError:
     """`error` as the fault of `world`. One that names a world already counts from there."""
     if isinstance(error, SimulatorError):
         return SimulatorError(error.problem, world + error.world, error.traceback)

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import SimulatorError
-from gymbal.core.records import Array, Info
-from gymbal.core.snapshot import snapshot
+from gymbal.core.step import Info
 
 MOVE_REWARD = "move_reward"
 """With several agents: what this very call paid each row, also one that is not valid."""
@@ -133,7 +134,7 @@ def _column(values: list[Any], at: Sequence[int], rows: int) -> Any:
     for row, value in zip(at, values, strict=True):
         # A list of numbers becomes an array here too, or its type would depend on the other rows.
         alone = _numbers([value], {type(value)}) if isinstance(value, list | tuple) else None
-        objects[row] = snapshot(value) if alone is None else alone[0]
+        objects[row] = copy_containers(value) if alone is None else alone[0]
     return objects
 
 

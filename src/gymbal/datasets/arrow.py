@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, import_extra
-from gymbal.core.records import Array
 from gymbal.datasets.dataset import reading, require_file
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import import_extra
-from gymbal.core.records import Array
 
 
 def describe_video(height: int, width: int, fps: float) -> dict[str, Any]:

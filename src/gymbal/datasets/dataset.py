@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal._utils.files import read_json, read_start, write_whole
 from gymbal.core.errors import FormatError
-from gymbal.core.files import read_json, read_start, write_whole
 from gymbal.transforms.samples import Sample
 
 

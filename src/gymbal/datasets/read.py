@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gymbal._utils.files import as_path
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import FormatError, UsageError, unknown
-from gymbal.core.files import as_path
 from gymbal.datasets.dataset import Dataset
-from gymbal.datasets.lerobot import ACTIONS, LeRobot
-from gymbal.datasets.minari import Minari
+from gymbal.datasets.lerobot.reader import ACTIONS, LeRobot
+from gymbal.datasets.minari.reader import Minari
 from gymbal.transforms.base import Keys, check_keys
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of, under

@@ -14,18 +14,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gymbal._utils.files import as_path
+from gymbal.arrays.backend import Array, to_host
+from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.tree import Tree
+from gymbal.batch.faults import crashed_rows
+from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seed, check_where
-from gymbal.core.device import to_numpy
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import GymbalError, UsageError, unknown
-from gymbal.core.faults import crashed_rows
-from gymbal.core.files import as_path
-from gymbal.core.nest import Layout
-from gymbal.core.records import Array, Nest, Spec, Step
-from gymbal.datasets.lerobot_writer import LeRobotWriter
-from gymbal.datasets.minari_writer import MinariWriter
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper
+from gymbal.datasets.lerobot.writer import LeRobotWriter
+from gymbal.datasets.minari.writer import MinariWriter
 from gymbal.datasets.spool import Episode, Spool
-from gymbal.ops.arrays import to_host
 from gymbal.transforms.spaces import flatten_spaces
 
 _FORMATS = ("lerobot", "minari")
@@ -94,7 +97,7 @@ class Record(Wrapper):
             self._note(step)
         return step
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         read = np.flatnonzero(self._open & self._acting & self._rows(where))
         with self._in_step():
             step = self.env.step(actions, where=where)
@@ -180,7 +183,7 @@ def _is_duration(seconds: Any) -> bool:
     return isinstance(seconds, Real) and float(seconds) >= 0
 
 
-def _by_key(layout: Layout, nest: Nest) -> dict[str, Array]:
+def _by_key(layout: Layout, nest: Tree) -> dict[str, Array]:
     return {leaf.key: np.asarray(to_numpy(leaf.pick(nest))) for leaf in layout.leaves}
 
 

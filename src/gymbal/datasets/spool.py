@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.core.records import Array
+from gymbal.arrays.backend import Array
 
 _HELD_BYTES = 2**25
 _MOST_HELD = 1024

@@ -9,16 +9,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_any
+from gymbal.batch.base import Advance, BatchEnv
+from gymbal.batch.faults import fault_info
+from gymbal.batch.packed_info import Sheet
+from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Advance, Checked
-from gymbal.core.errors import SimulatorError, UsageError, blame
-from gymbal.core.faults import fault_info
-from gymbal.core.masks import has_any
-from gymbal.core.records import Array, Info, Spec, Step
-from gymbal.core.sheet import Sheet
-from gymbal.core.specs import join_specs
-from gymbal.engines.board import Board
-from gymbal.engines.packing import join_infos, join_sheets, pack_info
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.spec import Spec
+from gymbal.core.step import Info, Step
+from gymbal.engines.buffers import StepBuffers
+from gymbal.engines.info_codec import join_infos, join_sheets, pack_info
 
 Requests: TypeAlias = dict[int, tuple[Any, ...]]
 """shard -> (the name of a method of `Host`, *its arguments)"""
@@ -26,7 +28,7 @@ Requests: TypeAlias = dict[int, tuple[Any, ...]]
 _INTERRUPTED = "AutoReset was stopped between a step and its restart: reset all worlds"
 
 
-class Engine(Checked):
+class Engine(BatchEnv):
     """A subclass says how requests reach the shards."""
 
     def __init__(
@@ -34,7 +36,7 @@ class Engine(Checked):
     ) -> None:
         super().__init__(join_specs(specs, start))
         self.lockstep = lockstep
-        self._board = Board.lay_out(self.spec, allocate)
+        self._board = StepBuffers.lay_out(self.spec, allocate)
         self._second, agents = self._board.second(), len(self.spec.agents)
         edges = list(pairwise(accumulate((spec.num_envs for spec in specs), initial=0)))
         self._worlds = [slice(begin, end) for begin, end in edges]
@@ -43,7 +45,7 @@ class Engine(Checked):
         self._ahead: tuple[bytes, list[Any]] | None = None
         """A reset that the shards did along with the last step, to save a trip: its `where` and infos."""
         self._rebuilt = np.zeros(self.spec.num_envs, bool)
-        """What `mend` has yet to report. It may fail part of the way."""
+        """What `rebuild` has yet to report. It may fail part of the way."""
 
     @abstractmethod
     def _exchange(self, requests: Requests, keeps_errors: bool = False) -> list[Any]:
@@ -59,7 +61,7 @@ class Engine(Checked):
     @abstractmethod
     def _replace(self, shards: Sequence[int]) -> None: ...
 
-    def mend(self, where: Array) -> Array:
+    def rebuild(self, where: Array) -> Array:
         missing = self._missing()
         for shard in missing:
             self._rebuilt[self._worlds[shard]] = True
@@ -133,8 +135,8 @@ class Engine(Checked):
 
     def _move_all(self, requests: Requests, where: Array | None) -> list[Any]:
         """`where` are the worlds that the call may change, or None for all."""
-        answers = self._exchange(requests, self.forgives)
-        if self.forgives:
+        answers = self._exchange(requests, self.tolerates_faults)
+        if self.tolerates_faults:
             answers = list(map(self._forgive, requests, answers))
         if not any(isinstance(answer, UsageError) for answer in answers):
             return answers
@@ -151,10 +153,10 @@ class Engine(Checked):
         self._give_up(shard)
         at = self._worlds[shard]
         self._board.part(at).blank()
-        fault = blame(answer, -at.start, ""), np.arange(at.stop - at.start)
+        fault = as_simulator_error(answer, -at.start, ""), np.arange(at.stop - at.start)
         return pack_info(fault_info([fault], at.stop - at.start, len(self.spec.agents)))
 
-    def _read_step(self, infos: list[Any], board: Board) -> Step:
+    def _read_step(self, infos: list[Any], board: StepBuffers) -> Step:
         terminated, truncated, first, world_done, valid, acting = board.flags.copy()
         return Step(
             observation=self.observations.build_copy(board.observation),

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.batch.base import BROKEN
+from gymbal.batch.faults import Fault, fault_info, take_faults
 from gymbal.core.arguments import Seeds, check_where
-from gymbal.core.checked import BROKEN
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.faults import Fault, fault_info, take_faults
-from gymbal.core.masks import has_all, has_any
-from gymbal.core.records import Array, Step
+from gymbal.core.step import Step
 from gymbal.engines.engine import Requests
-from gymbal.engines.mailbox import Mailbox
+from gymbal.engines.pending import PendingSteps
 from gymbal.engines.remote import RemoteEngine
 
 
@@ -32,7 +33,7 @@ class FirstReady(RemoteEngine):
             self._pool.close()
             raise UsageError("wait_for needs worlds that can pause, and these cannot: leave it out")
         self.spec, self.lockstep = replace(self.spec, first_ready=True), False
-        self._wait_for, self._mail = wait_for, Mailbox(self.spec)
+        self._wait_for, self._mail = wait_for, PendingSteps(self.spec)
         self._edges = [at.start for at in self._worlds]
         self._flights: dict[int, str] = {}
         """The request of each shard in flight."""
@@ -43,8 +44,8 @@ class FirstReady(RemoteEngine):
         self._is_torn = False
         """Answers have been lost, to an error or to Ctrl-C."""
 
-    def mend(self, where: Array) -> Array:
-        rebuilt = super().mend(where)
+    def rebuild(self, where: Array) -> Array:
+        rebuilt = super().rebuild(where)
         self._faults = [(error, lost) for error, lost in self._faults if not rebuilt[lost[0]]]
         self._mail.discard(rebuilt)
         self._mail.mute(rebuilt)
@@ -58,7 +59,7 @@ class FirstReady(RemoteEngine):
                 self._land(self._shards_of(check_where(where, self.spec.num_envs)))
             except SimulatorError as error:
                 self._refusal = BROKEN
-                self._odometer.label(error, is_step=True)
+                self._replay.label(error, is_step=True)
                 raise
         return super().reset(where=where, **arguments)
 
@@ -68,7 +69,7 @@ class FirstReady(RemoteEngine):
         self._require_whole()
         due = self._land_for(where & ~(self._mail.done | self._mail.waiting | self._flying))
         shards = self._shards_of(due)
-        looks_ahead = self.restart_follows and self.spec.can_reset and not self.forgives
+        looks_ahead = self.restart_follows and self.spec.can_reset and not self.tolerates_faults
         method = "step_and_reset" if looks_ahead else "step"
         for shard in shards:
             self._board.where[self._worlds[shard]] = due[self._worlds[shard]]
@@ -90,7 +91,7 @@ class FirstReady(RemoteEngine):
             self._flying[:], self._starts, self._is_torn = False, [], False
         self._require_whole()
         rest = self._land_for(where.copy())
-        if has_all(where) and not self.forgives:
+        if has_all(where) and not self.tolerates_faults:
             self._drop_starts(self._worlds_of(self._missing()))
             self._revive()
         starts = self._starts if seeds is None and options is None else []
@@ -125,7 +126,9 @@ class FirstReady(RemoteEngine):
         if self._is_torn or not (shards := [shard for shard in shards if shard in self._flights]):
             return
         self._is_torn = True
-        answers = self._pool.collect_some(shards, len(shards) if least is None else least, self.forgives)
+        answers = self._pool.collect_some(
+            shards, len(shards) if least is None else least, self.tolerates_faults
+        )
         landed, seconds = self._worlds_of(answers), {}
         for shard, answer in answers.items():
             if isinstance(answer, UsageError):
@@ -133,7 +136,7 @@ class FirstReady(RemoteEngine):
                 raise SimulatorError(problem, self._edges[shard])
             if self._flights.pop(shard) == "step_and_reset":
                 answers[shard], seconds[shard] = answer
-            elif self.forgives:
+            elif self.tolerates_faults:
                 answers[shard] = self._forgive(shard, answer)
         if answers:
             step = self._put(answers, landed & self._flying)

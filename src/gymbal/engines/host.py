@@ -5,20 +5,22 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_any
+from gymbal.batch.base import BatchEnv
+from gymbal.batch.layout import Layout
+from gymbal.batch.packed_info import Sheet
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Checked
-from gymbal.core.masks import has_any
-from gymbal.core.nest import Layout
-from gymbal.core.records import Array, Spec, Step
-from gymbal.core.sheet import Sheet
-from gymbal.engines.board import Board
-from gymbal.engines.packing import Packed, pack_info
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
+from gymbal.engines.buffers import StepBuffers
+from gymbal.engines.info_codec import Packed, pack_info
 
 
 class Host:
     """Does an engine's requests. Arrays go by the shard's part of the board, and info is returned."""
 
-    def __init__(self, shard: Checked, board: Board, spec: Spec) -> None:
+    def __init__(self, shard: BatchEnv, board: StepBuffers, spec: Spec) -> None:
         """`spec` is the whole batch's, by which the board is laid out."""
         self._shard = shard
         self.agents = len(spec.agents)
@@ -68,8 +70,8 @@ class Host:
     def ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         return getattr(self._shard, method)(*args, where=where) or []
 
-    def mend(self, where: Array) -> Array:
-        return self._shard.mend(where)
+    def rebuild(self, where: Array) -> Array:
+        return self._shard.rebuild(where)
 
     def _rest(self) -> Packed | None:
         self._board.blank()
@@ -78,7 +80,7 @@ class Host:
     def _actions(self) -> list[Array]:
         return [array.copy() for array in self._board.actions]  # a simulator may keep its action
 
-    def _post_step(self, step: Step, board: Board) -> Packed | None:
+    def _post_step(self, step: Step, board: StepBuffers) -> Packed | None:
         _post(board.observation, self._shard.observations.flatten(step.observation), board.legal, step.legal)
         board.reward[...] = step.reward
         board.raw_reward[...] = step.raw_reward

@@ -6,24 +6,25 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all
+from gymbal.batch.base import BatchEnv, close_all
+from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Checked, close_all
-from gymbal.core.errors import SimulatorError, UsageError, blame
-from gymbal.core.masks import has_all
-from gymbal.core.records import Array, Step
-from gymbal.core.specs import join_specs
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.step import Step
 from gymbal.engines.engine import Engine, Requests
 from gymbal.engines.host import Host
 
 
 class LocalEngine(Engine):
-    """With `remake`, which builds the shard of some worlds anew, it `forgives`."""
+    """With `remake`, which builds the shard of some worlds anew, it `tolerates_faults`."""
 
     def __init__(
-        self, shards: Sequence[Checked], start: int, remake: Callable[[slice], Checked] | None = None
+        self, shards: Sequence[BatchEnv], start: int, remake: Callable[[slice], BatchEnv] | None = None
     ) -> None:
         super().__init__([shard.spec for shard in shards], all(s.lockstep for s in shards), bytearray, start)
-        self._shards, self._remake, self.forgives = list(shards), remake, remake is not None
+        self._shards, self._remake, self.tolerates_faults = list(shards), remake, remake is not None
         self._hosts = [self._host(index) for index in range(len(shards))]
         self._broken: set[int] = set()
 
@@ -49,8 +50,8 @@ class LocalEngine(Engine):
                 answers.append(refusal)
             except SimulatorError as error:
                 if not keeps_errors:
-                    raise blame(error, start, method) from error.__cause__
-                answers.append(blame(error, start, method))
+                    raise as_simulator_error(error, start, method) from error.__cause__
+                answers.append(as_simulator_error(error, start, method))
         self.running[0] = -1
         return answers
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import cloudpickle
 
-from gymbal.core.errors import SimulatorError, UsageError, blame
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.learning import is_evaluating
+from gymbal.engines.backends.base import Backend, WorkerHandle
 from gymbal.engines.engine import Requests
-from gymbal.engines.servant import ADVANCE
-from gymbal.engines.site import Site, Worker
+from gymbal.engines.shard_server import ADVANCE
 
 _SECONDS_TO_BOOT = 120.0
 """The least time that a worker has to start Python and import the simulator."""
@@ -35,10 +35,10 @@ class Pool:
     reset, step and render, in which they may compile.
     """
 
-    def __init__(self, site: Site, count: int, timeout: float, startup_timeout: float) -> None:
+    def __init__(self, site: Backend, count: int, timeout: float, startup_timeout: float) -> None:
         self.worlds = [range(1)] * count
         self._site, self._timeout, self._startup_timeout = site, timeout, startup_timeout
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, WorkerHandle] = {}
         self._slowest = 0
         self._is_disowned = False
         self.close = weakref.finalize(self, _close, os.getpid(), self._workers, site)
@@ -139,7 +139,7 @@ class Pool:
             answers[index] = answer
         return answers
 
-    def _limit(self, worker: Worker) -> tuple[str, float]:
+    def _limit(self, worker: WorkerHandle) -> tuple[str, float]:
         kind = _KINDS.get(worker.owes, worker.owes)
         if kind == "ask" or kind in {_KINDS.get(each, each) for each in worker.has_done} - {"mend"}:
             return "timeout", self._timeout
@@ -161,8 +161,12 @@ class Pool:
         try:
             answer = pickle.loads(message)
         except Exception as error:
-            answer = blame(error, 0, "reading its worker's answer")
-        return blame(answer, self.worlds[index][0], "") if isinstance(answer, SimulatorError) else answer
+            answer = as_simulator_error(error, 0, "reading its worker's answer")
+        return (
+            as_simulator_error(answer, self.worlds[index][0], "")
+            if isinstance(answer, SimulatorError)
+            else answer
+        )
 
     def _settle(self, index: int) -> None:
         """Drop the answer to a call that was given up."""
@@ -209,7 +213,7 @@ def dump(value: Any, what: str) -> bytes:
         raise UsageError(f"{what} cannot be sent to a worker: {error}") from error
 
 
-def _close(owner: int, workers: dict[int, Worker], site: Site) -> dict[int, bytes]:
+def _close(owner: int, workers: dict[int, WorkerHandle], site: Backend) -> dict[int, bytes]:
     """Returns the pickled error of each worker whose simulators failed to close."""
     if os.getpid() != owner:  # a forked child has the objects, but the workers are not its own
         return {}

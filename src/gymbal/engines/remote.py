@@ -6,24 +6,31 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all
+from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import Seeds
-from gymbal.core.errors import blame
-from gymbal.core.masks import has_all
-from gymbal.core.records import Array, Spec, Step
-from gymbal.core.specs import join_specs
+from gymbal.core.errors import as_simulator_error
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
+from gymbal.engines.backends.base import Backend
 from gymbal.engines.engine import Engine, Requests, accepted
 from gymbal.engines.pool import Pool, dump
-from gymbal.engines.servant import Recipe
-from gymbal.engines.site import Site
+from gymbal.engines.shard_server import Recipe
 
 
 class RemoteEngine(Engine):
     """`timeouts` are those of `Pool`."""
 
     def __init__(
-        self, recipe: Recipe, site: Site, workers: int, timeouts: tuple[float, float], forgives: bool
+        self,
+        recipe: Recipe,
+        site: Backend,
+        workers: int,
+        timeouts: tuple[float, float],
+        tolerates_faults: bool,
     ) -> None:
-        self._site, self.forgives = site, forgives
+        self._site, self.tolerates_faults = site, tolerates_faults
         self._pool = pool = Pool(site, workers, *timeouts)
         try:
             self._recipe = dump(recipe, "the source")
@@ -49,7 +56,7 @@ class RemoteEngine(Engine):
         return self._pool.exchange(requests, keeps_errors)
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        if has_all(where) and not self.forgives:
+        if has_all(where) and not self.tolerates_faults:
             self._revive()
         return super()._reset(seeds, where, options)
 
@@ -64,7 +71,7 @@ class RemoteEngine(Engine):
         del self._board, self._second
         if errors:
             first = min(errors)
-            raise blame(pickle.loads(errors[first]), self._worlds[first].start, "close")
+            raise as_simulator_error(pickle.loads(errors[first]), self._worlds[first].start, "close")
 
     def _give_up(self, shard: int) -> None:
         self._pool.kill(shard)

@@ -8,29 +8,30 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.batch.base import BatchEnv
+from gymbal.batch.faults import CRASH_REASON, take_faults
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import Checked
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.faults import CRASH_REASON, take_faults
-from gymbal.core.masks import has_all, has_any
-from gymbal.core.records import Array, Step
-from gymbal.core.snapshot import snapshot
-from gymbal.engines.mailbox import Mailbox
+from gymbal.core.step import Step
+from gymbal.engines.pending import PendingSteps
 
 T = TypeVar("T")
 
 _log = logging.getLogger("gymbal")
 
 
-class Restarts(Checked):
-    """Around a batch that `forgives`. Each world may be rebuilt `budget` times.
+class Restarts(BatchEnv):
+    """Around a batch that `tolerates_faults`. Each world may be rebuilt `budget` times.
 
     The crashed step of a world waits until a `step` includes it, as a world outside `where` must not move.
     """
 
-    def __init__(self, batch: Checked, budget: int) -> None:
+    def __init__(self, batch: BatchEnv, budget: int) -> None:
         super().__init__(batch.spec)
-        self._batch, self._budget, self._mail = batch, budget, Mailbox(batch.spec)
+        self._batch, self._budget, self._mail = batch, budget, PendingSteps(batch.spec)
         self._restarts = np.zeros(batch.spec.num_envs, int)
         self._is_new = np.zeros(batch.spec.num_envs, bool)
         """Rebuilt, and not reset since."""
@@ -50,7 +51,7 @@ class Restarts(Checked):
             whole = due if again is None else due | again
             given = self._fresh_seeds(seeds, due, whole)
             step = self._batch._reset(given, whole, options)
-            self._odometer.seed(given, whole)
+            self._replay.seed(given, whole)
             if again is None or not has_any(again & ~due):
                 self._is_new &= ~due
             self._mail.abandon(due)
@@ -88,7 +89,9 @@ class Restarts(Checked):
         if method == "set_attr":
             name, value = args
             earlier = [(old, worlds & ~where) for old, worlds in self._settings.pop(name, [])]
-            self._settings[name] = [each for each in earlier if has_any(each[1])] + [(snapshot(value), where)]
+            self._settings[name] = [each for each in earlier if has_any(each[1])] + [
+                (copy_containers(value), where)
+            ]
         return answer[0]
 
     def _close(self) -> None:
@@ -121,9 +124,9 @@ class Restarts(Checked):
         while errors:
             for error in errors:
                 reasons.append(f"world {error.world}: {error.problem}")
-                self._charge(self._odometer.label(error, is_step))
+                self._charge(self._replay.label(error, is_step))
             try:
-                lost = lost | self._batch.mend(lost)
+                lost = lost | self._batch.rebuild(lost)
                 self._restore_early(lost)
                 errors = []
             except SimulatorError as error:
@@ -174,7 +177,7 @@ class Restarts(Checked):
             return seeds
         given = [seeds[world] if seeds and is_asked else None for world, is_asked in enumerate(asked)]
         for world in np.flatnonzero(new).tolist():
-            if given[world] is None and (own := self._odometer.seeds.get(world)) is not None:
+            if given[world] is None and (own := self._replay.seeds.get(world)) is not None:
                 # The spawn key keeps it apart from the other streams that come of a world's seed.
                 given[world] = int(np.random.SeedSequence(own, spawn_key=(3,)).generate_state(1)[0]) % 2**31
         return given

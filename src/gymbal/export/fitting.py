@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Array
 from gymbal.export.runtime import Model
 from gymbal.export.symbols import ROWS
+from gymbal.transforms.builtin.scaling import Retyping
 from gymbal.transforms.pipeline import Pipeline
-from gymbal.transforms.scaling import Retyping
 from gymbal.transforms.spaces import Spaces, box, root_of, under
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from gymbal.core.records import Array
+from gymbal.arrays.backend import Array
 
 LEAST_OPSET = 13
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from gymbal._utils.files import as_path, write_whole
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError, import_extra
-from gymbal.core.files import as_path, write_whole
-from gymbal.core.records import Array
 from gymbal.export.fitting import fit, sensors
 from gymbal.export.graph import LEAST_OPSET, Graph, Node
 from gymbal.export.runtime import NEXT, PRODUCER, STATE, Model
 from gymbal.export.symbols import ROWS, Symbol, astype
 from gymbal.export.verify import verify
-from gymbal.transforms.agents import AgentId
 from gymbal.transforms.base import Transform
-from gymbal.transforms.call import NEVER, Call
+from gymbal.transforms.builtin.agents import AgentId
+from gymbal.transforms.builtin.shapes import Stack
+from gymbal.transforms.context import NEVER, Context
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
-from gymbal.transforms.shapes import Stack
 from gymbal.transforms.spaces import box, under
 
 _POLICY = "policy/"
@@ -73,7 +73,7 @@ def _trace(
     pipeline: Pipeline, graph: Graph, inputs: dict[str, Symbol], policy: Model, actions: dict[str, Array]
 ) -> dict[str, Symbol]:
     """The outputs. Row state joins `inputs`."""
-    sample, call = dict(inputs), Call(NEVER, has_memory=True)
+    sample, call = dict(inputs), Context(NEVER, has_memory=True)
     memory: dict[Any, Any] = {}
     call.memory, names = memory, {}
     for slot, name, shape, dtype in _row_state(pipeline):
@@ -108,7 +108,9 @@ def _input(graph: Graph, name: str, shape: tuple[int, ...], dtype: Any) -> Symbo
     return Symbol(graph, name, np.zeros((ROWS, *shape), dtype))
 
 
-def _follow(stage: Transform, method: Callable[[Sample, Call], None], sample: Sample, call: Call) -> None:
+def _follow(
+    stage: Transform, method: Callable[[Sample, Context], None], sample: Sample, call: Context
+) -> None:
     try:
         method(sample, call)
         if not all(isinstance(x, Symbol) for x in sample.values()):

@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
+from gymbal.batch.layout import Layout
 from gymbal.core.device import require_host
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import Layout
-from gymbal.core.records import Array, Nest, Step
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper
 from gymbal.export.runtime import NEXT, Model
-from gymbal.transforms.live import as_sample
+from gymbal.transforms.bound import as_sample
 
 
 class Player(Wrapper):
@@ -49,10 +52,10 @@ class Player(Wrapper):
     def reset(self, **arguments: Any) -> Step:
         return self._note(self.env.reset(**arguments))
 
-    def step(self, actions: Nest, **arguments: Any) -> Step:
+    def step(self, actions: Tree, **arguments: Any) -> Step:
         return self._note(self.env.step(actions, **arguments))
 
-    def act(self, step: Step) -> Nest:
+    def act(self, step: Step) -> Tree:
         acting, due = step.acting, step.acting & (self._played == self.chunk)
         if self._state or due.any():
             results = self._model(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gymbal._utils.files import MOST_TENSOR_BYTES, read_start
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError, import_extra
-from gymbal.core.files import MOST_TENSOR_BYTES, read_start
-from gymbal.core.records import Array
 
 PRODUCER = "gymbal"
 STATE, NEXT = "state.", "next_"

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gymbal.core.records import Array
+from gymbal.arrays.backend import Array
 from gymbal.export.graph import Graph
 
 ROWS = 2

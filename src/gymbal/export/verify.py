@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Array
 from gymbal.export.runtime import NEXT, Model
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.spaces import Spaces, bounds, under

@@ -13,8 +13,8 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLi
 
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError, import_extra, unknown
-from gymbal.sources.gymnasium import GymnasiumId, GymnasiumWorld
-from gymbal.sources.options import Maker
+from gymbal.sources._common.options import Maker
+from gymbal.sources.gymnasium.single import GymnasiumId, GymnasiumWorld
 
 _SKIP = 4
 _ATARI_FPS = 60

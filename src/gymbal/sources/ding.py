@@ -14,10 +14,10 @@ import gymnasium
 import numpy as np
 
 from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.sources._common.options import Maker, Options
+from gymbal.sources._common.rng_isolation import OwnGlobals
+from gymbal.sources._common.signatures import import_registrar, require_no_options, takes
 from gymbal.sources.gym import GymLayers, five_values
-from gymbal.sources.older import import_registrar, require_no_options, takes
-from gymbal.sources.options import Maker, Options
-from gymbal.sources.own_globals import OwnGlobals
 
 _CLASSIC = ("acrobot", "cartpole", "mountain_car", "pendulum")
 _DEFAULTS = {"pendulum": {"act_scale": False, "env_id": "Pendulum-v1"}}

@@ -17,11 +17,11 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from gymbal.core.errors import UsageError, import_extra, require_known, unknown
-from gymbal.core.records import Spec
-from gymbal.sources.layers import Layered
-from gymbal.sources.older import require_no_options
-from gymbal.sources.options import Maker, Options
-from gymbal.sources.own_globals import OwnGlobals
+from gymbal.core.spec import Spec
+from gymbal.sources._common.introspection import Layered
+from gymbal.sources._common.options import Maker, Options
+from gymbal.sources._common.rng_isolation import OwnGlobals
+from gymbal.sources._common.signatures import require_no_options
 
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _SEARCH_DEPTH = 3

@@ -13,16 +13,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.batch.base import close_all
+from gymbal.batch.results import picture
 from gymbal.core.arguments import Seeds
-from gymbal.core.checked import close_all
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.info import merge_info
-from gymbal.core.masks import has_all, has_any
-from gymbal.core.records import Array, Info, Spec
-from gymbal.core.results import picture
-from gymbal.core.snapshot import snapshot
-from gymbal.sources.batch import Batch, Played, guard, require_int32
-from gymbal.sources.options import OfAnySize, Options
+from gymbal.core.spec import Spec
+from gymbal.core.step import Info
+from gymbal.sources._common.options import BatchedFactory, Options
+from gymbal.sources._common.vectorized import Batch, Played, guard, require_int32
 
 _OURS = {
     "num_envs": "give num_envs to gymbal.make",
@@ -37,7 +39,7 @@ _NO_LIMIT = 2**31 - 1
 _PLAIN_LIMITS = ("classic_control", "toy_text", "box2d", "mujoco_gym")
 
 
-def find(name: str, kwargs: Mapping[str, Any]) -> OfAnySize:
+def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
     envpool = import_extra("envpool", "envpool")
     if name not in (names := envpool.list_all_envs()):
         known = [f"envpool:{each}" for each in names]
@@ -49,17 +51,17 @@ def find(name: str, kwargs: Mapping[str, Any]) -> OfAnySize:
             raise UsageError(f"env_kwargs of an EnvPool id may not hold {key!r}: {_OURS[key]}")
         if key not in settings:
             raise unknown(f"argument of envpool:{name}", key, settings)
-    return OfAnySize(partial(_make, name, kwargs))
+    return BatchedFactory(partial(_make, name, kwargs))
 
 
 def _make(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Any:
     # With EnvPool's fixed default seed, every worker of an unseeded run would play the same worlds.
     seeds = [secrets.randbits(31) for _ in range(num_envs)]
     make = import_extra("envpool", "envpool").make_gymnasium
-    return make(name, num_envs=num_envs, env_seed=seeds, **snapshot(dict(kwargs)))
+    return make(name, num_envs=num_envs, env_seed=seeds, **copy_containers(dict(kwargs)))
 
 
-def adapt(simulator: Any, options: Options) -> Pools:
+def adapt(simulator: Any, options: Options) -> EnvPoolEnv:
     options.require_only()
     if gymnasium.Env not in type(simulator).__mro__:
         raise UsageError("this pool has the dm_env API: make it with envpool.make_gymnasium")
@@ -67,7 +69,7 @@ def adapt(simulator: Any, options: Options) -> Pools:
         raise UsageError("this pool steps only some worlds at a time: make it without batch_size")
     if simulator.config["max_num_players"] > 1:
         raise UsageError("this pool has several players in a world: make it with max_num_players=1")
-    return Pools(simulator)
+    return EnvPoolEnv(simulator)
 
 
 @dataclass
@@ -83,7 +85,7 @@ class _Share:
         return _Share(self.pool, self.worlds[chosen], self.ids[chosen])
 
 
-class Pools(Batch):
+class EnvPoolEnv(Batch):
     """A pool takes seeds only when it is built, so worlds that are given seeds move to a new one."""
 
     def __init__(self, pool: Any) -> None:
@@ -199,7 +201,7 @@ class Pools(Batch):
             raise UsageError(f"EnvPool's worlds are closed to {method}: give settings in env_kwargs")
         if name not in settings or name in _OURS:
             raise unknown("setting", name, [each for each in settings if each not in _OURS])
-        return [snapshot(settings[name]) for _ in np.flatnonzero(where)]
+        return [copy_containers(settings[name]) for _ in np.flatnonzero(where)]
 
     def _close(self) -> None:
         shares, self._shares = self._shares, []  # a pool's threads end only when it is freed

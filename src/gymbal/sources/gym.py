@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import UsageError, import_extra, require_known, unknown
-from gymbal.core.records import Spec
-from gymbal.core.snapshot import snapshot
-from gymbal.sources.layers import Layered, wrappers_of
-from gymbal.sources.older import declares, import_registrar, require_no_options, takes
-from gymbal.sources.options import Maker, Options
+from gymbal.core.spec import Spec
+from gymbal.sources._common.introspection import Layered, wrappers_of
+from gymbal.sources._common.options import Maker, Options
+from gymbal.sources._common.signatures import declares, import_registrar, require_no_options, takes
 
 _PICTURE_MODES = ("rgb_array", "single_rgb_array", "rgb_array_list")
 
@@ -55,7 +55,7 @@ def _make(module: str, registered: Any, kwargs: Mapping[str, Any]) -> Any:
     gym = _gym()
     if module:
         import_registrar(module, f"gym:{module}:{registered.id}")
-    arguments = snapshot(dict(kwargs))
+    arguments = copy_containers(dict(kwargs))
     try:
         entry = registered.entry_point
         creator = gym.envs.registration.load(entry) if isinstance(entry, str) else entry

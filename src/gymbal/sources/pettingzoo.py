@@ -11,11 +11,11 @@ from typing import Any
 
 from gymnasium import spaces
 
+from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
-from gymbal.core.snapshot import snapshot
-from gymbal.sources.game import Game
-from gymbal.sources.layers import layers_of
-from gymbal.sources.options import Maker, Options
+from gymbal.sources._common.game import Game
+from gymbal.sources._common.introspection import layers_of
+from gymbal.sources._common.options import Maker, Options
 
 _MASK = "action_mask"
 
@@ -57,7 +57,7 @@ def _make(registered: Any, kwargs: Mapping[str, Any]) -> Any:
         return env
 
     try:
-        env = bare(registered.make(**snapshot(dict(kwargs))))
+        env = bare(registered.make(**copy_containers(dict(kwargs))))
     except (ImportError, TypeError) as error:
         raise UsageError(f"cannot make {registered.id}: {error}") from error
     if type(env) is conversions.aec_to_parallel_wrapper:

@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gymbal.arrays.backend import Array, as_numbers
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Array
-from gymbal.ops.arrays import as_numbers
 
 Entry: TypeAlias = dict[str, Array]
 Stats: TypeAlias = dict[str, Entry]

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gymbal._utils.files import MOST_TENSOR_BYTES, as_path, holds_tensors, read_json, read_start, read_tensors
 from gymbal.core.errors import FormatError, UsageError, unknown
-from gymbal.core.files import MOST_TENSOR_BYTES, as_path, holds_tensors, read_json, read_start, read_tensors
 from gymbal.stats import layouts
 from gymbal.stats.entries import Stats
 

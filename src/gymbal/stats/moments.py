@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gymbal.core.records import Array
+from gymbal.arrays.backend import Array
 
 
 def merge(tables: Array) -> Array:

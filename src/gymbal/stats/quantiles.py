@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gymbal.core.records import Array
+from gymbal.arrays.backend import Array
 
 _HELD = 2**15
 _FAN = 8

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.core.records import Array
+from gymbal.arrays.backend import Array
 from gymbal.stats.entries import Entry
 from gymbal.stats.moments import merge
 from gymbal.stats.quantiles import Sketch

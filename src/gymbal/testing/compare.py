@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.core.records import Step, Transition
+from gymbal.core.step import Step, Transition
 
 
 def require(holds: Any, rule: str) -> None:

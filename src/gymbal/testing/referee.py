@@ -6,8 +6,10 @@ import copy
 
 import numpy as np
 
-from gymbal.core.nest import Layout
-from gymbal.core.records import Array, Spec, Step
+from gymbal.arrays.backend import Array
+from gymbal.batch.layout import Layout
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
 from gymbal.testing.compare import arrays, require
 
 

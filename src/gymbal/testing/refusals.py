@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.core.actions import integer_bounds
+from gymbal.arrays.tree import Tree
+from gymbal.batch.actions import integer_bounds
+from gymbal.batch.layout import Layout
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import Layout
-from gymbal.core.records import Nest, Spec, Step
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
 
 
-def check_refusals(env: Env, step: Step, actions: Nest) -> None:
+def check_refusals(env: Env, step: Step, actions: Tree) -> None:
     num_envs = env.spec.num_envs
     for what, bad in _bad_actions(env.spec, step, actions):
         require_refusal(what, env.step, bad)
@@ -25,7 +27,7 @@ def check_refusals(env: Env, step: Step, actions: Nest) -> None:
     require_refusal("too many seeds", lambda: env.reset(seed=[0] * (num_envs + 1)))
 
 
-def _bad_actions(spec: Spec, step: Step, actions: Nest) -> Iterator[tuple[str, Nest]]:
+def _bad_actions(spec: Spec, step: Step, actions: Tree) -> Iterator[tuple[str, Tree]]:
     layout = Layout("action", spec.action_space)
     *others, last = layout.flatten(actions)
     yield "actions for too many rows", layout.build([*others, np.concatenate([last, last[:1]])])

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gymbal._policy import random_policy
+from gymbal.arrays.tree import map_tree
+from gymbal.batch.layout import Layout
 from gymbal.core.env import Env
-from gymbal.core.nest import Layout, map_nest
-from gymbal.core.policy import random_policy
 from gymbal.testing.compare import require
 
 _OPENING_STEPS = 4
@@ -57,7 +58,7 @@ def _opening(env: Env, seed: int | None) -> list[bytes]:
     steps = [env.reset(seed=seed)]
     while len(steps) <= _OPENING_STEPS and not (step := steps[-1]).world_done.all():
         if step.legal is None:
-            actions = map_nest(lambda leaf: leaf[like_world_0], policy(step))
+            actions = map_tree(lambda leaf: leaf[like_world_0], policy(step))
         else:
             actions = step.legal.argmax(axis=1) + Layout("action", spec.action_space).leaves[0].space.start
         steps.append(env.step(actions))

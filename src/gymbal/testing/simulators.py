@@ -9,9 +9,12 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import Seed, check_where, world_seeds
 from gymbal.core.env import Env
-from gymbal.core.records import Array, Nest, Spec, Step
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
 
 
 class Counter(gymnasium.Env[Array, Any]):
@@ -95,7 +98,7 @@ class Nim(Env):
         self._has_begun[chosen] = False
         return self._report(self._acting & chosen[:, None], np.zeros(self._seen.shape))
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         moved = self._acting & check_where(where, len(self._piles))[:, None]
         played = moved[:, 0] | moved[:, 1]
         self._piles -= np.where(moved, np.reshape(actions, moved.shape) + 1, 0).sum(axis=1)

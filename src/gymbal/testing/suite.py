@@ -7,14 +7,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gymbal._policy import random_policy
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
+from gymbal.batch.layout import Layout
+from gymbal.batch.specs import require_every_row
 from gymbal.core.arguments import Seeds, world_seeds
 from gymbal.core.autoreset import AutoReset
-from gymbal.core.env import Env, Wrapper, require_env
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import Layout
-from gymbal.core.policy import random_policy
-from gymbal.core.records import Array, Nest, Spec, Step
-from gymbal.core.specs import require_every_row
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper
 from gymbal.testing.compare import require, require_equal, spoil
 from gymbal.testing.referee import Referee
 from gymbal.testing.refusals import check_refusals, require_refusal
@@ -180,7 +184,7 @@ def _check_render(env: Env) -> None:
     )
 
 
-def _blur(spec: Spec, actions: Nest, unread: Array) -> Nest:
+def _blur(spec: Spec, actions: Tree, unread: Array) -> Tree:
     """A copy, with nonsense in the rows that no world may read."""
     layout = Layout("action", spec.action_space)
     leaves = [leaf.copy() for leaf in layout.flatten(actions)]

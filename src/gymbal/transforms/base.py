@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, 
 from contextlib import contextmanager
 from typing import Any, Self, TypeAlias
 
+from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import Tensor, cast, dtype_of
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Spec
-from gymbal.core.snapshot import snapshot
-from gymbal.ops.arrays import Tensor, cast, dtype_of
+from gymbal.core.spec import Spec
 from gymbal.transforms.arguments import brief, by_name
-from gymbal.transforms.call import Call
+from gymbal.transforms.context import Context
 from gymbal.transforms.samples import Sample, as_array, checked
 from gymbal.transforms.spaces import Spaces, are_same, flatten_spaces, root_of, under
 
@@ -48,7 +48,7 @@ class Transform:
         self = super().__new__(cls)
         # To print it, and to build it again from a file. The keys of a dict may stand for a list.
         args = tuple(list(each) if isinstance(each, KeysView) else each for each in args)
-        self._arguments = snapshot((args, kwargs))
+        self._arguments = copy_containers((args, kwargs))
         return self
 
     def __init__(self, keys: Keys) -> None:
@@ -66,13 +66,13 @@ class Transform:
 
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
         result = checked(sample, self._ends()[0])
-        self._forward(result, Call())
+        self._forward(result, Context())
         return result
 
     def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
         """`given` is a raw sample, from which `Relative` takes its anchor."""
         result = checked(sample, self._ends()[1])
-        self._inverse(result, Call() if given is None else self._anchored(given, Call(has_memory=True)))
+        self._inverse(result, Context() if given is None else self._anchored(given, Context(has_memory=True)))
         return result
 
     def bind(self, spaces: Mapping[str, Any]) -> Self:
@@ -93,17 +93,17 @@ class Transform:
 
     # What follows is for gymbal's own transforms. Those that take a sample change it in place.
 
-    def _forward(self, sample: Sample, call: Call) -> None:
+    def _forward(self, sample: Sample, call: Context) -> None:
         for key in self._unbound(sample) if self.spaces is None else self.spaces:
             if key in sample:
                 sample[key] = self._encode(sample[key], key, call)
 
-    def _inverse(self, sample: Sample, call: Call) -> None:
+    def _inverse(self, sample: Sample, call: Context) -> None:
         for key in self._unbound(sample) if self.spaces is None else self.spaces:
             if key in sample:
                 sample[key] = self._decode(sample[key], key, call)
 
-    def _encode(self, x: Tensor, key: str, call: Call) -> Tensor:
+    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
         y = self.forward(x, key)
         if self.spaces is None or self._outputs is None:
             return y
@@ -115,7 +115,7 @@ class Transform:
             raise UsageError(f"{self!r}: forward of {key} gave {y.dtype}, but its `space` says {after.dtype}")
         return cast(y, after.dtype)
 
-    def _decode(self, y: Tensor, key: str, call: Call) -> Tensor:
+    def _decode(self, y: Tensor, key: str, call: Context) -> Tensor:
         if self.inverse_kind == "absent":
             raise self._no_inverse(key)
         x = self.backward(y, key)
@@ -123,7 +123,7 @@ class Transform:
             self._require_shape(y, x, self._outputs[key], self.spaces[key], f"backward of {key}")
         return x
 
-    def _anchored(self, given: Mapping[str, Any], call: Call) -> Call:
+    def _anchored(self, given: Mapping[str, Any], call: Context) -> Context:
         """A new `call`, once the raw sample `given` has gone forward as far as any anchor."""
         sample, stages = checked(given, self._ends()[0]), list(self._stages())
         while stages and not stages[-1]._has_anchor:
@@ -132,7 +132,7 @@ class Transform:
             stage._forward(sample, call)
         return call
 
-    def _prepare(self, key: str, call: Call, is_forward: bool) -> Callable[[Tensor], Tensor]:
+    def _prepare(self, key: str, call: Context, is_forward: bool) -> Callable[[Tensor], Tensor]:
         """`_encode` or `_decode` for a stream's plain steps: all rows, in NumPy, just as the space says.
 
         The stream has taken a sample before. A subclass may settle here what would else cost each step.
@@ -140,7 +140,7 @@ class Transform:
         method = self._encode if is_forward else self._decode
         return lambda x: method(x, key, call)
 
-    def _prepare_last(self, key: str, call: Call) -> Callable[[Tensor], Tensor]:
+    def _prepare_last(self, key: str, call: Context) -> Callable[[Tensor], Tensor]:
         """`_prepare`, forward, for a key's last stage. It also keeps its output, as `call.repeat` would."""
         encode, memory = self._prepare(key, call, True), call.memory or {}
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Constant, Tensor, as_numbers, cast, dtype_of, is_numpy, namespace
+from gymbal.arrays.coefficients import FLOAT32, FLOAT64
+from gymbal.arrays.portable import bound
 from gymbal.core.errors import UsageError
-from gymbal.ops.arrays import Constant, Tensor, as_numbers, cast, dtype_of, is_numpy, namespace
-from gymbal.ops.portable import bound
-from gymbal.ops.terms import FLOAT32, FLOAT64
 from gymbal.transforms.spaces import bounds
 
 _EXACT_INTEGERS = 2**20
@@ -45,7 +45,7 @@ def survives_float32(space: Any) -> bool:
     )
 
 
-class Raw:
+class DtypeRestorer:
     """A dtype to come back to. An integer one rounds, and saturates at the space's bounds, else its own."""
 
     def __init__(self, dtype: np.dtype[Any], space: Any = None) -> None:
@@ -69,7 +69,7 @@ class Raw:
         x = cast(x, FLOAT64 if is_wide else FLOAT32)
         if is_numpy(x) and np.isnan(x).any():
             raise UsageError(f"{key} holds NaN, which {self.dtype} cannot hold")
-        low, high = (side.beside(x) for side in self._bounds[dtype_of(x)])
+        low, high = (side.to_device_of(x) for side in self._bounds[dtype_of(x)])
         return cast(bound(namespace(x).round(x), low, high), self.dtype)
 
 

@@ -10,14 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from gymbal.arrays.backend import namespace, to_device_of, to_host
 from gymbal.core.errors import UsageError
-from gymbal.ops.arrays import beside, namespace, to_host
-from gymbal.transforms import files, importers, lerobot
 from gymbal.transforms.arguments import are_equal, defaults_of
 from gymbal.transforms.base import INVERSE_KINDS, Transform
-from gymbal.transforms.call import NEVER, Call
-from gymbal.transforms.normalize import Normalize
-from gymbal.transforms.running import Learned
+from gymbal.transforms.builtin.normalize import Normalize
+from gymbal.transforms.builtin.running import Learned
+from gymbal.transforms.context import NEVER, Context
+from gymbal.transforms.io import files, importers, lerobot
 from gymbal.transforms.samples import Sample, as_array, checked
 from gymbal.transforms.spaces import Spaces, describe, under
 from gymbal.transforms.stream import Stream
@@ -83,7 +83,7 @@ class Pipeline(Transform):
         windows `[time, n, ...]`.
         """
         if first is None and not any(stage._needs_history for stage in self.transforms):
-            result, call = checked(episode, self._ends()[0]), Call()
+            result, call = checked(episode, self._ends()[0]), Context()
             call.is_episode = True
             self._forward(result, call)
             return result
@@ -104,13 +104,13 @@ class Pipeline(Transform):
         learning = [index for index, stage in enumerate(self.transforms) if stage._learns]
         stages = self.transforms[: max(learning, default=-1) + 1]
         samples = self._unroll(batch)[0] if episode else [checked(batch, self._ends()[0])]
-        call = Call(NEVER if episode else 2, has_memory=episode)
+        call = Context(NEVER if episode else 2, has_memory=episode)
         call.is_training = call.learns = True
         before = [stage._state() for stage in stages]
         try:
             for time, sample in enumerate(samples):
                 is_first = episode and not time and "reward" in sample
-                call.first = beside(np.array(True), sample["reward"]) if is_first else None
+                call.first = to_device_of(np.array(True), sample["reward"]) if is_first else None
                 for stage in stages:
                     stage._forward(sample, call)
         except BaseException:
@@ -197,11 +197,11 @@ class Pipeline(Transform):
         self._outputs = spaces
         return spaces
 
-    def _forward(self, sample: Sample, call: Call) -> None:
+    def _forward(self, sample: Sample, call: Context) -> None:
         for stage in self.transforms:
             stage._forward(sample, call)
 
-    def _inverse(self, sample: Sample, call: Call) -> None:
+    def _inverse(self, sample: Sample, call: Context) -> None:
         for stage in reversed(self.transforms):
             stage._inverse(sample, call)
 

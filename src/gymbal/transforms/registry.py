@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gymbal.core.errors import UsageError
-from gymbal.transforms.agents import AgentId
 from gymbal.transforms.base import Transform
-from gymbal.transforms.images import ChannelsFirst, Crop, Grayscale, Resize
-from gymbal.transforms.keys import Concat, Rename, Select
-from gymbal.transforms.normalize import Normalize
-from gymbal.transforms.relative import Relative
-from gymbal.transforms.running import NormalizeReward, RunningNormalize
-from gymbal.transforms.scaling import Cast, Clip, Rescale, Scale
-from gymbal.transforms.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.builtin.agents import AgentId
+from gymbal.transforms.builtin.images import ChannelsFirst, Crop, Grayscale, Resize
+from gymbal.transforms.builtin.keys import Concat, Rename, Select
+from gymbal.transforms.builtin.normalize import Normalize
+from gymbal.transforms.builtin.relative import Relative
+from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
+from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
+from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
 
 Kind = TypeVar("Kind", bound=type[Transform])
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from array_api_compat import is_array_api_obj
 
+from gymbal.arrays.backend import Tensor, is_numpy
 from gymbal.core.errors import UsageError
-from gymbal.ops.arrays import Tensor, is_numpy
 from gymbal.transforms.spaces import Spaces, root_of, under
 
 Sample: TypeAlias = dict[str, Any]

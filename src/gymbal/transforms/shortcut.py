@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gymbal.ops.arrays import Tensor
-from gymbal.ops.portable import Portable, bound
-from gymbal.ops.terms import Affine, working_dtype
+from gymbal.arrays.backend import Tensor
+from gymbal.arrays.coefficients import Affine, working_dtype
+from gymbal.arrays.portable import Portable, bound
 from gymbal.transforms.base import Transform
-from gymbal.transforms.call import NEVER, Call
-from gymbal.transforms.keys import Rename
-from gymbal.transforms.normalize import Normalize
+from gymbal.transforms.builtin.keys import Rename
+from gymbal.transforms.builtin.normalize import Normalize
+from gymbal.transforms.builtin.scaling import Clip, Rescale, Scale
+from gymbal.transforms.context import NEVER, Context
 from gymbal.transforms.samples import Sample
-from gymbal.transforms.scaling import Clip, Rescale, Scale
 
 Steps: TypeAlias = list[tuple[Callable[[Tensor, Any], Tensor], Any]]
 """Each function, and its second argument."""
@@ -64,7 +64,7 @@ class Shortcut:
             key: np.frombuffer(data, dtype).reshape(shape).copy() for key, (data, dtype, shape) in kept
         } or None
 
-    def learn(self, pipeline: Transform, way: Callable[[Sample, Call], None], sample: Any) -> None:
+    def learn(self, pipeline: Transform, way: Callable[[Sample, Context], None], sample: Any) -> None:
         """`way` has just taken `sample`. It is kept if every result comes of affine maps alone."""
         if not all(type(x) is np.ndarray and x.ndim for x in sample.values()):
             return
@@ -88,7 +88,7 @@ def _is_fixed(stage: Transform) -> bool:
     return type(stage) in (Normalize, Rescale, Clip, Rename) or (type(stage) is Scale and bool(stage.spaces))
 
 
-class _Log(Call, Portable):
+class _Log(Context, Portable):
     """It notes of each array from which key it comes, and by which steps."""
 
     def __init__(self, sample: Sample) -> None:

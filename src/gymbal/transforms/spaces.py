@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium.spaces import Box
 from numpy.typing import ArrayLike, DTypeLike
 
-from gymbal.core.actions import integer_bounds
+from gymbal.batch.actions import integer_bounds
+from gymbal.batch.layout import Layout
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import Layout
 
 Spaces: TypeAlias = dict[str, Any]
 """key -> the space of one array of one row"""

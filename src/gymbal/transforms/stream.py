@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_array_api_obj
 
+from gymbal.arrays.backend import Tensor, copy, dtype_of, is_numpy, namespace, to_device_of, to_host
+from gymbal.arrays.buffer_pool import LEAST_BYTES, Recycling
+from gymbal.arrays.masks import has_all, has_any, rows_of
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.core.masks import has_all, has_any, rows_of
-from gymbal.core.recycling import LEAST_BYTES, Recycling
-from gymbal.ops.arrays import Tensor, beside, copy, dtype_of, is_numpy, namespace, to_host
 from gymbal.transforms.base import Transform
-from gymbal.transforms.call import NEVER, Call
+from gymbal.transforms.context import NEVER, Context
 from gymbal.transforms.samples import Sample, as_array, checked
 from gymbal.transforms.shortcut import Shortcut
 from gymbal.transforms.spaces import under
@@ -30,7 +30,7 @@ class Stream:
         self._pipeline = pipeline
         self._leading = () if rows is None else (check_int("rows", rows, 1),)
         # Without a batch axis there is no Numba, so that a robot never waits for a compiler.
-        self._call = Call(NEVER if rows is None else 1, has_memory=True, rows=rows)
+        self._call = Context(NEVER if rows is None else 1, has_memory=True, rows=rows)
         ends = [*(pipeline._inputs or {}).values(), *(pipeline._outputs or {}).values()]
         if rows and any(4 * rows * math.prod(space.shape) >= LEAST_BYTES for space in ends):
             self._call.empty = Recycling(rows)
@@ -78,7 +78,7 @@ class Stream:
             return result
         result, call = checked(sample, self._pipeline._ends()[1]), self._call
         if given is not None:
-            call = self._pipeline._anchored(given, Call(call.least_axes, has_memory=True, rows=call.rows))
+            call = self._pipeline._anchored(given, Context(call.least_axes, has_memory=True, rows=call.rows))
         self._pipeline._inverse(result, call)
         if given is None and not self._leading:
             self._back.learn(self._pipeline, self._pipeline._inverse, sample)
@@ -126,7 +126,7 @@ class Stream:
         if other is None:
             first, valid = (mask if mask is None else to_host(mask) for mask in (first, valid))
         else:
-            first, valid = (mask if mask is None else beside(mask, other) for mask in (first, valid))
+            first, valid = (mask if mask is None else to_device_of(mask, other) for mask in (first, valid))
         return self._advance(sample, first, valid, other is None)
 
     def _advance(self, given: Sample, first: Any, valid: Any, is_on_host: bool) -> Sample:

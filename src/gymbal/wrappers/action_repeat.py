@@ -9,13 +9,16 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
+from gymbal.batch.specs import require_every_row
 from gymbal.core.arguments import check_int, check_where
 from gymbal.core.device import require_host
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.info import MOVE_REWARD, merge_info
-from gymbal.core.records import Array, Nest, Step
-from gymbal.core.specs import require_every_row
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper
 
 
 class ActionRepeat(Wrapper):
@@ -42,7 +45,7 @@ class ActionRepeat(Wrapper):
             max_episode_steps=spec.max_episode_steps and -(-spec.max_episode_steps // n),
         )
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         going = check_where(where, self.spec.num_envs)
         step = self.env.step(actions, where=where)
         total = np.array([step.reward, step.raw_reward], np.float64)
@@ -75,7 +78,7 @@ class ActionRepeat(Wrapper):
             info=info,
         )
 
-    def _is_illegal(self, actions: Nest, step: Any) -> Array:
+    def _is_illegal(self, actions: Tree, step: Any) -> Array:
         space: Any = self.spec.action_space
         is_chosen = np.asarray(actions)[:, None] == np.arange(space.start, space.start + space.n)
         return np.asarray((is_chosen & ~step.legal).any(axis=1))

@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.tree import Tree
+from gymbal.batch.faults import crashed_rows
 from gymbal.core.arguments import Seed
 from gymbal.core.device import Record
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import unknown
-from gymbal.core.faults import crashed_rows
-from gymbal.core.records import Nest, Step, Transition
+from gymbal.core.step import Step, Transition
+from gymbal.core.wrapper import Wrapper
 
 
 class Bootstrap(Wrapper):
@@ -37,10 +39,10 @@ class Bootstrap(Wrapper):
     ) -> Step:
         return self._relabel(self.env.reset(seed=seed, where=where, options=options))
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         return self._relabel(self.env.step(actions, where=where))
 
-    def _step_and_restart(self, actions: Nest) -> Transition | None:
+    def _step_and_restart(self, actions: Tree) -> Transition | None:
         now = self.env._step_and_restart(actions)
         return now and self._relabel(now)
 

@@ -11,16 +11,19 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
-from gymbal.core.actions import ActionCheck
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree, map_tree
+from gymbal.batch.actions import ActionCheck
+from gymbal.batch.specs import require_every_row
 from gymbal.core.arguments import Seed, check_int, check_where
 from gymbal.core.device import require_host
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.nest import map_nest
-from gymbal.core.records import Array, Nest, Spec, Step
-from gymbal.core.specs import require_every_row
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper
 from gymbal.transforms.base import Transform
-from gymbal.transforms.live import as_sample
+from gymbal.transforms.bound import as_sample
 from gymbal.transforms.spaces import nearest_zero, require_small
 from gymbal.wrappers.action_repeat import ActionRepeat
 from gymbal.wrappers.transformed import Transformed
@@ -62,7 +65,7 @@ class Chunked(Wrapper):
     ) -> Step:
         return self._frames.reset(seed=seed, where=where, options=options)
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         chosen, layout = check_where(where, self.spec.num_envs), self._check.layout
         read = self._frames.acting & chosen.repeat(len(self.spec.agents))
         arrays = self._check(actions, read, None)
@@ -73,11 +76,11 @@ class Chunked(Wrapper):
         chunk = self._raw_check.layout.build(self._raw_check(chunk, read, None))
         return self._player.step(self._moves(chunk, read, chosen), where=chosen)
 
-    def _moves(self, chunk: Nest, read: Array, going: Array) -> Iterator[tuple[Nest, Array]]:
+    def _moves(self, chunk: Tree, read: Array, going: Array) -> Iterator[tuple[Tree, Array]]:
         """Each action, and the worlds that may take it: all who act there have a chunk, and it is legal."""
         frames, inner = self._frames, self.env.spec
         for time in range(self._n):
-            actions = map_nest(lambda array, time=time: array[:, time], chunk)  # type: ignore[misc]
+            actions = map_tree(lambda array, time=time: array[:, time], chunk)  # type: ignore[misc]
             must_choose = frames.acting & ~read
             if time and frames.legal is not None:
                 places = actions - inner.action_space.start  # type: ignore[attr-defined]
@@ -95,7 +98,7 @@ class _Frames(Transformed):
         self.acting: Array = np.zeros(env.spec.rows, bool)
         self.legal: Array | None = None
 
-    def step(self, actions: Iterator[tuple[Nest, Array]], *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Iterator[tuple[Tree, Array]], *, where: ArrayLike | None = None) -> Step:
         action, going = next(actions)
         going = going & check_where(where, len(going))
         return self._show(self.env.step(action, where=None if going.all() else going))

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.core.actions import ActionCheck
+from gymbal.arrays.backend import Array
+from gymbal.arrays.convert import to_device, to_numpy, to_tensor
+from gymbal.arrays.tree import Tree, map_tree
+from gymbal.batch.actions import ActionCheck
+from gymbal.batch.base import BatchEnv
 from gymbal.core.arguments import Seed, check_where
-from gymbal.core.checked import Checked
-from gymbal.core.device import map_record, to_device, to_numpy, to_tensor
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.device import map_record
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, import_extra
-from gymbal.core.nest import map_nest
-from gymbal.core.records import Array, Nest, Step, Transition
+from gymbal.core.step import Step, Transition
+from gymbal.core.wrapper import Wrapper
 
 
 class ToTorch(Wrapper):
@@ -31,10 +34,10 @@ class ToTorch(Wrapper):
             raise UsageError(f"torch has no device {device!r} here: {error}") from error
         self.spec = replace(env.spec, device=place)
         # A source that loops over simulators of tensors names their device, but holds NumPy arrays.
-        is_host = env.spec.device is None or isinstance(env, Checked)
+        is_host = env.spec.device is None or isinstance(env, BatchEnv)
         stays = is_host and place.type == "cpu"
         self._show = partial(map_record, to_tensor if stays else partial(to_device, device=place))
-        self._take = partial(map_nest, to_numpy if is_host else partial(to_device, device=env.spec.device))
+        self._take = partial(map_tree, to_numpy if is_host else partial(to_device, device=env.spec.device))
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
@@ -42,11 +45,11 @@ class ToTorch(Wrapper):
         step: Step = self._show(self.env.reset(seed=seed, where=to_numpy(where), options=options))
         return step
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         step: Step = self._show(self.env.step(self._take(actions), where=to_numpy(where)))
         return step
 
-    def _step_and_restart(self, actions: Nest) -> Transition | None:
+    def _step_and_restart(self, actions: Tree) -> Transition | None:
         now = self.env._step_and_restart(self._take(actions))
         return now and self._show(now)
 
@@ -66,7 +69,7 @@ class ToNumpy(Wrapper):
     ) -> Step:
         return self._show(self.env.reset(seed=seed, where=where, options=options))
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         if self.env.spec.device is not None:
             read = self._acting & check_where(where, self.spec.num_envs).repeat(len(self.spec.agents))
             leaves = self._check(actions, read, self._legal)

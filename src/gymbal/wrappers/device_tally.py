@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from gymbal.core.errors import import_extra
-from gymbal.core.records import Spec, Step
-from gymbal.core.teams import MEASURES
-from gymbal.wrappers.tally import not_a_flag
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
+from gymbal.wrappers.episode_stats import not_a_flag
+from gymbal.wrappers.teams import MEASURES
 
 
 class DeviceTally:
-    """It has the attributes of `Tally`, as tensors."""
+    """It has the attributes of `EpisodeStats`, as tensors."""
 
     def __init__(self, spec: Spec, success_keys: tuple[str, ...]) -> None:
         self._torch = torch = import_extra("torch", "torch")

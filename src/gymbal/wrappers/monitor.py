@@ -9,15 +9,17 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.backend import Array, copy, to_host
+from gymbal.arrays.tree import Tree
+from gymbal.batch.faults import crashed_rows
 from gymbal.core.arguments import Seed
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, unknown
-from gymbal.core.faults import crashed_rows
-from gymbal.core.records import Array, Nest, Step, Transition
-from gymbal.core.teams import MEASURES, name_teams, summarise
-from gymbal.ops.arrays import copy, to_host
+from gymbal.core.step import Step, Transition
+from gymbal.core.wrapper import Wrapper
 from gymbal.wrappers.device_tally import DeviceTally
-from gymbal.wrappers.tally import ONCE, Tally
+from gymbal.wrappers.episode_stats import ONCE, EpisodeStats
+from gymbal.wrappers.teams import MEASURES, name_teams, summarise
 
 
 class Monitor(Wrapper):
@@ -43,7 +45,7 @@ class Monitor(Wrapper):
         if not isinstance(success_key, str | None):
             raise UsageError(f"success_key must be the name of one entry of info, not {success_key!r}")
         keys = ("success", "is_success") if success_key is None else (success_key,)
-        self._tally = Tally(env.spec, keys) if env.spec.device is None else DeviceTally(env.spec, keys)
+        self._tally = EpisodeStats(env.spec, keys) if env.spec.device is None else DeviceTally(env.spec, keys)
         self._teams = name_teams(env.spec.agents, teams)
         self._crashes = np.zeros(len(self._teams), int)
 
@@ -78,10 +80,10 @@ class Monitor(Wrapper):
     ) -> Step:
         return self._watch(self.env.reset(seed=seed, where=where, options=options), True)
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         return self._watch(self.env.step(actions, where=where), False)
 
-    def _step_and_restart(self, actions: Nest) -> Transition | None:
+    def _step_and_restart(self, actions: Tree) -> Transition | None:
         if isinstance(self._tally, DeviceTally) or (now := self.env._step_and_restart(actions)) is None:
             return None
         self._tally.watch_lockstep(now)

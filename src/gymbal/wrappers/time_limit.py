@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.tree import Tree
+from gymbal.batch.specs import require_every_row
 from gymbal.core.arguments import Seed, check_int, check_where
 from gymbal.core.device import require_host
-from gymbal.core.env import Env, Wrapper, layers
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.records import Nest, Step
-from gymbal.core.specs import require_every_row
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper, layers
 from gymbal.wrappers.monitor import Monitor
 from gymbal.wrappers.video import Video
 
@@ -64,7 +66,7 @@ class TimeLimit(Wrapper):
         self._open[chosen.repeat(self._agents)] = False
         return self._cut(step)
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         allowed = check_where(where, self.spec.num_envs) & (self._steps < self._limit)
         step = self.env.step(actions, where=None if allowed.all() else allowed)
         self._steps += step.valid if self.spec.first_ready else allowed & self._live

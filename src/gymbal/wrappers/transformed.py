@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.core.actions import ActionCheck, check_nesting
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.arrays.tree import Tree, copy_tree
+from gymbal.batch.actions import ActionCheck, check_nesting
+from gymbal.batch.faults import crashed_rows
+from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seed, check_where
-from gymbal.core.env import Env, Wrapper
-from gymbal.core.faults import crashed_rows
-from gymbal.core.masks import has_all, has_any
-from gymbal.core.nest import Layout, copy_nest
-from gymbal.core.records import Nest, Step, Transition
+from gymbal.core.env import Env
+from gymbal.core.step import Step, Transition
+from gymbal.core.wrapper import Wrapper
 from gymbal.transforms.base import Transform
-from gymbal.transforms.live import Live, as_nest, as_sample
+from gymbal.transforms.bound import BoundPipeline, as_sample, as_tree
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import checked
 from gymbal.transforms.spaces import nearest_zero
@@ -38,7 +40,7 @@ class Transformed(Wrapper):
     def __init__(self, env: Env, pipeline: Transform | Sequence[Transform], learn: bool = False) -> None:
         super().__init__(env)
         self.pipeline = pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline)
-        self._live = Live(self.pipeline, env.spec, bool(learn))
+        self._live = BoundPipeline(self.pipeline, env.spec, bool(learn))
         self.spec = self._live.spec
         self._check, self._acting = ActionCheck(self.spec), b"\1" * env.spec.rows
         # Floats of the right shape need no check here: whatever is wrong with them stays so.
@@ -51,10 +53,10 @@ class Transformed(Wrapper):
     ) -> Step:
         return self._show(self.env.reset(seed=seed, where=where, options=options))
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         return self._show(self.env.step(self._invert(actions, where), where=where))
 
-    def _step_and_restart(self, actions: Nest) -> Transition | None:
+    def _step_and_restart(self, actions: Tree) -> Transition | None:
         if self.spec.device is not None:
             return None
         now, forward = self.env._step_and_restart(self._invert(actions, None)), self._live.forward
@@ -64,7 +66,7 @@ class Transformed(Wrapper):
                 nothing = np.zeros(len(now.reward), np.float32)
                 now.observation, _ = forward(now.observation, nothing, now.first, now.first)
             else:
-                now.observation = copy_nest(now.final_observation)
+                now.observation = copy_tree(now.final_observation)
         return now
 
     def _show(self, step: Step) -> Step:
@@ -84,17 +86,17 @@ class Transformed(Wrapper):
             self._acting = step.acting.tobytes()
         return shown
 
-    def _invert(self, actions: Nest, where: ArrayLike | None) -> Nest:
+    def _invert(self, actions: Tree, where: ArrayLike | None) -> Tree:
         if not self._live.changes_actions:
             return actions
         is_plain = type(actions) is np.ndarray and (actions.shape, actions.dtype) == self._plain
         return self._live.inverse(actions if is_plain else self._take(actions, where))
 
-    def _take(self, actions: Nest, where: ArrayLike | None) -> Nest:
+    def _take(self, actions: Tree, where: ArrayLike | None) -> Tree:
         layout = self._check.layout
         if self.spec.device is not None:
             check_nesting("action", layout.space, actions)
-            return as_nest(
+            return as_tree(
                 layout, checked(as_sample(layout, actions), self.pipeline._outputs, (self.spec.rows,))
             )
         chosen = check_where(where, self.spec.num_envs)

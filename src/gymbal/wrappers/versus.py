@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.core.actions import ActionCheck
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
+from gymbal.batch.actions import ActionCheck
+from gymbal.batch.base import BROKEN, NEW
+from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seed, Seeds, check_where, world_seeds
-from gymbal.core.checked import BROKEN, NEW
 from gymbal.core.device import require_host
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.info import MOVE_REWARD, merge_info
-from gymbal.core.nest import Layout
-from gymbal.core.policy import Policy
-from gymbal.core.records import Array, Nest, Step
+from gymbal.core.step import Policy, Step
+from gymbal.core.wrapper import Wrapper
 
 _FLAGS = ("valid", "first", "terminated", "truncated")
 
@@ -78,7 +80,7 @@ class Versus(Wrapper):
         self._draw_seats(np.flatnonzero(chosen).tolist(), seeds)
         return self._play_on(step, chosen)
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         before = self._inner
         if before is None or self._is_broken:
             raise UsageError(BROKEN if self._is_broken else NEW)

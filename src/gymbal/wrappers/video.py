@@ -12,13 +12,16 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from gymbal.arrays.backend import Array
+from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.tree import Tree
+from gymbal.batch.faults import crashed_rows
 from gymbal.core.arguments import Seed, check_int, check_where, check_world
-from gymbal.core.device import to_numpy
-from gymbal.core.env import Env, Wrapper
+from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, import_extra
-from gymbal.core.faults import crashed_rows
-from gymbal.core.records import Array, Nest, Step
-from gymbal.wrappers.film import Film
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper
+from gymbal.wrappers.video_writer import VideoWriter
 
 
 class Video(Wrapper):
@@ -55,7 +58,7 @@ class Video(Wrapper):
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot make the folder for videos: {error}") from error
         self._openings: dict[int, tuple[str, Array]] = {}
-        self._films: dict[int, Film] = {}
+        self._films: dict[int, VideoWriter] = {}
         weakref.finalize(self, _close_films, self._films)  # also at the exit, if it was never closed
 
     def reset(
@@ -66,7 +69,7 @@ class Video(Wrapper):
             lambda: self._begin(self.env.reset(seed=seed, where=where, options=options), chosen)
         )
 
-    def step(self, actions: Nest, *, where: ArrayLike | None = None) -> Step:
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         chosen = check_where(where, self.spec.num_envs)
         return self._guard(lambda: self._film(self.env.step(actions, where=where), chosen))
 
@@ -104,7 +107,7 @@ class Video(Wrapper):
             chosen = chosen & ~to_numpy(crashed).reshape(len(chosen), -1).any(axis=1)
         for world in [world for world in self._openings if chosen[world]]:
             stem, frame = self._openings.pop(world)
-            self._films[world] = Film(self._folder, stem, self._fps, frame)
+            self._films[world] = VideoWriter(self._folder, stem, self._fps, frame)
         for world in list(self._films):
             if chosen[world]:
                 self._films[world].add(self.env.render(world))
@@ -115,7 +118,7 @@ class Video(Wrapper):
         return step
 
 
-def _close_films(films: dict[int, Film]) -> None:
+def _close_films(films: dict[int, VideoWriter]) -> None:
     with ExitStack() as closing:
         while films:
             closing.callback(films.popitem()[1].close)

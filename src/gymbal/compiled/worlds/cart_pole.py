@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal.arrays.backend import Array
 from gymbal.compiled.simulator import Simulator
 from gymbal.compiled.trig import cos, sin
 from gymbal.compiled.worlds.canvas import ACCENT, BODY, GROUND, INK, Canvas
-from gymbal.core.records import Array
 
 GRAVITY, PUSH, SECONDS = 9.8, 10.0, 0.02
 POLE_MASS, HALF_POLE = 0.1, 0.5

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal.arrays.backend import Array
 from gymbal.compiled.simulator import Simulator
 from gymbal.compiled.trig import cos
 from gymbal.compiled.worlds.arithmetic import FLOAT32_WINS, clip, single
 from gymbal.compiled.worlds.canvas import ACCENT, BODY, GROUND, INK, Canvas, Point
-from gymbal.core.records import Array
 
 LEFT, RIGHT, TOP_SPEED, GRAVITY = -1.2, 0.6, 0.07, 0.0025
 FORCE, FLAG = 0.001, 0.5

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal.arrays.backend import Array
 from gymbal.compiled.simulator import Simulator
 from gymbal.compiled.trig import cos, sin
 from gymbal.compiled.worlds.arithmetic import FLOAT32_WINS, clip, single
 from gymbal.compiled.worlds.canvas import ACCENT, INK, Canvas
-from gymbal.core.records import Array
 
 TOP_SPIN, TOP_TORQUE, SECONDS = 8.0, 2.0, 0.05
 

@@ -1,0 +1,118 @@
+"""What NumPy, torch and JAX spell differently. Only `to_host` waits for a device."""
+
+from __future__ import annotations
+
+import math
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+import array_api_compat as compat
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Tensor: TypeAlias = Any
+"""An array of any of the libraries."""
+
+CACHE_LINE = 64
+
+_NUMPY = np.ndarray, np.generic
+_NAMESPACES: dict[type, Any] = {}
+
+
+def namespace(x: Tensor) -> Any:
+    """The array API for `x`."""
+    if type(x) not in _NAMESPACES:
+        _NAMESPACES[type(x)] = compat.array_namespace(x)
+    return _NAMESPACES[type(x)]
+
+
+def is_numpy(x: Tensor) -> bool:
+    return isinstance(x, _NUMPY)
+
+
+def dtype_of(x: Tensor) -> np.dtype[Any]:
+    """As NumPy's dtype. A float that NumPy lacks, such as bfloat16, counts as float32."""
+    if isinstance(x, _NUMPY):
+        return x.dtype
+    name = str(x.dtype).rpartition(".")[2]
+    return np.dtype(np.float32 if "float" in name and name not in ("float16", "float64") else name)
+
+
+def cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    if is_numpy(x):
+        return np.asarray(x, dtype)
+    xp = namespace(x)
+    theirs = getattr(xp, dtype.name)
+    # JAX has 64 bits only on request, and `result_type` tells what it gives instead.
+    return xp.astype(x, theirs if compat.is_torch_array(x) else xp.result_type(theirs), copy=False)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """They begin on a cache line. Otherwise every wide vector of them would straddle two."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+
+
+def copy(x: Tensor) -> Tensor:
+    return x.clone() if compat.is_torch_array(x) else x.copy()
+
+
+def detach(x: Tensor) -> Tensor:
+    return x.detach() if compat.is_torch_array(x) else x
+
+
+def to_host(x: Tensor) -> Any:
+    """A NumPy array of our own."""
+    return np.array(x.detach().cpu().numpy() if compat.is_torch_array(x) else x)
+
+
+def as_numbers(value: Any) -> Any:
+    """A NumPy array of real numbers, or None if the value is anything else or is empty."""
+    try:
+        array = to_host(value)
+    except (ValueError, TypeError):
+        return None
+    return array if array.dtype.kind in "biuf" and array.size else None
+
+
+def to_device_of(value: Tensor, x: Tensor) -> Tensor:
+    """`value`, fit for arithmetic with `x`. JAX takes a NumPy array as it is, also while it traces."""
+    if namespace(value) is not namespace(x) and not is_numpy(value):
+        value = to_host(value)
+    if not compat.is_torch_array(x):
+        return value
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):  # or a copy made for inference could never join a gradient
+        if is_numpy(value):
+            return torch.from_numpy(np.array(value)).to(x.device, non_blocking=True)
+        return value.to(x.device, copy=value.is_inference())
+
+
+def in_float64(x: Tensor) -> AbstractContextManager[Any]:
+    """Within this, the library of `x` has float64."""
+    return sys.modules["jax"].enable_x64(True) if compat.is_jax_array(x) else nullcontext()
+
+
+def by_row(mask: Tensor, x: Tensor) -> Tensor:
+    """A mask of the leading axes, shaped to broadcast over the others of `x`."""
+    return mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))
+
+
+class Constant:
+    """An array that is sent to each device once."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+        self._copies: dict[Any, Tensor] = {}
+
+    def to_device_of(self, x: Tensor) -> Tensor:
+        if not compat.is_torch_array(x):
+            return self.value if is_numpy(self.value) else to_device_of(self.value, x)
+        if x.device not in self._copies:
+            self._copies[x.device] = to_device_of(self.value, x)
+        return self._copies[x.device]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (to_host(self.value),)

@@ -1,0 +1,55 @@
+"""New arrays in old memory. glibc hands large freed blocks back, and faulting them in again is slow."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gymbal.arrays.backend import Array, aligned_zeros
+
+LEAST_BYTES = 2**16
+_MOST_SPARES = 4
+
+
+def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """A stand-in for `np.empty(shape, dtype)`, which reuses a large array once nothing refers to it."""
+    if dtype.hasobject or math.prod(shape) * dtype.itemsize < LEAST_BYTES:
+        return partial(np.empty, shape, dtype)
+    # The first is never handed out. It shows the count of an unused array, which varies among Pythons.
+    spares = [aligned_zeros((1,), dtype)]
+
+    def new() -> Array:
+        unused = sys.getrefcount(spares[0].base)
+        for spare in spares[1:]:
+            if sys.getrefcount(spare.base) == unused:  # every view and buffer of it counts
+                return spare.view()
+        if len(spares) > _MOST_SPARES:
+            del spares[1]
+        spares.append(aligned_zeros(shape, dtype))
+        return spares[-1].view()
+
+    return new
+
+
+class Recycling:
+    """A stand-in for `np.empty`, with a `recycler` for each kind of array that has all `rows`."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._recyclers: dict[Any, Callable[[], Array]] = {}
+
+    def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        new = self._recyclers.get((shape, dtype))
+        if new is None:
+            if shape[:1] != (self._rows,):
+                return np.empty(shape, dtype)
+            new = self._recyclers[shape, dtype] = recycler(shape, dtype)
+        return new()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recycling, (self._rows,)

@@ -1,0 +1,44 @@
+"""Conversions between NumPy arrays and torch tensors. Only `to_numpy` waits for a device."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gymbal.arrays.backend import Tensor
+from gymbal.core.errors import import_extra
+
+
+def to_device(x: Any, device: Any) -> Tensor:
+    """A torch tensor there, in the same memory if that can be. What torch cannot hold stays an array."""
+    x = to_tensor(x)
+    if isinstance(x, np.ndarray):
+        return x
+    # A copy to the host that did not block could be read before it has arrived.
+    return x if x.device == device else x.to(device, non_blocking=_torch().device(device).type != "cpu")
+
+
+def to_tensor(x: Any) -> Tensor:
+    """`to_device`, for wherever it is."""
+    if type(x) is not np.ndarray:
+        if _torch().is_tensor(x):
+            return x
+        x = np.asarray(x)
+    if x.dtype.kind not in "biufc":
+        return x
+    is_shareable = x.flags.carray or (x.flags.writeable and min(x.strides, default=0) >= 0)
+    return _torch().from_numpy(x if is_shareable else x.copy())
+
+
+@cache
+def _torch() -> Any:
+    return import_extra("torch", "torch")
+
+
+def to_numpy(x: Any) -> Any:
+    """In the same memory, if that is the host's. What is no tensor stays as it is."""
+    if not hasattr(x, "detach"):
+        return x
+    return (x.float() if x.dtype is _torch().bfloat16 else x).detach().cpu().numpy()  # NumPy lacks that dtype

@@ -1,0 +1,245 @@
+"""The base of gymbal's own sources and engines: it checks each call, so that they need only do it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
+from gymbal.batch.actions import ActionCheck
+from gymbal.batch.layout import Layout
+from gymbal.batch.packed_info import Sheet, from_sheet
+from gymbal.batch.replay import ReplayInfo
+from gymbal.core.arguments import Seed, Seeds, check_where, check_world, world_seeds
+from gymbal.core.env import Env, check_call
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.spec import Spec
+from gymbal.core.step import Info, Step, Transition, unpack_transition
+
+Advance: TypeAlias = tuple[list[Array], list[Array], Array, Array, Array | None, Info | Sheet, Info]
+"""The parts of a Transition: observation leaves, final ones, reward, `FLAGS`, legal, info, reset_info.
+
+The first leaves and `legal` are only lent, until the next call.
+"""
+
+NEW = "step came before reset: call reset() first"
+BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
+CLOSED = "this env is closed"
+
+
+def new_marker() -> memoryview:
+    return memoryview(array("q", [-1]))
+
+
+def close_all(closers: Iterable[tuple[int, Callable[[], None]]]) -> None:
+    """Each is a part's first world and its `close`. All are called, and the first failure is raised."""
+    failures = []
+    for world, close in closers:
+        try:
+            close()
+        except Exception as error:
+            failures.append((world, error))
+    for world, cause in failures[:1]:
+        raise as_simulator_error(cause, world, "close") from cause
+
+
+class BatchEnv(Env):
+    """A subclass writes the hooks at the end. They get masks as arrays, and actions as checked leaves."""
+
+    lockstep = False
+    """It has `_advance`: see `Env._step_and_restart`."""
+
+    restart_follows = False
+    """While true, a plain reset of the finished worlds follows each step, which may do it at once."""
+
+    tolerates_faults = False
+    """A step or a reset goes on past a failure, and reports it by `fault_info`. `rebuild` must follow."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self._replay = ReplayInfo(spec.num_envs)
+        self.observations = Layout("observation", spec.observation_space)
+        self.check_actions = ActionCheck(spec)
+        self.running = new_marker()
+        """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
+        self._refusal: str | None = NEW
+        self._acting = np.zeros(spec.rows, bool)
+        self._legal: Array | None = None
+        self._can_advance = False
+        self._done = np.ones(spec.num_envs, bool)
+        self._ready = np.zeros(spec.num_envs, bool)
+        """Without `spec.can_reset`, only these worlds can restart while others go on."""
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+    ) -> Step:
+        self._require_open()
+        chosen = check_where(where, self.spec.num_envs)
+        seeds = world_seeds(seed, self.spec.num_envs)
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"options must be a dict, not {type(options).__name__}")
+        options = options if options is None or isinstance(options, dict) else dict(options)
+        if self._refusal == BROKEN and not chosen.all():
+            raise UsageError(BROKEN)
+        if (
+            not (self.spec.can_reset or self.tolerates_faults or chosen.all())
+            and (stuck := chosen & ~self._ready).any()
+        ):
+            when = "once it is done" if self.spec.can_pause else "between its last step and the next"
+            raise UsageError(
+                f"world {stuck.argmax()} cannot restart now: with can_reset=False a world restarts "
+                f"only {when}, or in a reset of all worlds"
+            )
+        before, self._refusal = self._refusal, BROKEN  # until it is through, be it stopped by Ctrl-C
+        try:
+            step = self._reset(seeds, chosen, options)
+        except UsageError:
+            self._refusal = before
+            raise
+        except SimulatorError as error:
+            self._replay.seed(seeds, chosen)
+            self._replay.label(error, is_step=False)
+            raise
+        self._replay.seed(seeds, chosen)
+        return self._remember(step, chosen, is_reset=True)
+
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
+        if self._refusal:
+            raise UsageError(self._refusal)
+        chosen = check_where(where, self.spec.num_envs)
+        read = self._acting & chosen.repeat(len(self.spec.agents))
+        return self.move(self.check_actions(actions, read, self._legal), chosen)
+
+    def _step_and_restart(self, actions: Tree) -> Transition | None:
+        if self._refusal or not self._can_advance:
+            return None
+        seen, final, reward, flags, legal, info, reset_info = self.advance(
+            self.check_actions(actions, None, self._legal)
+        )
+        return unpack_transition(
+            self.observations.build_copy(seen),
+            self.observations.build(final),
+            reward,
+            flags,
+            None if legal is None else legal.copy(),
+            from_sheet(*info) if isinstance(info, tuple) else info,
+            reset_info,
+        )
+
+    def move(self, actions: list[Array], where: Array) -> Step:
+        """`step`, for actions that have been checked."""
+        self._refusal = BROKEN
+        try:
+            step = self._step(actions, where)
+        except UsageError:
+            self._refusal = None
+            raise
+        except SimulatorError as error:
+            self._replay.label(error, is_step=True)
+            raise
+        self._replay.count(step.valid)
+        return self._remember(step, where, is_reset=False)
+
+    def advance(self, actions: list[Array]) -> Advance:
+        """`_step_and_restart`, for actions that have been checked."""
+        self._refusal = BROKEN
+        try:
+            parts = self._advance(actions)
+        except SimulatorError as error:
+            self._replay.label(error, is_step=True)
+            raise
+        self._replay.ticks += 1
+        self._legal = parts[4]
+        self._refusal = None
+        return parts
+
+    def rebuild(self, where: Array) -> Array:
+        """Make the simulators of these worlds anew, and any that are missing. Returns a mask of all those."""
+        raise NotImplementedError
+
+    def has_lost_workers(self) -> bool:
+        return False
+
+    def warm_up(self) -> None:
+        """Compile now what a later call would, so that this does not count against its timeout."""
+
+    def render(self, world: int = 0) -> Array:
+        self._require_open()
+        if self._refusal == NEW:
+            raise UsageError("render came before reset: call reset() first")
+        return self._render(check_world(world, self.spec.num_envs))
+
+    def call(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        where: ArrayLike | None = None,
+    ) -> list[Any]:
+        return self._ask("call", (name, *check_call(args, kwargs)), self._choose(name, where))
+
+    def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
+        return self._ask("get_attr", (name,), self._choose(name, where))
+
+    def set_attr(self, name: str, value: Any, *, where: ArrayLike | None = None) -> None:
+        self._ask("set_attr", (name, value), self._choose(name, where))
+
+    def close(self) -> None:
+        if self._refusal != CLOSED:
+            self._refusal = CLOSED
+            self._close()
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise UsageError("an env cannot be copied: make another, and give it the same seed and actions")
+
+    def _require_open(self) -> None:
+        if self._refusal == CLOSED:
+            raise UsageError(CLOSED)
+
+    def _choose(self, name: str, where: ArrayLike | None) -> Array:
+        self._require_open()
+        if not isinstance(name, str):
+            raise UsageError(f"the name of an attribute must be a string, not {name!r}")
+        return check_where(where, self.spec.num_envs)
+
+    def _remember(self, step: Step, where: Array, is_reset: bool) -> Step:
+        if not self.spec.can_reset:
+            if is_reset or self.spec.can_pause:
+                moved = where if is_reset else where & ~self._done
+                self._ready = np.where(moved, step.world_done, self._ready)
+            else:  # every other world has idled
+                self._ready = where & ~self._done & step.world_done
+            self._done = step.world_done.copy()
+        self._acting = step.acting.copy()
+        self._legal = None if step.legal is None else step.legal.copy()
+        self._can_advance = self.lockstep and bool(self._acting.all())
+        self._refusal = None
+        return step
+
+    # A hook raises UsageError only while nothing has moved.
+
+    @abstractmethod
+    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step: ...
+
+    @abstractmethod
+    def _step(self, actions: list[Array], where: Array) -> Step: ...
+
+    def _advance(self, actions: list[Array]) -> Advance:
+        raise NotImplementedError
+
+    @abstractmethod
+    def _render(self, world: int) -> Array: ...
+
+    @abstractmethod
+    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        """Do `call`, `get_attr` or `set_attr`."""
+
+    @abstractmethod
+    def _close(self) -> None: ...

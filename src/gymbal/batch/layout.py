@@ -1,0 +1,121 @@
+"""Nested spaces, and the nests of arrays that follow them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.arrays.backend import Array
+from gymbal.arrays.tree import Tree
+from gymbal.core.errors import UsageError
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """One array of a nest, for one row."""
+
+    key: str
+    """Its dotted name, such as `observation.pixels`."""
+    path: tuple[Any, ...]
+    space: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    limits: tuple[float, float] = field(init=False)
+    """The least and the greatest finite number that the dtype holds."""
+
+    def __post_init__(self) -> None:
+        limits: tuple[float, float] = (0, 1)
+        if self.dtype.kind == "f":
+            limits = float(np.finfo(self.dtype).min), float(np.finfo(self.dtype).max)
+        elif self.dtype.kind != "b":
+            limits = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        object.__setattr__(self, "limits", limits)
+
+    def pick(self, nest: Tree) -> Any:
+        """This leaf's part of `nest`. Raises LookupError if it has none."""
+        try:
+            for part in self.path:
+                nest = nest[part]
+        except (LookupError, TypeError) as error:
+            raise LookupError(f"{self.key} is missing") from error
+        return nest
+
+
+class Layout:
+    """A space as a flat list of leaves, and the way back."""
+
+    def __init__(self, root: str, space: spaces.Space[Any]) -> None:
+        self.root = root
+        self.space = space
+        self.leaves = list(_leaves(root, (), space))
+        self.tuples = list(_tuples(root, (), space))
+        """The key, path and length of each Tuple."""
+        self.is_flat = isinstance(space, _ARRAY_SPACES)
+        self.row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
+        if not self.leaves:
+            raise UsageError(f"the {root} space {space} is empty")
+
+    def flatten(self, nest: Tree) -> list[Any]:
+        return [nest] if self.is_flat else [leaf.pick(nest) for leaf in self.leaves]
+
+    def build(self, values: Sequence[Any]) -> Tree:
+        return values[0] if self.is_flat else _build(self.space, iter(values))
+
+    def build_copy(self, arrays: Sequence[Array]) -> Tree:
+        return arrays[0].copy() if self.is_flat else self.build([array.copy() for array in arrays])
+
+    def zeros(self, rows: int) -> list[Array]:
+        return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
+
+def lies_within(array: Array, low: float, high: float) -> bool:
+    """No number in it is NaN or outside these bounds. `argmin` finds a NaN, and is quicker than `min`."""
+    return not array.size or bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
+
+
+def parts_at(path: tuple[Any, ...], nests: Sequence[Tree]) -> Sequence[Any]:
+    for part in path:
+        nests = [nest[part] for nest in nests]
+    return nests
+
+
+def _leaves(key: str, path: tuple[Any, ...], space: spaces.Space[Any]) -> Iterator[Leaf]:
+    if isinstance(space, _ARRAY_SPACES):
+        yield Leaf(key, path, space, tuple(space.shape or ()), np.dtype(space.dtype))
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, part in _parts(space):
+            yield from _leaves(f"{key}.{name}", (*path, name), part)
+    else:
+        raise UsageError(
+            f"{key} is a {type(space).__name__} space, which does not fit an array: wrap the simulator "
+            "to give Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict and Tuple"
+        )
+
+
+def _tuples(
+    key: str, path: tuple[Any, ...], space: spaces.Space[Any]
+) -> Iterator[tuple[str, tuple[Any, ...], int]]:
+    if isinstance(space, spaces.Tuple) and space.spaces:
+        yield key, path, len(space.spaces)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, part in _parts(space):
+            yield from _tuples(f"{key}.{name}", (*path, name), part)
+
+
+def _parts(space: Any) -> Iterable[tuple[Any, spaces.Space[Any]]]:
+    return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+
+
+def _build(space: spaces.Space[Any], values: Iterator[Any]) -> Tree:
+    if isinstance(space, spaces.Dict):
+        return {name: _build(part, values) for name, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_build(part, values) for part in space.spaces)
+    return next(values)

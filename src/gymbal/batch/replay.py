@@ -1,0 +1,44 @@
+"""Where each world stands, for the message of an error."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gymbal.arrays.backend import Array
+from gymbal.core.arguments import Seeds
+from gymbal.core.errors import SimulatorError
+
+
+class ReplayInfo:
+    """Each world's latest seed and its steps since then, which are what it takes to replay a fault."""
+
+    __slots__ = ("_steps", "seeds", "ticks")
+
+    def __init__(self, num_envs: int) -> None:
+        self.seeds: dict[int, int] = {}
+        self.ticks = 0
+        """The steps that all worlds took together. A world's count is this plus its entry in `_steps`."""
+        self._steps = np.zeros(num_envs, np.int64)
+
+    def seed(self, seeds: Seeds, where: Array) -> None:
+        if seeds:
+            given = {w: seed for w in np.flatnonzero(where).tolist() if (seed := seeds[w]) is not None}
+            self.seeds |= given
+            self._steps[list(given)] = -self.ticks
+
+    def count(self, moved: Array) -> None:
+        """`moved` is a mask of worlds, or of rows."""
+        if 0 not in moved.tobytes():
+            self.ticks += 1
+        elif len(moved) == len(self._steps):
+            self._steps += moved
+        else:
+            self._steps[moved.nonzero()[0] // (len(moved) // len(self._steps))] += 1
+
+    def label(self, error: SimulatorError, is_step: bool) -> SimulatorError:
+        if 0 <= error.world < len(self._steps):  # a user's Env may name any world
+            error.seed = self.seeds.get(error.world)
+            error.steps = self.ticks + int(self._steps[error.world])
+            when = f"at step {error.steps + 1}" if is_step else f"after {error.steps} steps"
+            error._moment = f"{when}, unseeded" if error.seed is None else f"{when} from seed {error.seed}"
+        return error

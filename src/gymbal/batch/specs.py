@@ -1,0 +1,63 @@
+"""One Spec for several parts of a batch, and what a Spec rules out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gymnasium import spaces
+
+from gymbal.core.errors import UsageError
+from gymbal.core.spec import Spec
+
+_MUST_AGREE = (
+    "observation_space",
+    "action_space",
+    "agents",
+    "agent_observation_spaces",
+    "agent_action_spaces",
+    "turn_based",
+    "masked",
+    "device",
+)
+
+
+def require_every_row(spec: Spec, user: str) -> None:
+    if spec.first_ready:
+        raise UsageError(
+            f"{user} needs an answer from every world at every step: make the env without wait_for"
+        )
+
+
+def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
+    """The Spec of these parts side by side. `start` numbers their first world in an error."""
+    head, world = specs[0], start
+    for spec in specs:
+        for name in _MUST_AGREE:
+            ours, theirs = getattr(head, name), getattr(spec, name)
+            if ours is not theirs and ours != theirs:
+                raise UsageError(
+                    f"the worlds of a batch must agree in {name}, but world {start} has {ours} "
+                    f"and world {world} has {theirs}"
+                )
+        world += spec.num_envs
+    limits = [spec.max_episode_steps for spec in specs]
+    return replace(
+        head,
+        num_envs=world - start,
+        reward_space=_widest([spec.reward_space for spec in specs]),
+        max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
+        mask_is_optional=all(spec.mask_is_optional for spec in specs),
+        holds_departed=any(spec.holds_departed for spec in specs),
+        first_ready=any(spec.first_ready for spec in specs),
+        can_reseed=all(spec.can_reseed for spec in specs),
+        can_pause=all(spec.can_pause for spec in specs),
+        can_reset=all(spec.can_reset for spec in specs),
+    )
+
+
+def _widest(rewards: Sequence[Any]) -> Any:
+    if all(each is rewards[0] or each == rewards[0] for each in rewards):
+        return rewards[0]
+    return spaces.Box(min(float(each.low) for each in rewards), max(float(each.high) for each in rewards), ())

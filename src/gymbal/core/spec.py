@@ -1,0 +1,80 @@
+"""`Spec`: the fixed facts of a batch.
+
+A *world* is one running copy of a simulator, and a *row* is one agent in one world. Rows go world by
+world: agent `a` of world `w` is row `w * len(agents) + a`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.core.errors import UsageError, unknown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The fixed facts of a batch. The spaces are those of one row."""
+
+    num_envs: int
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    agents: tuple[str, ...] = ("agent",)
+    reward_space: spaces.Space[Any] = field(default_factory=lambda: spaces.Box(-np.inf, np.inf, ()))
+    max_episode_steps: int | None = None
+    turn_based: bool = False
+    masked: bool = False
+    """Steps carry `legal`."""
+    mask_is_optional: bool = False
+    """The simulator declares no mask, but may give one. Until it does, `legal` only rules out padding."""
+    can_pause: bool = True
+    """A live world can be left out of a step. Otherwise that abandons it until it is reset."""
+    can_reset: bool = True
+    """Chosen worlds can restart at any time."""
+    can_reseed: bool = True
+    """Some worlds can be seeded without the others."""
+    first_ready: bool = False
+    """A step may return before some worlds have moved. Their rows are neither valid nor acting until then."""
+    device: Any = None
+    """That of its torch tensors, or None for NumPy arrays."""
+    render_fps: float | None = None
+    holds_departed: bool = False
+    """The last step of an agent who has left waits until its world is over."""
+    agent_observation_spaces: tuple[spaces.Space[Any], ...] | None = None
+    """Each agent's own, if they differ. The row's space is then padded to hold them all."""
+    agent_action_spaces: tuple[spaces.Space[Any], ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_envs < 1 or not self.agents:
+            raise UsageError(f"a batch needs a world and an agent, not {self.num_envs} and {self.agents}")
+        if self.masked and not isinstance(self.action_space, spaces.Discrete):
+            raise UsageError(f"an action mask needs a Discrete action space, not {self.action_space}")
+
+    def observation_space_of(self, agent: str) -> spaces.Space[Any]:
+        """The agent's own space, without padding."""
+        return self._own(agent, self.agent_observation_spaces, self.observation_space)
+
+    def action_space_of(self, agent: str) -> spaces.Space[Any]:
+        return self._own(agent, self.agent_action_spaces, self.action_space)
+
+    def _own(self, agent: str, own: tuple[Any, ...] | None, shared: spaces.Space[Any]) -> spaces.Space[Any]:
+        if agent not in self.agents:
+            raise unknown("agent", str(agent), self.agents)
+        return shared if own is None else own[self.agents.index(agent)]
+
+    @property
+    def rows(self) -> int:
+        return self.num_envs * len(self.agents)
+
+    @property
+    def observation_size(self) -> int:
+        """The length of one row's flattened observation. `Discrete(n)` counts as n."""
+        return spaces.flatdim(self.observation_space)
+
+    @property
+    def action_size(self) -> int:
+        """The length of one row's flattened action. `Discrete(n)` counts as n."""
+        return spaces.flatdim(self.action_space)

@@ -1,0 +1,130 @@
+"""An Env of torch tensors, with its calls and shapes checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gymbal.arrays.backend import Array, cast, dtype_of, to_host
+from gymbal.arrays.convert import to_device, to_numpy
+from gymbal.arrays.tree import Tree, map_tree
+from gymbal.batch.actions import ActionCheck, check_nesting
+from gymbal.batch.base import BROKEN, CLOSED, NEW
+from gymbal.batch.layout import Layout, Leaf
+from gymbal.batch.replay import ReplayInfo
+from gymbal.batch.results import REWARD, flag, stack
+from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
+from gymbal.core.device import map_record
+from gymbal.core.env import Env
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.step import Step
+from gymbal.core.wrapper import Wrapper
+
+
+class DeviceEnv(Wrapper):
+    """To look at values would wait for the device, so it does that only with `check_values`."""
+
+    def __init__(self, env: Env, check_values: bool, is_ours: bool = False) -> None:
+        """A user's Env may reuse its tensors, so they are copied."""
+        super().__init__(env)
+        self._is_ours, self._replay = is_ours, ReplayInfo(env.spec.num_envs)
+        self._checks_values, self._check = check_values, ActionCheck(env.spec)
+        self._seen = Layout("observation", env.spec.observation_space)
+        self._flags = [
+            flag(name) for name in ("valid", "first", "terminated", "truncated", "acting", "world_done")
+        ]
+        self._refusal: str | None = NEW
+        self._acting = np.zeros(env.spec.rows, bool)
+        self._legal: Array | None = None
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+    ) -> Step:
+        chosen, seeds = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs)
+        if self._refusal == CLOSED or (self._refusal == BROKEN and not chosen.all()):
+            raise UsageError(self._refusal)
+        mask = None if chosen.all() else chosen
+        self._replay.seed(seeds, chosen)
+        return self._run("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options))
+
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
+        if self._refusal:
+            raise UsageError(self._refusal)
+        layout, chosen = self._check.layout, None if where is None else check_where(where, self.spec.num_envs)
+        if self._checks_values:
+            read = self._acting & (True if chosen is None else chosen.repeat(len(self.spec.agents)))
+            self._check(map_tree(to_numpy, actions), read, self._legal)
+        check_nesting("action", layout.space, actions)
+        taken = layout.build(list(map(self._take, layout.leaves, layout.flatten(actions))))
+        step = self._run("step", lambda: self.env.step(taken, where=chosen))
+        self._replay.count(check_where(chosen, self.spec.num_envs))
+        return step
+
+    def render(self, world: int = 0) -> Array:
+        if self._refusal == CLOSED:
+            raise UsageError(CLOSED)
+        return self.env.render(check_world(world, self.spec.num_envs))
+
+    def close(self) -> None:
+        if self._refusal != CLOSED:
+            self._refusal = CLOSED
+            self.env.close()
+
+    def _take(self, leaf: Leaf, given: Any) -> Any:
+        try:
+            x = to_device(given, self.spec.device)
+        except ValueError as error:
+            raise UsageError(f"{leaf.key} is not an array of numbers: {error}") from error
+        if isinstance(x, np.ndarray) or x.shape != (self.spec.rows, *leaf.shape):
+            wanted = (self.spec.rows, *leaf.shape)
+            raise UsageError(
+                f"{leaf.key} is {x.dtype} of shape {tuple(x.shape)}, not numbers of shape {wanted}"
+            )
+        if leaf.dtype.kind != "f" and x.is_floating_point() and not self._checks_values:
+            raise UsageError(f"{leaf.key} is {x.dtype}, but {leaf.space} takes whole numbers")
+        return self._own(cast(x, leaf.dtype))
+
+    def _own(self, x: Any) -> Any:
+        return x if self._is_ours or not hasattr(x, "clone") else x.clone()
+
+    def _run(self, doing: str, do: Callable[[], Step]) -> Step:
+        before, self._refusal = self._refusal, BROKEN
+        try:
+            step = self._inspect(do())
+        except UsageError:
+            self._refusal = before
+            raise
+        except Exception as error:
+            raise self._replay.label(as_simulator_error(error, 0, doing), doing == "step") from error
+        self._refusal = None
+        return step
+
+    def _inspect(self, given: Step) -> Step:
+        if not isinstance(given, Step):
+            raise SimulatorError(f"{type(self.env).__name__} returned {type(given).__name__}, not a Step")
+        rows, step = self.spec.rows, map_record(self._own, given)
+        arrays = [(leaf, _fit(leaf, leaf.pick(step.observation), rows)) for leaf in self._seen.leaves]
+        step.observation = self._seen.build([x for _, x in arrays])
+        step.reward, step.raw_reward = _fit(REWARD, step.reward, rows), _fit(REWARD, step.raw_reward, rows)
+        arrays.append((REWARD, step.reward))
+        for leaf in self._flags:
+            _fit(leaf, getattr(step, leaf.key), self.spec.num_envs if leaf.key == "world_done" else rows)
+        if self._checks_values:
+            for leaf, x in arrays:
+                stack(leaf, to_numpy(x), np.arange(rows) // len(self.spec.agents))
+            self._acting = to_host(step.acting)
+            self._legal = None if step.legal is None else to_host(step.legal)
+        return step
+
+
+def _fit(leaf: Leaf, x: Any, rows: int) -> Any:
+    """In the leaf's dtype. Only to a float may it be cast, since that needs no look at the values."""
+    if not hasattr(x, "detach") or x.shape != (rows, *leaf.shape):
+        came = f"{type(x).__name__} of shape {tuple(getattr(x, 'shape', ()))}"
+        raise SimulatorError(f"{leaf.key} is {came}, not a tensor of shape {(rows, *leaf.shape)}")
+    if leaf.dtype.kind != "f" and not np.can_cast(dtype_of(x), leaf.dtype):
+        raise SimulatorError(f"{leaf.key} is {x.dtype}, not {leaf.dtype}")
+    return cast(x, leaf.dtype)

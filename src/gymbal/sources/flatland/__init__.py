@@ -1,0 +1,1 @@
+"""Flatland's railway, and its tree observation."""

@@ -1,0 +1,150 @@
+"""Gymnasium's single envs, and their ids."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+from gymbal._utils.copying import copy_containers
+from gymbal.core.errors import UsageError, require_known, unknown
+from gymbal.core.spec import Spec
+from gymbal.sources._common.introspection import wrappers_of
+from gymbal.sources._common.options import Options
+
+
+def adapt(simulator: gymnasium.Env[Any, Any], options: Options) -> GymnasiumWorld:
+    options.require_only("legal_key")
+    return GymnasiumWorld(simulator)
+
+
+class GymnasiumWorld:
+    """With `render_on_demand`, an env without a render mode gets one when it is first rendered."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], render_on_demand: bool = False) -> None:
+        self.env = env
+        self.step: Callable[[Any], Any] = env.step
+        self._render_on_demand = render_on_demand
+        layers = wrappers_of(env, gymnasium.Wrapper)
+        limits = [x._max_episode_steps for x in layers if isinstance(x, gymnasium.wrappers.TimeLimit)]
+        self.spec = Spec(
+            num_envs=1,
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+            reward_space=_ANY_REWARD,
+            max_episode_steps=min(limits, default=None),
+            render_fps=env.metadata.get("render_fps"),
+        )
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        return self.env.reset(seed=seed, options=options)
+
+    def render(self) -> Any:
+        env = self.env
+        offered = "rgb_array" in env.metadata.get("render_modes", ())
+        if offered and self._render_on_demand and env.render_mode is None:
+            env.unwrapped.render_mode = "rgb_array"
+        if env.render_mode != "rgb_array":
+            way_out = "make it with render_mode='rgb_array'" if offered else "it does not offer 'rgb_array'"
+            raise UsageError(f"cannot render a simulator whose render_mode is {env.render_mode!r}: {way_out}")
+        try:
+            return env.render()
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"cannot render: {error}") from error
+
+    def has_attr(self, name: str) -> bool:
+        return self.env.has_wrapper_attr(name)
+
+    def get_attr(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        # Gymnasium would put a new attribute on the outermost wrapper, where the simulator cannot see it.
+        if not self.env.set_wrapper_attr(name, value, force=False):
+            setattr(self.env.unwrapped, name, value)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+# One object for all worlds: building and comparing a Box costs more than building a small simulator.
+_ANY_REWARD = gymnasium.spaces.Box(-float("inf"), float("inf"), ())
+
+
+@dataclass(frozen=True)
+class GymnasiumId:
+    """Builds a registered env. It carries the registration, so a worker knows ids that the caller added."""
+
+    module: str
+    registered: registration.EnvSpec
+    kwargs: Mapping[str, Any]
+
+    @classmethod
+    def find(cls, name: str, kwargs: Mapping[str, Any], others: list[str]) -> GymnasiumId:
+        """`others` are the ids of other kinds, to be suggested for a mistyped one."""
+        module, _, env_id = name.rpartition(":")
+        if module:
+            try:
+                importlib.import_module(module)
+            except (ImportError, TypeError) as error:
+                raise UsageError(
+                    f"{name!r} starts with no known prefix or importable module: {error}"
+                ) from error
+        versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == env_id]
+        newest = max(versions, key=lambda spec: spec.version or 0, default=None)
+        registered = gymnasium.registry.get(env_id, newest)
+        if registered is None:
+            hint = "if another package registers it, write module:id"
+            raise unknown("id", env_id, [*gymnasium.registry, *others], hint)
+        entry_point = registered.entry_point
+        if entry_point is None:
+            raise UsageError(f"{env_id!r} is registered only as a vector env, and gymbal needs a single one")
+        if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
+            entry_point = getattr(sys.modules["__main__"], entry_point.partition(":")[2])
+        # gymbal checks the order of calls and the data itself, once for the whole batch.
+        bare = replace(registered, entry_point=entry_point, order_enforce=False, disable_env_checker=True)
+        return cls(module, bare, kwargs)
+
+    def __call__(self) -> GymnasiumWorld:
+        if self.module:
+            importlib.import_module(self.module)
+        try:
+            return GymnasiumWorld(gymnasium.make(self.registered, **self._arguments()), render_on_demand=True)
+        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+            raise UsageError(f"cannot make {self.registered.id}: {error}") from error
+
+    def _arguments(self) -> dict[str, Any]:
+        creator: Any = self.registered.entry_point
+        if isinstance(creator, str):
+            creator = registration.load_env_creator(creator)
+        parameters = inspect.signature(creator).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if not takes_any:
+            known = [*parameters, "max_episode_steps", "disable_env_checker"]
+            require_known(f"argument of {self.registered.id}", self.kwargs, known)
+        kwargs: dict[str, Any] = copy_containers(dict(self.kwargs))
+        metadata = getattr(creator, "metadata", None)
+        offered = isinstance(metadata, dict) and "rgb_array" in metadata.get("render_modes", ())
+        if (
+            offered
+            and (takes_any or "render_mode" in parameters)
+            and "render_mode" not in self.registered.kwargs
+        ):
+            kwargs.setdefault("render_mode", "rgb_array")
+        return kwargs
+
+
+def registry_hint(error: Exception) -> str:
+    """What to add to the error of a function that failed in a worker."""
+    if not isinstance(error, gymnasium.error.UnregisteredEnv):
+        return ""
+    return (
+        " A worker does not know the ids that your script registered or imported: "
+        "give gymbal.make the id itself, or register it inside the function"
+    )

@@ -1,0 +1,192 @@
+"""Where DI-engine's envs get their worlds, and what they keep while they have none."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from ding.envs import BaseEnvTimestep
+
+from gymbal.arrays.backend import Array
+from gymbal.core.arguments import check_int
+from gymbal.core.env import Env, require_env
+from gymbal.core.errors import UsageError
+from gymbal.core.spec import Spec
+from gymbal.trainers._common.choices import from_zero
+from gymbal.trainers._common.dense_rows import Dead
+from gymbal.trainers.ding.data import old_space
+from gymbal.trainers.ding.worlds import Folder, Worlds
+
+_FACTORY = "give to_ding a function, such as `lambda num_envs: gymbal.make(source, num_envs)`"
+_MADE: WeakValueDictionary[int, Env] = WeakValueDictionary()
+"""What factories have returned, by id."""
+
+
+class Live:
+    """Lends out the worlds of one Env, which is closed when the last of them comes back."""
+
+    def __init__(self, env: Env, dead: Dead) -> None:
+        self._worlds, self._process = Worlds(env, dead), os.getpid()
+        self.spec: Spec | None = env.spec
+
+    def take(self, count: int, may_idle: bool) -> tuple[Worlds, Array]:
+        if os.getpid() != self._process:
+            raise UsageError(f"a live Env cannot serve another process: {_FACTORY}")
+        free = np.flatnonzero(~self._worlds.is_lent)
+        if len(free) < count:
+            raise UsageError(
+                f"{count} more worlds are needed, but {len(free)} of this Env's {len(self._worlds.is_lent)} "
+                f"are free: make it with collector_env_num + evaluator_env_num worlds, or {_FACTORY}"
+            )
+        self._worlds.is_lent[free[:count]] = True
+        return self._worlds, free[:count]
+
+    def close_unless_lent(self) -> None:
+        if not self._worlds.is_lent.any():
+            self._worlds.close()
+
+
+class Factory:
+    """Makes a new Env for each taker."""
+
+    def __init__(self, function: Callable[..., Env], dead: Dead) -> None:
+        self._function, self._dead = function, dead
+        self.spec: Spec | None = None
+        """That of its latest Env."""
+
+    def take(self, count: int, may_idle: bool) -> tuple[Worlds, Array]:
+        """With `may_idle`, a larger batch will do: a config's collector and evaluator differ in size."""
+        worlds = self.make(count)
+        if worlds.spec.num_envs < count or (worlds.spec.num_envs > count and not may_idle):
+            worlds.close()
+            raise UsageError(
+                f"the factory made {worlds.spec.num_envs} worlds, where DI-engine needs {count}: "
+                f"{_FACTORY}. A batch that you pass as it is gives an env manager"
+            )
+        return worlds, np.arange(count)
+
+    def make(self, count: int) -> Worlds:
+        env = _call(self._function, count)
+        require_env(env, "to_ding")
+        if id(env.unwrapped) in _MADE:
+            raise UsageError(
+                "a factory must make a new Env at each call: pass a live one to to_ding as it is"
+            )
+        _MADE[id(env.unwrapped)] = env.unwrapped
+        try:
+            worlds = Worlds(env, self._dead)
+        except UsageError:
+            env.close()
+            raise
+        self.spec = env.spec
+        return worlds
+
+
+def _call(function: Callable[..., Env], count: int) -> Env:
+    parameters = inspect.signature(function).parameters
+    named = parameters.get("num_envs")
+    if named and named.kind is not named.POSITIONAL_ONLY:
+        return function(num_envs=count)
+    needs_one = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters.values())
+    return function(count) if needs_one else function()
+
+
+class WorldLease:
+    """`count` worlds, taken when they are first needed. Seeds and folders outlast a `close`.
+
+    Its worlds and rows are numbered from 0. `is_registered` says that DI-engine itself built the env.
+    """
+
+    def __init__(self, supply: Live | Factory, count: int, is_registered: bool = False) -> None:
+        self.supply, self.count, self._is_registered = supply, count, is_registered
+        self._held: tuple[Worlds, Array] | None = None
+        self._folders: dict[int, Folder] = {}
+        self._next_seeds: dict[int, int] = {}
+        self._streams: dict[int, np.random.Generator] = {}
+        """For the worlds with a dynamic seed, the seeds of later simulators."""
+
+    @property
+    def is_running(self) -> bool:
+        return self._held is not None
+
+    @property
+    def spec(self) -> Spec:
+        # DI-engine's managers ask an extra env for the spaces, and never close it.
+        if self.supply.spec is None and self._is_registered and isinstance(self.supply, Factory):
+            self.supply.make(self.count).close()
+        return self.supply.spec or self.start()[0].spec
+
+    @cached_property
+    def spaces(self) -> tuple[Any, Any, Any]:
+        """Of the observation, the action and the reward."""
+        spec = self.spec
+        return (
+            old_space(spec.observation_space),
+            old_space(from_zero(spec.action_space), True),
+            old_space(spec.reward_space),
+        )
+
+    def start(self) -> tuple[Worlds, Array]:
+        if self._held is None:
+            self._held = self.supply.take(self.count, self._is_registered)
+        return self._held
+
+    def seed(self, world: int, seed: int, is_dynamic: bool) -> None:
+        self._next_seeds[world] = check_int("seed", seed, 0)
+        self._streams.pop(world, None)
+        if is_dynamic:
+            self._streams[world] = np.random.default_rng([seed, 1])
+
+    def film(self, folders: dict[int, Folder]) -> None:
+        self._folders |= folders
+
+    def reset(self, ids: Array, options: dict[str, Any] | None) -> list[Any]:
+        worlds, numbers = self.start()
+        spec = worlds.spec
+        chosen = set((ids // len(spec.agents)).tolist()) & self._next_seeds.keys()
+        if chosen - self._streams.keys() and spec.num_envs > 1 and not spec.can_reseed:
+            raise UsageError(
+                "dynamic_seed=False seeds each world at each of its resets, but these worlds cannot be "
+                "seeded one by one: use one world, as with evaluator_env_num=1"
+            )
+        if self._folders:
+            worlds.film({int(numbers[world]): folder for world, folder in self._folders.items()})
+        seeds = {int(numbers[world]): self._next_seeds[world] for world in chosen}
+        seen = worlds.reset(self._rows(ids), seeds, options)
+        for world in chosen & self._streams.keys():
+            del self._next_seeds[world]
+        return seen
+
+    def step(self, ids: Array, actions: list[Any]) -> list[BaseEnvTimestep]:
+        return self._running()[0].step(self._rows(ids), actions)
+
+    def render(self, world: int) -> Array:
+        worlds, numbers = self._running()
+        return worlds.render(int(numbers[world]))
+
+    def close(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            held[0].is_lent[held[1]] = False
+            for world, stream in self._streams.items():
+                self._next_seeds.setdefault(world, int(stream.integers(2**31)))
+            if not held[0].is_lent.any():
+                held[0].close()
+        elif isinstance(self.supply, Live) and not self._is_registered:
+            self.supply.close_unless_lent()
+
+    def _running(self) -> tuple[Worlds, Array]:
+        if self._held is None:
+            raise UsageError("this env is not running: call reset() first")
+        return self._held
+
+    def _rows(self, ids: Array) -> Array:
+        worlds, numbers = self._running()
+        agents = len(worlds.spec.agents)
+        rows: Array = numbers[ids // agents] * agents + ids % agents
+        return rows

@@ -1,0 +1,32 @@
+"""An Env for rsl-rl."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gymbal.core.arguments import Seed
+from gymbal.core.env import Env
+from gymbal.core.errors import import_extra
+from gymbal.trainers._common.dense_rows import Dead
+
+if TYPE_CHECKING:
+    from rsl_rl.env import VecEnv
+
+
+def to_rsl_rl(env: Env, *, seed: Seed = None, device: Any = None, dead: Dead = "refuse") -> VecEnv:
+    """An rsl-rl `VecEnv` of `env`'s rows, on `device`: by default the env's own, or the CPU.
+
+    rsl-rl's runner neither resets nor seeds, so this resets `env` with `seed`. The group `policy` is the
+    observation as one float32 vector, without its key `critic`, which is a group of its own. The extras are
+    `time_outs`, `final_obs`, and `log` with raw returns.
+
+    Actions must be a Box, and reach `env` unclipped: `T.Clip("action")` bounds them. An agent who leaves
+    before its world ends is refused, unless `dead="pad"` fills its row with zeros.
+
+        env = gymbal.to_rsl_rl(gymbal.make("Pendulum-v1", 64), seed=0)
+        OnPolicyRunner(env, config).learn(100)
+    """
+    import_extra("rsl_rl.env", "rsl-rl", "rsl-rl-lib")
+    from gymbal.trainers.rsl_rl.env import RslRlEnv
+
+    return RslRlEnv(env, seed, device, dead)

@@ -1,0 +1,201 @@
+"""Stable-Baselines3's VecEnv around an Env."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.arrays.tree import Tree, map_tree
+from gymbal.batch.actions import ActionCheck
+from gymbal.core.autoreset import AutoReset
+from gymbal.core.env import Env
+from gymbal.core.errors import UsageError
+from gymbal.core.info import split_info
+from gymbal.core.step import Info, Transition
+from gymbal.core.wrapper import layers
+from gymbal.trainers._common.attributes import Unreachable, ask_rows, worlds_of
+from gymbal.trainers._common.choices import from_zero, start_of
+from gymbal.trainers._common.dense_rows import Dead, DenseRows
+from gymbal.trainers._common.pipelines import changed_keys
+from gymbal.trainers._common.subsets import reset_worlds
+from gymbal.trainers.sb3.resets import group_options
+
+Indices: TypeAlias = int | Iterable[int] | None
+
+_MASKS = "action_masks"
+_HINDSIGHT = ("reward", ".achieved_goal", ".desired_goal")
+_USE_MASKS = (
+    "This env has a `legal` mask, which SB3's own algorithms cannot receive: use sb3-contrib's MaskablePPO, "
+    "with its own `evaluate_policy` and `MaskableEvalCallback`, and give `predict` the env's `action_masks()`"
+)
+
+
+class GymbalVecEnv(VecEnv):  # type: ignore[misc]
+    """Each row is one of SB3's envs. It has no `spec`, which SB3 would take for Gymnasium's."""
+
+    def __init__(self, env: Env, dead: Dead) -> None:
+        self._env = DenseRows(env, "to_sb3", dead)
+        self._auto, self._given, self._check = AutoReset(self._env), env, ActionCheck(env.spec)
+        self._legal: Array | None = None
+        self._actions: Tree = None
+        self._began = time.time()
+        self._may_have_own_masks = not env.spec.masked
+        self.render_mode = "rgb_array"  # a world without a mode is rendered on demand
+        with suppress(UsageError):
+            self.render_mode = env.get_attr("render_mode")[0] or self.render_mode
+        self._start = start_of(env.spec.action_space)
+        super().__init__(env.spec.rows, env.spec.observation_space, from_zero(env.spec.action_space))
+        if env.spec.render_fps is not None:
+            self.metadata["render_fps"] = env.spec.render_fps
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        if seed is None:  # SB3 draws 32 bits, and some simulators take only 31
+            seed = super().seed()[0] % (2**31 - self.num_envs)
+        return list(super().seed(seed))
+
+    def reset(self) -> Tree:
+        agents = len(self._env.spec.agents)
+        for options, where in group_options(self._env.spec, self._options, self._seeds):
+            step = reset_worlds(self._env, self._seeds[::agents], where, options)
+            self._note_starts(step.info, np.flatnonzero(where.repeat(agents)).tolist())
+        self._reset_seeds()
+        self._reset_options()
+        self._legal, self._actions = step.legal, None
+        return step.observation
+
+    def step_async(self, actions: Tree) -> None:
+        self._actions = actions if self._start is None else actions + self._start
+
+    def step_wait(self) -> tuple[Tree, Array, Array, list[Info]]:
+        actions, self._actions = self._actions, None
+        if actions is None:
+            raise UsageError("step_wait has no actions: give them to step_async, or call step")
+        if self._legal is not None and not has_all(self._legal):
+            self._require_legal(actions)
+        now = self._auto.step(actions)
+        self._legal = now.legal
+        infos = split_info(now.info, self.num_envs)
+        for info in infos:
+            info["TimeLimit.truncated"] = False
+        done = now.terminated | now.truncated
+        if has_any(done):
+            self._note_ends(now, done, infos)
+        return now.observation, now.reward, done, infos
+
+    def action_masks(self) -> Array:
+        """`[rows, choices]` bool, for the latest observation: `legal`, or else what the simulator's own
+        `action_masks` gives, or else all true."""
+        if self._legal is not None:
+            return self._legal.copy()
+        if not (choices := _count_choices(self.action_space)):
+            raise Unreachable(f"action masks need discrete actions, not {self.action_space}")
+        if self._may_have_own_masks:
+            with suppress(Unreachable):
+                return self._own_masks(choices)
+            self._may_have_own_masks = False
+        return np.ones((self.num_envs, choices), bool)
+
+    def get_images(self) -> list[Array]:
+        spec = self._env.spec
+        return [frame for frame in map(self._env.render, range(spec.num_envs)) for _ in spec.agents]
+
+    def has_attr(self, attr_name: str) -> bool:
+        try:
+            self.get_attr(attr_name)
+        except UsageError as error:
+            return not isinstance(error, Unreachable)
+        return True
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        rows = self._rows(indices)
+        if attr_name == "render_mode":
+            return [self.render_mode] * len(rows)
+        if attr_name == _MASKS and _count_choices(self.action_space):
+            return [lambda row=row: self.action_masks()[row] for row in rows]
+        return ask_rows(self._env, rows, partial(self._env.get_attr, attr_name))
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        if rows := self._rows(indices):
+            self._env.set_attr(attr_name, value, where=worlds_of(self._env.spec, rows))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        rows = self._rows(indices)
+        if method_name == _MASKS and not (method_args or method_kwargs):
+            return list(self.action_masks()[rows])
+        if method_name == "compute_reward":
+            self._require_raw_goals()
+        return ask_rows(self._env, rows, partial(self._env.call, method_name, method_args, method_kwargs))
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        """It counts as being in SB3's Monitor, since only then does `evaluate_policy` read `episode`."""
+        is_wrapped = any(isinstance(layer, wrapper_class) for layer in layers(self._given))
+        return [is_wrapped or wrapper_class is Monitor] * len(self._rows(indices))
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _rows(self, indices: Indices) -> list[int]:
+        rows = np.arange(self.num_envs)
+        if indices is not None:
+            rows = rows[list(indices) if isinstance(indices, Iterable) else [indices]]
+        return list(rows.tolist())
+
+    def _own_masks(self, choices: int) -> Array:
+        rows = np.arange(self.num_envs)
+        masks = np.array(ask_rows(self._env, rows.tolist(), partial(self._env.call, _MASKS)), bool)
+        masks = masks.reshape(len(rows), -1, choices)  # a simulator of several rows gives a mask for each
+        own: Array = masks[rows, rows % masks.shape[1]]
+        return own
+
+    def _require_legal(self, actions: Tree) -> None:
+        self._check(actions, None, None)  # no mask would mend what this finds
+        try:
+            self._check(actions, None, self._legal)
+        except UsageError as error:
+            raise UsageError(f"{error}. {_USE_MASKS}") from None
+
+    def _require_raw_goals(self) -> None:
+        if changed := [key for key in changed_keys(self._given) if key.endswith(_HINDSIGHT)]:
+            raise UsageError(
+                f"HER asks the simulator's compute_reward, which works in raw units, but the pipeline "
+                f"changes {changed[0]}: leave the goals and the reward out of the pipeline"
+            )
+
+    def _note_starts(self, info: Info, rows: list[int]) -> None:
+        infos = split_info(info, self.num_envs) if info else None
+        for row in rows:
+            self.reset_infos[row] = infos[row] if infos else {}
+
+    def _note_ends(self, now: Transition, done: Array, infos: list[Info]) -> None:
+        rows, episodes = done.nonzero()[0].tolist(), self._env.episodes
+        # Copied out, so that a kept info does not keep the whole batch's observations.
+        finals = map_tree(itemgetter(rows), now.final_observation)
+        seconds = round(time.time() - self._began, 6)
+        for place, row in enumerate(rows):
+            info = infos[row]
+            info["TimeLimit.truncated"] = not now.terminated[row]
+            info["terminal_observation"] = map_tree(itemgetter(place), finals)
+            if episodes.counted[row]:
+                total, length = float(episodes.returns[row]), int(episodes.lengths[row])
+                info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
+        self._note_starts(now.reset_info, rows)
+
+
+def _count_choices(space: spaces.Space[Any]) -> int:
+    """The width of MaskablePPO's mask, or 0 for a space that takes none."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return spaces.flatdim(space)
+    return 2 * spaces.flatdim(space) if isinstance(space, spaces.MultiBinary) else 0

@@ -1,0 +1,36 @@
+"""The pipeline for Flatland's tree observation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gymbal.core.arguments import check_int
+from gymbal.core.errors import unknown
+from gymbal.transforms.base import Transform
+from gymbal.transforms.builtin.keys import Concat
+from gymbal.transforms.builtin.scaling import Cast, Clip, Scale
+from gymbal.transforms.builtin.shapes import Flatten, RangeClip, Stack
+from gymbal.transforms.numbers import check_real
+from gymbal.transforms.pipeline import Pipeline
+
+_DATA, _DISTANCE, _AGENTS = _KEYS = ("observation.data", "observation.distance", "observation.agents")
+
+
+def tree_pipeline(memory: int = 2, convention: str = "range", *, radius: float = 2) -> Pipeline:
+    """One flat `observation` from -1 to 1: the last `memory` frames, each of data, distance and agents.
+
+    With "range", data and distance are each scaled by their own range. "library" is flatland-rl's
+    normaliser, which divides data by `radius`, and adds 1 to the top of the distances' range.
+    """
+    stages: list[Transform]
+    if convention == "range":
+        stages = [RangeClip([_DATA, _DISTANCE])]
+    elif convention == "library":
+        factor = 1 / check_real("radius", radius, 1e-30, 1e30)
+        stages = [Scale(_DATA, factor), Clip(_DATA, -1, 1), RangeClip(_DISTANCE, margin=1)]
+    else:
+        raise unknown("convention", str(convention), ["range", "library"])
+    stages += [Cast(_AGENTS, np.float32), Clip(_AGENTS, -1, 1), Concat(_KEYS, "observation")]
+    if check_int("memory", memory, 1) > 1:
+        stages += [Stack("observation", memory), Flatten("observation")]
+    return Pipeline(stages)

@@ -1,0 +1,222 @@
+"""Transforms of pictures: `Resize`, `Crop`, `Grayscale` and `ChannelsFirst`.
+
+A picture is its space's last axes: H x W x C if the last has at most 4 entries, and else H x W.
+So channels may come first, and frames may be stacked before them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gymbal.arrays.backend import Constant, Tensor, cast, dtype_of, namespace
+from gymbal.arrays.coefficients import Taps
+from gymbal.arrays.portable import bound
+from gymbal.core.arguments import check_int
+from gymbal.core.errors import UsageError, unknown
+from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.builtin.resize_weights import METHODS, resizing
+from gymbal.transforms.context import Context
+from gymbal.transforms.numbers import DtypeRestorer, check_real
+from gymbal.transforms.spaces import Spaces, bounds, box
+
+_MOST_CHANNELS = 4
+_LONGEST_SIDE = 16_384
+_LUMA = Taps([[0], [1], [2]], [[0.299], [0.587], [0.114]])  # ITU-R BT.601
+
+
+def _height_axis(space: Any, key: str) -> int:
+    if len(space.shape) < 2:
+        raise UsageError(f"{key} is no picture: it has shape {space.shape}")
+    return -3 if len(space.shape) > 2 and space.shape[-1] <= _MOST_CHANNELS else -2
+
+
+def _window(axis: int, top: int, left: int, size: Sequence[int]) -> tuple[Any, ...]:
+    return (..., slice(top, top + size[0]), slice(left, left + size[1]), *[slice(None)] * (-axis - 2))
+
+
+def _check_size(size: Any) -> tuple[int, int]:
+    sides = (size, size) if isinstance(size, Integral) else size
+    if not isinstance(sides, Sequence) or len(sides) != 2:
+        raise UsageError(f"size must be (height, width) or one number for both, not {size!r}")
+    height, width = (check_int("a side", side, 1) for side in sides)
+    if max(height, width) > _LONGEST_SIDE:
+        raise UsageError(f"the size {size} is past the limit of {_LONGEST_SIDE:,} a side")
+    return height, width
+
+
+class _Range:
+    """The values that a mix of a picture's pixels may take. Rounding could otherwise pass them."""
+
+    def __init__(self, space: Any) -> None:
+        low, high = bounds(space)
+        self.low, self.high, self._raw = low.min(), high.max(), DtypeRestorer(space.dtype)
+
+    def __call__(self, mixed: Tensor, key: str, given: Tensor) -> Tensor:
+        if not self._raw.is_float and dtype_of(given).kind == "f":  # a dataset's pictures often are
+            return cast(mixed, dtype_of(given))
+        return self._raw(bound(mixed, float(self.low), float(self.high)), key)
+
+
+class _Resizing:
+    """The plan for one key."""
+
+    def __init__(self, space: Any, axis: int, size: tuple[int, int], is_boxed: bool, method: str) -> None:
+        height, width = old = space.shape[axis:][:2]
+        new = size
+        if is_boxed and height * size[1] > width * size[0]:
+            new = size[0], max(1, width * size[0] // height)
+        elif is_boxed:
+            new = max(1, height * size[1] // width), size[1]
+        self.axis, self.range = axis, _Range(space)
+        self.there = [resizing(*sides, method) for sides in zip(old, new, strict=True)]
+        self.back = [resizing(*sides, method) for sides in zip(new, old, strict=True)]
+        self.margins = [
+            ((whole - part) // 2, (whole - part + 1) // 2) for whole, part in zip(size, new, strict=True)
+        ]
+        self.window = _window(axis, self.margins[0][0], self.margins[1][0], new)
+
+    def apply(self, x: Tensor, taps: list[Taps], key: str, call: Context) -> Tensor:
+        y = x
+        for axis, each in enumerate(taps, self.axis):
+            y = call.body(y).resample(y, axis, each)
+        return self.range(y, key, x)
+
+
+class Resize(Transform):
+    """Resizes to `size`, which is (height, width), and keeps the dtype. The inverse resizes back.
+
+    Args:
+        mode: "stretch", or "letterbox", which keeps the proportions and centres the picture in `pad`.
+        method: "bilinear", which is antialiased as in Pillow; "area"; or "nearest".
+    """
+
+    inverse_kind = "lossy"
+    needs_space = True
+
+    def __init__(
+        self,
+        keys: Keys,
+        size: int | Sequence[int],
+        mode: str = "stretch",
+        *,
+        method: str = "bilinear",
+        pad: float = 0,
+    ) -> None:
+        super().__init__(keys)
+        for kind, name, known in (("mode", mode, ("stretch", "letterbox")), ("method", method, METHODS)):
+            if name not in known:
+                raise unknown(kind, str(name), known)
+        self._size, self._is_boxed, self._method = _check_size(size), mode == "letterbox", method
+        self._pad = check_real("pad", pad)
+
+    def _image(self, spaces: Spaces) -> Spaces:
+        self._plans: dict[str, tuple[_Resizing, Constant]] = {}
+        return super()._image(spaces)
+
+    def space(self, space: Any, key: str) -> Any:
+        axis = _height_axis(space, key)
+        pad = DtypeRestorer(space.dtype)(np.array(self._pad), key)
+        if space.dtype.kind != "f" and pad != self._pad:
+            raise UsageError(f"pad is {self._pad}, which the {space.dtype} of {key} cannot hold")
+        plan = _Resizing(space, axis, self._size, self._is_boxed, self._method)
+        self._plans[key] = plan, Constant(pad)
+        ends = [plan.range.low, plan.range.high, *([pad] if self._is_boxed else [])]
+        return box(
+            min(ends), max(ends), (*space.shape[:axis], *self._size, *space.shape[axis:][2:]), space.dtype
+        )
+
+    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
+        (plan, pad), xp = self._plans[key], namespace(x)
+        y = plan.apply(x, plan.there, key, call)
+        for axis, margins in enumerate(plan.margins, y.ndim + plan.axis):
+            if any(margins):
+                shapes = [(*y.shape[:axis], margin, *y.shape[axis + 1 :]) for margin in margins]
+                before, after = (
+                    xp.broadcast_to(cast(pad.to_device_of(y), dtype_of(y)), shape) for shape in shapes
+                )
+                y = xp.concat([before, y, after], axis=axis)
+        return y
+
+    def _decode(self, y: Tensor, key: str, call: Context) -> Tensor:
+        plan, _ = self._plans[key]
+        return plan.apply(y[plan.window], plan.back, key, call)
+
+
+class Crop(Transform):
+    """Cuts out `size`, which is (height, width). It lies in the middle, unless `top` or `left` says where."""
+
+    needs_space = True
+
+    def __init__(
+        self, keys: Keys, size: int | Sequence[int], *, top: int | None = None, left: int | None = None
+    ) -> None:
+        super().__init__(keys)
+        self._size = _check_size(size)
+        self._corner = [None if at is None else check_int("top and left", at, 0) for at in (top, left)]
+        self._windows: dict[str, tuple[Any, ...]] = {}
+
+    def space(self, space: Any, key: str) -> Any:
+        axis = _height_axis(space, key)
+        spare = [side - cut for side, cut in zip(space.shape[axis:], self._size, strict=False)]
+        top, left = (room // 2 if at is None else at for at, room in zip(self._corner, spare, strict=True))
+        if not (0 <= top <= spare[0] and 0 <= left <= spare[1]):
+            raise UsageError(f"{self!r} reaches outside {key}, which has shape {space.shape}")
+        self._windows = self._windows | {key: _window(axis, top, left, self._size)}
+        low, high = (self.forward(side, key) for side in bounds(space))
+        return box(low, high, low.shape, space.dtype)
+
+    def forward(self, x: Tensor, key: str) -> Tensor:
+        return x[self._windows[key]]
+
+
+class Grayscale(Transform):
+    """`0.299 R + 0.587 G + 0.114 B`, in the same dtype. The channel axis goes, unless `keep_dim`."""
+
+    needs_space = True
+
+    def __init__(self, keys: Keys, *, keep_dim: bool = False) -> None:
+        super().__init__(keys)
+        self._keep_dim = keep_dim
+        self._plans: dict[str, tuple[int, _Range]] = {}
+
+    def space(self, space: Any, key: str) -> Any:
+        axis = -1 if _height_axis(space, key) == -3 else -3
+        if len(space.shape) < 3 or space.shape[axis] not in (3, 4):
+            raise UsageError(f"Grayscale takes RGB or RGBA, but {key} has shape {space.shape}")
+        values, shape = _Range(space), list(space.shape)
+        self._plans = self._plans | {key: (axis, values)}
+        shape[axis : axis + 1 or None] = [1] if self._keep_dim else []
+        return box(values.low, values.high, tuple(shape), space.dtype)
+
+    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
+        axis, values = self._plans[key]
+        y = values(call.body(x).resample(x, axis, _LUMA), key, x)
+        return y if self._keep_dim else namespace(y).squeeze(y, axis=axis)
+
+
+class ChannelsFirst(Transform):
+    """H x W x C to C x H x W."""
+
+    inverse_kind = "exact"
+    needs_space = True
+
+    def space(self, space: Any, key: str) -> Any:
+        if len(space.shape) < 3:
+            raise UsageError(f"ChannelsFirst takes H x W x C, but {key} has shape {space.shape}")
+        low, high = (self.forward(side, key) for side in bounds(space))
+        return box(low, high, low.shape, space.dtype)
+
+    def forward(self, x: Tensor, key: str) -> Tensor:
+        return _packed(namespace(x).moveaxis(x, -1, -3))
+
+    def backward(self, y: Tensor, key: str) -> Tensor:
+        return _packed(namespace(y).moveaxis(y, -3, -1))
+
+
+def _packed(x: Tensor) -> Tensor:
+    """In C's order, which torch's `view` needs."""
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else getattr(x, "contiguous", lambda: x)()

@@ -1,0 +1,170 @@
+"""Transforms that change which keys there are: `Concat`, `Rename` and `Select`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from gymbal.arrays.backend import cast, dtype_of, namespace
+from gymbal.arrays.coefficients import FLOAT32
+from gymbal.core.errors import UsageError
+from gymbal.transforms.base import Keys, Transform, check_keys
+from gymbal.transforms.context import Context
+from gymbal.transforms.numbers import DtypeRestorer, survives_float32
+from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import Spaces, bounds, box, root_of, under
+
+
+class Concat(Transform):
+    """Joins `keys` along their last axis, in the order given, and puts `out` in their place.
+
+    A single number counts as a vector of one. If any part is a float, so is the whole.
+    """
+
+    inverse_kind = "exact"
+    needs_space = True
+
+    def __init__(self, keys: Keys, out: str) -> None:
+        super().__init__(keys)
+        if not isinstance(out, str) or not out:
+            raise UsageError(f"out must be one key, not {out!r}")
+        self._out = out
+
+    def _image(self, spaces: Spaces) -> Spaces:
+        parts = self._bound
+        shapes = {key: space.shape or (1,) for key, space in parts.items()}
+        if len({shape[:-1] for shape in shapes.values()}) > 1:
+            raise UsageError(
+                f"Concat joins along the last axis, so it cannot take {shapes}: Flatten them first"
+            )
+        rest = {key: space for key, space in spaces.items() if key not in parts}
+        if self._out in rest:
+            raise UsageError(f"Concat would overwrite {self._out!r}")
+        dtypes = [space.dtype for space in parts.values()]
+        floats = [dtype for dtype in dtypes if dtype.kind == "f"]
+        self._dtype = (
+            np.result_type(*floats, np.float32) if 0 < len(floats) < len(dtypes) else np.result_type(*dtypes)
+        )
+        if self._dtype.kind == "f" and not all(map(survives_float32, parts.values())):
+            self.inverse_kind = "lossy"
+        edges = pairwise(accumulate((shape[-1] for shape in shapes.values()), initial=0))
+        self._cuts = {
+            key: (slice(begin, end) if space.shape else begin, DtypeRestorer(space.dtype, space))
+            for (key, space), (begin, end) in zip(parts.items(), edges, strict=True)
+        }
+        low, high = (
+            self._join(dict(zip(parts, sides, strict=True)))
+            for sides in zip(*map(bounds, parts.values()), strict=True)
+        )
+        return rest | {self._out: box(low, high, low.shape, self._dtype)}
+
+    def _writes(self) -> list[str]:
+        return [self._out]
+
+    def _join(self, sample: Sample) -> Any:
+        dtype = self._dtype
+        if dtype.kind != "f":  # an array that is not of its space's dtype must not wrap
+            came = [dtype_of(sample[key]) for key in self._bound]
+            dtype = FLOAT32 if any(each.kind == "f" for each in came) else np.result_type(dtype, *came)
+        arrays = [cast(sample[key], dtype) for key in self._bound]
+        arrays = [
+            x if space.shape else x[..., None] for x, space in zip(arrays, self._bound.values(), strict=True)
+        ]
+        if len({(tuple(x.shape[:-1]), namespace(x)) for x in arrays}) > 1:
+            shapes = {key: tuple(sample[key].shape) for key in self._bound}
+            raise UsageError(f"Concat needs arrays of one library with equal leading axes, not {shapes}")
+        return namespace(arrays[0]).concat(arrays, axis=-1)
+
+    def _forward(self, sample: Sample, call: Context) -> None:
+        parts = self._unbound(sample) if self.spaces is None else self.spaces
+        missing = [key for key in parts if key not in sample]
+        if len(missing) == len(parts):
+            return
+        if missing:
+            raise UsageError(f"{self!r} needs all of its keys or none, but the sample lacks {missing}")
+        joined = self._join(sample)
+        for key in parts:
+            del sample[key]
+        sample[self._out] = joined
+
+    def _inverse(self, sample: Sample, call: Context) -> None:
+        if self._out in sample and self._bound:
+            joined = sample.pop(self._out)
+            for key, (cut, raw) in self._cuts.items():
+                sample[key] = (
+                    joined[..., cut] if dtype_of(joined) == raw.dtype else raw(joined[..., cut], key)
+                )
+
+
+class Rename(Transform):
+    """`{old: new}`. A nest moves whole."""
+
+    inverse_kind = "exact"
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        if not isinstance(names, Mapping):
+            raise UsageError(f"Rename takes a dict of old and new keys, not {names!r}")
+        super().__init__(check_keys(list(names), "the old keys"))
+        self._there = dict(zip(self.keys, check_keys(list(names.values()), "the new keys"), strict=True))
+        self._back = {new: old for old, new in self._there.items()}
+
+    def _image(self, spaces: Spaces) -> Spaces:
+        # Only what moved comes back, though other keys may share its new nest.
+        self._back = {_renamed(key, self._there): key for key in self._bound}
+        return _move(spaces, self._there)
+
+    def _writes(self) -> list[str]:
+        return list(self._back)
+
+    def _forward(self, sample: Sample, call: Context) -> None:
+        _replace(sample, _move(sample, self._there))
+
+    def _inverse(self, sample: Sample, call: Context) -> None:
+        _replace(sample, _move(sample, self._back))
+
+
+def _renamed(key: str, names: Mapping[str, str]) -> str:
+    old = max((old for old in names if under(old, [key])), key=len, default=None)
+    return key if old is None else names[old] + key[len(old) :]
+
+
+def _move(given: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    moved: dict[str, Any] = {}
+    for key, value in given.items():
+        if (new := _renamed(key, names)) in moved:
+            raise UsageError(f"Rename would give two keys the name {new!r}")
+        moved[new] = value
+    return moved
+
+
+def _replace(sample: Sample, result: Sample) -> None:
+    sample.clear()
+    sample |= result
+
+
+class Select(Transform):
+    """Keeps `keys` and drops the rest. The action and the reward stay, unless `keys` names a part of them."""
+
+    inverse_kind = "lossy"
+
+    def _keep(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        wanted = (*self.keys, *({"action", "reward"} - set(map(root_of, self.keys))))
+        kept = {name for key in wanted for name in under(key, given)}
+        return {key: value for key, value in given.items() if key in kept}
+
+    def _image(self, spaces: Spaces) -> Spaces:
+        return self._keep(spaces)
+
+    def _forward(self, sample: Sample, call: Context) -> None:
+        _replace(sample, self._keep(sample))
+
+    def _inverse(self, sample: Sample, call: Context) -> None:
+        """What was kept is as it was."""
+
+    def _require_live(self) -> None:
+        for key in under("action", self._inputs or {}):
+            if key not in (self._outputs or {}):
+                raise UsageError(f"{self!r} drops {key}, which the Env needs")

@@ -1,0 +1,158 @@
+"""Transforms of one array's shape: `Stack`, `Flatten`, `OneHot`; and `RangeClip`, which works by vectors."""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.arrays.backend import Constant, Tensor, by_row, cast, copy, is_numpy, namespace
+from gymbal.arrays.coefficients import FLOAT32
+from gymbal.core.arguments import check_int
+from gymbal.core.errors import UsageError
+from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.context import Context
+from gymbal.transforms.numbers import check_real
+from gymbal.transforms.spaces import Spaces, bounds, box, require_small
+
+
+def leading(x: Tensor, axes: int) -> tuple[int, ...]:
+    """The shape of `x` before its last `axes` axes."""
+    return tuple(x.shape[: x.ndim - axes])
+
+
+class Stack(Transform):
+    """The last `n` frames on a new first feature axis: oldest first, and padded with an episode's first.
+
+    The inverse gives the newest frame.
+    """
+
+    inverse_kind = "exact"
+    needs_space = True
+    _needs_history = True
+
+    def __init__(self, keys: Keys, n: int) -> None:
+        super().__init__(keys)
+        self._n = check_int("n", n, 1)
+
+    def space(self, space: Any, key: str) -> Any:
+        return box(*bounds(space), (self._n, *space.shape), space.dtype)
+
+    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
+        if call.memory is None:
+            raise UsageError(
+                f"{self!r} needs history: use pipeline.stream(), pipeline.replay(episode), "
+                "update(sample, episode=True) or Transformed"
+            )
+        xp, batch = namespace(x), leading(x, len(self._bound[key].shape))
+        rows = (slice(None),) * len(batch)
+        frame, before = x[(*rows, None)], call.recall((self, key))
+        if before is None:
+            frames = xp.concat([frame] * self._n, axis=len(batch))
+        else:
+            frames = xp.concat([before[(*rows, slice(1, None))], frame], axis=len(batch))
+        if batch and all(self._bound[key].shape):
+            has_begun = call.recall((self, key, "has begun"))
+            if has_begun is not None:
+                opens = ~has_begun if call.first is None else call.first | ~has_begun
+                if is_numpy(frames):
+                    frames[opens] = frame[opens]
+                else:
+                    frames = xp.where(by_row(opens, frames), frame, frames)
+            some = frame[(*rows, *[0] * (frame.ndim - 1))]
+            call.remember((self, key, "has begun"), xp.ones_like(some, dtype=xp.bool))
+        call.remember((self, key), copy(frames))
+        return frames
+
+    def backward(self, y: Tensor, key: str) -> Tensor:
+        return y[(..., -1, *[slice(None)] * len(self._bound[key].shape))]
+
+
+class Flatten(Transform):
+    """Makes each key one vector. A Discrete becomes one number: see `OneHot`."""
+
+    inverse_kind = "exact"
+    needs_space = True
+
+    def space(self, space: Any, key: str) -> Any:
+        low, high = bounds(space)
+        return box(low.ravel(), high.ravel(), (low.size,), space.dtype)
+
+    def forward(self, x: Tensor, key: str) -> Tensor:
+        shape = self._bound[key].shape
+        return x.reshape((*leading(x, len(shape)), math.prod(shape)))
+
+    def backward(self, y: Tensor, key: str) -> Tensor:
+        return y.reshape((*leading(y, 1), *self._bound[key].shape))
+
+
+class OneHot(Transform):
+    """A Discrete as a float32 vector, and a MultiDiscrete as several end to end. The inverse is argmax."""
+
+    inverse_kind = "exact"
+    needs_space = True
+
+    def _image(self, given: Spaces) -> Spaces:
+        self._choices: dict[str, tuple[Constant, Constant, list[tuple[int, int]]]] = {}
+        return super()._image(given)
+
+    def space(self, space: Any, key: str) -> Any:
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            raise UsageError(f"OneHot takes a Discrete or a MultiDiscrete, but {key} is {space}")
+        low, high = (side.ravel().tolist() for side in bounds(space))
+        counts = [most - least + 1 for least, most in zip(low, high, strict=True)]
+        require_small((sum(counts),))
+        values = np.concatenate([np.arange(count) + least for least, count in zip(low, counts, strict=True)])
+        owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
+        self._choices[key] = Constant(owners), Constant(values), list(pairwise(accumulate(counts, initial=0)))
+        return box(0, 1, values.shape, FLOAT32)
+
+    def forward(self, x: Tensor, key: str) -> Tensor:
+        owners, values, parts = self._choices[key]
+        flat = x.reshape((*leading(x, len(self._bound[key].shape)), len(parts)))
+        is_chosen = flat[..., owners.to_device_of(x)] == values.to_device_of(x)
+        if is_numpy(x) and np.count_nonzero(is_chosen) != flat.size:
+            raise UsageError(f"{key} holds a value outside {self._bound[key]}")
+        return cast(is_chosen, FLOAT32)
+
+    def backward(self, y: Tensor, key: str) -> Tensor:
+        (_, values, parts), space, xp = self._choices[key], self._bound[key], namespace(y)
+        if is_numpy(y) and np.isnan(y).any():
+            raise UsageError(f"{key} holds NaN")
+        places = xp.stack([xp.argmax(y[..., begin:end], axis=-1) + begin for begin, end in parts], axis=-1)
+        chosen = xp.take(values.to_device_of(y), places.reshape((-1,)), axis=0)
+        return cast(chosen, space.dtype).reshape((*leading(y, 1), *space.shape))
+
+
+class RangeClip(Transform):
+    """Scales each vector (the last axis) by its own range, and clips it to [low, high].
+
+    The top of the range is the largest value below `ceiling`, at least 1, plus `margin`. Its bottom is
+    the smallest value that is not negative, or 0 if none lies below the top. Infinities are ordinary input.
+
+    >>> RangeClip("x")({"x": [2, 4, 10, np.inf, -np.inf]})["x"].tolist()
+    [0.0, 0.25, 1.0, 1.0, -1.0]
+    """
+
+    def __init__(
+        self, keys: Keys, low: float = -1, high: float = 1, ceiling: float = 1000, *, margin: float = 0
+    ) -> None:
+        super().__init__(keys)
+        ends = check_real("low", low), check_real("high", high, low)
+        self._limits = *ends, check_real("ceiling", ceiling), check_real("margin", margin, 0, 1e30)
+
+    def space(self, space: Any, key: str) -> Any:
+        _require_vectors(space.shape, key)
+        return box(*self._limits[:2], space.shape, FLOAT32)
+
+    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
+        _require_vectors(x.shape, key)
+        return call.body(x).range_clip(x, *self._limits)
+
+
+def _require_vectors(shape: tuple[int, ...], key: str) -> None:
+    if not shape or not shape[-1]:
+        raise UsageError(f"RangeClip takes vectors, but {key} has shape {tuple(shape)}")

@@ -1,0 +1,1 @@
+"""Pipelines to and from files, and from other libraries' normalisers."""
