@@ -377,6 +377,25 @@ def test_the_first_releases_recordings_still_open(format):
     assert (second["agent"][0], second["reward"].tolist()) == (1, [0, 1])
 
 
+@each_format
+def test_the_first_releases_recordings_of_pictures_still_open_whole(format):
+    """Never written anew either. They have two episodes of `Cameras`, with the actions 0, 1/4, 2/4 and 3/4."""
+    folder = FIXTURES / f"{format}_pictures"
+    episodes, times = read(folder), range(4 + (format == "minari"))
+    assert len(episodes) == 2
+    for number, episode in enumerate(episodes):
+        assert episode["observation.state"].tolist() == [[number, time] for time in times]
+        assert episode["observation.grid"].tolist() == [picture((2, 2, 3), number, t).tolist() for t in times]
+        assert (episode["action"].ravel().tolist(), episode["reward"].sum()) == ([0, 0.25, 0.5, 0.75], 4)
+        if format == "minari":
+            np.testing.assert_equal(
+                episode["observation.top"], [picture((32, 32, 3), number, t) for t in times]
+            )
+        else:
+            film = np.array(frames(folder / f"videos/observation.top/chunk-000/file-{number:03}.mp4"), float)
+            assert np.abs(film - [picture((64, 96, 3), number, t) for t in times]).mean() < 3
+
+
 def test_lerobot_itself_opens_it():
     pytest.importorskip("lerobot", reason="LeRobot is absent")
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
