@@ -1,5 +1,7 @@
 # Needs Python 3.11 or later. Each target builds its own virtual environment in .venvs/.
 PYTHON ?= python3
+# LeRobot needs Python 3.12: pyenv's if it has one, else one that uv finds or fetches.
+LEROBOT_PYTHON ?= $(or $(shell pyenv prefix 3.12 2> /dev/null),3.12)
 UV := .venvs/uv/bin/uv
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D) $(LINKS)
@@ -8,7 +10,7 @@ EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
 PYTEST := --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
 
-.PHONY: run test test-quick lint test-current test-oldest bench bench-flatland bench-scale lock
+.PHONY: run test test-quick lint test-current test-oldest test-lerobot bench bench-flatland bench-scale lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -33,6 +35,11 @@ test-current test-oldest: test-%: .venvs/%/ready
 	.venvs/$*/bin/python -m compileall -q src tests
 	.venvs/$*/bin/pytest $(PYTEST) --stack $* --durations 10
 
+# Every file that has a test against real LeRobot, and of those only the tests that are named after it.
+test-lerobot: .venvs/lerobot/ready
+	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 .venvs/lerobot/bin/pytest --quiet --stack current -k lerobot \
+		$$(grep -rl 'importorskip("lerobot' tests --include 'test_*.py')
+
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(PARTS)
 ifndef PARTS
@@ -55,6 +62,9 @@ lock: $(UV)
 			--quiet --no-header --no-annotate > .venvs/lock.txt || exit; \
 		sed 's/+.*//' .venvs/lock.txt > requirements/$$stack.txt; \
 	done
+	$(UV) pip compile pyproject.toml --group lerobot --python-version 3.12 \
+		--quiet --no-header --no-annotate > .venvs/lock.txt
+	cp .venvs/lock.txt requirements/lerobot.txt
 
 $(UV):
 	$(PYTHON) -m venv .venvs/uv
@@ -66,7 +76,9 @@ $(UV):
 	touch $@
 
 # NumPy 1.26, ManiSkill and dm_control have no build for a later Python.
+STACK_PYTHON = >=3.11,<3.13
+.venvs/lerobot/ready: STACK_PYTHON = $(LEROBOT_PYTHON)
 .venvs/%/ready: pyproject.toml requirements/%.txt | $(UV)
-	$(UV) venv --quiet --clear --python '>=3.11,<3.13' $(@D)
+	$(UV) venv --quiet --clear --python '$(STACK_PYTHON)' $(@D)
 	$(INSTALL) --editable . --requirement requirements/$*.txt
 	touch $@
