@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 import numpy as np
 
 from gymbal.arrays.coefficients import LARGEST_LEARNED, LEAST_COUNT, VARIANCE_FLOOR
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from gymbal.arrays.numba_cache import Function, cached_njit
 
 
 def _compile(function: Function, fastmath: Any = False) -> Function:
     """No loop allocates, so Numba need not count references, which would double the cost of a small call."""
-    return cast(
-        Function, numba.njit(cache=True, error_model="numpy", fastmath=fastmath, _nrt=False)(function)
-    )
+    return cached_njit(function, error_model="numpy", fastmath=fastmath, _nrt=False)
 
 
 def _working_zero(x: Any) -> Any:

@@ -6,15 +6,12 @@ A cell of the grid has four bits for each heading, which are the ways out, with 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from gymbal.arrays.backend import Array
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from gymbal.arrays.numba_cache import Function, cached_njit
 
 _STATE, _PLACE, _COUNTDOWN, _SPEED = range(4)
 """The columns of `trains`. The place of one that is off the map is its start or its target."""
@@ -46,7 +43,7 @@ class Network(NamedTuple):
 
 def _compile(function: Function) -> Function:
     """Bounds are checked, since a track may run off the map."""
-    return cast(Function, numba.njit(cache=True, boundscheck=True)(function))
+    return cached_njit(function, boundscheck=True)
 
 
 @_compile
