@@ -33,3 +33,9 @@ def test_the_seed_decides_the_actions():
     space = spaces.Box(-1, 1, (2,))
     assert (draw(space, 1) == draw(space, 1)).all()
     assert (draw(space, 1) != draw(space, 2)).all()
+
+
+def test_each_part_of_a_multidiscrete_action_is_drawn_from_its_own_mask():
+    legal = np.tile([True, False, True, False, True], (3000, 1))
+    actions = draw(spaces.MultiDiscrete([3, 2], start=[1, 0]), legal=legal)
+    assert np.unique(actions, axis=0).tolist() == [[1, 1], [3, 1]]

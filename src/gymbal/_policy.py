@@ -10,7 +10,7 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree, map_tree
-from gymbal.batch.actions import integer_bounds
+from gymbal.batch.actions import integer_bounds, split_mask
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.core.arguments import check_int
 from gymbal.core.spec import Spec
@@ -36,11 +36,17 @@ def random_policy(spec: Spec, seed: int | None = None) -> Policy:
         if legal is None:
             return layout.build([sample() for sample in samplers])
         leaf = layout.leaves[0]
-        counts = legal.cumsum(axis=1)
-        choices = (counts > rng.random((len(counts), 1)) * counts[:, -1:]).argmax(axis=1)
-        return (choices + leaf.space.start).astype(leaf.dtype)
+        parts = np.array([_draw_legal(mask, rng) for mask in split_mask(leaf.space, legal)])
+        return (parts.T.reshape(len(legal), *leaf.shape) + leaf.space.start).astype(leaf.dtype)
 
     return policy
+
+
+def _draw_legal(mask: Array, rng: np.random.Generator) -> Array:
+    """The index of one true entry in each row of `mask`."""
+    counts = mask.cumsum(axis=1)
+    choices: Array = (counts > rng.random((len(counts), 1)) * counts[:, -1:]).argmax(axis=1)
+    return choices
 
 
 def _sampler(leaf: Leaf, shape: tuple[int, ...], rng: np.random.Generator) -> Callable[[], Array]:

@@ -3,6 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import gymbal
+from gymbal.batch.actions import illegal_rows
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Echo
 
@@ -96,3 +97,16 @@ def test_a_bad_leaf_of_a_nest_is_named():
         actions["more"]["dials"][1, 0] = 0
         with pytest.raises(gymbal.UsageError, match=r"world 1: action\.more\.dials"):
             env.step(actions)
+
+
+@pytest.mark.parametrize(
+    ("space", "actions", "expected"),
+    [
+        (spaces.Discrete(5, start=3), [3, 4, 7, 8, 2, np.nan], [True, False, True, True, True, True]),
+        (spaces.MultiDiscrete([3, 2]), [[1, 0], [0, 0], [1, 1], [3, 0]], [False, True, True, True]),
+        (spaces.MultiDiscrete([[3], [2]], start=[[1], [5]]), [[[2], [5]], [[2], [6]]], [False, True]),
+    ],
+)
+def test_a_row_is_illegal_if_any_part_of_its_action_is(space, actions, expected):
+    legal = np.tile([False, True, False, True, False], (len(actions), 1))
+    assert illegal_rows(space, np.array(actions), legal).tolist() == expected

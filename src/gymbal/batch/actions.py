@@ -1,4 +1,4 @@
-"""The check of a caller's actions."""
+"""The check of a caller's actions, and the layout of action masks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.masks import has_all
+from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout, Leaf, lies_within
 from gymbal.core.errors import UsageError
@@ -23,6 +23,34 @@ def integer_bounds(space: Any) -> tuple[Any, Any] | None:
     if isinstance(space, spaces.MultiDiscrete):
         return space.start, space.start + (space.nvec - 1)
     return (0, 1) if isinstance(space, spaces.MultiBinary) else None
+
+
+def mask_sizes(space: Any) -> list[int]:
+    """The number of choices of each part of an action. `legal` holds the parts' masks side by side.
+
+    A Discrete has one part, and a MultiDiscrete one for each entry of `nvec`, in C order.
+    """
+    return [int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.ravel().tolist()
+
+
+def split_mask(space: Any, legal: Array) -> list[Array]:
+    """The mask of each part of an action, as views of the last axis of `legal`."""
+    if isinstance(space, spaces.Discrete):
+        return [legal]
+    return np.split(legal, np.cumsum(mask_sizes(space))[:-1], axis=-1)
+
+
+def illegal_rows(space: Any, actions: Array, legal: Array) -> Array:
+    """`[rows]` bool: the rows whose action `legal` rules out, or lies outside the space.
+
+    `space` is a Discrete or a MultiDiscrete, and `legal` is `[rows, sum(mask_sizes(space))]`.
+    """
+    sizes = np.array(mask_sizes(space))
+    choices = np.reshape(actions, (len(legal), len(sizes))) - np.ravel(space.start).astype(np.int64)
+    is_inside = (choices >= 0) & (choices < sizes)
+    columns = np.where(is_inside, choices, 0).astype(np.intp) + (sizes.cumsum() - sizes)
+    is_legal: Array = (is_inside & np.take_along_axis(legal, columns, axis=1)).all(axis=1)
+    return ~is_legal
 
 
 class ActionCheck:
@@ -87,17 +115,19 @@ class ActionCheck:
         if not np.count_nonzero(wrong):
             return
         rows = wrong.reshape(self._rows, -1).any(axis=1)
-        for row in np.flatnonzero(rows if read is None else rows & read)[:1]:
+        if has_any(refused := rows if read is None else rows & read):
+            row = int(refused.argmax())
             raise UsageError(f"{self._name(row)}: {leaf.key} {array[row]} {problem.format(space=leaf.space)}")
 
     def _check_legal(self, actions: Array, read: Array | None, legal: Array) -> None:
-        start = self.layout.leaves[0].space.start
+        space = self.layout.leaves[0].space
         rows = np.arange(self._rows) if read is None else read.nonzero()[0]
-        choices = actions[rows]
-        is_legal = legal[rows, choices.astype(np.intp) - start if start else choices]
-        if not has_all(is_legal):
-            row = rows[is_legal.argmin()]
-            allowed = np.flatnonzero(legal[row]) + start
+        if actions.ndim == 1 and not space.start and has_all(legal[rows, actions[rows]]):
+            return  # the usual case, in a fifth of the time
+        if len(wrong := rows[illegal_rows(space, actions[rows], legal[rows])]):
+            row, starts = int(wrong[0]), np.ravel(space.start)
+            masks = zip(split_mask(space, legal[row]), starts, strict=True)
+            allowed = ", ".join(str(np.flatnonzero(mask) + start) for mask, start in masks)
             raise UsageError(
                 f"{self._name(row)}: action {actions[row]} is illegal; the legal ones are {allowed}"
             )
@@ -107,6 +137,7 @@ class ActionCheck:
 
 
 def check_nesting(key: str, space: spaces.Space[Any], given: Any) -> None:
+    """Raise UsageError unless `given` has the dicts and tuples of `space`."""
     if isinstance(space, spaces.Dict):
         if not isinstance(given, Mapping) or given.keys() != space.spaces.keys():
             came = list(given) if isinstance(given, Mapping) else type(given).__name__
