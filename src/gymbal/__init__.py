@@ -10,6 +10,7 @@ from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env
 from gymbal.core.errors import FormatError, GymbalError, SimulatorError, UsageError
 from gymbal.core.spec import Spec
+from gymbal.core.status import is_evaluating
 from gymbal.core.step import Step, Transition
 from gymbal.core.wrapper import Wrapper
 from gymbal.datasets.compute import compute_stats
@@ -66,6 +67,7 @@ __all__ = [
     "check",
     "compute_stats",
     "evaluate",
+    "is_evaluating",
     "load_stats",
     "make",
     "random_policy",

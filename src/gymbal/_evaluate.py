@@ -1,4 +1,4 @@
-"""Scoring a policy."""
+"""`evaluate`: the scores of a policy over whole episodes."""
 
 from __future__ import annotations
 
@@ -10,33 +10,29 @@ from typing import Any
 import numpy as np
 
 from gymbal._utils.resources import available_memory
-from gymbal.arrays.backend import Array, namespace, to_device_of
+from gymbal.arrays.backend import Array, is_numpy, namespace, to_device_of
 from gymbal.arrays.convert import to_numpy
-from gymbal.arrays.tree import Tree
-from gymbal.batch.faults import crashed_rows
+from gymbal.arrays.masks import has_all, has_any
 from gymbal.core.arguments import Seed, check_int
-from gymbal.core.device import map_record
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.info import overlay_info
-from gymbal.core.learning import is_evaluating
-from gymbal.core.step import Info, Policy, Step
-from gymbal.core.wrapper import Wrapper
-from gymbal.wrappers.monitor import Monitor
-from gymbal.wrappers.teams import MEASURES, summarise
-
-_NEWS = ("reward", "raw_reward", "valid", "first", "terminated", "truncated")
-"""What a Step says only once."""
+from gymbal.core.spec import Spec
+from gymbal.core.status import EVALUATED, evaluating
+from gymbal.core.step import Info, Policy, Step, map_result
+from gymbal.wrappers.episode_stats import EpisodeStats
+from gymbal.wrappers.folding import EVENTS
+from gymbal.wrappers.teams import MEASURES, name_teams, summarise
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Report:
-    """What `evaluate` saw. The arrays are `[episodes, agents]` float64, NaN for an absent agent."""
+    """The result of `evaluate`. The arrays are `[episodes, agents]` float64, NaN for an absent agent."""
 
     returns: Array
-    """Of `raw_reward`."""
+    """The sums of `raw_reward`."""
     lengths: Array
-    """In actions."""
+    """The numbers of actions."""
     success_once: Array
     """As in `Monitor`, it is NaN if the simulator reports no success."""
     success_at_end: Array
@@ -63,7 +59,8 @@ def evaluate(
     """Play `episodes` whole episodes. `progress` is told how many are done, whenever that grows.
 
     `seed` goes to one full reset. Episode `k` comes from world `k % num_envs`: taking the first to
-    finish would favour short episodes. No pipeline in `env` learns meanwhile.
+    finish would favour short episodes. No pipeline in `env` learns meanwhile. Afterwards, `env` must be
+    reset before it steps again.
 
     >>> import gymbal
     >>> with gymbal.make("MountainCar-v0", 2) as env:
@@ -79,45 +76,49 @@ def evaluate(
         raise UsageError(f"progress must be a function that takes a count, not {progress!r}")
     if 2 * 8 * (len(MEASURES) + 1) * episodes * len(env.spec.agents) > available_memory():
         raise UsageError(f"a report of {episodes:,} episodes does not fit in memory")
-    watched, token = _Watched(env), is_evaluating.set(True)
+    stats = EpisodeStats(replace(env.spec, device=None), success_key)
+    scores = _Scores(env.spec, episodes, stats, name_teams(env.spec.agents, teams))
+    status, token, start = env._call_status, evaluating.set(True), None
     try:
-        monitor = Monitor(watched, success_key, teams=teams)
-        return _play(monitor, lambda: policy(watched.latest), episodes, seed, progress)
+        start, status.refusal = env.reset(seed=seed), None
+        _play(env, start, policy, scores, progress)
     finally:
-        is_evaluating.reset(token)
+        evaluating.reset(token)
+        if start is not None:
+            status.refusal = status.refusal or EVALUATED
+    return scores.report()
 
 
-class _Watched(Wrapper):
-    """It gives steps in NumPy, without observations. `latest` is what the policy is to see."""
+def _play(
+    env: Env, step: Step, policy: Policy, scores: _Scores, progress: Callable[[int], object] | None
+) -> None:
+    latest = step
+    while True:
+        done_before, on_host = scores.done, step
+        if env.spec.device is not None:
+            on_host = map_result(to_numpy, replace(step, observation=None))
+        scores.add(on_host)
+        if progress is not None and scores.done > done_before:
+            progress(scores.done)
+        if not has_any(wanted := scores.wanted):
+            return
+        if has_any(again := on_host.world_done & wanted):
+            step = env.reset(where=again)
+            latest = _lay_over(latest, step, again.repeat(len(env.spec.agents)))
+        else:
+            step = latest = env.step(policy(latest), where=None if has_all(wanted) else wanted)
 
-    def __init__(self, env: Env) -> None:
-        super().__init__(env)
-        self.spec = replace(env.spec, device=None)
 
-    def reset(self, **arguments: Any) -> Step:
-        start = self.env.reset(**arguments)
-        where = arguments["where"]
-        self.latest = start if where is None else self._lay_over_latest(start, where)
-        return self._on_host(start)
-
-    def step(self, actions: Tree, **arguments: Any) -> Step:
-        self.latest = self.env.step(actions, **arguments)
-        return self._on_host(self.latest)
-
-    def _on_host(self, step: Step) -> Step:
-        return step if self.env.spec.device is None else map_record(to_numpy, replace(step, observation=None))
-
-    def _lay_over_latest(self, start: Step, where: Array) -> Step:
-        """The policy has yet to see the other worlds' last step, and one with a memory must not miss it."""
-        rows, before = where.repeat(len(self.spec.agents)), self.latest
-        pick = partial(namespace(start.valid).where, to_device_of(rows, start.valid))
-        news = {name: pick(getattr(start, name), getattr(before, name)) for name in _NEWS}
-        info = _lay_info(before.info, start.info, rows) if self.env.spec.device is None else start.info
-        return replace(start, info=info, **news)
+def _lay_over(before: Step, start: Step, rows: Array) -> Step:
+    """A reset of `rows` and the step before it as one, so that a policy with a memory misses neither."""
+    pick = partial(namespace(start.valid).where, to_device_of(rows, start.valid))
+    events = {name: pick(getattr(start, name), getattr(before, name)) for name in EVENTS}
+    info = _lay_info(before.info, start.info, rows) if is_numpy(start.valid) else start.info
+    return replace(start, info=info, **events)
 
 
 def _lay_info(earlier: Info, later: Info, rows: Array) -> Info:
-    """A user's Env may also report things that have no rows. Of those, the later one holds."""
+    """`later` in `rows`, and `earlier` elsewhere. Of an entry without rows, from a user's Env, the later."""
 
     def has_rows(entry: Any) -> bool:
         if isinstance(entry, Mapping):
@@ -129,72 +130,61 @@ def _lay_info(earlier: Info, later: Info, rows: Array) -> Info:
     return overlay_info(earlier, later, rows) | others
 
 
-def _play(
-    monitor: Monitor,
-    act: Callable[[], Tree],
-    episodes: int,
-    seed: Seed,
-    progress: Callable[[int], object] | None,
-) -> Report:
-    num_envs, agents = monitor.spec.num_envs, len(monitor.spec.agents)
-    results = np.full((len(MEASURES) + 1, episodes, agents), np.nan)
-    playing = np.arange(num_envs)  # the number of each world's episode
-    done, crashes, agent_crashes = 0, 0, np.zeros(agents, int)
-    step = monitor.reset(seed=seed)
-    while True:
-        wanted = playing < episodes
-        rows = np.flatnonzero((step.terminated | step.truncated) & wanted.repeat(agents))
-        if len(rows):
-            _enter(
-                results,
-                playing[rows // agents],
-                rows % agents,
-                monitor._tally.last[:, rows],
-                step.terminated[rows],
-            )
-        counted = ended = step.world_done & wanted
-        if (cut := crashed_rows(step.info)) is not None:
-            cut = cut.reshape(num_envs, agents) & wanted[:, None]
-            lost = cut.any(axis=1)
-            crashes, agent_crashes = crashes + int(lost.sum()), agent_crashes + cut.sum(axis=0)
-            results[:, playing[lost]] = np.nan
-            counted = ended & ~lost
-        if ended.any():
-            playing[counted] += num_envs
-            done += int(counted.sum())
-            if progress is not None and counted.any():
-                progress(done)
-            if done == episodes:
-                break
-            wanted = playing < episodes
-            if (again := ended & wanted).any():
-                step = monitor.reset(where=again)
-                continue
-        step = monitor.step(act(), where=None if wanted.all() else wanted)
-    if not monitor._tally.knows_success:
-        results[2:4] = np.nan
-    returns, lengths, once, at_end, terminated = results
-    took_part = ~np.isnan(lengths)
-    totals = (
-        took_part.sum(axis=0),
-        np.where(took_part, results[: len(MEASURES)], 0).sum(axis=1),
-        agent_crashes,
-    )
-    return Report(
-        returns=returns,
-        lengths=lengths,
-        success_once=once,
-        success_at_end=at_end,
-        terminated=terminated,
-        crashed=crashes,
-        by_agent=summarise(monitor.spec.agents, *totals),
-        by_team=summarise(monitor._teams, *totals),
-    )
+class _Scores:
+    """The results of the episodes so far. World `w` plays the episodes `w`, `w + num_envs` and so on."""
 
+    def __init__(self, spec: Spec, episodes: int, stats: EpisodeStats, teams: tuple[str, ...]) -> None:
+        self._spec, self._episodes, self._stats, self._teams = spec, episodes, stats, teams
+        self._results = np.full((len(MEASURES) + 1, episodes, len(spec.agents)), np.nan)
+        """The `MEASURES`, and whether the episode terminated."""
+        self._playing = np.arange(spec.num_envs)
+        """The number of each world's episode."""
+        self._crashes, self._agent_crashes = 0, np.zeros(len(spec.agents), int)
+        self.done = 0
+        self.wanted: Array = self._playing < episodes
+        """`[num_envs]` bool: the world has an episode to play."""
 
-def _enter(results: Array, episodes: Array, agents: Array, measures: Array, terminated: Array) -> None:
-    """An agent that comes back has several lives in one episode of its world. They count as one."""
-    earlier = np.nan_to_num(results[:3, episodes, agents], posinf=np.inf, neginf=-np.inf)
-    results[:2, episodes, agents] = earlier[:2] + measures[:2]
-    results[2, episodes, agents] = np.maximum(earlier[2], measures[2])
-    results[3:, episodes, agents] = measures[3], terminated
+    def add(self, step: Step) -> None:
+        self._stats.count(step)
+        agents, wanted = len(self._spec.agents), self.wanted
+        if len(rows := np.flatnonzero((step.terminated | step.truncated) & wanted.repeat(agents))):
+            self._add_lives(rows, step.terminated[rows])
+        finished = step.world_done & wanted
+        if has_any(step.crashed):
+            crashed = step.crashed.reshape(-1, agents) & wanted[:, None]
+            lost = crashed.any(axis=1)
+            self._crashes += int(lost.sum())
+            self._agent_crashes += crashed.sum(axis=0)
+            self._results[:, self._playing[lost]] = np.nan
+            finished &= ~lost
+        if has_any(finished):
+            self._playing[finished] += len(finished)
+            self.done += int(finished.sum())
+            self.wanted = self._playing < self._episodes
+
+    def _add_lives(self, rows: Array, terminated: Array) -> None:
+        """Enter the lives that `rows` have ended. Those of one agent in one episode count as one."""
+        worlds, agents = np.divmod(rows, len(self._spec.agents))
+        results, episodes, life = self._results, self._playing[worlds], self._stats.row_state["last"][rows].T
+        earlier = np.nan_to_num(results[:3, episodes, agents], posinf=np.inf, neginf=-np.inf)
+        results[:2, episodes, agents] = earlier[:2] + life[:2]
+        results[2, episodes, agents] = np.maximum(earlier[2], life[2])
+        results[3:, episodes, agents] = life[3], terminated
+
+    def report(self) -> Report:
+        if not self._stats.knows_success:
+            self._results[2:4] = np.nan
+        returns, lengths, once, at_end, terminated = self._results
+        took_part = ~np.isnan(lengths)
+        sums = np.where(took_part, self._results[: len(MEASURES)], 0).sum(axis=1)
+        totals = took_part.sum(axis=0), sums, self._agent_crashes
+        return Report(
+            returns=returns,
+            lengths=lengths,
+            success_once=once,
+            success_at_end=at_end,
+            terminated=terminated,
+            crashed=self._crashes,
+            by_agent=summarise(self._spec.agents, *totals),
+            by_team=summarise(self._teams, *totals),
+        )

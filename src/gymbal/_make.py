@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, cast
 
@@ -16,12 +17,10 @@ from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
-from gymbal.core.wrapper import layers
 from gymbal.engines.config import EngineConfig
 from gymbal.engines.restarts import Restarts
 from gymbal.sources import registry
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
-from gymbal.sources.device_env import DeviceEnv
 from gymbal.wrappers.convert import ToTorch
 
 Kwargs = Mapping[str, Any]
@@ -92,15 +91,15 @@ def make(
         copies, each = recipe.probe()
         env = recipe.build(range(copies), each, new_marker())
     env = Restarts(env, budget) if options.restarts else env
-    # Single simulators of tensors are joined in NumPy.
-    return ToTorch(env, env.spec.device) if isinstance(env, BatchEnv) and env.spec.device is not None else env
+    if not isinstance(env, BatchEnv) or (device := env.spec.device) is None:
+        return env
+    env.spec = replace(env.spec, device=None)  # single simulators of tensors are joined in NumPy
+    return ToTorch(env, device)
 
 
 def _is_ready(source: object) -> bool:
     """It is an Env that is checked already."""
-    return isinstance(source, Env) and any(
-        isinstance(layer, BatchEnv | DeviceEnv) for layer in layers(source)
-    )
+    return isinstance(source, Env) and source._call_status.validates
 
 
 def _plan(

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gymbal
-from gymbal.core import learning
+from gymbal.core import status
 from gymbal.testing import Counter, conformance
 from gymbal.testing.compare import require_equal
 from tests.toys import Echo, Says, Scripted, python
@@ -175,14 +175,14 @@ def test_dict_spaces_in_different_orders_keep_their_leaves_apart(workers):
 def test_workers_see_whether_the_caller_is_evaluating_even_new_ones():
     class Reports(Scripted):
         def _observe(self):
-            return [learning.is_evaluating.get()]
+            return [gymbal.is_evaluating()]
 
     def play():
         steps = env.reset(), env.step([0, 0]), gymbal.AutoReset(env).step([0, 0])
         return np.ravel([step.observation for step in steps]).tolist()
 
     evaluating = contextvars.copy_context()
-    evaluating.run(learning.is_evaluating.set, True)
+    evaluating.run(status.evaluating.set, True)
     with gymbal.make(Reports, 2, workers=2) as env:
         assert (play(), evaluating.run(play), play()) == ([0] * 6, [1] * 6, [0] * 6)
         with pytest.raises(gymbal.SimulatorError, match="exited"):

@@ -24,7 +24,7 @@ def test_it_adds_rewards_and_stops_where_an_episode_ends():
     assert step.terminated.tolist() == [True, False]
 
 
-def test_only_a_monitor_inside_sees_a_success_within_a_repeat():
+def test_a_monitor_inside_counts_the_simulators_steps_and_both_see_a_success():
     class Touches(Counter):
         def step(self, action):
             return *super().step(action)[:4], {"success": self.steps == 2}
@@ -32,7 +32,7 @@ def test_only_a_monitor_inside_sees_a_success_within_a_repeat():
     inside = gymbal.Monitor(gymbal.make(Touches(3)))
     report = gymbal.evaluate(gymbal.ActionRepeat(inside, 3), zeros, 1)
     assert (inside.last["success_once"].item(), inside.last["length"].item()) == (1, 3)
-    assert (report.success_once.item(), report.lengths.item()) == (0, 1)
+    assert (report.success_once.item(), report.lengths.item()) == (1, 1)
 
 
 def test_rewards_are_conserved_for_agents_who_come_and_go():

@@ -4,7 +4,7 @@ import pytest
 import gymbal
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import map_tree
-from gymbal.core.device import map_record
+from gymbal.core.step import map_result
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
 from tests.toys import Echo, Relay, Says, counters, zeros
@@ -35,7 +35,7 @@ def test_autoreset_and_monitor_give_on_a_device_what_they_give_in_numpy(source):
         )
         now, expected = ours.reset(seed=0), theirs.reset(seed=0)
         for _ in range(20):
-            require_equal(map_record(to_numpy, now), expected, "the transitions are equal")
+            require_equal(map_result(to_numpy, now), expected, "the transitions are equal")
             actions = policy(now)
             now, expected = ours.step(actions), theirs.step(map_tree(to_numpy, actions))
         np.testing.assert_equal({name: to_numpy(x) for name, x in there.last.items()}, host.last)

@@ -56,6 +56,8 @@ def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def copy(x: Tensor) -> Tensor:
+    if type(x) is np.ndarray:  # the usual case, and the test for torch is slow
+        return x.copy()
     return x.clone() if compat.is_torch_array(x) else x.copy()
 
 
@@ -86,8 +88,17 @@ def to_device_of(value: Tensor, x: Tensor) -> Tensor:
     torch = sys.modules["torch"]
     with torch.inference_mode(False):  # or a copy made for inference could never join a gradient
         if is_numpy(value):
-            return torch.from_numpy(np.array(value)).to(x.device, non_blocking=True)
+            return torch.from_numpy(np.array(value)).to(x.device, non_blocking=x.device.type == "cuda")
         return value.to(x.device, copy=value.is_inference())
+
+
+def has_float64(device: Any) -> bool:
+    """Whether a torch device has that dtype. Apple's has not."""
+    try:
+        sys.modules["torch"].zeros(1, dtype=sys.modules["torch"].float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def in_float64(x: Tensor) -> AbstractContextManager[Any]:

@@ -6,7 +6,8 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import chain, cycle
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from gymbal.arrays.backend import Array, aligned_zeros
 
 LEAST_BYTES = 2**16
 _MOST_SPARES = 4
+_SLOTS = 3
+
+Arrays: TypeAlias = tuple[Array, ...]
 
 
 def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
@@ -32,6 +36,30 @@ def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array
             del spares[1]
         spares.append(aligned_zeros(shape, dtype))
         return spares[-1].view()
+
+    return new
+
+
+def block_recycler(*kinds: tuple[tuple[int, ...], np.dtype[Any]]) -> Callable[[], tuple[Arrays, Arrays]]:
+    """A function that gives an unused block of each shape and dtype, and a view of each of their rows.
+
+    For a small batch, making a dozen views takes longer than the step. So they are reused with their blocks,
+    once nothing else refers to any of them.
+    """
+
+    def make() -> tuple[tuple[Arrays, Arrays], Arrays, int]:
+        blocks = tuple(np.empty(shape, dtype) for shape, dtype in kinds)
+        views = tuple(chain.from_iterable(blocks))
+        watched = blocks + views  # a view of a view refers to the block
+        return (blocks, views), watched, sum(map(sys.getrefcount, watched))
+
+    slots, turns = [make() for _ in range(_SLOTS)], cycle(range(_SLOTS))
+
+    def new() -> tuple[Arrays, Arrays]:
+        result, watched, unused = slots[turn := next(turns)]
+        if sum(map(sys.getrefcount, watched)) != unused:
+            result, _, _ = slots[turn] = make()
+        return result
 
     return new
 

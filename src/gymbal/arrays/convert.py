@@ -7,21 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor
+from gymbal.arrays.backend import Tensor, has_float64
 from gymbal.core.errors import import_extra
 
 
 def to_device(x: Any, device: Any) -> Tensor:
-    """A torch tensor there, in the same memory if that can be. What torch cannot hold stays an array."""
+    """A torch tensor on `device`, in the same memory if it can be. What torch cannot hold stays an array."""
     x = to_tensor(x)
     if isinstance(x, np.ndarray):
         return x
-    # A copy to the host that did not block could be read before it has arrived.
-    return x if x.device == device else x.to(device, non_blocking=_torch().device(device).type != "cpu")
+    if x.device == device:
+        return x
+    kind = _torch().device(device).type
+    if x.dtype is _torch().float64 and kind not in ("cpu", "cuda") and not has_float64(device):
+        x = x.float()
+    # Only CUDA keeps the source of a copy that does not block alive, and orders later reads after it.
+    return x.to(device, non_blocking=kind == "cuda")
 
 
 def to_tensor(x: Any) -> Tensor:
-    """`to_device`, for wherever it is."""
+    """A torch tensor of `x`, on the device where it is."""
     if type(x) is not np.ndarray:
         if _torch().is_tensor(x):
             return x
@@ -38,7 +43,7 @@ def _torch() -> Any:
 
 
 def to_numpy(x: Any) -> Any:
-    """In the same memory, if that is the host's. What is no tensor stays as it is."""
+    """A tensor as a NumPy array, in the same memory if that is the host's. Anything else stays as it is."""
     if not hasattr(x, "detach"):
         return x
     return (x.float() if x.dtype is _torch().bfloat16 else x).detach().cpu().numpy()  # NumPy lacks that dtype

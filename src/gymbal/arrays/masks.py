@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gymbal.arrays.backend import Array
+import numpy as np
+
+from gymbal.arrays.backend import Array, Tensor, namespace
 
 
 def has_any(mask: Array) -> bool:
@@ -18,3 +20,15 @@ def rows_of(mask: Array) -> slice | Array:
     flags = mask.tobytes()
     start, stop = max(flags.find(1), 0), flags.rfind(1) + 1
     return slice(start, stop) if flags.find(0, start, stop) < 0 else mask.nonzero()[0]
+
+
+def may_have_any(mask: Tensor) -> bool:
+    """False only if no entry is true. On a device, where a look would wait, it is always True."""
+    return type(mask) is not np.ndarray or 1 in mask.tobytes()
+
+
+def false_like(mask: Tensor) -> Tensor:
+    """A new mask of the same shape and on the same device, all false."""
+    if type(mask) is np.ndarray:
+        return np.zeros(mask.shape, bool)
+    return namespace(mask).zeros_like(mask) if hasattr(mask, "device") else np.zeros(np.shape(mask), bool)

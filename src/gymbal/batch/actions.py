@@ -12,7 +12,7 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout, Leaf, lies_within
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import ActionError, UsageError
 from gymbal.core.spec import Spec
 
 
@@ -117,7 +117,8 @@ class ActionCheck:
         rows = wrong.reshape(self._rows, -1).any(axis=1)
         if has_any(refused := rows if read is None else rows & read):
             row = int(refused.argmax())
-            raise UsageError(f"{self._name(row)}: {leaf.key} {array[row]} {problem.format(space=leaf.space)}")
+            message = f"{self._name(row)}: {leaf.key} {array[row]} {problem.format(space=leaf.space)}"
+            raise ActionError(message, row // self._agents)
 
     def _check_legal(self, actions: Array, read: Array | None, legal: Array) -> None:
         space = self.layout.leaves[0].space
@@ -128,9 +129,8 @@ class ActionCheck:
             row, starts = int(wrong[0]), np.ravel(space.start)
             masks = zip(split_mask(space, legal[row]), starts, strict=True)
             allowed = ", ".join(str(np.flatnonzero(mask) + start) for mask, start in masks)
-            raise UsageError(
-                f"{self._name(row)}: action {actions[row]} is illegal; the legal ones are {allowed}"
-            )
+            message = f"{self._name(row)}: action {actions[row]} is illegal; the legal ones are {allowed}"
+            raise ActionError(message, row // self._agents, is_illegal=True)
 
     def _name(self, row: int) -> str:
         return f"world {row}" if self._agents == 1 else f"world {row // self._agents} (row {row})"

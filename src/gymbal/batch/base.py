@@ -11,16 +11,27 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
 from gymbal.batch.layout import Layout
-from gymbal.batch.packed_info import Sheet, from_sheet
+from gymbal.batch.packed_info import Sheet
 from gymbal.batch.replay import ReplayInfo
-from gymbal.core.arguments import Seed, Seeds, check_where, check_world, world_seeds
-from gymbal.core.env import Env, check_call
+from gymbal.core.arguments import (
+    ResetOptions,
+    Seed,
+    Seeds,
+    check_call,
+    check_options,
+    check_where,
+    check_world,
+    world_seeds,
+)
+from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step, Transition, unpack_transition
+from gymbal.core.status import BROKEN, Status
+from gymbal.core.step import Info, Step
 
 Advance: TypeAlias = tuple[list[Array], list[Array], Array, Array, Array | None, Info | Sheet, Info]
 """The parts of a Transition: observation leaves, final ones, reward, `FLAGS`, legal, info, reset_info.
@@ -29,7 +40,6 @@ The first leaves and `legal` are only lent, until the next call.
 """
 
 NEW = "step came before reset: call reset() first"
-BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
 CLOSED = "this env is closed"
 
 
@@ -53,7 +63,6 @@ class BatchEnv(Env):
     """A subclass writes the hooks at the end. They get masks as arrays, and actions as checked leaves."""
 
     lockstep = False
-    """It has `_advance`: see `Env._step_and_restart`."""
 
     restart_follows = False
     """While true, a plain reset of the finished worlds follows each step, which may do it at once."""
@@ -69,22 +78,23 @@ class BatchEnv(Env):
         self.running = new_marker()
         """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
         self._refusal: str | None = NEW
+        self._call_status = Status(validates=True)
         self._acting = np.zeros(spec.rows, bool)
         self._legal: Array | None = None
-        self._can_advance = False
+        self._all_act = False
+        """Every row owes an action."""
         self._done = np.ones(spec.num_envs, bool)
         self._ready = np.zeros(spec.num_envs, bool)
         """Without `spec.can_reset`, only these worlds can restart while others go on."""
 
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         self._require_open()
         chosen = check_where(where, self.spec.num_envs)
         seeds = world_seeds(seed, self.spec.num_envs)
-        if options is not None and not isinstance(options, Mapping):
-            raise UsageError(f"options must be a dict, not {type(options).__name__}")
-        options = options if options is None or isinstance(options, dict) else dict(options)
+        options = check_options(options)
+        self._call_status.check_reset(chosen)
         if self._refusal == BROKEN and not chosen.all():
             raise UsageError(BROKEN)
         if (
@@ -110,29 +120,59 @@ class BatchEnv(Env):
         return self._remember(step, chosen, is_reset=True)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        if self._refusal:
-            raise UsageError(self._refusal)
+        if refusal := self._refusal or self._call_status.refusal:
+            raise UsageError(refusal)
         chosen = check_where(where, self.spec.num_envs)
         read = self._acting & chosen.repeat(len(self.spec.agents))
-        return self.move(self.check_actions(actions, read, self._legal), chosen)
+        return self.step_validated(self.check_actions(actions, read, self._legal), chosen)
 
-    def _step_and_restart(self, actions: Tree) -> Transition | None:
-        if self._refusal or not self._can_advance:
-            return None
-        seen, final, reward, flags, legal, info, reset_info = self.advance(
-            self.check_actions(actions, None, self._legal)
-        )
-        return unpack_transition(
-            self.observations.build_copy(seen),
-            self.observations.build(final),
-            reward,
-            flags,
-            None if legal is None else legal.copy(),
-            from_sheet(*info) if isinstance(info, tuple) else info,
-            reset_info,
-        )
+    def step_and_reset(
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
+    ) -> tuple[Step, Step | None]:
+        if refusal := self._refusal or self._call_status.refusal:
+            raise UsageError(refusal)
+        seeds = None if seed is None else world_seeds(seed, self.spec.num_envs)
+        leaves = self.check_actions(actions, None if self._all_act else self._acting, self._legal)
+        return self.step_and_reset_validated(leaves, seeds, check_options(options))
 
-    def move(self, actions: list[Array], where: Array) -> Step:
+    def step_and_reset_validated(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None]:
+        """`step_and_reset`, for arguments that have been checked."""
+        self._refusal = BROKEN
+        try:
+            can_fuse = self.spec.can_reset or self._all_act
+            pair = self._step_and_reset(actions, seeds, options) if can_fuse else None
+        except UsageError:
+            self._refusal = None
+            raise
+        except SimulatorError as error:
+            self._replay.label(error, is_step=True)
+            raise
+        if pair is None:
+            return self._step_then_reset(actions, seeds, options)
+        step, start = pair
+        self._replay.count(step.valid)
+        if start is None or not self.spec.can_reset:
+            self._remember(step, None, is_reset=False)
+        if start is not None:
+            self._replay.seed(seeds, step.world_done)
+            self._remember(start, step.world_done, is_reset=True)
+        return pair
+
+    def _step_then_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None]:
+        step = self.step_validated(actions, np.ones(self.spec.num_envs, bool))
+        if not has_any(step.world_done):
+            return step, None
+        try:
+            return step, self.reset(seed=seeds, where=step.world_done, options=options)
+        except BaseException:
+            self._refusal = BROKEN  # even a refusal has lost the step
+            raise
+
+    def step_validated(self, actions: list[Array], where: Array) -> Step:
         """`step`, for actions that have been checked."""
         self._refusal = BROKEN
         try:
@@ -147,7 +187,6 @@ class BatchEnv(Env):
         return self._remember(step, where, is_reset=False)
 
     def advance(self, actions: list[Array]) -> Advance:
-        """`_step_and_restart`, for actions that have been checked."""
         self._refusal = BROKEN
         try:
             parts = self._advance(actions)
@@ -183,13 +222,15 @@ class BatchEnv(Env):
         *,
         where: ArrayLike | None = None,
     ) -> list[Any]:
-        return self._ask("call", (name, *check_call(args, kwargs)), self._choose(name, where))
+        return self._rpc("call", (name, *check_call(args, kwargs)), self._choose(name, where))
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
-        return self._ask("get_attr", (name,), self._choose(name, where))
+        return self._rpc("get_attr", (name,), self._choose(name, where))
 
-    def set_attr(self, name: str, value: Any, *, where: ArrayLike | None = None) -> None:
-        self._ask("set_attr", (name, value), self._choose(name, where))
+    def set_attr(
+        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+    ) -> None:
+        self._rpc("set_attr", (name, value, bool(create)), self._choose(name, where))
 
     def close(self) -> None:
         if self._refusal != CLOSED:
@@ -209,8 +250,10 @@ class BatchEnv(Env):
             raise UsageError(f"the name of an attribute must be a string, not {name!r}")
         return check_where(where, self.spec.num_envs)
 
-    def _remember(self, step: Step, where: Array, is_reset: bool) -> Step:
+    def _remember(self, step: Step, where: Array | None, is_reset: bool) -> Step:
+        """Note what the next call is checked against. `where` is None for a step of all worlds."""
         if not self.spec.can_reset:
+            where = np.ones_like(self._done) if where is None else where
             if is_reset or self.spec.can_pause:
                 moved = where if is_reset else where & ~self._done
                 self._ready = np.where(moved, step.world_done, self._ready)
@@ -219,17 +262,30 @@ class BatchEnv(Env):
             self._done = step.world_done.copy()
         self._acting = step.acting.copy()
         self._legal = None if step.legal is None else step.legal.copy()
-        self._can_advance = self.lockstep and bool(self._acting.all())
-        self._refusal = None
+        self._all_act = has_all(self._acting)
+        status = self._call_status
+        status.moves += 1
+        if self.spec.counts_episodes:
+            status.world_done = step.world_done.tobytes()
+        self._refusal = status.refusal = None
         return step
 
     # A hook raises UsageError only while nothing has moved.
 
     @abstractmethod
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step: ...
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step: ...
 
     @abstractmethod
     def _step(self, actions: list[Array], where: Array) -> Step: ...
+
+    def _step_and_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None] | None:
+        """The two Steps of `step_and_reset`, by a quicker way than `_step` and `_reset`.
+
+        None, with nothing moved, asks for those two instead.
+        """
+        return None
 
     def _advance(self, actions: list[Array]) -> Advance:
         raise NotImplementedError
@@ -238,8 +294,8 @@ class BatchEnv(Env):
     def _render(self, world: int) -> Array: ...
 
     @abstractmethod
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        """Do `call`, `get_attr` or `set_attr`."""
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        """Do `call` (name, args, kwargs), `get_attr` (name,) or `set_attr` (name, value, create)."""
 
     @abstractmethod
     def _close(self) -> None: ...

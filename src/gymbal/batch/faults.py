@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -37,11 +37,3 @@ def take_faults(info: Info, agents: int) -> list[Fault]:
     for world in np.flatnonzero(present).tolist():
         lost.setdefault(column[world], []).append(world)
     return [(SimulatorError(e.problem, at[0] + e.world, e.traceback), np.array(at)) for e, at in lost.items()]
-
-
-def crashed_rows(info: Info) -> Any:
-    """The mask of the rows whose episode a crash has cut short, or None if there is none.
-
-    `info["crashed"]` would not tell, since a driving simulator has an entry of that name too.
-    """
-    return info.get("_crash_reason")

@@ -50,6 +50,10 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
         max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
         mask_is_optional=all(spec.mask_is_optional for spec in specs),
         holds_departed=any(spec.holds_departed for spec in specs),
+        counts_episodes=any(spec.counts_episodes for spec in specs),
+        learns=any(spec.learns for spec in specs),
+        changed_keys=tuple(dict.fromkeys(key for spec in specs for key in spec.changed_keys)),
+        reward_gain=head.reward_gain if all(spec.reward_gain == head.reward_gain for spec in specs) else 0.0,
         first_ready=any(spec.first_ready for spec in specs),
         can_reseed=all(spec.can_reseed for spec in specs),
         can_pause=all(spec.can_pause for spec in specs),
@@ -61,3 +65,8 @@ def _widest(rewards: Sequence[Any]) -> Any:
     if all(each is rewards[0] or each == rewards[0] for each in rewards):
         return rewards[0]
     return spaces.Box(min(float(each.low) for each in rewards), max(float(each.high) for each in rewards), ())
+
+
+def require_host(spec: Spec, user: str) -> None:
+    if spec.device is not None:
+        raise UsageError(f"{user} takes NumPy arrays: put gymbal.ToNumpy inside it, and ToTorch around it")

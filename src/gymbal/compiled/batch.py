@@ -11,20 +11,22 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.buffer_pool import recycler
+from gymbal.arrays.buffer_pool import block_recycler, recycler
 from gymbal.arrays.tree import Tree
-from gymbal.batch.base import BROKEN, Advance, BatchEnv
+from gymbal.batch.base import BatchEnv
 from gymbal.batch.memory import array_bytes
 from gymbal.batch.results import REWARD, picture, stack
 from gymbal.compiled.simulator import Simulator, check_number
 from gymbal.compiled.table import Table, columns, observation_columns
 from gymbal.compiled.threads import threaded
-from gymbal.core.arguments import Seeds, check_int
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error, require_known, unknown
 from gymbal.core.spec import Spec
-from gymbal.core.step import FLAGS, Step, Transition, one_row_each, unpack_transition
+from gymbal.core.status import BROKEN
+from gymbal.core.step import Step, one_row_each
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+_new_step = object.__new__
 
 
 def bytes_per_world(simulator: Simulator) -> int:
@@ -34,8 +36,6 @@ def bytes_per_world(simulator: Simulator) -> int:
 
 class CompiledBatch(BatchEnv):
     """`settings` are the `env_kwargs`: one dict for all worlds, or one for each."""
-
-    lockstep = True
 
     def __init__(self, simulator: Simulator, num_envs: int, settings: Sequence[Mapping[str, Any]]) -> None:
         limits = [_check_settings(simulator, each) for each in settings]
@@ -52,7 +52,7 @@ class CompiledBatch(BatchEnv):
         self._seen_shape = (num_envs, *seen.shape)
         self._action_shape, self._action_dtype = (num_envs, *action.shape), action.dtype
         self._new_observation, self._new_final = (recycler(self._seen_shape, seen.dtype) for _ in range(2))
-        self._new_reward, self._new_flags = recycler((num_envs,), _FLOAT32), recycler((6, num_envs), _BOOL)
+        self._new_outcome = block_recycler(((2, num_envs), _FLOAT32), ((14, num_envs), _BOOL))
 
         from gymbal.compiled.kernels import kernels_for  # Numba is slow to import
 
@@ -60,8 +60,8 @@ class CompiledBatch(BatchEnv):
         self._step_some = threaded(self._kernels.step_some, len(self._table.array))
 
     @cached_property
-    def _advance_all(self) -> Callable[..., int]:
-        return threaded(self._kernels.advance, len(self._table.array))
+    def _pair_kernel(self) -> Callable[..., int]:
+        return threaded(self._kernels.step_and_reset, len(self._table.array))
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
         defaults = self._simulator.options
@@ -99,43 +99,71 @@ class CompiledBatch(BatchEnv):
         self._live &= ~(flags[0] | flags[1])
         return one_row_each(observation, reward, moving, np.zeros(rows, bool), flags, self._live)
 
-    def _step_and_restart(self, actions: Tree) -> Transition | None:
-        # At 64 worlds the kernel takes half a microsecond, so each line here counts.
-        if self._refusal or not self._can_advance:
-            return None
-        if not (
+    def step_and_reset(
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
+    ) -> tuple[Step, Step | None]:
+        # At 64 worlds the kernel takes half a microsecond, so each line here counts. It checks the actions'
+        # values itself, and afterwards every row acts, as before.
+        status = self._call_status
+        if (
             type(actions) is np.ndarray
             and actions.dtype is self._action_dtype
             and actions.shape == self._action_shape
             and actions.flags.carray
+            and self._all_act
+            and seed is None
+            and options is None
+            and not (self._refusal or status.refusal or self.tolerates_faults)
         ):
-            actions = self.check_actions(actions, None, None)[0]
-        kernel = self._advance_all
-        observation, final = self._new_observation(), self._new_final()
-        reward, flags = self._new_reward(), self._new_flags()
-        try:
+            self._refusal = BROKEN
             try:
-                failed = kernel(self._table.array, actions, observation, final, reward, flags)
-            except Exception as error:
-                self._blame(error, "step or reset")
-            if failed:
-                self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
-                self._blame_results()
-        except SimulatorError as error:
-            self._replay.label(error, is_step=True)
-            raise
-        self._replay.ticks += 1
-        return unpack_transition(observation, final, reward, flags, None, {}, {})
+                pair = self._run_pair(actions)
+            except UsageError:
+                self._refusal = None
+                raise
+            except SimulatorError as error:
+                self._replay.label(error, is_step=True)
+                raise
+            self._replay.ticks += 1
+            status.moves += 1
+            self._refusal = None
+            return pair
+        return super().step_and_reset(actions, seed=seed, options=options)
+
+    def _step_and_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None] | None:
+        is_plain = self._all_act and seeds is None and options is None and not self.tolerates_faults
+        return self._run_pair(np.require(actions[0], requirements=["C", "W"])) if is_plain else None
+
+    def _run_pair(self, actions: Array) -> tuple[Step, Step]:
+        kernel = self._pair_kernel
+        step, start = _new_step(Step), _new_step(Step)  # keyword arguments would triple their cost
+        step.observation, start.observation = final, first = self._new_final(), self._new_observation()
+        (rewards, flags), views = self._new_outcome()
+        try:
+            failed = kernel(self._table.array, actions, final, first, rewards, flags)
+        except Exception as error:
+            self._blame(error, "step or reset")
+        if failed:
+            self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
+            self._blame_results()
+        # fmt: off
+        (
+            step.reward, start.reward,
+            step.valid, step.first, step.terminated, step.truncated, step.acting, step.world_done,
+            step.crashed,
+            start.valid, start.first, start.terminated, start.truncated, start.acting, start.world_done,
+            start.crashed,
+        ) = views
+        # fmt: on
+        step.raw_reward, step.legal, step.info = step.reward, None, {}
+        start.raw_reward, start.legal, start.info = start.reward, None, {}
+        return step, start
 
     def warm_up(self) -> None:
         if not self.tolerates_faults:  # else it never takes the shortcut
-            _ = self._advance_all
-
-    def advance(self, actions: list[Array]) -> Advance:
-        now = self._step_and_restart(actions[0])
-        assert now is not None
-        flags = np.array([getattr(now, name) for name in FLAGS])
-        return [now.observation], [now.final_observation], now.reward, flags, None, {}, {}
+            _ = self._pair_kernel
 
     def _run(self, doing: str, kernel: Callable[..., int], *arrays: Array) -> None:
         try:
@@ -174,7 +202,7 @@ class CompiledBatch(BatchEnv):
             raise as_simulator_error(error, world, "render") from error
         return picture(frame, world)
 
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         name, state = args[0], self._simulator.state
         known = ["state", *state, *self._simulator.parameters]
         if method == "call":

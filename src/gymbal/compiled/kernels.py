@@ -72,19 +72,19 @@ class Kernels:
         # Cloning fixes every constant as the digest saw it.
         self._loops = {
             n: cloner.compile(scope[n], cache=is_cached, nogil=True)
-            for n in ("reset_some", "step_some", "advance")
+            for n in ("reset_some", "step_some", "step_and_reset")
         }
         where, outcome = types.boolean[::1], (types.float32[::1], types.boolean[:, ::1])
         cells = types.float64[:, :, ::1]
         tiles = types.int64, types.int64, cells
         self.reset_some = self._compile("reset_some", cells, where, observations)
         self.step_some = self._compile("step_some", *tiles, actions, where, observations, *outcome)
-        self._advance_takes = (*tiles, actions, observations, observations, *outcome)
+        self._pair_takes = (*tiles, actions, observations, observations, types.float32[:, ::1], outcome[1])
 
     @cached_property
-    def advance(self) -> Any:
+    def step_and_reset(self) -> Any:
         """Only `AutoReset` needs it, and it is the slowest to compile."""
-        return self._compile("advance", *self._advance_takes)
+        return self._compile("step_and_reset", *self._pair_takes)
 
     def _compile(self, name: str, *signature: Any) -> Any:
         loop = self._loops[name]

@@ -14,6 +14,10 @@ from gymbal.arrays.backend import Array
 from gymbal.compiled.table import LANES
 from gymbal.compiled.world import action_at, lowest_bit, pointer, put_outcome, put_seen, seen_at, world_at
 
+FLAGS = VALID, FIRST, TERMINATED, TRUNCATED, ACTING, DONE, CRASHED = tuple(range(7))
+"""The order of a Step's flags in a block of them."""
+RESET = len(FLAGS)
+"""The place in that block of a second Step's."""
 OK, BAD_ACTION, BAD_RESULT = 0, 1, 2
 _LARGEST = float(np.finfo(np.float32).max)
 """A number within this needs no closer look."""
@@ -73,23 +77,24 @@ def step_some(
     return OK
 
 
-def advance(
+def step_and_reset(
     begin: int,
     end: int,
     table: Array,
     actions: Array,
-    observation: Array,
     final: Array,
-    reward: Array,
+    observation: Array,
+    rewards: Array,
     flags: Array,
 ) -> int:
     """Step the worlds of a range of tiles, and restart those that end. Each pass stays within the cache.
 
-    Given all tiles or none, it first checks all actions.
+    `rewards` is `[2, rows]` and `flags` is `[2 * len(FLAGS), rows]`: those of the step, and then those of the
+    reset. Given all tiles or none, it first checks all actions.
     """
     cells, moves, shown, last = pointer(table), pointer(actions), pointer(observation), pointer(final)
-    rows, terminated, truncated = len(reward), pointer(flags[0]), pointer(flags[1])
-    outcome = pointer(reward), terminated, truncated
+    rows, terminated, truncated = rewards.shape[1], pointer(flags[TERMINATED]), pointer(flags[TRUNCATED])
+    outcome = pointer(rewards), terminated, truncated
     if end - begin in (0, len(table)) and not _are_valid(moves, rows):
         return BAD_ACTION
     for tile in range(begin, end):
@@ -108,16 +113,33 @@ def advance(
             _begin(world_at(WORLD, cells, tile, lane))
             if _show(cells, tile, lane, lane + 1, shown):
                 return BAD_RESULT
-    first, world_done, valid, acting = (
-        pointer(flags[2]),
-        pointer(flags[3]),
-        pointer(flags[4]),
-        pointer(flags[5]),
-    )
-    for row in range(begin * LANES, min(end * LANES, rows)):
-        first[row] = world_done[row] = terminated[row] | truncated[row]
-        valid[row] = acting[row] = 1
+    _write_flags(rewards, flags, begin * LANES, min(end * LANES, rows))
     return OK
+
+
+def _write_flags(rewards: Array, flags: Array, low: int, high: int) -> None:
+    """Fill in what follows from `terminated` and `truncated`, for the rows from `low` to `high`."""
+    terminated, truncated, done = pointer(flags[TERMINATED]), pointer(flags[TRUNCATED]), pointer(flags[DONE])
+    acting, no_reward = pointer(flags[ACTING]), pointer(rewards[1])
+    for row in range(low, high):
+        done[row] = terminated[row] | truncated[row]
+    for row in range(low, high):
+        acting[row] = done[row] == 0
+    for row in range(low, high):
+        no_reward[row] = 0.0
+    for flag in (RESET + VALID, RESET + FIRST):
+        begun = pointer(flags[flag])
+        for row in range(low, high):
+            begun[row] = done[row]
+    for flag in (VALID, RESET + ACTING):
+        _fill(pointer(flags[flag]), low, high, 1)
+    for flag in (FIRST, CRASHED, RESET + TERMINATED, RESET + TRUNCATED, RESET + DONE, RESET + CRASHED):
+        _fill(pointer(flags[flag]), low, high, 0)
+
+
+def _fill(mask: Any, low: int, high: int, value: int) -> None:
+    for row in range(low, high):
+        mask[row] = value
 
 
 def _begin(world: Any) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,8 @@ from gymbal.core.errors import UsageError
 Seed: TypeAlias = int | Sequence[int | None] | Array | None
 Seeds: TypeAlias = list[int | None] | None
 """One seed for each world, or None if no world has one."""
+ResetOptions: TypeAlias = dict[str, Any] | None
+"""What a reset passes on to the simulator."""
 
 # Odd, so that no two worlds of a run share a seed, and large, so that runs with nearby seeds do not.
 _SEED_STRIDE = 2654435761
@@ -35,7 +37,7 @@ def check_world(world: object, num_envs: int) -> int:
 
 
 def check_where(where: ArrayLike | None, num_envs: int) -> Array:
-    """A `[num_envs]` bool mask of our own."""
+    """A new `[num_envs]` bool array from the `where` of a call. None chooses all worlds."""
     if where is None:
         return np.ones(num_envs, bool)
     try:
@@ -50,12 +52,31 @@ def check_where(where: ArrayLike | None, num_envs: int) -> Array:
 
 
 def world_seeds(seed: Seed, num_envs: int) -> Seeds:
+    """A seed or None for each world, from the `seed` of a reset. It is None if `seed` is."""
     if seed is None:
         return None
     given = seed.tolist() if isinstance(seed, np.ndarray) else seed
     if not isinstance(given, Sequence) or isinstance(given, str | bytes):
         start = check_int("seed", given, 0)
-        return [(start + world * _SEED_STRIDE) % 2**31 for world in range(num_envs)]
+        high_bits = start - start % 2**31
+        return [high_bits + (start + world * _SEED_STRIDE) % 2**31 for world in range(num_envs)]
     if len(given) != num_envs:
         raise UsageError(f"seed needs one entry for each of the {num_envs} worlds, but has {len(given)}")
     return [None if each is None else check_int("a seed", each, 0) for each in given]
+
+
+def check_options(options: object) -> ResetOptions:
+    if options is None or isinstance(options, dict):
+        return options
+    if not isinstance(options, Mapping):
+        raise UsageError(f"options must be a dict, not {type(options).__name__}")
+    return dict(options)
+
+
+def check_call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(args, Sequence) or isinstance(args, str | bytes):
+        raise UsageError(f"args must be a list or tuple, not {type(args).__name__}: for one, write [value]")
+    kwargs = {} if kwargs is None else kwargs
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise UsageError(f"kwargs must be a dict of names and values, not {reprlib.repr(kwargs)}")
+    return tuple(args), dict(kwargs)

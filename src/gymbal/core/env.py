@@ -1,20 +1,25 @@
-"""`Env`, the one interface between simulators and learners, and `Wrapper`."""
+"""`Env`, the one interface between simulators and learners."""
 
 from __future__ import annotations
 
-import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from gymbal._utils.attributes import resolve_attribute
 from gymbal.arrays.backend import Array
+from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import Seed, check_where
+from gymbal.core.arguments import ResetOptions, Seed, check_call, check_options, check_where, world_seeds
 from gymbal.core.errors import UsageError
+from gymbal.core.guards import guard_queries
 from gymbal.core.spec import Spec
-from gymbal.core.step import Step, Transition
+from gymbal.core.status import Status
+from gymbal.core.step import Step
 
 
 class Env(ABC):
@@ -38,17 +43,40 @@ class Env(ABC):
 
     @abstractmethod
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         """Start new episodes. Those still open in the chosen worlds are abandoned.
 
         `seed` is an int or None for each world (also under `where`), or one int `s`, which gives world
-        `i` the seed `(s + i * 2654435761) % 2**31`. An unseeded world keeps its random stream.
+        `i` the seed `(s + i * 2654435761) % 2**31`, plus the bits of `s` above those. An unseeded world
+        keeps its random stream.
         """
 
     @abstractmethod
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         """Move the worlds on. Of `actions` (`[rows, ...]`), exactly the acting rows in `where` are read."""
+
+    def step_and_reset(
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
+    ) -> tuple[Step, Step | None]:
+        """The Steps of `step(actions)`, and then of `reset(where=world_done)` with `seed` and `options`.
+
+        If no world ended, the second is None or has no valid row. Override this only to be faster: it must
+        give the same two Steps.
+        """
+        status = self._call_status
+        if status.refusal:
+            raise UsageError(status.refusal)
+        world_seeds(seed, self.spec.num_envs)  # a bad argument is refused before any world moves
+        options, moves = check_options(options), status.moves
+        try:
+            step = self.step(actions)
+            status.moves += 1
+            done = to_numpy(step.world_done)
+            return step, self.reset(seed=seed, where=done.copy(), options=options) if has_any(done) else None
+        except BaseException as error:
+            status.note_failure(error, moves)
+            raise
 
     def render(self, world: int = 0) -> Array:
         """A picture of one world: H x W x 3, uint8."""
@@ -69,16 +97,17 @@ class Env(ABC):
         return [method(*args, **kwargs) for method in self.get_attr(name, where=where)]
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
-        """List an attribute of each simulator."""
-        if not hasattr(self, name):
-            raise UsageError(f"{type(self).__name__} has no attribute {name!r}")
-        return [getattr(self, name)] if check_where(where, self.spec.num_envs).any() else []
+        """List an attribute of each simulator. Here and in `call` and `set_attr`, `name` may have dots."""
+        holder, last = resolve_attribute(self, name)
+        return [getattr(holder, last)] if check_where(where, self.spec.num_envs).any() else []
 
-    def set_attr(self, name: str, value: Any, *, where: ArrayLike | None = None) -> None:
-        """Set an attribute of each simulator to the same `value`."""
-        chosen = check_where(where, self.spec.num_envs)
+    def set_attr(
+        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+    ) -> None:
+        """Set an attribute of each simulator to the same `value`. Only with `create` may it be a new one."""
+        chosen, (holder, last) = check_where(where, self.spec.num_envs), resolve_attribute(self, name, create)
         if chosen.all():
-            setattr(self, name, value)
+            setattr(holder, last, value)
         elif chosen.any():
             raise UsageError(f"the worlds of {type(self).__name__} share {name!r}: set it for all of them")
 
@@ -96,30 +125,18 @@ class Env(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _step_and_restart(self, actions: Tree) -> Transition | None:
-        """`AutoReset.step` in one trip, or None, with nothing moved, to ask for `step` and `reset`.
-
-        It is offered only in lockstep: each world has one row, which acts at every step, and whose
-        first step has no reward and is not its last.
-        """
-        return None
+    @cached_property
+    def _call_status(self) -> Status:
+        return Status()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # An inherited shortcut would bypass a new `step` or `reset`, be it the class's own or a mixin's.
-        names = {"step", "reset", "_step_and_restart"}
+        # An inherited `step_and_reset` would bypass a new `step` or `reset`, the class's own or a mixin's.
+        names = {"step", "reset", "step_and_reset"}
         nearest = next(vars(base) for base in cls.__mro__ if names & vars(base).keys())
-        if "_step_and_restart" not in nearest:
-            cls._step_and_restart = Env._step_and_restart  # type: ignore[method-assign]
-
-
-def check_call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if not isinstance(args, Sequence) or isinstance(args, str | bytes):
-        raise UsageError(f"args must be a list or tuple, not {type(args).__name__}: for one, write [value]")
-    kwargs = {} if kwargs is None else kwargs
-    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
-        raise UsageError(f"kwargs must be a dict of names and values, not {reprlib.repr(kwargs)}")
-    return tuple(args), dict(kwargs)
+        if "step_and_reset" not in nearest and cls.step_and_reset is not Env.step_and_reset:
+            cls.step_and_reset = Env.step_and_reset  # type: ignore[method-assign]
+        guard_queries(cls)
 
 
 def require_env(env: object, user: str) -> None:

@@ -17,6 +17,18 @@ class UsageError(GymbalError):
     """The call was wrong, and nothing moved."""
 
 
+class ActionError(UsageError):
+    """An action was refused. `world` is the world that it was for, and `is_illegal` blames the mask."""
+
+    def __init__(self, message: str, world: int = 0, is_illegal: bool = False) -> None:
+        super().__init__(message)
+        self.world, self.is_illegal = world, is_illegal
+
+
+class TransferError(UsageError):
+    """A value cannot be sent to or from a worker."""
+
+
 class FormatError(GymbalError):
     """A file is not what it should be."""
 
@@ -39,12 +51,14 @@ class SimulatorError(GymbalError):
         self.traceback = traceback
 
     def __str__(self) -> str:
-        headline = f"world {self.world}: {self.problem}" + f" ({self._moment})" * bool(self._moment)
+        headline = f"world {self.world}: {self.problem}"
+        if self._moment:
+            headline += f" ({self._moment})"
         return f"{headline}\n\n{self.traceback}" if self.traceback else headline
 
 
 def as_simulator_error(error: Exception, world: int, doing: str) -> SimulatorError:
-    """`error` as the fault of `world`. One that names a world already counts from there."""
+    """A SimulatorError that blames `world` for `error`. If `error` names a world, it counts from `world`."""
     if isinstance(error, SimulatorError):
         return SimulatorError(error.problem, world + error.world, error.traceback)
     problem = f"{doing} raised {type(error).__name__}: {error}"

@@ -17,9 +17,6 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import SimulatorError
 from gymbal.core.step import Info
 
-MOVE_REWARD = "move_reward"
-"""With several agents: what this very call paid each row, also one that is not valid."""
-
 _NUMBERS = (int, float, np.number, np.bool_)
 _FLOATS = {float, np.float32, np.float64}
 _EXACT_IN_FLOAT64 = 2**53
@@ -52,12 +49,11 @@ def merge_info(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows:
     held: dict[str, list[tuple[Any, Array, Array]]] = {}
     for info, take, put in parts:
         targets = np.arange(rows)[put]
-        for name, column in info.items():
-            if not _is_mask(name, info):
-                sources = np.arange(take.start, take.stop) if isinstance(take, slice) else take
-                present = np.asarray(info[f"_{name}"])[sources] if f"_{name}" in info else slice(None)
-                if len(targets[present]):
-                    held.setdefault(name, []).append((column, sources[present], targets[present]))
+        sources = np.arange(take.start, take.stop) if isinstance(take, slice) else take
+        for name, column in info_columns(info):
+            present = np.asarray(info[f"_{name}"])[sources] if f"_{name}" in info else slice(None)
+            if len(targets[present]):
+                held.setdefault(name, []).append((column, sources[present], targets[present]))
     merged: Info = {}
     for name, pieces in held.items():
         merged[name] = _merge_column(pieces, rows)
@@ -78,16 +74,17 @@ def overlay_info(earlier: Info, later: Info, rows: Array) -> Info:
 def split_info(info: Info, rows: int) -> list[dict[str, Any]]:
     """One new plain dict for each row: the inverse of `batch_info`."""
     split: list[dict[str, Any]] = [{} for _ in range(rows)]
-    for name, column in info.items():
-        if not _is_mask(name, info):
-            values = split_info(dict(column), rows) if isinstance(column, Mapping) else column
-            for row in np.flatnonzero(info[f"_{name}"]).tolist() if f"_{name}" in info else range(rows):
-                split[row][name] = values[row]
+    for name, column in info_columns(info):
+        values = split_info(dict(column), rows) if isinstance(column, Mapping) else column
+        for row in np.flatnonzero(info[f"_{name}"]).tolist() if f"_{name}" in info else range(rows):
+            split[row][name] = values[row]
     return split
 
 
-def _is_mask(name: str, info: Info) -> bool:
-    return isinstance(name, str) and name.startswith("_") and any(name[1:] == str(other) for other in info)
+def info_columns(info: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The names and columns of `info`, without the presence masks."""
+    masks = {f"_{name}" for name in info}
+    return [(name, column) for name, column in info.items() if name not in masks]
 
 
 def _merge_column(pieces: list[tuple[Any, Array, Array]], rows: int) -> Any:
@@ -112,10 +109,9 @@ def _merge_column(pieces: list[tuple[Any, Array, Array]], rows: int) -> Any:
 def _entry(column: Any, row: int) -> Any:
     if not isinstance(column, Mapping):
         return column[row]
-    names = (name for name in column if not _is_mask(name, dict(column)))
     return {
-        name: _entry(column[name], row)
-        for name in names
+        name: _entry(part, row)
+        for name, part in info_columns(column)
         if f"_{name}" not in column or column[f"_{name}"][row]
     }
 

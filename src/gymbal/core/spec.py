@@ -39,19 +39,30 @@ class Spec:
     first_ready: bool = False
     """A step may return before some worlds have moved. Their rows are neither valid nor acting until then."""
     device: Any = None
-    """That of its torch tensors, or None for NumPy arrays."""
+    """The device of the torch tensors in a Step, or None for NumPy arrays."""
     render_fps: float | None = None
+    """The steps in a second of the simulator's time."""
     holds_departed: bool = False
     """The last step of an agent who has left waits until its world is over."""
     agent_observation_spaces: tuple[spaces.Space[Any], ...] | None = None
-    """Each agent's own, if they differ. The row's space is then padded to hold them all."""
+    """Each agent's own space, if they differ. The row's space is then padded to hold them all."""
     agent_action_spaces: tuple[spaces.Space[Any], ...] | None = None
+    counts_episodes: bool = False
+    """A layer counts, films or records episodes, so a wrapper around it must not cut them short."""
+    learns: bool = False
+    """A layer learns from the steps, as running moments do. A copy of it elsewhere would learn apart."""
+    changed_keys: tuple[str, ...] = ()
+    """What layers have changed, as dotted keys under `observation`, `action` and `reward`."""
+    reward_gain: float = 1.0
+    """The factor from `raw_reward` to `reward`, or 0 if a layer has changed it in another way."""
 
     def __post_init__(self) -> None:
         if self.num_envs < 1 or not self.agents:
             raise UsageError(f"a batch needs a world and an agent, not {self.num_envs} and {self.agents}")
-        if self.masked and not isinstance(self.action_space, spaces.Discrete):
-            raise UsageError(f"an action mask needs a Discrete action space, not {self.action_space}")
+        if self.masked and not isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete):
+            raise UsageError(
+                f"a mask needs a Discrete or MultiDiscrete action space, not {self.action_space}"
+            )
 
     def observation_space_of(self, agent: str) -> spaces.Space[Any]:
         """The agent's own space, without padding."""
@@ -60,7 +71,9 @@ class Spec:
     def action_space_of(self, agent: str) -> spaces.Space[Any]:
         return self._own(agent, self.agent_action_spaces, self.action_space)
 
-    def _own(self, agent: str, own: tuple[Any, ...] | None, shared: spaces.Space[Any]) -> spaces.Space[Any]:
+    def _own(
+        self, agent: str, own: tuple[spaces.Space[Any], ...] | None, shared: spaces.Space[Any]
+    ) -> spaces.Space[Any]:
         if agent not in self.agents:
             raise unknown("agent", str(agent), self.agents)
         return shared if own is None else own[self.agents.index(agent)]

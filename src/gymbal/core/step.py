@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from gymbal.arrays.backend import Array
-from gymbal.arrays.tree import Tree
+from gymbal.arrays.backend import Array, copy
+from gymbal.arrays.masks import false_like
+from gymbal.arrays.tree import Tree, map_tree
 
 Info: TypeAlias = dict[str, Any]
+MOVE_REWARD = "move_reward"
+"""The key in info of `Step.move_reward`."""
 Policy: TypeAlias = Callable[[Any], Tree]
 """A function from a Step or a Transition to actions."""
 
@@ -36,15 +39,27 @@ class Step:
     world_done: Array
     """`[num_envs]` bool: the world is over. True until it is reset."""
     legal: Array | None = None
-    """`[rows, n]` bool, where `spec.masked`. It binds an acting row, and is all true for the others."""
+    """`[rows, action_size]` bool, if `spec.masked`. It binds an acting row, and is all true for others."""
     raw_reward: Array = None  # type: ignore[assignment]
     """The reward before any transform. Left out, it is `reward`."""
+    crashed: Array = None  # type: ignore[assignment]
+    """`[rows]` bool: a restart of the simulator has truncated this episode. It is no end of the task."""
     info: Info = field(default_factory=dict)
     """name -> `[rows, ...]` array, or a dict of the same kind. `"_name"` marks the rows that have it."""
 
     def __post_init__(self) -> None:
         if self.raw_reward is None:
             self.raw_reward = self.reward
+        # A wrapper that builds its own Step, perhaps of other rows, need not know of crashes.
+        crashed, valid = self.crashed, self.valid
+        if type(crashed) is not type(valid) or getattr(crashed, "shape", ()) != getattr(valid, "shape", ()):
+            reported = self.info.get("_crash_reason") if isinstance(self.info, dict) else None
+            self.crashed = false_like(valid) if reported is None else copy(reported)
+
+    @property
+    def move_reward(self) -> Array | None:
+        """`[rows]`, with several agents: what this very call paid each row, also one that is not valid."""
+        return self.info.get(MOVE_REWARD)
 
 
 @dataclass(kw_only=True, slots=True, eq=False)
@@ -63,6 +78,7 @@ class Transition:
     raw_reward: Array
     terminated: Array
     truncated: Array
+    crashed: Array = None  # type: ignore[assignment]
     final_observation: Tree
     """What the action led to, before any restart."""
     info: Info
@@ -71,6 +87,22 @@ class Transition:
     """`[num_envs]` bool: the world ended in this call, and was restarted."""
     reset_info: Info
     """The info of the worlds that started in this call."""
+
+    def __post_init__(self) -> None:
+        if self.crashed is None:
+            self.crashed = false_like(self.valid)
+
+
+Result = TypeVar("Result", Step, Transition)
+
+
+def map_result(function: Callable[[Any], Any], result: Result) -> Result:
+    """A Step or a Transition with `function` applied to each array."""
+    mapped = object.__new__(type(result))
+    for name in result.__dataclass_fields__:
+        value = getattr(result, name)
+        setattr(mapped, name, None if value is None else map_tree(function, value))
+    return mapped
 
 
 def one_row_each(
@@ -92,29 +124,3 @@ def one_row_each(
 
 FLAGS = ("terminated", "truncated", "first", "world_done", "valid", "acting")
 """The order of the flags where they are packed into one `[6, rows]` block."""
-
-
-def unpack_transition(
-    observation: Tree,
-    final_observation: Tree,
-    reward: Array,
-    flags: Array,
-    legal: Array | None,
-    info: Info,
-    reset_info: Info,
-) -> Transition:
-    """A Transition from a block of `FLAGS`, for the hot paths: keyword arguments would triple its cost."""
-    now = object.__new__(Transition)
-    now.observation = observation
-    now.final_observation = final_observation
-    now.reward = now.raw_reward = reward
-    now.terminated = flags[0]
-    now.truncated = flags[1]
-    now.first = flags[2]
-    now.world_done = flags[3]
-    now.valid = flags[4]
-    now.acting = flags[5]
-    now.legal = legal
-    now.info = info
-    now.reset_info = reset_info
-    return now

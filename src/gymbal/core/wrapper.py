@@ -1,34 +1,126 @@
-"""`Wrapper`: an Env around another."""
+"""`Wrapper`: an Env around another, written as hooks on the way in and out."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, Tensor, copy
+from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import Seed
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env, require_env
+from gymbal.core.errors import UsageError
+from gymbal.core.guards import as_mask, guard_overrides
+from gymbal.core.status import IN_HOOK, Status
 from gymbal.core.step import Step
 
 
 class Wrapper(Env):
-    """An Env around `.env`. It passes on the calls of the contract, and no other attribute."""
+    """An Env around `.env`. It passes on the calls of the contract, and no other attribute.
+
+    To change or watch values, write the hooks `on_actions`, `on_step` and `on_reset`. They keep the inner
+    env's quick `step_and_reset`. To call the inner env or to end worlds, override `step` or `reset`. Then
+    `step_and_reset` makes those two calls, unless you override it too.
+
+    If any of these raises after worlds have moved, the whole stack refuses to step until it is reset.
+
+    >>> import gymbal
+    >>> class Halve(Wrapper):
+    ...     def on_step(self, step):
+    ...         step.reward /= 2
+    ...         return step
+    >>> with gymbal.AutoReset(Halve(gymbal.make("CartPole-v1"))) as env:
+    ...     now = env.reset() and env.step([0])
+    >>> now.reward.tolist(), now.raw_reward.tolist()
+    ([0.5], [1.0])
+    """
+
+    __overrides_calls = False
+    _cut_worlds: Tensor | None = None
+    """The worlds that an overridden `step` has ended, though they go on inside."""
 
     def __init__(self, env: Env) -> None:
         require_env(env, type(self).__name__)
         self.env = env
         self.spec = env.spec
 
+    @cached_property
+    def row_state(self) -> dict[str, Tensor]:
+        """The arrays `[rows, ...]` that this wrapper keeps for each row."""
+        return {}
+
+    @cached_property
+    def world_state(self) -> dict[str, Tensor]:
+        """The arrays `[num_envs, ...]` that it keeps for each world. All worlds share any other attribute."""
+        return {}
+
+    def on_actions(self, actions: Tree, where: Tensor) -> Tree:
+        """The actions for the inner env. `where` masks the worlds that step. Change neither in place."""
+        return actions
+
+    def on_step(self, step: Step) -> Step:
+        """The Step to give out in place of the inner one, which may be changed. `world_done` must stay."""
+        return step
+
+    def on_reset(self, step: Step, where: Tensor, seeds: Seeds) -> Step:
+        """The same for the Step of a reset of the worlds in `where`. `seeds` has one a world, or is None."""
+        return self.on_step(step)
+
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
-        return self.env.reset(seed=seed, where=where, options=options)
+        status, num_envs = self._call_status, self.env.spec.num_envs
+        chosen, seeds, moves = check_where(where, num_envs), world_seeds(seed, num_envs), status.moves
+        status.check_reset(chosen)
+        try:
+            step = self.env.reset(seed=seed, where=where, options=options)
+            return self.__output(status, step, self.__as_inner(chosen), seeds)
+        except BaseException as error:
+            status.note_failure(error, moves)
+            raise
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        return self.env.step(actions, where=where)
+        status = self._call_status
+        if status.refusal:
+            raise UsageError(status.refusal)
+        chosen = self.__all if where is None else self.__as_inner(check_where(where, self.env.spec.num_envs))
+        moves = status.moves
+        try:
+            status.refusal = IN_HOOK
+            actions = self.on_actions(actions, chosen)
+            status.refusal = None
+            return self.__output(status, self.env.step(actions, where=where), None, None)
+        except BaseException as error:
+            status.note_failure(error, moves)
+            raise
+
+    def step_and_reset(
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
+    ) -> tuple[Step, Step | None]:
+        if self.__overrides_calls:
+            return super().step_and_reset(actions, seed=seed, options=options)
+        status = self._call_status
+        if status.refusal:
+            raise UsageError(status.refusal)
+        seeds, moves = None if seed is None else world_seeds(seed, self.env.spec.num_envs), status.moves
+        try:
+            status.refusal = IN_HOOK
+            actions = self.on_actions(actions, self.__all)
+            status.refusal = None
+            step, start = self.env.step_and_reset(actions, seed=seed, options=options)
+            step, done = self.__output(status, step, None, None), status.world_done
+            if start is None or (type(done) is bytes and 1 not in done):
+                return step, None
+            where = np.frombuffer(done, bool) if type(done) is bytes else done
+            return step, self.__output(status, start, where, seeds)
+        except BaseException as error:
+            status.note_failure(error, moves)
+            raise
 
     def render(self, world: int = 0) -> Array:
         return self.env.render(world)
@@ -46,8 +138,11 @@ class Wrapper(Env):
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
         return self.env.get_attr(name, where=where)
 
-    def set_attr(self, name: str, value: Any, *, where: ArrayLike | None = None) -> None:
-        self.env.set_attr(name, value, where=where)
+    def set_attr(
+        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+    ) -> None:
+        # An Env whose own `set_attr` has no `create` can still set what exists.
+        self.env.set_attr(name, value, where=where, **({"create": True} if create else {}))
 
     def close(self) -> None:
         self.env.close()
@@ -56,9 +151,40 @@ class Wrapper(Env):
     def unwrapped(self) -> Env:
         return self.env.unwrapped
 
+    @cached_property
+    def _call_status(self) -> Status:
+        return self.env._call_status
 
-def layers(env: Env) -> Iterator[Env]:
-    """`env` and all that it wraps, the outermost first."""
-    yield env
-    while isinstance(env, Wrapper):
-        yield (env := env.env)
+    @cached_property
+    def __all(self) -> Tensor:
+        return self.__as_inner(np.frombuffer(b"\1" * self.env.spec.num_envs, bool))
+
+    def __as_inner(self, where: Array) -> Tensor:
+        return where if self.env.spec.device is None else to_device(where, self.env.spec.device)
+
+    def __output(self, status: Status, step: Step, reset_where: Tensor | None, seeds: Seeds) -> Step:
+        """An inner Step, after `on_step`, or after `on_reset` if `reset_where` is given."""
+        status.moves += 1
+        if step.raw_reward is step.reward:  # or a hook that changes one in place would change both
+            step.raw_reward = step.reward.copy() if type(step.reward) is np.ndarray else copy(step.reward)
+        done = step.world_done
+        before = done.tobytes() if type(done) is np.ndarray else done
+        status.refusal = IN_HOOK
+        step = self.on_step(step) if reset_where is None else self.on_reset(step, reset_where, seeds)
+        if type(step) is not Step and not isinstance(step, Step):
+            raise UsageError(f"a hook of {type(self).__name__} returned {type(step).__name__}, not a Step")
+        done = step.world_done
+        is_same = done.tobytes() == before if type(done) is np.ndarray else done is before
+        if not is_same and not np.array_equal(to_numpy(done), to_numpy(as_mask(before))):
+            raise UsageError(
+                f"a hook of {type(self).__name__} changed `world_done`, though the inner worlds may have "
+                "restarted by then: override `step` instead"
+            )
+        status.refusal, status.world_done = None, before
+        return step
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.step is not Wrapper.step or cls.reset is not Wrapper.reset:
+            cls.__overrides_calls = True
+            guard_overrides(cls)

@@ -18,7 +18,6 @@ from gymbal._utils.files import as_path
 from gymbal.arrays.backend import Array, to_host
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
-from gymbal.batch.faults import crashed_rows
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seed, check_where
 from gymbal.core.env import Env
@@ -144,8 +143,7 @@ class Record(Wrapper):
         if step.legal is not None:
             self._spool.observe(np.flatnonzero(valid | self._acting), {"legal": to_numpy(step.legal)})
         if (ended := (terminated | truncated) & self._open).any():
-            crashed = crashed_rows(step.info)
-            for row in np.flatnonzero(ended if crashed is None else ended & ~to_host(crashed)).tolist():
+            for row in np.flatnonzero(ended & ~to_host(step.crashed)).tolist():
                 if episode := self._spool.finish(
                     row, self._finished, bool(terminated[row]), bool(truncated[row])
                 ):

@@ -125,7 +125,7 @@ class Engine(BatchEnv):
         frame: Array = accepted(self._exchange({shard: ("render", world - at.start)}))[0]
         return frame
 
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         asked = {s: ("ask", method, args, where[at]) for s, at in enumerate(self._worlds) if where[at].any()}
         return [value for values in accepted(self._exchange(asked)) for value in values]
 

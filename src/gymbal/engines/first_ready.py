@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
-from gymbal.batch.base import BROKEN
 from gymbal.batch.faults import Fault, fault_info, take_faults
 from gymbal.core.arguments import Seeds, check_where
 from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
 from gymbal.engines.engine import Requests
 from gymbal.engines.pending import PendingSteps
@@ -62,8 +62,6 @@ class FirstReady(RemoteEngine):
                 self._replay.label(error, is_step=True)
                 raise
         return super().reset(where=where, **arguments)
-
-    _step_and_restart = RemoteEngine._step_and_restart  # overriding `reset` would turn it off
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         self._require_whole()

@@ -47,7 +47,9 @@ class Host:
     def step(self) -> Packed | None:
         if self._is_new:
             return self._rest()
-        return self._post_step(self._shard.move(self._actions(), self._board.where.copy()), self._board)
+        return self._post_step(
+            self._shard.step_validated(self._actions(), self._board.where.copy()), self._board
+        )
 
     def step_and_reset(self) -> tuple[Packed | None, Packed | None]:
         info, self._is_new = self.step(), False
@@ -68,7 +70,7 @@ class Host:
         return self._shard.render(world)
 
     def ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        return getattr(self._shard, method)(*args, where=where) or []
+        return self._shard._rpc(method, args, where)
 
     def rebuild(self, where: Array) -> Array:
         return self._shard.rebuild(where)

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
-from gymbal.core.learning import is_evaluating
+from gymbal.core.status import evaluating
 from gymbal.engines.backends.base import Backend, WorkerHandle
 from gymbal.engines.engine import Requests
 from gymbal.engines.shard_server import ADVANCE
@@ -199,7 +199,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _message(request: tuple[Any, ...]) -> bytes:
-    told = (is_evaluating.get(), *request)
+    told = (evaluating.get(), *request)
     if told == ADVANCE:
         return b""
     is_bare = all(argument is None for argument in request[1:])  # cloudpickle is slow to set up

@@ -83,11 +83,11 @@ class Restarts(BatchEnv):
             raise UsageError(f"world {world} has crashed, and has nothing to show until it is reset")
         return self._frames[world].copy()
 
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        while not (answer := self._attempt(lambda: self._batch._ask(method, args, where), method == "call")):
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        while not (answer := self._attempt(lambda: self._batch._rpc(method, args, where), method == "call")):
             pass
         if method == "set_attr":
-            name, value = args
+            name, value, _ = args
             earlier = [(old, worlds & ~where) for old, worlds in self._settings.pop(name, [])]
             self._settings[name] = [each for each in earlier if has_any(each[1])] + [
                 (copy_containers(value), where)
@@ -158,7 +158,7 @@ class Restarts(BatchEnv):
         for name, values in self._settings.items():
             for value, holders in values:
                 if has_any(holders & worlds):
-                    self._batch._ask("set_attr", (name, value), holders & worlds)
+                    self._batch._rpc("set_attr", (name, value, True), holders & worlds)
 
     def _charge(self, error: SimulatorError) -> None:
         self._restarts[error.world] += 1

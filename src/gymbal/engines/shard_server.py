@@ -10,9 +10,9 @@ import cloudpickle
 import numpy as np
 
 from gymbal.batch.base import BatchEnv
-from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
-from gymbal.core.learning import is_evaluating
+from gymbal.core.errors import SimulatorError, TransferError, UsageError, as_simulator_error
 from gymbal.core.spec import Spec
+from gymbal.core.status import evaluating
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.host import Host
 from gymbal.engines.info_codec import is_sheet
@@ -44,7 +44,7 @@ class ShardServer:
         method, answer = "reading a request", None
         try:
             evaluates, method, *args = pickle.loads(message) if message else ADVANCE
-            is_evaluating.set(evaluates)
+            evaluating.set(evaluates)
             answer = getattr(self._host or self, method)(*args)
         except (UsageError, SimulatorError) as error:
             answer = error
@@ -85,7 +85,7 @@ def _dump(answer: Any, method: str, host: Host | None) -> bytes:
         return pickle.dumps(answer) if _is_plain(answer, method) else bytes(cloudpickle.dumps(answer))
     except Exception as error:
         if method == "ask":
-            return pickle.dumps(UsageError(f"the result cannot be sent from a worker: {error}"))
+            return pickle.dumps(TransferError(f"the result cannot be sent from a worker: {error}"))
         what, world = "the spaces", 0
         if host is not None:
             what, world = "info", next(_unsendable_rows(answer), 0) // host.agents

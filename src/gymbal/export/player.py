@@ -9,7 +9,7 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
-from gymbal.core.device import require_host
+from gymbal.batch.specs import require_host
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.step import Step

@@ -12,24 +12,28 @@ from gymbal.arrays.backend import Array, cast, dtype_of, to_host
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import ActionCheck, check_nesting
-from gymbal.batch.base import BROKEN, CLOSED, NEW
+from gymbal.batch.base import CLOSED, NEW
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.batch.replay import ReplayInfo
 from gymbal.batch.results import REWARD, flag, stack
 from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
-from gymbal.core.device import map_record
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
-from gymbal.core.step import Step
+from gymbal.core.status import BROKEN, Status
+from gymbal.core.step import Step, map_result
 from gymbal.core.wrapper import Wrapper
 
 
 class DeviceEnv(Wrapper):
-    """To look at values would wait for the device, so it does that only with `check_values`."""
+    """An Env of torch tensors, whose calls and shapes are checked.
+
+    To look at values would wait for the device, so that is done only with `check_values`. A user's Env may
+    reuse its tensors, so they are copied unless it `is_ours`.
+    """
 
     def __init__(self, env: Env, check_values: bool, is_ours: bool = False) -> None:
-        """A user's Env may reuse its tensors, so they are copied."""
         super().__init__(env)
+        self._call_status = Status(validates=True)
         self._is_ours, self._replay = is_ours, ReplayInfo(env.spec.num_envs)
         self._checks_values, self._check = check_values, ActionCheck(env.spec)
         self._seen = Layout("observation", env.spec.observation_space)
@@ -105,7 +109,7 @@ class DeviceEnv(Wrapper):
     def _inspect(self, given: Step) -> Step:
         if not isinstance(given, Step):
             raise SimulatorError(f"{type(self.env).__name__} returned {type(given).__name__}, not a Step")
-        rows, step = self.spec.rows, map_record(self._own, given)
+        rows, step = self.spec.rows, map_result(self._own, given)
         arrays = [(leaf, _fit(leaf, leaf.pick(step.observation), rows)) for leaf in self._seen.leaves]
         step.observation = self._seen.build([x for _, x in arrays])
         step.reward, step.raw_reward = _fit(REWARD, step.reward, rows), _fit(REWARD, step.raw_reward, rows)

@@ -195,7 +195,7 @@ class EnvPoolEnv(Batch):
         except RuntimeError as error:
             raise UsageError(f"cannot render: {error}") from error
 
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         name, settings = args[0], {**self._config, "max_episode_steps": self.spec.max_episode_steps}
         if method != "get_attr":
             raise UsageError(f"EnvPool's worlds are closed to {method}: give settings in env_kwargs")

@@ -5,16 +5,18 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_any
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.layout import Leaf
 from gymbal.batch.results import REWARD, flag, require_a_legal_action, require_no_extra_parts, stack
-from gymbal.core.arguments import Seeds
+from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.step import Info, Step
@@ -25,6 +27,8 @@ _OURS = UsageError, SimulatorError
 
 
 class UserEnv(BatchEnv):
+    """A user's Env of NumPy arrays. Its Steps are checked and copied, so it may reuse its arrays."""
+
     def __init__(self, env: Env) -> None:
         if env.spec.reward_space.shape != ():
             raise UsageError(
@@ -33,6 +37,10 @@ class UserEnv(BatchEnv):
             )
         super().__init__(env.spec)
         self.env = env
+        # Between two plain calls, the first Step must be copied.
+        self._is_fused = (
+            type(env.unwrapped).step_and_reset is not Env.step_and_reset or env._call_status.validates
+        )
         self._world_of_row = np.arange(env.spec.rows) // len(env.spec.agents)
 
     @property
@@ -48,11 +56,27 @@ class UserEnv(BatchEnv):
         nest, mask = self.check_actions.layout.build(actions), _mask_or_none(where)
         return self._copy(guard("step", lambda: self.env.step(nest, where=mask), passes=_OURS))
 
+    def _step_and_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None] | None:
+        if not self._is_fused:
+            return None
+        call = partial(self.env.step_and_reset, seed=seeds, options=copy_containers(options))
+        pair = guard("step", call, self.check_actions.layout.build(actions), passes=_OURS)
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise SimulatorError(f"step_and_reset returned {reprlib.repr(pair)}, not (step, start or None)")
+        step = self._copy(pair[0])
+        if not has_any(step.world_done):
+            return step, None
+        return step, self._copy(pair[1])
+
     def _render(self, world: int) -> Array:
         return guard("render", self.env.render, world, passes=_OURS)
 
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         ask, mask = getattr(self.env, method), _mask_or_none(where)
+        if method == "set_attr":
+            ask, args = partial(ask, create=True) if args[2] else ask, args[:2]
         return (
             guard(method, lambda: copy_containers(ask(*copy_containers(args), where=mask)), passes=_OURS)
             or []
@@ -61,7 +85,7 @@ class UserEnv(BatchEnv):
     def _close(self) -> None:
         close_all([(0, self.env.close)])
 
-    def _copy(self, step: Step) -> Step:
+    def _copy(self, step: object) -> Step:
         if not isinstance(step, Step):
             raise SimulatorError(f"{type(self.env).__name__} returned {type(step).__name__}, not a Step")
         rows = self._world_of_row
@@ -70,7 +94,7 @@ class UserEnv(BatchEnv):
         except LookupError as error:
             raise SimulatorError(str(error)) from None
         require_no_extra_parts(self.observations, [step.observation], [0])
-        names = ("valid", "first", "terminated", "truncated", "acting")
+        names = ("valid", "first", "terminated", "truncated", "acting", "crashed")
         flags: dict[str, Any] = {name: _take(flag(name), getattr(step, name), rows) for name in names}
         legal = None
         if self.spec.masked:

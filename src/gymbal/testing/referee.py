@@ -49,7 +49,8 @@ class Referee:
                 (np.dtype(np.float32), (spec.rows, *(spec.reward_space.shape or ()))),
             ),
             **dict.fromkeys(
-                ("valid", "first", "terminated", "truncated", "acting"), (np.dtype(bool), (spec.rows,))
+                ("valid", "first", "terminated", "truncated", "crashed", "acting"),
+                (np.dtype(bool), (spec.rows,)),
             ),
             "world_done": (np.dtype(bool), (spec.num_envs,)),
             **({"legal": (np.dtype(bool), (spec.rows, spec.action_size))} if spec.masked else {}),

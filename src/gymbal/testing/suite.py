@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gymbal._policy import random_policy
 from gymbal.arrays.backend import Array
@@ -50,6 +51,7 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
         _check_masked_play(env, twin, steps, seed)
         for each in (env, twin):  # both, so that their histories stay equal
             _check_progress(each, steps, seed)
+        _check_step_and_reset(env, twin, steps // 2, seed)
         _check_autoreset(env, twin, steps, seed)
         if env.spec.can_pause:
             _check_independence(env, twin, steps, seed)
@@ -158,14 +160,34 @@ def _check_independence(env: Env, twin: Env, steps: int, seed: int) -> None:
 
 
 class _TwoCalls(Wrapper):
-    """A plain Wrapper offers AutoReset no shortcut."""
+    """A wrapper whose `step_and_reset` makes the two plain calls, since it overrides `step`."""
+
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
+        return self.env.step(actions, where=where)
+
+
+def _check_step_and_reset(env: Env, twin: Env, steps: int, seed: int) -> None:
+    rule = "step_and_reset gives the same two Steps as step and reset"
+    spec, policy, plain = env.spec, random_policy(env.spec, seed), _TwoCalls(twin)
+    latest, _ = env.reset(seed=seed), twin.reset(seed=seed)
+    for count in range(steps):
+        seeds = seed + count if count % 4 == 3 and spec.can_reset and spec.can_reseed else None
+        actions = policy(latest)
+        (step, start), (echo, echo_start) = (x.step_and_reset(actions, seed=seeds) for x in (env, plain))
+        require_equal(step, echo, rule)
+        if echo_start is None:
+            require(start is None or not start.valid.any(), f"{rule}, and no reset unless a world has ended")
+        else:
+            spoil(step)  # the two share no array
+            require_equal(start, echo_start, rule)
+        latest = echo_start or echo
 
 
 def _check_autoreset(env: Env, twin: Env, steps: int, seed: int) -> None:
     fused, plain, policy = AutoReset(env), AutoReset(_TwoCalls(twin)), random_policy(env.spec, seed)
     now, echo = fused.reset(seed=seed), plain.reset(seed=seed)
     for _ in range(steps):
-        require_equal(now, echo, "AutoReset gives the same by its shortcut as by step and reset")
+        require_equal(now, echo, "AutoReset gives the same by step_and_reset as by step and reset")
         actions, before = policy(echo), now
         spoil(before)
         spoiled = copy.deepcopy(before)

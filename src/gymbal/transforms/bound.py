@@ -15,8 +15,8 @@ from gymbal.arrays.masks import rows_of
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.learning import is_evaluating
 from gymbal.core.spec import Spec
+from gymbal.core.status import evaluating
 from gymbal.transforms.base import Transform
 from gymbal.transforms.nesting import nest_spaces
 from gymbal.transforms.pipeline import Pipeline
@@ -71,7 +71,7 @@ class BoundPipeline:
     def forward(self, observation: Tree, reward: Array, first: Any, valid: Any) -> tuple[Tree, Array]:
         """`first` and `valid` may both be None, for a plain step of all rows."""
         call, lanes = self._call, self._lanes
-        call.learns = call.is_training and not is_evaluating.get()
+        call.learns = call.is_training and not evaluating.get()
         if lanes is None or (observation.shape, observation.dtype, reward.shape, reward.dtype) != lanes.form:
             return self._forward_sample(observation, reward, first, valid)
         if valid is not None and (masks := (first.tobytes(), valid.tobytes())) != self._plain:

@@ -1,8 +1,8 @@
-"""Several actions for one observation."""
+"""`Chunked`: several actions for one observation."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,26 +11,24 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array
-from gymbal.arrays.tree import Tree, map_tree
+from gymbal.arrays.backend import Tensor
+from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
-from gymbal.batch.specs import require_every_row
-from gymbal.core.arguments import Seed, check_int, check_where
-from gymbal.core.device import require_host
-from gymbal.core.env import Env
+from gymbal.batch.specs import require_every_row, require_host
+from gymbal.core.arguments import check_int, check_where
+from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
-from gymbal.core.wrapper import Wrapper
 from gymbal.transforms.base import Transform
 from gymbal.transforms.bound import as_sample
 from gymbal.transforms.spaces import nearest_zero, require_small
-from gymbal.wrappers.action_repeat import ActionRepeat
+from gymbal.wrappers.multi_step import MultiStep
 from gymbal.wrappers.transformed import Transformed
 
 
-class Chunked(Wrapper):
-    """Takes actions `[rows, n, ...]`, plays them one by one, and adds up the rewards.
+class Chunked(MultiStep):
+    """A wrapper that takes actions `[rows, n, ...]`, plays them one by one, and adds up the rewards.
 
     Every frame goes forward through `pipeline`, and a chunk goes back once, so `Relative` anchors all of it
     on the observation that it answers. A world drops the rest of its chunk when it ends or an agent joins.
@@ -43,7 +41,7 @@ class Chunked(Wrapper):
     """
 
     def __init__(self, env: Env, n: int, pipeline: Transform | Sequence[Transform] | None = None) -> None:
-        super().__init__(env)
+        require_env(env, "Chunked")
         self._n, spec = check_int("n", n, 1), env.spec
         require_host(spec, "Chunked")
         require_every_row(spec, "Chunked")
@@ -55,58 +53,28 @@ class Chunked(Wrapper):
             raise UsageError("Chunked needs worlds that can pause, for an agent who joins")
         self._raw_check = ActionCheck(_in_chunks(spec, self._n))
         self._frames = _Frames(env, [] if pipeline is None else pipeline)
-        self._player = ActionRepeat(self._frames, self._n)
+        super().__init__(env, self._frames, self._n)
         self.pipeline = self._frames.pipeline
-        self.spec = _in_chunks(self._player.spec, self._n)
+        self.spec = _in_chunks(self.spec, self._n)
         self._check = ActionCheck(self.spec)
-
-    def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
-    ) -> Step:
-        return self._frames.reset(seed=seed, where=where, options=options)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         chosen, layout = check_where(where, self.spec.num_envs), self._check.layout
-        read = self._frames.acting & chosen.repeat(len(self.spec.agents))
+        read = self.row_state["acting"] & chosen.repeat(len(self.spec.agents))
         arrays = self._check(actions, read, None)
         for leaf, array in zip(layout.leaves, arrays, strict=True):  # an inverse might refuse what they hold
             array[~read] = nearest_zero(leaf.space)
         chunk = self._frames._live.inverse_chunk(as_sample(layout, layout.build(arrays)))
         # Were a later action refused, the worlds would have moved already.
-        chunk = self._raw_check.layout.build(self._raw_check(chunk, read, None))
-        return self._player.step(self._moves(chunk, read, chosen), where=chosen)
-
-    def _moves(self, chunk: Tree, read: Array, going: Array) -> Iterator[tuple[Tree, Array]]:
-        """Each action, and the worlds that may take it: all who act there have a chunk, and it is legal."""
-        frames, inner = self._frames, self.env.spec
-        for time in range(self._n):
-            actions = map_tree(lambda array, time=time: array[:, time], chunk)  # type: ignore[misc]
-            must_choose = frames.acting & ~read
-            if time and frames.legal is not None:
-                places = actions - inner.action_space.start  # type: ignore[attr-defined]
-                must_choose |= ~frames.legal[np.arange(inner.rows), places]
-            going = going & ~must_choose.reshape(inner.num_envs, -1).any(axis=1)
-            yield actions, going
+        leaves, build = self._raw_check(chunk, read, None), self._raw_check.layout.build
+        return self._play((build([leaf[:, time] for leaf in leaves]) for time in range(self._n)), chosen)
 
 
 class _Frames(Transformed):
-    """What `ActionRepeat` steps. The action that it repeats is an iterator, of which each step takes one."""
+    """The pipeline's forward half. `Chunked` has inverted the actions already."""
 
-    def __init__(self, env: Env, pipeline: Transform | Sequence[Transform]) -> None:
-        super().__init__(env, pipeline)
-        self.spec = replace(self.spec, masked=False, mask_is_optional=False)
-        self.acting: Array = np.zeros(env.spec.rows, bool)
-        self.legal: Array | None = None
-
-    def step(self, actions: Iterator[tuple[Tree, Array]], *, where: ArrayLike | None = None) -> Step:
-        action, going = next(actions)
-        going = going & check_where(where, len(going))
-        return self._show(self.env.step(action, where=None if going.all() else going))
-
-    def _show(self, step: Step) -> Step:
-        shown = super()._show(step)
-        self.acting, self.legal, shown.legal = step.acting.copy(), step.legal, None
-        return shown
+    def on_actions(self, actions: Tree, where: Tensor) -> Tree:
+        return actions
 
 
 def _in_chunks(spec: Spec, n: int) -> Spec:
@@ -116,6 +84,7 @@ def _in_chunks(spec: Spec, n: int) -> Spec:
         action_space=_repeated(spec.action_space, n),
         agent_action_spaces=own and tuple(_repeated(space, n) for space in own),
         masked=False,
+        mask_is_optional=False,
     )
 
 

@@ -1,93 +1,118 @@
-"""`Monitor`'s counts in NumPy."""
+"""`EpisodeStats`: the returns, lengths and successes of each row's episodes, in any array library."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from gymbal.arrays.backend import Array
-from gymbal.arrays.masks import has_any, rows_of
+from gymbal.arrays.backend import Tensor, has_float64, namespace, to_host
+from gymbal.arrays.convert import to_device
+from gymbal.arrays.masks import false_like
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step, Transition
-from gymbal.wrappers.teams import MEASURES
+from gymbal.core.step import Info, Step
+from gymbal.wrappers.folding import TRUE_EARLIER, true_rows
+from gymbal.wrappers.teams import MEASURES, summarise
 
-RETURN, LENGTH, ONCE, AT_END = range(len(MEASURES))
-
-
-def not_a_flag(key: str) -> UsageError:
-    return UsageError(f"info[{key!r}] is not one flag for each row: choose another success_key")
+_STEPS_BEFORE_COMPILING = 10_000
+"""Importing Numba takes about as long as it saves in so many steps."""
 
 
 class EpisodeStats:
-    """`last` is `[MEASURES, rows]`, `sums` is `[MEASURES, agents]` and `episodes` is `[agents]`."""
+    """The counts behind `Monitor` and `evaluate`. They never wait for a device.
 
-    def __init__(self, spec: Spec, success_keys: tuple[str, ...]) -> None:
-        self._keys = success_keys
-        self._open = np.zeros((len(MEASURES), spec.rows))
-        self._ticks = 0
-        """A tick is a step of all rows. An open episode's length is its entry plus the ticks."""
-        self._no_reward = bytes(4 * spec.rows)
-        self._start = np.zeros((len(MEASURES), 1))
-        self.last = np.full_like(self._open, np.nan)
-        self.sums = np.zeros((len(MEASURES), len(spec.agents)))
-        self.episodes = np.zeros(len(spec.agents), int)
+    The arrays are `[rows, MEASURES]`, in float64 if the device has it. Totals are kept by row too, so that
+    the compiled and the portable count give the very same numbers.
+    """
+
+    def __init__(self, spec: Spec, success_key: str | None) -> None:
+        if not isinstance(success_key, str | None):
+            raise UsageError(f"success_key must be the name of one entry of info, not {success_key!r}")
+        self._keys = ("success", "is_success") if success_key is None else (success_key,)
+        self._agents, self._is_numpy, self._steps = len(spec.agents), spec.device is None, 0
+
+        def table(columns: int, value: float) -> Tensor:
+            is_double = spec.device is None or has_float64(spec.device)
+            array = np.full((spec.rows, columns), value, np.float64 if is_double else np.float32, order="F")
+            return array if spec.device is None else to_device(array, spec.device)
+
+        self.row_state = {"open": table(len(MEASURES), 0), "last": table(len(MEASURES), np.nan)}
+        """The episode under way, and the latest finished one."""
+        self.totals = table(len(MEASURES) + 2, 0)
+        """The sums over the finished episodes, their number, and the number of crashed ones."""
         self.knows_success = False
+        self._no_success = false_like(self.totals[:, 0] > 0)
+        self._kernel: Callable[..., bool] | None = None
 
-    def watch(self, step: Step, is_reset: bool) -> None:
-        # As in `has_any`, masks are searched as bytes. Here even the calls would show.
-        if 0 not in step.valid.tobytes():
-            self._ticks += 1
-        elif not is_reset:
-            self._open[LENGTH] += step.valid
-        if 1 in step.first.tobytes():
-            self._begin(rows_of(step.first))
-        if not is_reset or step.raw_reward.tobytes() != self._no_reward:
-            np.add(returns := self._open[RETURN], step.raw_reward, returns)
-        if step.info or self.knows_success:
-            self._note_success(step.info, step.valid)
-        if 1 in step.terminated.tobytes():
-            self._finish(rows_of(step.terminated | step.truncated))
-        elif 1 in step.truncated.tobytes():
-            self._finish(rows_of(step.truncated))
+    def count(self, step: Step) -> None:
+        at_end = once = self._no_success
+        if step.info:
+            at_end, once = self._read_success(step.info, step.valid)
+        if self._kernel is None:
+            self._steps += 1
+            if not (self._is_numpy and ("numba" in sys.modules or self._steps > _STEPS_BEFORE_COMPILING)):
+                return self._count_portably(step, once, at_end)
+            from gymbal.wrappers.episode_kernel import count_episodes
 
-    def watch_lockstep(self, now: Transition) -> None:
-        np.add(returns := self._open[RETURN], now.raw_reward, returns)
-        self._ticks += 1
-        self._note_success(now.info, now.valid)
-        if has_any(now.first):
-            self._finish(ended := rows_of(now.first))
-            self._begin(ended)
-            self._note_success(now.reset_info, now.first)
+            self._kernel = count_episodes
+        state = self.row_state
+        if not self._kernel(
+            state["open"],
+            state["last"],
+            self.totals,
+            step.raw_reward,
+            step.valid,
+            step.first,
+            step.terminated,
+            step.truncated,
+            step.crashed,
+            once,
+            at_end,
+        ):
+            raise UsageError(f"a Step's reward and flags need one entry for each of {len(once)} rows")
+        return None
 
-    def _note_success(self, info: Info, valid: Array) -> None:
-        if not (info or self.knows_success):
-            return
-        success = np.zeros(len(valid), bool)
+    def summaries(self, groups: tuple[str, ...]) -> dict[str, dict[str, float]]:
+        """The means of each group of agents. `groups` names each agent's."""
+        totals = to_host(self.totals).reshape(-1, self._agents, len(MEASURES) + 2).sum(axis=0, dtype=float)
+        *sums, episodes, crashes = totals.T
+        if not self.knows_success:
+            sums[2:] = np.full((2, self._agents), np.nan)
+        return summarise(groups, episodes, np.array(sums), crashes)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_kernel": None}
+
+    def _count_portably(self, step: Step, once: Tensor, at_end: Tensor) -> None:
+        xp, state, valid = namespace(step.valid), self.row_state, step.valid
+        so_far = xp.where(step.first[:, None], 0.0, state["open"])
+        reward = step.raw_reward if self._is_numpy else step.raw_reward.detach()  # type: ignore[attr-defined]
+        columns = [
+            so_far[:, 0] + reward,
+            so_far[:, 1] + (valid & ~step.first),
+            xp.where(once, 1.0, so_far[:, 2]),
+            xp.where(valid, xp.astype(at_end, so_far.dtype), so_far[:, 3]),
+        ]
+        ended = (step.terminated | step.truncated) & ~step.crashed
+        counts = [xp.astype(mask, so_far.dtype) for mask in (ended, step.crashed)]
+        state["open"] = xp.stack(columns).T
+        state["last"] = xp.where(ended, state["open"].T, state["last"].T).T
+        self.totals = self.totals + xp.stack([*(xp.where(ended, x, 0.0) for x in columns), *counts]).T
+
+    def _read_success(self, info: Info, valid: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that succeed at the end of this step, and those that do at any time within it."""
+        at_end = once = self._no_success
+        earlier = info.get(TRUE_EARLIER)
         for key in self._keys:
             if key in info:
-                if isinstance(info[key], Mapping) or np.size(info[key]) != len(valid):
-                    raise not_a_flag(key)
-                flags = np.asarray(info[key]).ravel()
-                is_known = flags == flags  # NaN is no success
-                success |= flags.astype(bool) & is_known & info.get(f"_{key}", True) & valid
-                self.knows_success = True
-        np.copyto(self._open[AT_END], success, where=valid)
-        np.copyto(self._open[ONCE], 1, where=success)
-
-    def _begin(self, rows: slice | Array) -> None:
-        self._start[LENGTH, 0] = -self._ticks
-        self._open[:, rows] = self._start
-
-    def _finish(self, rows: slice | Array) -> None:
-        finished = self._open[:, rows].copy() if type(rows) is slice else self._open.take(rows, 1)
-        finished[LENGTH] += self._ticks
-        self.last[:, rows] = finished
-        if len(self.episodes) == 1:
-            self.sums += finished if finished.shape[1] == 1 else np.add.reduce(finished, 1, keepdims=True)
-            self.episodes[0] += finished.shape[1]
-        else:
-            agents = np.arange(self.last.shape[1])[rows] % len(self.episodes)
-            np.add.at(self.sums.T, agents, finished.T)
-            np.add.at(self.episodes, agents, 1)
+                if (flags := true_rows(info, key, valid)) is None:
+                    raise UsageError(
+                        f"info[{key!r}] is not one flag for each row: choose another success_key"
+                    )
+                once, self.knows_success = once | flags, True
+                if isinstance(earlier, Mapping) and key in earlier:
+                    once, flags = once | earlier[key], flags & ~earlier[key]
+                at_end = at_end | flags
+        return at_end, once

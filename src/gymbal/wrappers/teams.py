@@ -25,7 +25,10 @@ def name_teams(agents: Sequence[str], teams: Mapping[str, str] | None) -> tuple[
 def summarise(
     groups: Sequence[str], episodes: Array, sums: Array, crashes: Array
 ) -> dict[str, dict[str, float]]:
-    """`groups`, `episodes` and `crashes` have an entry for each agent, and `sums` is `[MEASURES, agents]`."""
+    """Each group's count of episodes and its means.
+
+    `groups`, `episodes` and `crashes` have an entry for each agent, and `sums` is `[MEASURES, agents]`.
+    """
     members: dict[str, list[int]] = {}
     for agent, group in enumerate(groups):
         members.setdefault(group, []).append(agent)

@@ -1,35 +1,36 @@
-"""One seat of a game, against an opponent."""
+"""`Versus`: one seat of a game, against an opponent."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
-from gymbal.batch.base import BROKEN, NEW
+from gymbal.batch.base import NEW
 from gymbal.batch.layout import Layout
-from gymbal.core.arguments import Seed, Seeds, check_where, world_seeds
-from gymbal.core.device import require_host
+from gymbal.batch.specs import require_host
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env
-from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import MOVE_REWARD, merge_info
-from gymbal.core.step import Policy, Step
+from gymbal.core.errors import ActionError, SimulatorError, UsageError
+from gymbal.core.info import merge_info
+from gymbal.core.step import MOVE_REWARD, Policy, Step
 from gymbal.core.wrapper import Wrapper
-
-_FLAGS = ("valid", "first", "terminated", "truncated")
+from gymbal.wrappers.folding import EVENTS, REWARDS, Fold
 
 
 class Versus(Wrapper):
     """A batch with one row a world: the learner's. `opponent` plays every other agent.
 
-    It is a policy, which sees the inner step with only its own rows acting. Assign to `.opponent` to swap it.
+    `opponent` is a policy, which sees the inner step with only its own rows acting. Assign to
+    `.opponent` to swap it.
+
     `seat` is an agent's name or number, or "random", which draws one for each episode from the world's seed.
 
     >>> import gymbal
@@ -49,113 +50,119 @@ class Versus(Wrapper):
         if len(inner.agents) < 2 or not (inner.can_pause and inner.can_reset):
             raise UsageError("Versus needs worlds of several agents, which can pause and restart at any time")
         self._seat = _choose_seat(seat, inner.agents)
-        own: dict[str, Any] = {
-            name: None
-            if self._seat is None or (each := getattr(inner, name)) is None
-            else (each[self._seat],)
-            for name in ("agent_observation_spaces", "agent_action_spaces")
-        }
-        own |= dict.fromkeys(("turn_based", "holds_departed", "first_ready"), False)
-        self.spec = replace(inner, agents=("agent",), **own)
+        self.spec = replace(
+            inner,
+            agents=("agent",),
+            turn_based=False,
+            holds_departed=False,
+            first_ready=False,
+            agent_observation_spaces=self._own(inner.agent_observation_spaces),
+            agent_action_spaces=self._own(inner.agent_action_spaces),
+        )
+        self._agents, worlds = len(inner.agents), inner.num_envs
         self._layout = Layout("observation", inner.observation_space)
         self._check, self._check_opponent = ActionCheck(self.spec), ActionCheck(inner)
-        self._generators: dict[int, np.random.Generator] = {}
-        self._rows = np.arange(inner.num_envs) * len(inner.agents)
-        """The learner's, in the inner batch."""
-        self._seen = self._layout.zeros(inner.num_envs)
-        self._acting = np.zeros(inner.num_envs, bool)
-        self._news = {name: np.zeros(inner.rows, np.float32) for name in ("reward", "raw_reward")}
-        """Of each world's latest inner step. Other worlds may have moved before the opponent is asked."""
-        self._news |= {name: np.zeros(inner.rows, bool) for name in _FLAGS}
+        self.world_state |= {
+            "seat": np.zeros(worlds, np.intp),
+            "generator": np.full(worlds, None, object),
+            "acting": np.zeros(worlds, bool),
+            **dict(zip((leaf.key for leaf in self._layout.leaves), self._layout.zeros(worlds), strict=True)),
+            # The events of each world's latest inner step. Others may move before its opponent is asked.
+            **{
+                name: np.zeros((worlds, self._agents), np.float32 if name in REWARDS else bool)
+                for name in EVENTS
+            },
+        }
         self._inner: Step | None = None
-        self._is_broken = False
 
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         chosen, seeds = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs)
-        if self._is_broken and not chosen.all():
-            raise UsageError(BROKEN)
         step = self.env.reset(seed=seed, where=where, options=options)
         self._draw_seats(np.flatnonzero(chosen).tolist(), seeds)
         return self._play_on(step, chosen)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        before = self._inner
-        if before is None or self._is_broken:
-            raise UsageError(BROKEN if self._is_broken else NEW)
-        moving = check_where(where, self.spec.num_envs) & self._acting
-        ours = self._check(actions, moving, None if before.legal is None else before.legal[self._rows])
+        before, rows = self._inner, self._rows()
+        if before is None:
+            raise UsageError(NEW)
+        moving = check_where(where, self.spec.num_envs) & self.world_state["acting"]
+        ours = self._check(actions, moving, None if before.legal is None else before.legal[rows])
         leaves = self._ask_opponent(before, moving)  # in some games it moves at the same time
         for leaf, own in zip(leaves, ours, strict=True):
-            leaf[self._rows] = own
+            leaf[rows] = own
         return self._play_on(self.env.step(self._check.layout.build(leaves), where=moving), moving)
 
+    def _own(self, spaces: tuple[Space[Any], ...] | None) -> tuple[Space[Any], ...] | None:
+        return None if self._seat is None or spaces is None else (spaces[self._seat],)
+
+    def _rows(self) -> Array:
+        """The learner's row of each world, in the inner batch."""
+        rows: Array = np.arange(self.spec.num_envs) * self._agents + self.world_state["seat"]
+        return rows
+
     def _draw_seats(self, worlds: list[int], seeds: Seeds) -> None:
-        agents = len(self.env.spec.agents)
+        generators = self.world_state["generator"]
         for world in worlds:
             seed, seat = seeds[world] if seeds else None, self._seat
             if seat is None:
-                if seed is not None or world not in self._generators:
+                if seed is not None or generators[world] is None:
                     # The spawn key keeps this stream apart from the simulator's and from `random_policy`'s.
-                    self._generators[world] = np.random.default_rng(
-                        np.random.SeedSequence(seed, spawn_key=(2,))
-                    )
-                seat = int(self._generators[world].integers(agents))
-            self._rows[world] = world * agents + seat
+                    generators[world] = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2,)))
+                seat = generators[world].integers(self._agents)
+            self.world_state["seat"][world] = seat
 
     def _ask_opponent(self, step: Step, worlds: Array) -> list[Array]:
-        inside = worlds.repeat(len(self.env.spec.agents))
-        acting = step.acting & inside
-        acting[self._rows] = False
+        acting = step.acting & worlds.repeat(self._agents)
+        acting[self._rows()] = False
         if not acting.any():
             return self._check.layout.zeros(len(acting))
         legal = None if step.legal is None else step.legal | ~acting[:, None]
-        news: dict[str, Any] = {name: np.where(inside, x, np.zeros_like(x)) for name, x in self._news.items()}
-        actions = self.opponent(replace(step, acting=acting.copy(), legal=legal, **news))
+        events: dict[str, Any] = {
+            name: np.where(worlds[:, None], self.world_state[name], False).ravel() for name in EVENTS
+        }
+        actions = self.opponent(replace(step, acting=acting.copy(), legal=legal, **events))
         try:
             return self._check_opponent(actions, acting, step.legal)
         except UsageError as error:
-            named = re.match(r"world (\d+)", str(error))
-            raise SimulatorError(
-                f"the opponent's move was refused: {error}", int(named[1]) if named else 0
-            ) from error
+            world = error.world if isinstance(error, ActionError) else 0
+            raise SimulatorError(f"the opponent's move was refused: {error}", world) from error
 
     def _play_on(self, step: Step, moved: Array) -> Step:
-        """The opponent plays until the learner of each moved world has its turn, or its last step."""
-        self._is_broken, rows, going, infos = True, self._rows, moved.copy(), []
-        total, flags = np.zeros((2, len(rows))), np.zeros((4, len(rows)), bool)
+        """Let the opponent play until the learner of each moved world has its turn, or its last step."""
+        state, rows, going, fold = self.world_state, self._rows(), moved.copy(), Fold(len(moved))
         while True:
-            for name, x in self._news.items():
-                np.copyto(x, getattr(step, name), where=going.repeat(len(self.env.spec.agents)))
-            total += step.reward[rows], step.raw_reward[rows]
-            flags |= step.valid[rows], step.first[rows], step.terminated[rows], step.truncated[rows]
-            shown = np.flatnonzero(step.valid[rows])
-            for seen, leaf in zip(self._seen, self._layout.flatten(step.observation), strict=True):
-                seen[shown] = leaf[rows[shown]]
-            if info := {
-                name: x for name, x in step.info.items() if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")
-            }:
-                infos.append((info, rows[shown], shown))
-            going &= ~(step.acting[rows] | flags[2] | flags[3] | step.world_done)
+            for name in EVENTS:
+                np.copyto(state[name], getattr(step, name).reshape(-1, self._agents), where=going[:, None])
+            fold.add(own := self._learner_step(step, rows))
+            going &= ~(own.acting | fold.ended | step.world_done)
             if not going.any():
                 break
             step = self.env.step(
                 self._check.layout.build(self._ask_opponent(step, going)), where=going.copy()
             )
-        self._inner, self._is_broken = step, False
-        self._acting[moved] = (step.acting[rows] & ~(flags[2] | flags[3]))[moved]
-        reward, raw_reward = total.astype(np.float32)
-        seats = {"seat": rows % len(self.env.spec.agents), "_seat": np.ones(len(rows), bool)}
+        self._inner, acting = step, state["acting"]
+        acting[moved] = (own.acting & ~fold.ended)[moved]
+        own.observation = self._layout.build_copy([state[leaf.key] for leaf in self._layout.leaves])
+        own.acting, own.world_done = acting.copy(), ~acting
+        own.legal = None if step.legal is None else step.legal[rows] | ~acting[:, None]
+        output = fold.result(own)
+        output.info |= {"seat": state["seat"].copy(), "_seat": np.ones(len(rows), bool)}
+        return output
+
+    def _learner_step(self, step: Step, rows: Array) -> Step:
+        """The events and the info of the learner's `rows`. Their observations go into `world_state`."""
+        valid = np.flatnonzero(step.valid[rows])
+        for leaf in self._layout.leaves:
+            self.world_state[leaf.key][valid] = leaf.pick(step.observation)[rows[valid]]
+        info = {name: x for name, x in step.info.items() if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")}
         return Step(
-            observation=self._layout.build_copy(self._seen),
-            reward=reward,
-            raw_reward=raw_reward,
-            **dict(zip(_FLAGS, flags, strict=True)),
-            acting=self._acting.copy(),
-            world_done=~self._acting,
-            legal=None if step.legal is None else step.legal[rows] | ~self._acting[:, None],
-            info=merge_info(infos, len(rows)) | seats,
+            observation=None,
+            acting=step.acting[rows],
+            world_done=step.world_done,
+            info=merge_info([(info, rows[valid], valid)], len(rows)) if info else {},
+            **{name: getattr(step, name)[rows] for name in EVENTS},
         )
 
 

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
-from gymbal.batch.faults import crashed_rows
 from gymbal.core.arguments import Seed, check_int, check_where, check_world
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, import_extra
@@ -42,6 +42,7 @@ class Video(Wrapper):
         fps: float | None = None,
     ) -> None:
         super().__init__(env)
+        self.spec = replace(env.spec, counts_episodes=True)
         import_extra("av", "video")
         if not isinstance(worlds, Iterable):
             raise UsageError(f"worlds must be a list of world numbers, not {worlds!r}")
@@ -103,8 +104,7 @@ class Video(Wrapper):
     def _film(self, step: Step, chosen: Array) -> Step:
         if self.spec.first_ready:
             chosen = chosen & to_numpy(step.valid).reshape(len(chosen), -1).any(axis=1)
-        if (crashed := crashed_rows(step.info)) is not None:
-            chosen = chosen & ~to_numpy(crashed).reshape(len(chosen), -1).any(axis=1)
+        chosen = chosen & ~to_numpy(step.crashed).reshape(len(chosen), -1).any(axis=1)
         for world in [world for world in self._openings if chosen[world]]:
             stem, frame = self._openings.pop(world)
             self._films[world] = VideoWriter(self._folder, stem, self._fps, frame)

@@ -125,13 +125,13 @@ class SerialBase(BatchEnv):
             raise as_simulator_error(error, world, "render") from error
         return picture(frame, world)
 
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         name, *rest = args
         worlds = np.flatnonzero(where).tolist()
         doing = f"{method}({name!r})"
         if method == "set_attr":
             return self._for_each(
-                worlds, doing, lambda world: self._adapters[world].set_attr(*copy_containers(args))
+                worlds, doing, lambda world: self._adapters[world].set_attr(*copy_containers(args[:2]))
             )
         if not all(self._for_each(worlds, doing, lambda world: self._adapters[world].has_attr(name))):
             raise UsageError(f"the simulator has no attribute {name!r}")

@@ -14,8 +14,8 @@ from gymbal.batch.results import flag, stack
 from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.info import MOVE_REWARD, batch_info
-from gymbal.core.step import Info, Step
+from gymbal.core.info import batch_info
+from gymbal.core.step import MOVE_REWARD, Info, Step
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.serial_base import SerialBase
 

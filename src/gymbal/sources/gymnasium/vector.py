@@ -218,7 +218,7 @@ class Vector(Batch):
             )
         return picture(guard("render", lambda: self.simulator.render()[world]), world)
 
-    def _ask(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         if not self._has_copies:
             raise UsageError(
                 f"{type(self._core).__name__} has no simulator for each world, so {method} cannot "

@@ -84,7 +84,9 @@ class ManiSkillBatch(Env):
             raise UsageError(f"the simulator has no attribute {name!r}")
         return [self.env.get_wrapper_attr(name)] if check_where(where, self.spec.num_envs).any() else []
 
-    def set_attr(self, name: str, value: Any, *, where: ArrayLike | None = None) -> None:
+    def set_attr(
+        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+    ) -> None:
         if not check_where(where, self.spec.num_envs).all():
             raise UsageError(f"ManiSkill's worlds share {name!r}: set it for all of them")
         GymnasiumWorld.set_attr(self, name, value)  # type: ignore[arg-type]

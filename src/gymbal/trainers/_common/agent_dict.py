@@ -16,9 +16,8 @@ from gymbal.batch.layout import Layout
 from gymbal.core.autoreset import require_progress
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError, unknown
-from gymbal.core.info import MOVE_REWARD
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import MOVE_REWARD, Info, Step
 from gymbal.trainers._common.choices import LegalDiscrete
 from gymbal.trainers._common.indexing import as_one_row, plain_infos, take_row
 from gymbal.trainers._common.pipelines import RAW_EPISODE, changes_rewards

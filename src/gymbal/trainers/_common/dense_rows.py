@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
-from gymbal.batch.faults import crashed_rows
 from gymbal.batch.layout import Layout
 from gymbal.batch.specs import require_every_row
 from gymbal.core.arguments import Seed, check_where
@@ -20,7 +19,7 @@ from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.info import overlay_info
 from gymbal.core.spec import Spec
-from gymbal.core.step import Step, Transition
+from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.wrappers.convert import on_host
 from gymbal.wrappers.monitor import Monitor
@@ -97,14 +96,8 @@ class DenseRows(Wrapper):
             reward, raw_reward = np.where(joins, 0, (step.reward, step.raw_reward))
             step = replace(step, reward=reward, raw_reward=raw_reward)
         ended = rows & step.world_done.repeat(self._agents) & (self._ends[0] | self._ends[1])
-        self._count(ended if (crashed := crashed_rows(step.info)) is None else ended & ~crashed)
+        self._count(ended & ~step.crashed)
         return self._show(step, rows, np.zeros_like(rows))
-
-    def _step_and_restart(self, actions: Tree) -> Transition | None:
-        now = self.env._step_and_restart(actions)
-        if now is not None:
-            self._count(now.world_done.copy())
-        return now
 
     def _count(self, ended: Array) -> None:
         self.episodes = self._no_episodes

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree, map_tree
-from gymbal.batch.faults import crashed_rows
 from gymbal.core.arguments import Seed, check_where
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, import_extra
@@ -80,9 +79,7 @@ class DeviceAbreast(Wrapper):
         reward, raw_reward = self._owed * step.valid + self._torch.stack([step.reward, step.raw_reward])
         self._owed = self._owed * ~step.valid
         self._idled = self._idled | ~(step.acting | step.world_done)
-        self._counted = step.terminated | step.truncated
-        if (crashed := crashed_rows(step.info)) is not None:
-            self._counted = self._counted & ~crashed
+        self._counted = (step.terminated | step.truncated) & ~step.crashed
         return replace(step, reward=reward, raw_reward=raw_reward)
 
     def read(self, *masks: Tensor) -> list[Array]:

@@ -23,10 +23,10 @@ from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.info import split_info
 from gymbal.core.step import Info, Transition
-from gymbal.core.wrapper import layers
 from gymbal.trainers._common.attributes import Unreachable, ask_rows, worlds_of
 from gymbal.trainers._common.choices import from_zero, start_of
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
+from gymbal.trainers._common.pipelines import _layers as layers
 from gymbal.trainers._common.pipelines import changed_keys
 from gymbal.trainers._common.subsets import reset_worlds
 from gymbal.trainers.sb3.resets import group_options

@@ -17,8 +17,8 @@ from gymbal.core.arguments import Seeds
 from gymbal.core.autoreset import require_progress
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.info import MOVE_REWARD, overlay_info, split_info
-from gymbal.core.step import Info, Step
+from gymbal.core.info import overlay_info, split_info
+from gymbal.core.step import MOVE_REWARD, Info, Step
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.indexing import split_nest, spread_actions
 from gymbal.trainers._common.pipelines import reward_gain

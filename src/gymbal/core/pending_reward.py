@@ -1,0 +1,40 @@
+"""`PendingReward`: the rule that a first step's reward joins the next step."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gymbal.arrays.backend import Tensor, namespace
+from gymbal.core.step import Step
+
+
+class PendingReward:
+    """The rewards of first steps, held for each row until its next valid step.
+
+    A learner credits a reward to an action, and no action has come before a first step. Give `settle` every
+    Step, those of resets too. It never waits for a device.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.row_state: dict[str, Tensor] = {}
+        """`reward` and `raw_reward`, each `[rows]`. It is empty while no NumPy row is owed anything."""
+        self._zeros = bytes(4 * rows)
+
+    def settle(self, step: Step) -> tuple[Tensor, Tensor]:
+        """The step's `reward` and `raw_reward`: 0 on a first step, whose own is added to the row's next."""
+        reward, raw_reward, first = step.reward, step.raw_reward, step.first
+        is_numpy = type(first) is np.ndarray
+        if is_numpy and not self.row_state:
+            zeros = self._zeros
+            if 1 not in first.tobytes() or (
+                reward.tobytes() == zeros and (raw_reward is reward or raw_reward.tobytes() == zeros)
+            ):
+                return reward, raw_reward
+        xp, settled, pending = namespace(reward), [], {}
+        for name, earned in (("reward", reward), ("raw_reward", raw_reward)):
+            zero = xp.zeros_like(earned)
+            owed = self.row_state.get(name, zero)
+            settled.append(xp.where(step.valid & ~first, owed + earned, zero))
+            pending[name] = xp.where(first, earned, xp.where(step.valid, zero, owed))
+        self.row_state = {} if is_numpy and not any(owed.any() for owed in pending.values()) else pending
+        return settled[0], settled[1]

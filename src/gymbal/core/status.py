@@ -1,0 +1,63 @@
+"""`Status`, which says whether a stack of layers may be called, and `is_evaluating`."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+from gymbal.arrays.backend import Array, Tensor
+from gymbal.core.errors import UsageError
+
+BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
+EVALUATED = "`evaluate` has ended the episodes of these worlds: reset them, or evaluate on an env of its own"
+IN_HOOK = (
+    "a wrapper's hook cannot call the inner env, whose worlds may have restarted by then: "
+    "override `step` or `reset` instead"
+)
+
+evaluating = ContextVar("evaluating", default=False)
+
+
+def is_evaluating() -> bool:
+    """Whether `evaluate` is running. It is true in every layer of its env, also in workers.
+
+    A wrapper that learns, or that counts towards a curriculum, should stand still meanwhile.
+    """
+    return evaluating.get()
+
+
+class Status:
+    """The state of the calls to one stack: an Env and the wrappers around it, which all share this object."""
+
+    __slots__ = ("cut", "driver", "moves", "refusal", "validates", "world_done")
+
+    def __init__(self, validates: bool = False) -> None:
+        self.validates = validates
+        """The innermost Env checks calls and actions, as all that come from `make` do."""
+        self.refusal: str | None = None
+        """Why a step is refused just now, if it is."""
+        self.moves = 0
+        """A count that grows whenever worlds move."""
+        self.driver: object = None
+        """The token of the `AutoReset` that has begun the present episodes."""
+        self.world_done: bytes | Tensor | None = None
+        """The latest `world_done` on its way out, in which a wrapper's own cuts show."""
+        self.cut: Array | None = None
+        """During a wrapper's reset: the worlds that it has ended, unknown to a counter inside it."""
+
+    def check_reset(self, where: Array) -> None:
+        """Raise UsageError unless the worlds in `where` may be reset."""
+        if self.refusal is IN_HOOK or (self.refusal is BROKEN and not where.all()):
+            raise UsageError(self.refusal)
+        if self.cut is not None and (lost := self.cut & where).any():
+            self.refusal = BROKEN
+            raise UsageError(
+                f"a wrapper has cut the episode of world {lost.argmax()} short, which the Monitor, Video or "
+                "Record inside it would miss: put that outside the wrapper"
+            )
+
+    def note_failure(self, error: BaseException, moves: int) -> None:
+        """Refuse further steps, unless `error` is a refusal that came while the count was still `moves`."""
+        if self.moves != moves or not isinstance(error, UsageError):
+            self.refusal = BROKEN
+        elif self.refusal is IN_HOOK:
+            self.refusal = None
