@@ -58,7 +58,7 @@ SHARED = Counter()
         ("CartPole-v1", {"engine": "thread"}, "unknown engine"),
         ("CartPole-v1", {"on_error": "ignore"}, "unknown on_error"),
         ("CartPole-v1", {"timeout": 0}, "timeout"),
-        ("Pendulum-v1", {"legal_key": "mask"}, "needs a Discrete action space"),
+        ("Pendulum-v1", {"legal_key": "mask"}, "needs a Discrete or MultiDiscrete action space"),
         ([], {}, "one entry a world"),
         (42, {}, "int is not a simulator"),
         (lambda: None, {}, "NoneType is not a simulator"),

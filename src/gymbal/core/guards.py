@@ -64,9 +64,9 @@ def _guard_step(method: Method) -> Method:
         moves = status.moves
         try:
             result = method(self, *args, **kwargs)
+            if self.spec.counts_episodes and isinstance(result, Step):
+                _note_cuts(self, status, result, status.moves != moves)
             status.moves += 1
-            if self.env.spec.counts_episodes and isinstance(result, Step):
-                _note_cuts(self, status, result)
             return result
         except BaseException as error:
             status.note_failure(error, moves)
@@ -85,9 +85,9 @@ def _guard_reset(method: Method) -> Method:
             if self._cut_worlds is not None:
                 status.cut, self._cut_worlds = to_numpy(self._cut_worlds), None
             step = method(self, *args, **kwargs)
+            if self.spec.counts_episodes and isinstance(step, Step):
+                _note_cuts(self, status, step, status.moves != moves)
             status.moves, status.refusal = status.moves + 1, None
-            if self.env.spec.counts_episodes and isinstance(step, Step):
-                _note_cuts(self, status, step)
             return step
         except BaseException as error:
             status.note_failure(error, moves)
@@ -98,10 +98,12 @@ def _guard_reset(method: Method) -> Method:
     return reset
 
 
-def _note_cuts(wrapper: Any, status: Status, step: Step) -> None:
+def _note_cuts(wrapper: Any, status: Status, step: Step, has_moved: bool) -> None:
     """Keep the worlds that are done in `step`, but not in the latest Step of the env inside `wrapper`."""
     inner, done = status.world_done, step.world_done
     status.world_done = outer = done.tobytes() if type(done) is np.ndarray else done
+    if not (has_moved and wrapper.env.spec.counts_episodes):
+        return
     is_comparable = type(inner) is type(outer) and len(as_mask(inner)) == len(done)
     is_same = inner is outer or (type(outer) is bytes and inner == outer)
     wrapper._cut_worlds = done & ~as_mask(inner) if not is_same and is_comparable else None

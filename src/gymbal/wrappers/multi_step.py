@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from typing import Any
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
@@ -20,7 +20,7 @@ from gymbal.core.env import Env
 from gymbal.core.info import batch_info, split_info
 from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.core.wrapper import Wrapper
-from gymbal.wrappers.folding import EVENTS, REWARDS, Fold
+from gymbal.wrappers.folding import EVENTS, Fold
 
 
 class MultiStep(Wrapper):
