@@ -209,6 +209,6 @@ def test_workers_that_restarted_for_an_interrupted_autoreset_ask_for_a_full_rese
         env.reset(), env.step([0] * 4)
         with pytest.raises(AssertionError):
             env.step([0] * 4)
-        with pytest.raises(gymbal.SimulatorError, match="reset all worlds"):
+        with pytest.raises(gymbal.UsageError, match="reset of all worlds"):
             env.step([0] * 4)
         assert env.reset().observation.tolist() == [[0]] * 4
