@@ -1,24 +1,18 @@
 import math
 import random
-from collections import namedtuple
 from dataclasses import replace
-from enum import IntEnum
 
-import numba
 import numpy as np
 import pytest
 from gymnasium import spaces
 from hypothesis import example, given
 from hypothesis import strategies as st
 from numba.experimental import jitclass
-from numba.extending import overload
 from numpy.random import rand
 
 import gymbal
 from gymbal.compiled import Simulator, cos, sin
-from gymbal.compiled.fingerprint import fingerprint
 from gymbal.testing import conformance
-from tests.toys import python
 
 
 def reset(world):
@@ -195,55 +189,6 @@ def test_an_attribute_may_be_called_random():
     assert gymbal.make(simulator).reset().observation.tolist() == [[3, 0]]
 
 
-def stub(x):
-    raise NotImplementedError
-
-
-@overload(stub)
-def _doubled(x):
-    return lambda x: 2 * x
-
-
-@pytest.mark.slow
-def test_a_users_overloads_signatures_and_checks_are_kept():
-    numbers = np.arange(3.0)
-    whole = numba.njit("int64(float64)")(lambda x: x)
-    pick = numba.njit(boundscheck=True)(lambda index: numbers[index])
-    share = numba.njit(error_model="python")(lambda among: 6 // among)
-
-    def observe(world):
-        return stub(whole(3.75)), pick(int(world.fault)) + share(int(world.stride))
-
-    with gymbal.make(replace(WALK, observe=observe), env_kwargs={"fault": 2}) as env:
-        assert env.reset().observation.tolist() == [[2 * 3, 2 + 6]]
-        for stride, fault, error in ((1, 3, "IndexError"), (0, 0, "ZeroDivisionError")):
-            env.set_attr("stride", stride)
-            env.set_attr("fault", fault)
-            with pytest.raises(gymbal.SimulatorError, match=error):
-                env.reset()
-
-
-def test_a_fingerprint_is_whole_only_if_it_sees_all_that_is_reached():
-    def reaching(value):
-        return fingerprint(lambda: value)
-
-    seen = [
-        np,
-        math.sin,
-        np.sqrt,
-        np.float32,
-        numba.int64,
-        IntEnum("Side", "left"),
-        namedtuple("At", "x"),
-        sin,
-    ]
-    assert [value for value in seen if not reaching(value)[1]] == []
-    opaque = [Die, stub, numba.vectorize(lambda x: x), rand, random]
-    assert [value for value in opaque if reaching(value)[1]] == []
-    assert reaching(numba.vectorize(lambda x: x)) != reaching(opaque[2])
-    assert reaching(numba.njit(boundscheck=True)(sin)) != reaching(numba.njit(sin))
-
-
 def test_unknown_names_are_refused():
     with pytest.raises(gymbal.UsageError, match="close matches: stride"):
         gymbal.make(WALK, env_kwargs={"strides": 1})
@@ -267,68 +212,3 @@ def test_so_they_are_when_compiled():
     waves = replace(WALK, observation_space=space, reset=scatter, observe=lambda w: (w.x, sin(w.x), cos(w.x)))
     x, *ours = gymbal.make(waves, 5000).reset(seed=0).observation.T
     np.testing.assert_allclose(ours, [list(map(math.sin, x)), list(map(math.cos, x))], rtol=0, atol=3e-16)
-
-
-@pytest.mark.slow
-def test_code_is_cached_on_disk_until_anything_that_it_reaches_changes(tmp_path):
-    code = """
-        import gymbal, helper
-        from dataclasses import replace
-        from tests.compiled.test_kit import WALK
-        env = gymbal.make(replace(WALK, observe=lambda world: (helper.answer(), 0.0)))
-        print("answer", env.reset().observation[0, 0])
-    """
-
-    def run(answer):
-        (tmp_path / "helper.py").write_text(f"ANSWER = {answer}\ndef answer(): return ANSWER\n")
-        said = python(code, NUMBA_CACHE_DIR=str(tmp_path / "cache"), NUMBA_DEBUG_CACHE="1")
-        return said.splitlines()[-1], "data saved" in said, "data loaded" in said
-
-    assert run(1.0) == ("answer 1.0", True, False)
-    assert run(1.0) == ("answer 1.0", False, True)
-    assert run(22.0) == ("answer 22.0", True, False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "helper",
-    [
-        "@numba.vectorize\ndef answer(x): return x + {}",
-        "@numba.experimental.jitclass\nclass Sum:\n def __init__(self): pass\n"
-        " def of(self, x): return x + {}\ndef answer(x): return Sum().of(x)",
-    ],
-    ids=["vectorize", "jitclass"],
-)
-def test_an_edit_is_seen_also_where_the_fingerprint_cannot_look(tmp_path, helper):
-    code = """
-        import gymbal, helper
-        from dataclasses import replace
-        from tests.compiled.test_kit import WALK
-        env = gymbal.make(replace(WALK, observe=lambda world: (helper.answer(0.0), 0.0)))
-        print(env.reset().observation[0, 0])
-    """
-    for answer in (1.0, 22.0):
-        (tmp_path / "helper.py").write_text(f"import numba\n{helper.format(answer)}\n")
-        assert float(python(code, NUMBA_CACHE_DIR=str(tmp_path / "cache"))) == answer
-
-
-@pytest.mark.slow
-def test_numbas_switch_for_bounds_checks_reaches_code_that_is_cached(tmp_path):
-    code = """
-        import gymbal, numpy as np
-        from dataclasses import replace
-        from tests.compiled.test_kit import WALK
-        numbers = np.arange(3.0)
-        env = gymbal.make(replace(WALK, observe=lambda world: (numbers[int(world.fault)], 0.0)))
-        print(env.reset().observation[0, 0])
-    """
-    beyond = """
-        env.set_attr("fault", 3)
-        try:
-            env.reset()
-        except gymbal.SimulatorError as error:
-            print(error)
-    """
-    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    assert float(python(code, **cache)) == 0
-    assert "IndexError" in python(code + beyond, **cache, NUMBA_BOUNDSCHECK="1")

@@ -111,7 +111,7 @@ from gymbal.compiled import Simulator, sin
 def reset(world):
     world.x = world.uniform()
 def step(world, action):
-    world.x += sin(world.x) / 7.0 if action == 1 else -0.25
+    world.x += sin(world.x) / (7.0 + world.x) if action % 2 else -0.25
     return 1.0, world.x > 3.0
 env = gymbal.make(Simulator(
     observation_space=gymnasium.spaces.Box(-9, 9, (1,)), action_space=gymnasium.spaces.Discrete(2),

@@ -28,6 +28,8 @@ class _Cache(FunctionCache):  # type: ignore[misc]
     write at once, that index would name the code of another version or signature.
     """
 
+    _cache_file: Any
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             self._choose_files(signature, context.codegen())

@@ -11,39 +11,45 @@ from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numba
+import numpy as np
 
+from gymbal.arrays.numba_cache import cached_njit
 from gymbal.compiled import trig, world
+from gymbal.compiled.codegen.safety import CheckingCompiler
 from gymbal.compiled.fingerprint import is_plain_module, jit_settings, names_in, plain_function, used
 
 
 class Cloner:
-    """`tag` goes into the name of each copy."""
+    """Compiles copies of functions, each with `tag` in its name and with the checks of `safety`."""
 
     def __init__(self, tag: str) -> None:
         self._tag = tag
         self._clones: dict[Any, Any] = {}
 
-    def compile(self, original: Any, **options: Any) -> Any:
+    def compile(self, original: Any, *, cache: bool = False, **options: Any) -> Any:
         """`original` is a function, or a user's `@njit` of one, whose settings the copy keeps."""
         function = getattr(original, "py_func", original)
         own_options, signatures = jit_settings(original)
         scope = {"__name__": __name__, "__builtins__": builtins}
         cells = tuple(CellType() for _ in function.__closure__ or ())
-        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+        copy = FunctionType(function.__code__, scope, function.__name__, None, cells)
         copy.__qualname__ = f"{function.__name__}_{self._tag}_{len(self._clones)}"
-        self._clones[original] = clone = numba.njit(**{"error_model": "numpy", **options, **own_options})(
-            copy
-        )
+        vars(copy)["error_model"] = own_options.get("error_model", "numpy")  # for `/` of floats
+        options = {"boundscheck": True, "error_model": "python", **options, **own_options}
+        jit: Any = cached_njit if cache else numba.njit
+        self._clones[original] = clone = jit(copy, pipeline_class=CheckingCompiler, **options)
         names = names_in(function.__code__)
         scope.update({name: self._adopt(value, names) for name, value in used(function.__globals__, names)})
         for cell, theirs in zip(cells, function.__closure__ or (), strict=True):
             cell.cell_contents = self._adopt(theirs.cell_contents, names)
+        copy.__defaults__ = self._adopt(function.__defaults__, names)
         for signature in signatures:
             clone.compile(signature)
         clone.disable_compile(bool(signatures))
         return clone
 
     def _adopt(self, value: Any, names: tuple[str, ...]) -> Any:
+        """What a copy sees in place of `value`, which is a global, a default or part of a closure."""
         if value is trig.multiply_add:
             return world.multiply_add
         if plain_function(value):
@@ -54,4 +60,8 @@ class Cloner:
             for name, part in used(vars(value), names):
                 setattr(module, name, self._adopt(part, tuple(other for other in names if other != name)))
             return module
+        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            return tuple.__new__(type(value), [self._adopt(part, names) for part in value])
+        if isinstance(value, np.ndarray):  # some code is compiled later, when the array may have changed
+            return value.copy()
         return value

@@ -11,6 +11,7 @@ from numba.extending import intrinsic, overload_method
 
 from gymbal.compiled.table import GENERATOR
 from gymbal.compiled.world import WorldType
+from gymbal.core.errors import UsageError
 
 _PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _WORD, _WIDE = ir.IntType(64), ir.IntType(128)
@@ -46,13 +47,23 @@ def _uniform(world: Any, low: Any = 0.0, high: Any = 1.0) -> Any:
             raise ValueError("uniform needs low <= high")
         return low + (high - low) * _draw(world)
 
+    _require_numbers("uniform", low, high)
     return uniform
 
 
 @overload_method(WorldType, "normal")
 def _normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
     def normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
+        if not deviation >= 0:
+            raise ValueError("normal needs deviation >= 0")
         radius = math.sqrt(-2.0 * math.log(1.0 - _draw(world)))  # Box and Muller's method
         return mean + deviation * radius * math.cos(2.0 * math.pi * _draw(world))
 
+    _require_numbers("normal", mean, deviation)
     return normal
+
+
+def _require_numbers(method: str, *kinds: Any) -> None:
+    """With an array, one draw would serve all of its numbers."""
+    if any(isinstance(kind, types.Array) and kind.ndim for kind in kinds):
+        raise UsageError(f"world.{method} takes numbers, not arrays: call it once for each draw")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 import re
 from functools import cached_property
 from itertools import takewhile
@@ -16,9 +17,10 @@ from numba import types
 
 from gymbal.batch.actions import integer_bounds
 from gymbal.batch.layout import Layout
-from gymbal.compiled import generator, loops, table, world
+from gymbal.compiled import cloning, generator, loops, table, world
 from gymbal.compiled.cloning import Cloner
-from gymbal.compiled.fingerprint import fingerprint
+from gymbal.compiled.codegen import safety
+from gymbal.compiled.fingerprint import fingerprint, foreign_overloads
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.errors import UsageError
 
@@ -50,9 +52,11 @@ def kernels_for(simulator: Simulator) -> Kernels:
         types.Array(numba.from_dtype(each.dtype), 1 + len(each.shape or ()), "C")
         for each in (space, simulator.observation_space)
     ]
-    kit = [inspect.getsource(module) for module in (generator, loops, table, world)]
-    tag, is_whole = fingerprint(particulars, arrays, kit, numba.config.BOUNDSCHECK)
+    kit = [inspect.getsource(module) for module in (cloning, generator, loops, safety, table, world)]
+    tag, is_whole = fingerprint(particulars, arrays, kit, np.__version__, os.environ.get("NUMBA_BOUNDSCHECK"))
     if tag not in _BY_DIGEST:
+        for template in foreign_overloads():  # or Numba would keep code with the constants of an earlier day
+            template._impl_cache.clear()
         _BY_DIGEST[tag] = Kernels(tag, is_whole, particulars, *arrays)
     return _BY_DIGEST[tag]
 
@@ -71,7 +75,7 @@ class Kernels:
         cloner = Cloner(tag)
         # Cloning fixes every constant as the digest saw it.
         self._loops = {
-            n: cloner.compile(scope[n], cache=is_cached, nogil=True)
+            n: cloner.compile(scope[n], cache=is_cached, nogil=True, boundscheck=False)
             for n in ("reset_some", "step_some", "step_and_reset")
         }
         where, outcome = types.boolean[::1], (types.float32[::1], types.boolean[:, ::1])

@@ -10,6 +10,7 @@ from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, models, register_model
 
+from gymbal.compiled.codegen.safety import is_number
 from gymbal.compiled.table import LANES
 from gymbal.core.errors import UsageError
 
@@ -105,9 +106,7 @@ def put_outcome(_: Any, world: Any, outcome: Any) -> Any:
 def _put(world: Any, given: Any, names: list[str], demand: str) -> Any:
     is_tuple = isinstance(given, types.BaseTuple)
     kinds = list(given) if is_tuple else [given]
-    if len(kinds) != len(names) or not all(
-        isinstance(k, types.Float | types.Integer | types.Boolean) for k in kinds
-    ):
+    if len(kinds) != len(names) or not all(map(is_number, kinds)):
         # Numba would bury an error of its own class under every call that led here.
         told = ", ".join(str(types.unliteral(kind)) for kind in kinds)
         raise UsageError(f"{demand}, not {f'({told})' if is_tuple else told}")

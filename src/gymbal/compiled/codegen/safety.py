@@ -1,0 +1,197 @@
+"""A Numba compiler whose code raises where Python would, and Numba's own would go on with a wrong number.
+
+LLVM drops each check that it can prove, such as that of a division by a constant.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from contextvars import ContextVar
+from typing import Any
+
+import numba
+from numba import types
+from numba.core import analysis, compiler, ir, lowering, typed_passes, untyped_passes
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.imputils import force_error_model
+from numba.core.ir_utils import build_definitions
+from numba.core.rewrites import Rewrite, register_rewrite
+
+from gymbal.core.errors import UsageError
+
+_TO_INTEGER = (int, round, math.floor, math.ceil, math.trunc)
+_IS_CHECKING = ContextVar("is_checking", default=False)
+
+
+class CheckingCompiler(compiler.Compiler):
+    """Numba's compiler with the passes below. What a function calls inherits its bounds checks."""
+
+    def compile_extra(self, function: Any) -> Any:
+        # Only this switch reaches an `@overload` or a jitclass. Numba compiles under a lock.
+        before, token = numba.config.BOUNDSCHECK, _IS_CHECKING.set(True)
+        if "NUMBA_BOUNDSCHECK" not in os.environ:
+            numba.config.BOUNDSCHECK = self.state.flags.boundscheck
+        try:
+            return super().compile_extra(function)
+        finally:
+            numba.config.BOUNDSCHECK = before
+            _IS_CHECKING.reset(token)
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.add_pass_after(_CheckUnboundLocals, untyped_passes.IRProcessing)
+        pipeline.passes = [
+            (_CheckedLowering if each is typed_passes.NativeLowering else each, title)
+            for each, title in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+
+def is_number(kind: Any) -> bool:
+    """Whether a value of this Numba type is one real number."""
+    if isinstance(kind, types.Array) and kind.ndim == 0:  # as `np.where` gives for numbers
+        kind = kind.dtype
+    if isinstance(kind, types.Optional):  # a cast of None raises
+        return is_number(kind.type)
+    return isinstance(kind, types.Float | types.Integer | types.Boolean | types.IntEnumMember)
+
+
+@register_rewrite("after-inference")
+class _CheckStores(Rewrite):
+    """Refuses an array for an attribute that holds a number. Numba would store the array's first."""
+
+    def match(self, function: Any, block: Any, kinds: Any, signatures: Any) -> bool:
+        if _IS_CHECKING.get():
+            for store in block.find_insts(ir.SetAttr):
+                given = kinds[store.value.name]
+                if is_number(signatures[store].args[1]) and not (is_number(given) or given is types.none):
+                    problem = f"the attribute {store.attr!r} holds one number, not {given}"
+                    raise UsageError(f"{problem}, in {store.loc}")
+        return False
+
+
+class _Lower(lowering.Lower):
+    """The translation of typed code to LLVM, with checks before some operations."""
+
+    def lower_binop(self, result: Any, expression: Any, op: Any) -> Any:
+        operands = expression.lhs, expression.rhs
+        are_integers = all(isinstance(self.typeof(x.name), types.Integer | types.Boolean) for x in operands)
+        if op in (operator.pow, operator.ipow) and are_integers:
+            self._call(_check_power, *operands)
+        if op in (operator.truediv, operator.itruediv) and not are_integers and self._divides_as_numpy():
+            # A check would cost nearly every simulator its vector instructions.
+            with force_error_model(self.context, "numpy"):
+                return super().lower_binop(result, expression, op)
+        return super().lower_binop(result, expression, op)
+
+    def lower_call(self, result: Any, expression: Any) -> Any:
+        signature = self.fndesc.calltypes[expression]
+        function = getattr(self.typeof(expression.func.name), "typing_key", None)
+        is_cast = function in _TO_INTEGER and isinstance(signature.return_type, types.Integer)
+        if is_cast and expression.args and isinstance(signature.args[0], types.Float):
+            self._call(_check_cast, expression.args[0])
+        return super().lower_call(result, expression)
+
+    def lower_getitem(self, result: Any, expression: Any, value: Any, index: Any, signature: Any) -> Any:
+        if isinstance(self.typeof(value.name), types.NumpyFlatType):
+            self._call(_check_flat_index, value, index)
+        return super().lower_getitem(result, expression, value, index, signature)
+
+    def lower_setitem(self, target: Any, index: Any, value: Any, signature: Any) -> Any:
+        if isinstance(self.typeof(target.name), types.NumpyFlatType):
+            self._call(_check_flat_index, target, index)
+        return super().lower_setitem(target, index, value, signature)
+
+    def _divides_as_numpy(self) -> bool:
+        """False if the user asked for Python's rule with `@njit(error_model="python")`."""
+        return getattr(self.func_ir.func_id.func, "error_model", "numpy") == "numpy"
+
+    def _call(self, check: Any, *operands: Any) -> None:
+        signature = types.none(*(types.unliteral(self.typeof(x.name)) for x in operands))
+        values = [self._cast_var(x, kind) for x, kind in zip(operands, signature.args, strict=True)]
+        self.context.compile_internal(self.builder, check, signature, values)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _CheckedLowering(typed_passes.NativeLowering):
+    """The pass that runs `_Lower`."""
+
+    _name = "gymbal_lowering"
+    lowering_class = _Lower
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _CheckUnboundLocals(FunctionPass):
+    """Gives a flag to each variable that may be read before it is set. Numba would read it as 0."""
+
+    _name = "gymbal_unbound_locals"
+
+    def __init__(self) -> None:  # Numba declares it abstract
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        blocks = state.func_ir.blocks
+        risky = [name for name in state.func_id.code.co_varnames if _may_be_unbound(name, blocks)]
+        for name in risky:
+            _track(name, blocks)
+        state.func_ir._definitions = build_definitions(blocks)
+        return bool(risky)
+
+
+def _may_be_unbound(name: str, blocks: dict[int, Any]) -> bool:
+    """Whether some path from the function's start reads the variable without having set it."""
+    reads, writes = analysis.compute_use_defs(blocks)
+    reached = [min(blocks)]
+    for label in reached:
+        if name not in writes[label]:
+            reached += [each for each in blocks[label].terminator.get_targets() if each not in reached]
+    return any(name in reads[label] for label in reached)
+
+
+def _track(name: str, blocks: dict[int, Any]) -> None:
+    """Set a flag after each write of the variable, and check it before each read."""
+    entry = blocks[min(blocks)]
+    flag = entry.scope.redefine("is_bound", entry.loc)
+
+    def assign(value: Any) -> Any:
+        return ir.Assign(value, entry.scope.make_temp(value.loc), value.loc)
+
+    for block in blocks.values():
+        statements, block.body = block.body, []
+        for statement in statements:
+            at, is_write = statement.loc, isinstance(statement, ir.Assign) and statement.target.name == name
+            if [variable.name for variable in statement.list_vars()].count(name) > is_write:
+                check = assign(ir.Global("_check_bound", _check_bound, at))
+                message = assign(ir.Const(f"the variable {name!r} is read before it is set", at))
+                call = ir.Expr.call(check.target, [flag, message.target], (), at)
+                block.body += [check, message, assign(call)]
+            block.append(statement)
+            if is_write:
+                block.append(ir.Assign(ir.Const(True, at), flag, at))
+    entry.prepend(ir.Assign(ir.Const(False, entry.loc), flag, entry.loc))
+
+
+@numba.extending.register_jitable
+def _check_bound(is_bound: bool, message: str) -> None:
+    if not is_bound:
+        raise UnboundLocalError(message)
+
+
+def _check_power(base: int, exponent: int) -> None:
+    if exponent < 0 and abs(base) > 1:
+        raise ValueError("an integer cannot be raised to a negative power: make it a float")
+
+
+def _check_flat_index(flat: Any, index: int) -> None:
+    if not 0 <= index < len(flat):
+        raise IndexError("an index into .flat must lie from 0 to below the array's size")
+
+
+def _check_cast(value: float) -> None:
+    if value != value:
+        raise ValueError("cannot convert float NaN to integer")
+    if not -(2.0**63) <= value < 2.0**63:
+        raise OverflowError("cannot convert a float beyond 2**63 to integer")
