@@ -13,7 +13,7 @@ from gymbal._utils.resources import available_memory
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.memory import GrowthWatch, array_bytes, require_memory
 from gymbal.compiled.batch import CompiledBatch, bytes_per_world
-from gymbal.compiled.forgiving import FaultTolerantBatch
+from gymbal.compiled.fault_tolerant import FaultTolerantBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.engines.local import LocalEngine

@@ -14,7 +14,7 @@ from numpy.random import rand
 
 import gymbal
 from gymbal.compiled import sin
-from gymbal.compiled.fingerprint import fingerprint
+from gymbal.compiled.codegen.fingerprint import fingerprint
 from tests.compiled.test_kit import WALK, Die
 from tests.toys import python
 

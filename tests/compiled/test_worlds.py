@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gymbal
-from gymbal.compiled.fingerprint import fingerprint
+from gymbal.compiled.codegen.fingerprint import fingerprint
 from gymbal.compiled.worlds import cart_pole, mountain_car, pendulum
 from gymbal.testing import conformance
 

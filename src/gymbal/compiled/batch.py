@@ -35,7 +35,7 @@ def bytes_per_world(simulator: Simulator) -> int:
 
 
 class CompiledBatch(BatchEnv):
-    """`settings` are the `env_kwargs`: one dict for all worlds, or one for each."""
+    """The worlds of a `Simulator`. `settings` are the `env_kwargs`: one dict for all, or one for each."""
 
     def __init__(self, simulator: Simulator, num_envs: int, settings: Sequence[Mapping[str, Any]]) -> None:
         limits = [_check_settings(simulator, each) for each in settings]
@@ -48,13 +48,13 @@ class CompiledBatch(BatchEnv):
         self._write_options(simulator.options)
         self._proven_options: dict[str, float] = {}
         self._live = np.zeros(num_envs, bool)
-        (seen,), (action,) = self.observations.leaves, self.check_actions.layout.leaves
-        self._seen_shape = (num_envs, *seen.shape)
+        (obs,), (action,) = self.observations.leaves, self.check_actions.layout.leaves
+        self._obs_shape = (num_envs, *obs.shape)
         self._action_shape, self._action_dtype = (num_envs, *action.shape), action.dtype
-        self._new_observation, self._new_final = (recycler(self._seen_shape, seen.dtype) for _ in range(2))
+        self._new_observation, self._new_final = (recycler(self._obs_shape, obs.dtype) for _ in range(2))
         self._new_outcome = block_recycler(((2, num_envs), _FLOAT32), ((14, num_envs), _BOOL))
 
-        from gymbal.compiled.kernels import kernels_for  # Numba is slow to import
+        from gymbal.compiled.codegen.kernels import kernels_for  # Numba is slow to import
 
         self._kernels = kernels_for(simulator)
         self._step_some = threaded(self._kernels.step_some, len(self._table.array))
@@ -144,10 +144,10 @@ class CompiledBatch(BatchEnv):
         try:
             failed = kernel(self._table.array, actions, final, first, rewards, flags)
         except Exception as error:
-            self._blame(error, "step or reset")
+            self._raise_for(error, "step or reset")
         if failed:
             self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
-            self._blame_results()
+            self._raise_for_results()
         # fmt: off
         (
             step.reward, start.reward,
@@ -169,23 +169,23 @@ class CompiledBatch(BatchEnv):
         try:
             failed = kernel(self._table.array, *arrays)
         except Exception as error:
-            self._blame(error, doing)
+            self._raise_for(error, doing)
         if failed:
-            self._blame_results()
+            self._raise_for_results()
 
-    def _blame(self, error: Exception, doing: str) -> NoReturn:
+    def _raise_for(self, error: Exception, doing: str) -> NoReturn:
         self._refusal = BROKEN
         world = int(self._table.read("_is_running").argmax())
         self._table.write("_is_running", 0.0)
         raise as_simulator_error(error, world, doing) from error
 
-    def _blame_results(self) -> NoReturn:
+    def _raise_for_results(self) -> NoReturn:
         self._refusal = BROKEN
         worlds = np.arange(self.spec.num_envs)
-        seen = np.stack([self._table.read(name) for name in observation_columns(self._simulator)], axis=1)
+        obs = np.stack([self._table.read(name) for name in observation_columns(self._simulator)], axis=1)
         rewards = self._table.read("_reward")
         self._table.write("_reward", 0.0)
-        stack(self.observations.leaves[0], seen.reshape(self._seen_shape), worlds)
+        stack(self.observations.leaves[0], obs.reshape(self._obs_shape), worlds)
         stack(REWARD, rewards, worlds)
         raise SimulatorError("an observation is too large for a compiled simulator")
 
@@ -236,7 +236,7 @@ def _spec(simulator: Simulator, num_envs: int, max_episode_steps: int | None) ->
 
 
 def _check_settings(simulator: Simulator, settings: Mapping[str, Any]) -> float:
-    """Returns the limit on an episode's steps. As in `gymnasium.make`, None keeps it and -1 lifts it."""
+    """The limit on an episode's steps. As in `gymnasium.make`, None keeps it and -1 lifts it."""
     known = [*simulator.parameters, "max_episode_steps", "render_mode"]
     require_known("argument of a compiled simulator", settings, known)
     if settings.get("render_mode") not in (None, "rgb_array"):

@@ -1,4 +1,4 @@
-"""Where the worlds of a compiled batch keep their numbers."""
+"""The table in which the worlds of a compiled batch keep their numbers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ GENERATOR = ("_state_high", "_state_low", "_increment_high", "_increment_low")
 
 
 def observation_columns(simulator: Simulator) -> tuple[str, ...]:
-    return tuple(f"_seen_{index}" for index in range(math.prod(simulator.observation_space.shape or ())))
+    return tuple(f"_obs_{index}" for index in range(math.prod(simulator.observation_space.shape or ())))
 
 
 def columns(simulator: Simulator) -> tuple[str, ...]:
@@ -28,7 +28,7 @@ def columns(simulator: Simulator) -> tuple[str, ...]:
 
 
 class Table:
-    """float64 `[tiles, columns, LANES]`.
+    """The numbers of all worlds, as float64 `[tiles, columns, LANES]`.
 
     A world's numbers lie at fixed distances from each other, and its neighbour's right beside them. So the
     compiler can see that no two overlap, and step several worlds with one instruction.

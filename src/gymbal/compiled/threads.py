@@ -1,4 +1,4 @@
-"""Sharing a kernel's tiles among threads. Worlds are independent, so that changes no result."""
+"""Threads that share a kernel's tiles. Worlds are independent, so that changes no result."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ SECONDS_PER_THREAD = 150e-6
 
 
 def threaded(kernel: Callable[..., int], tiles: int) -> Callable[..., int]:
-    """It stands for `kernel(0, tiles, *arrays)`, which takes a range of tiles and returns 0 or a fault."""
+    """A threaded `kernel(0, tiles, *arrays)`. A kernel takes a range of tiles, and gives 0 or a fault."""
     return partial(kernel, 0, 1) if tiles == 1 else _Threads(kernel, tiles).run
 
 
 class _Threads:
-    """Simulators differ in cost a thousandfold, so the time of the last two calls decides how many run."""
+    """A kernel whose last two calls' times decide how many threads run it, since simulators differ widely."""
 
     def __init__(self, kernel: Callable[..., int], tiles: int) -> None:
         self._kernel, self._tiles = kernel, tiles
@@ -72,5 +72,5 @@ def _most_threads() -> int:
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """A forked child has none of its parent's threads, and so needs a pool of its own."""
+    """The pool of one process. A forked child has none of its parent's threads."""
     return ThreadPoolExecutor(_most_threads() - 1, "gymbal")

@@ -14,16 +14,17 @@ _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, 0, -1))
 
 
 def sin(x: float) -> float:
-    """Within 3e-16 of `math.sin(x)` for `abs(x)` up to a million."""
-    return _wave(x, 0.0)
+    """The sine, within 3e-16 of `math.sin(x)` for `abs(x)` up to a million."""
+    return _shifted_sine(x, 0.0)
 
 
 def cos(x: float) -> float:
-    """Within 3e-16 of `math.cos(x)` for `abs(x)` up to a million."""
-    return _wave(x, 1.0)
+    """The cosine, within 3e-16 of `math.cos(x)` for `abs(x)` up to a million."""
+    return _shifted_sine(x, 1.0)
 
 
-def _wave(x: float, lead: float) -> float:
+def _shifted_sine(x: float, lead: float) -> float:
+    """The sine of `x` plus `lead` quarter turns."""
     quarters = np.rint(x * (2 / math.pi))
     rest = multiply_add(-quarters, _QUARTER_TURN[0], x)
     rest = multiply_add(-quarters, _QUARTER_TURN[2], multiply_add(-quarters, _QUARTER_TURN[1], rest))
@@ -36,7 +37,7 @@ def _wave(x: float, lead: float) -> float:
 
 
 def _polynomial(c: tuple[float, ...], x: float) -> float:
-    """In pairs, and pairs of pairs (Estrin's scheme), so that few operations wait for each other."""
+    """The polynomial with coefficients `c`, by Estrin's scheme: few of its operations wait for each other."""
     square = x * x
     high = multiply_add(multiply_add(c[0], x, c[1]), square, multiply_add(c[2], x, c[3]))
     low = multiply_add(multiply_add(c[4], x, c[5]), square, multiply_add(c[6], x, c[7]))
@@ -44,5 +45,5 @@ def _polynomial(c: tuple[float, ...], x: float) -> float:
 
 
 def multiply_add(a: float, b: float, c: float) -> float:
-    """Compiled, this is one instruction, which rounds once."""
+    """`a * b + c`. Compiled, this is one instruction, which rounds once."""
     return a * b + c

@@ -1,4 +1,4 @@
-"""Small sums that the simulators share."""
+"""The arithmetic that the simulators share."""
 
 from __future__ import annotations
 
@@ -13,6 +13,6 @@ def clip(x: float, low: float, high: float) -> float:
     return low if x < low else high if x > high else x
 
 
-def single(x: float, really: bool) -> float:
-    """`x`, rounded to float32 if `really`."""
-    return np.float64(np.float32(x)) if really else x
+def single(x: float, is_single: bool) -> float:
+    """`x`, rounded to float32 if `is_single`."""
+    return np.float64(np.float32(x)) if is_single else x

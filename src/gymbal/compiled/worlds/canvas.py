@@ -19,7 +19,7 @@ PAPER, INK, GROUND, BODY, ACCENT = (
 
 
 class Canvas:
-    """`pixels` shows `span` units across, around `centre`, with y upward."""
+    """A picture, `pixels`, that shows `span` units across, around `centre`, with y upward."""
 
     def __init__(self, width: int, height: int, centre: Point, span: float) -> None:
         self.pixels = np.tile(np.array(PAPER * width, np.uint8), height).reshape(height, width, 3)
@@ -28,7 +28,7 @@ class Canvas:
         self._ys = centre[1] - (np.arange(height) + 0.5 - height / 2) * self._pixel
 
     def line(self, start: Point, end: Point, radius: float, colour: Colour) -> None:
-        """All that lies within `radius` of a segment."""
+        """Paint all that lies within `radius` of a segment."""
         reach = radius + self._pixel
         columns = _between(self.xs, min(start[0], end[0]) - reach, max(start[0], end[0]) + reach)
         rows = _between(self._ys, min(start[1], end[1]) - reach, max(start[1], end[1]) + reach)
@@ -41,7 +41,7 @@ class Canvas:
         self.line(centre, centre, radius, colour)
 
     def fill_below(self, heights: Array, colour: Colour) -> None:
-        """`heights` has one value for each of `xs`."""
+        """Paint what lies below `heights`, which has one value for each of `xs`."""
         self._paint(slice(None), slice(None), heights - self._ys[:, None], colour)
 
     def _paint(self, rows: slice, columns: slice, depth: Array, colour: Colour) -> None:

@@ -11,8 +11,16 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.compiled.codegen.world import (
+    action_at,
+    lowest_bit,
+    obs_at,
+    pointer,
+    put_obs,
+    put_outcome,
+    world_at,
+)
 from gymbal.compiled.table import LANES
-from gymbal.compiled.world import action_at, lowest_bit, pointer, put_outcome, put_seen, seen_at, world_at
 
 FLAGS = VALID, FIRST, TERMINATED, TRUNCATED, ACTING, DONE, CRASHED = tuple(range(7))
 """The order of a Step's flags in a block of them."""
@@ -32,11 +40,11 @@ ACTION: Any = None
 LOWEST: Any = None
 HIGHEST: Any = None
 """The bounds that bind each number of an action."""
-SEEN = 0
+OBS_SIZE = 0
 """The numbers in an observation."""
-SEEN_TYPE: Any = None
-SEEN_IS_FLOAT = True
-SEEN_RANGE = 0.0, 0.0
+OBS_TYPE: Any = None
+OBS_IS_FLOAT = True
+OBS_RANGE = 0.0, 0.0
 """For whole numbers: the least of the dtype, and the first that is too large."""
 
 
@@ -46,8 +54,8 @@ def reset_some(table: Array, where: Array, observation: Array) -> int:
         lanes = min(LANES, len(where) - tile * LANES)
         for lane in range(lanes):
             if chosen[tile * LANES + lane]:
-                _begin(world_at(WORLD, cells, tile, lane))
-        is_bad |= _show(cells, tile, 0, lanes, pointer(observation))
+                _reset_world(world_at(WORLD, cells, tile, lane))
+        is_bad |= _write_obs(cells, tile, 0, lanes, pointer(observation))
     return BAD_RESULT if is_bad else OK
 
 
@@ -61,8 +69,8 @@ def step_some(
     reward: Array,
     flags: Array,
 ) -> int:
-    """For a range of tiles. `reward` and `flags` (`[2, rows]`: terminated and truncated) come zeroed."""
-    cells, moves, chosen, shown = pointer(table), pointer(actions), pointer(where), pointer(observation)
+    """Step the chosen worlds of some tiles. `reward` and `flags` (terminated, truncated) come zeroed."""
+    cells, choices, chosen, output = pointer(table), pointer(actions), pointer(where), pointer(observation)
     outcome = pointer(reward), pointer(flags[0]), pointer(flags[1])
     for tile in range(begin, end):
         lanes, low, is_bad = min(LANES, len(where) - tile * LANES), 0, False
@@ -70,9 +78,9 @@ def step_some(
             high = low
             while high < lanes and chosen[tile * LANES + high]:
                 high += 1
-            is_bad |= _play(cells, tile, low, high, moves, outcome)
+            is_bad |= _step_lanes(cells, tile, low, high, choices, outcome)
             low = high + 1
-        if is_bad or _show(cells, tile, 0, lanes, shown):
+        if is_bad or _write_obs(cells, tile, 0, lanes, output):
             return BAD_RESULT
     return OK
 
@@ -92,26 +100,26 @@ def step_and_reset(
     `rewards` is `[2, rows]` and `flags` is `[2 * len(FLAGS), rows]`: those of the step, and then those of the
     reset. Given all tiles or none, it first checks all actions.
     """
-    cells, moves, shown, last = pointer(table), pointer(actions), pointer(observation), pointer(final)
+    cells, choices, output, last = pointer(table), pointer(actions), pointer(observation), pointer(final)
     rows, terminated, truncated = rewards.shape[1], pointer(flags[TERMINATED]), pointer(flags[TRUNCATED])
     outcome = pointer(rewards), terminated, truncated
-    if end - begin in (0, len(table)) and not _are_valid(moves, rows):
+    if end - begin in (0, len(table)) and not _are_valid(choices, rows):
         return BAD_ACTION
     for tile in range(begin, end):
         start = tile * LANES
         lanes = min(LANES, rows - start)
-        if _play(cells, tile, 0, lanes, moves, outcome) | _show(cells, tile, 0, lanes, last):
+        if _step_lanes(cells, tile, 0, lanes, choices, outcome) | _write_obs(cells, tile, 0, lanes, last):
             return BAD_RESULT
-        for index in range(start * SEEN, (start + lanes) * SEEN):
-            shown[index] = last[index]
+        for index in range(start * OBS_SIZE, (start + lanes) * OBS_SIZE):
+            output[index] = last[index]
         ended = np.int64(0)  # a bit for each lane, since a branch for each would often be mispredicted
         for lane in range(lanes):
             world = world_at(WORLD, cells, tile, lane)
             ended |= np.int64((world._terminated != 0.0) | (world.steps >= world._limit)) << lane
         while ended:
             lane, ended = lowest_bit(ended), ended & (ended - 1)
-            _begin(world_at(WORLD, cells, tile, lane))
-            if _show(cells, tile, lane, lane + 1, shown):
+            _reset_world(world_at(WORLD, cells, tile, lane))
+            if _write_obs(cells, tile, lane, lane + 1, output):
                 return BAD_RESULT
     _write_flags(rewards, flags, begin * LANES, min(end * LANES, rows))
     return OK
@@ -142,22 +150,22 @@ def _fill(mask: Any, low: int, high: int, value: int) -> None:
         mask[row] = value
 
 
-def _begin(world: Any) -> None:
+def _reset_world(world: Any) -> None:
     world._is_running = 1.0  # after an exception, this tells whose it was
     world.steps = 0.0
     reset(world)
-    put_seen(world, observe(world))
+    put_obs(world, observe(world))
     world._is_running = 0.0
 
 
-def _play(cells: Any, tile: int, low: int, high: int, moves: Any, outcome: Any) -> bool:
-    """Step some lanes, write out the outcome, and say whether a reward was harmed on the way."""
+def _step_lanes(cells: Any, tile: int, low: int, high: int, choices: Any, outcome: Any) -> bool:
+    """Step some lanes, write out the outcome, and say whether a reward is NaN or overflows."""
     for lane in range(low, high):  # with the writes below, it would not become vector instructions
         world = world_at(WORLD, cells, tile, lane)
         world._is_running = 1.0
-        put_outcome(world, step(world, action_at(ACTION, moves, tile * LANES + lane)))
+        put_outcome(world, step(world, action_at(ACTION, choices, tile * LANES + lane)))
         world.steps += 1.0
-        put_seen(world, observe(world))
+        put_obs(world, observe(world))
         world._is_running = 0.0
     (reward, terminated, truncated), is_plain = outcome, True
     for lane in range(low, high):
@@ -165,41 +173,45 @@ def _play(cells: Any, tile: int, low: int, high: int, moves: Any, outcome: Any) 
         is_plain &= abs(world._reward) <= _LARGEST
         reward[row] = world._reward
         terminated[row], truncated[row] = world._terminated != 0.0, world.steps >= world._limit
-    for lane in range(low, low if is_plain else high):
-        if _is_harmed(world_at(WORLD, cells, tile, lane)._reward, reward[tile * LANES + lane]):
+    if is_plain:
+        return False
+    for lane in range(low, high):
+        if _is_invalid(world_at(WORLD, cells, tile, lane)._reward, reward[tile * LANES + lane]):
             return True
     return False
 
 
-def _show(cells: Any, tile: int, low: int, high: int, shown: Any) -> bool:
-    """Write out some lanes' observations, and say whether one was harmed on the way."""
+def _write_obs(cells: Any, tile: int, low: int, high: int, output: Any) -> bool:
+    """Write out some lanes' observations, and say whether one does not fit its dtype."""
     is_plain = True
     for lane in range(low, high):
-        for index in range(SEEN):
-            value = seen_at(world_at(WORLD, cells, tile, lane), index)
-            is_plain &= abs(value) <= _LARGEST if SEEN_IS_FLOAT else _cast(value) == value
-            shown[(tile * LANES + lane) * SEEN + index] = _cast(value)
-    for lane in range(low, low if is_plain else high):
-        for index in range(SEEN):
-            value = seen_at(world_at(WORLD, cells, tile, lane), index)
-            if not SEEN_IS_FLOAT or _is_harmed(value, _cast(value)):
+        for index in range(OBS_SIZE):
+            value = obs_at(world_at(WORLD, cells, tile, lane), index)
+            is_plain &= abs(value) <= _LARGEST if OBS_IS_FLOAT else _cast(value) == value
+            output[(tile * LANES + lane) * OBS_SIZE + index] = _cast(value)
+    if is_plain:
+        return False
+    for lane in range(low, high):
+        for index in range(OBS_SIZE):
+            value = obs_at(world_at(WORLD, cells, tile, lane), index)
+            if not OBS_IS_FLOAT or _is_invalid(value, _cast(value)):
                 return True
     return False
 
 
 def _cast(value: float) -> Any:
-    """LLVM assumes that a float fits the integer that it is cast to, so one that does not becomes 0."""
-    return SEEN_TYPE(value if SEEN_IS_FLOAT or (value >= SEEN_RANGE[0]) & (value < SEEN_RANGE[1]) else 0.0)
+    """`value` in the observation's dtype, or 0 if it does not fit: LLVM assumes that a cast integer does."""
+    return OBS_TYPE(value if OBS_IS_FLOAT or (value >= OBS_RANGE[0]) & (value < OBS_RANGE[1]) else 0.0)
 
 
-def _is_harmed(value: float, rounded: Any) -> Any:
+def _is_invalid(value: float, rounded: Any) -> Any:
     return (value != value) | ((abs(rounded) == math.inf) & (abs(value) != math.inf))
 
 
-def _are_valid(moves: Any, rows: int) -> bool:
+def _are_valid(choices: Any, rows: int) -> bool:
     are_valid = True
     for row in range(rows):
         for index in range(len(LOWEST)):
-            action = moves[row * len(LOWEST) + index]
+            action = choices[row * len(LOWEST) + index]
             are_valid &= (action >= LOWEST[index]) & (action <= HIGHEST[index])
     return are_valid

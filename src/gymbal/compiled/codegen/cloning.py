@@ -1,4 +1,4 @@
-"""Compiling a plain function together with the plain functions that it calls.
+"""The compilation of a plain function, together with the plain functions that it calls.
 
 Numba's disk cache notices an edit only in the file of the outermost function. So every function is
 compiled as a copy whose name holds the fingerprint of all that it reaches.
@@ -14,9 +14,16 @@ import numba
 import numpy as np
 
 from gymbal.arrays.numba_cache import cached_njit
-from gymbal.compiled import trig, world
+from gymbal.compiled import trig
+from gymbal.compiled.codegen import world
+from gymbal.compiled.codegen.fingerprint import (
+    is_plain_function,
+    is_plain_module,
+    jit_settings,
+    names_in,
+    used,
+)
 from gymbal.compiled.codegen.safety import CheckingCompiler
-from gymbal.compiled.fingerprint import is_plain_module, jit_settings, names_in, plain_function, used
 
 
 class Cloner:
@@ -27,7 +34,7 @@ class Cloner:
         self._clones: dict[Any, Any] = {}
 
     def compile(self, original: Any, *, cache: bool = False, **options: Any) -> Any:
-        """`original` is a function, or a user's `@njit` of one, whose settings the copy keeps."""
+        """A jitted copy of `original`: a function, or a user's `@njit` of one, whose settings it keeps."""
         function = getattr(original, "py_func", original)
         own_options, signatures = jit_settings(original)
         scope = {"__name__": __name__, "__builtins__": builtins}
@@ -40,8 +47,8 @@ class Cloner:
         self._clones[original] = clone = jit(copy, pipeline_class=CheckingCompiler, **options)
         names = names_in(function.__code__)
         scope.update({name: self._adopt(value, names) for name, value in used(function.__globals__, names)})
-        for cell, theirs in zip(cells, function.__closure__ or (), strict=True):
-            cell.cell_contents = self._adopt(theirs.cell_contents, names)
+        for cell, given in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self._adopt(given.cell_contents, names)
         copy.__defaults__ = self._adopt(function.__defaults__, names)
         for signature in signatures:
             clone.compile(signature)
@@ -52,7 +59,7 @@ class Cloner:
         """What a copy sees in place of `value`, which is a global, a default or part of a closure."""
         if value is trig.multiply_add:
             return world.multiply_add
-        if plain_function(value):
+        if is_plain_function(value):
             return self._clones.get(value) or self.compile(value, forceinline=True, no_cpython_wrapper=True)
         if is_plain_module(value):
             # Of `helpers.drag(x)`, the code holds only the names. Each is looked up once, so cycles end.
@@ -63,5 +70,5 @@ class Cloner:
         if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
             return tuple.__new__(type(value), [self._adopt(part, names) for part in value])
         if isinstance(value, np.ndarray):  # some code is compiled later, when the array may have changed
-            return value.copy()
+            return value.copy("K")
         return value

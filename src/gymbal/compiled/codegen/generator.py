@@ -1,4 +1,4 @@
-"""`world.uniform` and `world.normal`. Importing this makes them known to Numba."""
+"""A world's random generator: `world.uniform` and `world.normal`, which this module registers with Numba."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload_method
 
+from gymbal.compiled.codegen.world import WorldType
 from gymbal.compiled.table import GENERATOR
-from gymbal.compiled.world import WorldType
 from gymbal.core.errors import UsageError
 
 _PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
@@ -64,6 +64,6 @@ def _normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
 
 
 def _require_numbers(method: str, *kinds: Any) -> None:
-    """With an array, one draw would serve all of its numbers."""
+    """Refuse arrays, since one draw would serve all of their numbers."""
     if any(isinstance(kind, types.Array) and kind.ndim for kind in kinds):
         raise UsageError(f"world.{method} takes numbers, not arrays: call it once for each draw")

@@ -24,13 +24,12 @@ _OPAQUE = b"opaque"
 
 
 def fingerprint(*values: Any) -> tuple[str, bool]:
-    """The digest, and whether it is whole.
+    """The digest, and whether it is whole: valid in other processes too.
 
-    It is not if the values reach something opaque, such as a jitclass, or may reach a global generator.
-    Then the digest holds only within this process.
+    It is not whole if the values reach something opaque, such as a jitclass, or may reach a global generator.
     """
     hasher, is_whole = hashlib.sha256(), True
-    # No value leads to an extension of NumPy or Python, such as a new method of arrays.
+    # Code reaches an extension of NumPy or Python, such as a new method of arrays, without naming it.
     extensions = [each._overload_func for each in foreign_overloads() if not _is_users(each.key)]
     lowered = imputils.builtin_registry.functions
     extensions += [each for each, key, _ in lowered if _is_users(each) and not _is_users(key)]
@@ -41,12 +40,9 @@ def fingerprint(*values: Any) -> tuple[str, bool]:
     return hasher.hexdigest()[:24], is_whole
 
 
-def plain_function(value: Any) -> FunctionType | None:
-    """The user's Python that Numba would compile for `value`. One with an `@overload` is only a name."""
-    function = value.py_func if numba.extending.is_jitted(value) else value
-    if not _is_users(function):
-        return None
-    return None if any(value is named for named, _ in builtin_registry.globals) else function
+def is_plain_function(value: Any) -> bool:
+    """Whether Numba would compile the user's own Python for `value`, and not an `@overload` of it."""
+    return _is_users(_python_of(value)) and not any(value is named for named, _ in builtin_registry.globals)
 
 
 def foreign_overloads() -> list[Any]:
@@ -65,31 +61,31 @@ def jit_settings(value: Any) -> tuple[dict[str, Any], list[Any]]:
     """The options and the explicit signatures that a user's `@njit` gave `value`."""
     if not numba.extending.is_jitted(value):
         return {}, []
-    options = {
-        name: x
-        for name, x in value.targetoptions.items()
-        if x is not None and name not in ("nopython", "forceobj")
-    }
+    given = value.targetoptions.items()
+    options = {name: x for name, x in given if x is not None and name not in ("nopython", "forceobj")}
     signatures = [] if value._can_compile else value.nopython_signatures
     return {**options, "locals": dict(value.locals)}, signatures
 
 
 def is_plain_module(value: Any) -> bool:
-    """Whether it is a module other than those of Python, NumPy and Numba."""
+    """Whether `value` is a module other than those of Python, NumPy and Numba."""
     if not isinstance(value, ModuleType):
         return False
     return not _is_library_file(getattr(vars(value).get("__spec__"), "origin", None) or "")
 
 
 def names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant)
-    )
-    return (*code.co_names, *inner)
+    """The globals and attributes that the code names, also in its inner functions."""
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return sum(inner, code.co_names)
 
 
 def used(scope: dict[str, Any], names: tuple[str, ...]) -> list[tuple[str, Any]]:
     return [(name, scope[name]) for name in dict.fromkeys(names) if name in scope]
+
+
+def _python_of(value: Any) -> Any:
+    return value.py_func if numba.extending.is_jitted(value) else value
 
 
 def _is_users(function: Any) -> bool:
@@ -102,7 +98,7 @@ def _is_gymbals(function: Any) -> bool:
 
 @cache
 def _is_library_file(origin: str) -> bool:
-    """Whether it is part of Python, NumPy or Numba. A name cannot tell: a user's module may be `wave`."""
+    """Whether a file is part of Python, NumPy or Numba. A name cannot tell: a user's module may be `wave`."""
     if origin in ("built-in", "frozen") or origin.startswith("<frozen "):
         return True
     file = Path(origin)
@@ -112,49 +108,33 @@ def _is_library_file(origin: str) -> bool:
     return in_python and not {"site-packages", "dist-packages"} & set(file.parts)
 
 
-def _describe(value: Any, names: tuple[str, ...], seen: list[Any]) -> Iterator[str | bytes]:
+def _describe(value: Any, names: tuple[str, ...], visited: list[Any]) -> Iterator[str | bytes]:
     """The parts of the digest. `names` are the attributes that code may look up in a module."""
-    if _is_users(function := value.py_func if numba.extending.is_jitted(value) else value):
-        if value in seen:
-            yield f"function {seen.index(value)}"
-        else:
-            seen.append(value)
-            if not plain_function(
-                value
-            ):  # what Numba compiles for it may call functions with caches of their own
-                yield _OPAQUE
-                yield from _describe(
-                    [each._overload_func for each in foreign_overloads() if each.key is value], (), seen
-                )
-            yield from _describe((function.__code__, jit_settings(value)), (), seen)
-            names = names_in(function.__code__)
-            cells = [cell.cell_contents for cell in function.__closure__ or ()]
-            yield from _describe(
-                (used(function.__globals__, names), cells, function.__defaults__, function.__kwdefaults__),
-                names,
-                seen,
-            )
+    if _is_users(_python_of(value)):
+        yield from _describe_function(value, visited)
     elif is_plain_module(value):
         for name, part in used(vars(value), names):
-            yield from _describe((name, part), tuple(other for other in names if other != name), seen)
+            yield from _describe((name, part), tuple(other for other in names if other != name), visited)
     elif isinstance(value, CodeType):
         variables = value.co_names, value.co_varnames, value.co_freevars, value.co_argcount, value.co_flags
         yield marshal.dumps((value.co_code, value.co_exceptiontable, variables), 0)
-        yield from _describe(value.co_consts, (), seen)
+        yield from _describe(value.co_consts, (), visited)
         if any("random" in name for name in value.co_names):
             yield _OPAQUE
     elif isinstance(value, tuple | list):
         yield f"{type(value).__name__} {getattr(value, '_fields', len(value))}"
         for part in value:
-            yield from _describe(part, names, seen)
-    elif isinstance(value, dict | set):
-        yield from _describe(sorted(value.items() if isinstance(value, dict) else value, key=repr), (), seen)
+            yield from _describe(part, names, visited)
+    elif isinstance(value, dict):
+        yield from _describe(list(value.items()), (), visited)
+    elif isinstance(value, set):
+        yield from _describe(sorted(value, key=repr), (), visited)
     elif isinstance(value, np.ndarray | np.generic):
         yield from (f"{value.dtype} {value.shape}", value.tobytes())
     elif isinstance(value, type) and issubclass(value, Enum):
-        yield from _describe({name: member.value for name, member in value.__members__.items()}, (), seen)
+        yield from _describe({name: member.value for name, member in value.__members__.items()}, (), visited)
     elif isinstance(value, Enum):
-        yield from _describe((type(value), value.name), (), seen)
+        yield from _describe((type(value), value.name), (), visited)
     elif isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_fields"):
         yield repr((value._fields, getattr(value, "_field_defaults", None)))
     elif isinstance(value, (*_TOLD_BY_REPR, numba.types.Type, numba.core.typing.Signature)):
@@ -165,8 +145,25 @@ def _describe(value: Any, names: tuple[str, ...], seen: list[Any]) -> Iterator[s
         yield from (_OPAQUE, str(id(value)))
 
 
+def _describe_function(value: Any, visited: list[Any]) -> Iterator[str | bytes]:
+    if value in visited:
+        yield f"function {visited.index(value)}"
+        return
+    visited.append(value)
+    function = _python_of(value)
+    code, cells = function.__code__, [cell.cell_contents for cell in function.__closure__ or ()]
+    if not is_plain_function(value):
+        yield _OPAQUE  # an overload is not copied, so what it calls may come from Numba's own cache
+        for template in foreign_overloads():
+            if template.key is value:
+                yield from _describe(template._overload_func, (), visited)
+    names, defaults = names_in(code), (function.__defaults__, function.__kwdefaults__)
+    parts = code, jit_settings(value), used(function.__globals__, names), cells, defaults
+    yield from _describe(parts, names, visited)
+
+
 def _library_name(value: Any) -> str:
-    """Its name, if it is part of Python, NumPy or Numba. A class that Numba made for a user is not."""
+    """The name of a part of Python, NumPy or Numba, or else "", as for a class that Numba made for a user."""
     name = getattr(value, "__name__", "")
     if isinstance(value, ModuleType):
         return name

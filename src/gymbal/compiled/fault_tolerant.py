@@ -16,7 +16,7 @@ from gymbal.core.step import Step
 
 
 class FaultTolerantBatch(CompiledBatch):
-    """A kernel stops where it fails. So the call is undone, and made again without that world."""
+    """A batch that undoes a failed call and makes it again without that world, since a kernel stops there."""
 
     tolerates_faults = True
 

@@ -18,6 +18,8 @@ _WORD = ir.IntType(64)
 
 
 class WorldType(types.Type):
+    """The Numba type of a world whose table has these columns."""
+
     def __init__(self, columns: tuple[str, ...]) -> None:
         self.columns = columns
         super().__init__(f"World({', '.join(name for name in columns if name[0] != '_')})")
@@ -32,12 +34,16 @@ class WorldType(types.Type):
 
 @register_model(WorldType)
 class _Model(models.PrimitiveModel):
+    """A world's representation: a pointer to its first column."""
+
     def __init__(self, manager: Any, kind: WorldType) -> None:
         super().__init__(manager, kind, ir.DoubleType().as_pointer())
 
 
 @infer_getattr
 class _Attributes(AttributeTemplate):
+    """The types of a world's attributes."""
+
     key = WorldType
 
     def generic_resolve(self, kind: WorldType, name: str) -> Any:
@@ -57,7 +63,7 @@ def _store(context: Any, builder: Any, signature: Any, args: Any, name: str) -> 
 
 @intrinsic
 def pointer(_: Any, array: Any) -> Any:
-    """To the numbers of a contiguous array, or the bytes of its bools."""
+    """A pointer to the numbers of a contiguous array, or the bytes of its bools."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.make_array(array)(context, builder, args[0]).data
@@ -67,9 +73,10 @@ def pointer(_: Any, array: Any) -> Any:
 
 @intrinsic
 def world_at(_: Any, kind: Any, table: Any, tile: Any, lane: Any) -> Any:
-    """It also gives the calling loop the widest vectors. On Intel, LLVM would keep to half their width."""
+    """The world in one lane of a tile."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # The calling loop gets the widest vectors. On Intel, LLVM would keep to half their width.
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # its own `add` has a closed list
         tile_start = builder.mul(args[2], _WORD(len(kind.instance_type.columns) * LANES))
         return builder.gep(builder.gep(args[1], [tile_start], inbounds=True), [args[3]], inbounds=True)
@@ -78,27 +85,27 @@ def world_at(_: Any, kind: Any, table: Any, tile: Any, lane: Any) -> Any:
 
 
 @intrinsic
-def seen_at(_: Any, world: Any, index: Any) -> Any:
+def obs_at(_: Any, world: Any, index: Any) -> Any:
     """One number of the world's latest observation."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = world.cell(builder, args[0], "_seen_0")
+        first = world.cell(builder, args[0], "_obs_0")
         return builder.load(builder.gep(first, [builder.mul(args[1], _WORD(LANES))], inbounds=True))
 
     return types.float64(world, types.int64), generate
 
 
 @intrinsic
-def put_seen(_: Any, world: Any, observation: Any) -> Any:
-    """Keep what `observe` returned."""
-    names = [name for name in world.columns if name.startswith("_seen_")]
+def put_obs(_: Any, world: Any, observation: Any) -> Any:
+    """Store what `observe` returned in the world."""
+    names = [name for name in world.columns if name.startswith("_obs_")]
     wanted = f"a tuple of {len(names)} numbers" if len(names) > 1 else "one number"
     return _put(world, observation, names, f"observe must return {wanted}")
 
 
 @intrinsic
 def put_outcome(_: Any, world: Any, outcome: Any) -> Any:
-    """Keep what `step` returned."""
+    """Store what `step` returned in the world."""
     demand = "step must return (reward, terminated), a number and a bool"
     return _put(world, outcome, ["_reward", "_terminated"], demand)
 
@@ -108,15 +115,14 @@ def _put(world: Any, given: Any, names: list[str], demand: str) -> Any:
     kinds = list(given) if is_tuple else [given]
     if len(kinds) != len(names) or not all(map(is_number, kinds)):
         # Numba would bury an error of its own class under every call that led here.
-        told = ", ".join(str(types.unliteral(kind)) for kind in kinds)
-        raise UsageError(f"{demand}, not {f'({told})' if is_tuple else told}")
+        listed = ", ".join(str(types.unliteral(kind)) for kind in kinds)
+        raise UsageError(f"{demand}, not {f'({listed})' if is_tuple else listed}")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         for index, (kind, name) in enumerate(zip(kinds, names, strict=True)):
             value = builder.extract_value(args[1], index) if is_tuple else args[1]
-            builder.store(
-                context.cast(builder, value, kind, types.float64), world.cell(builder, args[0], name)
-            )
+            value = context.cast(builder, value, kind, types.float64)
+            builder.store(value, world.cell(builder, args[0], name))
         return context.get_dummy_value()
 
     return types.none(world, given), generate

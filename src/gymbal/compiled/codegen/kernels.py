@@ -14,13 +14,13 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from gymbal.batch.actions import integer_bounds
 from gymbal.batch.layout import Layout
-from gymbal.compiled import cloning, generator, loops, table, world
-from gymbal.compiled.cloning import Cloner
-from gymbal.compiled.codegen import safety
-from gymbal.compiled.fingerprint import fingerprint, foreign_overloads
+from gymbal.compiled import table
+from gymbal.compiled.codegen import cloning, generator, loops, safety, world
+from gymbal.compiled.codegen.fingerprint import fingerprint, foreign_overloads
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.errors import UsageError
 
@@ -29,13 +29,14 @@ _GLOBAL_GENERATOR = re.compile(r"@numba_get_(np|py)_random_state\b")
 
 
 def kernels_for(simulator: Simulator) -> Kernels:
+    """The simulator's kernels, which all simulators with the same code and constants share."""
     space = simulator.action_space
     size = math.prod(space.shape or ())
     number = types.float64 if np.dtype(space.dtype).kind == "f" else types.int64
     bounds = integer_bounds(space) or (-math.inf, math.inf)
     lowest, highest = (tuple(np.broadcast_to(side, space.shape or ()).ravel().tolist()) for side in bounds)
-    (seen,) = Layout("observation", simulator.observation_space).leaves
-    particulars = {
+    (obs,) = Layout("observation", simulator.observation_space).leaves
+    constants = {
         "reset": simulator.reset,
         "step": simulator.step,
         "observe": simulator.observe,
@@ -43,21 +44,23 @@ def kernels_for(simulator: Simulator) -> Kernels:
         "ACTION": types.UniTuple(number, size) if space.shape else number,
         "LOWEST": lowest,
         "HIGHEST": highest,
-        "SEEN": len(table.observation_columns(simulator)),
-        "SEEN_TYPE": numba.from_dtype(seen.dtype),
-        "SEEN_IS_FLOAT": seen.dtype.kind == "f",
-        "SEEN_RANGE": (float(seen.limits[0]), min(seen.limits[1] + 1.0, 2.0**63)),
+        "OBS_SIZE": len(table.observation_columns(simulator)),
+        "OBS_TYPE": numba.from_dtype(obs.dtype),
+        "OBS_IS_FLOAT": obs.dtype.kind == "f",
+        "OBS_RANGE": (float(obs.limits[0]), min(obs.limits[1] + 1.0, 2.0**63)),
     }
     arrays = [
         types.Array(numba.from_dtype(each.dtype), 1 + len(each.shape or ()), "C")
         for each in (space, simulator.observation_space)
     ]
     kit = [inspect.getsource(module) for module in (cloning, generator, loops, safety, table, world)]
-    tag, is_whole = fingerprint(particulars, arrays, kit, np.__version__, os.environ.get("NUMBA_BOUNDSCHECK"))
+    tag, is_whole = fingerprint(constants, arrays, kit, np.__version__, os.environ.get("NUMBA_BOUNDSCHECK"))
     if tag not in _BY_DIGEST:
-        for template in foreign_overloads():  # or Numba would keep code with the constants of an earlier day
+        for (
+            template
+        ) in foreign_overloads():  # or Numba would keep the constants of an earlier `make`
             template._impl_cache.clear()
-        _BY_DIGEST[tag] = Kernels(tag, is_whole, particulars, *arrays)
+        _BY_DIGEST[tag] = Kernels(tag, is_whole, constants, *arrays)
     return _BY_DIGEST[tag]
 
 
@@ -65,40 +68,43 @@ class Kernels:
     """The functions of `loops`, compiled. They do not check the types of their arguments."""
 
     def __init__(
-        self, tag: str, is_cached: bool, particulars: dict[str, Any], actions: Any, observations: Any
+        self, tag: str, is_cached: bool, constants: dict[str, Any], actions: Any, observations: Any
     ) -> None:
-        scope = {**vars(loops), **particulars}
+        scope = {**vars(loops), **constants}
         for name, value in vars(loops).items():
             if isinstance(value, FunctionType):
                 scope[name] = FunctionType(value.__code__, scope)
         self._is_cached = is_cached
-        cloner = Cloner(tag)
+        cloner = cloning.Cloner(tag)
         # Cloning fixes every constant as the digest saw it.
         self._loops = {
-            n: cloner.compile(scope[n], cache=is_cached, nogil=True, boundscheck=False)
-            for n in ("reset_some", "step_some", "step_and_reset")
+            name: cloner.compile(scope[name], cache=is_cached, nogil=True, boundscheck=False)
+            for name in ("reset_some", "step_some", "step_and_reset")
         }
         where, outcome = types.boolean[::1], (types.float32[::1], types.boolean[:, ::1])
         cells = types.float64[:, :, ::1]
         tiles = types.int64, types.int64, cells
         self.reset_some = self._compile("reset_some", cells, where, observations)
         self.step_some = self._compile("step_some", *tiles, actions, where, observations, *outcome)
-        self._pair_takes = (*tiles, actions, observations, observations, types.float32[:, ::1], outcome[1])
+        self._pair_signature = (
+            *tiles,
+            actions,
+            observations,
+            observations,
+            types.float32[:, ::1],
+            outcome[1],
+        )
 
     @cached_property
     def step_and_reset(self) -> Any:
-        """Only `AutoReset` needs it, and it is the slowest to compile."""
-        return self._compile("step_and_reset", *self._pair_takes)
+        """The kernel that also resets. It is slow to compile, so that waits for its first use."""
+        return self._compile("step_and_reset", *self._pair_signature)
 
     def _compile(self, name: str, *signature: Any) -> Any:
         loop = self._loops[name]
         try:
             kernel = loop.compile(signature)
-        except (
-            numba.core.errors.NumbaError,
-            numba.core.errors.UnsupportedBytecodeError,
-            AttributeError,
-        ) as error:
+        except (NumbaError, UnsupportedBytecodeError, AttributeError) as error:
             raise UsageError(f"Numba cannot compile this simulator: {_cause(error)}") from None
         # Code that may reach such a generator is never cached, so Numba has its source to show.
         if not self._is_cached and _GLOBAL_GENERATOR.search(loop.inspect_llvm(signature)):
