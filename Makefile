@@ -9,8 +9,14 @@ EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco --ex
 EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
 PYTEST := --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
+WINDOWS ?= $(CURDIR)/.venvs/windows
+# The overrides keep Wine from fetching Mono and Gecko.
+WINE = WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' \
+	WINEPATH='Z:$(WINDOWS)/python;Z:$(WINDOWS)/python/Library/bin' wine
+FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-windows-msvc --python-version 3.11 \
+	--target $(@D)/venv/Lib/site-packages
 
-.PHONY: run test test-quick lint test-current test-oldest test-lerobot bench bench-flatland bench-scale lock
+.PHONY: run test test-quick lint test-current test-oldest test-lerobot test-windows bench bench-flatland bench-scale lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -39,6 +45,12 @@ test-current test-oldest: test-%: .venvs/%/ready
 test-lerobot: .venvs/lerobot/ready
 	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 .venvs/lerobot/bin/pytest --quiet --stack current -k lerobot \
 		$$(grep -rl 'importorskip("lerobot' tests --include 'test_*.py')
+
+# Under Wine, Python cannot start with its output in a file. So that goes through a pipe.
+test-windows $(WINDOWS)/ready: SHELL := bash -o pipefail
+test-windows: $(WINDOWS)/ready
+	PYTHONPATH='Z:$(CURDIR)/src' $(WINE) $(WINDOWS)/venv/Scripts/python.exe -m pytest --quiet --stack windows \
+		$(or $(TESTS),tests/core tests/batch tests/engines) 2>&1 | cat
 
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(PARTS)
@@ -81,4 +93,14 @@ STACK_PYTHON = >=3.11,<3.13
 .venvs/%/ready: pyproject.toml requirements/%.txt | $(UV)
 	$(UV) venv --quiet --clear --python '$(STACK_PYTHON)' $(@D)
 	$(INSTALL) --editable . --requirement requirements/$*.txt
+	touch $@
+
+# Python for Windows, and a virtual environment of it. Wine 8 cannot run NumPy 2, or load a later safetensors.
+$(WINDOWS)/ready: pyproject.toml requirements/oldest.txt | $(UV)
+	@(command -v wine && command -v micromamba) > /dev/null || { echo "This needs Wine and micromamba." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(@D)/python --platform win-64 --channel conda-forge python=3.11
+	$(WINE) $(@D)/python/python.exe -m venv --without-pip $(@D)/venv 2>&1 | cat
+	$(FOR_WINDOWS) --requirement pyproject.toml --group windows --constraint requirements/oldest.txt
+	$(FOR_WINDOWS) --no-deps safetensors==0.4.2
 	touch $@

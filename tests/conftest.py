@@ -20,7 +20,9 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stack", choices=STACKS, help="run all that belongs in this stack, slow tests too")
+    parser.addoption(
+        "--stack", choices=[*STACKS, "windows"], help="run all that belongs in it, slow tests too"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,6 +36,8 @@ def pytest_collection_modifyitems(config, items):
             raise pytest.UsageError(f"{item.nodeid} would run nowhere: no stack has {sorted(needs)}")
         if not item.get_closest_marker("both"):
             homes = homes[:1]
+        if not (needs or item.get_closest_marker("posix")):
+            homes.append("windows")
         belongs = chosen in homes if chosen else not (needs or item.get_closest_marker("slow"))
         (kept if belongs else left).append(item)
     items[:] = kept

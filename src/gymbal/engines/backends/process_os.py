@@ -1,4 +1,4 @@
-"""The means of the process engine that differ among operating systems."""
+"""Starting and ending worker processes, and sharing memory with them, on each operating system."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from gymbal.core.errors import UsageError
+
+if sys.platform == "win32":
+    from gymbal.engines.backends import process_windows
 
 Handle: TypeAlias = Any
 """What another process needs to map a block of shared memory."""
@@ -41,25 +44,25 @@ def launch(handles: Sequence[Handle], cores: int) -> tuple[subprocess.Popen[byte
     ours, theirs = socket.socketpair()
     environment = {**os.environ, "VECLIB_MAXIMUM_THREADS": "1"}
     environment.update({f"{library}_NUM_THREADS": "1" for library in _THREAD_LIMITS})
+    arguments = ["-c", _BOOT, str(theirs.fileno()), str(cores), *map(str, sys.path)]
     with ours, theirs:
         ours.setblocking(True)
         theirs.setblocking(True)
+        if sys.platform == "win32":
+            return process_windows.Worker(arguments, environment, ours, theirs), ours.dup()
         process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(cores), *map(str, sys.path)],
+            [sys.executable, *arguments],
             stdin=subprocess.PIPE,
             bufsize=0,
             env=environment,
-            pass_fds=() if sys.platform == "win32" else (theirs.fileno(), *handles),
-            process_group=None if sys.platform == "win32" else 0,
+            pass_fds=(theirs.fileno(), *handles),
+            process_group=0,
         )
-        if sys.platform == "win32":
-            assert process.stdin is not None
-            process.stdin.write(theirs.share(process.pid).hex().encode() + b"\n")
         return process, ours.dup()
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
-    """Its group has the programs that its simulators started, and can no longer close."""
+    """Kill a worker, with the programs that its simulators started and can no longer close."""
     if sys.platform != "win32":
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -76,14 +79,15 @@ def connect(descriptor: str) -> socket.socket:
 
 def follow_the_caller() -> None:
     """End this worker soon after the caller's process, even while a simulator is stuck."""
+    if sys.platform == "win32":
+        process_windows.follow_the_caller(_ORPHAN_SECONDS)
+        return
 
     def follow() -> None:
         while os.read(0, 1):
             pass
         time.sleep(_ORPHAN_SECONDS)
-        if sys.platform != "win32":
-            os.killpg(os.getpid(), signal.SIGKILL)
-        os._exit(1)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=follow, daemon=True).start()
     if sys.platform == "linux":
@@ -119,9 +123,9 @@ def new_block() -> Handle:
 
 
 def map_block(handle: Handle, size: int) -> mmap.mmap:
-    if sys.platform == "win32":
-        return mmap.mmap(-1, size, tagname=handle)
     try:
+        if sys.platform == "win32":
+            return mmap.mmap(-1, size, tagname=handle)
         # Each page is written now. One that found no room at its first use would be a bus error.
         while (length := os.fstat(handle).st_size) < size:
             os.pwrite(handle, bytes(min(size - length, 2**20)), length)
@@ -140,8 +144,11 @@ def release_block(handle: Handle) -> None:
 
 
 def describe_exit(code: int) -> str:
+    """How a process ended. Windows reports a crash as a large status, such as 0xC0000005."""
     names = {-member.value: member.name for member in signal.Signals}
-    return f"was killed by {names[code]}" if code in names else f"exited with status {code}"
+    if code < 0 and code in names:
+        return f"was killed by {names[code]}"
+    return f"crashed with status 0x{code:X}" if code >= 0xC0000000 else f"exited with status {code}"
 
 
 give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
