@@ -215,7 +215,7 @@ class CompiledBatch(BatchEnv):
             return list(self._table.read(name)[where].tolist())
         if name == "state" and np.shape(args[1]) != (len(state),):
             raise UsageError(f"state is ({', '.join(state)}), not {args[1]!r}")
-        given = zip(state, args[1], strict=True) if name == "state" else [args]
+        given = zip(state, args[1], strict=True) if name == "state" else [(name, args[1])]
         for part, value in [(part, check_number(part, value)) for part, value in given]:
             self._table.write(part, value, where)
         return []
