@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from pettingzoo import AECEnv, ParallelEnv
 
 
@@ -102,3 +102,41 @@ class Knockout(AECEnv):
         self.terminations |= dict.fromkeys(self.agents if len(self.agents) == 2 else [mover], action == 1)
         self.agent_selection = self.agents[(self.agents.index(mover) + 1) % len(self.agents)]
         return self._deads_step_first()
+
+
+class Market(ParallelEnv):
+    """Two agents see the stock, and may only act [stock, 0]. All copies share their array, mask and info."""
+
+    metadata, possible_agents = None, ("buyer", "seller")
+    array, mask, info = np.zeros(1, np.float32), (np.zeros(3, np.int8), np.int8([1, 0])), {}
+
+    def __init__(self, in_info):
+        self.in_info, self.stock = in_info, 0
+
+    def observation_space(self, agent):
+        parts = {"observation": Box(0, 9, (1,)), "action_mask": Tuple([MultiBinary(3), MultiBinary(2)])}
+        return parts["observation"] if self.in_info else Dict(parts)
+
+    def action_space(self, agent):
+        return MultiDiscrete([3, 2])
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.rng = list(self.possible_agents), vars(self).get("rng") or np.random.default_rng()
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        return self._show(int(self.rng.integers(3)) if seed is None else seed % 3)
+
+    def step(self, actions):
+        assert all(list(action) == [self.stock, 0] for action in actions.values())
+        observations, infos = self._show(int(self.rng.integers(3)))
+        ends = dict.fromkeys(self.agents, self.stock == 0)
+        self.agents = self.agents if self.stock else []
+        return observations, {}, ends, dict.fromkeys(ends, False), infos
+
+    def _show(self, stock):
+        self.stock = self.array[0] = stock
+        self.mask[0][:] = np.arange(3) == stock
+        self.info.clear()
+        self.info.update({"stock": stock, "action_mask": self.mask} if self.in_info else {"stock": stock})
+        observation = self.array if self.in_info else {"observation": self.array, "action_mask": self.mask}
+        return dict.fromkeys(self.agents, observation), dict.fromkeys(self.agents, self.info)

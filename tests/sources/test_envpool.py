@@ -128,11 +128,8 @@ def test_what_cannot_apply_is_refused():
         gymbal.make("envpool:CartPole-v1", env_kwargs={"seed": 2})
     with pytest.raises(UsageError, match="without batch_size"):
         gymbal.make(pool("CartPole-v1", 4, batch_size=2))
-    with gymbal.make("envpool:CartPole-v1") as env:
-        with pytest.raises(UsageError, match="no reset options"):
-            env.reset(options={"low": 0})
-        with pytest.raises(UsageError, match="seeds below"):
-            env.reset(seed=[2**31])
+    with gymbal.make("envpool:CartPole-v1") as env, pytest.raises(UsageError, match="no reset options"):
+        env.reset(options={"low": 0})
 
 
 def test_the_command_runs_an_id():

@@ -222,3 +222,31 @@ def test_a_batch_refuses_what_it_cannot_do_before_it_moves(robots):
         env.reset(options={"env_idx": [1]})
     with pytest.raises(gymbal.UsageError, match="give `reset` the seed"):
         gymbal.AutoReset(env, seed=0)
+
+
+def test_a_reset_that_reconfigures_takes_all_worlds_or_is_refused(robots):
+    import torch
+
+    raw = robots.sliders()
+    raw.unwrapped.reconfiguration_freq, raw.unwrapped._reconfig_counter = 1, 0
+    with gymbal.make(raw) as env:
+        assert (
+            gymbal.evaluate(env, lambda step: torch.zeros(3, 1), 5, seed=0).lengths.ravel().tolist()
+            == [4] * 5
+        )
+        assert [len(chosen) for chosen in raw.unwrapped.resets] == [3, 3]
+        env.reset()
+        with pytest.raises(gymbal.UsageError, match=r"world 1 is in an episode.*ignore_terminations=True"):
+            env.reset(where=[True, False, False])
+
+
+def test_one_world_takes_the_gpu_where_there_is_one(robots, monkeypatch):
+    """CPU physics would rule out a later batch on the GPU."""
+    import gymnasium
+    import torch
+
+    asked = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(gymnasium, "make", lambda _, **given: asked.append(given) or robots.sliders(1))
+    gymbal.make("maniskill:PickCube-v1").close()
+    assert asked[0]["sim_backend"] == "physx_cuda"

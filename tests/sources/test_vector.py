@@ -227,10 +227,9 @@ def test_a_same_step_env_without_final_observations_is_refused():
         play(gymbal.make(Stranger(SAME, has_finals=False)), 2)
 
 
-@pytest.mark.parametrize("build", ["wrapped", "async"])
-def test_a_final_observation_that_the_reset_overwrote_is_refused(build):
+def test_a_final_observation_that_an_async_envs_reset_overwrote_is_refused():
     with pytest.raises(SimulatorError, match="reuses one array"):
-        play(gymbal.make(vector(build, SAME, [lambda: Counter(reuses=True)] * 2)), 3)
+        play(gymbal.make(vector("async", SAME, [lambda: Counter(reuses=True)] * 2)), 3)
 
 
 def test_an_async_env_that_would_drop_actions_is_refused():

@@ -1,4 +1,4 @@
-"""Nested spaces, and the nests of arrays that follow them."""
+"""Nested spaces, and the trees of arrays that follow them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
-    """One array of a nest, for one row."""
+    """One array of a tree, for one row."""
 
     key: str
     """Its dotted name, such as `observation.pixels`."""
@@ -38,14 +38,14 @@ class Leaf:
             limits = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         object.__setattr__(self, "limits", limits)
 
-    def pick(self, nest: Tree) -> Any:
-        """This leaf's part of `nest`. Raises LookupError if it has none."""
+    def pick(self, tree: Tree) -> Any:
+        """This leaf's part of `tree`. Raises LookupError if it has none."""
         try:
             for part in self.path:
-                nest = nest[part]
+                tree = tree[part]
         except (LookupError, TypeError) as error:
             raise LookupError(f"{self.key} is missing") from error
-        return nest
+        return tree
 
 
 class Layout:
@@ -62,8 +62,8 @@ class Layout:
         if not self.leaves:
             raise UsageError(f"the {root} space {space} is empty")
 
-    def flatten(self, nest: Tree) -> list[Any]:
-        return [nest] if self.is_flat else [leaf.pick(nest) for leaf in self.leaves]
+    def flatten(self, tree: Tree) -> list[Any]:
+        return [tree] if self.is_flat else [leaf.pick(tree) for leaf in self.leaves]
 
     def build(self, values: Sequence[Any]) -> Tree:
         return values[0] if self.is_flat else _build(self.space, iter(values))
@@ -76,14 +76,8 @@ class Layout:
 
 
 def lies_within(array: Array, low: float, high: float) -> bool:
-    """No number in it is NaN or outside these bounds. `argmin` finds a NaN, and is quicker than `min`."""
+    """Whether no number is NaN or outside these bounds. `argmin` finds a NaN, and is quicker than `min`."""
     return not array.size or bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
-
-
-def parts_at(path: tuple[Any, ...], nests: Sequence[Tree]) -> Sequence[Any]:
-    for part in path:
-        nests = [nest[part] for nest in nests]
-    return nests
 
 
 def _leaves(key: str, path: tuple[Any, ...], space: spaces.Space[Any]) -> Iterator[Leaf]:

@@ -5,21 +5,31 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Sequence
-from operator import length_hint
+from functools import lru_cache, reduce
+from operator import getitem, length_hint
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all
 from gymbal.arrays.tree import Tree
-from gymbal.batch.layout import Layout, Leaf, lies_within, parts_at
+from gymbal.batch.actions import split_mask
+from gymbal.batch.layout import Layout, Leaf, lies_within
 from gymbal.core.errors import SimulatorError
 
-REWARD = Leaf("reward", (), None, (), np.dtype(np.float32))
+SCALARS = frozenset({bool, int, float, str, type(None), *(np.dtype(code).type for code in "?bhilqBHILQefd")})
+"""The usual types whose values cannot change, and so need no copy."""
 
 
 def flag(key: str, *shape: int) -> Leaf:
+    """The Leaf of a bool, or of an array of them, that no space describes."""
     return Leaf(key, (), None, shape, np.dtype(bool))
+
+
+REWARD = Leaf("reward", (), None, (), np.dtype(np.float32))
+TERMINATED, TRUNCATED = flag("terminated"), flag("truncated")
 
 
 def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Array) -> Array:
@@ -37,8 +47,7 @@ def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Arr
     is_cast = array.dtype != leaf.dtype
     if is_cast and (leaf.dtype.kind == "f" or not is_float) and lies_within(array, *leaf.limits):
         return array.astype(leaf.dtype)
-    if is_float and array.size and math.isnan(array.item(array.argmax())):  # a NaN counts as greatest
-        raise _bad_value(leaf, array, np.isnan(array), worlds, "")
+    require_no_nan(leaf, array, worlds)
     if not is_cast:
         return array
     with np.errstate(all="ignore"):
@@ -49,19 +58,43 @@ def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Arr
     return cast
 
 
-def require_no_extra_parts(layout: Layout, nests: Sequence[Tree], worlds: Sequence[int]) -> None:
-    """The nests have all their leaves. A tuple with more than that may have them in other places."""
+def stack_masks(space: Any, masks: Sequence[Any], worlds: Sequence[int], key: str) -> Array:
+    """The checked action masks of acting rows, as `[rows, choices]`.
+
+    A MultiDiscrete's may be flat, as in sb3-contrib, or have an array for each part, as in Gymnasium.
+    """
+    if isinstance(space, spaces.MultiDiscrete):
+        masks = [_flat_mask(space.nvec, mask, key, world) for mask, world in zip(masks, worlds, strict=True)]
+    legal = stack(_mask_leaf(key, spaces.flatdim(space)), masks, worlds)
+    require_a_legal_action(space, legal, worlds, key)
+    return legal
+
+
+def require_a_legal_action(space: Any, legal: Array, worlds: Sequence[int] | Array, key: str) -> None:
+    """Raise SimulatorError unless each of the masks `legal` leaves a choice in each part of an action."""
+    for part in split_mask(space, legal):
+        if not has_all(has_choice := part.any(axis=1)):
+            world = int(worlds[has_choice.argmin()])
+            raise SimulatorError(f"{key} allows no action, though the episode goes on", world)
+
+
+def require_no_nan(leaf: Leaf, array: Array, worlds: Sequence[int] | Array) -> None:
+    if array.dtype.kind == "f" and array.size and math.isnan(array.item(array.argmax())):  # NaN is greatest
+        raise _bad_value(leaf, array, np.isnan(array), worlds, "")
+
+
+def require_no_extra_parts(layout: Layout, observation: Tree) -> None:
+    """Refuse a tuple that is longer than its space, since its leaves may be in other places."""
     for key, path, length in layout.tuples:
-        lengths = list(map(length_hint, parts_at(path, nests)))
-        if (most := max(lengths)) > length:
-            problem = f"{key} has {most} parts, but its space says {length}"
-            raise SimulatorError(problem, worlds[lengths.index(most)])
+        if (given := length_hint(reduce(getitem, path, observation))) > length:
+            raise SimulatorError(f"{key} has {given} parts, but its space says {length}")
 
 
-def require_a_legal_action(legal: Array, worlds: Sequence[int] | Array, key: str) -> None:
-    """`legal` has the masks of some acting rows, which lie in `worlds`."""
-    for index in np.flatnonzero(~legal.any(axis=1))[:1]:
-        raise SimulatorError(f"{key} allows no action, though the episode goes on", int(worlds[index]))
+def require_parts(result: Any, *names: str) -> Any:
+    """Returns what a simulator's `step` or `reset` returned, if that has a part for each of `names`."""
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise SimulatorError(f"it returned {reprlib.repr(result)}, not ({', '.join(names)})")
+    return result
 
 
 def picture(frame: Any, world: int) -> Array:
@@ -70,6 +103,19 @@ def picture(frame: Any, world: int) -> Array:
     if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (3, 4):
         raise SimulatorError(f"render gave {array.dtype} of shape {array.shape}, not H x W x 3 uint8", world)
     return np.array(array[:, :, :3], order="C")
+
+
+_mask_leaf = lru_cache(64)(flag)
+
+
+def _flat_mask(nvec: Array, mask: Any, key: str, world: int) -> Any:
+    if not nvec.ndim:
+        return _one(_mask_leaf(key, int(nvec)), mask, world)
+    if not (length_hint(mask) and hasattr(mask[0], "__len__")):
+        return mask
+    if len(mask) != len(nvec):
+        raise SimulatorError(f"{key} has {len(mask)} parts, but the action has {len(nvec)}", world)
+    return np.concatenate([_flat_mask(*pair, key, world) for pair in zip(nvec, mask, strict=True)])
 
 
 def _one(leaf: Leaf, value: Any, world: int) -> Array:
@@ -95,5 +141,5 @@ def _bad_value(
 ) -> SimulatorError:
     row, *index = np.argwhere(wrong)[0].tolist()
     value = array[(row, *index)]
-    shown = "NaN" if value != value else value
-    return SimulatorError(f"{leaf.key}{index or ''} is {shown}{why}", int(worlds[row]))
+    text = "NaN" if value != value else value
+    return SimulatorError(f"{leaf.key}{index or ''} is {text}{why}", int(worlds[row]))

@@ -8,19 +8,11 @@ from typing import Any
 
 from gymnasium import spaces
 
+from gymbal.batch.spaces import cover, differ_only_in_bounds
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 
-_MUST_AGREE = (
-    "observation_space",
-    "action_space",
-    "agents",
-    "agent_observation_spaces",
-    "agent_action_spaces",
-    "turn_based",
-    "masked",
-    "device",
-)
+_MUST_AGREE = ("action_space", "agents", "agent_action_spaces", "turn_based", "masked", "device")
 
 
 def require_every_row(spec: Spec, user: str) -> None:
@@ -34,18 +26,17 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
     """The Spec of these parts side by side. `start` numbers their first world in an error."""
     head, world = specs[0], start
     for spec in specs:
-        for name in _MUST_AGREE:
-            ours, theirs = getattr(head, name), getattr(spec, name)
-            if ours is not theirs and ours != theirs:
-                raise UsageError(
-                    f"the worlds of a batch must agree in {name}, but world {start} has {ours} "
-                    f"and world {world} has {theirs}"
-                )
+        _require_agreement(head, spec, f"world {start}", f"world {world}")
         world += spec.num_envs
+    own_spaces = None
+    if any(spec.agent_observation_spaces for spec in specs):
+        own_spaces = tuple(cover([spec.observation_space_of(name) for spec in specs]) for name in head.agents)
     limits = [spec.max_episode_steps for spec in specs]
     return replace(
         head,
         num_envs=world - start,
+        observation_space=cover([spec.observation_space for spec in specs]),
+        agent_observation_spaces=own_spaces,
         reward_space=_widest([spec.reward_space for spec in specs]),
         max_episode_steps=None if None in limits else max(limit or 0 for limit in limits),
         mask_is_optional=all(spec.mask_is_optional for spec in specs),
@@ -59,6 +50,33 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
         can_pause=all(spec.can_pause for spec in specs),
         can_reset=all(spec.can_reset for spec in specs),
     )
+
+
+def require_fit(part: Spec, before: Spec, batch: Spec) -> None:
+    """Raise UsageError unless a rebuilt `part` can take the place of the one `before` it in `batch`."""
+    join_specs([before, part])
+    if cover([batch.observation_space, part.observation_space]) != batch.observation_space:
+        raise UsageError(
+            f"a rebuilt simulator has the observation_space {part.observation_space}, "
+            f"which the batch's {batch.observation_space} does not cover"
+        )
+
+
+def _require_agreement(head: Spec, spec: Spec, first: str, other: str) -> None:
+    def require(agrees: bool, name: str, ours: object, theirs: object) -> None:
+        if not agrees:
+            raise UsageError(
+                f"the worlds of a batch must agree in {name}, but {first} has {ours} and {other} has {theirs}"
+            )
+
+    ours, theirs = head.observation_space, spec.observation_space
+    require(differ_only_in_bounds(ours, theirs), "observation_space", ours, theirs)
+    for name in _MUST_AGREE:
+        ours, theirs = getattr(head, name), getattr(spec, name)
+        require(ours is theirs or ours == theirs, name, ours, theirs)
+    for agent in head.agents if head.agent_observation_spaces or spec.agent_observation_spaces else ():
+        ours, theirs = head.observation_space_of(agent), spec.observation_space_of(agent)
+        require(differ_only_in_bounds(ours, theirs), "agent_observation_spaces", ours, theirs)
 
 
 def _widest(rewards: Sequence[Any]) -> Any:

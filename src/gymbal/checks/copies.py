@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_device
+from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout
 from gymbal.checks.data import Inspector, numbers
 from gymbal.checks.findings import Notes, Stop, stop_for
@@ -21,6 +22,7 @@ from gymbal.core.arguments import world_seeds
 from gymbal.core.env import Env
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.sources._common.attributes import MISSING, find_attribute, find_holder
 
 _MOST_WATCHED = 8
 _SKETCH = 256
@@ -71,7 +73,7 @@ class Copy(ABC):
         self.observations = Layout("observation", spec.observation_space)
         self.actions = Layout("action", spec.action_space)
         self.watched = min(spec.num_envs, _MOST_WATCHED)
-        is_discrete = isinstance(spec.action_space, spaces.Discrete)
+        is_discrete = isinstance(spec.action_space, spaces.Discrete | spaces.MultiDiscrete)
         self.legal = np.ones((spec.rows, spec.action_size), bool) if is_discrete else None
         self.done = np.zeros(spec.num_envs, bool)
         """These worlds wait for `restart`."""
@@ -151,12 +153,14 @@ class Copy(ABC):
         if legal_key is not None:
             if legal_key not in info:
                 raise Stop("bad-result", f"{self.when}, info has no {legal_key!r}")
-            return info[legal_key]
+            return _side_by_side(info[legal_key])
         if self.legal is None:
             return None
         for place in info, observation:
-            if isinstance(place, Mapping) and np.size(place.get(MASK_KEY, ())) == self.legal.size:
-                return place[MASK_KEY]
+            mask = _side_by_side(place.get(MASK_KEY, ())) if isinstance(place, Mapping) else ()
+            # In a batch, a tuple has an entry for each part of the action, and not for each row.
+            if np.size(mask) == self.legal.size and (len(self.legal) == 1 or mask is place[MASK_KEY]):
+                return mask
         return None
 
     def _take_masks(self, masks: Any, acting: Array, rows: slice = slice(None)) -> None:
@@ -166,7 +170,8 @@ class Copy(ABC):
         legal = self.legal[rows]
         legal[...] = masks is None or self._flags("the action mask", masks, legal.size).reshape(legal.shape)
         legal[~acting] = True
-        if not (has_one := legal.any(axis=1)).all():
+        parts = split_mask(self.spec.action_space, legal)
+        if not (has_one := np.all([part.any(axis=1) for part in parts], axis=0)).all():
             world, agent = divmod((rows.start or 0) + int(has_one.argmin()), len(self.spec.agents))
             who = f"{self.spec.agents[agent]!r} of world {world}"
             raise Stop("no-legal-action", f"{self.when}, {who} must act, but its mask has no legal action")
@@ -180,9 +185,9 @@ class WorldCopy(Copy):
         self._world, self._legal_key = world, legal_key
 
     def set_limit(self, steps: int) -> bool:
-        is_movable = bool(self._world.has_attr("_max_episode_steps"))
-        if is_movable:
-            self._world.set_attr("_max_episode_steps", steps)
+        holder = find_holder(self._world.env, "_max_episode_steps")
+        if is_movable := holder is not MISSING:
+            holder._max_episode_steps = steps
         return is_movable
 
     def _reset(self, seed: int | None) -> None:
@@ -202,8 +207,8 @@ class WorldCopy(Copy):
         self.done[0] = turn.is_last
         if not turn.is_last:
             mask = self._find_mask(self._legal_key, observation, info)
-            if mask is None and self.legal is not None and self._world.has_attr("action_masks"):
-                mask = self._world.get_attr("action_masks")  # SB3's way
+            if mask is None and self.legal is not None:
+                mask = find_attribute(self._world.env, "action_masks")  # SB3's way
                 mask = self._call(mask) if callable(mask) else None
             self._take_masks(mask, ~self.done)
 
@@ -213,15 +218,15 @@ class GameCopy(Copy):
 
     def __init__(self, game: Any, notes: Notes) -> None:
         super().__init__(game.env, game.spec, notes)
-        self._game, show = game, game.show
+        self._game, emit = game, game.emit
         own = {name: Layout("observation", game.spec.observation_space_of(name)) for name in game.spec.agents}
 
-        def inspect_and_show(agent: Any, observation: Any, *rest: Any) -> None:
+        def inspect_and_emit(agent: Any, observation: Any, *rest: Any, **named: Any) -> None:
             layout = own.get(str(agent), self.observations)
             self._inspector.observe(layout, observation, f"{self.when}, for {agent!r}")
-            show(agent, observation, *rest)
+            emit(agent, observation, *rest, **named)
 
-        game.show = inspect_and_show
+        game.emit = inspect_and_emit
 
     def _reset(self, seed: int | None) -> None:
         self._call(self._game.reset, seed, None)
@@ -274,3 +279,11 @@ class EnvCopy(Copy):
             turn = self.turn(leaves, row, reward[row], *(flag[row] for flag in flags))
             self.run[row // len(spec.agents)].append(turn)
         self._take_masks(step.legal, acting)
+
+
+def _side_by_side(mask: Any) -> Any:
+    """A mask in one array, if it has Gymnasium's form for a MultiDiscrete: a tuple of its parts' masks."""
+    is_nested = isinstance(mask, tuple) or (isinstance(mask, np.ndarray) and mask.dtype == object)
+    return (
+        np.concatenate([np.ravel(_side_by_side(part)) for part in mask]) if is_nested and len(mask) else mask
+    )

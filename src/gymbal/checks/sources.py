@@ -81,9 +81,9 @@ def _is_plain_vector(simulator: Any) -> bool:
     """ManiSkill's and EnvPool's are vector envs too, but have adapters of their own."""
     layers = simulator, getattr(simulator, "unwrapped", None)
     kind = next(
-        (kind for kind in registry.KINDS if any(is_a(layer, *kind.classes) for layer in layers)), None
+        (kind for kind in registry.kinds() if any(is_a(layer, *kind.classes) for layer in layers)), None
     )
-    return kind is not None and kind.file == "gymnasium.vector"
+    return kind is not None and kind.name == "Gymnasium vector"
 
 
 def _close(owner: list[Any], notes: Notes) -> None:

@@ -15,7 +15,7 @@ from gymbal.cli.options import AsJson, Kwargs, parse_kwargs
 from gymbal.cli.terminal import print_json, say, stdout_to_stderr
 from gymbal.core.errors import UsageError
 from gymbal.sources._common.options import Options
-from gymbal.sources.registry import KINDS
+from gymbal.sources.registry import kinds
 
 
 def check(
@@ -74,5 +74,5 @@ def _are_names(dotted: str) -> bool:
 
 
 def _is_prefix(place: str) -> bool:
-    is_ours = any((kind.example or "").startswith(f"{place}:") for kind in KINDS)
+    is_ours = any(kind.prefix == place for kind in kinds())
     return is_ours or bool(metadata.entry_points(group="gymbal.sources", name=place))

@@ -7,12 +7,15 @@ from importlib.util import find_spec
 
 from gymbal.cli.options import AsJson
 from gymbal.cli.terminal import plain, print_json, print_table
-from gymbal.sources.registry import KINDS
+from gymbal.sources import registry
 
 
 def sources(as_json: AsJson = False) -> None:
     """List each kind of simulator, whether it is installed, and the extra that brings it."""
-    kinds = [(kind.name, kind.example, find_spec(kind.package) is not None, kind.extra) for kind in KINDS]
+    kinds = [
+        (kind.name, kind.example, not kind.package or find_spec(kind.package) is not None, kind.extra)
+        for kind in registry.kinds()
+    ]
     kinds += [
         (each.name, f"{each.name}:...", True, None) for each in metadata.entry_points(group="gymbal.sources")
     ]

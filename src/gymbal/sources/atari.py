@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +13,9 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLi
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.sources._common.options import Maker
-from gymbal.sources.gymnasium.single import GymnasiumId, GymnasiumWorld
+from gymbal.sources.gymnasium.single import GymnasiumId
 
 _SKIP = 4
-_ATARI_FPS = 60
 _FIXED = {"frameskip": 1, "obs_type": "grayscale", "sound_obs": False}
 
 
@@ -40,12 +38,10 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
     return partial(_make, GymnasiumId.find(f"ale_py:{game}", settings, []), limit)
 
 
-def _make(bare: GymnasiumId, limit: int | None) -> GymnasiumWorld:
-    game: Any = bare().env
+def _make(bare: GymnasiumId, limit: int | None) -> Any:
+    game: Any = bare()
     game.observation_space = gymnasium.spaces.Box(0, 255, game.unwrapped.ale.getScreenDims(), np.uint8)
     screen: Any = AtariPreprocessing(game, noop_max=30, frame_skip=_SKIP, screen_size=84)
     stacked: Any = FrameStackObservation(screen, 4)
     # Outermost, the limit counts the learner's steps and not ALE's frames.
-    world = GymnasiumWorld(TimeLimit(stacked, limit) if limit else stacked, render_on_demand=True)
-    world.spec = replace(world.spec, render_fps=_ATARI_FPS // _SKIP)
-    return world
+    return TimeLimit(stacked, limit) if limit else stacked

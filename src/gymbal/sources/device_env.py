@@ -22,6 +22,7 @@ from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.status import BROKEN, Status
 from gymbal.core.step import Step, map_result
 from gymbal.core.wrapper import Wrapper
+from gymbal.sources._common.calls import outside_inference_mode
 
 
 class DeviceEnv(Wrapper):
@@ -62,7 +63,8 @@ class DeviceEnv(Wrapper):
             read = self._acting & (True if chosen is None else chosen.repeat(len(self.spec.agents)))
             self._check(map_tree(to_numpy, actions), read, self._legal)
         check_nesting("action", layout.space, actions)
-        taken = layout.build(list(map(self._take, layout.leaves, layout.flatten(actions))))
+        with outside_inference_mode():  # the simulator may keep its actions
+            taken = layout.build(list(map(self._take, layout.leaves, layout.flatten(actions))))
         step = self._run("step", lambda: self.env.step(taken, where=chosen))
         self._replay.count(check_where(chosen, self.spec.num_envs))
         return step
@@ -70,7 +72,8 @@ class DeviceEnv(Wrapper):
     def render(self, world: int = 0) -> Array:
         if self._refusal == CLOSED:
             raise UsageError(CLOSED)
-        return self.env.render(check_world(world, self.spec.num_envs))
+        with outside_inference_mode():
+            return self.env.render(check_world(world, self.spec.num_envs))
 
     def close(self) -> None:
         if self._refusal != CLOSED:
@@ -97,7 +100,8 @@ class DeviceEnv(Wrapper):
     def _run(self, doing: str, do: Callable[[], Step]) -> Step:
         before, self._refusal = self._refusal, BROKEN
         try:
-            step = self._inspect(do())
+            with outside_inference_mode():
+                step = self._inspect(do())
         except UsageError:
             self._refusal = before
             raise

@@ -14,14 +14,15 @@ import gymnasium
 import numpy as np
 
 from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.sources._common.introspection import layers_of
 from gymbal.sources._common.options import Maker, Options
-from gymbal.sources._common.rng_isolation import OwnGlobals
+from gymbal.sources._common.seeding import IsolatedGenerators, fit_seed
 from gymbal.sources._common.signatures import import_registrar, require_no_options, takes
 from gymbal.sources.gym import GymLayers, five_values
 
 _CLASSIC = ("acrobot", "cartpole", "mountain_car", "pendulum")
 _DEFAULTS = {"pendulum": {"act_scale": False, "env_id": "Pendulum-v1"}}
-"""It has no defaults of its own. Unscaled actions are the ones that its action space describes."""
+"""The pendulum has no defaults of its own. Unscaled actions are the ones that its action space describes."""
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
@@ -34,7 +35,6 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
 
 
 def adapt(simulator: Any, options: Options) -> _DingWorld:
-    options.require_only()
     return _DingWorld(simulator)
 
 
@@ -52,7 +52,7 @@ def _look_up(module: str, key: str) -> Any:
 
 
 def _import(module: str, source: str) -> None:
-    """dizoo's mountain car names EasyDict without importing it, so it is lent the name while it loads."""
+    """Import a module. dizoo's mountain car names EasyDict without importing it, so it is lent the name."""
     if lends := module.startswith("dizoo.") and "EasyDict" not in vars(builtins):
         vars(builtins)["EasyDict"] = import_extra("easydict", "ding", "DI-engine").EasyDict
     try:
@@ -69,7 +69,7 @@ def _make(module: str, key: str, registered: Any, kwargs: Mapping[str, Any]) -> 
     defaults = registered.default_config() if hasattr(registered, "default_config") else {}
     cfg = EasyDict(copy.deepcopy({**_DEFAULTS.get(key, {}), **defaults, **kwargs}))
     try:
-        return OwnGlobals().run(registered, cfg)
+        return IsolatedGenerators().run(registered, cfg)
     except AttributeError as error:
         if error.obj is not cfg:
             raise
@@ -77,48 +77,47 @@ def _make(module: str, key: str, registered: Any, kwargs: Mapping[str, Any]) -> 
 
 
 class _DingWorld(GymLayers):
-    """DI-engine's `seed` reseeds the global `np.random`, and envs draw from it. So each world has its own."""
+    """The adapter of a BaseEnv. It has its own `np.random`, since DI-engine seeds it and draws from it."""
 
     def __init__(self, env: Any) -> None:
-        self.env = env
-        self._globals = OwnGlobals()
+        self._generators = IsolatedGenerators()
         self._seeds: np.random.Generator | None = None
         # By convention the first reset builds the simulator, and may set or replace the spaces.
         has_spaces = all(
             getattr(env, name, None) is not None for name in ("observation_space", "action_space")
         )
         if not (has_spaces and getattr(env, "_init_flag", True)):
-            self._globals.run(env.reset)
-        for layer in self.layers():
+            self._generators.run(env.reset)
+        for layer in layers_of(env):
             if isinstance(layer, sys.modules["ding.envs"].GymToGymnasiumWrapper):
                 layer.env = _NoteTruncation(layer.env)
-        self.spec = self.describe()
+        super().__init__(env)
         self._is_discrete = isinstance(self.spec.action_space, gymnasium.spaces.Discrete)
         self._fixed = {"dynamic_seed": False} if takes(env.seed, "dynamic_seed") else {}
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         require_no_options(options)
         if seed is not None:
-            self._seeds = np.random.default_rng(seed)
+            self._seeds, seed = np.random.default_rng(seed), fit_seed(seed)
         elif self._seeds is not None:
             # A fixed seed would repeat its episode, and the dynamic form has only 999 different ones.
             seed = int(self._seeds.integers(2**31))
         if seed is not None:
-            self._globals.seed(seed)
-            self._globals.run(partial(self.env.seed, seed, **self._fixed))
-        return self._globals.run(self.env.reset), {}
+            self._generators.seed(seed)
+            self._generators.run(partial(self.env.seed, seed, **self._fixed))
+        return self._generators.run(self.env.reset), {}
 
     def step(self, action: Any) -> Any:
         if self._is_discrete:  # the form that DI-engine's policies give, and some envs assert
             action = np.array([action], np.int64)
-        return five_values(self._globals.run(self.env.step, action))
+        return five_values(self._generators.run(self.env.step, action))
 
     def render(self) -> Any:
-        return self._globals.run(super().render)
+        return self._generators.run(super().render)
 
 
 class _NoteTruncation(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """DI-engine's wrapper of a Gymnasium env merges the two flags. This goes beneath it."""
+    """Notes a truncation in info, beneath DI-engine's wrapper of a Gymnasium env, which merges the flags."""
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)

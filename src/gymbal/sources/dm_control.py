@@ -7,7 +7,6 @@ import inspect
 import math
 import random
 import sys
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -18,10 +17,13 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from gymbal.core.errors import UsageError, import_extra, require_known, unknown
 from gymbal.core.spec import Spec
-from gymbal.sources._common.introspection import Layered
+from gymbal.sources._common.adapter import World
+from gymbal.sources._common.attributes import find_attribute
+from gymbal.sources._common.introspection import layers_of
 from gymbal.sources._common.options import Maker, Options
-from gymbal.sources._common.rng_isolation import OwnGlobals
+from gymbal.sources._common.seeding import IsolatedGenerators, fit_seed, report_lost_seed
 from gymbal.sources._common.signatures import require_no_options
+from gymbal.sources._common.timing import steps_per_second
 
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _SEARCH_DEPTH = 3
@@ -47,7 +49,6 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
 
 
 def adapt(simulator: Any, options: Options) -> _DmWorld:
-    options.require_only()
     return _DmWorld(simulator)
 
 
@@ -59,26 +60,29 @@ def _load(domain: str, task: str, kwargs: Mapping[str, Any]) -> Any:
     return _suite().load(domain, task, **copy.deepcopy(dict(kwargs)))  # worlds must not share a generator
 
 
-class _DmWorld(Layered):
+class _DmWorld(World):
+    """The adapter of one `dm_env.Environment`."""
+
     def __init__(self, env: Any) -> None:
-        self.env = env
+        layers = layers_of(env)
         self._action_spec = env.action_spec()
-        self.spec = Spec(
+        spec = Spec(
             num_envs=1,
             observation_space=_space(env.observation_spec(), "observation"),
             action_space=_space(self._action_spec, "action"),
-            max_episode_steps=_step_limit(self.layers()),
-            render_fps=1 / self.get_attr("control_timestep")() if self.has_attr("control_timestep") else None,
+            max_episode_steps=_step_limit(layers),
+            render_fps=steps_per_second(layers),
         )
+        super().__init__(env, spec)
         # dm_env has no way to seed. One with no generator of its own can only draw from the global ones.
-        is_seedable = self._seed_method() or _generators(self.layers())
-        self._globals = None if is_seedable else OwnGlobals()
+        is_seedable = self._seed_method() or _generators(layers)
+        self._globals = None if is_seedable else IsolatedGenerators()
         self._seeded_start: Any = None
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         require_no_options(options)
         if seed is not None:
-            self._seed(seed)
+            self._seed(fit_seed(seed))
         if self._globals is None:
             return self.env.reset().observation, {}
         observation = self._globals.run(self.env.reset).observation
@@ -93,13 +97,13 @@ class _DmWorld(Layered):
         return now.observation, now.reward, terminated, is_last and not terminated, {"discount": now.discount}
 
     def render(self) -> Any:
-        if not (self.has_attr("physics") and hasattr(physics := self.get_attr("physics"), "render")):
+        if not hasattr(physics := find_attribute(self.env, "physics"), "render"):
             raise UsageError("cannot render a dm_env that has no `physics` with a `render` method")
         has_camera = getattr(getattr(physics, "model", None), "ncam", 0)
         return physics.render(_HEIGHT, _WIDTH, camera_id=0 if has_camera else -1)
 
     def _seed_method(self) -> Any:
-        return method if self.has_attr("seed") and callable(method := self.get_attr("seed")) else None
+        return method if callable(method := find_attribute(self.env, "seed")) else None
 
     def _seed(self, seed: int) -> None:
         if self._globals is not None:
@@ -107,7 +111,7 @@ class _DmWorld(Layered):
         if method := self._seed_method():
             method(seed)
             return
-        layers = self.layers()
+        layers = layers_of(self.env)
         for index, generator in enumerate(_generators(layers)):
             own = int(np.random.SeedSequence([seed, index]).generate_state(1)[0]) if index else seed
             if isinstance(generator, np.random.Generator):
@@ -121,22 +125,18 @@ class _DmWorld(Layered):
                 *lqr.get_model_and_assets(model.nq, model.nu, core.task.random)
             )
 
-    def _watch_for_hidden_chance(self, start: Any, seed: int | None, own: OwnGlobals) -> None:
-        """A seed that reaches nothing is harmless, unless the episodes turn out to vary."""
+    def _watch_for_hidden_chance(self, start: Any, seed: int | None, own: IsolatedGenerators) -> None:
+        """Report a seed that reached nothing, once the episodes vary. Until then it is harmless."""
         if self._seeded_start is not None and not data_equivalence(start, self._seeded_start, exact=True):
             self._seeded_start = None
-            if not (own.were_used() or _generators(self.layers())):
-                warnings.warn(
-                    f"the seed did not reach {type(self.env).__name__}: its episodes start differently, and "
-                    "it shows no generator. Give it a method `seed(seed)`",
-                    stacklevel=2,
-                )
+            if not (own.were_used() or _generators(layers_of(self.env))):
+                report_lost_seed(self.env, "its episodes start differently, and it shows no generator")
         if seed is not None:
             self._seeded_start = copy.deepcopy(start)
 
 
 def _generators(layers: list[Any]) -> list[Any]:
-    """Those that the simulator holds, the nearest to its innermost layer first."""
+    """The random generators that the simulator holds, the nearest to its innermost layer first."""
     for layer in reversed(layers):
         if type(layer).__module__.startswith("dm_control."):  # there is one, and thousands of other objects
             for place in (getattr(layer, "task", None), layer):
@@ -144,10 +144,10 @@ def _generators(layers: list[Any]) -> list[Any]:
                     if isinstance(generator := getattr(place, name, None), np.random.RandomState):
                         return [generator]
     found, level = [], layers[::-1]
-    seen = {id(np.random.mtrand._rand), *map(id, layers)}
+    visited = {id(np.random.mtrand._rand), *map(id, layers)}
     for _ in range(_SEARCH_DEPTH):
-        held = {id(x): x for holder in level for x in _held(holder) if id(x) not in seen}
-        seen.update(held)
+        held = {id(x): x for holder in level for x in _held(holder) if id(x) not in visited}
+        visited.update(held)
         found += [x for x in held.values() if isinstance(x, _GENERATORS)]
         level = list(held.values())
     return found
@@ -162,7 +162,7 @@ def _held(holder: Any) -> list[Any]:
 
 
 def _step_limit(layers: list[Any]) -> int | None:
-    """Known only for the suite, and behind dm_control's own wrappers: another may repeat actions."""
+    """The suite's step limit, behind dm_control's own wrappers only: another may repeat actions."""
     *wrappers, core = layers
     control = sys.modules.get("dm_control.rl.control")
     is_plain = all(type(wrapper).__module__.startswith("dm_control.") for wrapper in wrappers)
@@ -195,7 +195,7 @@ def _space(spec: Any, key: str) -> spaces.Space[Any]:
 
 
 def _in_form(spec: Any, action: Any) -> Any:
-    """With the spec's own containers and dtypes, on which `spec.validate` insists."""
+    """The action with the spec's own containers and dtypes, on which `spec.validate` insists."""
     if isinstance(spec, Mapping):
         return {name: _in_form(part, action[name]) for name, part in spec.items()}
     if isinstance(spec, list | tuple):

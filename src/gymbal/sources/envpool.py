@@ -18,13 +18,16 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import close_all
 from gymbal.batch.results import picture
-from gymbal.core.arguments import Seeds
+from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.info import merge_info
 from gymbal.core.spec import Spec
 from gymbal.core.step import Info
+from gymbal.sources._common.calls import guard
 from gymbal.sources._common.options import BatchedFactory, Options
-from gymbal.sources._common.vectorized import Batch, Played, guard, require_int32
+from gymbal.sources._common.seeding import fit_seed
+from gymbal.sources._common.timing import ATARI_FPS
+from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome
 
 _OURS = {
     "num_envs": "give num_envs to gymbal.make",
@@ -37,6 +40,8 @@ _NO_LIMIT = 2**31 - 1
 # EnvPool hides a termination on the last allowed step. In these families nothing else reads the limit,
 # so their pools get one step more, and the truncation is ours.
 _PLAIN_LIMITS = ("classic_control", "toy_text", "box2d", "mujoco_gym")
+_MUJOCO_SECONDS = {"Hopper": 0.002, "Walker2d": 0.002, "Humanoid": 0.003, "InvertedPendulum": 0.02}
+"""The length of a frame in those of Gym's MuJoCo tasks where it is not 0.01. A pool does not tell."""
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
@@ -62,7 +67,6 @@ def _make(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Any:
 
 
 def adapt(simulator: Any, options: Options) -> EnvPoolEnv:
-    options.require_only()
     if gymnasium.Env not in type(simulator).__mro__:
         raise UsageError("this pool has the dm_env API: make it with envpool.make_gymnasium")
     if simulator.is_async:
@@ -85,12 +89,13 @@ class _Share:
         return _Share(self.pool, self.worlds[chosen], self.ids[chosen])
 
 
-class EnvPoolEnv(Batch):
-    """A pool takes seeds only when it is built, so worlds that are given seeds move to a new one."""
+class EnvPoolEnv(VectorizedEnv):
+    """A batch over pools. A pool takes seeds only when it is built, so seeded worlds move to a new one."""
 
     def __init__(self, pool: Any) -> None:
         self._config = config = pool.config
         limit = config["max_episode_steps"]
+        modules = " ".join(base.__module__ for base in type(pool).__mro__)
         with _quietly():
             super().__init__(
                 Spec(
@@ -98,6 +103,7 @@ class EnvPoolEnv(Batch):
                     observation_space=pool.observation_space,
                     action_space=pool.action_space,
                     max_episode_steps=limit if 0 < limit < _NO_LIMIT else None,
+                    render_fps=_steps_per_second(pool, modules),
                 )
             )
         self._classes = type(pool), type(pool.spec)
@@ -105,7 +111,6 @@ class EnvPoolEnv(Batch):
         self._has_begun = np.zeros(len(pool), bool)
         self._is_over = np.zeros(len(pool), bool)
         """The pool knows that these worlds have ended, and would restart them at their next step."""
-        modules = " ".join(base.__module__ for base in type(pool).__mro__)
         self._needs_opengl = "envpool.mujoco" in modules
         is_plain = any(family in modules for family in _PLAIN_LIMITS)
         self._own_limit = self.spec.max_episode_steps if is_plain else None
@@ -114,53 +119,54 @@ class EnvPoolEnv(Batch):
             config["max_episode_steps"] += 1
             self._move(self._all, config["env_seed"] or [config["seed"] + w for w in range(len(pool))])
 
-    def _play(self, actions: list[Array], moving: Array) -> Played:
+    def _step_batch(self, actions: list[Array], moving: Array) -> BatchResult:
         if len(self._shares) == 1 and len(self._shares[0].pool) == len(moving) and has_all(moving):
-            nest = self.check_actions.layout.build(actions)
-            return self._read(guard("step", self._shares[0].pool.step, nest), self._all)
+            action = self.check_actions.layout.build(actions)
+            return self._read(guard("step", self._shares[0].pool.step, action), self._all)
         shares = self._within(moving)
         for share in shares:  # all are sent before any is awaited, so that the pools work side by side
-            nest = self.check_actions.layout.build([leaf[share.worlds] for leaf in actions])
-            guard("step", share.pool.send, nest, share.ids)
+            action = self.check_actions.layout.build([leaf[share.worlds] for leaf in actions])
+            guard("step", share.pool.send, action, share.ids)
         results = [guard("step", share.pool.recv) for share in shares]
-        final, (reward, ends), infos = self.observations.zeros(len(moving)), self._nothing(), []
+        (final, reward, ends, _), infos = self._zeros(), []
         for share, result in zip(shares, results, strict=True):
-            seen, reward[share.worlds], ends[:, share.worlds], info = self._read(result, share.worlds)
-            for leaf, values in zip(final, seen, strict=True):
+            leaves, reward[share.worlds], ends[:, share.worlds], info = self._read(result, share.worlds)
+            for leaf, values in zip(final, leaves, strict=True):
                 leaf[share.worlds] = values
             infos.append((info, np.arange(len(share.worlds)), share.worlds))
-        return final, reward, ends, merge_info(infos, len(moving))
+        return BatchResult(final, reward, ends, merge_info(infos, len(moving)))
 
-    def _read(self, result: Any, worlds: Array) -> Played:
-        seen, *outcome, info = result
-        reward, ends = self._take_outcome(outcome, worlds)
+    def _read(self, result: Any, worlds: Array) -> BatchResult:
+        observation, reward, terminated, truncated, info = result
+        reward, ends = validate_outcome(reward, terminated, truncated, worlds)
         if has_any(ends):  # a world that is stepped was not over
             self._is_over[worlds] = ends[0] | ends[1]
         if self._own_limit:
             ends[1] |= info["elapsed_step"] >= self._own_limit
         elif has_any(ends) and "terminated" in info:  # Atari's own word for a game that is over
             ends[0] |= ends[1] & (info["terminated"] != 0)
-        return self._take_seen(seen, worlds, is_fresh=True), reward, ends, _with_masks(info, len(worlds))
+        leaves = self._validate_observation(observation, worlds, is_fresh=True)
+        return BatchResult(leaves, reward, ends, _with_masks(info, len(worlds)))
 
-    def _start(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Info:
+    def _reset_batch(self, seeds: Seeds, where: Array, options: ResetOptions) -> Info:
         if options:
             raise UsageError("EnvPool takes no reset options: give settings in env_kwargs")
-        require_int32(seeds, "EnvPool")
-        if seeded := {world: seed for world, seed in enumerate(seeds or ()) if seed is not None}:
+        if seeded := {
+            world: fit_seed(seed, 31) for world, seed in enumerate(seeds or ()) if seed is not None
+        }:
             self._move(np.array(list(seeded)), list(seeded.values()))
         forced = self._within(where & ~self._is_over)
         results = [(share.worlds, guard("reset", share.pool.reset, share.ids)) for share in forced]
         # With episodic_life, the pool's own restart goes on with the game, while `reset` begins a new one.
         for share in self._within(where & self._is_over):
-            unread = [np.repeat(leaf[None], len(share.ids), 0) for leaf in self._unread]
-            nest = self.check_actions.layout.build(unread)
-            results.append((share.worlds, guard("reset", share.pool.step, nest, share.ids)))
+            idle = [np.repeat(leaf[None], len(share.ids), 0) for leaf in self._idle_action]
+            action = self.check_actions.layout.build(idle)
+            results.append((share.worlds, guard("reset", share.pool.step, action, share.ids)))
         self._is_over &= ~where
         self._has_begun |= where
         infos = []
-        for worlds, (seen, *_, info) in results:
-            for latest, leaf in zip(self._latest, self._take_seen(seen, worlds, is_fresh=True), strict=True):
-                latest[worlds] = leaf
+        for worlds, (observation, *_, info) in results:
+            self._rows.put_batch(worlds, self._validate_observation(observation, worlds, is_fresh=True))
             infos.append((_with_masks(info, len(worlds)), np.arange(len(worlds)), worlds))
         return merge_info(infos, len(where))
 
@@ -208,8 +214,16 @@ class EnvPoolEnv(Batch):
         close_all((int(share.worlds[0]), share.pool.close) for share in shares)
 
 
+def _steps_per_second(pool: Any, modules: str) -> float | None:
+    skip: int = pool.config.get("frame_skip", 1)
+    if "mujoco_gym" in modules:
+        name = type(pool).__name__
+        return 1 / (skip * next((x for task, x in _MUJOCO_SECONDS.items() if name.startswith(task)), 0.01))
+    return ATARI_FPS / skip if "envpool.atari" in modules else None
+
+
 def _with_masks(info: Info, rows: int) -> Info:
-    """Ids count within one pool, so they would mislead."""
+    """A pool's info with presence masks, and without its ids, which count only within one pool."""
     masked, present = Info(), np.frombuffer(b"\1" * rows, bool)
     for name, column in info.items():
         if name != "env_id" and not (isinstance(column, dict) and column.keys() <= {"env_id"}):
@@ -220,7 +234,7 @@ def _with_masks(info: Info, rows: int) -> Info:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """A pool builds its spaces on first use, and warns about its own float64 bounds."""
+    """Hide a pool's warning about its own float64 bounds, when it builds its spaces on first use."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*precision lowered")
         yield

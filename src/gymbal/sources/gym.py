@@ -16,9 +16,12 @@ from gymnasium import spaces
 from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import UsageError, import_extra, require_known, unknown
 from gymbal.core.spec import Spec
-from gymbal.sources._common.introspection import Layered, wrappers_of
+from gymbal.sources._common.adapter import World
+from gymbal.sources._common.introspection import layers_of, offers_pictures, wrappers_of
 from gymbal.sources._common.options import Maker, Options
+from gymbal.sources._common.seeding import report_lost_seed
 from gymbal.sources._common.signatures import declares, import_registrar, require_no_options, takes
+from gymbal.sources._common.timing import step_limit, steps_per_second
 
 _PICTURE_MODES = ("rgb_array", "single_rgb_array", "rgb_array_list")
 
@@ -43,7 +46,6 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
 
 
 def adapt(simulator: Any, options: Options) -> _GymWorld:
-    options.require_only("legal_key")
     return _GymWorld(simulator)
 
 
@@ -69,7 +71,7 @@ def _make(module: str, registered: Any, kwargs: Mapping[str, Any]) -> Any:
         # Up to 0.25 the mode is an argument of `render`. There, one given now would draw at every step.
         needs_mode = hasattr(creator, "render") and not _takes_mode(creator)
         is_free = takes(creator, "render_mode") and "render_mode" not in getattr(registered, "kwargs", ())
-        if needs_mode and is_free and _offers_pictures(creator):
+        if needs_mode and is_free and offers_pictures(creator):
             arguments.setdefault("render_mode", "rgb_array")
         # 0.25's TimeLimit writes its limit into the registration, which is every world's.
         return copy.copy(registered).make(**arguments)
@@ -77,32 +79,27 @@ def _make(module: str, registered: Any, kwargs: Mapping[str, Any]) -> Any:
         raise UsageError(f"cannot make {registered.id}: {error}") from error
 
 
-class GymLayers(Layered):
-    """What holds for any simulator that is built of Gym's envs and wrappers."""
+class GymLayers(World):
+    """The base of the adapters for simulators that are built of Gym's envs and wrappers."""
 
-    _frame: Any = None
-
-    def describe(self) -> Spec:
-        layers = self.layers()
-        limits = [vars(layer).get("_max_episode_steps") for layer in layers]
-        painter = getattr(self._painter(), "metadata", {})
-        return Spec(
+    def __init__(self, env: Any) -> None:
+        layers = layers_of(env)
+        spec = Spec(
             num_envs=1,
-            observation_space=_space(self.env.observation_space, "observation"),
-            action_space=_space(self.env.action_space, "action"),
-            max_episode_steps=min(filter(None, limits), default=None),
-            render_fps=painter.get("render_fps", painter.get("video.frames_per_second")),
+            observation_space=_space(env.observation_space, "observation"),
+            action_space=_space(env.action_space, "action"),
+            max_episode_steps=step_limit(layers),
+            render_fps=steps_per_second(layers),
         )
+        super().__init__(env, spec)
+        self._frame: Any = None
 
-    def silence_checkers(self) -> None:
-        """Gym's checker uses `np.bool8`, which NumPy 2 lacks. gymbal checks the data itself."""
-        checker = getattr(_gym().wrappers, "env_checker", None)
-        for layer in self.layers():
-            if checker and isinstance(layer, checker.PassiveEnvChecker):
-                layer.checked_reset = layer.checked_step = layer.checked_render = True
+    @property
+    def unwrapped(self) -> Any:
+        return layers_of(self.env)[-1]  # DI-engine's envs are their own `unwrapped`, whatever they wrap
 
     def render(self) -> Any:
-        if (env := self._painter()) is None:
+        if (env := next(filter(offers_pictures, layers_of(self.env)), None)) is None:
             raise UsageError("cannot render a simulator that does not offer 'rgb_array'")
         mode = getattr(env, "render_mode", None)
         try:
@@ -123,13 +120,12 @@ class GymLayers(Layered):
             frame = self._frame = frame[-1] if frame else self._frame
         return frame
 
-    def _painter(self) -> Any:
-        return next(filter(_offers_pictures, self.layers()), None)
-
 
 class _GymWorld(GymLayers):
+    """The adapter of one old Gym env. It reads from the env's signatures how to seed and reset it."""
+
     def __init__(self, env: Any) -> None:
-        gym, self.env = _gym(), env
+        gym = _gym()
         if getattr(env, "is_vector_env", False) or isinstance(env.unwrapped, gym.vector.VectorEnv):
             raise UsageError("old Gym's vector envs are not supported: pass one env's id, and num_envs")
         chain = [env, *(wrapper.env for wrapper in wrappers_of(env, gym.Wrapper))]
@@ -137,14 +133,22 @@ class _GymWorld(GymLayers):
             raise UsageError(
                 "Gym's autoreset hides the last observation: leave it out, and use gymbal.AutoReset"
             )
-        self.silence_checkers()
-        self.spec = self.describe()
+        # Gym's checker uses `np.bool8`, which NumPy 2 lacks. gymbal checks the data itself.
+        checker = getattr(gym.wrappers, "env_checker", None)
+        for layer in layers_of(env):
+            if checker and isinstance(layer, checker.PassiveEnvChecker):
+                layer.checked_reset = layer.checked_step = layer.checked_render = True
+        super().__init__(env)
         resets = [layer.reset for layer in chain]
         self._takes_options = all(takes(reset, "options") for reset in resets)
         # An old env may take `**kwargs` and ignore them. It then has a `seed` of its own.
         has_own_seed = getattr(type(chain[-1]), "seed", None) is not getattr(gym.Env, "seed", None)
         self._takes_seed = all(takes(reset, "seed") for reset in resets) and (
             declares(resets[-1], "seed") or not has_own_seed
+        )
+        inherited = None, getattr(gym.Env, "seed", None), getattr(gym.Wrapper, "seed", None)
+        self._knows_seeds = declares(resets[-1], "seed") or any(
+            getattr(type(layer), "seed", None) not in inherited or "seed" in vars(layer) for layer in chain
         )
         # A wrapper that passes `**kwargs` on may not expect a pair to come back, unless it is Gym's.
         gives_info = declares(resets[-1], "return_info") and all(
@@ -160,19 +164,26 @@ class _GymWorld(GymLayers):
             require_no_options(options)
         elif options is not None:
             kwargs["options"] = options
-        if seed is not None:
-            if self._takes_seed:
-                kwargs["seed"] = seed
-            elif hasattr(self.env, "seed"):
-                self.env.seed(seed)
-            else:  # 0.26 has no `seed`, and this is what its `reset` would do
-                self.env.unwrapped.np_random = _gym().utils.seeding.np_random(seed)[0]
+        if seed is not None and self._takes_seed:
+            kwargs["seed"] = seed
+        elif seed is not None and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        elif seed is not None:  # 0.26 has no `seed`, and this is what its `reset` would do
+            self.env.unwrapped.np_random = _gym().utils.seeding.np_random(seed)[0]
+        before = self._random_state() if seed is not None and not self._knows_seeds else None
         result = self.env.reset(**kwargs)
+        if before is not None and self._random_state() == before:
+            report_lost_seed(self.env.unwrapped, "its reset takes none, and draws nothing from `np_random`")
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         return result if is_pair and not _nests_like(self.spec.observation_space, result) else (result, {})
 
     def step(self, action: Any) -> Any:
         return five_values(self.env.step(action))
+
+    def _random_state(self) -> str:
+        """The state of the generator that Gym gives an env, as text that can be compared."""
+        generator = vars(self.env.unwrapped).get("_np_random")
+        return str(getattr(getattr(generator, "bit_generator", None), "state", None))
 
 
 def five_values(result: Any) -> Any:
@@ -186,19 +197,12 @@ def five_values(result: Any) -> Any:
     return observation, reward, done, False, info
 
 
-def _offers_pictures(env: Any) -> bool:
-    metadata = getattr(env, "metadata", None)
-    return isinstance(metadata, Mapping) and any(
-        "rgb_array" in metadata.get(key, ()) for key in ("render_modes", "render.modes")
-    )
-
-
 def _takes_mode(env: Any) -> bool:
     return takes(env.render, "mode")  # 0.25 hides every signature behind `**kwargs`
 
 
 def _nests_like(space: spaces.Space[Any], value: Any) -> bool:
-    """It tells an observation that is a pair from a pair of observation and info."""
+    """Whether `value` nests as `space` does. That tells an observation that is a pair from one with info."""
     if isinstance(space, spaces.Dict):
         return isinstance(value, Mapping) and all(
             name in value and _nests_like(part, value[name]) for name, part in space.items()

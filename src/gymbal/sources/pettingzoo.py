@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from gymnasium import spaces
@@ -14,14 +13,15 @@ from gymnasium import spaces
 from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
 from gymbal.sources._common.game import Game
-from gymbal.sources._common.introspection import layers_of
+from gymbal.sources._common.introspection import layers_to_unwrapped, offers_pictures
 from gymbal.sources._common.options import Maker, Options
+from gymbal.sources._common.timing import step_limit, steps_per_second
 
 _MASK = "action_mask"
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
-    """`name` may begin with `module:`, for a module that registers it."""
+    """The maker of an id. `name` may begin with `module:`, for a module that registers it."""
     zoo = import_extra("pettingzoo", "pettingzoo")
     module, _, env_id = name.rpartition(":")
     if module or env_id.startswith("mpe/"):
@@ -38,7 +38,6 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
 def adapt(simulator: Any, options: Options) -> Game:
     from pettingzoo import AECEnv
 
-    options.require_only("critic", "hold_departed")
     return (_Turns if isinstance(simulator, AECEnv) else _Parallel)(simulator, options)
 
 
@@ -46,7 +45,7 @@ def _make(registered: Any, kwargs: Mapping[str, Any]) -> Any:
     from pettingzoo.utils import conversions, wrappers
 
     def bare(env: Any) -> Any:
-        """gymbal makes these checks itself, once for the whole batch."""
+        """`env` without the checks that gymbal makes itself, once for the whole batch."""
         checks = (
             wrappers.OrderEnforcingWrapper,
             wrappers.AssertOutOfBoundsWrapper,
@@ -67,38 +66,38 @@ def _make(registered: Any, kwargs: Mapping[str, Any]) -> Any:
 
 
 class _Zoo(Game):
+    """What the adapters of both forms share: spaces, masks, the critic's state and rendering."""
+
     def __init__(self, env: Any, options: Options, **facts: Any) -> None:
         if not hasattr(env, "possible_agents"):
             raise UsageError(f"{env} has no possible_agents, but a batch needs a fixed row for each agent")
         agents = list(env.possible_agents)
-        seen, taken = (
-            [space(agent) for agent in agents] for space in (env.observation_space, env.action_space)
-        )
-        is_masked = all(isinstance(space, spaces.Discrete) for space in taken)
+        action_spaces = [env.action_space(agent) for agent in agents]
+        is_masked = all(isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in action_spaces)
         self._has_critic = options.critic
         self._twin: Any = None
         state = _state_space(env) if options.critic else None
-        self._views = {agent: _View(own, is_masked, state) for agent, own in zip(agents, seen, strict=True)}
+        self._views = {agent: _View(env.observation_space(agent), is_masked, state) for agent in agents}
         super().__init__(
             env,
             {agent: str(agent) for agent in agents},
             [view.space for view in self._views.values()],
-            taken,
-            holds=options.hold_departed,
+            action_spaces,
+            hold_departed=options.hold_departed,
             masked=is_masked,
             mask_is_optional=is_masked and not any(view.has_mask for view in self._views.values()),
-            render_fps=getattr(env, "metadata", {}).get("render_fps"),
+            render_fps=steps_per_second(layers_to_unwrapped(env)),
             **facts,
         )
 
     def render(self) -> Any:
         core = self.env.unwrapped
-        modes = getattr(core, "metadata", {}).get("render_modes", ())
+        offered = offers_pictures(core)
         mode, painter = getattr(core, "render_mode", None), vars(self.env).get("_gymbal_painter")
-        if painter and "rgb_array" in modes and mode is None:
+        if painter and offered and mode is None:
             return self._paint(painter)
         if mode != "rgb_array":
-            way_out = "make it with render_mode='rgb_array'" if "rgb_array" in modes else "use call('render')"
+            way_out = "make it with render_mode='rgb_array'" if offered else "use call('render')"
             raise UsageError(f"cannot render a simulator whose render_mode is {mode!r}: {way_out}")
         return self.env.render()
 
@@ -120,24 +119,19 @@ class _Zoo(Game):
                 own.update(lent)
             return self.env.render()
 
-    def close(self) -> None:
-        self.env.close()
-
-    def _present(self, agent: Any, observation: Any, state: Any, ends: tuple[Any, Any], info: Any) -> None:
+    def _emit_one(self, agent: Any, observation: Any, state: Any, ends: tuple[Any, Any], info: Any) -> None:
         view = self._views.get(agent)
         if view is None:
             self._number(agent)  # it raises
             return
-        mask = observation[_MASK] if view.has_mask else info.get(_MASK) if self.spec.masked else None
-        self.show(agent, view.unwrap(observation, state), mask, ends, info)
-
-    def _owner(self, name: str) -> Any:
-        # A wrapper passes reads on, or does not, but a write would stop at it.
-        layers = _layers(self.env)
-        return next((each for each in layers if name in vars(each) or hasattr(type(each), name)), layers[-1])
+        may_have_mask = self.spec.masked and isinstance(info, Mapping)
+        mask = observation[_MASK] if view.has_mask else info.get(_MASK) if may_have_mask else None
+        self.emit(agent, view.unwrap(observation, state), *ends, mask, info)
 
 
 class _Turns(_Zoo):
+    """The adapter of an AEC env, whose agents take turns."""
+
     def __init__(self, env: Any, options: Options) -> None:
         super().__init__(env, options, turn_based=True)
 
@@ -151,16 +145,19 @@ class _Turns(_Zoo):
         self._move_on()
 
     def _move_on(self) -> None:
-        """Up to the next turn of a living agent."""
+        """Play on up to the next turn of a living agent."""
         env = self.env
-        self.pay(env.rewards, is_owed=False)  # `last` has the final word, since wrappers may change only that
+        # `last` has the final word on what is pending, since wrappers may change only that.
+        self.add_rewards(env.rewards, pending=False)
         for _ in range(len(self._views) + 1):
             if not env.agents:
                 return
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
-            self.owe(agent, reward)
-            self._present(agent, observation, self._has_critic and env.state(), (terminated, truncated), info)
+            self.add_pending_reward(agent, reward)
+            self._emit_one(
+                agent, observation, self._has_critic and env.state(), (terminated, truncated), info
+            )
             if not (terminated or truncated):
                 return
             env.step(None)
@@ -168,24 +165,27 @@ class _Turns(_Zoo):
 
 
 class _Parallel(_Zoo):
+    """The adapter of a ParallelEnv, whose agents act at once."""
+
     def __init__(self, env: Any, options: Options) -> None:
         from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
         if isinstance(env, turn_based_aec_to_parallel_wrapper):
             raise UsageError("gymbal takes turn-based games as they are: pass the AEC env itself")
         limit = getattr(env.unwrapped, "max_cycles", None)
-        super().__init__(env, options, max_episode_steps=limit if type(limit) is int else None)
+        steps = step_limit(layers_to_unwrapped(env), (), limit) if type(limit) is int else None
+        super().__init__(env, options, max_episode_steps=steps)
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         observations, infos = self.env.reset(seed=seed, options=options)
-        self._present_all({}, observations, {}, {}, infos)
+        self._emit_all({}, observations, {}, {}, infos)
 
     def _step(self, actions: dict[Any, Any]) -> None:
         observations, rewards, terminations, truncations, infos = self.env.step(dict(actions))
-        self.pay(rewards)
-        self._present_all(actions, observations, terminations, truncations, infos)
+        self.add_rewards(rewards)
+        self._emit_all(actions, observations, terminations, truncations, infos)
 
-    def _present_all(
+    def _emit_all(
         self, acted: Any, observations: Any, terminations: Any, truncations: Any, infos: Any
     ) -> None:
         present, state = dict.fromkeys(self.env.agents), self._has_critic and self.env.state()
@@ -195,7 +195,7 @@ class _Parallel(_Zoo):
                 if agent in acted:
                     raise SimulatorError(f"{agent} left, but was neither terminated nor truncated")
             elif agent in observations:
-                self._present(agent, observations[agent], state, ends, infos.get(agent, {}))
+                self._emit_one(agent, observations[agent], state, ends, infos.get(agent, {}))
             elif agent in acted or not any(ends):
                 raise SimulatorError(f"{agent} got no observation")
 
@@ -218,7 +218,7 @@ class _View:
             self.space = spaces.Dict([*parts.items(), ("critic", state)])
 
     def unwrap(self, observation: Any, state: Any) -> Any:
-        """A key that the space lacks is never read, so the mask need not be taken out."""
+        """The observation for `space`. A key that it lacks is never read, so the mask may stay."""
         observation = observation["observation"] if self._is_wrapped else observation
         if not self._has_critic:
             return observation
@@ -226,14 +226,14 @@ class _View:
 
 
 def _state_space(env: Any) -> Any:
-    for layer in _layers(env):
+    for layer in layers_to_unwrapped(env):
         if hasattr(layer, "state_space"):
             return layer.state_space
     raise UsageError(f"critic needs the simulator's state() and state_space, which {env} lacks")
 
 
 def _cores(env: Any) -> Iterator[Any]:
-    """Some games keep their real state in a further object."""
+    """The game, and the further object in which some games keep their real state."""
     yield env.unwrapped
     if hasattr(inner := vars(env.unwrapped).get("env"), "render_mode"):
         yield inner
@@ -244,9 +244,3 @@ def _give_back(
 ) -> None:
     spare.update({name: own.pop(name) for name in lent})
     own.update(kept)
-
-
-def _layers(env: Any) -> list[Any]:
-    """They end at the game, though that may hold a further env."""
-    core = env.unwrapped
-    return [*takewhile(lambda layer: layer is not core, layers_of(env)), core]

@@ -1,138 +1,179 @@
-"""Which file takes which id, and which simulator."""
+"""The known kinds of simulator, and the way from an id or a simulator to its adapter."""
 
 from __future__ import annotations
 
 import importlib
 import random
+import sys
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from importlib import metadata
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from gymbal._utils.copying import copy_containers
 from gymbal.batch.base import BatchEnv
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.simulator import Simulator
-from gymbal.compiled.worlds import SIMULATORS
 from gymbal.core.env import Env, require_env
-from gymbal.core.errors import UsageError, unknown
+from gymbal.core.errors import UsageError
+from gymbal.sources import compiled
+from gymbal.sources._common.adapter import World
+from gymbal.sources._common.calls import outside_inference_mode
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.introspection import is_a
-from gymbal.sources._common.options import BatchedFactory, Maker, Options
-from gymbal.sources._common.serial import World
+from gymbal.sources._common.options import BatchedFactory, Kind, Maker, Options
 from gymbal.sources.device_env import DeviceEnv
-from gymbal.sources.gymnasium.single import GymnasiumId, GymnasiumWorld
+from gymbal.sources.gymnasium.single import GymnasiumId
 from gymbal.sources.user_env import UserEnv
 
 Part: TypeAlias = World | Game | BatchEnv | DeviceEnv
 
 
-@dataclass(frozen=True)
-class Kind:
-    """Its `file` in this folder has `adapt(simulator, options)` and, with a prefix, `find(name, kwargs)`."""
-
-    name: str
-    file: str
-    classes: tuple[str, ...]
-    """As `module:Class`."""
-    example: str | None
-    """An id. It begins with the prefix."""
-    package: str
-    extra: str | None
-
-    @property
-    def source(self) -> Any:
-        return importlib.import_module(f"gymbal.sources.{self.file}")
+def _built_in(name: str, file: str, classes: str, example: str | None, package: str, **more: Any) -> Kind:
+    prefix = example.partition(":")[0] if example and ":" in example else None
+    module = f"gymbal.sources.{file}"
+    return Kind(name, module, tuple(classes.split()), prefix, example=example, package=package, **more)
 
 
-_SAPIEN = "mani_skill.envs.sapien_env:BaseEnv", "mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv"
-_MANISKILL = Kind(
-    "ManiSkill", "maniskill.source", _SAPIEN, "maniskill:PickCube-v1", "mani_skill", "maniskill"
-)
-_ZOO = "pettingzoo.utils.env:AECEnv", "pettingzoo.utils.env:ParallelEnv"
+_MASKS = ("legal_key",)
 # A class may belong to several, so the more particular come first.
-KINDS = (
-    _MANISKILL,
-    Kind(
+_BUILT_IN = (
+    _built_in(
+        "ManiSkill",
+        "maniskill.source",
+        "mani_skill.envs.sapien_env:BaseEnv mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv",
+        "maniskill:PickCube-v1",
+        "mani_skill",
+        extra="maniskill",
+        options=_MASKS,
+        inside=("gymnasium:Env", "gymnasium.vector:VectorEnv"),
+    ),
+    _built_in(
         "EnvPool",
         "envpool",
-        ("envpool.python.envpool:EnvPoolMixin",),
+        "envpool.python.envpool:EnvPoolMixin",
         "envpool:Pong-v5",
         "envpool",
-        "envpool",
+        extra="envpool",
     ),
-    Kind("Gymnasium vector", "gymnasium.vector", ("gymnasium.vector:VectorEnv",), None, "gymnasium", None),
-    Kind("DI-engine", "ding", ("ding.envs.env.base_env:BaseEnv",), "ding:cartpole", "ding", "ding"),
-    Kind("Gymnasium", "gymnasium.single", ("gymnasium:Env",), "CartPole-v1", "gymnasium", None),
-    Kind("old Gym", "gym", ("gym.core:Env",), "gym:MountainCar-v0", "gym", "gym"),
-    Kind("Atari preset", "atari", (), "atari:Pong-v5", "ale_py", "atari"),
-    Kind(
+    _built_in(
+        "Gymnasium vector",
+        "gymnasium.vector",
+        "gymnasium.vector:VectorEnv",
+        None,
+        "gymnasium",
+        options=_MASKS,
+    ),
+    _built_in("DI-engine", "ding", "ding.envs.env.base_env:BaseEnv", "ding:cartpole", "ding", extra="ding"),
+    _built_in("Gymnasium", "gymnasium.single", "gymnasium:Env", "CartPole-v1", "gymnasium", options=_MASKS),
+    _built_in("old Gym", "gym", "gym.core:Env", "gym:MountainCar-v0", "gym", extra="gym", options=_MASKS),
+    _built_in("Atari preset", "atari", "", "atari:Pong-v5", "ale_py", extra="atari"),
+    _built_in(
         "dm_env",
         "dm_control",
-        ("dm_env:Environment",),
+        "dm_env:Environment",
         "dm_control:cartpole/swingup",
         "dm_control",
-        "dm-control",
+        extra="dm-control",
     ),
-    Kind("PettingZoo", "pettingzoo", _ZOO, "pettingzoo:classic/chess-v6", "pettingzoo", "pettingzoo"),
-    Kind(
+    _built_in(
+        "PettingZoo",
+        "pettingzoo",
+        "pettingzoo.utils.env:AECEnv pettingzoo.utils.env:ParallelEnv",
+        "pettingzoo:classic/chess-v6",
+        "pettingzoo",
+        extra="pettingzoo",
+        options=("critic", "hold_departed"),
+    ),
+    _built_in(
         "Flatland",
         "flatland.source",
-        ("flatland.envs.rail_env:RailEnv",),
+        "flatland.envs.rail_env:RailEnv",
         "flatland:sparse",
         "flatland",
-        "flatland",
+        extra="flatland",
+        options=("hold_departed",),
+        seeds_global_random=True,
     ),
-    Kind("compiled", "", (), "compiled:CartPole-v1", "numba", None),
+    _built_in("compiled", "compiled", "", "compiled:CartPole-v1", "numba"),
 )
+
+
+def kinds() -> tuple[Kind, ...]:
+    """The kinds of the installed packages, and then gymbal's own."""
+    return _installed_kinds(tuple(sys.path)) + _BUILT_IN
+
+
+@lru_cache(1)
+def _installed_kinds(_search_path: tuple[str, ...]) -> tuple[Kind, ...]:
+    found = []
+    for entry in metadata.entry_points(group="gymbal.kinds"):
+        try:
+            if not isinstance(kind := entry.load(), Kind):
+                raise TypeError(f"it is {type(kind).__name__}, not a gymbal.sources.Kind")
+            found.append(kind)
+        except Exception as error:  # one broken package must not stop every other simulator
+            warnings.warn(f"the kind of simulator {entry.value} is left out: {error!r}", stacklevel=1)
+    return tuple(found)
+
+
+def kind_of(simulator: object) -> Kind | None:
+    for kind in kinds():
+        is_wrapper = is_a(simulator, *kind.inside)
+        if is_a(simulator, *kind.classes) or (
+            is_wrapper and is_a(getattr(simulator, "unwrapped", None), *kind.classes)
+        ):
+            return kind
+    return None
 
 
 def is_live(source: object) -> bool:
-    return isinstance(source, Env) or _kind_of(source) is not None
+    return isinstance(source, Env) or kind_of(source) is not None
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker | BatchedFactory | Simulator:
     """What an id stands for."""
-    compiled = [f"compiled:{known}" for known in SIMULATORS]
     prefix, colon, rest = name.partition(":")
-    if colon and prefix == "compiled":
-        if rest not in SIMULATORS:
-            raise unknown("id", name, compiled)
-        return SIMULATORS[rest]
-    for kind in KINDS if colon else ():
-        if (kind.example or "").startswith(prefix + colon):
-            found: Maker | BatchedFactory = kind.source.find(rest, kwargs)
+    if colon:
+        if kind := next((kind for kind in kinds() if kind.prefix == prefix), None):
+            found: Maker | BatchedFactory | Simulator = importlib.import_module(kind.module).find(
+                rest, kwargs
+            )
             return found
-    for plugin in metadata.entry_points(group="gymbal.sources", name=prefix) if colon else ():
-        return maker(partial(plugin.load(), rest), kwargs)
-    return GymnasiumId.find(name, kwargs, compiled)
+        if plugin := next(iter(metadata.entry_points(group="gymbal.sources", name=prefix)), None):
+            return maker(partial(plugin.load(), rest), kwargs)
+    return GymnasiumId.find(name, kwargs, compiled.IDS)
 
 
 def maker(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Maker:
-    """Each simulator gets containers of its own, so that worlds cannot meet through one."""
+    """A maker that gives each simulator containers of its own, so that worlds cannot meet through one."""
     return lambda: function(**copy_containers(dict(kwargs)))
 
 
 def build(make: Maker, options: Options) -> Part:
+    """Make one simulator, and return its adapter."""
     before = random.getstate()
-    simulator = make()
-    if isinstance(simulator, GymnasiumWorld) and _kind_of(simulator.env) is _MANISKILL:
-        simulator = simulator.env  # ManiSkill registers its tasks with Gymnasium too
-    if isinstance(simulator, GymnasiumWorld):
-        options.require_only("legal_key")
-        return simulator
-    if isinstance(simulator, Env | Simulator):
-        options.require_only()
-        if isinstance(simulator, Simulator):
-            return CompiledBatch(simulator, 1, [{}])
-        return _checked(simulator, options)
-    if (kind := _kind_of(simulator)) is None:
-        raise unsupported(simulator)
-    if kind.file == "flatland.source":  # building a RailEnv seeds the global generator
-        random.setstate(before)
-    part = kind.source.adapt(simulator, options)
-    return _checked(part, options, is_ours=True) if isinstance(part, Env) else cast(Part, part)
+    with outside_inference_mode():
+        simulator = make()
+        if isinstance(simulator, Env | Simulator):
+            options.require_only()
+            return (
+                CompiledBatch(simulator, 1, [{}])
+                if isinstance(simulator, Simulator)
+                else _checked(simulator, options)
+            )
+        if (kind := kind_of(simulator)) is None:
+            raise unsupported(simulator)
+        if kind.seeds_global_random:
+            random.setstate(before)
+        options.require_only(*kind.options)
+        part = importlib.import_module(kind.module).adapt(simulator, options)
+    if isinstance(part, Env):
+        return _checked(part, options, is_ours=True)
+    if not isinstance(part, World | Game):
+        raise UsageError(f"{kind.module}.adapt returned {type(part).__name__}, not a World, a Game or an Env")
+    return part
 
 
 def _checked(env: Env, options: Options, is_ours: bool = False) -> BatchEnv | DeviceEnv:
@@ -143,19 +184,8 @@ def _checked(env: Env, options: Options, is_ours: bool = False) -> BatchEnv | De
 
 
 def unsupported(source: object) -> UsageError:
-    names = ", ".join(kind.name for kind in KINDS if kind.classes)
+    names = ", ".join(kind.name for kind in kinds() if kind.classes)
     return UsageError(
         f"{type(source).__name__} is not a simulator of a known kind: {names}, a compiled Simulator or a "
         "gymbal Env. Give one of these, a function that returns one, or an id: `gymbal sources` lists them"
     )
-
-
-def _kind_of(simulator: object) -> Kind | None:
-    kind = next((kind for kind in KINDS if is_a(simulator, *kind.classes)), None)
-    if (
-        kind
-        and kind.file in ("gymnasium.single", "gymnasium.vector")
-        and is_a(getattr(simulator, "unwrapped", None), *_SAPIEN)
-    ):
-        return _MANISKILL  # ManiSkill's envs come inside Gymnasium's wrappers
-    return kind

@@ -20,7 +20,7 @@ from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.step import Info, Step
-from gymbal.sources._common.vectorized import guard
+from gymbal.sources._common.calls import guard
 
 _OURS = UsageError, SimulatorError
 """A user's Env may raise gymbal's errors itself."""
@@ -93,13 +93,15 @@ class UserEnv(BatchEnv):
             seen = zip(self.observations.leaves, self.observations.flatten(step.observation), strict=True)
         except LookupError as error:
             raise SimulatorError(str(error)) from None
-        require_no_extra_parts(self.observations, [step.observation], [0])
+        require_no_extra_parts(self.observations, step.observation)
         names = ("valid", "first", "terminated", "truncated", "acting", "crashed")
         flags: dict[str, Any] = {name: _take(flag(name), getattr(step, name), rows) for name in names}
         legal = None
         if self.spec.masked:
             legal = _take(flag("legal", self.spec.action_size), step.legal, rows)
-            require_a_legal_action(legal[flags["acting"]], rows[flags["acting"]], "legal")
+            require_a_legal_action(
+                self.spec.action_space, legal[flags["acting"]], rows[flags["acting"]], "legal"
+            )
         elif step.legal is not None:
             raise SimulatorError("the Step has `legal`, but the spec does not say masked=True")
         return Step(

@@ -1,34 +1,50 @@
-"""One world of several agents: who is in it, and what each is owed."""
+"""The base of the adapters for simulators of one world and several agents."""
 
 from __future__ import annotations
 
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import Array
 from gymbal.arrays.tree import Tree
-from gymbal.batch.results import REWARD, flag, stack
+from gymbal.batch.results import REWARD, flag, stack, stack_masks
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Info
+from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.padding import Padding
 
-Turn: TypeAlias = tuple[int, Tree, Any, float, bool, bool, bool, Info]
-"""A row's valid step: the agent, observation, mask or None, reward, first, terminated, truncated and info."""
-
 _ABSENT, _PLAYING, _HELD, _GONE = range(4)
+"""An agent's status: it has not joined, it plays, its last step is held back, or it has had that step."""
 
 
-class Game(ABC):
-    """An adapter calls `pay` and `show` while it resets or steps. This turns them into `turns` and `paid`.
+class Turn(NamedTuple):
+    """One valid step of one agent."""
 
-    `agents` maps the simulator's own ids to names. With `holds`, an agent's last step waits until the world
-    is over, so that it has all that the agent is paid.
+    agent: int
+    observation: Tree
+    mask: Any
+    reward: float
+    first: bool
+    terminated: bool
+    truncated: bool
+    info: Info
+
+
+class Game(Adapter, ABC):
+    """An adapter for one world of several agents, who may take turns, join late and leave early.
+
+    A subclass writes `_reset` and `_step`. In them it calls `add_rewards`, and then `emit` for each agent
+    who must act or has just left. The world is over when nobody must act.
+
+    `agents` maps the simulator's own ids to names, and `facts` are further fields of the Spec. With
+    `hold_departed`, an agent's last step waits until the world is over, so that it has all of its rewards.
     """
 
     def __init__(
@@ -38,159 +54,158 @@ class Game(ABC):
         observation_spaces: Sequence[spaces.Space[Any]],
         action_spaces: Sequence[spaces.Space[Any]],
         *,
-        holds: bool,
+        hold_departed: bool = False,
         **facts: Any,
     ) -> None:
-        self.env, self._holds = env, holds
         self._ids, names = list(agents), tuple(agents.values())
         if not names or len(set(names)) < len(names):
             raise UsageError(f"a simulator needs agents with different names, not {names}")
         self._numbers = {agent: number for number, agent in enumerate(agents)}
-        self._seen = Padding("observation", dict(zip(names, observation_spaces, strict=True)))
-        self._taken = Padding("action", dict(zip(names, action_spaces, strict=True)))
-        self.spec = Spec(
+        self._observations = Padding("observation", dict(zip(names, observation_spaces, strict=True)))
+        self._actions = Padding("action", dict(zip(names, action_spaces, strict=True)))
+        spec = Spec(
             num_envs=1,
             agents=names,
-            observation_space=self._seen.space,
-            action_space=self._taken.space,
-            agent_observation_spaces=tuple(observation_spaces) if self._seen.is_needed else None,
-            agent_action_spaces=tuple(action_spaces) if self._taken.is_needed else None,
-            holds_departed=holds,
+            observation_space=self._observations.space,
+            action_space=self._actions.space,
+            agent_observation_spaces=tuple(observation_spaces) if self._observations.is_needed else None,
+            agent_action_spaces=tuple(action_spaces) if self._actions.is_needed else None,
+            holds_departed=hold_departed,
             **facts,
         )
+        super().__init__(env, spec)
+        self._has_mask_parts = isinstance(spec.action_space, spaces.MultiDiscrete)
         self.turns: list[Turn] = []
-        self.paid: dict[int, float] = {}
-        """What the latest call paid, by the agent's number."""
+        """The valid steps of the latest call."""
+        self.move_rewards: dict[int, float] = {}
+        """The rewards of the latest call, by the agent's number."""
         self.is_over = True
 
     @abstractmethod
-    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None: ...
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        """Start an episode."""
 
     @abstractmethod
     def _step(self, actions: dict[Any, Any]) -> None:
-        """`actions` has one for each acting agent, by the simulator's id."""
-
-    @abstractmethod
-    def render(self) -> Any: ...
+        """Make one move. `actions` has an entry for each acting agent, by the simulator's id."""
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         count = len(self._ids)
-        self._fates, self._owed, self._held = [_ABSENT] * count, [0.0] * count, dict[int, Any]()
-        self.turns, self.paid, self._acting = [], {}, list[int]()
+        self._status, self._pending, self._held = [_ABSENT] * count, [0.0] * count, dict[int, Turn]()
+        self.turns, self.move_rewards, self._acting = [], {}, list[int]()
         self._reset(seed, options)
-        self._settle()
+        self._finish_move()
 
-    def step(self, actions: Sequence[Any], start: int) -> None:
-        """`actions` has an entry for each agent, from `start` on."""
-        cut = self._taken.cut if self._taken.is_needed else None
+    def step(self, actions: Sequence[Any] | Array, start: int) -> None:
+        """Make one move. `actions` has an entry for each agent, from index `start` on."""
+        cut = self._actions.cut if self._actions.is_needed else None
         chosen = {
             self._ids[n]: cut(n, actions[start + n]) if cut else actions[start + n] for n in self._acting
         }
-        self.turns, self.paid, self._acting = [], {}, []
+        self.turns, self.move_rewards, self._acting = [], {}, []
         self._step(chosen)
-        self._settle()
+        self._finish_move()
 
-    def pay(self, rewards: Mapping[Any, Any], *, is_owed: bool = True) -> None:
-        """What this move paid. It goes into the agents' next steps, unless the adapter says so by `owe`."""
+    def add_rewards(self, rewards: Mapping[Any, Any], *, pending: bool = True) -> None:
+        """Note this move's rewards, by agent id. They join the agents' next steps, if `pending`."""
         for agent, reward in rewards.items():
             if reward != 0:
-                self.paid[self._number(agent)] = _amount(reward)
-                if is_owed:
-                    self.owe(agent, reward)
+                self.move_rewards[self._number(agent)] = _amount(reward)
+                if pending:
+                    self.add_pending_reward(agent, reward)
 
-    def owe(self, agent: Hashable, reward: Any) -> None:
-        self._owed[self._number(agent)] += _amount(reward)
+    def add_pending_reward(self, agent: Hashable, reward: Any) -> None:
+        """Add to the reward of the agent's next step, for a simulator that sums rewards itself."""
+        self._pending[self._number(agent)] += _amount(reward)
 
-    def show(self, agent: Hashable, observation: Any, mask: Any, ends: tuple[Any, Any], info: Info) -> None:
-        """The agent's turn or, if one of the `ends` (terminated, truncated) is set, its last step."""
-        number, is_last = self._number(agent), bool(ends[0] or ends[1])
-        fate = self._fates[number]
+    def emit(
+        self,
+        agent: Hashable,
+        observation: Tree,
+        terminated: bool = False,
+        truncated: bool = False,
+        mask: Any = None,
+        info: Info | None = None,
+    ) -> None:
+        """Give the agent a step: its last if a flag is set, and otherwise one on which it must act."""
+        number, is_last = self._number(agent), bool(terminated or truncated)
+        status, info = self._status[number], {} if info is None else info
         if not (type(info) is dict or isinstance(info, Mapping)):
             raise SimulatorError(f"the info of {agent} is {reprlib.repr(info)}, not a dict")
-        if is_last and fate in (_HELD, _GONE):
+        if is_last and status in (_HELD, _GONE):
             return  # some simulators go on listing the dead
-        if fate == _HELD:
+        if status == _HELD:
             raise SimulatorError(f"{agent} came back while hold_departed held its last step")
-        if fate == _GONE and any(turn[0] == number for turn in self.turns):
+        if status == _GONE and any(turn.agent == number for turn in self.turns):
             raise SimulatorError(
                 f"{agent} began anew in the move in which it left: let gymbal do the restarts"
             )
-        if self._seen.is_needed:
-            observation = self._seen.pad(number, observation)
+        if self._observations.is_needed:
+            observation = self._observations.pad(number, observation)
+        first = status != _PLAYING
         if not is_last:
-            self._fates[number] = _PLAYING
+            self._status[number] = _PLAYING
             self._acting.append(number)
-            mask = self._pad_mask(number, mask) if self._taken.is_needed and self.spec.masked else mask
-            self._give(number, observation, mask, fate != _PLAYING, False, False, info)
+            mask = self._row_mask(number, mask)
+            self.turns.append(
+                Turn(number, observation, mask, self._collect(number), first, False, False, info)
+            )
             return
-        # The simulator may reuse its arrays before this call is over.
-        last = (
-            number,
-            copy_containers(observation),
-            None,
-            fate != _PLAYING,
-            bool(ends[0]),
-            bool(ends[1]),
-            copy_containers(info),
-        )
-        self._fates[number] = _HELD if self._holds else _GONE
-        if self._holds:
-            self._held[number] = last
+        observation, info = copy_containers((observation, info))  # the simulator may reuse them in this move
+        last = Turn(number, observation, None, 0.0, first, bool(terminated), bool(truncated), info)
+        if self.spec.holds_departed:
+            self._status[number], self._held[number] = _HELD, last
         else:
-            self._give(*last)
-
-    def has_attr(self, name: str) -> bool:
-        return hasattr(self._owner(name), name)
-
-    def get_attr(self, name: str) -> Any:
-        return getattr(self._owner(name), name)
-
-    def set_attr(self, name: str, value: Any) -> None:
-        setattr(self._owner(name), name, value)
-
-    def close(self) -> None:  # noqa: B027
-        """The simulator may have nothing to close."""
-
-    def _owner(self, name: str) -> Any:
-        """The layer of the simulator that has this attribute, or that should get it."""
-        return self.env
+            self._release(last)
 
     def _number(self, agent: Hashable) -> int:
         if agent not in self._numbers:
             raise SimulatorError(f"{agent!r} is none of the possible agents, {self._ids}")
         return self._numbers[agent]
 
-    def _give(self, number: int, observation: Tree, mask: Any, *rest: Any) -> None:
-        first, terminated, truncated, info = rest
-        reward, self._owed[number] = self._owed[number], 0.0
-        self.turns.append((number, observation, mask, reward, first, terminated, truncated, info))
+    def _collect(self, number: int) -> float:
+        reward, self._pending[number] = self._pending[number], 0.0
+        return reward
 
-    def _pad_mask(self, number: int, mask: Any) -> Any:
-        own: Any = self.spec.action_space_of(self.spec.agents[number])
+    def _release(self, last: Turn) -> None:
+        self._status[last.agent] = _GONE
+        self.turns.append(last._replace(reward=self._collect(last.agent)))
+
+    def _row_mask(self, number: int, mask: Any) -> Any:
+        """The agent's mask as one flat array for the row's action space, or None if all is legal."""
+        if not self.spec.masked:
+            if mask is not None:
+                raise SimulatorError("it gave an action mask, but its Game was not made with masked=True")
+            return None
         wide: Any = self.spec.action_space
+        if self._has_mask_parts:
+            return None if mask is None else stack_masks(wide, [mask], [0], "action_mask")[0]
+        if not self._actions.is_needed:
+            return mask
+        own: Any = self.spec.action_space_of(self.spec.agents[number])
         padded, start = np.zeros(wide.n, bool), own.start - wide.start
         padded[start : start + own.n] = (
             True if mask is None else stack(flag("action_mask", own.n), [mask], [0])[0]
         )
         return padded
 
-    def _settle(self) -> None:
+    def _finish_move(self) -> None:
         self.is_over = not self._acting
         if self.is_over:
-            for number, last in self._held.items():
-                self._fates[number] = _GONE
-                self._give(*last)
-        if not (self.is_over or _GONE in self._fates):
+            for last in self._held.values():
+                self._release(last)
+        if not (self.is_over or _GONE in self._status):
             return
-        for agent, fate, owed in zip(self._ids, self._fates, self._owed, strict=True):
-            if fate == _PLAYING and self.is_over:
+        for agent, status, pending in zip(self._ids, self._status, self._pending, strict=True):
+            if status == _PLAYING and self.is_over:
                 raise SimulatorError(f"the world is over, but {agent} was neither terminated nor truncated")
-            if owed and fate == _GONE:
+            if pending and status == _GONE:
                 raise SimulatorError(
-                    f"{agent} was paid {owed:g} after its last step: make the batch with hold_departed=True"
+                    f"{agent} was paid {pending:g} after its last step: "
+                    "make the batch with hold_departed=True"
                 )
-            if owed and self.is_over:
-                raise SimulatorError(f"{agent} was paid {owed:g}, but never took part")
+            if pending and self.is_over:
+                raise SimulatorError(f"{agent} was paid {pending:g}, but never took part")
 
 
 def _amount(reward: Any) -> float:

@@ -1,26 +1,31 @@
-"""A look into a simulator: its wrappers, their attributes and their classes."""
+"""A look into a simulator: its wrappers, its classes and its metadata."""
 
 from __future__ import annotations
 
-import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 _INNER = ("env", "_env", "_environment", "aec_env")
 """Where the wrappers of Gym, dm_control, DI-engine, Acme, ManiSkill and PettingZoo keep what they wrap."""
-_ABSENT = object()
 
 
 def layers_of(env: Any) -> list[Any]:
     """`env` and all that it wraps, the outermost first, whatever their classes."""
     layers = [env]
     for layer in layers:
-        held = (_own(layer, name) for name in _INNER)
+        held = (own_attribute(layer, name) for name in _INNER)
         inner = next((x for x in held if hasattr(x, "step") and hasattr(x, "reset")), None)
-        if inner is not None and not any(inner is seen for seen in layers):
+        if inner is not None and not any(inner is known for known in layers):
             layers.append(inner)
     return layers
+
+
+def layers_to_unwrapped(env: Any) -> list[Any]:
+    """The layers as far as `env.unwrapped`, which may itself hold a further env."""
+    core = env.unwrapped
+    return [*takewhile(lambda layer: layer is not core, layers_of(env)), core]
 
 
 def wrappers_of(env: Any, wrapper: Any) -> Iterator[Any]:
@@ -31,36 +36,12 @@ def wrappers_of(env: Any, wrapper: Any) -> Iterator[Any]:
 
 
 def is_a(simulator: object, *classes: str) -> bool:
-    """Each is `module:Class`. Only a module that is loaded can have instances, so none is imported."""
+    """`isinstance` for classes named as `module:Class`. Only a loaded module can have instances."""
     places = (each.partition(":") for each in classes)
     return any(isinstance(simulator, getattr(sys.modules.get(at), name, ())) for at, _, name in places)
 
 
-class Layered:
-    """An adapter's attributes, found in whichever wrapper of `env` has them."""
-
-    env: Any
-
-    def layers(self) -> list[Any]:
-        """They are looked up each time, since DI-engine builds them late."""
-        return layers_of(self.env)
-
-    def has_attr(self, name: str) -> bool:
-        return any(hasattr(layer, name) for layer in self.layers())
-
-    def get_attr(self, name: str) -> Any:
-        return next(getattr(layer, name) for layer in self.layers() if hasattr(layer, name))
-
-    def set_attr(self, name: str, value: Any) -> None:
-        # Wrappers forward reads but not writes: a value set on one would never reach the simulator.
-        layers = self.layers()
-        setattr(next((layer for layer in layers if _takes_writes(layer, name)), layers[-1]), name, value)
-
-    def close(self) -> None:
-        self.env.close()
-
-
-def _own(layer: Any, name: str) -> Any:
+def own_attribute(layer: Any, name: str) -> Any:
     """An attribute that is not forwarded from further in, or None. It may be in a slot."""
     try:
         return object.__getattribute__(layer, name)
@@ -68,6 +49,12 @@ def _own(layer: Any, name: str) -> Any:
         return None
 
 
-def _takes_writes(layer: Any, name: str) -> bool:
-    found = inspect.getattr_static(layer, name, _ABSENT)
-    return found is not _ABSENT and not (isinstance(found, property) and found.fset is None)
+def metadata_of(env: Any) -> Mapping[str, Any]:
+    """The simulator's metadata, which is empty if it has none. robosuite's is None."""
+    metadata = getattr(env, "metadata", None)
+    return metadata if isinstance(metadata, Mapping) else {}
+
+
+def offers_pictures(env: Any) -> bool:
+    """Whether the metadata lists the render mode "rgb_array", under Gymnasium's key or old Gym's."""
+    return any("rgb_array" in (metadata_of(env).get(key) or ()) for key in ("render_modes", "render.modes"))

@@ -1,9 +1,9 @@
-"""What passes between `make` and the file of each kind of simulator."""
+"""The record of a kind of simulator, and what passes between `make` and that kind's module."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 from gymbal.core.errors import UsageError
@@ -13,6 +13,31 @@ _TAKERS = {"legal_key": "single Gymnasium and Gym", "critic": "PettingZoo", "hol
 
 Maker: TypeAlias = Callable[[], Any]
 """Returns one copy of a simulator, of any known kind."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of simulator: how to recognise one, and where its adapter is."""
+
+    name: str
+    module: str
+    """It has `adapt(simulator, options)` and, with a prefix, `find(name, kwargs)`. It is imported late."""
+    classes: tuple[str, ...] = ()
+    """The simulators' base classes, each as `module:Class`. None of these modules is imported."""
+    prefix: str | None = None
+    """An id `prefix:name` goes to `find`."""
+    _: KW_ONLY
+    options: tuple[str, ...] = ()
+    """Those of `legal_key`, `critic` and `hold_departed` that it takes. `make` refuses the others."""
+    inside: tuple[str, ...] = ()
+    """Classes of wrappers, as `module:Class`, which are of this kind too if their `unwrapped` is."""
+    seeds_global_random: bool = False
+    """Building a simulator seeds Python's `random`, so gymbal puts the caller's state back."""
+    example: str | None = None
+    """An id, for `gymbal sources`, which also says whether `package` is installed."""
+    package: str | None = None
+    extra: str | None = None
+    """The extra of gymbal that installs `package`."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +59,8 @@ class Options:
     restarts: bool = False
     """The batch `tolerates_faults`."""
 
-    def require_only(self, *taken: str) -> None:
+    def require_only(self, *accepted: str) -> None:
+        """Raise UsageError if any option is set but these."""
         for name, taker in _TAKERS.items():
-            if name not in taken and getattr(self, name) not in (None, False):
+            if name not in accepted and getattr(self, name) not in (None, False):
                 raise UsageError(f"{name} is for {taker} simulators")

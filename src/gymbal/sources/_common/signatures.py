@@ -19,12 +19,13 @@ def import_registrar(module: str, source: str) -> None:
 
 
 def takes(function: Callable[..., Any], name: str) -> bool:
-    """It accepts this keyword, if only among `**kwargs`."""
+    """Whether `function` accepts this keyword, if only among `**kwargs`."""
     parameters = inspect.signature(function).parameters
     return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def declares(function: Callable[..., Any], name: str) -> bool:
+    """Whether `function` has a parameter of this name."""
     return name in inspect.signature(function).parameters
 
 

@@ -1,124 +1,103 @@
-"""What the Envs over a natively batched NumPy simulator share. Each world has one row."""
+"""The base of the Envs over a NumPy simulator that steps many worlds in one call."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.masks import has_any
-from gymbal.batch.base import Advance, BatchEnv
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.batch.base import BatchEnv
 from gymbal.batch.layout import Leaf
-from gymbal.batch.results import REWARD, flag, require_no_extra_parts, stack
-from gymbal.core.arguments import Seeds
-from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.batch.results import REWARD, TERMINATED, TRUNCATED, require_no_extra_parts, stack
+from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.errors import SimulatorError
 from gymbal.core.spec import Spec
-from gymbal.core.step import FLAGS, Info, Step, one_row_each
+from gymbal.core.step import Info, Step
+from gymbal.sources._common.rows import Rows
 from gymbal.transforms.spaces import nearest_zero
 
-T = TypeVar("T")
 
-Played: TypeAlias = tuple[list[Array], Array, Array, Info]
-"""New arrays for all worlds: observation leaves, reward, the two flags as `[2, worlds]`, and info."""
+class BatchResult(NamedTuple):
+    """What a step of a batched simulator gave, in new arrays with an entry for each world."""
 
-_OUTCOME = REWARD, flag("terminated"), flag("truncated")
+    observation: list[Array]
+    reward: Array
+    ends: Array
+    """`[2, worlds]`: terminated and truncated."""
+    info: Info
 
 
-class Batch(BatchEnv):
-    lockstep = True
+class VectorizedEnv(BatchEnv):
+    """A batch over one simulator of many worlds, each with one row."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self._all = np.arange(spec.num_envs)
-        self._latest = self.observations.zeros(spec.num_envs)
-        self._live = np.zeros(spec.num_envs, bool)
-        self._calm = np.array([[name in ("valid", "acting")] * spec.num_envs for name in FLAGS])
-        self._unread = [nearest_zero(leaf.space) for leaf in self.check_actions.layout.leaves]
+        self._rows, self._all = Rows(spec), np.arange(spec.num_envs)
+        self._everyone = np.ones(spec.num_envs, bool)
+        self._idle_action = [nearest_zero(leaf.space) for leaf in self.check_actions.layout.leaves]
         """For a world that must be sent an action although its caller gave none."""
 
     @abstractmethod
-    def _play(self, actions: list[Array], moving: Array) -> Played:
-        """Step the worlds in `moving`. Info has only their rows, and other rows elsewhere are not read."""
+    def _step_batch(self, actions: list[Array], moving: Array) -> BatchResult:
+        """Step the worlds in `moving`. Info may have only their rows, and no other row is read."""
 
     @abstractmethod
-    def _start(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Info:
-        """Restart the worlds in `where`, and write what they show into `_latest`."""
+    def _reset_batch(self, seeds: Seeds, where: Array, options: ResetOptions) -> Info:
+        """Restart the worlds in `where`, and give their observations to `self._rows.put_batch`."""
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         read = [seed if chosen else None for seed, chosen in zip(seeds or (), where, strict=False)]
         is_seeded = any(seed is not None for seed in read)
-        info = self._start(read if is_seeded else None, where, options) if where.any() else {}
-        self._live |= where
-        return self._report(where.copy(), where.copy(), *self._nothing(), info)
+        info = self._reset_batch(read if is_seeded else None, where, options) if has_any(where) else {}
+        return self._rows.build_step(where.copy(), info)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        moving = where & self._live
-        reward, ends = self._nothing()
-        info: Info = {}
-        if moving.any():
-            seen, paid, ended, info = self._play(actions, moving)
-            reward[moving], ends = paid[moving], ended & moving
-            for latest, leaf in zip(self._latest, seen, strict=True):
-                latest[moving] = leaf[moving]
-        self._live &= ~(ends[0] | ends[1]) & (where | self.spec.can_pause)
-        return self._report(moving, np.zeros_like(moving), reward, ends, info)
+        rows = self._rows
+        moving = where & rows.live
+        if has_all(moving):
+            leaves, reward, ends, info = self._step_batch(actions, moving)
+            rows.put_batch(slice(None), leaves)
+            return rows.build_step(moving, info, (reward, ends), None, self.observations.build(leaves))
+        leaves, reward, ends, info = self._step_batch(actions, moving) if has_any(moving) else self._zeros()
+        rows.put_batch(moving, [leaf[moving] for leaf in leaves])
+        if not self.spec.can_pause:
+            rows.live &= where
+        return rows.build_step(moving, info, (np.where(moving, reward, np.float32(0)), ends & moving))
 
-    def _advance(self, actions: list[Array]) -> Advance:
-        final, reward, ends, info = self._play(actions, self._live)
-        for latest, leaf in zip(self._latest, final, strict=True):
-            latest[...] = leaf
-        flags, reset_info = self._calm.copy(), {}
-        if has_any(ends):
-            flags[:2] = ends
-            flags[2:4] = done = ends[0] | ends[1]
-            reset_info = self._start(None, done, None)
-        return self._latest, final, reward, flags, None, info, reset_info
+    def _step_and_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None] | None:
+        if seeds or options:  # the reset may refuse these, and then the step would be lost
+            return None
+        step = self._step(actions, self._everyone)
+        return step, self._reset(None, step.world_done, None) if has_any(step.world_done) else None
 
-    def _take_seen(self, seen: Any, worlds: Array, is_fresh: bool = False) -> list[Array]:
-        """Checked leaves of our own. With `is_fresh` the simulator keeps no hold on them."""
+    def _zeros(self) -> BatchResult:
+        worlds = len(self._all)
+        reward, ends = np.zeros(worlds, np.float32), np.zeros((2, worlds), bool)
+        return BatchResult(self.observations.zeros(worlds), reward, ends, {})
+
+    def _validate_observation(self, observation: Any, worlds: Array, is_fresh: bool = False) -> list[Array]:
+        """Checked leaves of our own. With `is_fresh`, the simulator keeps no hold on its arrays."""
         try:
-            arrays = self.observations.flatten(seen)
+            arrays = self.observations.flatten(observation)
         except LookupError as error:
             raise SimulatorError(str(error)) from None
-        if self.observations.tuples:
-            require_no_extra_parts(self.observations, [seen], [0])
+        require_no_extra_parts(self.observations, observation)
         pairs = zip(self.observations.leaves, arrays, strict=True)
-        return [_take(leaf, array, worlds, is_fresh) for leaf, array in pairs]
-
-    def _take_outcome(self, outcome: Any, worlds: Array) -> tuple[Array, Array]:
-        """`outcome` is (reward, terminated, truncated)."""
-        # The flags are copied when they are joined.
-        reward, *ends = (_take(*pair, worlds, True) for pair in zip(_OUTCOME, outcome, strict=True))
-        return reward, np.array(ends)
-
-    def _nothing(self) -> tuple[Array, Array]:
-        return np.zeros(len(self._all), np.float32), np.zeros((2, len(self._all)), bool)
-
-    def _report(self, valid: Array, first: Array, reward: Array, ends: Array, info: Info) -> Step:
-        observation = self.observations.build_copy(self._latest)
-        return one_row_each(observation, reward, valid, first, ends, self._live, info=info)
+        return [_validate(leaf, array, worlds, is_fresh) for leaf, array in pairs]
 
 
-def guard(doing: str, do: Callable[..., T], *args: Any, passes: tuple[type[Exception], ...] = ()) -> T:
-    """A batched simulator does not say which world failed, so its first takes the blame."""
-    try:
-        return do(*args)
-    except passes:
-        raise
-    except Exception as error:
-        raise as_simulator_error(error, 0, doing) from error
+def validate_outcome(reward: Any, terminated: Any, truncated: Any, worlds: Array) -> tuple[Array, Array]:
+    """The checked reward, and the two flags as `[2, worlds]`, in new arrays."""
+    ends = [_validate(TERMINATED, terminated, worlds, True), _validate(TRUNCATED, truncated, worlds, True)]
+    return _validate(REWARD, reward, worlds, False), np.array(ends)
 
 
-def require_int32(seeds: Seeds, taker: str) -> None:
-    for seed in seeds or ():
-        if seed is not None and seed >= 2**31:
-            raise UsageError(f"{taker} takes seeds below 2**31, not {seed}")
-
-
-def _take(leaf: Leaf, values: Any, worlds: Array, is_fresh: bool) -> Array:
+def _validate(leaf: Leaf, values: Any, worlds: Array, is_fresh: bool) -> Array:
     if not isinstance(values, np.ndarray | list | tuple):
         raise SimulatorError(f"{leaf.key} is {type(values).__name__}, not a NumPy array")
     count = values.shape[:1] if isinstance(values, np.ndarray) else (len(values),)

@@ -14,7 +14,7 @@ from gymbal.sources.flatland.trees import split_trees, tree_space, tree_widths
 
 
 class TreeBuilder:
-    """It gives what `flatten_trees` makes of the nodes of `TreeObsForRailEnv`.
+    """A builder that gives what `flatten_trees` makes of the nodes of `TreeObsForRailEnv`.
 
     The library predicts shortest paths, but never finds a conflict on them: it seeks a list among numbers.
     So that number is always inf here too, unless `predicted_steps` says how far to look for one.

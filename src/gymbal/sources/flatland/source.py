@@ -33,7 +33,6 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Any]:
 
 
 def adapt(simulator: Any, options: Options) -> Game:
-    options.require_only("hold_departed")
     return _Railway(simulator)
 
 
@@ -85,7 +84,7 @@ def _builder(tree: object, depth: int, conflicts: object) -> Any:
 
 
 class _Railway(Game):
-    """Flatland may pay a train after it has arrived, so its last step waits for the end of the world."""
+    """The adapter of a RailEnv. It may pay a train after its arrival, so last steps wait for the end."""
 
     def __init__(self, env: Any) -> None:
         from flatland.envs.observations import TreeObsForRailEnv
@@ -94,17 +93,22 @@ class _Railway(Game):
         builder, trains = env.obs_builder, range(env.number_of_agents or len(env.agents))
         self._depth, self._arrived = None, TrainState.DONE
         if hasattr(builder, "get_observation_space"):
-            seen = [builder.get_observation_space(train) for train in trains]
+            own_spaces = [builder.get_observation_space(train) for train in trains]
         elif isinstance(builder, TreeObsForRailEnv):
-            self._depth, seen = builder.max_depth, [tree_space(builder.max_depth)] * len(trains)
+            self._depth, own_spaces = builder.max_depth, [tree_space(builder.max_depth)] * len(trains)
         else:
             raise UsageError(
                 f"{type(builder).__name__} has no space: give RailEnv a TreeObsForRailEnv as its "
                 "obs_builder_object, or a builder with get_observation_space"
             )
         names = {train: f"train_{train}" for train in trains}
-        super().__init__(env, names, seen, [spaces.Discrete(_ACTIONS)] * len(trains), holds=True)
+        super().__init__(
+            env, names, own_spaces, [spaces.Discrete(_ACTIONS)] * len(trains), hold_departed=True
+        )
         self._random, self._painter = random.Random().getstate(), None
+
+    def close(self) -> None:
+        """A RailEnv holds nothing open."""
 
     def render(self) -> Any:
         from flatland.utils.rendertools import RenderTool
@@ -129,22 +133,22 @@ class _Railway(Game):
             )
         if self._painter is not None:
             self._painter.reset()
-        self._present(range(len(env.agents)), observations, info, False)
+        self._emit_all(range(len(env.agents)), observations, info, False)
 
     def _step(self, actions: dict[Any, Any]) -> None:
         with self._own_random():
             observations, rewards, dones, info = self.env.step(
                 {train: int(x) for train, x in actions.items()}
             )
-        self.pay(rewards)
-        self._present(list(actions), observations, info, dones["__all__"])
+        self.add_rewards(rewards)
+        self._emit_all(list(actions), observations, info, dones["__all__"])
 
-    def _present(self, trains: Sequence[int], observations: Any, info: Any, is_over: bool) -> None:
-        seen = [observations[train] for train in trains]
+    def _emit_all(self, trains: Sequence[int], observations: Any, info: Any, is_over: bool) -> None:
+        trees = [observations[train] for train in trains]
         if self._depth is not None:
-            seen = split_trees(flatten_trees(seen, self._depth))
+            trees = split_trees(flatten_trees(trees, self._depth))
         asked, countdowns, speeds = info["action_required"], info["malfunction"], info["speed"]
-        for train, observation in zip(trains, seen, strict=True):
+        for train, observation in zip(trains, trees, strict=True):
             state = info["state"][train]
             has_arrived = state == self._arrived
             facts = {
@@ -154,11 +158,11 @@ class _Railway(Game):
                 "state": int(state),
                 "success": has_arrived,
             }
-            self.show(train, observation, None, (has_arrived, is_over and not has_arrived), facts)
+            self.emit(train, observation, has_arrived, is_over and not has_arrived, info=facts)
 
     @contextmanager
     def _own_random(self) -> Iterator[None]:
-        """Flatland seeds Python's global generator. So each world puts its own there while it runs."""
+        """Put this world's state in Python's global generator, which Flatland seeds and draws from."""
         theirs = random.getstate()
         random.setstate(self._random)
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,40 +15,43 @@ from gymnasium.envs import registration
 from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import UsageError, require_known, unknown
 from gymbal.core.spec import Spec
-from gymbal.sources._common.introspection import wrappers_of
+from gymbal.sources._common.adapter import World
+from gymbal.sources._common.introspection import layers_to_unwrapped, offers_pictures, own_attribute
 from gymbal.sources._common.options import Options
+from gymbal.sources._common.timing import step_limit, steps_per_second
+
+_FROM_ID = "_gymbal_from_id"
+"""Marks an env that gymbal built. If it has no render mode, it gets one when it is first rendered."""
 
 
 def adapt(simulator: gymnasium.Env[Any, Any], options: Options) -> GymnasiumWorld:
-    options.require_only("legal_key")
     return GymnasiumWorld(simulator)
 
 
-class GymnasiumWorld:
-    """With `render_on_demand`, an env without a render mode gets one when it is first rendered."""
+class GymnasiumWorld(World):
+    """The adapter of one Gymnasium env."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], render_on_demand: bool = False) -> None:
-        self.env = env
-        self.step: Callable[[Any], Any] = env.step
-        self._render_on_demand = render_on_demand
-        layers = wrappers_of(env, gymnasium.Wrapper)
-        limits = [x._max_episode_steps for x in layers if isinstance(x, gymnasium.wrappers.TimeLimit)]
-        self.spec = Spec(
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        layers = layers_to_unwrapped(env)
+        spec = Spec(
             num_envs=1,
             observation_space=env.observation_space,
             action_space=env.action_space,
             reward_space=_ANY_REWARD,
-            max_episode_steps=min(limits, default=None),
-            render_fps=env.metadata.get("render_fps"),
+            max_episode_steps=step_limit(layers, gymnasium.wrappers.TimeLimit),
+            render_fps=steps_per_second(layers),
         )
+        super().__init__(env, spec)
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         return self.env.reset(seed=seed, options=options)
 
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
     def render(self) -> Any:
-        env = self.env
-        offered = "rgb_array" in env.metadata.get("render_modes", ())
-        if offered and self._render_on_demand and env.render_mode is None:
+        env, offered = self.env, offers_pictures(self.env)
+        if offered and env.render_mode is None and own_attribute(env.unwrapped, _FROM_ID):
             env.unwrapped.render_mode = "rgb_array"
         if env.render_mode != "rgb_array":
             way_out = "make it with render_mode='rgb_array'" if offered else "it does not offer 'rgb_array'"
@@ -57,20 +60,6 @@ class GymnasiumWorld:
             return env.render()
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"cannot render: {error}") from error
-
-    def has_attr(self, name: str) -> bool:
-        return self.env.has_wrapper_attr(name)
-
-    def get_attr(self, name: str) -> Any:
-        return self.env.get_wrapper_attr(name)
-
-    def set_attr(self, name: str, value: Any) -> None:
-        # Gymnasium would put a new attribute on the outermost wrapper, where the simulator cannot see it.
-        if not self.env.set_wrapper_attr(name, value, force=False):
-            setattr(self.env.unwrapped, name, value)
-
-    def close(self) -> None:
-        self.env.close()
 
 
 # One object for all worlds: building and comparing a Box costs more than building a small simulator.
@@ -87,7 +76,7 @@ class GymnasiumId:
 
     @classmethod
     def find(cls, name: str, kwargs: Mapping[str, Any], others: list[str]) -> GymnasiumId:
-        """`others` are the ids of other kinds, to be suggested for a mistyped one."""
+        """Look an id up. `others` are the ids of other kinds, to be suggested for a mistyped one."""
         module, _, env_id = name.rpartition(":")
         if module:
             try:
@@ -111,13 +100,15 @@ class GymnasiumId:
         bare = replace(registered, entry_point=entry_point, order_enforce=False, disable_env_checker=True)
         return cls(module, bare, kwargs)
 
-    def __call__(self) -> GymnasiumWorld:
+    def __call__(self) -> gymnasium.Env[Any, Any]:
         if self.module:
             importlib.import_module(self.module)
         try:
-            return GymnasiumWorld(gymnasium.make(self.registered, **self._arguments()), render_on_demand=True)
+            env = gymnasium.make(self.registered, **self._arguments())
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             raise UsageError(f"cannot make {self.registered.id}: {error}") from error
+        setattr(env.unwrapped, _FROM_ID, True)
+        return env
 
     def _arguments(self) -> dict[str, Any]:
         creator: Any = self.registered.entry_point
@@ -129,13 +120,8 @@ class GymnasiumId:
             known = [*parameters, "max_episode_steps", "disable_env_checker"]
             require_known(f"argument of {self.registered.id}", self.kwargs, known)
         kwargs: dict[str, Any] = copy_containers(dict(self.kwargs))
-        metadata = getattr(creator, "metadata", None)
-        offered = isinstance(metadata, dict) and "rgb_array" in metadata.get("render_modes", ())
-        if (
-            offered
-            and (takes_any or "render_mode" in parameters)
-            and "render_mode" not in self.registered.kwargs
-        ):
+        is_free = (takes_any or "render_mode" in parameters) and "render_mode" not in self.registered.kwargs
+        if is_free and offers_pictures(creator):
             kwargs.setdefault("render_mode", "rgb_array")
         return kwargs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,10 +17,14 @@ from gymnasium.vector import (
 )
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 
+from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.batch.spaces import cover
 from gymbal.core.errors import UsageError
-from gymbal.sources._common.introspection import is_a, wrappers_of
-from gymbal.sources._common.vectorized import guard
+from gymbal.sources._common.attributes import MISSING, find_attribute, no_attribute
+from gymbal.sources._common.calls import guard
+from gymbal.sources._common.introspection import is_a, layers_to_unwrapped, metadata_of, wrappers_of
+from gymbal.sources._common.timing import ATARI_FPS, REPEAT_COUNTS, steps_per_second
 
 IGNORES_MASK = (
     "this vector env ignores options['reset_mask'], and cannot restart one world alone: give gymbal.make "
@@ -38,7 +43,7 @@ def is_ale(core: Any) -> bool:
 
 def mode_of(env: Any) -> AutoresetMode:
     # The attribute comes first: envs of one class may share a metadata dict, and overwrite each other's mode.
-    declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    declared = getattr(env.unwrapped, "autoreset_mode", None) or metadata_of(env).get("autoreset_mode")
     try:
         return AutoresetMode(declared)
     except ValueError:
@@ -55,6 +60,44 @@ def limit_of(core: Any) -> int | None:
     if not all(guard("get_attr", core.call, "has_wrapper_attr", "_max_episode_steps")):
         return None
     return int(max(guard("get_attr", core.get_attr, "_max_episode_steps")))
+
+
+def rate_of(env: Any) -> float | None:
+    """The steps a second of a vector env."""
+    core, inner = env.unwrapped, []
+    if is_ale(core):  # only its registration remembers the frame skip
+        return None if core.spec is None else ATARI_FPS / core.spec.kwargs.get("frameskip", 4)
+    if isinstance(core, SyncVectorEnv):
+        inner = layers_to_unwrapped(core.envs[0])
+    elif isinstance(core, AsyncVectorEnv):  # its envs are out of reach, but their text names their layers
+        names = re.findall(r"<(\w+)", guard("get_attr", core.call, "__str__")[0])
+        inner = [_stand_in(core, name) for name in names]
+    return steps_per_second([*layers_to_unwrapped(env), *inner])
+
+
+def _stand_in(core: Any, name: str) -> Any:
+    """An object like a layer of the class `name` in an AsyncVectorEnv's envs, as far as timing goes."""
+    counts = [each for each in REPEAT_COUNTS.get(name, ()) if all(core.call("has_wrapper_attr", each))]
+    return type(name, (), {"metadata": core.metadata} | {each: core.get_attr(each)[0] for each in counts})()
+
+
+def observation_space_of(env: Any) -> Any:
+    """The space of one row. With observation_mode="different", the declared one is only the first world's."""
+    core = env.unwrapped
+    differs = getattr(core, "observation_mode", None) == "different"
+    if differs and env.single_observation_space is core.single_observation_space:
+        return cover(guard("get_attr", core.get_attr, "observation_space"))
+    return env.single_observation_space
+
+
+class CopyingList(list[Any]):
+    """Takes the place of a SyncVectorEnv's list of observations, which it joins only after all have moved.
+
+    Without a copy, worlds that share an array get the last one's values, and a reset overwrites `final_obs`.
+    """
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value.copy() if type(value) is np.ndarray else copy_containers(value))
 
 
 def require_exact(env: Any, mode: AutoresetMode) -> None:
@@ -84,7 +127,10 @@ def require_exact(env: Any, mode: AutoresetMode) -> None:
 
 @contextmanager
 def keeping_wrapper_rows(env: Any, kept: Array) -> Iterator[None]:
-    """These wrappers never see a reset mask, since the env inside removes it, and so clear every world."""
+    """Restore the wrappers' statistics of the worlds in `kept` after a reset of the others.
+
+    They never see a reset mask, since the env inside removes it, and so clear every world.
+    """
     saved = [
         (layer, name, value[kept])
         for layer in wrappers_of(env, VectorWrapper)
@@ -95,3 +141,34 @@ def keeping_wrapper_rows(env: Any, kept: Array) -> Iterator[None]:
     yield
     for layer, name, values in saved:
         getattr(layer, name)[kept] = values
+
+
+def answer_async(core: Any, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+    """Do `get_attr`, `set_attr` or `call` in an AsyncVectorEnv, whose processes know only plain names."""
+    (name, _, rest), doing = args[0].partition("."), f"{method}({args[0]!r})"
+    # Asking for what is not there would end its processes.
+    if not all(guard(doing, core.call, "has_wrapper_attr", name)):
+        raise no_attribute(name, ", and an AsyncVectorEnv cannot create one" if method == "set_attr" else "")
+    if rest and method != "get_attr":
+        raise UsageError(
+            f"an AsyncVectorEnv cannot reach into {name!r}: use gymbal.make's workers in its place"
+        )
+    if method == "call":
+        if not where.all():
+            raise UsageError("this vector env calls a method in all of its worlds: leave out `where`")
+        return list(guard(doing, lambda: core.call(name, *args[1], **args[2])))
+    values = guard(doing, core.call, "get_wrapper_attr", name)
+    if method == "set_attr":
+        guard(
+            doing,
+            core.set_attr,
+            name,
+            [args[1] if on else old for old, on in zip(values, where, strict=True)],
+        )
+        return []
+    found = [
+        find_attribute(values[world], rest) if rest else values[world] for world in np.flatnonzero(where)
+    ]
+    if any(value is MISSING for value in found):
+        raise no_attribute(args[0])
+    return found

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array, by_row, cast
-from gymbal.arrays.convert import to_device
+from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import picture
@@ -18,12 +18,14 @@ from gymbal.core.arguments import Seed, check_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, import_extra
 from gymbal.core.step import Info, Step
-from gymbal.sources.gymnasium.single import GymnasiumWorld
+from gymbal.sources._common.adapter import Adapter
+from gymbal.sources._common.attributes import answer
+from gymbal.sources._common.seeding import fit_seed
 from gymbal.sources.maniskill.facts import describe, frames, refuse_env_idx
 
 
 class ManiSkillBatch(Env):
-    """All its worlds move at every step. So one that is finished, or left out, idles unseen."""
+    """An Env over ManiSkill's batch. All worlds always move, so a finished or left-out one idles unseen."""
 
     def __init__(self, env: Any, ignores_terminations: bool) -> None:
         self._torch = torch = import_extra("torch", "maniskill")
@@ -46,15 +48,16 @@ class ManiSkillBatch(Env):
         )
         if seeds and (None in seeds or not chosen.all()):
             raise UsageError("ManiSkill seeds all of its worlds at once: give each a seed, in a reset of all")
+        restarts_all = chosen.all() or (chosen.any() and self._must_restart_all(chosen, options))
         if seeds:
-            self._generator = np.random.default_rng(seeds)
-        elif chosen.all() and not self._is_seeded:  # every simulator starts from the same seeds
+            self._generator, seeds = np.random.default_rng(seeds), list(map(fit_seed, seeds))
+        elif restarts_all and not self._is_seeded:  # every simulator starts from the same seeds
             seeds = self._generator.integers(2**31, size=len(chosen)).tolist()
         self._is_seeded |= bool(seeds)
         first, none = to_device(chosen, device), torch.zeros_like(self._live)
         observation, info = self._layout.build(self._latest), {}
         if chosen.any():
-            partly = {} if chosen.all() else {"env_idx": to_device(np.flatnonzero(chosen), device)}
+            partly = {} if restarts_all else {"env_idx": to_device(np.flatnonzero(chosen), device)}
             # An unseeded reset draws from torch's global generators. For its time, they are this batch's own.
             with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else []):
                 torch.manual_seed(int(self._generator.integers(2**63)))
@@ -68,36 +71,58 @@ class ManiSkillBatch(Env):
         torch, valid = self._torch, self._live
         if where is not None:
             valid = valid & to_device(check_where(where, self.spec.num_envs), self.spec.device)
-        taken = map_tree(lambda x: torch.where(by_row(valid, x), x, torch.zeros_like(x)), actions)
-        observation, reward, terminated, truncated, info = self.env.step(taken)
+        sent = map_tree(lambda x: torch.where(by_row(valid, x), x, torch.zeros_like(x)), actions)
+        observation, reward, terminated, truncated, info = self.env.step(sent)
         terminated, truncated = valid & terminated & (not self._ignores_terminations), valid & truncated
         self._live = valid & ~(terminated | truncated)
-        paid = torch.where(valid, reward, 0).float()
-        return self._report(valid, observation, info, paid, torch.zeros_like(valid), terminated, truncated)
+        reward = torch.where(valid, reward, 0).float()
+        return self._report(valid, observation, info, reward, torch.zeros_like(valid), terminated, truncated)
 
     def render(self, world: int = 0) -> Array:
         pictures = frames(self.env)
         return picture(pictures[min(world, len(pictures) - 1)], world)  # one scene may show all worlds
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
-        if not self.env.has_wrapper_attr(name):
-            raise UsageError(f"the simulator has no attribute {name!r}")
-        return [self.env.get_wrapper_attr(name)] if check_where(where, self.spec.num_envs).any() else []
+        return self._answer("get_attr", (name,), check_where(where, self.spec.num_envs).any())
 
     def set_attr(
         self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
     ) -> None:
         if not check_where(where, self.spec.num_envs).all():
             raise UsageError(f"ManiSkill's worlds share {name!r}: set it for all of them")
-        GymnasiumWorld.set_attr(self, name, value)  # type: ignore[arg-type]
+        self._answer("set_attr", (name, value, create), True)
 
     def close(self) -> None:
         self.env.close()
 
-    def _report(self, valid: Any, observation: Tree, info: Info, reward: Any, *flags: Any) -> Step:
+    def _answer(self, method: str, args: tuple[Any, ...], is_chosen: bool | np.bool_) -> list[Any]:
+        return answer(method, args, [Adapter(self.env, self.spec)], np.array([is_chosen]))
+
+    def _must_restart_all(self, chosen: Array, options: dict[str, Any] | None) -> bool:
+        """Whether this reset reconfigures the one scene of all worlds. Those not chosen must be done."""
+        base = self.env.unwrapped
+        is_due = base.reconfiguration_freq != 0 and base._reconfig_counter == 0
+        if not (is_due or (options or {}).get("reconfigure")):
+            return False
+        if (running := to_numpy(self._live) & ~chosen).any():
+            raise UsageError(
+                f"this reset reconfigures all of ManiSkill's worlds, but world {running.argmax()} is in an "
+                "episode: use ignore_terminations=True, so that all end together, or reconfiguration_freq=0"
+            )
+        return True
+
+    def _report(
+        self,
+        valid: Any,
+        observation: Tree,
+        info: Info,
+        reward: Any,
+        first: Any,
+        terminated: Any,
+        truncated: Any,
+    ) -> Step:
         leaves = zip(self._layout.leaves, self._layout.flatten(observation), self._latest, strict=True)
         self._latest = [self._choose(leaf, valid, new, old) for leaf, new, old in leaves]
-        first, terminated, truncated = flags
         return Step(
             observation=self._layout.build([x.clone() for x in self._latest]),
             reward=reward,
@@ -116,7 +141,7 @@ class ManiSkillBatch(Env):
         return self._torch.where(by_row(valid, new), cast(new, leaf.dtype), old)
 
     def _columns(self, info: Info, valid: Any) -> Info:
-        """Copies, since some are the simulator's live tensors. What is not for each world is left out."""
+        """Copies of the entries of info that are by world. Some are the simulator's live tensors."""
         columns: Info = {}
         for name, x in info.items():
             if isinstance(x, Mapping):

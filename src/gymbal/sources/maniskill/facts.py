@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from gymbal.arrays.convert import to_numpy
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.sources._common.introspection import layers_of
+from gymbal.sources._common.timing import step_limit, steps_per_second
 
 
 def describe(env: Any, **facts: Any) -> Spec:
@@ -20,30 +20,20 @@ def describe(env: Any, **facts: Any) -> Spec:
         num_envs=env.unwrapped.num_envs,
         observation_space=_row_space(env, "observation_space"),
         action_space=_row_space(env, "action_space"),
-        max_episode_steps=step_limit(env),
-        render_fps=getattr(env.unwrapped, "control_freq", None),
+        max_episode_steps=step_limit(layers_of(env)),
+        render_fps=steps_per_second(layers_of(env)),
         **facts,
     )
 
 
-def step_limit(env: Any) -> int | None:
-    """Its own `spec` has none."""
-    from mani_skill.utils.wrappers.action_repeat import ActionRepeatWrapper
-
-    limit = math.inf
-    for layer in reversed(layers_of(env)):
-        limit = min(limit, vars(layer).get("_max_episode_steps") or math.inf)
-        limit /= layer.repeat if isinstance(layer, ActionRepeatWrapper) else 1
-    return None if math.isinf(limit) else math.ceil(limit)
-
-
 def _row_space(env: Any, name: str) -> Any:
-    """Gymnasium's wrappers change only the batched space. One world's actions have no batch axis."""
+    """The space of one row. Gymnasium's wrappers change only the batched one."""
     base = env.unwrapped
     for layer in layers_of(env):
         if layer is base or f"single_{name}" in vars(layer):
             break
         if (space := vars(layer).get(f"_{name}")) is not None:
+            # The actions of a lone world have no batch axis.
             return space if name == "action_space" and base.num_envs == 1 else _first_row(space)
     return getattr(layer, f"single_{name}")
 

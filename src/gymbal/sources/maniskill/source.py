@@ -18,9 +18,11 @@ from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.step import Info
 from gymbal.sources._common.introspection import layers_of
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
+from gymbal.sources._common.seeding import fit_seed
+from gymbal.sources._common.timing import step_limit
 from gymbal.sources.gymnasium.single import GymnasiumWorld
 from gymbal.sources.maniskill.batch import ManiSkillBatch
-from gymbal.sources.maniskill.facts import describe, frames, refuse_env_idx, step_limit
+from gymbal.sources.maniskill.facts import describe, frames, refuse_env_idx
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker | BatchedFactory:
@@ -28,10 +30,12 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker | BatchedFactory:
         raise UsageError("give num_envs to make, not in env_kwargs")
     has_gpu = import_extra("torch", "maniskill").cuda.is_available()
     backend = str(kwargs.get("sim_backend", "auto"))
-    make = partial(_make, name, kwargs)
-    return (
-        partial(make, 1) if "cpu" in backend or (backend == "auto" and not has_gpu) else BatchedFactory(make)
-    )
+    single = partial(_make, name, kwargs, 1)
+    if "cpu" in backend or (backend == "auto" and not has_gpu):
+        return single
+    # ManiSkill would put one world on the CPU, after which SAPIEN refuses the GPU in this process.
+    on_gpu = {**kwargs, "sim_backend": "physx_cuda" if backend == "auto" else backend}
+    return BatchedFactory(partial(_make, name, on_gpu))
 
 
 def adapt(simulator: Any, options: Options) -> GymnasiumWorld | Env:
@@ -39,7 +43,6 @@ def adapt(simulator: Any, options: Options) -> GymnasiumWorld | Env:
     from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
     if any(isinstance(layer, CPUGymWrapper) for layer in layers_of(simulator)):
-        options.require_only("legal_key")
         return _Plain(simulator)
     options.require_only()
     env, ignores_terminations = simulator, False
@@ -79,11 +82,11 @@ def _make(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Any:
 
 
 class _Plain(GymnasiumWorld):
-    """One world, which gives NumPy arrays without a batch axis."""
+    """The adapter of one world that gives NumPy arrays without a batch axis."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.spec, self._is_seeded = replace(self.spec, max_episode_steps=step_limit(env)), False
+        self.spec, self._is_seeded = replace(self.spec, max_episode_steps=step_limit(layers_of(env))), False
         # Without this, only a seeded reset is repeatable, and the others draw from torch's global generator.
         env.unwrapped._enhanced_determinism = True
 
@@ -92,15 +95,18 @@ class _Plain(GymnasiumWorld):
         if seed is None and not self._is_seeded:  # every simulator starts from the same seed
             seed = int(np.random.default_rng().integers(2**31))
         self._is_seeded = True
-        return self.env.reset(seed=seed, options=options)
+        return self.env.reset(seed=None if seed is None else fit_seed(seed), options=options)
 
 
 class _World(_Plain):
-    """In NumPy, so that it can be one of many and in a worker. `make` turns the batch into tensors again."""
+    """The adapter of one world of tensors. It gives NumPy, so that it can be one of many and in a worker.
+
+    `make` turns the batch into tensors again.
+    """
 
     def __init__(self, env: Any, ignores_terminations: bool) -> None:
         super().__init__(env)
-        self.spec, self.step = describe(env, device="cpu"), self._step
+        self.spec = describe(env, device="cpu")
         self._ignores_terminations = ignores_terminations
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
@@ -110,7 +116,7 @@ class _World(_Plain):
     def render(self) -> Any:
         return frames(self.env)[0]
 
-    def _step(self, action: Any) -> Any:
+    def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         ends = bool(terminated) and not self._ignores_terminations, bool(truncated)
         return map_tree(_only_row, observation), float(reward), *ends, _plain(info)
@@ -121,7 +127,7 @@ def _only_row(x: Any) -> Any:
 
 
 def _plain(info: Info) -> Info:
-    """Python's own numbers are the quickest to batch."""
+    """One world's info, with Python's own numbers, which are the quickest to batch."""
     return {
         k: x.item() if getattr(x, "shape", 0) == (1,) else map_tree(_only_row, x) for k, x in info.items()
     }

@@ -1,8 +1,9 @@
-"""For simulators that draw from the global generators."""
+"""Seeds for simulators that take only small ones, or that draw from the global generators."""
 
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +12,17 @@ import numpy as np
 T = TypeVar("T")
 
 
-class OwnGlobals:
+def fit_seed(seed: int, bits: int = 32) -> int:
+    """`seed` if it has at most `bits` bits, and else a hash of it that has. `RandomState` takes 32."""
+    return seed if seed < 2**bits else int(np.random.SeedSequence(seed).generate_state(1)[0]) % 2**bits
+
+
+def report_lost_seed(env: Any, why: str) -> None:
+    message = f"the seed did not reach {type(env).__name__}: {why}. Give it a method `seed(seed)`"
+    warnings.warn(message, stacklevel=3)
+
+
+class IsolatedGenerators:
     """One world's states of `np.random` and `random`, which replace the caller's while it runs."""
 
     def __init__(self) -> None:
@@ -29,7 +40,7 @@ class OwnGlobals:
             self._states = _swap(theirs)
 
     def were_used(self) -> bool:
-        """Something has drawn from them since `seed`."""
+        """Whether anything has drawn from them since `seed`."""
         return self._states != self._seeded
 
 
@@ -41,6 +52,6 @@ def _swap(states: tuple[Any, Any]) -> tuple[Any, Any]:
 
 
 def _listed(state: Any) -> Any:
-    """NumPy reads a state back number by number, which is much quicker from a list."""
+    """The state with its key as a list, from which NumPy reads it back much more quickly."""
     state["state"]["key"] = state["state"]["key"].tolist()
     return state

@@ -1,0 +1,133 @@
+"""`get_attr`, `set_attr` and `call` on simulators in this process.
+
+A name may have dots. Each part is sought in the object before it, and in whatever that object wraps.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import Array
+from gymbal.core.errors import UsageError
+from gymbal.sources._common.adapter import Adapter
+from gymbal.sources._common.calls import guard
+from gymbal.sources._common.introspection import layers_of
+
+MISSING: Any = object()
+
+
+def find_attribute(env: Any, name: str, default: Any = MISSING) -> Any:
+    """The value of the dotted `name`, from the outermost layer that has it."""
+    for part in name.split("."):
+        values = (getattr(layer, part, MISSING) for layer in layers_of(env))
+        if (env := next((value for value in values if value is not MISSING), MISSING)) is MISSING:
+            return default
+    return env
+
+
+def find_holder(env: Any, name: str) -> Any:
+    """The object on which the last part of `name` must be set. Returns MISSING if none has it."""
+    path, _, last = name.rpartition(".")
+    if (parent := find_attribute(env, path) if path else env) is MISSING:
+        return MISSING
+    # Wrappers forward reads but not writes: a value set on one would never reach the simulator.
+    layers = layers_of(parent)
+    owner = next((layer for layer in layers if _takes_writes(layer, last)), MISSING)
+    if owner is MISSING:
+        return next((layer for layer in reversed(layers) if hasattr(layer, last)), MISSING)
+    return owner
+
+
+def no_attribute(name: str, way_out: str = "") -> UsageError:
+    return UsageError(f"the simulator has no attribute {name!r}{way_out}")
+
+
+def answer(
+    method: str,
+    args: tuple[Any, ...],
+    adapters: Sequence[Adapter],
+    where: Array,
+    running: memoryview | None = None,
+) -> list[Any]:
+    """Do `method` in the adapters that `where` chooses. A name that any of them lacks changes none.
+
+    `args` are those of `BatchEnv._rpc`, and `running` is the batch's note of which world's code runs.
+    """
+    name, chosen = args[0], np.flatnonzero(where).tolist()
+
+    def run(world: int, do: Callable[..., Any], *given: Any) -> Any:
+        marker = [-1] if running is None else running
+        marker[0] = world
+        try:
+            return guard(f"{method}({name!r})", do, *given, world=world)
+        finally:
+            marker[0] = -1
+
+    if method == "set_attr":
+        _set_all(run, adapters, chosen, *args)
+        return []
+    values = [run(world, find_attribute, adapters[world].env, name) for world in chosen]
+    if any(value is MISSING for value in values):
+        raise no_attribute(name)
+    if method == "get_attr":
+        return list(map(copy_containers, values))
+    if not all(map(callable, values)):
+        raise UsageError(f"the simulator's {name!r} is not a method: read it with get_attr")
+    results = []
+    for world, function in zip(chosen, values, strict=True):
+        call = partial(function, *copy_containers(args[1]), **copy_containers(args[2]))
+        results.append(copy_containers(run(world, call)))
+    return results
+
+
+def _set_all(
+    run: Callable[..., Any],
+    adapters: Sequence[Adapter],
+    chosen: list[int],
+    name: str,
+    value: Any,
+    create: bool,
+) -> None:
+    path, _, last = name.rpartition(".")
+    holders = {world: run(world, _holder_in, adapters[world], name, create) for world in chosen}
+    if any(holder is MISSING for holder in holders.values()):
+        if create:
+            raise no_attribute(path, f", in which to create {last!r}")
+        raise no_attribute(name, ": check its spelling, or pass create=True to make it")
+    ids = set(map(id, holders.values()))
+    for world, adapter in enumerate(adapters if path else ()):
+        if world not in holders and id(run(world, find_attribute, adapter.env, path)) in ids:
+            raise UsageError(f"world {world} shares the object {path!r}, so it would get {name!r} too")
+    for world, holder in holders.items():
+        run(world, setattr, holder, last, copy_containers(value))
+        if path and not run(world, _is_kept, adapters[world].env, name, holder):
+            raise UsageError(f"the simulator's {path!r} is a new copy at each look: set it as a whole")
+
+
+def _holder_in(adapter: Adapter, name: str, create: bool) -> Any:
+    holder = find_holder(adapter.env, name)
+    if holder is MISSING and create:
+        return find_attribute(adapter.env, path) if (path := name.rpartition(".")[0]) else adapter.unwrapped
+    return holder
+
+
+def _is_kept(env: Any, name: str, holder: Any) -> bool:
+    """Whether `holder` is the simulator's own object or a view of it, as MuJoCo's are, and not a copy."""
+    if (again := find_holder(env, name)) is holder:
+        return True
+    last = name.rpartition(".")[2]
+    ours, theirs = getattr(holder, last), getattr(again, last, MISSING)
+    is_comparable = isinstance(ours, int | float | str | tuple | np.ndarray | np.generic)
+    return theirs is not MISSING and (not is_comparable or data_equivalence(ours, theirs, exact=True))
+
+
+def _takes_writes(layer: Any, name: str) -> bool:
+    found = inspect.getattr_static(layer, name, MISSING)
+    return found is not MISSING and not (isinstance(found, property) and found.fset is None)

@@ -1,0 +1,18 @@
+"""The ids of the compiled simulators that come with gymbal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gymbal.compiled.simulator import Simulator
+from gymbal.compiled.worlds import SIMULATORS
+from gymbal.core.errors import unknown
+
+IDS = [f"compiled:{name}" for name in SIMULATORS]
+
+
+def find(name: str, kwargs: Mapping[str, Any]) -> Simulator:
+    if name not in SIMULATORS:
+        raise unknown("id", f"compiled:{name}", IDS)
+    return SIMULATORS[name]
