@@ -103,6 +103,7 @@ def test_bad_arguments_are_refused_at_the_call(options, message):
         gymbal.read_episodes(lerobot(ramps(3)), **options)
 
 
+@pytest.mark.both
 @pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
 @pytest.mark.parametrize("simulator", [partial(Echo, WITHOUT_PIXELS), Cameras], ids=["nested", "cameras"])
 def test_it_reads_what_minari_itself_reads(storage, simulator):
@@ -157,7 +158,6 @@ def test_a_missing_file_is_found_before_the_first_episode(version):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"codebase_version": "v4.0"}, "info.json has the unknown version 'v4.0'"),
         ({"total_episodes": 3}, "has only 2 of the 3 episodes"),
         ({"total_episodes": "2"}, "total_episodes must be a whole number"),
         ({"features": []}, "features must be an object"),
@@ -188,6 +188,33 @@ def test_frames_that_differ_from_the_list_of_episodes_are_refused():
     rewrite(listing, episode_index=[1, 1])
     with pytest.raises(FormatError, match="episode 1 twice"):
         read("set")
+
+
+@pytest.mark.parametrize("version", FIRST_FILES)
+def test_a_dataset_is_judged_by_its_layout_and_not_by_its_version(version):
+    assert len(read(lerobot(ramps(2, 3), version, codebase_version="v3.1"))) == 2
+    edit(
+        Path(record(gymbal.make(Echo), "other", format="minari")) / "data/metadata.json", minari_version="1.2"
+    )
+    assert len(read("other")) == 3
+
+
+@pytest.mark.parametrize("files", [[0, 0, 0, 1, 1], [0] * 5, [0, 0, 1, 1, 7]])
+def test_frames_are_found_though_the_list_of_episodes_names_the_wrong_files(files):
+    expected = read(lerobot(ramps(2, 3, 1, 4, 2)))
+    rewrite("set/meta/episodes/chunk-000/file-000.parquet", **{"data/file_index": files})
+    np.testing.assert_equal(read("set"), expected)
+
+
+def test_an_episode_may_go_on_in_the_next_file_and_a_left_over_file_is_not_opened():
+    import pyarrow.parquet as pq
+
+    expected = read(lerobot(ramps(2, 5)))
+    frames = pq.read_table("set/data/chunk-000/file-000.parquet")
+    for number, part in enumerate([frames[:4], frames[4:]]):
+        pq.write_table(part, f"set/data/chunk-000/file-00{number}.parquet")
+    Path("set/data/chunk-000/file-002.parquet").write_bytes(b"PAR1")
+    np.testing.assert_equal(read("set"), expected)
 
 
 def test_what_is_no_dataset_is_named():
@@ -230,7 +257,6 @@ def test_a_download_of_links_as_windows_and_macos_leave_it_reads_like_a_clean_on
         (lambda data: shutil.rmtree(data / "1"), "there is no file .*1/part-0.arrow"),
         (lambda data: (data / "1/part-0.arrow").write_text(POINTER), "part-0.arrow is a Git LFS pointer"),
         (lambda data: (data / "1/part-0.arrow").write_bytes(b"ARROW1\0\0"), "truncated or damaged"),
-        (lambda data: edit(data / "metadata.json", minari_version="0.9.0"), "unknown version '0.9.0'"),
         (lambda data: edit(data / "metadata.json", data_format="../x"), "data_format is '../x'"),
         (lambda data: edit(data / "metadata.json", data_format="hdf5"), "there is no file .*main_data.hdf5"),
         (lambda data: edit(data / "metadata.json", action_space=None), "lacks the action_space"),

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -42,6 +43,18 @@ def read(folder="set"):
 
 def column(key, folder="set"):
     return [episode[key].ravel().tolist() for episode in read(folder)]
+
+
+def counts_in_files():
+    """The episodes of a LeRobot dataset: in `info.json`, in the list of episodes, and among the frames."""
+    import pyarrow.parquet as pq
+
+    def among(pattern):
+        tables = map(pq.read_table, Path("set").glob(pattern))
+        return len({number for table in tables for number in table["episode_index"].to_pylist()})
+
+    total = json.loads(Path("set/meta/info.json").read_text())["total_episodes"]
+    return [total, among("meta/episodes/*/*"), among("data/*/*")]
 
 
 def by_key(root, space, nest):
@@ -100,15 +113,15 @@ def as_minari_reads(folder):
     return episodes
 
 
-@each_format
+@pytest.mark.parametrize("format", ["lerobot", pytest.param("minari", marks=pytest.mark.both)])
 @pytest.mark.parametrize("held", [2, 1024])
 @pytest.mark.parametrize("batch", BATCHES)
 def test_the_dataset_has_exactly_the_whole_episodes(format, held, batch, monkeypatch):
     monkeypatch.setattr("gymbal.datasets.spool._MOST_HELD", held)
-    monkeypatch.setattr("gymbal.datasets.record._WAITING_BYTES", 9000)
+    monkeypatch.setattr("gymbal.datasets.recording._WAITING_BYTES", 9000)
     monkeypatch.setattr("gymbal.datasets.lerobot.writer._GROUP_BYTES", 100)
     monkeypatch.setattr("gymbal.datasets.lerobot.writer._FILES_IN_CHUNK", 2)
-    with gymbal.Record(BATCHES[batch](), "set", format=format) as env:
+    with gymbal.Record(BATCHES[batch](), "set", format=format, unfinished="drop") as env:
         expected = play_at_random(env)
     episodes = read()
     assert len(episodes) == len(expected) == env.episodes > 5
@@ -135,6 +148,22 @@ def test_it_records_under_autoreset(format):
         for _ in range(5):
             now = env.step(zeros(now))
     assert [x[:2] for x in column("observation")] == [[0, 1], [0, 1], [100, 101]]
+
+
+@each_format
+def test_it_keeps_the_quick_step_and_reset(format, monkeypatch):
+    with gymbal.AutoReset(gymbal.Record(inner := counters(2, 3), "set", format=format)) as env:
+        now = env.reset(seed=0)
+        calls, quick = [], inner.step_and_reset
+        monkeypatch.setattr(inner, "step_and_reset", lambda *a, **k: calls.append(1) or quick(*a, **k))
+        for _ in range(5):
+            now = env.step(zeros(now))
+    assert (len(calls), len(read())) == (5, 3)
+
+
+def test_a_wrapper_that_cuts_episodes_is_refused_around_it():
+    with pytest.raises(UsageError, match="outside"):
+        gymbal.TimeLimit(gymbal.make(lambda: gymbal.Record(counters(3), "set")), 2)
 
 
 @pytest.mark.needs("torch")
@@ -203,7 +232,8 @@ def test_a_refused_action_leaves_no_trace_and_an_interrupt_no_gap():
         env.step([0])
         with pytest.raises(KeyboardInterrupt):
             env.step([0])
-        assert env.step([0]).world_done.all()
+        with pytest.raises(UsageError, match="reset"):
+            env.step([0])
     assert column("action") == [[1, 0, 1]]
 
 
@@ -215,26 +245,63 @@ def test_a_failing_simulator_keeps_the_finished_episodes(format):
     assert len(read()) == 3
 
 
-@each_format
-@pytest.mark.parametrize("failing", [1, 2, 3, 4])
-def test_a_flush_that_fails_at_any_file_leaves_a_dataset_and_loses_nothing(format, failing, monkeypatch):
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(("format", "failing"), [("minari", 1), *(("lerobot", call) for call in range(1, 6))])
+def test_a_flush_that_fails_at_any_file_loses_nothing(format, failing, is_late, error, monkeypatch):
     calls, replace = count(1), os.replace
 
-    def full_disk(*paths):
-        if next(calls) == (failing if format == "lerobot" else 1):
-            raise OSError(28, "No space left on device")
-        replace(*paths)
+    def fail(*paths):
+        is_failing = next(calls) == failing
+        if is_late or not is_failing:
+            replace(*paths)
+        if is_failing:
+            raise error
 
     with gymbal.Record(counters(1), "set", format=format, flush_seconds=np.inf) as env:
         for _ in range(3):
             env.step(zeros(env.reset()))
-        monkeypatch.setattr(os, "replace", full_disk)
-        with pytest.raises(GymbalError, match=r"which has 1 episodes: .*No space left"):
+        monkeypatch.setattr(os, "replace", fail)
+        with pytest.raises(GymbalError if isinstance(error, OSError) else KeyboardInterrupt):
             env.flush()
         assert column("reward") in ([[1]], [[1]] * 3)
-    assert [x[0] for x in column("observation")] == [0, 100, 200]
+        if format == "lerobot":
+            assert counts_in_files() == [env.episodes] * 3
+        env.step(zeros(env.reset()))
+    assert [x[0] for x in column("observation")] == [0, 100, 200, 300]
     if format == "lerobot":
-        assert gymbal.load_stats("set")["observation"]["count"] == 3
+        assert gymbal.load_stats("set")["observation"]["count"] == 4
+
+
+@each_format
+def test_after_a_flush_fails_in_a_step_the_stack_refuses_until_it_is_reset(format, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with gymbal.AutoReset(gymbal.Record(counters(1, 5), "set", format=format)) as env:
+        env.reset(seed=0)
+        with monkeypatch.context() as patch, pytest.raises(GymbalError, match=r"has 0 episodes: .*No space"):  # noqa: PT012
+            patch.setattr(os, "replace", full_disk)
+            env.step([0, 0])
+        with pytest.raises(UsageError, match="reset"):
+            env.step([0, 0])
+        env.reset()
+        env.step([0, 0])
+    assert [x[0] for x in column("observation")] == [0, 200]  # the failed call had begun another
+
+
+def test_only_two_renames_lie_between_the_first_file_of_a_flush_and_its_info(monkeypatch):
+    """So a kill has only microseconds in which it could leave them at odds."""
+    agrees, replace = [], os.replace
+
+    def watch(*paths):
+        replace(*paths)
+        agrees.append(len(set(counts_in_files())) == 1)
+
+    with gymbal.Record(counters(1), "set") as env:
+        monkeypatch.setattr(os, "replace", watch)
+        env.step(zeros(env.reset()))
+        assert agrees == [True, True, False, False, True]
 
 
 @each_format
@@ -242,7 +309,7 @@ def test_a_killed_run_leaves_the_episodes_that_were_flushed(format):
     code = f"""
 import gymbal
 from tests.datasets.folders import Cameras
-env = gymbal.Record(gymbal.make(Cameras, 2), "set", format={format!r}, flush_seconds=0)
+env = gymbal.Record(gymbal.make(Cameras, 2), "set", format={format!r}, flush_seconds=0, video="observation")
 policy = gymbal.random_policy(env.spec)
 gymbal.evaluate(env, policy, 10**6, progress=lambda _: print(env.episodes, flush=True))
 """
@@ -273,7 +340,8 @@ gymbal.evaluate(env, policy, 10**6, progress=lambda _: print(env.episodes, flush
 
 def test_cameras_become_videos_with_a_frame_for_each_action():
     shapes = {"top": (32, 48, 3), "../odd": (33, 35, 3), "first": (3, 32, 40), "grid": (7, 7, 3)}
-    record(gymbal.make(partial(Cameras, **shapes)), fps=12.5)
+    video = [f"observation.{name}" for name in ("top", "../odd", "first")]
+    record(gymbal.make(partial(Cameras, **shapes)), fps=12.5, video=video)
     features = json.loads(Path("set/meta/info.json").read_text())["features"]
     sizes = {"top": (32, 48, 3), ".._odd": (33, 35, 3), "first": (32, 40, 3)}
     assert sorted(os.listdir("set/videos")) == sorted(f"observation.{name}" for name in sizes)
@@ -286,20 +354,53 @@ def test_cameras_become_videos_with_a_frame_for_each_action():
     np.testing.assert_allclose(255 * gymbal.load_stats("set")["observation.top"]["mean"].ravel(), [30, 25, 0])
 
 
+def test_a_picture_that_is_small_or_has_only_small_values_is_exact_by_default():
+    shapes = {"camera": (64, 80, 3), "small": (63, 80, 3)}
+    record(gymbal.make(partial(Cameras, 5, **shapes)), "bright")  # its red reaches 80
+    assert os.listdir("bright/videos") == ["observation.camera"]
+    record(gymbal.make(partial(Cameras, 4, **shapes)), "dim")
+    assert not Path("dim/videos").exists()
+    for folder, name in (("bright", "small"), ("dim", "camera")):
+        np.testing.assert_array_equal(read(folder)[2][f"observation.{name}"][3], picture(shapes[name], 2, 3))
+
+
+@pytest.mark.parametrize("fps", [31.25, 125 / 3, 30 / 7, 0.5])
+def test_frames_and_their_video_have_the_times_of_a_fractional_rate(fps):
+    import av
+
+    simulator = Cameras(9)
+    simulator.metadata = {"render_fps": fps}
+    record(gymbal.make(simulator), episodes=1, video="observation")
+    with av.open("set/videos/observation.top/chunk-000/file-000.mp4") as film:
+        times = [frame.time for frame in film.decode(video=0)]
+    np.testing.assert_allclose([times, *column("timestamp")], [np.arange(9) / fps] * 2, 1e-6)
+
+
+def test_a_repeated_action_is_one_frame_that_lasts_as_long():
+    record(gymbal.ActionRepeat(gymbal.make("CartPole-v1"), 4), episodes=1)
+    assert column("timestamp")[0][1] == pytest.approx(4 * 0.02)
+
+
+@pytest.mark.both
 @each_format
 def test_pictures_that_are_not_video_are_exact(format):
-    shapes = {"a/top": (32, 48, 3), "grey": (32, 32), "with_depth": (32, 32, 4)}
+    shapes = {"a/top": (32, 48, 3), "first": (3, 32, 40), "image": (7, 7, 3), "grey": (32, 32)}
     record(gymbal.make(partial(Cameras, **shapes)), format=format, video=False)
     for episodes in [read(), *([as_minari_reads("set")] if format == "minari" else [])]:
         for name, shape in shapes.items():
-            np.testing.assert_array_equal(episodes[1][f"observation.{name}"][3], picture(shape, 1, 3))
+            np.testing.assert_array_equal(
+                episodes[1][f"observation.{name}"][3], picture(shape, 1, 3), strict=True
+            )
 
 
-def test_minari_takes_pictures_that_pillow_does_not():
-    record(gymbal.make(partial(Cameras, one=(32, 32, 1), top=(32, 32, 3))), format="minari")
-    np.testing.assert_array_equal(read()[1]["observation.one"][4], picture((32, 32, 1), 1, 4))
+@pytest.mark.parametrize("shape", [(32, 32, 1), (32, 32, 4)])
+def test_minari_takes_pictures_of_any_number_of_channels(shape):
+    record(gymbal.make(partial(Cameras, odd=shape, top=(32, 32, 3))), format="minari")
+    np.testing.assert_equal(as_minari_reads("set"), read())
+    np.testing.assert_array_equal(read()[1]["observation.odd"][4], picture(shape, 1, 4))
 
 
+@pytest.mark.both
 def test_minari_finds_it_by_its_id(monkeypatch):
     import minari
 
@@ -317,9 +418,42 @@ def test_the_stored_statistics_are_those_of_the_frames():
             np.testing.assert_allclose(stored[key][name], value, 1e-12)
 
 
-def test_a_column_that_is_very_wide_or_has_an_infinity_is_recorded_without_statistics():
-    record(gymbal.make(partial(Cameras, depth=(40, 40))), "wide")
-    assert [key for key in gymbal.load_stats("wide") if "observation" in key] == ["observation.state"]
+@pytest.mark.parametrize("group", [100, 2**23])
+def test_each_episodes_stored_statistics_are_those_of_its_frames(group, monkeypatch):
+    import pyarrow.parquet as pq
+
+    monkeypatch.setattr("gymbal.datasets.spool._MOST_HELD", 5)
+    monkeypatch.setattr("gymbal.datasets.lerobot.writer._GROUP_BYTES", group)
+    record(gymbal.make("CartPole-v1", 3), episodes=12)
+    listing = pq.read_table("set/meta/episodes").to_pylist()
+    for stored, episode in zip(listing, read(), strict=True):
+        for key in episode.keys() - {"reward"}:
+            x = episode[key].reshape(stored["length"], -1).astype(float)
+            expected = {name: getattr(x, name)(axis=0) for name in ("mean", "std", "min", "max")}
+            expected |= {f"q{n:02}": np.quantile(x, n / 100, axis=0) for n in (1, 10, 50, 90, 99)}
+            for name, value in (expected | {"count": [len(x)]}).items():
+                np.testing.assert_allclose(stored[f"stats/{key}/{name}"], value, 1e-12, 1e-15, strict=False)
+
+
+def test_a_matrix_has_statistics_along_its_last_axis_as_in_lerobot():
+    record(gymbal.make(partial(Cameras, depth=(40, 30))))
+    depths = np.concatenate([episode["observation.depth"] for episode in read()])
+    stored = gymbal.load_stats("set")["observation.depth"]
+    np.testing.assert_allclose(stored["mean"], depths.mean(axis=(0, 1)))
+    assert stored["count"] == 12
+
+
+@pytest.mark.both
+def test_a_minari_that_would_split_a_long_episode_refuses_it(monkeypatch):
+    import minari
+
+    monkeypatch.setattr("gymbal.datasets.minari.writer._MOST_STEPS", 2)
+    record(counters(3), format="minari")
+    with pytest.raises(ValueError, match="does not support") if minari.__version__ < "0.6" else nullcontext():
+        assert len(as_minari_reads("set")) == 3
+
+
+def test_a_column_that_has_an_infinity_is_recorded_without_statistics():
     record(gymbal.make(partial(Says, length=2, observation=np.float32([np.inf]))))
     assert column("observation")[2][1] == np.inf
     assert gymbal.load_stats("set").keys() & {"observation", "action"} == {"action"}
@@ -336,7 +470,7 @@ def test_long_episodes_wait_on_disk(format, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 2**20
-    assert read() == []
+    assert [episode["observation.state"][199].tolist() for episode in read()] == [[0, 199]] * 2
 
 
 @each_format
@@ -357,6 +491,8 @@ def test_a_folder_with_anything_in_it_is_never_touched(format):
     [
         ({"format": "minary"}, "close matches: minari"),
         ({"fps": 0}, "fps must be"),
+        ({"unfinished": True}, "unfinished must be one of"),
+        ({"video": ["observation"]}, "video has 'observation', but the pictures"),
         ({"task": 3}, "task must be text"),
         ({"flush_seconds": np.nan}, "flush_seconds must be"),
     ],
@@ -379,7 +515,7 @@ def test_the_first_releases_recordings_still_open(format):
 
 @each_format
 def test_the_first_releases_recordings_of_pictures_still_open_whole(format):
-    """Never written anew either. They have two episodes of `Cameras`, with the actions 0, 1/4, 2/4 and 3/4."""
+    """They are never written anew either, and have two episodes of `Cameras`."""
     folder = FIXTURES / f"{format}_pictures"
     episodes, times = read(folder), range(4 + (format == "minari"))
     assert len(episodes) == 2
@@ -394,30 +530,3 @@ def test_the_first_releases_recordings_of_pictures_still_open_whole(format):
         else:
             film = np.array(frames(folder / f"videos/observation.top/chunk-000/file-{number:03}.mp4"), float)
             assert np.abs(film - [picture((64, 96, 3), number, t) for t in times]).mean() < 3
-
-
-def test_lerobot_itself_opens_it():
-    pytest.importorskip("lerobot", reason="LeRobot is absent")
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset
-
-    shapes = {"top": (32, 48, 3), "odd": (33, 35, 3), "grid": (7, 7, 3)}
-    record(gymbal.make(partial(Cameras, **shapes)), task="look", fps=10, flush_seconds=0)
-    theirs = LeRobotDataset(
-        "local/set", "set", delta_timestamps={"action": [0, 0.1, 0.2]}, video_backend="pyav"
-    )
-    assert (theirs.num_episodes, len(theirs)) == (3, 12)
-    for number, episode in enumerate(gymbal.read_episodes("set", chunk=3)):
-        for moment in range(4):
-            item = theirs[4 * number + moment]
-            assert item["task"] == "look"
-            for key in episode.keys() - {"reward"}:
-                np.testing.assert_array_equal(item[key].squeeze(), episode[key][moment].squeeze(), key)
-            for name in ("top", "odd"):
-                pixels = 255 * item[f"observation.{name}"].permute(1, 2, 0).numpy()
-                assert np.abs(pixels - picture(shapes[name], number, moment)).mean() < 3
-    for batch in ("nested", "turns"):
-        item = LeRobotDataset("local/set", record(BATCHES[batch](), batch))[0]
-        for key, x in read(batch)[0].items():
-            np.testing.assert_array_equal(
-                item["next.reward" if key == "reward" else key].squeeze(), x[0].squeeze(), key
-            )

@@ -1,5 +1,6 @@
 import math
 import shutil
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -32,6 +33,17 @@ def test_which_worlds_and_how_often_are_options(tmp_path):
     with gymbal.Video(counters(3, 2), tmp_path, worlds=[1], every=2) as env:
         gymbal.evaluate(env, zeros, 8)
     assert greys(tmp_path) == {f"world-1-episode-{episode}.mp4": [0, 1, 2] for episode in (0, 2)}
+
+
+def test_it_passes_the_quick_step_on_while_it_films_nothing(tmp_path, monkeypatch):
+    with gymbal.AutoReset(gymbal.Video(inner := counters(2, 3), tmp_path, every=3)) as env:
+        env.reset()
+        calls, quick = [], inner.step_and_reset
+        monkeypatch.setattr(inner, "step_and_reset", lambda *a, **k: calls.append(1) or quick(*a, **k))
+        for _ in range(8):
+            env.step([0, 0])
+    assert len(calls) == 4
+    assert greys(tmp_path) == {f"world-0-episode-{episode}.mp4": [0, 1, 2] for episode in (0, 3)}
 
 
 def test_an_episode_that_is_cut_short_is_kept_and_no_file_is_replaced(tmp_path):
@@ -94,7 +106,9 @@ def test_a_folder_that_cannot_be_made_again_is_named(tmp_path):
             gymbal.evaluate(env, zeros, 1)
 
 
-@pytest.mark.parametrize(("said", "rate"), [(12, 12), (0, 30), (-5, 30), (math.nan, 30), ("fast", 30)])
+@pytest.mark.parametrize(
+    ("said", "rate"), [(12, 12), (125 / 3, Fraction(125, 3)), (0, 30), (-5, 30), (math.nan, 30), ("fast", 30)]
+)
 def test_the_rate_is_the_simulators_if_that_is_usable(said, rate):
     simulator = Counter()
     simulator.metadata = {**simulator.metadata, "render_fps": said}

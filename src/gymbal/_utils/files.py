@@ -1,4 +1,4 @@
-"""Reading files that users bring, within stated limits, and writing them whole."""
+"""Readers of the files that users bring, within stated limits, and an atomic writer."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ MOST_NESTING = 32
 _BLANK = re.compile(r"\s*")
 
 
-def as_path(given: Any) -> Path:
+def as_path(given: object) -> Path:
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise UsageError(f"a path is needed, not {given!r}")
     return Path(os.path.expanduser(given))
@@ -48,12 +48,12 @@ def read_start(path: Path, limit: int) -> bytes:
 
 
 def holds_tensors(start: bytes) -> bool:
-    """Safetensors begins with the length of its header, in 8 bytes."""
+    """Whether a file that starts so is safetensors, which has the length of its header in 8 bytes."""
     return start[4:9] == b"\0\0\0\0{"
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The arrays and the metadata."""
+    """The arrays and the metadata of a safetensors file."""
     read_start(path, MOST_TENSOR_BYTES)
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -93,7 +93,7 @@ def parse_json(text: str, path: Path | str) -> list[Any]:
 
 
 def write_whole(path: Path, data: bytes, follows_link: bool = True) -> None:
-    """Whatever happens, the file is the old one or the new one.
+    """Write a file so that, whatever happens, it is the old one or the new one.
 
     Without `follows_link`, a link is replaced. In a hub's cache, its target is other revisions' file too.
     """

@@ -1,11 +1,12 @@
-"""Between PyArrow's columns and arrays of shape `[time, ...]`."""
+"""Conversions between PyArrow's columns and arrays of shape `[time, ...]`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,13 +14,17 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, import_extra
 from gymbal.datasets.dataset import reading, require_file
 
+# PyArrow is optional, and has no types.
+Table: TypeAlias = Any
+Column: TypeAlias = Any
 
-def pyarrow() -> Any:
+
+def pyarrow() -> ModuleType:
     import_extra("pyarrow.parquet", "datasets")
     return import_extra("pyarrow", "datasets")
 
 
-def read_batches(path: Path, columns: Sequence[str], rows: int) -> Iterator[Any]:
+def read_batches(path: Path, columns: Sequence[str], rows: int) -> Iterator[Table]:
     """Some columns of a Parquet file, in bounded memory however large its row groups are."""
     pa = pyarrow()
     require_file(path)
@@ -31,14 +36,14 @@ def read_batches(path: Path, columns: Sequence[str], rows: int) -> Iterator[Any]
         yield from file.iter_batches(rows, columns=list(columns), use_threads=False)
 
 
-def to_array(column: Any, shape: tuple[int, ...], what: str) -> Array:
-    """Numbers, in lists of any kind and depth. Where one is missing, it is NaN."""
+def to_array(column: Column, shape: tuple[int, ...], what: str) -> Array:
+    """The array `[time, *shape]` of a column of numbers, in lists of any depth. A missing one is NaN."""
     pa, rows = pyarrow(), len(column)
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     column = column.storage if isinstance(column, pa.ExtensionArray) else column
     while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         if column.null_count:
-            column = column.fill_null(_of_nothing(column))
+            column = column.fill_null(_list_of_nulls(column))
         if not isinstance(column, pa.FixedSizeListArray):
             lengths = np.diff(np.asarray(column.offsets))
             if len(lengths) and lengths.min() < lengths.max():
@@ -55,15 +60,15 @@ def to_array(column: Any, shape: tuple[int, ...], what: str) -> Array:
     return array
 
 
-def _of_nothing(lists: Any) -> Any:
+def _list_of_nulls(lists: Column) -> object:
     """A list as long as these, of missing entries."""
     whole = lists.drop_null()
     length = len(whole[0]) if len(whole) else getattr(lists.type, "list_size", 0)
     return pyarrow().scalar([None] * length, lists.type)
 
 
-def to_column(array: Array) -> Any:
-    """Numbers for `[time]`, lists of a fixed size for `[time, n]`, and lists of lists for more axes."""
+def to_column(array: Array) -> Column:
+    """A column of numbers for `[time]`, of fixed-size lists for `[time, n]`, or of nested lists for more."""
     pa = pyarrow()
     column = pa.array(array.ravel())
     if array.ndim == 2:

@@ -1,4 +1,4 @@
-"""What the formats share."""
+"""`Dataset`, the base class of the formats' readers, and the checks of files that they share."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from gymnasium import spaces
-
 from gymbal._utils.files import read_json, read_start, write_whole
 from gymbal.core.errors import FormatError
 from gymbal.transforms.samples import Sample
@@ -23,23 +20,17 @@ class Dataset(ABC):
 
     folder: Path
     stats_file: Path
-    """Where its statistics belong."""
+    """The file in which its statistics belong."""
     columns: dict[str, str]
     """Each key of its samples, with the name under which it is stored."""
     unread: tuple[str, ...] = ()
     """The columns that are not numbers, such as videos."""
     total: int
-    """Its episodes."""
+    """The number of its episodes."""
 
     @abstractmethod
     def episodes(self, keys: Collection[str]) -> Iterator[tuple[int, Sample]]:
         """The number and the arrays of each episode."""
-
-
-def has_byte_range(space: Any) -> bool:
-    """Only such a space can be a picture's."""
-    is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
-    return is_bytes and bool((space.low == 0).all() and (space.high == 255).all())
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -53,23 +44,28 @@ def write_object(path: Path, document: dict[str, Any], follows_link: bool = True
     write_whole(path, json.dumps(document, indent=1).encode() + b"\n", follows_link)
 
 
-def whole_number(document: Any, name: str, path: Path, least: int = 0) -> int:
+def whole_number(document: object, name: str, path: Path, least: int = 0) -> int:
     value = document.get(name) if isinstance(document, dict) else None
-    if type(value) not in (int, float) or not least <= value < 2**62 or value % 1:  # type: ignore[operator]
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not least <= value < 2**62
+        or value % 1
+    ):
         raise FormatError(
             f"{path}: {name} must be a whole number of at least {least}, not {reprlib.repr(value)}"
         )
-    return int(value)  # type: ignore[arg-type]
+    return int(value)
 
 
 def require_file(path: Path) -> None:
-    """It is there, and is no LFS pointer. Files of frames are read in parts, so they may have any size."""
+    """Refuse a missing file or an LFS pointer. Files of frames are read in parts, so any size will do."""
     read_start(path, 2**63)
 
 
 @contextmanager
 def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
-    """A library's complaints, as the fault of the file."""
+    """Raise a library's errors as a FormatError that names the file."""
     complaints: tuple[type[Exception], ...] = (OSError, ValueError, *errors)
     try:
         yield

@@ -1,4 +1,4 @@
-"""A dataset's episodes, as samples."""
+"""`read_episodes`: a dataset's episodes, as samples."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gymbal._utils.files import as_path
+from gymbal.arrays.backend import Array
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import FormatError, UsageError, unknown
 from gymbal.datasets.dataset import Dataset
@@ -42,7 +43,7 @@ def open_dataset(path: str | os.PathLike[str]) -> Dataset:
     if os.path.lexists(folder / "meta" / "info.json"):
         return LeRobot(folder)
     if os.path.lexists(folder / "meta_data" / "info.json"):
-        raise FormatError(f"{folder} has meta_data/, as in version v1 of LeRobot: gymbal reads v2.0 to v3.0")
+        raise FormatError(f"{folder} has meta_data/, as in version v1 of LeRobot: gymbal reads v2 and later")
     for data in (folder / "data", folder):
         if os.path.lexists(data / "metadata.json"):
             return Minari(data)
@@ -50,7 +51,7 @@ def open_dataset(path: str | os.PathLike[str]) -> Dataset:
 
 
 def numbered_episodes(dataset: Dataset, chunk: int | None, keys: Keys | None) -> Iterator[tuple[int, Sample]]:
-    """The arguments are checked at once, and each episode when it is read."""
+    """Each episode with its number. The arguments are checked at once, and an episode when it is read."""
     chosen = list(dataset.columns)
     if keys is not None:
         for key in (keys := check_keys(keys)):
@@ -79,7 +80,7 @@ def is_action(key: str) -> bool:
     return root_of(key) in ACTIONS
 
 
-def name_place(is_wrong: np.ndarray) -> str:
+def name_place(is_wrong: Array) -> str:
     frame, *rest = map(int, np.unravel_index(is_wrong.argmax(), is_wrong.shape))
     return f"at frame {frame}" + (f", index {rest}" if rest else "")
 

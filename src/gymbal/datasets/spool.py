@@ -1,4 +1,4 @@
-"""The episodes that are being recorded, in bounded memory."""
+"""`Spool`: the episodes that are being recorded, in bounded memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,66 +17,78 @@ _MOST_HELD = 1024
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """A finished one. A frame is an observation, the action taken on it, and that action's reward."""
+    """An ended episode. A frame is an observation, the action taken on it, and that action's reward."""
 
     number: int
     row: int
     length: int
     terminated: bool
     truncated: bool
+    unfinished: bool
+    """A reset or `close` ended it, and not the simulator."""
     pages: list[int]
     tail: bytes
     """The frames after the pages, and one more of which only the observation counts."""
 
 
 class Spool:
-    """Each row has a page of frames in memory. Full ones go to a nameless file, which no kill leaves."""
+    """A page of frames in memory for each row. Full pages go to a nameless file, which no kill leaves.
 
-    def __init__(self, folder: Path, rows: int, frame: np.dtype[Any]) -> None:
+    A frame counts once its outcome is stored, so a row has a whole episode wherever an interrupt comes.
+    """
+
+    def __init__(self, folder: Path, rows: int, frame: np.dtype[np.void]) -> None:
         self.frame = frame
         self._size = max(min(_HELD_BYTES // (rows * frame.itemsize), _MOST_HELD), 1)
         self._held = np.zeros((rows, self._size + 1), frame)
         self._counts = np.zeros(rows, np.intp)
-        """Of frames in memory. The place after them has the row's latest observation."""
-        self._owed = np.zeros(rows, np.float32)
+        """Each row's whole frames in memory. The place after them has its latest observation."""
+        self._has_acted = np.zeros(rows, bool)
+        """That place has an action too, which waits for its outcome."""
         self._pages: dict[int, list[int]] = {}
         self._free: list[int] = []
         self._claimed = 0
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  the system's may be in memory
+        # The system's folder may be in memory. A buffer could not be used again by a signal's handler.
+        self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
 
-    def observe(self, rows: Array, arrays: Mapping[str, Array]) -> None:
+    def store(self, rows: Array, arrays: Mapping[str, Array]) -> None:
+        """Put values beside the latest observation of each of `rows`, which are indices."""
         places = rows, self._counts[rows]
         for key, array in arrays.items():
             self._held[key][places] = array[rows]
 
-    def act(self, rows: Array, arrays: Mapping[str, Array]) -> None:
+    def act(self, rows: Array, actions: Mapping[str, Array]) -> None:
         for row in rows[self._counts[rows] == self._size].tolist():
             self._turn_page(row)
-        self.observe(rows, {**arrays, "reward": self._owed})
-        self._owed[rows] = 0
-        self._counts[rows] += 1
+        self.store(rows, actions)
+        self._held["reward"][rows, self._counts[rows] + 1] = 0
+        self._has_acted[rows] = True
 
-    def pay(self, rows: Array, reward: Array) -> None:
-        """It goes to a row's latest action, or else waits for its first."""
-        has_acted = self._counts[rows] > 0
-        paid, waiting = rows[has_acted], rows[~has_acted]
-        self._held["reward"][paid, self._counts[paid] - 1] += reward[paid]
-        self._owed[waiting] += reward[waiting]
+    def observe(self, rows: Array, observations: Mapping[str, Array], reward: Array) -> None:
+        """Store a valid step. Its reward goes to the row's latest action, or else to its first."""
+        counts = self._counts[rows] + self._has_acted[rows]
+        self._held["reward"][rows, np.maximum(counts - 1, 0)] += reward[rows]
+        for key, array in observations.items():
+            self._held[key][rows, counts] = array[rows]
+        self._counts[rows], self._has_acted[rows] = counts, False
 
     def finish(self, row: int, number: int, terminated: bool, truncated: bool) -> Episode | None:
-        """None if the row never acted. `drop` must follow."""
-        if not (count := int(self._counts[row])):
+        """Take a row's episode, if it has a frame. Without either flag, it is unfinished and truncated."""
+        count, pages = int(self._counts[row]), self._pages.get(row, [])
+        if not (length := len(pages) * self._size + count):
             return None
-        pages, tail = self._pages.pop(row, []), self._held[row, : count + 1].tobytes()
-        return Episode(number, row, len(pages) * self._size + count, terminated, truncated, pages, tail)
+        tail, unfinished = self._held[row, : count + 1].tobytes(), not (terminated or truncated)
+        self._counts[row], self._pages[row] = 0, []
+        return Episode(number, row, length, terminated, truncated or unfinished, unfinished, pages, tail)
 
-    def drop(self, is_dropped: Array) -> None:
-        self._counts[is_dropped] = self._owed[is_dropped] = 0
-        for row in np.flatnonzero(is_dropped).tolist() if self._pages else ():
+    def clear(self, rows: Array) -> None:
+        """Empty some rows for their next episodes."""
+        self._counts[rows], self._has_acted[rows], self._held["reward"][rows, 0] = 0, False, 0
+        for row in rows.tolist():
             self._free += self._pages.pop(row, ())
 
     def read(self, episode: Episode, with_last: bool = False) -> Iterator[bytes]:
-        """Its frames, a page at a time."""
+        """An episode's frames, a page at a time."""
         for page in episode.pages:
             self._file.seek(page * self._size * self.frame.itemsize)
             yield self._file.read(self._size * self.frame.itemsize)
@@ -93,8 +104,9 @@ class Spool:
         if not self._free:
             self._free.append(self._claimed)
             self._claimed += 1
-        page = self._free.pop()
-        self._pages.setdefault(row, []).append(page)
+        page, held = self._free.pop(), self._held[row]
         self._file.seek(page * self._size * self.frame.itemsize)
-        self._file.write(self._held[row, :-1].tobytes())
-        self._held[row, 0], self._counts[row] = self._held[row, -1], 0
+        rest = memoryview(held[:-1].tobytes())
+        while rest:  # a disk that fills up takes a part first
+            rest = rest[self._file.write(rest) :]
+        self._pages[row], self._counts[row], held[0] = [*self._pages.get(row, ()), page], 0, held[-1]

@@ -1,27 +1,28 @@
-"""Videos of episodes."""
+"""`Video`: the wrapper that films episodes."""
 
 from __future__ import annotations
 
 import os
-import weakref
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from numbers import Real
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from gymbal._utils.finalizer import Finalizer
+from gymbal._utils.video import VideoEncoder, choose_fps
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import Seed, check_int, check_where, check_world
+from gymbal.core.arguments import ResetOptions, Seed, check_int, check_where, check_world
 from gymbal.core.env import Env
-from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.errors import GymbalError, UsageError, import_extra
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
-from gymbal.wrappers.video_writer import VideoWriter
 
 
 class Video(Wrapper):
@@ -48,9 +49,7 @@ class Video(Wrapper):
             raise UsageError(f"worlds must be a list of world numbers, not {worlds!r}")
         self._episodes = {check_world(world, env.spec.num_envs): 0 for world in worlds}
         self._every = check_int("every", every, 1)
-        if fps is not None and not _is_rate(fps):
-            raise UsageError(f"fps must be a number from 0.01 to 10,000, not {fps!r}")
-        self._fps = float(next(filter(_is_rate, (fps, env.spec.render_fps)), None) or 30)
+        self._fps = choose_fps(fps, env.spec.render_fps)
         if not isinstance(folder, str | os.PathLike):
             raise UsageError(f"folder must be a path, not {folder!r}")
         self._folder = Path(os.path.expanduser(folder)).absolute()
@@ -58,71 +57,116 @@ class Video(Wrapper):
             self._folder.mkdir(parents=True, exist_ok=True)
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot make the folder for videos: {error}") from error
-        self._openings: dict[int, tuple[str, Array]] = {}
-        self._films: dict[int, VideoWriter] = {}
-        weakref.finalize(self, _close_films, self._films)  # also at the exit, if it was never closed
+        self._first_frames: dict[int, tuple[str, Array]] = {}
+        """The name and the first frame of each episode that is to be filmed, until its first step."""
+        self._files: dict[int, _VideoFile] = {}
+        self._finalizer = Finalizer(self, partial(_close_files, self._files))
 
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         chosen = check_where(where, self.spec.num_envs)
-        return self._guard(
-            lambda: self._begin(self.env.reset(seed=seed, where=where, options=options), chosen)
-        )
+        with self._filming():
+            return self._begin(self.env.reset(seed=seed, where=where, options=options), chosen)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         chosen = check_where(where, self.spec.num_envs)
-        return self._guard(lambda: self._film(self.env.step(actions, where=where), chosen))
+        with self._filming():
+            return self._add_frames(self.env.step(actions, where=where), chosen)
+
+    def step_and_reset(
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
+    ) -> tuple[Step, Step | None]:
+        if self._files or self._first_frames:  # a last frame must be rendered before the reset
+            return super().step_and_reset(actions, seed=seed, options=options)
+        step, start = self.env.step_and_reset(actions, seed=seed, options=options)
+        return step, start and self._begin(start, to_numpy(step.world_done))
 
     def close(self) -> None:
         try:
-            _close_films(self._films)
+            self._finalizer.close()
         finally:
             self.env.close()
 
-    def _guard(self, do: Callable[[], Step]) -> Step:
-        """After a failure the episodes cannot go on, so their films are made playable at once."""
+    @contextmanager
+    def _filming(self) -> Iterator[None]:
+        """Make the open files playable after a failure, since their episodes cannot go on."""
+        self._finalizer.claim()
         try:
-            return do()
+            yield
         except UsageError:
             raise
         except BaseException:
-            _close_films(self._films)
+            _close_files(self._files)
             raise
 
     def _begin(self, step: Step, chosen: Array) -> Step:
         for world, episode in self._episodes.items():
             if chosen[world]:
-                self._openings.pop(world, None)
-                if film := self._films.pop(world, None):
-                    film.close()
+                self._first_frames.pop(world, None)
+                if file := self._files.pop(world, None):
+                    file.close()
                 self._episodes[world] += 1
                 if episode % self._every == 0 and not step.world_done[world]:
-                    self._openings[world] = f"world-{world}-episode-{episode}", self.env.render(world)
+                    self._first_frames[world] = f"world-{world}-episode-{episode}", self.env.render(world)
         return step
 
-    def _film(self, step: Step, chosen: Array) -> Step:
+    def _add_frames(self, step: Step, chosen: Array) -> Step:
         if self.spec.first_ready:
             chosen = chosen & to_numpy(step.valid).reshape(len(chosen), -1).any(axis=1)
         chosen = chosen & ~to_numpy(step.crashed).reshape(len(chosen), -1).any(axis=1)
-        for world in [world for world in self._openings if chosen[world]]:
-            stem, frame = self._openings.pop(world)
-            self._films[world] = VideoWriter(self._folder, stem, self._fps, frame)
-        for world in list(self._films):
+        for world in [world for world in self._first_frames if chosen[world]]:
+            stem, frame = self._first_frames.pop(world)
+            self._files[world] = _VideoFile(self._folder, stem, self._fps, frame)
+        for world in list(self._files):
             if chosen[world]:
-                self._films[world].add(self.env.render(world))
+                self._files[world].add(self.env.render(world))
                 if step.world_done[world]:
-                    self._films.pop(world).finish()
+                    self._files.pop(world).finish()
             elif step.world_done[world]:  # it crashed, or it cannot pause and was left out
-                self._films.pop(world).close()
+                self._files.pop(world).close()
         return step
 
 
-def _close_films(films: dict[int, VideoWriter]) -> None:
+class _VideoFile(VideoEncoder):
+    """One episode's file, which is `STEM-unfinished.mp4` until `finish`. Odd sides are padded for players."""
+
+    def __init__(self, folder: Path, stem: str, fps: Fraction, first_frame: Array) -> None:
+        self._stem, self._shape = stem, first_frame.shape
+        self._path = _claim_name(folder, f"{stem}-unfinished")
+        height, width = (side + side % 2 for side in self._shape[:2])
+        super().__init__(self._path, height, width, fps)
+        self.add(first_frame)
+
+    def add(self, picture: Array) -> None:
+        if picture.shape != self._shape:
+            raise UsageError(
+                f"a video's frames must keep their shape, but {self._shape} became {picture.shape}"
+            )
+        super().add(np.pad(picture, [(0, self._shape[0] % 2), (0, self._shape[1] % 2), (0, 0)], mode="edge"))
+
+    def finish(self) -> None:
+        self.close()
+        if self._path.exists():  # else it was deleted while it was written
+            self._path.replace(_claim_name(self._path.parent, self._stem))
+
+
+def _claim_name(folder: Path, stem: str) -> Path:
+    """A new, empty file. No file is ever replaced: a taken name gets a number."""
+    attempt = 1
+    while True:
+        path = folder / (f"{stem}.mp4" if attempt == 1 else f"{stem}.{attempt}.mp4")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)  # it may be removed during a long run
+            path.touch(exist_ok=False)
+            return path
+        except OSError as error:
+            if not os.path.lexists(path):
+                raise GymbalError(f"cannot write a video: {error}") from error
+        attempt += 1
+
+
+def _close_files(files: dict[int, _VideoFile]) -> None:
     with ExitStack() as closing:
-        while films:
-            closing.callback(films.popitem()[1].close)
-
-
-def _is_rate(fps: Any) -> bool:
-    return isinstance(fps, Real) and 0.01 <= float(fps) <= 10_000
+        while files:
+            closing.callback(files.popitem()[1].close)

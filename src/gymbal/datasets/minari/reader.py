@@ -1,9 +1,7 @@
-"""Reading a Minari dataset, without Minari: its loader may build the simulator that a file names."""
+"""The reader of Minari's datasets. Minari's own loader may build the simulator that a file names."""
 
 from __future__ import annotations
 
-import io
-import re
 import reprlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -15,37 +13,39 @@ import numpy as np
 from gymbal._utils.files import parse_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, import_extra
-from gymbal.datasets.arrow import pyarrow, to_array
+from gymbal.datasets.arrow import Table, pyarrow, to_array
 from gymbal.datasets.dataset import Dataset, read_object, reading, require_file, whole_number
+from gymbal.datasets.pictures import decode_pictures
 from gymbal.transforms.samples import Sample
 
 _OUTCOMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}
 _STORAGES = ("hdf5", "arrow", "parquet")
+_SHAPE_ENTRIES = {"Box": "shape", "MultiBinary": "n"}
 
 
 @dataclass(frozen=True)
 class _Place:
+    """The location of one key in a stored episode, and its shape."""
+
     path: tuple[str | int, ...]
     """A number is a place in a Tuple."""
     shape: tuple[int, ...] = ()
 
     @property
     def has_last(self) -> bool:
-        """It has an entry for the episode's last observation too."""
+        """Whether it has an entry for the episode's last observation too."""
         return self.path[0] in ("observations", "infos")
 
 
 class Minari(Dataset):
+    """A Minari dataset of any version that has `metadata.json`, stored as HDF5, Arrow or Parquet."""
+
     def __init__(self, data: Path) -> None:
         self.folder, self._data = data.parent if data.name == "data" else data, data
         self.stats_file = self.folder / "stats.json"
         path = data / "metadata.json"
         metadata = read_object(path)
-        version, self._storage = metadata.get("minari_version"), metadata.get("data_format", "hdf5")
-        if not re.match(r"\D*0\.[45]\b", str(version)):
-            raise FormatError(
-                f"{path} has the unknown version {reprlib.repr(version)}: gymbal reads Minari 0.4 and 0.5"
-            )
+        self._storage = metadata.get("data_format", "hdf5")
         if self._storage not in _STORAGES:
             raise FormatError(f"{path}: data_format is {reprlib.repr(self._storage)}, not one of {_STORAGES}")
         self.total = whole_number(metadata, "total_episodes", path)
@@ -84,7 +84,7 @@ class Minari(Dataset):
                 steps, sample = _enter(episode, "rewards", f"{path}: episode {number}").size, {}
                 for key, place in places.items():
                     what = f"{path}: {key} of episode {number}"
-                    sample[key] = _from_group(episode, place, steps + place.has_last, what)
+                    sample[key] = _from_group(episode, place, steps + 1 if place.has_last else steps, what)
                 yield sample
 
 
@@ -115,11 +115,11 @@ def _leaves(key: str, path: tuple[str | int, ...], space: Any) -> Iterator[tuple
     elif kind == "MultiDiscrete":
         yield key, _Place(path, np.shape(space["nvec"]))
     elif kind != "Text":
-        sides = np.atleast_1d(space[{"Box": "shape", "MultiBinary": "n"}[kind]])
+        sides = np.atleast_1d(space[_SHAPE_ENTRIES[kind]])
         yield key, _Place(path, tuple(map(int, sides)))
 
 
-def _from_table(table: Any, place: _Place, what: str) -> Array:
+def _from_table(table: Table, place: _Place, what: str) -> Array:
     pa = pyarrow()
     try:
         column = table[place.path[0]].combine_chunks()
@@ -129,7 +129,7 @@ def _from_table(table: Any, place: _Place, what: str) -> Array:
         raise FormatError(f"{what} is missing") from error
     column = column if place.has_last else column[:-1]  # that entry is padding
     if column.type in (pa.binary(), pa.large_binary()):
-        return _decode(column.to_pylist(), place.shape)
+        return decode_pictures(column.to_pylist(), place.shape)
     return to_array(column, place.shape, what).copy()
 
 
@@ -139,7 +139,7 @@ def _from_group(node: Any, place: _Place, length: int, what: str) -> Array:
     if not hasattr(node, "dtype") or node.shape[:1] != (length,):
         raise FormatError(f"{what} must be an array of {length} entries")
     if node.shape[1:] != place.shape and node.ndim <= 2 and len(place.shape) >= 2:
-        return _decode(node[()], place.shape)
+        return decode_pictures(node[()], place.shape)
     # Minari 0.4 gives single numbers an axis of their own.
     if node.dtype.kind not in "biuf" or node.shape[1:] not in (place.shape, (*place.shape, 1)):
         raise FormatError(f"{what} is {node.dtype} of shape {node.shape[1:]}, not numbers of {place.shape}")
@@ -148,7 +148,7 @@ def _from_group(node: Any, place: _Place, length: int, what: str) -> Array:
 
 
 def _enter(group: Any, name: str, what: str) -> Any:
-    """HDF5 has three ways to name another file, and none is followed."""
+    """A member of a group. HDF5 has three ways to name another file, and none is followed."""
     h5py, node = import_extra("h5py", "minari"), group
     for part in name.split("/"):
         link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
@@ -159,9 +159,3 @@ def _enter(group: Any, name: str, what: str) -> Any:
         ):
             raise FormatError(f"{what}: {name} is a link, which may lead outside the dataset's folder")
     return node
-
-
-def _decode(frames: Any, shape: tuple[int, ...]) -> Array:
-    image = import_extra("PIL.Image", "minari", "pillow")
-    pictures = [np.asarray(image.open(io.BytesIO(frame), formats=("JPEG", "PNG"))) for frame in frames]
-    return np.array(pictures).reshape(len(pictures), *shape)

@@ -1,0 +1,37 @@
+"""Pictures that are stored one by one, through Pillow."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.arrays.backend import Array
+from gymbal.core.errors import import_extra
+
+
+def pillow() -> ModuleType:
+    return import_extra("PIL.Image", "datasets", "pillow")
+
+
+def has_byte_range(space: spaces.Space[Any]) -> bool:
+    """Whether a space is uint8 from 0 to 255, as a picture's is."""
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
+        return False
+    return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def encode_png(picture: Array) -> bytes:
+    file = io.BytesIO()
+    pillow().fromarray(picture).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def decode_pictures(files: Iterable[bytes], shape: tuple[int, ...]) -> Array:
+    """The pictures `[time, *shape]` in the contents of PNG or JPEG files."""
+    pictures = [np.asarray(pillow().open(io.BytesIO(file), formats=("JPEG", "PNG"))) for file in files]
+    return np.array(pictures).reshape(len(pictures), *shape)
