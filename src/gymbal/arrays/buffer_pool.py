@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, cycle
+from itertools import chain
+from sys import getrefcount
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +16,6 @@ from gymbal.arrays.backend import Array, aligned_zeros
 
 LEAST_BYTES = 2**16
 _MOST_SPARES = 4
-_SLOTS = 3
 
 Arrays: TypeAlias = tuple[Array, ...]
 
@@ -28,9 +28,9 @@ def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array
     spares = [aligned_zeros((1,), dtype)]
 
     def new() -> Array:
-        unused = sys.getrefcount(spares[0].base)
+        unused = getrefcount(spares[0].base)
         for spare in spares[1:]:
-            if sys.getrefcount(spare.base) == unused:  # every view and buffer of it counts
+            if getrefcount(spare.base) == unused:  # every view and buffer of it counts
                 return spare.view()
         if len(spares) > _MOST_SPARES:
             del spares[1]
@@ -48,20 +48,28 @@ def block_recycler(*kinds: tuple[tuple[int, ...], np.dtype[Any]]) -> Callable[[]
     """
 
     def make() -> tuple[tuple[Arrays, Arrays], Arrays, int]:
-        blocks = tuple(np.empty(shape, dtype) for shape, dtype in kinds)
+        blocks = tuple(_empty(shape, dtype) for shape, dtype in kinds)
         views = tuple(chain.from_iterable(blocks))
-        watched = blocks + views  # a view of a view refers to the block
-        return (blocks, views), watched, sum(map(sys.getrefcount, watched))
+        # A view of a view refers to the array that owns the memory.
+        watched = views + tuple(block if block.base is None else block.base for block in blocks)
+        return (blocks, views), watched, sum(map(getrefcount, watched))
 
-    slots, turns = [make() for _ in range(_SLOTS)], cycle(range(_SLOTS))
+    slots = deque([make(), make()], _MOST_SPARES)
 
     def new() -> tuple[Arrays, Arrays]:
-        result, watched, unused = slots[turn := next(turns)]
-        if sum(map(sys.getrefcount, watched)) != unused:
-            result, _, _ = slots[turn] = make()
-        return result
+        result, watched, unused = slots[0]
+        if sum(map(getrefcount, watched)) == unused:
+            slots.rotate(-1)
+            return result
+        slots.append(make())  # past the limit, this drops the oldest
+        return slots[-1][0]
 
     return new
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    is_small = math.prod(shape) * dtype.itemsize < LEAST_BYTES
+    return np.empty(shape, dtype) if is_small else aligned_zeros(shape, dtype)
 
 
 class Recycling:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array, Tensor, copy
 from gymbal.arrays.convert import to_numpy
-from gymbal.arrays.masks import has_any, may_have_any
+from gymbal.arrays.masks import false_like, has_any, may_have_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import ResetOptions, Seed, world_seeds
 from gymbal.core.env import Env, require_env
@@ -18,6 +18,7 @@ from gymbal.core.pending_reward import PendingReward
 from gymbal.core.step import Step, Transition
 
 _MOST_EMPTY_EPISODES = 1000
+_new = object.__new__
 
 
 class AutoReset:
@@ -46,6 +47,8 @@ class AutoReset:
         self._pending = PendingReward(env.spec.rows)
         self._status = env._call_status
         self._token: object = None
+        rows = env.spec.rows
+        self._nobody, self._everybody, self._no_reward = bytes(rows), b"\1" * rows, bytes(4 * rows)
 
     def reset(self, *, seed: Seed = None, options: ResetOptions = None) -> Transition:
         """Start every world. No row of the result is valid, and the info is in `reset_info`."""
@@ -56,13 +59,9 @@ class AutoReset:
         moves = self._status.moves - 1
         try:
             done = to_numpy(start.world_done)
-            now = self._close_actions(start)
-            now.world_done = start.world_done ^ start.world_done
-            now.info, now.reset_info = {}, start.info
-            if has_any(done):
-                return self._open_episodes(now, self._restart(done))
-            now.observation = map_tree(copy, now.observation)
-            return now
+            now = self._transition(start, None)
+            now.world_done, now.info, now.reset_info = false_like(start.world_done), {}, start.info
+            return self._open_episodes(now, self._restart(done)) if has_any(done) else now
         except BaseException as error:
             self._status.note_failure(error, moves)
             raise
@@ -75,11 +74,7 @@ class AutoReset:
         moves = status.moves
         try:
             step, start = self.env.step_and_reset(actions, seed=self._seeds, options=self._options)
-            now = self._close_actions(step)
-            if start is not None and may_have_any(step.world_done):
-                return self._open_episodes(now, start)
-            now.observation = map_tree(copy, now.observation)
-            return now
+            return self._transition(step, start)
         except BaseException as error:
             status.note_failure(error, moves)
             raise
@@ -93,19 +88,34 @@ class AutoReset:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _close_actions(self, step: Step) -> Transition:
-        """The outcome of each row's latest action. A first step closes none."""
-        now = object.__new__(Transition)  # keyword arguments would triple its cost
-        now.observation = now.final_observation = step.observation
-        now.legal, now.acting, now.world_done = step.legal, step.acting, step.world_done
-        now.info, now.reset_info, now.crashed = step.info, {}, step.crashed
-        now.reward, now.raw_reward = self._pending.settle(step)
-        if may_have_any(step.first):
-            now.first, now.valid = _opened(step), step.valid & ~step.first
+    def _transition(self, step: Step, start: Step | None) -> Transition:
+        """The outcome of each row's latest action, from `step`, and what to act on next, from both."""
+        now, first = _new(Transition), step.first  # keyword arguments would triple its cost
+        now.final_observation, now.info, now.crashed = step.observation, step.info, step.crashed
+        now.world_done, now.first, now.valid = step.world_done, first, step.valid
+        now.reward, now.raw_reward = step.reward, step.raw_reward
+        now.terminated, now.truncated = step.terminated, step.truncated
+        # The usual step is told from a few masks. They are read as bytes, since here each call would show.
+        is_numpy, nobody, no_reward = type(first) is np.ndarray, self._nobody, self._no_reward
+        is_usual = is_numpy and first.tobytes() == nobody and not self._pending.row_state
+        if not is_usual:  # a first step closes no action
+            now.reward, now.raw_reward = self._pending.settle(step)
+            now.first, now.valid = _opened(step), step.valid & ~first
             now.terminated, now.truncated = step.terminated & now.valid, step.truncated & now.valid
+        if start is None or (is_numpy and 1 not in step.world_done.tobytes()):
+            now.observation = map_tree(copy, step.observation)
+            now.legal, now.acting, now.reset_info = step.legal, step.acting, {}
+        elif (
+            is_usual
+            and start.acting.tobytes() == self._everybody
+            and start.reward.tobytes() == no_reward
+            and (start.raw_reward is start.reward or start.raw_reward.tobytes() == no_reward)
+        ):
+            now.observation, now.legal, now.acting = start.observation, start.legal, start.acting
+            now.first, now.reset_info = start.first, start.info
         else:
-            now.first, now.valid = step.first, step.valid
-            now.terminated, now.truncated = step.terminated, step.truncated
+            now.reset_info = {}
+            self._open_episodes(now, start)
         return now
 
     def _open_episodes(self, now: Transition, start: Step) -> Transition:

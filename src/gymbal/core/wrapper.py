@@ -116,8 +116,7 @@ class Wrapper(Env):
             step, done = self.__output(status, step, None, None), status.world_done
             if start is None or (type(done) is bytes and 1 not in done):
                 return step, None
-            where = np.frombuffer(done, bool) if type(done) is bytes else done
-            return step, self.__output(status, start, where, seeds)
+            return step, self.__output(status, start, step.world_done, seeds)
         except BaseException as error:
             status.note_failure(error, moves)
             raise

@@ -21,6 +21,7 @@ def count_episodes(
     crashed: Array,
     once: Array,
     at_end: Array,
+    knows_success: bool,
 ) -> bool:
     """Add one step to the three tables, in place. Returns False if an array has other rows than they do."""
     rows = len(episode)
@@ -31,9 +32,9 @@ def count_episodes(
         episode[row, 0] = (0.0 if first[row] else episode[row, 0]) + reward[row]
     for row in range(rows):
         episode[row, 1] = 0.0 if first[row] else episode[row, 1] + valid[row]
-    for row in range(rows):
+    for row in range(rows if knows_success else 0):
         episode[row, 2] = 1.0 if once[row] else 0.0 if first[row] else episode[row, 2]
-    for row in range(rows):
+    for row in range(rows if knows_success else 0):
         episode[row, 3] = 1.0 if at_end[row] else 0.0 if valid[row] else episode[row, 3]
     ends = 0
     for row in range(rows):

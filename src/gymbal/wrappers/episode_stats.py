@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 import numpy as np
 
@@ -33,12 +34,12 @@ class EpisodeStats:
         self._keys = ("success", "is_success") if success_key is None else (success_key,)
         self._agents, self._is_numpy, self._steps = len(spec.agents), spec.device is None, 0
 
-        def table(columns: int, value: float) -> Tensor:
+        def table(columns: int, value: float, order: Literal["C", "F"] = "C") -> Tensor:
             is_double = spec.device is None or has_float64(spec.device)
-            array = np.full((spec.rows, columns), value, np.float64 if is_double else np.float32, order="F")
+            array = np.full((spec.rows, columns), value, np.float64 if is_double else np.float32, order)
             return array if spec.device is None else to_device(array, spec.device)
 
-        self.row_state = {"open": table(len(MEASURES), 0), "last": table(len(MEASURES), np.nan)}
+        self.row_state = {"open": table(len(MEASURES), 0, "F"), "last": table(len(MEASURES), np.nan)}
         """The episode under way, and the latest finished one."""
         self.totals = table(len(MEASURES) + 2, 0)
         """The sums over the finished episodes, their number, and the number of crashed ones."""
@@ -70,6 +71,7 @@ class EpisodeStats:
             step.crashed,
             once,
             at_end,
+            self.knows_success,
         ):
             raise UsageError(f"a Step's reward and flags need one entry for each of {len(once)} rows")
         return None
@@ -98,8 +100,8 @@ class EpisodeStats:
         ended = (step.terminated | step.truncated) & ~step.crashed
         counts = [xp.astype(mask, so_far.dtype) for mask in (ended, step.crashed)]
         state["open"] = xp.stack(columns).T
-        state["last"] = xp.where(ended, state["open"].T, state["last"].T).T
-        self.totals = self.totals + xp.stack([*(xp.where(ended, x, 0.0) for x in columns), *counts]).T
+        state["last"] = xp.where(ended[:, None], xp.stack(columns, axis=1), state["last"])
+        self.totals = self.totals + xp.stack([*(xp.where(ended, x, 0.0) for x in columns), *counts], axis=1)
 
     def _read_success(self, info: Info, valid: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that succeed at the end of this step, and those that do at any time within it."""
