@@ -3,7 +3,7 @@ import weakref
 import numpy as np
 import pytest
 
-from gymbal.arrays.buffer_pool import recycler
+from gymbal.arrays.buffer_pool import block_recycler, recycler
 
 
 def large():
@@ -36,3 +36,16 @@ def test_objects_in_a_large_array_are_freed_with_it():
     array[0], watch = entry, weakref.ref(entry)
     del array, entry
     assert watch() is None
+
+
+@pytest.mark.parametrize("rows", [4, 2**16])
+@pytest.mark.parametrize("hold", [lambda row: row, lambda row: row[1:].reshape(-1, 1), memoryview])
+def test_a_block_is_reused_only_when_nothing_refers_to_any_of_its_rows(rows, hold):
+    new, held = block_recycler(((2, rows), np.dtype(bool)), ((3, rows), np.dtype(np.float32))), []
+    assert len({new()[0][1].ctypes.data for _ in range(9)}) == 2
+    for number in range(9):
+        (_, block), views = new()
+        block[...] = number
+        held.append(hold(views[3]))
+        del block, views, _
+    assert [np.asarray(row).flat[0] for row in held] == list(range(9))

@@ -1,6 +1,8 @@
 import copy
 import pickle
+import types
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -95,3 +97,25 @@ def test_the_arguments_of_a_call_come_in_a_list_and_a_dict(build, args, kwargs, 
 def test_a_copy_of_a_batch_is_refused_with_a_way_out():
     with pytest.raises(gymbal.UsageError, match="cannot be copied: make another"):
         copy.deepcopy(gymbal.Monitor(gymbal.make("CartPole-v1")))
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("seed", [2**31, 3_000_000_000, 2**64 + 1])
+def test_a_large_seed_replays_gymnasiums_and_shares_no_world_with_a_small_one(seed):
+    with gymbal.make("CartPole-v1", 3) as env:
+        large, small = (env.reset(seed=each).observation for each in (seed, seed % 2**31))
+    assert large[0].tolist() == gymnasium.make("CartPole-v1").reset(seed=seed)[0].tolist()
+    assert (large != small).all()
+
+
+def test_an_envs_attributes_follow_dots_and_are_made_only_on_request():
+    source = Nim()
+    source.rules = types.SimpleNamespace(most=3)
+    env = gymbal.Monitor(gymbal.make(source))
+    env.set_attr("rules.most", 2)
+    assert env.get_attr("rules.most") == [source.rules.most] == [2]
+    for name in "stone", "rules.least", "rule.most":
+        with pytest.raises(gymbal.UsageError, match="attribute"):
+            env.set_attr(name, 1)
+    env.set_attr("rules.least", 1, create=True)
+    assert source.rules.least == 1

@@ -1,3 +1,4 @@
+import sys
 from collections import OrderedDict, deque, namedtuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 import gymbal
 from gymbal._utils.copying import copy_containers
 from gymbal.batch.packed_info import from_sheet, to_sheet
-from gymbal.core.info import batch_info
+from gymbal.core.info import batch_info, merge_info, split_info
 from gymbal.engines.info_codec import join_infos, pack_info
 from gymbal.testing.compare import arrays, require_equal
 from tests.toys import Says
@@ -141,3 +142,27 @@ def test_a_snapshot_of_a_container_that_holds_itself_does_too():
     root["children"].append({"parent": root})
     taken = copy_containers(root)
     assert taken["children"][0]["parent"] is taken is not root
+
+
+def test_the_work_on_info_is_linear_in_its_keys():
+    def lines(keys):
+        """Those that Python runs to merge and split an info."""
+        flat = {f"key{number}": number for number in range(keys)}
+        info = batch_info([flat | {"inner": flat}] * 2, [0, 1], 2)
+        events = []
+
+        def trace(*_):
+            events.append(None)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            mixed = {"inner": np.zeros(2)}
+            split_info(
+                merge_info([(info, slice(0, 2), slice(0, 2)), (mixed, slice(0, 1), slice(0, 1))], 2), 2
+            )
+        finally:
+            sys.settrace(None)
+        return len(events)
+
+    assert lines(200) < 11 * lines(20)

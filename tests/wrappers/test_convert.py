@@ -59,3 +59,22 @@ def test_what_needs_numpy_says_so():
     assert gymbal.evaluate(gymbal.ToTorch(gymbal.TimeLimit(gymbal.ToNumpy(env), 2)), zeros, 1).lengths == 2
     with pytest.raises(gymbal.UsageError, match="no device 'abacus'"):
         gymbal.ToTorch(env, "abacus")
+
+
+@pytest.mark.needs("torch")
+def test_a_device_without_float64_gets_float32_and_can_be_monitored():
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class NoFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.is_meta and result.dtype is torch.float64:
+                raise TypeError("this device has no float64")
+            assert not (kwargs or {}).get("non_blocking")
+            return result
+
+    with NoFloat64(), gymbal.Monitor(gymbal.ToTorch(gymbal.make("Hopper-v5"), "meta")) as env:
+        step = env.reset() and env.step(np.zeros((1, 3)))
+        assert step.observation.dtype is env.last["return"].dtype is torch.float32
+        assert env.spec.observation_space.dtype == np.float32

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import gymbal
-from gymbal.testing import Counter, Nim, conformance
+from gymbal.testing import Counter, Nim, Respawn, conformance
+from gymbal.wrappers.episode_stats import EpisodeStats
 from tests.toys import Relay, Says, counters, zeros
 
 
@@ -74,3 +75,30 @@ def test_a_success_of_nan_is_none():
     assert gymbal.evaluate(env, zeros, 2).success_once.ravel().tolist() == [0, 1]
     with pytest.raises(gymbal.UsageError, match="success_key must be the name of one entry"):
         gymbal.Monitor(env, ["success"])
+
+
+def test_the_compiled_count_gives_the_very_numbers_of_the_portable_one():
+    from gymbal.wrappers.episode_kernel import count_episodes
+
+    rng, spec = np.random.default_rng(0), Respawn(num_envs=5).spec
+    compiled, portable = EpisodeStats(spec, None), EpisodeStats(spec, None)
+    compiled._kernel = count_episodes
+    for time in range(200):
+        valid = rng.random(10) < 0.8
+        first, terminated, truncated, crashed, success = valid & (rng.random((5, 10)) < 0.2)
+        step = gymbal.Step(
+            observation=None,
+            reward=np.float32(rng.normal(size=10) * valid),
+            valid=valid,
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            crashed=crashed & truncated,
+            acting=valid,
+            world_done=valid[:5],
+            info={"success": success} if time > 20 and time % 3 else {},
+        )
+        compiled.count(step)
+        portable._count_portably(step, portable._read_success(step.info, valid))
+    np.testing.assert_equal((compiled.row_state, compiled.totals), (portable.row_state, portable.totals))
+    assert compiled.totals.all()

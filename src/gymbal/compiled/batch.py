@@ -52,7 +52,7 @@ class CompiledBatch(BatchEnv):
         self._obs_shape = (num_envs, *obs.shape)
         self._action_shape, self._action_dtype = (num_envs, *action.shape), action.dtype
         self._new_observation, self._new_final = (recycler(self._obs_shape, obs.dtype) for _ in range(2))
-        self._new_outcome = block_recycler(((2, num_envs), _FLOAT32), ((14, num_envs), _BOOL))
+        self._new_outcome = block_recycler(((4, num_envs), _FLOAT32), ((14, num_envs), _BOOL))
 
         from gymbal.compiled.codegen.kernels import kernels_for  # Numba is slow to import
 
@@ -136,30 +136,29 @@ class CompiledBatch(BatchEnv):
         is_plain = self._all_act and seeds is None and options is None and not self.tolerates_faults
         return self._run_pair(np.require(actions[0], requirements=["C", "W"])) if is_plain else None
 
-    def _run_pair(self, actions: Array) -> tuple[Step, Step]:
+    def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
         kernel = self._pair_kernel
         step, start = _new_step(Step), _new_step(Step)  # keyword arguments would triple their cost
         step.observation, start.observation = final, first = self._new_final(), self._new_observation()
         (rewards, flags), views = self._new_outcome()
         try:
-            failed = kernel(self._table.array, actions, final, first, rewards, flags)
+            outcome = kernel(self._table.array, actions, final, first, rewards, flags)
         except Exception as error:
             self._raise_for(error, "step or reset")
-        if failed:
+        if outcome > 0:
             self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
             self._raise_for_results()
         # fmt: off
         (
-            step.reward, start.reward,
+            step.reward, step.raw_reward, start.reward, start.raw_reward,
             step.valid, step.first, step.terminated, step.truncated, step.acting, step.world_done,
             step.crashed,
             start.valid, start.first, start.terminated, start.truncated, start.acting, start.world_done,
             start.crashed,
         ) = views
         # fmt: on
-        step.raw_reward, step.legal, step.info = step.reward, None, {}
-        start.raw_reward, start.legal, start.info = start.reward, None, {}
-        return step, start
+        step.legal, step.info, start.legal, start.info = None, {}, None, {}
+        return step, None if outcome else start  # below 0, no world has ended
 
     def warm_up(self) -> None:
         if not self.tolerates_faults:  # else it never takes the shortcut

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import gymnasium
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import Seed, check_where, world_seeds
+from gymbal.core.arguments import ResetOptions, Seed, check_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
@@ -82,12 +83,12 @@ class Nim(Env):
         self.stones = stones
         self._generators = [np.random.default_rng() for _ in range(num_envs)]
         self._piles = np.zeros(num_envs, np.int64)
-        self._seen = np.zeros((num_envs, 2), np.int64)
+        self._obs = np.zeros((num_envs, 2), np.int64)
         self._acting = np.zeros((num_envs, 2), bool)
         self._has_begun = np.zeros((num_envs, 2), bool)
 
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         chosen, seeds = check_where(where, len(self._piles)), world_seeds(seed, len(self._piles))
         for world in np.flatnonzero(chosen):
@@ -96,7 +97,7 @@ class Nim(Env):
             self._piles[world] = self.stones or self._generators[world].integers(1, 10)
         self._acting[chosen] = True, False
         self._has_begun[chosen] = False
-        return self._report(self._acting & chosen[:, None], np.zeros(self._seen.shape))
+        return self._report(self._acting & chosen[:, None], np.zeros(self._obs.shape))
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         moved = self._acting & check_where(where, len(self._piles))[:, None]
@@ -110,9 +111,9 @@ class Nim(Env):
         piles = self._piles[:, None]
         first = valid & ~self._has_begun
         self._has_begun |= valid
-        np.copyto(self._seen, piles, where=valid)
+        np.copyto(self._obs, piles, where=valid)
         return Step(
-            observation=self._seen.reshape(-1, 1).copy(),
+            observation=self._obs.reshape(-1, 1).copy(),
             reward=reward.ravel().astype(np.float32),
             valid=valid.flatten(),
             first=first.ravel(),
@@ -121,4 +122,54 @@ class Nim(Env):
             acting=self._acting.flatten(),
             world_done=self._piles == 0,
             legal=((np.arange(3) < piles[..., None]) | ~self._acting[..., None]).reshape(-1, 3),
+        )
+
+
+class Respawn(Env):
+    """An Env of agents who act at once, die and come back. `lives` has a string for each.
+
+    An agent is alive at time `t` if its letter `t` is `x`. It sees the time, and earns 1 for an action and 10
+    for joining. Info's `success` is true at time 3 alone. After the last letter, the world is truncated.
+    """
+
+    def __init__(self, lives: Sequence[str] = ("xx.x.xxx", "xxxxxx.x"), num_envs: int = 1) -> None:
+        self._alive = np.array([[letter == "x" for letter in f".{life}."] for life in lives]).T
+        """`[time + 1, agents]`, with nobody alive before the start or at the end."""
+        self._end = len(self._alive) - 2
+        self.spec = Spec(
+            num_envs=num_envs,
+            observation_space=spaces.Box(0, self._end, (1,)),
+            action_space=spaces.Discrete(2),
+            agents=tuple(f"agent_{number}" for number in range(len(lives))),
+        )
+        self._time = np.full(num_envs, self._end)
+        self._obs = np.zeros((num_envs, len(lives)), np.float32)
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
+    ) -> Step:
+        moved = check_where(where, len(self._time))
+        self._time[moved] = 0
+        return self._report(moved)
+
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
+        moved = check_where(where, len(self._time)) & (self._time < self._end)
+        self._time += moved
+        return self._report(moved)
+
+    def _report(self, moved: Array) -> Step:
+        time, was_alive, is_alive = self._time[:, None], self._alive[self._time], self._alive[self._time + 1]
+        valid = moved[:, None] & (was_alive | is_alive)
+        first, last = valid & ~was_alive, valid & ~is_alive
+        np.copyto(self._obs, time, where=valid)
+        return Step(
+            observation=self._obs.reshape(-1, 1).copy(),
+            reward=(valid * np.where(first, 10, 1)).astype(np.float32).ravel(),
+            valid=valid.flatten(),
+            first=first.ravel(),
+            terminated=(last & (time < self._end)).ravel(),
+            truncated=(last & (time == self._end)).ravel(),
+            acting=is_alive.ravel(),
+            world_done=self._time == self._end,
+            info={"success": (valid & (time == 3)).ravel(), "_success": valid.flatten()},
         )

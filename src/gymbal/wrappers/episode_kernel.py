@@ -19,26 +19,28 @@ def count_episodes(
     terminated: Array,
     truncated: Array,
     crashed: Array,
-    once: Array,
-    at_end: Array,
-    knows_success: bool,
+    success: Array,
 ) -> bool:
-    """Add one step to the three tables, in place. Returns False if an array has other rows than they do."""
+    """Add one step to the three tables, in place. Returns False if an array has other rows than they do.
+
+    `success` is `[2, rows]`: within the step, and at its end. It has no rows until a success is reported.
+    """
     rows = len(episode)
-    if min(len(reward), len(valid), len(first), len(terminated), len(truncated), len(crashed)) != rows:
-        return False
+    for length in (len(reward), len(valid), len(first), len(terminated), len(truncated), len(crashed)):
+        if length != rows:
+            return False
     # Each of these loops becomes vector instructions, which one loop over all columns would not.
     for row in range(rows):
         episode[row, 0] = (0.0 if first[row] else episode[row, 0]) + reward[row]
     for row in range(rows):
         episode[row, 1] = 0.0 if first[row] else episode[row, 1] + valid[row]
-    for row in range(rows if knows_success else 0):
-        episode[row, 2] = 1.0 if once[row] else 0.0 if first[row] else episode[row, 2]
-    for row in range(rows if knows_success else 0):
-        episode[row, 3] = 1.0 if at_end[row] else 0.0 if valid[row] else episode[row, 3]
-    ends = 0
+    for row in range(success.shape[1]):
+        episode[row, 2] = 1.0 if success[0, row] else 0.0 if first[row] else episode[row, 2]
+    for row in range(success.shape[1]):
+        episode[row, 3] = 1.0 if success[1, row] else 0.0 if valid[row] else episode[row, 3]
+    ends = False
     for row in range(rows):
-        ends += terminated[row] | truncated[row]
+        ends |= terminated[row] | truncated[row]
     for row in range(rows if ends else 0):
         if terminated[row] | truncated[row]:
             if crashed[row]:

@@ -19,6 +19,8 @@ from gymbal.wrappers.teams import MEASURES, summarise
 
 _STEPS_BEFORE_COMPILING = 10_000
 """Importing Numba takes about as long as it saves in so many steps."""
+_UNKNOWN = np.zeros((2, 0), bool)
+"""The successes of a simulator that has not reported any."""
 
 
 class EpisodeStats:
@@ -44,17 +46,15 @@ class EpisodeStats:
         self.totals = table(len(MEASURES) + 2, 0)
         """The sums over the finished episodes, their number, and the number of crashed ones."""
         self.knows_success = False
-        self._no_success = false_like(self.totals[:, 0] > 0)
         self._kernel: Callable[..., bool] | None = None
 
     def count(self, step: Step) -> None:
-        at_end = once = self._no_success
-        if step.info:
-            at_end, once = self._read_success(step.info, step.valid)
+        success = self._read_success(step.info, step.valid) if step.info or self.knows_success else _UNKNOWN
         if self._kernel is None:
             self._steps += 1
             if not (self._is_numpy and ("numba" in sys.modules or self._steps > _STEPS_BEFORE_COMPILING)):
-                return self._count_portably(step, once, at_end)
+                self._count_portably(step, success)
+                return
             from gymbal.wrappers.episode_kernel import count_episodes
 
             self._kernel = count_episodes
@@ -69,12 +69,9 @@ class EpisodeStats:
             step.terminated,
             step.truncated,
             step.crashed,
-            once,
-            at_end,
-            self.knows_success,
+            success,
         ):
-            raise UsageError(f"a Step's reward and flags need one entry for each of {len(once)} rows")
-        return None
+            raise UsageError(f"a Step's reward and flags need one entry for each of {len(self.totals)} rows")
 
     def summaries(self, groups: tuple[str, ...]) -> dict[str, dict[str, float]]:
         """The means of each group of agents. `groups` names each agent's."""
@@ -87,10 +84,11 @@ class EpisodeStats:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_kernel": None}
 
-    def _count_portably(self, step: Step, once: Tensor, at_end: Tensor) -> None:
+    def _count_portably(self, step: Step, success: Tensor) -> None:
         xp, state, valid = namespace(step.valid), self.row_state, step.valid
         so_far = xp.where(step.first[:, None], 0.0, state["open"])
         reward = step.raw_reward if self._is_numpy else step.raw_reward.detach()  # type: ignore[attr-defined]
+        once, at_end = (false_like(valid),) * 2 if success is _UNKNOWN else success
         columns = [
             so_far[:, 0] + reward,
             so_far[:, 1] + (valid & ~step.first),
@@ -103,9 +101,11 @@ class EpisodeStats:
         state["last"] = xp.where(ended[:, None], xp.stack(columns, axis=1), state["last"])
         self.totals = self.totals + xp.stack([*(xp.where(ended, x, 0.0) for x in columns), *counts], axis=1)
 
-    def _read_success(self, info: Info, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows that succeed at the end of this step, and those that do at any time within it."""
-        at_end = once = self._no_success
+    def _read_success(self, info: Info, valid: Tensor) -> Tensor:
+        """`[2, rows]` bool: a success at any time within this step, and one at its end."""
+        if not self.knows_success and info.keys().isdisjoint(self._keys):
+            return _UNKNOWN
+        at_end = once = false_like(valid)
         earlier = info.get(TRUE_EARLIER)
         for key in self._keys:
             if key in info:
@@ -117,4 +117,4 @@ class EpisodeStats:
                 if isinstance(earlier, Mapping) and key in earlier:
                     once, flags = once | earlier[key], flags & ~earlier[key]
                 at_end = at_end | flags
-        return at_end, once
+        return np.array([once, at_end]) if self._is_numpy else namespace(valid).stack([once, at_end])

@@ -26,7 +26,7 @@ FLAGS = VALID, FIRST, TERMINATED, TRUNCATED, ACTING, DONE, CRASHED = tuple(range
 """The order of a Step's flags in a block of them."""
 RESET = len(FLAGS)
 """The place in that block of a second Step's."""
-OK, BAD_ACTION, BAD_RESULT = 0, 1, 2
+OK, BAD_ACTION, BAD_RESULT, NONE_ENDED = 0, 1, 2, -1
 _LARGEST = float(np.finfo(np.float32).max)
 """A number within this needs no closer look."""
 
@@ -97,52 +97,69 @@ def step_and_reset(
 ) -> int:
     """Step the worlds of a range of tiles, and restart those that end. Each pass stays within the cache.
 
-    `rewards` is `[2, rows]` and `flags` is `[2 * len(FLAGS), rows]`: those of the step, and then those of the
-    reset. Given all tiles or none, it first checks all actions.
+    `rewards` (`[4, rows]`: reward and raw reward) and `flags` (`[2 * len(FLAGS), rows]`) have the step's rows
+    and then the reset's. Given all tiles or none, it first checks all actions. Given all, it writes no reset
+    unless a world ends.
     """
     cells, choices, output, last = pointer(table), pointer(actions), pointer(observation), pointer(final)
     rows, terminated, truncated = rewards.shape[1], pointer(flags[TERMINATED]), pointer(flags[TRUNCATED])
     outcome = pointer(rewards), terminated, truncated
     if end - begin in (0, len(table)) and not _are_valid(choices, rows):
         return BAD_ACTION
+    has_reset, copied = end - begin < len(table), begin * LANES * OBS_SIZE
     for tile in range(begin, end):
         start = tile * LANES
         lanes = min(LANES, rows - start)
         if _step_lanes(cells, tile, 0, lanes, choices, outcome) | _write_obs(cells, tile, 0, lanes, last):
             return BAD_RESULT
-        for index in range(start * OBS_SIZE, (start + lanes) * OBS_SIZE):
-            output[index] = last[index]
         ended = np.int64(0)  # a bit for each lane, since a branch for each would often be mispredicted
         for lane in range(lanes):
             world = world_at(WORLD, cells, tile, lane)
             ended |= np.int64((world._terminated != 0.0) | (world.steps >= world._limit)) << lane
+        has_reset |= ended != 0
+        if has_reset:
+            for index in range(copied, (start + lanes) * OBS_SIZE):
+                output[index] = last[index]
+            copied = (start + lanes) * OBS_SIZE
         while ended:
             lane, ended = lowest_bit(ended), ended & (ended - 1)
             _reset_world(world_at(WORLD, cells, tile, lane))
             if _write_obs(cells, tile, lane, lane + 1, output):
                 return BAD_RESULT
-    _write_flags(rewards, flags, begin * LANES, min(end * LANES, rows))
+    low, high = begin * LANES, min(end * LANES, rows)
+    _complete_step(rewards, flags, low, high)
+    if not has_reset:
+        return NONE_ENDED
+    _complete_reset(rewards, flags, low, high)
     return OK
 
 
-def _write_flags(rewards: Array, flags: Array, low: int, high: int) -> None:
-    """Fill in what follows from `terminated` and `truncated`, for the rows from `low` to `high`."""
+def _complete_step(rewards: Array, flags: Array, low: int, high: int) -> None:
+    """Fill in what follows from the reward, `terminated` and `truncated`, in the rows `low` to `high`."""
     terminated, truncated, done = pointer(flags[TERMINATED]), pointer(flags[TRUNCATED]), pointer(flags[DONE])
-    acting, no_reward = pointer(flags[ACTING]), pointer(rewards[1])
+    acting, reward, raw_reward = pointer(flags[ACTING]), pointer(rewards[0]), pointer(rewards[1])
+    for row in range(low, high):
+        raw_reward[row] = reward[row]
     for row in range(low, high):
         done[row] = terminated[row] | truncated[row]
     for row in range(low, high):
         acting[row] = done[row] == 0
-    for row in range(low, high):
-        no_reward[row] = 0.0
-    for flag in (RESET + VALID, RESET + FIRST):
-        begun = pointer(flags[flag])
+    _fill(pointer(flags[VALID]), low, high, 1)
+    for flag in (FIRST, CRASHED):
+        _fill(pointer(flags[flag]), low, high, 0)
+
+
+def _complete_reset(rewards: Array, flags: Array, low: int, high: int) -> None:
+    done = pointer(flags[DONE])
+    for flag in (VALID, FIRST):
+        begun = pointer(flags[RESET + flag])
         for row in range(low, high):
             begun[row] = done[row]
-    for flag in (VALID, RESET + ACTING):
-        _fill(pointer(flags[flag]), low, high, 1)
-    for flag in (FIRST, CRASHED, RESET + TERMINATED, RESET + TRUNCATED, RESET + DONE, RESET + CRASHED):
-        _fill(pointer(flags[flag]), low, high, 0)
+    _fill(pointer(flags[RESET + ACTING]), low, high, 1)
+    for flag in (TERMINATED, TRUNCATED, DONE, CRASHED):
+        _fill(pointer(flags[RESET + flag]), low, high, 0)
+    for reward in (2, 3):
+        _fill(pointer(rewards[reward]), low, high, 0)
 
 
 def _fill(mask: Any, low: int, high: int, value: int) -> None:
