@@ -19,7 +19,7 @@ def require(holds: Any, rule: str) -> None:
 
 
 def arrays(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything in a record or nest, by dotted name."""
+    """Every array in a Step, a Transition or a tree, by dotted name."""
     if isinstance(value, Step | Transition):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping | tuple):

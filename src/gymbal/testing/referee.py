@@ -7,6 +7,7 @@ import copy
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
@@ -14,12 +15,12 @@ from gymbal.testing.compare import arrays, require
 
 
 class Referee:
-    """Sees every Step of one Env, and raises AssertionError at the first broken rule."""
+    """A checker that sees every Step of one Env, and raises AssertionError at the first broken rule."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._layout = Layout("observation", spec.observation_space)
-        self._seen = self._layout.zeros(spec.rows)
+        self._obs = self._layout.zeros(spec.rows)
         self._open = np.zeros(spec.rows, bool)
         self._before: Step | None = None
 
@@ -33,7 +34,7 @@ class Referee:
         self._check_rows(step, inside)
         self._check_worlds(step, where, is_reset)
         self._before = copy.deepcopy(step)
-        self._seen = self._layout.flatten(self._before.observation)
+        self._obs = self._layout.flatten(self._before.observation)
 
     def _rows(self, worlds: Array) -> Array:
         return worlds.repeat(len(self._spec.agents))
@@ -71,8 +72,9 @@ class Referee:
         idle, last = ~step.valid, step.terminated | step.truncated
         require(inside | idle, "a row outside `where` is invalid")
         require(~(idle & (step.first | last)), "an invalid row has no flag")
+        require(step.truncated | ~step.crashed, "a crashed row is truncated")
         require((step.reward[idle] == 0) & (step.raw_reward[idle] == 0), "an invalid row has reward 0")
-        for now, before in zip(self._layout.flatten(step.observation), self._seen, strict=True):
+        for now, before in zip(self._layout.flatten(step.observation), self._obs, strict=True):
             require(
                 now[idle] == before[idle], "an invalid row shows its latest observation, or zeros before one"
             )
@@ -81,7 +83,8 @@ class Referee:
         self._open = (self._open | step.valid) & ~last
         require(self._open | ~step.acting, "only a row in an open episode acts")
         if step.legal is not None:
-            require(step.legal.any(axis=1), "an acting row has a legal action")
+            for mask in split_mask(self._spec.action_space, step.legal):
+                require(mask.any(axis=1), "an acting row has a legal action")
             require(step.acting | step.legal.all(axis=1), "`legal` is all true for a row that is not acting")
 
     def _check_worlds(self, step: Step, where: Array, is_reset: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.tree import Tree
-from gymbal.batch.actions import integer_bounds
+from gymbal.batch.actions import integer_bounds, split_mask
 from gymbal.batch.layout import Layout
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
@@ -37,13 +37,17 @@ def _bad_actions(spec: Spec, step: Step, actions: Tree) -> Iterator[tuple[str, T
     faults: dict[str, Any] = {"a NaN action": np.nan}
     if bounds := integer_bounds(layout.leaves[-1].space):
         faults |= {"an action below its range": bounds[0] - 1.0, "an action above its range": bounds[1] + 1.0}
-    for row in np.flatnonzero(step.acting)[-1:]:
-        if step.legal is not None and not step.legal[row].all():
-            faults["an illegal action"] = step.legal[row].argmin() + layout.leaves[0].space.start
-        for what, value in faults.items():
-            bad = last.astype(np.float64)
-            bad[row] = value
-            yield what, layout.build([*others, bad])
+    if not step.acting.any():
+        return
+    row = np.flatnonzero(step.acting)[-1]
+    if step.legal is not None and not step.legal[row].all():
+        leaf = layout.leaves[0]
+        choices = [mask.argmin() for mask in split_mask(leaf.space, step.legal[row])]
+        faults["an illegal action"] = np.reshape(choices, leaf.shape) + leaf.space.start
+    for what, value in faults.items():
+        bad = last.astype(np.float64)
+        bad[row] = value
+        yield what, layout.build([*others, bad])
 
 
 def require_refusal(what: str, call: Callable[..., object], *args: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gymbal._policy import random_policy
 from gymbal.arrays.tree import map_tree
+from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout
 from gymbal.core.env import Env
 from gymbal.testing.compare import require
@@ -60,11 +61,13 @@ def _opening(env: Env, seed: int | None) -> list[bytes]:
         if step.legal is None:
             actions = map_tree(lambda leaf: leaf[like_world_0], policy(step))
         else:
-            actions = step.legal.argmax(axis=1) + Layout("action", spec.action_space).leaves[0].space.start
+            (leaf,) = Layout("action", spec.action_space).leaves
+            choices = np.array([mask.argmax(axis=1) for mask in split_mask(leaf.space, step.legal)])
+            actions = choices.T.reshape(spec.rows, *leaf.shape) + leaf.space.start
         steps.append(env.step(actions))
-    shown = [b""] * spec.num_envs
+    openings = [b""] * spec.num_envs
     for step in steps:
         arrays = (step.raw_reward, step.terminated, step.acting, *layout.flatten(step.observation))
         for row in np.flatnonzero(step.valid):
-            shown[row // agents] += b"".join(array[row].tobytes() for array in arrays)
-    return shown
+            openings[row // agents] += b"".join(array[row].tobytes() for array in arrays)
+    return openings

@@ -63,7 +63,7 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
 
 
 def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
-    """The twin gets the same calls and every harm that the contract allows. It must not notice."""
+    """Play random masked calls. The twin also gets every abuse that the contract allows, to no effect."""
     spec, rng = env.spec, np.random.default_rng(seed)
     referee, policy = Referee(spec), random_policy(spec, seed)
     kept: list[tuple[Step, Step]] = []
@@ -138,7 +138,7 @@ def _check_progress(env: Env, steps: int, seed: int) -> None:
 
 
 def _check_independence(env: Env, twin: Env, steps: int, seed: int) -> None:
-    """World 0 plays on in both. The twin's other worlds never move."""
+    """Check that world 0 plays the same, whether or not the other worlds move."""
     spec, policy = env.spec, random_policy(env.spec, seed)
     alone, layout = np.arange(spec.num_envs) == 0, Layout("observation", spec.observation_space)
     rows = alone.repeat(len(spec.agents))
@@ -207,7 +207,7 @@ def _check_render(env: Env) -> None:
 
 
 def _blur(spec: Spec, actions: Tree, unread: Array) -> Tree:
-    """A copy, with nonsense in the rows that no world may read."""
+    """A copy of `actions`, with nonsense in the rows that no world may read."""
     layout = Layout("action", spec.action_space)
     leaves = [leaf.copy() for leaf in layout.flatten(actions)]
     for leaf in leaves:

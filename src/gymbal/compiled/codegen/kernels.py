@@ -56,9 +56,7 @@ def kernels_for(simulator: Simulator) -> Kernels:
     kit = [inspect.getsource(module) for module in (cloning, generator, loops, safety, table, world)]
     tag, is_whole = fingerprint(constants, arrays, kit, np.__version__, os.environ.get("NUMBA_BOUNDSCHECK"))
     if tag not in _BY_DIGEST:
-        for (
-            template
-        ) in foreign_overloads():  # or Numba would keep the constants of an earlier `make`
+        for template in foreign_overloads():  # or Numba would keep the constants of an earlier `make`
             template._impl_cache.clear()
         _BY_DIGEST[tag] = Kernels(tag, is_whole, constants, *arrays)
     return _BY_DIGEST[tag]
