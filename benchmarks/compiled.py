@@ -8,9 +8,24 @@ from unittest import mock
 
 from gymnasium.spaces import Box, Discrete
 
+import gymbal
 from benchmarks.contest import SECONDS, Contest, report
-from gymbal.cli.race import race
+from gymbal.cli.race import gymbal_runner, race
 from gymbal.compiled import Simulator, sin
+
+
+class Mine(gymbal.Wrapper):
+    """A user's wrapper with a hook, which costs nothing but its call."""
+
+    def on_step(self, step: gymbal.Step) -> gymbal.Step:
+        return step
+
+
+WRAPPERS = {
+    "a user's wrapper": Mine,
+    "Monitor": gymbal.Monitor,
+    "TimeLimit": partial(gymbal.TimeLimit, steps=200),
+}
 
 
 def main(rounds: int) -> None:
@@ -19,6 +34,9 @@ def main(rounds: int) -> None:
             runners = {"gymbal": contest.gymbal("compiled:CartPole-v1")}
             runners["Gymnasium's NumPy CartPole"] = contest.gymnasium("CartPole-v1", "vector_entry_point")
             report(f"compiled:CartPole-v1, {num_envs:,} worlds", race(runners, rounds, SECONDS))
+            for name, wrap in WRAPPERS.items():
+                runners["gymbal"], _ = gymbal_runner(wrap(gymbal.make("compiled:CartPole-v1", num_envs)))
+                report(f"compiled:CartPole-v1, {num_envs:,} worlds, {name}", race(runners, rounds, SECONDS))
     with Contest(4096) as contest:
         runners = {"gymbal": contest.gymbal("compiled:MountainCar-v0")}
         runners["EnvPool, 2 threads"] = contest.envpool("MountainCar-v0")

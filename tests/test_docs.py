@@ -197,3 +197,8 @@ def test_links_lead_somewhere(page):
         return not target.exists() or (anchor and anchor not in sections(target.read_text()))
 
     assert list(filter(is_broken, re.findall(r"\]\((?!https:)([^)]+)", page.read_text()))) == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_section_is_empty(page):
+    assert re.findall(r"^(#+) (.*)\s*\n(?=\1 |\Z)", page.read_text(), re.MULTILINE) == []

@@ -15,7 +15,7 @@ import gymbal.testing
 from gymbal.cli import app
 
 PINNED = Path(__file__).with_name("public.txt")
-MODULES = gymbal, gymbal.transforms, gymbal.compiled, gymbal.testing
+MODULES = gymbal, gymbal.transforms, gymbal.sources, gymbal.compiled, gymbal.testing
 NAMES = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
 NAMES["gymbal.Pipeline.stream()"] = type(gymbal.Pipeline([]).stream())  # it has no public name
 CLASSES = {thing: name for name, thing in NAMES.items() if inspect.isclass(thing)}

@@ -11,8 +11,9 @@ import numpy as np
 
 from gymbal._utils.resources import available_memory
 from gymbal.arrays.backend import Array, is_numpy, namespace, to_device_of
-from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.masks import has_all, has_any
+from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seed, check_int
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
@@ -113,7 +114,9 @@ def _lay_over(before: Step, start: Step, rows: Array) -> Step:
     """A reset of `rows` and the step before it as one, so that a policy with a memory misses neither."""
     pick = partial(namespace(start.valid).where, to_device_of(rows, start.valid))
     events = {name: pick(getattr(start, name), getattr(before, name)) for name in EVENTS}
-    info = _lay_info(before.info, start.info, rows) if is_numpy(start.valid) else start.info
+    info = _lay_info(map_tree(to_numpy, before.info), map_tree(to_numpy, start.info), rows)
+    if not is_numpy(start.valid):
+        info = map_tree(partial(to_device, device=start.valid.device), info)
     return replace(start, info=info, **events)
 
 

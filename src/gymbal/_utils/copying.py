@@ -19,7 +19,7 @@ def copy_containers(value: Any) -> Any:
 
 
 def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    """`copies` are those made so far, by id, since a container may hold itself."""
+    """Copy one container. `copies` are those made so far, by id, since a container may hold itself."""
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, tuple):

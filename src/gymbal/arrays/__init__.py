@@ -1,4 +1,4 @@
-"""The array primitives that transforms are written over.
+"""Arrays of any library: trees of them, masks, and the primitives that transforms are written over.
 
-Each has two bodies: `portable`, for any array library on any device, and `compiled`, for NumPy batches.
+A primitive has two bodies: `portable`, for any array library on any device, and `compiled`, for NumPy batches.
 """

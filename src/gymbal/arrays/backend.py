@@ -1,4 +1,4 @@
-"""What NumPy, torch and JAX spell differently. Only `to_host` waits for a device."""
+"""Operations that NumPy, torch and JAX spell differently. Only `to_host` waits for a device."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def is_numpy(x: Tensor) -> bool:
 
 
 def dtype_of(x: Tensor) -> np.dtype[Any]:
-    """As NumPy's dtype. A float that NumPy lacks, such as bfloat16, counts as float32."""
+    """The NumPy dtype of `x`. A float that NumPy lacks, such as bfloat16, counts as float32."""
     if isinstance(x, _NUMPY):
         return x.dtype
     name = str(x.dtype).rpartition(".")[2]
@@ -50,7 +50,7 @@ def cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """They begin on a cache line. Otherwise every wide vector of them would straddle two."""
+    """Zeros that begin on a cache line. Otherwise every wide vector of them would straddle two."""
     memory = np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
@@ -66,7 +66,7 @@ def detach(x: Tensor) -> Tensor:
 
 
 def to_host(x: Tensor) -> Any:
-    """A NumPy array of our own."""
+    """A NumPy copy of `x`."""
     return np.array(x.detach().cpu().numpy() if compat.is_torch_array(x) else x)
 
 
@@ -80,7 +80,7 @@ def as_numbers(value: Any) -> Any:
 
 
 def to_device_of(value: Tensor, x: Tensor) -> Tensor:
-    """`value`, fit for arithmetic with `x`. JAX takes a NumPy array as it is, also while it traces."""
+    """`value` in the library and on the device of `x`. JAX takes a NumPy array as it is, even in a trace."""
     if namespace(value) is not namespace(x) and not is_numpy(value):
         value = to_host(value)
     if not compat.is_torch_array(x):
@@ -93,7 +93,7 @@ def to_device_of(value: Tensor, x: Tensor) -> Tensor:
 
 
 def has_float64(device: Any) -> bool:
-    """Whether a torch device has that dtype. Apple's has not."""
+    """Whether a torch device has float64, which Apple's lacks."""
     try:
         sys.modules["torch"].zeros(1, dtype=sys.modules["torch"].float64, device=device)
     except (TypeError, RuntimeError):
@@ -102,7 +102,7 @@ def has_float64(device: Any) -> bool:
 
 
 def in_float64(x: Tensor) -> AbstractContextManager[Any]:
-    """Within this, the library of `x` has float64."""
+    """A context in which the library of `x` has float64."""
     return sys.modules["jax"].enable_x64(True) if compat.is_jax_array(x) else nullcontext()
 
 

@@ -1,4 +1,8 @@
-"""New arrays in old memory. glibc hands large freed blocks back, and faulting them in again is slow."""
+"""Pools of arrays that are reused once nothing refers to them.
+
+glibc hands large freed blocks back to the system, and faulting them in again is slow. A pool counts
+references, so it must not be shared among threads.
+"""
 
 from __future__ import annotations
 

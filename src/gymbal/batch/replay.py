@@ -1,4 +1,4 @@
-"""Where each world stands, for the message of an error."""
+"""`ReplayInfo`: each world's seed and step, for the message of an error."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class ReplayInfo:
             self._steps[list(given)] = -self.ticks
 
     def count(self, moved: Array) -> None:
-        """`moved` is a mask of worlds, or of rows."""
+        """Count a step. `moved` is a mask of worlds, or of rows."""
         if 0 not in moved.tobytes():
             self.ticks += 1
         elif len(moved) == len(self._steps):

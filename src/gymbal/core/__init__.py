@@ -1,1 +1,1 @@
-"""The contract. Read `records`, `env` and `autoreset` first: the other files enforce what they say."""
+"""The contract. Read `spec`, `step`, `env`, `wrapper` and `autoreset`: the other files enforce it."""

@@ -14,7 +14,7 @@ class GymbalError(Exception):
 
 
 class UsageError(GymbalError):
-    """The call was wrong, and nothing moved."""
+    """A wrong call, which has moved no world."""
 
 
 class ActionError(UsageError):

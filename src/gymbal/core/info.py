@@ -64,7 +64,7 @@ def merge_info(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows:
 
 
 def overlay_info(earlier: Info, later: Info, rows: Array) -> Info:
-    """`later` in the mask `rows`, outside which it has nothing, and `earlier` elsewhere."""
+    """One info of `later` in the mask `rows`, outside which it has nothing, and of `earlier` elsewhere."""
     if not earlier:
         return later
     kept, new = np.flatnonzero(~rows), np.flatnonzero(rows)

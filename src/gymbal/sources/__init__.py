@@ -11,8 +11,9 @@ entry point of the group `gymbal.kinds`.
 """
 
 from gymbal.batch.base import BatchEnv
+from gymbal.core.arguments import check_where, world_seeds
 from gymbal.sources._common.adapter import World
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.options import BatchedFactory, Kind, Options
 
-__all__ = ["BatchEnv", "BatchedFactory", "Game", "Kind", "Options", "World"]
+__all__ = ["BatchEnv", "BatchedFactory", "Game", "Kind", "Options", "World", "check_where", "world_seeds"]
