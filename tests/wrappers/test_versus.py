@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -118,3 +120,9 @@ def test_mistakes_are_named():
         gymbal.Versus(Nim(), lowest, seat="third")
     with pytest.raises(gymbal.UsageError, match="several agents"):
         gymbal.Versus(counters(3), lowest)
+
+
+def test_a_step_lasts_a_round_of_moves():
+    game = Nim()
+    game.spec = replace(game.spec, render_fps=4)
+    assert gymbal.Versus(game, gymbal.random_policy(game.spec)).spec.render_fps == 2

@@ -1,4 +1,4 @@
 """Arrays of any library: trees of them, masks, and the primitives that transforms are written over.
 
-A primitive has two bodies: `portable`, for any array library on any device, and `compiled`, for NumPy batches.
+A primitive has two bodies: `portable`, for any library and device, and `compiled`, for NumPy batches.
 """

@@ -56,6 +56,7 @@ class Versus(Wrapper):
             turn_based=False,
             holds_departed=False,
             first_ready=False,
+            render_fps=inner.render_fps and inner.render_fps / (len(inner.agents) if inner.turn_based else 1),
             agent_observation_spaces=self._own(inner.agent_observation_spaces),
             agent_action_spaces=self._own(inner.agent_action_spaces),
         )
