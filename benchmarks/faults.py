@@ -69,7 +69,7 @@ def soak(_: int) -> None:
                 started += int(now.first.sum())
                 now = env.step(policy(now))
                 assert now.valid.all()
-                cut = now.info.get("crashed", np.zeros(16, bool))
+                cut = now.crashed
                 whole = (now.terminated | now.truncated) & ~cut
                 lengths += ~cut
                 paid += int(now.reward.sum())

@@ -97,6 +97,17 @@ def many_workers(engine: str, rounds: int) -> None:
         report(f"{engine}: 8 workers, {worlds} worlds that sleep 5 ms", rates)
 
 
+def actors_of_processes(rounds: int) -> None:
+    with ExitStack() as stack:
+        run = partial(Arrivals, stack, partial(Sleeper, 0.005), 8, engine="ray")
+        runners: dict[str, Runner] = {
+            "2 x 4": run(workers=2, processes_per_actor=4),
+            "one worker": run(workers=1),
+        }
+        rates = race(runners, rounds, SECONDS)
+    report("ray: 2 actors of 4 processes, 8 worlds that sleep 5 ms", rates)
+
+
 def first_ready(engine: str, rounds: int) -> None:
     for worlds in WORLDS:
         with ExitStack() as stack:
@@ -134,6 +145,7 @@ def main(rounds: int = 15) -> None:
     with local_ray():
         for part in parts:
             part("ray", rounds)
+        actors_of_processes(rounds)
         break_even(rounds)
 
 

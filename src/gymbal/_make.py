@@ -1,4 +1,4 @@
-"""The one door in."""
+"""`make`: a batch of worlds from any source."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, cast
 
-from gymbal._recipes import BatchedBuilder, CompiledBuilder, PerWorldBuilder
+from gymbal._builders import BatchedBuilder, CompiledBuilder, PerWorldBuilder
 from gymbal._utils.resources import available_memory
 from gymbal.batch.base import BatchEnv, new_marker
 from gymbal.batch.memory import LEAST_BYTES_PER_WORLD, require_memory
@@ -34,6 +34,7 @@ def make(
     workers: int | Literal["auto"] = 0,
     engine: str = "process",
     ray_options: Kwargs | None = None,
+    processes_per_actor: int | None = None,
     wait_for: int | None = None,
     timeout: float | None = 300.0,
     startup_timeout: float | None = None,
@@ -54,6 +55,7 @@ def make(
         workers: The processes that share the worlds: 0 steps in this one, and "auto" is one for each core.
         engine: What a worker is: a "process" here, or an actor of the "ray" that you have started.
         ray_options: What `ray.remote` gets for each actor, such as `num_cpus`, `num_gpus` and `resources`.
+        processes_per_actor: Each Ray actor shares its worlds among so many processes of its machine.
         wait_for: A step returns once so many workers have answered. The others' rows come in a later step.
         timeout: The seconds that a worker has for one call, or None for no limit.
         startup_timeout: The same for building its simulators, and for their first reset, step and render.
@@ -70,7 +72,15 @@ def make(
     ...     env.get_attr("g")
     [9.81, 1.62]
     """
-    config = EngineConfig.check(workers, engine, ray_options, wait_for, timeout, startup_timeout)
+    config = EngineConfig.check(
+        workers=workers,
+        engine=engine,
+        ray_options=ray_options,
+        processes_per_actor=processes_per_actor,
+        wait_for=wait_for,
+        timeout=timeout,
+        startup_timeout=startup_timeout,
+    )
     if on_error not in ("raise", "restart"):
         raise unknown("on_error", str(on_error), ["raise", "restart"])
     budget = check_int("max_restarts", max_restarts, 0)
@@ -81,15 +91,15 @@ def make(
             require_env(live, "make")
     options = Options(legal_key, bool(critic), bool(hold_departed), bool(check_values), on_error == "restart")
     if _is_ready(source) and not (
-        config.count or env_kwargs or options != Options() or _needs_copies(source, num_envs)
+        config.workers or env_kwargs or options != Options() or _needs_copies(source, num_envs)
     ):
         return cast(Env, source)
-    recipe = _plan(source, num_envs, env_kwargs, options, config)
-    if config.count:
-        env: BatchEnv = config.start(recipe, recipe.num_envs, options.restarts)
+    builder = _choose_builder(source, num_envs, env_kwargs, options, config)
+    if config.workers:
+        env: BatchEnv = config.start(builder, builder.num_envs, options.restarts)
     else:
-        copies, each = recipe.probe()
-        env = recipe.build(range(copies), each, new_marker())
+        copies, copy_size = builder.probe()
+        env = builder.build(range(copies), copy_size, new_marker())
     env = Restarts(env, budget) if options.restarts else env
     if not isinstance(env, BatchEnv) or (device := env.spec.device) is None:
         return env
@@ -98,14 +108,14 @@ def make(
 
 
 def _is_ready(source: object) -> bool:
-    """It is an Env that is checked already."""
+    """Whether `source` is an Env that checks its calls already."""
     return isinstance(source, Env) and source._call_status.validates
 
 
-def _plan(
+def _choose_builder(
     source: Any, num_envs: int | None, env_kwargs: Any, options: Options, config: EngineConfig
 ) -> PerWorldBuilder | CompiledBuilder | BatchedBuilder:
-    in_workers = config.count > 0
+    in_workers = config.workers > 0
     pairs = pair_up(source, env_kwargs, num_envs)
     if isinstance(source, list | tuple) or isinstance(env_kwargs, list | tuple):
         num_envs = len(pairs)

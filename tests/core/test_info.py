@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import gymbal
 from gymbal._utils.copying import copy_containers
-from gymbal.batch.packed_info import from_sheet, to_sheet
+from gymbal.batch.packed_info import batch_uniform_info
 from gymbal.core.info import batch_info, merge_info, split_info
 from gymbal.engines.info_codec import join_infos, pack_info
 from gymbal.testing.compare import arrays, require_equal
@@ -97,11 +97,11 @@ ALIKE = st.dictionaries(st.sampled_from("abc"), st.sampled_from(KINDS), min_size
 
 
 @given(ALIKE)
-def test_a_sheet_gives_the_same_columns(infos):
+def test_the_quick_way_for_uniform_infos_gives_the_same_columns(infos):
     fits = all(abs(value + 0.5) < 2**63 for info in infos for value in info.values() if type(value) is int)
-    if sheet := to_sheet(infos):
-        require_equal(from_sheet(*sheet), batch_info(infos, range(len(infos)), len(infos)), "columns")
-    assert sheet or not fits
+    if uniform := batch_uniform_info(infos):
+        require_equal(uniform, batch_info(infos, range(len(infos)), len(infos)), "columns")
+    assert uniform or not fits
 
 
 VALUES = st.recursive(

@@ -17,7 +17,7 @@ import gymbal
 from examples.loopback import for_a_node, surroundings
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
-from tests.engines.runs import crashes, play, play_freely, story, wait_for_the_end
+from tests.engines.runs import NESTED, crashes, play, play_freely, story, wait_for_the_end
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
 from tests.toys import ROOT, Echo, Says, Scripted
 
@@ -165,7 +165,7 @@ def test_a_killed_actor_is_a_lost_shard():
     with gymbal.make(ArmedWalk, 4) as calm:
         expected = play(calm, 12)
     with on_ray(ArmedWalk, on_error="restart") as env:
-        env.set_attr("gain", 2)
+        env.set_attr("gain", 2, create=True)
         pid = env.call("do", [os.getpid])[2]
         steps = play(env, 12, {3: lambda: os.kill(pid, signal.SIGKILL)})
         assert env.get_attr("gain") == [2] * 4
@@ -180,6 +180,48 @@ def test_without_waiting_each_row_has_the_story_that_it_has_in_lockstep():
         steps = play_freely(env, 30, 0.8)
     assert any(not (step.acting | step.world_done).all() for step in steps)
     assert [story(steps, row)[:30] for row in range(4)] == [story(expected, row)[:30] for row in range(4)]
+
+
+def test_actors_of_processes_give_the_steps_of_the_serial_engine_and_leave_nothing():
+    with gymbal.make(ArmedWalk, 5) as serial, on_ray(ArmedWalk, 5, **NESTED) as remote:
+        require_equal(serial.reset(seed=4), remote.reset(seed=4), "the engines agree")
+        for _ in range(30):
+            for ours, theirs in zip(
+                serial.step_and_reset([1] * 5), remote.step_and_reset([1] * 5), strict=True
+            ):
+                assert ours is theirs is None or not require_equal(ours, theirs, "the engines agree")
+        processes, actors = remote.call("do", [os.getpid]), remote.call("do", [os.getppid])
+    assert (len(set(processes)), len(set(actors))) == (4, 2)
+    until(lambda: not any(map(psutil.pid_exists, processes + actors)))
+
+
+def test_a_lost_process_of_an_actor_costs_its_worlds_and_a_lost_actor_all_of_its_own(monkeypatch):
+    monkeypatch.setattr(ArmedCounter, "gravity", 1.5, raising=False)
+    with on_ray(ArmedCounter, on_error="restart", timeout=3, **NESTED) as env:
+        env.set_attr("length", 99)
+        first, actor = env.call("do", [os.getpid])[0], env.call("do", [os.getppid])[0]
+        deeds = {
+            1: lambda: arm(env, 3, "step", die),
+            3: lambda: arm(env, 2, "step", hang),
+            5: lambda: os.kill(actor, signal.SIGKILL),
+        }
+        assert crashes(play(env, 7, deeds)) == [[3], [2], [0, 1]]
+        assert (env.get_attr("length"), env.get_attr("gravity")) == ([99] * 4, [1.5] * 4)
+        until(lambda: not psutil.pid_exists(first) or psutil.Process(first).status() == psutil.STATUS_ZOMBIE)
+
+
+UNCLOSED = """
+import sys, ray, gymbal, gymbal.testing
+ray.init(address=sys.argv[1])
+factory = lambda folder=sys.argv[2]: gymbal.Record(gymbal.make(gymbal.testing.Counter), folder)
+env = gymbal.make(factory, workers=1, engine="ray")
+gymbal.evaluate(env, gymbal.random_policy(env.spec), 3)
+"""
+
+
+def test_a_recording_in_an_actor_is_finished_when_the_caller_ends_without_close(cluster, tmp_path):
+    subprocess.run([sys.executable, "-c", UNCLOSED, cluster[0], tmp_path / "data"], check=True)
+    assert len(list(gymbal.read_episodes(tmp_path / "data"))) == 3
 
 
 def test_the_commands_join_a_cluster(cluster):

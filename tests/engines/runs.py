@@ -8,6 +8,9 @@ import psutil
 
 from gymbal.testing.referee import Referee
 
+NESTED = {"engine": "ray", "workers": 2, "processes_per_actor": 2}
+"""The arguments of `make` for two actors of two processes each."""
+
 
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
@@ -68,4 +71,4 @@ def story(steps, row):
 
 
 def crashes(steps):
-    return [np.flatnonzero(step.info["crashed"]).tolist() for step in steps if "crashed" in step.info]
+    return [np.flatnonzero(step.crashed).tolist() for step in steps if step.crashed.any()]

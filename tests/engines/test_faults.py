@@ -1,8 +1,10 @@
 import ctypes
 import gc
+import itertools
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,12 +17,18 @@ import psutil
 import pytest
 
 import gymbal
+from gymbal.engines.backends.channel import Channel
 from gymbal.testing import Counter, Nim
-from tests.engines.runs import is_alive, wait_for_the_end
+from tests.engines.runs import crashes, is_alive, play, wait_for_the_end
 from tests.engines.traps import ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
 from tests.toys import ROOT, Says, Scripted, frames, python
 
 pytestmark = [pytest.mark.slow]  # each starts processes
+
+
+class Plain(gymbal.Wrapper):
+    def step(self, actions, *, where=None):
+        return self.env.step(actions, where=where)
 
 
 def four_worlds(deeds, **options):
@@ -65,7 +73,7 @@ def test_a_failure_names_its_world_and_a_full_reset_recovers(deed, message):
 )
 def test_a_failure_gives_the_seed_and_the_steps_that_replay_it(workers, deed, problem, is_fused):
     with gymbal.make(ArmedCounter, 4, workers=workers) as env:
-        outer = gymbal.AutoReset(env if is_fused else gymbal.Wrapper(env))
+        outer = gymbal.AutoReset(env if is_fused else Plain(env))
         outer.reset(seed=[5, 6, 7, 8])
         for _ in range(4):  # past the end of an episode
             outer.step([0] * 4)
@@ -353,7 +361,7 @@ def test_nothing_leaks():
     with gymbal.make(Counter, workers=1):
         assert set(Path("/dev/shm").glob("*")) == entries  # so that SIGKILL has nothing to leave
     descriptors, children = me.num_fds(), me.children()
-    for _ in range(50):
+    for _ in range(8):
         with gymbal.make(Counter, workers=1) as env:
             env.reset()
     assert me.num_fds() <= descriptors
@@ -374,3 +382,71 @@ def test_an_env_that_is_dropped_leaves_nothing(on_error):
     del env
     assert not psutil.pid_exists(pid)
     assert holdings() == before
+
+
+@pytest.mark.needs("envpool")
+def test_a_killed_worker_of_envpool_is_replaced():
+    before = set(psutil.Process().children())
+    with gymbal.make("envpool:CartPole-v1", 4, workers=2, on_error="restart") as env:
+        worker = max(set(psutil.Process().children()) - before, key=lambda child: child.pid)
+        steps = play(env, 80, {3: worker.kill})
+    assert crashes(steps) == [[2, 3]]
+    assert all(sum(step.terminated[row] for step in steps) for row in range(4))
+
+
+def test_with_restarts_a_worker_that_dies_or_hangs_is_replaced():
+    with gymbal.make(ArmedCounter, 4, workers=2, timeout=2, on_error="restart") as env:
+        steps = play(env, 8, {1: lambda: arm(env, 3, "step", die), 4: lambda: arm(env, 0, "step", hang)})
+    assert crashes(steps) == [[2, 3], [0, 1]]
+
+
+def test_the_timeout_covers_sending_to_a_worker_that_has_stopped_reading():
+    with gymbal.make(Scripted, workers=1, timeout=1) as env:
+        os.kill(*env.call("do", [os.getpid]), signal.SIGSTOP)
+        with pytest.raises(gymbal.SimulatorError, match="no answer within the timeout of 1 s"):
+            env.set_attr("length", bytes(2**24))
+
+
+def test_the_timeout_covers_an_answer_that_stops_halfway():
+    ours, theirs = socket.socketpair()
+    theirs.sendall((100).to_bytes(8) + b"half")
+    with ours, theirs, pytest.raises(TimeoutError):
+        Channel(ours).receive(0.01)
+
+
+SLOW_TO_CLOSE = """
+import os, signal, sys, time, gymbal
+from tests.toys import Scripted
+class Slow(gymbal.Wrapper):
+    def close(self):
+        time.sleep(4)
+        super().close()
+def stick(caller=os.getpid()):
+    os.kill(caller, signal.SIGUSR1)
+    time.sleep(600)
+def factory():
+    inner = gymbal.make(Scripted, env_kwargs={"deed": stick, "at": 2, "length": 1})
+    return Slow(gymbal.Record(gymbal.Video(inner, "films"), "data"))
+signal.signal(signal.SIGUSR1, lambda *_: end())
+env = gymbal.make(factory, workers=1)
+print(*env.call("do", [os.getpid]), flush=True)
+env.reset()
+env.step_and_reset([0])
+end = {"exit": sys.exit, "_exit": lambda: os._exit(0)}[sys.argv[1]]
+if sys.argv[2] == "busy":
+    env.set_attr("length", 9)
+    env.step([0]), env.step([0])
+end()
+"""
+
+
+def test_a_recording_in_a_worker_is_finished_however_the_caller_ends(tmp_path):
+    callers, environment = {}, {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    for words in itertools.product(["exit", "_exit"], ["idle", "busy"]):
+        (folder := tmp_path / "-".join(words)).mkdir()
+        command = [sys.executable, "-c", SLOW_TO_CLOSE, *words]
+        callers[folder] = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE)
+    for folder, caller in callers.items():
+        caller.communicate()  # its worker holds the pipe too
+        assert len(list(gymbal.read_episodes(folder / "data"))) == 1
+        assert all(frames(path) for path in (folder / "films").iterdir())

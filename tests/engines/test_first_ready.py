@@ -1,31 +1,27 @@
-import os
-import signal
-import time
-
 import numpy as np
 import pytest
 
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
-from tests.engines.runs import crashes, play_freely, story
-from tests.engines.traps import ArmedCounter, Gate, Uneven, arm, die, fall, hang, only
+from tests.engines.runs import NESTED, crashes, play_freely, story
+from tests.engines.scripted import crash, freeze
+from tests.engines.traps import ArmedCounter, ArmedWalk, arm, fall, only
 from tests.toys import Relay, frames, zeros
 
-pytestmark = [pytest.mark.slow]  # each starts processes
+pytestmark = pytest.mark.usefixtures("schedule")
 
 
-@pytest.fixture(scope="module")
-def uneven():
-    with gymbal.make(Uneven, 5, workers=3, wait_for=1) as env:
+@pytest.fixture(params=[{"workers": 3}, NESTED], ids=["workers", "actors of processes"])
+def uneven(request, schedule):
+    schedule.make_uneven()
+    with gymbal.make(ArmedWalk, 5, wait_for=1, **request.param) as env:
         yield env
 
 
-@pytest.fixture
-def gate(tmp_path):
-    gate = Gate(tmp_path / "open")
-    yield gate
-    gate.open()
+def hold(schedule, worker):
+    schedule.workers[worker].is_held = True
+    return schedule.workers[worker]
 
 
 def step_until(env, is_enough):
@@ -35,49 +31,49 @@ def step_until(env, is_enough):
     return steps
 
 
-def test_a_step_that_fails_in_flight_keeps_its_own_seed_though_a_reset_finds_it(gate):
+def test_a_step_that_fails_in_flight_keeps_its_own_seed_though_a_reset_finds_it(schedule):
     with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1) as env:
         env.reset(seed=[5, 6])
-        arm(env, 1, "step", lambda result: fall(gate.wait(result)))
+        arm(env, 1, "step", fall)
+        slow = hold(schedule, 1)
         env.step([0, 0])
-        gate.open()
+        slow.is_held = False
         with pytest.raises(gymbal.SimulatorError, match=r"world 1: .*at step 1 from seed 6"):
             env.reset(seed=[7, 8])
         assert env.reset(seed=[7, 8]).first.all()
 
 
-def test_a_row_in_flight_is_neither_valid_nor_acting_and_its_action_is_applied_once(gate):
+def test_a_row_in_flight_is_neither_valid_nor_acting_and_its_action_is_applied_once(schedule):
     with gymbal.make(ArmedCounter, 4, env_kwargs={"length": 10**9}, workers=2, wait_for=1) as env:
         assert env.spec.first_ready
         env.reset(seed=0)
-        arm(env, 3, "step", gate.wait)
+        slow = hold(schedule, 1)
         for count in (1, 2, 3):
             step = env.step([1, 0, 1, 1] if count == 1 else [1, 0, 99, 99])
             assert step.valid.tolist() == step.acting.tolist() == [True, True, False, False]
             assert step.observation.ravel().tolist() == [count, count, 0, 0]
             assert step.reward.tolist() == [1, 1, 0, 0]
-        gate.open()
+        slow.is_held = False
         step = step_until(env, lambda step: step.valid[3])[-1]
         assert step.observation.ravel().tolist()[2:] == step.reward.tolist()[2:] == [1, 1]
         assert step.acting[2:].all()
         assert env.get_attr("actions")[2:] == [[1], [1]]
 
 
-def test_a_step_waits_for_as_many_workers_as_it_was_told(gate):
+def test_a_step_waits_for_as_many_workers_as_it_was_told(schedule):
     with gymbal.make(ArmedCounter, 3, workers=3, wait_for=2) as env:
         env.reset()
-        arm(env, 0, "step", gate.wait)
-        arm(env, 1, "step", lambda result: time.sleep(0.3) or result)
+        slow, schedule.delay = hold(schedule, 0), iter([0, 0.3, 0]).__next__
         assert env.step([0] * 3).valid.tolist() == [False, True, True]
-        gate.open()
+        slow.is_held = False
 
 
-def test_an_answer_for_a_world_outside_where_waits_until_it_is_inside(gate):
+def test_an_answer_for_a_world_outside_where_waits_until_it_is_inside(schedule):
     with gymbal.make(ArmedCounter, 4, workers=2, wait_for=1) as env:
         env.reset(seed=0)
-        arm(env, 3, "step", gate.wait)
+        slow = hold(schedule, 1)
         env.step([0] * 4)
-        gate.open()
+        slow.is_held = False
         assert env.get_attr("steps") == [1] * 4  # it waits for the landing
         assert env.step([0] * 4, where=only(2)).valid.tolist() == only(2).tolist()
         assert env.reset(where=only(2)).valid.tolist() == only(2).tolist()
@@ -86,12 +82,12 @@ def test_an_answer_for_a_world_outside_where_waits_until_it_is_inside(gate):
         assert step.observation.ravel().tolist() == [1, 1, 100, 1]
 
 
-def test_a_reset_abandons_the_step_in_flight(gate):
+def test_a_reset_abandons_the_step_in_flight(schedule):
     with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1) as env:
         env.reset(seed=0)
-        arm(env, 1, "step", gate.wait)
+        slow = hold(schedule, 1)
         env.step([0, 0])
-        gate.open()
+        slow.is_held = False
         step = env.reset(where=only(1, 2))
         assert (step.first.tolist(), step.reward.tolist()) == ([False, True], [0, 0])
         assert env.step([0, 0], where=only(1, 2)).observation.ravel().tolist() == [1, 101]
@@ -99,7 +95,7 @@ def test_a_reset_abandons_the_step_in_flight(gate):
 
 @pytest.mark.parametrize("share", [1, 0.6])
 def test_each_row_has_the_story_that_it_has_in_lockstep(uneven, share):
-    with gymbal.make(Uneven, 5) as lockstep:
+    with gymbal.make(ArmedWalk, 5) as lockstep:
         expected = play_freely(lockstep, 40)
     steps = play_freely(uneven, 40, share)
     assert any(not (step.acting | step.world_done).all() for step in steps)
@@ -109,7 +105,8 @@ def test_each_row_has_the_story_that_it_has_in_lockstep(uneven, share):
 
 @pytest.mark.parametrize("source", [Nim, Relay, "pettingzoo:classic/tictactoe-v3"])
 @pytest.mark.parametrize("on_error", ["raise", "restart"])
-def test_so_has_each_of_several_agents(source, on_error):
+def test_so_has_each_of_several_agents(source, on_error, schedule):
+    schedule.make_uneven()
     with gymbal.make(source, 3) as lockstep:
         expected = play_freely(lockstep, 20)
     with gymbal.make(source, 3, workers=2, wait_for=1, on_error=on_error) as env:
@@ -132,42 +129,32 @@ def test_autoreset_monitor_and_a_pipeline_give_each_row_its_transitions(uneven, 
                 rows[row].append([part[row].tolist() for part in told])
         return [each[:30] for each in rows]
 
-    with gymbal.make(Uneven, 5) as lockstep:
+    with gymbal.make(ArmedWalk, 5) as lockstep:
         assert transitions(uneven) == transitions(lockstep)
 
 
 def test_evaluate_gives_the_report_of_lockstep(uneven):
-    with gymbal.make(Uneven, 5) as lockstep:
+    with gymbal.make(ArmedWalk, 5) as lockstep:
         expected, report = (gymbal.evaluate(env, zeros, 23, seed=1) for env in (lockstep, uneven))
     assert report.returns.tolist() == expected.returns.tolist()
     assert report.lengths.tolist() == expected.lengths.tolist()
 
 
-def test_a_slow_reset_holds_no_other_worker_up(gate):
-    with gymbal.make(ArmedCounter, env_kwargs=[{"length": 9}, {"length": 1}], workers=2, wait_for=1) as env:
-        outer = gymbal.AutoReset(env)
-        outer.reset(seed=0)
-        arm(env, 1, "reset", gate.wait)
-        assert [outer.step([0, 0]).valid.tolist() for _ in range(3)] == [[True, False]] * 3
-        gate.open()
-        now = step_until(outer, lambda now: now.valid[1])[-1]
-        assert (now.final_observation[1], now.observation[1], now.first[1]) == (1, 100, True)
-
-
-def test_a_film_has_one_frame_for_each_step(gate, tmp_path):
+def test_a_film_has_one_frame_for_each_step(schedule, tmp_path):
     inner = gymbal.make(ArmedCounter, 2, workers=2, wait_for=1)
     with gymbal.Video(inner, tmp_path / "films") as env:
         env.reset()
-        arm(env, 0, "step", gate.wait)
+        slow = hold(schedule, 0)
         env.step([0, 0])
-        gate.open()
+        slow.is_held = False
         step_until(env, lambda step: step.world_done[0])
     (path,) = (tmp_path / "films").iterdir()
     assert [round(frame.mean() / 10) for frame in frames(path)] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(("deed", "message"), [(fall, "fell off"), (die, "SIGKILL"), (hang, "timeout")])
-def test_a_failure_in_flight_is_raised_and_a_full_reset_recovers(deed, message):
+@pytest.mark.parametrize(("deed", "message"), [(fall, "fell off"), (crash, "killed"), (freeze, "timeout")])
+def test_a_failure_in_flight_is_raised_and_a_full_reset_recovers(deed, message, schedule):
+    schedule.delay = lambda: 0.1
     lengths = {"length": 10**9}
     with gymbal.make(ArmedCounter, 4, env_kwargs=lengths, workers=2, wait_for=1, timeout=2) as env:
         env.reset()
@@ -179,37 +166,19 @@ def test_a_failure_in_flight_is_raised_and_a_full_reset_recovers(deed, message):
         assert step_until(env, lambda step: step.valid[3])[-1].observation[3] == 1
 
 
-@pytest.mark.parametrize(("deed", "lost"), [(fall, [3]), (die, [2, 3])])
+@pytest.mark.parametrize(("deed", "lost"), [(fall, [3]), (crash, [2, 3])])
 @pytest.mark.parametrize("share", [1, 0.5])
-def test_with_restarts_a_failure_in_flight_costs_only_its_worlds(deed, lost, share, caplog):
-    with gymbal.make(Uneven, 4) as calm:
+def test_with_restarts_a_failure_in_flight_costs_only_its_worlds(deed, lost, share, caplog, schedule):
+    schedule.make_uneven()
+    with gymbal.make(ArmedWalk, 4) as calm:
         expected = play_freely(calm, 20)
-    with gymbal.make(Uneven, 4, workers=2, wait_for=1, on_error="restart") as env:
+    with gymbal.make(ArmedWalk, 4, workers=2, wait_for=1, on_error="restart") as env:
         arm(env, 3, "step", deed)
         steps = play_freely(env, 20, share)
     assert sorted(row for rows in crashes(steps) for row in rows) == lost
     assert len(caplog.records) == 1
     for row in set(range(4)) - set(lost):
         assert story(steps, row)[:20] == story(expected, row)[:20]
-
-
-@pytest.mark.parametrize("on_error", ["raise", "restart"])
-def test_a_death_in_flight_is_also_found_by_an_attribute_call(on_error, gate, caplog):
-    with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1, on_error=on_error) as env:
-        env.reset()
-        pid = env.call("do", [os.getpid])[1]
-        arm(env, 1, "step", gate.wait)
-        env.step([0, 0])
-        os.kill(pid, signal.SIGKILL)
-        if on_error == "raise":
-            with pytest.raises(gymbal.SimulatorError, match=r"world 1: .*SIGKILL"):
-                env.get_attr("steps")
-            with pytest.raises(gymbal.UsageError, match="reset of all worlds"):
-                env.step([0, 0])
-        else:
-            assert env.get_attr("steps") == [1, 0]
-            assert env.step([0, 0]).info["crashed"].tolist() == [False, True]
-            assert ["SIGKILL" in record.message for record in caplog.records] == [True]
 
 
 def test_waiting_for_all_workers_is_lockstep():
@@ -265,3 +234,67 @@ def test_versus_waits_for_every_world():
         assert not env.spec.first_ready
         env.reset()
         assert [env.step([0, 0]).observation.ravel().tolist() for _ in range(3)] == [[7, 7], [5, 5], [3, 3]]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+def test_a_death_in_flight_is_also_found_by_an_attribute_call(on_error, schedule, caplog):
+    with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1, on_error=on_error) as env:
+        env.reset()
+        slow = hold(schedule, 1)
+        env.step([0, 0])
+        slow.is_dead = True
+        if on_error == "raise":
+            with pytest.raises(gymbal.SimulatorError, match=r"world 1: .*killed"):
+                env.get_attr("steps")
+            with pytest.raises(gymbal.UsageError, match="reset of all worlds"):
+                env.step([0, 0])
+        else:
+            assert env.get_attr("steps") == [1, 0]
+            assert env.step([0, 0]).crashed.tolist() == [False, True]
+            assert ["killed" in record.message for record in caplog.records] == [True]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+@pytest.mark.parametrize("arguments", [{}, {"seed": 4}, {"options": {"level": np.arange(2)}}])
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_rows_have_the_stories_of_lockstep_whichever_calls_move_them(schedule, on_error, arguments, share):
+    def stories(**options):
+        draw = np.random.default_rng(0)
+        with gymbal.make(ArmedWalk, 5, on_error=on_error, **options) as env:
+            steps = [env.reset(seed=1)]
+            while sum(step.valid.astype(int) for step in steps).min() < 40:
+                call = type(env).step_and_reset if draw.random() < share else gymbal.Env.step_and_reset
+                steps += filter(None, call(env, (steps[-1].observation[:, 0] > 0).astype(int), **arguments))
+        return [story(steps, row)[:40] for row in range(5)]
+
+    schedule.make_uneven()
+    assert stories(workers=2, wait_for=1) == stories()
+
+
+def test_a_reset_with_another_seed_does_not_take_the_start_that_a_worker_made_ahead(schedule):
+    with gymbal.make(ArmedWalk, 2, workers=2, wait_for=1) as env:
+        expected = env.reset(seed=[5, 6]).observation[1]
+        arm(env, 1, "step", lambda result: (result[0], 1.0, True, False, {}))
+        slow = hold(schedule, 1)
+        env.step_and_reset([0, 0])
+        slow.is_held = False
+        assert env.step([0, 0], where=only(1, 2)).world_done[1]
+        assert env.reset(seed=[5, 6], where=only(1, 2)).observation[1] == expected
+
+
+def test_with_restarts_a_reset_that_fails_in_flight_keeps_the_end_before_it(schedule, caplog):
+    with gymbal.make(
+        ArmedCounter, env_kwargs=[{}, {"length": 1}], workers=2, wait_for=1, on_error="restart"
+    ) as env:
+        env.reset()
+        arm(env, 1, "reset", fall)
+        slow = hold(schedule, 1)
+        env.step_and_reset([0, 0])
+        slow.is_held = False
+        step, start = env.step_and_reset([0, 0])
+    assert (step.terminated[1], step.crashed[1], start.first[1], len(caplog.records)) == (
+        True,
+        False,
+        True,
+        1,
+    )

@@ -15,6 +15,8 @@ import gymbal
 from gymbal.core import status
 from gymbal.testing import Counter, conformance
 from gymbal.testing.compare import require_equal
+from tests.engines.runs import play_freely, story
+from tests.engines.traps import ArmedCounter, Gate, Uneven, arm
 from tests.toys import Echo, Says, Scripted, python
 
 pytestmark = pytest.mark.slow  # each starts processes
@@ -188,3 +190,23 @@ def test_workers_see_whether_the_caller_is_evaluating_even_new_ones():
         with pytest.raises(gymbal.SimulatorError, match="exited"):
             evaluating.run(env.call, "do", [lambda: os._exit(1)], where=[False, True])
         assert (evaluating.run(play), play()) == ([1] * 6, [0] * 6)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+def test_a_slow_reset_holds_no_other_worker_up(on_error, tmp_path):
+    gate, lengths = Gate(tmp_path / "open"), [{"length": 10**9}, {"length": 1}]
+    with gymbal.make(ArmedCounter, env_kwargs=lengths, workers=2, wait_for=1, on_error=on_error) as env:
+        outer = gymbal.AutoReset(gymbal.Monitor(env), options={"level": 1})
+        outer.reset(seed=0)
+        arm(env, 1, "reset", gate.wait)
+        assert [outer.step([0, 0]).valid.tolist() for _ in range(3)] == [[True, False]] * 3
+        gate.open()
+        while not (now := outer.step([0, 0])).valid[1]:
+            pass
+        assert (now.final_observation[1], now.observation[1], now.first[1]) == (1, 100, True)
+
+
+def test_without_waiting_each_row_has_the_story_that_it_has_in_lockstep():
+    with gymbal.make(Uneven, 4) as lockstep, gymbal.make(Uneven, 4, workers=2, wait_for=1) as env:
+        expected, steps = play_freely(lockstep, 40), play_freely(env, 40, 0.8)
+    assert [story(steps, row)[:40] for row in range(4)] == [story(expected, row)[:40] for row in range(4)]

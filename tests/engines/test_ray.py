@@ -42,6 +42,8 @@ def test_it_never_starts_ray_itself(monkeypatch):
     [
         ({"engine": "ray"}, "needs workers"),
         ({"workers": 1, "ray_options": {}}, 'are for engine="ray"'),
+        ({"workers": 1, "processes_per_actor": 2}, 'are for engine="ray"'),
+        ({"workers": 1, "engine": "ray", "processes_per_actor": 0}, "processes_per_actor must be"),
         ({"engine": "rey"}, "close matches: ray"),
     ],
 )

@@ -1,32 +1,29 @@
 import logging
-import os
-import signal
 
 import gymnasium
 import numpy as np
-import psutil
 import pytest
 from gymnasium import spaces
 
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim, conformance
-from tests.engines.runs import crashes, play, story
+from gymbal.testing.compare import require_equal
+from tests.engines.runs import NESTED, crashes, play, story
+from tests.engines.scripted import crash, freeze
 from tests.engines.traps import (
     Armed,
     ArmedCounter,
     ArmedWalk,
     arm,
-    die,
     fall,
-    hang,
     not_a_number,
     only,
     too_wide,
 )
 from tests.toys import Echo, Relay, Scripted, frames, zeros
 
-slow = pytest.mark.slow  # it starts processes
+pytestmark = pytest.mark.usefixtures("schedule")
 
 
 def restarting(source=ArmedCounter, **options):
@@ -34,10 +31,17 @@ def restarting(source=ArmedCounter, **options):
 
 
 @pytest.mark.parametrize(
-    "source", ["CartPole-v1", "compiled:CartPole-v1", Echo, Nim, Relay, "pettingzoo:classic/tictactoe-v3"]
+    "source",
+    [
+        "CartPole-v1",
+        pytest.param("compiled:CartPole-v1", marks=pytest.mark.slow),
+        Echo,
+        Nim,
+        Relay,
+        "pettingzoo:classic/tictactoe-v3",
+    ],
 )
 @pytest.mark.parametrize("workers", [0, 2])
-@slow
 def test_a_batch_that_may_restart_conforms(source, workers):
     conformance(lambda: gymbal.make(source, 3, workers=workers, on_error="restart"), steps=30)
 
@@ -48,10 +52,10 @@ def test_a_batch_that_may_restart_conforms(source, workers):
         (0, fall, [3], "the arm fell off"),
         (0, not_a_number, [3], "NaN"),
         (0, too_wide, [3], "shape"),
-        pytest.param(2, fall, [3], "the arm fell off", marks=slow),
-        pytest.param(2, not_a_number, [3], "NaN", marks=slow),
-        pytest.param(2, die, [2, 3], "SIGKILL", marks=slow),
-        pytest.param(2, hang, [2, 3], "timeout", marks=slow),
+        (2, fall, [3], "the arm fell off"),
+        (2, not_a_number, [3], "NaN"),
+        (2, crash, [2, 3], "killed"),
+        (2, freeze, [2, 3], "timeout"),
     ],
 )
 def test_only_what_broke_is_rebuilt_and_the_rest_go_on_as_without_it(workers, deed, lost, reason, caplog):
@@ -77,7 +81,7 @@ def test_only_what_broke_is_rebuilt_and_the_rest_go_on_as_without_it(workers, de
     assert reason in warning.message
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_rebuilt_world_has_a_fresh_seed_that_its_own_decides(workers):
     def starts(seed):
         env.reset(seed=seed)
@@ -95,7 +99,7 @@ def test_a_rebuilt_world_has_a_fresh_seed_that_its_own_decides(workers):
         assert len({*own, *starts(1), *starts(2)}) == 12
 
 
-@pytest.mark.parametrize(("workers", "deed"), [(0, fall), pytest.param(2, die, marks=slow)])
+@pytest.mark.parametrize(("workers", "deed"), [(0, fall), (2, crash)])
 def test_a_rebuilt_world_has_what_set_attr_had_set(workers, deed):
     with restarting(workers=workers) as env:
         env.reset()
@@ -145,7 +149,7 @@ def test_a_reset_that_fails_for_its_seed_gets_another(caplog):
     assert f"from seed {fresh})" in caplog.records[1].message
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_render_that_fails_repeats_the_last_picture_and_costs_that_world(workers):
     with restarting(workers=workers) as env:
         env.reset()
@@ -167,7 +171,7 @@ def test_a_crash_is_a_time_out_even_where_every_end_is_a_termination():
     assert step.truncated.tolist() == (~step.terminated).tolist() == only(1).tolist()
 
 
-@pytest.mark.parametrize(("workers", "deed"), [(0, fall), pytest.param(2, die, marks=slow)])
+@pytest.mark.parametrize(("workers", "deed"), [(0, fall), (2, crash)])
 def test_the_budget_of_restarts_ends_in_an_error(workers, deed, caplog):
     with restarting(
         Scripted, env_kwargs=[{}, {}, {}, {"deed": deed}], workers=workers, max_restarts=2
@@ -178,7 +182,7 @@ def test_the_budget_of_restarts_ends_in_an_error(workers, deed, caplog):
         assert env.reset(seed=0).first.all()
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_factory_that_no_longer_works_uses_up_the_budget(workers, tmp_path):
     def factory():
         return fall() if (tmp_path / "broken").exists() else ArmedCounter()
@@ -194,9 +198,7 @@ def test_a_factory_that_no_longer_works_uses_up_the_budget(workers, tmp_path):
         assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
 
 
-@pytest.mark.parametrize(
-    ("workers", "deed", "lost"), [(0, fall, []), (0, too_wide, []), pytest.param(2, die, [[2]], marks=slow)]
-)
+@pytest.mark.parametrize(("workers", "deed", "lost"), [(0, fall, []), (0, too_wide, []), (2, crash, [[2]])])
 def test_a_reset_that_fails_is_made_again_on_a_new_simulator(workers, deed, lost):
     lengths = [{"length": length} for length in (9, 9, 9, 2)]
     with restarting(workers=workers, env_kwargs=lengths) as env:
@@ -206,11 +208,10 @@ def test_a_reset_that_fails_is_made_again_on_a_new_simulator(workers, deed, lost
     assert [seen[0] for seen, *_ in story(steps, 0)] == [0, 1, 2, 3, 4]
 
 
-@slow
 def test_a_crashed_world_outside_where_is_told_when_it_next_moves():
     with restarting(workers=2) as env:
         env.reset()
-        arm(env, 3, "step", die)
+        arm(env, 3, "step", crash)
         step = env.step([0] * 4, where=only(3))
         assert step.world_done.tolist() == step.info["crashed"].tolist() == only(3).tolist()
         env.reset(where=only(3))
@@ -219,14 +220,13 @@ def test_a_crashed_world_outside_where_is_told_when_it_next_moves():
         assert step.observation.ravel().tolist() == [1, 1, 0, 1]
 
 
-@slow
 @pytest.mark.parametrize(
     "call", [lambda env: None, lambda env: env.get_attr("length"), lambda env: env.render(3)]
 )
-def test_a_worker_that_died_while_idle_is_replaced_by_whichever_call_finds_it(call):
+def test_a_worker_that_died_while_idle_is_replaced_by_whichever_call_finds_it(call, schedule):
     def kill():
         env.render(3)
-        os.kill(env.call("do", [os.getpid])[3], signal.SIGKILL)
+        schedule.workers[1].is_dead = True
         call(env)
 
     with restarting(workers=2) as env:
@@ -235,12 +235,11 @@ def test_a_worker_that_died_while_idle_is_replaced_by_whichever_call_finds_it(ca
     assert [seen[0] for seen, *_ in story(steps, 2)] == [0, 1, 1, 0, 1, 2]
 
 
-@slow
 def test_a_call_that_kills_its_worker_is_an_error_and_the_batch_goes_on():
     with restarting(workers=2) as env:
         env.reset()
-        with pytest.raises(gymbal.SimulatorError, match="SIGKILL"):
-            env.call("do", [die], where=only(3))
+        with pytest.raises(gymbal.SimulatorError, match="killed"):
+            env.call("do", [crash], where=only(3))
         assert env.step([0] * 4).info["crashed"].tolist() == [False, False, True, True]
 
 
@@ -304,17 +303,7 @@ def test_a_natively_batched_simulator_is_rebuilt_whole(mode):
     assert [seen[0] for seen, *_ in story(steps, 3)] == [0, 1, 1, 0, 1, 2, 3, 4, 5, 100, 101]
 
 
-@pytest.mark.needs("envpool")
-def test_a_killed_worker_of_envpool_is_replaced():
-    before = set(psutil.Process().children())
-    with restarting("envpool:CartPole-v1", workers=2) as env:
-        worker = max(set(psutil.Process().children()) - before, key=lambda child: child.pid)
-        steps = play(env, 80, {3: worker.kill})
-    assert crashes(steps) == [[2, 3]]
-    assert all(sum(step.terminated[row] for step in steps) for row in range(4))
-
-
-@pytest.mark.parametrize(("workers", "deed"), [(0, not_a_number), pytest.param(4, die, marks=slow)])
+@pytest.mark.parametrize(("workers", "deed"), [(0, not_a_number), (4, crash)])
 def test_monitor_and_the_pipeline_leave_a_crashed_step_out(workers, deed):
     pipeline = gymbal.Pipeline([T.RunningNormalize("observation")])
     oracle = gymbal.Pipeline(
@@ -366,3 +355,77 @@ def test_the_film_of_a_crashed_episode_plays_and_the_next_one_is_whole(tmp_path)
 def test_a_live_simulator_cannot_be_restarted():
     with pytest.raises(gymbal.UsageError, match="pass its id, or a function"):
         gymbal.make(Counter(), on_error="restart")
+
+
+def fused_and_plain(source, deeds, arguments, **options):
+    """The Steps of 8 rounds, by `step_and_reset` and by the plain calls. `deeds` are armed at round 2."""
+
+    def run(both_calls):
+        with restarting(source, **options) as env:
+            last, steps = env.reset(seed=3), []
+            for count in range(8):
+                for deed in deeds if count == 2 else ():
+                    arm(env, *deed)
+                choices = zeros(last) if last.legal is None else last.legal.argmax(axis=1)
+                step, start = both_calls(env, choices, **arguments)
+                steps += [step, start] if step.world_done.any() else [step]
+                last = steps[-1]
+        return steps
+
+    return run(lambda env, *args, **kwargs: env.step_and_reset(*args, **kwargs)), run(
+        gymbal.Env.step_and_reset
+    )
+
+
+@pytest.mark.parametrize("source", [ArmedCounter, ArmedWalk, ArmedNim, ArmedRelay, tic_tac_toe])
+@pytest.mark.parametrize("arguments", [{}, {"seed": 5}])
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, NESTED])
+@pytest.mark.parametrize(
+    "deeds",
+    [
+        [],
+        [(3, "step", fall)],
+        [(3, "reset", fall)],
+        [(2, "step", fall), (3, "reset", fall)],
+        [(0, "reset", fall), (3, "step", fall)],
+    ],
+)
+def test_step_and_reset_gives_the_steps_of_the_plain_calls(source, deeds, arguments, options):
+    for fused, plain in zip(*fused_and_plain(source, deeds, arguments, **options), strict=True):
+        require_equal(fused, plain, "one trip gives the same Steps as two")
+
+
+@pytest.mark.parametrize(("options", "lost"), [({"workers": 2}, [2, 3]), (NESTED, [3])])
+@pytest.mark.parametrize("deed", [crash, freeze])
+def test_a_worker_that_is_lost_in_step_and_reset_costs_what_it_does_in_a_step(deed, options, lost):
+    fused, plain = fused_and_plain(ArmedCounter, [(3, "step", deed)], {}, timeout=1, **options)
+    assert crashes(fused) == [lost]
+    for ours, theirs in zip(fused, plain, strict=True):
+        require_equal(ours, theirs, "one trip gives the same Steps as two")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_crashed_rows_and_raw_rewards_pass_through_an_engine_around_restarts(workers):
+    def factory():
+        doubled = gymbal.Pipeline([T.Scale("reward", 2)])
+        return gymbal.Transformed(gymbal.make(ArmedCounter, 2, on_error="restart"), doubled)
+
+    with gymbal.make(factory, 4, workers=workers) as env:
+        env.reset()
+        arm(env, 3, "step", fall)
+        step, _ = env.step_and_reset([0] * 4)
+    assert step.crashed.tolist() == only(3).tolist()
+    assert (step.reward.tolist(), step.raw_reward.tolist()) == ([2, 2, 2, 0], [1, 1, 1, 0])
+
+
+def test_a_render_that_fails_in_a_users_env_costs_that_copy():
+    class Drawn(Relay):
+        def render(self, world=0):
+            return fall() if self.time[0] else np.zeros((2, 2, 3), np.uint8)
+
+    with restarting(Drawn) as env:
+        env.reset()
+        env.render(1)
+        env.step([0] * 8)
+        env.render(1)
+        assert crashes([env.step([0] * 8)]) == [[2]]

@@ -1,11 +1,12 @@
-"""The base of gymbal's own sources and engines: it checks each call, so that they need only do it."""
+"""`BatchEnv`, the base of sources and engines. It checks each call, so that they need only carry it out."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,8 +15,8 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
+from gymbal.batch.faults import Fault, lost_worlds
 from gymbal.batch.layout import Layout
-from gymbal.batch.packed_info import Sheet
 from gymbal.batch.replay import ReplayInfo
 from gymbal.core.arguments import (
     ResetOptions,
@@ -31,44 +32,39 @@ from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN, Status
-from gymbal.core.step import Info, Step
-
-Advance: TypeAlias = tuple[list[Array], list[Array], Array, Array, Array | None, Info | Sheet, Info]
-"""The parts of a Transition: observation leaves, final ones, reward, `FLAGS`, legal, info, reset_info.
-
-The first leaves and `legal` are only lent, until the next call.
-"""
+from gymbal.core.step import Step
 
 NEW = "step came before reset: call reset() first"
 CLOSED = "this env is closed"
 
 
 def new_marker() -> memoryview:
+    """Memory for `BatchEnv.running`, in this process only."""
     return memoryview(array("q", [-1]))
 
 
 def close_all(closers: Iterable[tuple[int, Callable[[], None]]]) -> None:
-    """Each is a part's first world and its `close`. All are called, and the first failure is raised."""
+    """Call the `close` of each part, given with its first world, and then raise the first failure."""
     failures = []
     for world, close in closers:
         try:
             close()
         except Exception as error:
             failures.append((world, error))
-    for world, cause in failures[:1]:
+    if failures:
+        world, cause = failures[0]
         raise as_simulator_error(cause, world, "close") from cause
 
 
 class BatchEnv(Env):
-    """A subclass writes the hooks at the end. They get masks as arrays, and actions as checked leaves."""
+    """An Env that checks its arguments and the order of calls. A subclass writes the hooks at the end.
 
-    lockstep = False
-
-    restart_follows = False
-    """While true, a plain reset of the finished worlds follows each step, which may do it at once."""
+    The hooks get masks as arrays, and actions as checked leaves. So do the methods named `..._validated`,
+    through which one batch calls another without a second check.
+    """
 
     tolerates_faults = False
-    """A step or a reset goes on past a failure, and reports it by `fault_info`. `rebuild` must follow."""
+    """A step or a reset goes on past a failure, and adds it to `faults`. `rebuild` must follow."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -77,6 +73,8 @@ class BatchEnv(Env):
         self.check_actions = ActionCheck(spec)
         self.running = new_marker()
         """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
+        self.faults: list[Fault] = []
+        """The failures that it has tolerated since `take_faults`."""
         self._refusal: str | None = NEW
         self._call_status = Status(validates=True)
         self._acting = np.zeros(spec.rows, bool)
@@ -164,12 +162,25 @@ class BatchEnv(Env):
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
     ) -> tuple[Step, Step | None]:
         step = self.step_validated(actions, np.ones(self.spec.num_envs, bool))
-        if not has_any(step.world_done):
+        if not has_any(done := self._restartable(step)):
             return step, None
+        with self._losing_a_step():
+            return step, self.reset(seed=seeds, where=done, options=options)
+
+    def _restartable(self, step: Step) -> Array:
+        """The worlds that `step_and_reset` resets after `step`. One that has failed is rebuilt first."""
+        if not self.faults:
+            return step.world_done
+        done: Array = step.world_done & ~lost_worlds(self.faults, self.spec.num_envs)
+        return done
+
+    @contextmanager
+    def _losing_a_step(self) -> Iterator[None]:
+        """The reset of a `step_and_reset`. If that fails, even by a refusal, the caller misses the step."""
         try:
-            return step, self.reset(seed=seeds, where=step.world_done, options=options)
+            yield
         except BaseException:
-            self._refusal = BROKEN  # even a refusal has lost the step
+            self._call_status.refusal = BROKEN
             raise
 
     def step_validated(self, actions: list[Array], where: Array) -> Step:
@@ -186,24 +197,14 @@ class BatchEnv(Env):
         self._replay.count(step.valid)
         return self._remember(step, where, is_reset=False)
 
-    def advance(self, actions: list[Array]) -> Advance:
-        self._refusal = BROKEN
-        try:
-            parts = self._advance(actions)
-        except SimulatorError as error:
-            self._replay.label(error, is_step=True)
-            raise
-        self._replay.ticks += 1
-        self._legal = parts[4]
-        self._refusal = None
-        return parts
-
     def rebuild(self, where: Array) -> Array:
         """Make the simulators of these worlds anew, and any that are missing. Returns a mask of all those."""
         raise NotImplementedError
 
-    def has_lost_workers(self) -> bool:
-        return False
+    def take_faults(self) -> list[Fault]:
+        """Empty `faults`, and return them in the order of their worlds."""
+        faults, self.faults = self.faults, []
+        return sorted(faults, key=lambda fault: fault.worlds.start)
 
     def warm_up(self) -> None:
         """Compile now what a later call would, so that this does not count against its timeout."""
@@ -222,15 +223,24 @@ class BatchEnv(Env):
         *,
         where: ArrayLike | None = None,
     ) -> list[Any]:
-        return self._rpc("call", (name, *check_call(args, kwargs)), self._choose(name, where))
+        return self.rpc_validated("call", (name, *check_call(args, kwargs)), self._choose(name, where))
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
-        return self._rpc("get_attr", (name,), self._choose(name, where))
+        return self.rpc_validated("get_attr", (name,), self._choose(name, where))
 
     def set_attr(
         self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
     ) -> None:
-        self._rpc("set_attr", (name, value, bool(create)), self._choose(name, where))
+        self.rpc_validated("set_attr", (name, value, bool(create)), self._choose(name, where))
+
+    def rpc_validated(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        """`call`, `get_attr` or `set_attr`, for arguments that have been checked: see `_rpc`."""
+        try:
+            return self._rpc(method, args, where)
+        except KeyboardInterrupt:
+            if method != "get_attr":  # some worlds may have done it, and others not
+                self._refusal = BROKEN
+            raise
 
     def close(self) -> None:
         if self._refusal != CLOSED:
@@ -286,9 +296,6 @@ class BatchEnv(Env):
         None, with nothing moved, asks for those two instead.
         """
         return None
-
-    def _advance(self, actions: list[Array]) -> Advance:
-        raise NotImplementedError
 
     @abstractmethod
     def _render(self, world: int) -> Array: ...

@@ -1,7 +1,4 @@
-"""The commonest info, the same few plain numbers from every row, as one string of bytes.
-
-It is several times quicker to gather, send and join than columns are.
-"""
+"""A quick way to batch the commonest info: the same few plain numbers from every row."""
 
 from __future__ import annotations
 
@@ -9,39 +6,31 @@ import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from gymbal.core.step import Info
 
-Sheet: TypeAlias = tuple[tuple[str, ...], str, bytes]
-"""The names, a `struct` code for each, and the rows."""
-
 _CODES: dict[type, str] = {float: "d", np.float64: "d", np.float32: "f", int: "q", np.int64: "q"}
 _CODES |= {bool: "?", np.bool_: "?"}
 
 
-def to_sheet(infos: Sequence[dict[str, Any]]) -> Sheet | None:
-    """None if they do not fit one."""
-    names = tuple(infos[0])
+def batch_uniform_info(infos: Sequence[dict[str, Any]]) -> Info | None:
+    """What `batch_info` gives for one info a row, or None unless all have the same names and number types."""
+    names, rows = tuple(infos[0]), len(infos)
     values = list(chain.from_iterable(map(dict.values, infos)))
-    codes = list(map(_CODES.get, map(type, values)))
-    row = codes[: len(names)]
-    if None in row or codes != row * len(infos) or tuple(chain.from_iterable(infos)) != names * len(infos):
+    types = tuple(map(type, values))
+    if types != types[: len(names)] * rows or tuple(chain.from_iterable(infos)) != names * rows:
         return None
-    form = "".join(row)  # type: ignore[arg-type]
+    if (row := _row_format(names, types[: len(names)])) is None:
+        return None
+    codes, dtype = row
     try:
-        return (names, form, struct.pack("=" + form * len(infos), *values)) if _dtype(names, form) else None
+        table = np.frombuffer(struct.pack("=" + codes * rows, *values), dtype)
     except struct.error:  # an int beyond 64 bits
         return None
-
-
-def from_sheet(names: tuple[str, ...], form: str, data: bytes) -> Info:
-    """What `batch_info` gives for the same infos."""
-    table = np.frombuffer(data, _dtype(names, form))
-    present = np.frombuffer(b"\1" * len(table), bool)
-    info = {}
+    info, present = {}, np.frombuffer(b"\1" * rows, bool)
     for name in names:
         info[name] = table[name].copy()
         info["_" + name] = present.copy()
@@ -49,7 +38,11 @@ def from_sheet(names: tuple[str, ...], form: str, data: bytes) -> Info:
 
 
 @lru_cache(64)
-def _dtype(names: tuple[Any, ...], form: str) -> np.dtype[Any] | None:
-    if not names or not all(type(name) is str and name[:1] not in ("", "_") for name in names):
+def _row_format(names: tuple[Any, ...], types: tuple[type, ...]) -> tuple[str, np.dtype[Any]] | None:
+    """The `struct` codes of one row and its dtype, or None if a name or a type is not plain."""
+    has_plain_names = all(type(name) is str and name[:1] not in ("", "_") for name in names)
+    if not (names and has_plain_names and _CODES.keys() >= set(types)):
         return None
-    return np.dtype([(name, "i8" if code == "q" else code) for name, code in zip(names, form, strict=True)])
+    codes = "".join(_CODES[kind] for kind in types)
+    fields = [(name, "i8" if code == "q" else code) for name, code in zip(names, codes, strict=True)]
+    return codes, np.dtype(fields)

@@ -36,7 +36,8 @@ class ReplayInfo:
             self._steps[moved.nonzero()[0] // (len(moved) // len(self._steps))] += 1
 
     def label(self, error: SimulatorError, is_step: bool) -> SimulatorError:
-        if 0 <= error.world < len(self._steps):  # a user's Env may name any world
+        """Add the world's seed and steps to `error`, unless a batch further in has."""
+        if error.steps is None and 0 <= error.world < len(self._steps):  # a user's Env may name any world
             error.seed = self.seeds.get(error.world)
             error.steps = self.ticks + int(self._steps[error.world])
             when = f"at step {error.steps + 1}" if is_step else f"after {error.steps} steps"

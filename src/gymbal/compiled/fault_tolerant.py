@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.batch.faults import Fault, fault_info
+from gymbal.batch.faults import Fault
 from gymbal.compiled.batch import CompiledBatch
-from gymbal.core.arguments import Seeds
+from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
 from gymbal.core.step import Step
 
@@ -25,24 +22,20 @@ class FaultTolerantBatch(CompiledBatch):
             self._table.write(name, 0.0, where)
         return where
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        return self._try(lambda rest: CompiledBatch._reset(self, seeds, rest, options), where)
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        return self._try(lambda rest: CompiledBatch._reset(self, seeds, rest, options), where, in_reset=True)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        return self._try(lambda rest: CompiledBatch._step(self, actions, rest), where)
+        return self._try(lambda rest: CompiledBatch._step(self, actions, rest), where, in_reset=False)
 
-    def _try(self, do: Callable[[Array], Step], where: Array) -> Step:
-        before, rest, faults = self._table.array.copy(), where.copy(), list[Fault]()
+    def _try(self, do: Callable[[Array], Step], where: Array, in_reset: bool) -> Step:
+        before, rest = self._table.array.copy(), where.copy()
         while True:
             try:
-                step = do(rest.copy())
-                break
+                return do(rest.copy())
             except SimulatorError as error:
                 if not rest[error.world]:
                     raise
                 self._table.array[...] = before
                 rest[error.world] = self._live[error.world] = False
-                faults.append((error, np.array([error.world])))
-        if faults:
-            step.info = fault_info(faults, len(where), 1)
-        return step
+                self.faults.append(Fault.of_one_world(error, in_reset))

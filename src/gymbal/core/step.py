@@ -120,7 +120,3 @@ def one_row_each(
         world_done=~live,
         **more,
     )
-
-
-FLAGS = ("terminated", "truncated", "first", "world_done", "valid", "acting")
-"""The order of the flags where they are packed into one `[6, rows]` block."""

@@ -1,1 +1,1 @@
-"""Shards -> Env. An engine knows nothing of simulators: it joins Envs of consecutive worlds."""
+"""Engines: one batch over shards that run inline, in processes or on Ray."""

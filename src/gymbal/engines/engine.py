@@ -1,181 +1,228 @@
-"""What all engines share: splitting a call among shards, and joining their answers."""
+"""The engine: one batch over several shards. It splits each call among them, and joins their answers."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.masks import has_any
-from gymbal.batch.base import Advance, BatchEnv
-from gymbal.batch.faults import fault_info
-from gymbal.batch.packed_info import Sheet
-from gymbal.batch.specs import join_specs
-from gymbal.core.arguments import Seeds
-from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
-from gymbal.core.spec import Spec
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.batch.base import BatchEnv
+from gymbal.batch.faults import Fault
+from gymbal.batch.specs import join_specs, require_fit
+from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.step import Info, Step
 from gymbal.engines.buffers import StepBuffers
-from gymbal.engines.info_codec import join_infos, join_sheets, pack_info
-
-Requests: TypeAlias = dict[int, tuple[Any, ...]]
-"""shard -> (the name of a method of `Host`, *its arguments)"""
-
-_INTERRUPTED = "AutoReset was stopped between a step and its restart: reset all worlds"
+from gymbal.engines.info_codec import PackedInfo, join_infos
+from gymbal.engines.pool import Pool
+from gymbal.engines.settings import Settings
+from gymbal.engines.shard_server import STEP_AND_RESET, Request
 
 
 class Engine(BatchEnv):
-    """A subclass says how requests reach the shards."""
+    """A batch whose shards are in the workers of `pool`, wherever those run.
 
-    def __init__(
-        self, specs: Sequence[Spec], lockstep: bool, allocate: Callable[[int], Any], start: int = 0
-    ) -> None:
-        super().__init__(join_specs(specs, start))
-        self.lockstep = lockstep
-        self._board = StepBuffers.lay_out(self.spec, allocate)
-        self._second, agents = self._board.second(), len(self.spec.agents)
-        edges = list(pairwise(accumulate((spec.num_envs for spec in specs), initial=0)))
-        self._worlds = [slice(begin, end) for begin, end in edges]
-        self._rows = [slice(begin * agents, end * agents) for begin, end in edges]
-        self._advance_all: Requests = dict.fromkeys(range(len(specs)), ("advance",))
-        self._ahead: tuple[bytes, list[Any]] | None = None
-        """A reset that the shards did along with the last step, to save a trip: its `where` and infos."""
-        self._rebuilt = np.zeros(self.spec.num_envs, bool)
-        """What `rebuild` has yet to report. It may fail part of the way."""
+    Worker `i` builds `copies[i]`, each copy with `copy_size` worlds. Arrays cross in `StepBuffers`, and all
+    else in the requests and their answers.
+    """
 
-    @abstractmethod
-    def _exchange(self, requests: Requests, keeps_errors: bool = False) -> list[Any]:
-        """The answers, in order. A UsageError is one, and with `keeps_errors` so is a SimulatorError."""
-
-    @abstractmethod
-    def _give_up(self, shard: int) -> None:
-        """It has failed as a whole, and is missing from now on."""
-
-    @abstractmethod
-    def _missing(self) -> list[int]: ...
-
-    @abstractmethod
-    def _replace(self, shards: Sequence[int]) -> None: ...
+    def __init__(self, pool: Pool, copies: Sequence[range], copy_size: int, tolerates_faults: bool) -> None:
+        self._pool, self._copies, self._copy_size = pool, copies, copy_size
+        self._shards = range(len(copies))
+        first = copies[0].start * copy_size
+        self._ranges = [range(at.start * copy_size - first, at.stop * copy_size - first) for at in copies]
+        pool.assign(self._ranges)
+        self._specs, self._is_tolerant = zip(*self._build(self._shards), strict=True)
+        super().__init__(join_specs(self._specs, first))
+        spec, agents, self.tolerates_faults = self.spec, len(self.spec.agents), tolerates_faults
+        self._worlds = [slice(at.start, at.stop) for at in self._ranges]
+        self._rows = [slice(at.start * agents, at.stop * agents) for at in self._ranges]
+        memory = pool.backend.allocate(StepBuffers.size(spec))
+        self._buffers = StepBuffers.view(spec, memory, range(spec.num_envs))
+        self._parts = [StepBuffers.view(spec, memory, worlds) for worlds in self._ranges]
+        self._attach(self._shards)
+        self._usual_requests = dict.fromkeys(self._shards, STEP_AND_RESET)
+        # Inline shards may share a pipeline, which must learn from all steps before any start. And a shard
+        # that fails as a whole in its reset would lose the step before it.
+        self._needs_plain_calls = spec.learns or (tolerates_faults and not all(self._is_tolerant))
+        self._settings = Settings(spec.num_envs)
+        self._unready: set[int] = set()
+        """The shards whose replacement has begun and not ended."""
+        self._rebuilt = np.zeros(spec.num_envs, bool)
+        """The worlds that `rebuild` has yet to report, since it may fail part of the way."""
 
     def rebuild(self, where: Array) -> Array:
-        missing = self._missing()
-        for shard in missing:
-            self._rebuilt[self._worlds[shard]] = True
-        self._replace(missing)
+        for shard in self._shards_of(where):
+            if not self._is_tolerant[shard]:
+                self._pool.retire(shard)
+        self._rebuilt |= self._worlds_of(self._missing())
+        self._replace(self._missing())
         rest = where & ~self._rebuilt
-        asked = {shard: ("mend", rest[at]) for shard, at in enumerate(self._worlds) if has_any(rest[at])}
-        for shard, mended in zip(asked, accepted(self._exchange(asked)), strict=True):
-            self._rebuilt[self._worlds[shard]] |= mended
+        requests = {shard: ("rebuild", rest[self._worlds[shard]]) for shard in self._shards_of(rest)}
+        for shard, worlds in zip(requests, self._call(requests), strict=True):
+            self._rebuilt[self._worlds[shard]] |= worlds
         rebuilt, self._rebuilt = self._rebuilt, np.zeros_like(where)
         return rebuilt
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        ahead, self._ahead = self._ahead, None
-        if ahead is not None and seeds is None and options is None and where.tobytes() == ahead[0]:
-            return self._read_step(ahead[1], self._second)
-        if ahead is not None and not where.all():
-            raise SimulatorError(_INTERRUPTED)
-        self._board.where[...] = where
-        requests = {shard: ("reset", seeds and seeds[at], options) for shard, at in enumerate(self._worlds)}
-        return self._read_step(self._move_all(requests, where), self._board)
+    def _step_and_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None] | None:
+        if self._needs_plain_calls:
+            return None
+        for target, leaf in zip(self._buffers.actions, actions, strict=False):
+            target[...] = leaf
+        requests = self._usual_requests
+        if seeds is not None or options is not None:
+            requests = self._seeded("step_and_reset", self._shards, seeds, options)
+        info, start_info = self._move(requests, None)
+        step = self._buffers.step.read(info)
+        if not has_any(step.world_done):
+            return step, None
+        for part in self._parts:
+            if not has_any(part.step.world_done):
+                part.start.write_idle(part.step)
+        return step, self._buffers.start.read(start_info)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        if self._ahead is not None:
-            raise SimulatorError(_INTERRUPTED)
-        self._board.where[...] = where
-        self._post(actions)
-        looks_ahead = self.restart_follows and self.spec.can_reset and not self.lockstep
-        requests: Requests = dict.fromkeys(self._advance_all, ("step_and_reset" if looks_ahead else "step",))
-        infos = self._move_all(requests, where if self.spec.can_pause else None)
-        if not looks_ahead:
-            return self._read_step(infos, self._board)
-        step = self._read_step([info for info, _ in infos], self._board)
-        if has_any(step.world_done):
-            self._ahead = step.world_done.tobytes(), [info for _, info in infos]
+        self._buffers.where[...] = where
+        for target, leaf in zip(self._buffers.actions, actions, strict=True):
+            target[...] = leaf
+        info, _ = self._move(dict.fromkeys(self._shards, ("step",)), where if self.spec.can_pause else None)
+        return self._buffers.step.read(info)
+
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        if self.tolerates_faults or not has_all(where):
+            return self._reset_shards(seeds, where, options)
+        self._replace_lost_workers()
+        step = self._reset_shards(seeds, where, options)
+        if has_any(self._settings.restore_late(self._rpc_shards, where)):
+            step = self._reset_shards(seeds, where, options)  # so that the episode begins with the setting
         return step
 
-    def _advance(self, actions: list[Array]) -> Advance:
-        board = self._board
-        self._post(actions)
-        answers = self._exchange(self._advance_all)
-        info: Info | Sheet = {}
-        reset_info: Info = {}
-        if any(answers):
-            infos = [answer and answer[0] for answer in answers]
-            reset_infos = [answer and answer[1] for answer in answers]
-            info = join_sheets(infos) or join_infos(infos, self._rows, len(board.reward))
-            reset_info = join_infos(reset_infos, self._rows, len(board.reward))
-        final = [leaf.copy() for leaf in board.final_observation]
-        return (
-            board.observation,
-            final,
-            board.reward.copy(),
-            board.flags.copy(),
-            board.legal,
-            info,
-            reset_info,
-        )
+    def _reset_shards(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        self._buffers.where[...] = where
+        shards: Iterable[int] = self._shards
+        if self.faults:  # a shard that has just failed already shows that it is done
+            shards = sorted({*shards} - {*self._missing()} | {*self._shards_of(where)})
+        info, _ = self._move(self._seeded("reset", shards, seeds, options), where)
+        return self._buffers.step.read(info)
 
     def _render(self, world: int) -> Array:
-        shard, at = next((shard, at) for shard, at in enumerate(self._worlds) if world < at.stop)
-        frame: Array = accepted(self._exchange({shard: ("render", world - at.start)}))[0]
+        shard = next(shard for shard, worlds in enumerate(self._ranges) if world in worlds)
+        frame: Array = self._call({shard: ("render", world - self._ranges[shard].start)})[0]
         return frame
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        asked = {s: ("ask", method, args, where[at]) for s, at in enumerate(self._worlds) if where[at].any()}
-        return [value for values in accepted(self._exchange(asked)) for value in values]
+        values = self._rpc_shards(method, args, where)
+        if method == "set_attr" and not self.tolerates_faults:  # else `Restarts` keeps the log
+            name, value, _ = args
+            self._settings.record(name, value, where)
+        return values
 
-    def _post(self, actions: list[Array]) -> None:
-        for target, leaf in zip(self._board.actions, actions, strict=True):
-            target[...] = leaf
+    def _rpc_shards(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        requests = {s: ("rpc", method, args, where[self._worlds[s]]) for s in self._shards_of(where)}
+        return [value for values in self._call(requests) for value in values]
 
-    def _move_all(self, requests: Requests, where: Array | None) -> list[Any]:
-        """`where` are the worlds that the call may change, or None for all."""
-        answers = self._exchange(requests, self.tolerates_faults)
-        if self.tolerates_faults:
-            answers = list(map(self._forgive, requests, answers))
-        if not any(isinstance(answer, UsageError) for answer in answers):
-            return answers
-        refused = {s: each for s, each in zip(requests, answers, strict=True) if isinstance(each, UsageError)}
-        first = min(refused)
-        if any(where is None or where[at].any() for s, at in enumerate(self._worlds) if s not in refused):
-            problem = f"it refused a call that other worlds took: {refused[first]}"
-            raise SimulatorError(problem, self._worlds[first].start)
-        raise refused[first]
+    def _close(self) -> None:
+        error = self._pool.close()
+        del self._buffers, self._parts
+        if error:
+            raise error
 
-    def _forgive(self, shard: int, answer: Any) -> Any:
-        if not isinstance(answer, SimulatorError):
-            return answer
-        self._give_up(shard)
-        at = self._worlds[shard]
-        self._board.part(at).blank()
-        fault = as_simulator_error(answer, -at.start, ""), np.arange(at.stop - at.start)
-        return pack_info(fault_info([fault], at.stop - at.start, len(self.spec.agents)))
+    # Requests and their answers
 
-    def _read_step(self, infos: list[Any], board: StepBuffers) -> Step:
-        terminated, truncated, first, world_done, valid, acting = board.flags.copy()
-        return Step(
-            observation=self.observations.build_copy(board.observation),
-            reward=board.reward.copy(),
-            raw_reward=board.raw_reward.copy(),
-            valid=valid,
-            first=first,
-            terminated=terminated,
-            truncated=truncated,
-            acting=acting,
-            world_done=world_done[:: len(self.spec.agents)].copy(),
-            legal=None if board.legal is None else board.legal.copy(),
-            info=join_infos(infos, self._rows, len(board.reward)),
-        )
+    def _call(self, requests: Mapping[int, Request]) -> list[Any]:
+        return self._pool.call(requests)
 
+    def _seeded(
+        self, method: str, shards: Iterable[int], seeds: Seeds, options: ResetOptions
+    ) -> dict[int, Request]:
+        return {shard: (method, seeds and seeds[self._worlds[shard]], options) for shard in shards}
 
-def accepted(answers: list[Any]) -> list[Any]:
-    """The answers, unless one is a refusal."""
-    for answer in answers:
-        if isinstance(answer, UsageError):
-            raise answer
-    return answers
+    def _move(self, requests: Mapping[int, Request], where: Array | None) -> tuple[Info, Info]:
+        """Make a step or a reset, and return the info of both Steps. It may change `where`, or None: all."""
+        replies = self._pool.exchange(requests, self.tolerates_faults)
+        if not any(replies.values()):
+            return {}, {}
+        if refused := [shard for shard, reply in replies.items() if isinstance(reply, UsageError)]:
+            refusal, moved = replies[min(refused)], requests if where is None else self._shards_of(where)
+            if {*moved} - {*refused}:
+                problem = f"it refused a call that other worlds took: {refusal}"
+                raise SimulatorError(problem, self._ranges[min(refused)].start)
+            raise refusal
+        if where is not None and has_any(where):  # as in `step_and_reset`, an idle shard adds no info
+            for shard in replies.keys() - self._shards_of(where):
+                if requests[shard][0] == "reset" and type(replies[shard]) is tuple:
+                    *_, faults = replies[shard]
+                    replies[shard] = None, None, faults
+        return self._read_replies(replies, requests)
+
+    def _read_replies(self, replies: Mapping[int, Any], requests: Mapping[int, Request]) -> tuple[Info, Info]:
+        """Note the faults in these replies, and return the info of both Steps."""
+        infos: list[PackedInfo | None] = [None] * len(self._shards)
+        start_infos = infos.copy()
+        for shard, reply in replies.items():
+            if type(reply) is tuple:
+                infos[shard], start_infos[shard], faults = reply
+                for fault in faults:
+                    self.faults.append(fault.shifted(self._ranges[shard].start))
+            elif reply is not None:  # the shard has failed as a whole
+                self.faults.append(Fault(reply, self._ranges[shard], requests[shard][0] == "reset"))
+                self._pool.retire(shard)
+                self._parts[shard].step.write_done()
+                self._parts[shard].start.write_done()
+        rows = self._rows[-1].stop
+        start_info = join_infos(start_infos, self._rows, rows) if any(start_infos) else {}
+        return join_infos(infos, self._rows, rows), start_info
+
+    def _shards_of(self, worlds: Array) -> list[int]:
+        """The shards that hold any of these worlds."""
+        flags = worlds.tobytes()
+        return [shard for shard, at in enumerate(self._worlds) if 1 in flags[at]]
+
+    def _worlds_of(self, shards: Iterable[int]) -> Array:
+        worlds = np.zeros(self.spec.num_envs, bool)
+        for shard in shards:
+            worlds[self._worlds[shard]] = True
+        return worlds
+
+    # Building and replacing shards
+
+    def _missing(self) -> list[int]:
+        return sorted({*self._pool.missing(), *self._unready})
+
+    def _replace_lost_workers(self) -> None:
+        self._pool.reap()
+        self._settings.mark_new(self._worlds_of(self._missing()))
+        self._replace(self._missing())
+        self._settings.restore_early(self._rpc_shards)
+
+    def _replace(self, shards: Sequence[int]) -> None:
+        self._unready.update(shards)
+        try:
+            for shard in shards:
+                self._pool.kill(shard)
+            self._pool.launch(shards)
+            for shard, (spec, _) in zip(shards, self._build(shards), strict=True):
+                require_fit(spec, self._specs[shard], self.spec)
+            self._attach(shards)
+        except BaseException:
+            for shard in shards:
+                self._pool.kill(shard)
+            raise
+        self._unready.clear()
+
+    def _build(self, shards: Iterable[int]) -> list[Any]:
+        return self._pool.call({shard: ("build", self._copies[shard], self._copy_size) for shard in shards})
+
+    def _attach(self, shards: Iterable[int]) -> None:
+        requests = {}
+        for shard in shards:
+            map_buffers = self._pool.backend.connect(
+                shard, self.spec, self._ranges[shard], self._parts[shard]
+            )
+            requests[shard] = "attach", map_buffers, self.spec, len(self._shards)
+        self._pool.call(requests)

@@ -1,179 +1,213 @@
-"""`wait_for=k`: a step that does not wait for the slowest workers."""
+"""`wait_for=k`: an engine whose step does not wait for the slowest workers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
-from gymbal.batch.faults import Fault, fault_info, take_faults
-from gymbal.core.arguments import Seeds, check_where
+from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
+from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
-from gymbal.engines.engine import Requests
-from gymbal.engines.pending import PendingSteps
-from gymbal.engines.remote import RemoteEngine
+from gymbal.engines.backends.messages import dump
+from gymbal.engines.engine import Engine
+from gymbal.engines.pending import PendingSteps, without
+from gymbal.engines.pool import Pool
+from gymbal.engines.shard_server import STEP_AND_RESET, Request
 
 
-class FirstReady(RemoteEngine):
-    """A shard is in flight from its request until its answer lands in the mailbox.
+class _ResetArguments(NamedTuple):
+    """The seeds of a reset, and its options as bytes, which can be compared whatever they hold."""
 
-    Meanwhile its part of the board is its own, and any other request for it waits for the landing.
+    seeds: Seeds
+    options: bytes
+
+    @classmethod
+    def of(cls, seeds: Seeds, options: ResetOptions) -> _ResetArguments:
+        return cls(seeds, b"" if options is None else dump(options, "an argument"))
+
+    def agree(self, other: _ResetArguments, worlds: Array) -> Array:
+        """The mask of those `worlds` for which both resets are the same."""
+        if self == other:
+            return worlds
+        unseeded = [None] * len(worlds)
+        pairs = zip(self.seeds or unseeded, other.seeds or unseeded, strict=True)
+        same: Array = worlds & [ours == theirs and self.options == other.options for ours, theirs in pairs]
+        return same
+
+
+class FirstReady(Engine):
+    """An engine whose step returns once `wait_for` workers have answered.
+
+    A shard is in flight from its request until its answer is collected. Meanwhile its part of the buffers is
+    its own, and any other request for it waits. Its Steps are then pending until a call includes them.
     """
 
-    def __init__(self, wait_for: int, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, pool: Pool, copies: Sequence[range], copy_size: int, tolerates_faults: bool, wait_for: int
+    ) -> None:
+        super().__init__(pool, copies, copy_size, tolerates_faults)
         if not self.spec.can_pause:
-            self._pool.close()
             raise UsageError("wait_for needs worlds that can pause, and these cannot: leave it out")
-        self.spec, self.lockstep = replace(self.spec, first_ready=True), False
-        self._wait_for, self._mail = wait_for, PendingSteps(self.spec)
-        self._edges = [at.start for at in self._worlds]
-        self._flights: dict[int, str] = {}
+        self.spec = replace(self.spec, first_ready=True)
+        self._wait_for, self._pending = wait_for, PendingSteps(self.spec)
+        self._requests: dict[int, Request] = {}
         """The request of each shard in flight."""
-        self._flying = np.zeros(self.spec.num_envs, bool)
-        self._starts: list[tuple[Step, Array]] = []
-        """Resets that shards did along with a step, so that a slow one holds no other shard up."""
-        self._faults: list[Fault] = []
-        self._is_torn = False
-        """Answers have been lost, to an error or to Ctrl-C."""
+        self._resets: dict[int, _ResetArguments] = {}
+        """The arguments of each request in flight that also resets."""
+        self._in_flight = np.zeros(self.spec.num_envs, bool)
+        self._starts: list[tuple[tuple[Step, _ResetArguments], Array]] = []
+        """The second Steps of collected answers, each with the worlds that the caller has yet to reset."""
+        self._start_faults: list[Fault] = []
+        self._has_lost_answers = False
+        """An error or Ctrl-C came while answers were on their way."""
 
     def rebuild(self, where: Array) -> Array:
+        self._collect(self._shards_of(where))
         rebuilt = super().rebuild(where)
-        self._faults = [(error, lost) for error, lost in self._faults if not rebuilt[lost[0]]]
-        self._mail.discard(rebuilt)
-        self._mail.mute(rebuilt)
-        self._mail.done |= rebuilt
+        self.faults = [fault for fault in self.faults if not rebuilt[fault.worlds.start]]
+        self._start_faults = [fault for fault in self._start_faults if not rebuilt[fault.worlds.start]]
+        self._starts = without(self._starts, rebuilt)
+        self._pending.discard(rebuilt)
+        self._pending.stop_acting(rebuilt)
+        self._pending.done |= rebuilt
         return rebuilt
 
-    def reset(self, *, where: ArrayLike | None = None, **arguments: Any) -> Step:
-        """A step in flight that fails does so under its own seed, and not under this call's."""
-        if not self._refusal:
-            try:
-                self._land(self._shards_of(check_where(where, self.spec.num_envs)))
-            except SimulatorError as error:
-                self._refusal = BROKEN
-                self._replay.label(error, is_step=True)
-                raise
-        return super().reset(where=where, **arguments)
+    def _step_and_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None]:
+        everywhere = np.ones_like(self._in_flight)
+        due = self._post(actions, everywhere)
+        requests = dict.fromkeys(self._shards_of(due), STEP_AND_RESET)
+        if seeds is not None or options is not None:
+            requests = self._seeded("step_and_reset", requests, seeds, options)
+        for shard in requests.keys() & self._shards_of(~due):  # some of its worlds must stay as they are
+            requests[shard] = ("step",)
+        self._resets |= dict.fromkeys(requests, _ResetArguments.of(seeds, options))
+        step = self._send_and_deliver(requests, due, everywhere)
+        if not has_any(done := self._restartable(step)):
+            return step, None
+        with self._losing_a_step():
+            return step, self._reset(seeds, done, options)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        self._require_whole()
-        due = self._land_for(where & ~(self._mail.done | self._mail.waiting | self._flying))
-        shards = self._shards_of(due)
-        looks_ahead = self.restart_follows and self.spec.can_reset and not self.tolerates_faults
-        method = "step_and_reset" if looks_ahead else "step"
-        for shard in shards:
-            self._board.where[self._worlds[shard]] = due[self._worlds[shard]]
-            for target, leaf in zip(self._board.actions, actions, strict=True):
-                target[self._rows[shard]] = leaf[self._rows[shard]]
-        self._is_torn = True
-        self._pool.send(dict.fromkeys(shards, (method,)), shards)
-        self._flights |= dict.fromkeys(shards, method)
-        self._flying |= due
-        self._is_torn = False
-        self._mail.mute(due)
-        arrived = self._shards_of(where & self._mail.waiting)
-        self._land(self._shards_of(where & self._flying), self._wait_for - len(arrived))
-        return self._deliver(where)
+        due = self._post(actions, where)
+        return self._send_and_deliver(dict.fromkeys(self._shards_of(due), ("step",)), due, where)
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        if self._is_torn and has_all(where):
-            self._flights.clear()  # the pool drops their answers
-            self._flying[:], self._starts, self._is_torn = False, [], False
-        self._require_whole()
-        rest = self._land_for(where.copy())
-        if has_all(where) and not self.tolerates_faults:
-            self._drop_starts(self._worlds_of(self._missing()))
-            self._revive()
-        starts = self._starts if seeds is None and options is None else []
-        for _, worlds in starts:
-            rest &= ~worlds
+    def _post(self, actions: list[Array], where: Array) -> Array:
+        """Write the actions of the worlds in `where` that owe a step, and return a mask of those worlds."""
+        self._require_all_answers()
+        due = self._bring_to_rest(where & ~(self._pending.done | self._pending.waiting | self._in_flight))
+        for shard in self._shards_of(due):
+            self._parts[shard].where[...] = due[self._worlds[shard]]
+            for target, leaf in zip(self._parts[shard].actions, actions, strict=True):
+                target[...] = leaf[self._rows[shard]]
+        return due
+
+    def _send_and_deliver(self, requests: Mapping[int, Request], due: Array, where: Array) -> Step:
+        self._has_lost_answers = True
+        try:
+            self._pool.send(requests, requests)
+        except UsageError:  # nothing has been sent
+            self._has_lost_answers = False
+            raise
+        self._requests.update(requests)
+        self._in_flight |= due
+        self._has_lost_answers = False
+        self._pending.stop_acting(due)
+        arrived = self._shards_of(where & self._pending.waiting)
+        self._collect(self._shards_of(where & self._in_flight), self._wait_for - len(arrived))
+        return self._pending.deliver(where)
+
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        if self._has_lost_answers and has_all(where):
+            self._requests.clear()  # the pool drops their answers
+            self._in_flight[:], self._starts, self._start_faults = False, [], []
+            self._has_lost_answers = False
+        self._require_all_answers()
+        if has_all(where):
+            self._collect(list(self._shards))
+        return super()._reset(seeds, where, options)
+
+    def _replace(self, shards: Sequence[int]) -> None:
+        self._starts = without(self._starts, self._worlds_of(shards))
+        super()._replace(shards)
+
+    def _reset_shards(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        arguments, rest, starts = _ResetArguments.of(seeds, options), where.copy(), []
+        # A world that is not known to be done may have a start on its way.
+        self._collect(self._shards_of(where & self._in_flight))
+        for (start, earlier), worlds in self._starts:
+            starts.append((start, reusable := arguments.agree(earlier, worlds & where)))
+            rest &= ~reusable
+        self.faults += [fault for fault in self._start_faults if where[fault.worlds.start]]
+        self._start_faults = [fault for fault in self._start_faults if not where[fault.worlds.start]]
+        rest = self._bring_to_rest(rest)
         if shards := self._shards_of(rest):
             for shard in shards:
-                self._board.where[self._worlds[shard]] = rest[self._worlds[shard]]
-            requests = {shard: ("reset", seeds and seeds[self._worlds[shard]], options) for shard in shards}
-            self._put(dict(zip(shards, self._move_all(requests, rest), strict=True)), rest)
-        for step, worlds in starts:
-            self._mail.put(step, worlds & where)
-        self._drop_starts(where)
-        return self._deliver(where)
+                self._parts[shard].where[...] = rest[self._worlds[shard]]
+            info, _ = self._move(self._seeded("reset", shards, seeds, options), rest)
+            starts.append((self._buffers.step.read(info), rest))
+        self._starts = without(self._starts, where)
+        for start, worlds in starts:
+            self._pending.put(start, worlds)
+        return self._pending.deliver(where)
 
-    def _exchange(self, requests: Requests, keeps_errors: bool = False) -> list[Any]:
-        self._land(list(requests))
-        for error, lost in self._faults:  # a loss that the landing found has its cause here
-            if self._worlds_of(requests.keys() & self._missing())[lost[0]]:
-                raise error
-        return super()._exchange(requests, keeps_errors)
+    def _call(self, requests: Mapping[int, Request]) -> list[Any]:
+        self._collect(list(requests))
+        gone = self._worlds_of(requests.keys() & self._missing())
+        for fault in self.faults:  # say why the worker is gone
+            if gone[fault.worlds.start]:
+                raise WorkerLostError(fault.error.problem, fault.error.world, fault.error.traceback)
+        return super()._call(requests)
 
-    def _land_for(self, worlds: Array) -> Array:
-        """Bring their shards to rest, and strike out those that turn out to have failed."""
-        self._land(self._shards_of(worlds))
-        for _, lost in self._faults:
-            worlds[lost] = False
-        return worlds
+    def _bring_to_rest(self, worlds: Array) -> Array:
+        """Wait for the shards of these worlds, and return the worlds less those that have failed."""
+        self._collect(self._shards_of(worlds))
+        return worlds & ~lost_worlds(self.faults, len(worlds)) if self.faults else worlds
 
-    def _land(self, shards: list[int], least: int | None = None) -> None:
-        """Take the answers that have come from these shards, once there are `least`. By default it is all."""
-        if self._is_torn or not (shards := [shard for shard in shards if shard in self._flights]):
+    def _collect(self, shards: list[int], least: int | None = None) -> None:
+        """Take the answers that have come from these shards, once `least` have. By default that is all."""
+        if self._has_lost_answers or not (shards := [shard for shard in shards if shard in self._requests]):
             return
-        self._is_torn = True
-        answers = self._pool.collect_some(
-            shards, len(shards) if least is None else least, self.tolerates_faults
-        )
-        landed, seconds = self._worlds_of(answers), {}
-        for shard, answer in answers.items():
-            if isinstance(answer, UsageError):
-                problem = f"it refused a step that was already under way: {answer}"
-                raise SimulatorError(problem, self._edges[shard])
-            if self._flights.pop(shard) == "step_and_reset":
-                answers[shard], seconds[shard] = answer
-            elif self.tolerates_faults:
-                answers[shard] = self._forgive(shard, answer)
-        if answers:
-            step = self._put(answers, landed & self._flying)
-            if seconds and has_any(restarted := step.world_done & self._worlds_of(seconds)):
-                self._starts.append((self._read(seconds, second=True), restarted))
-        self._flying &= ~landed
-        self._is_torn = False
+        self._has_lost_answers = True
+        try:
+            least = len(shards) if least is None else least
+            replies = self._pool.collect_some(shards, least, self.tolerates_faults)
+            for shard, reply in replies.items():
+                if isinstance(reply, UsageError):
+                    problem = f"it refused a step that was already under way: {reply}"
+                    raise SimulatorError(problem, self._ranges[shard].start)
+        except SimulatorError as error:  # it failed in its own step, whichever call finds that out
+            self._replay.label(error, is_step=True)
+            raise
+        if replies:
+            self._keep(replies)
+        self._has_lost_answers = False
 
-    def _put(self, infos: dict[int, Any], worlds: Array) -> Step:
-        step = self._read(infos)
-        self._mail.put(step, worlds)
-        self._faults += take_faults(step.info, len(self.spec.agents))
-        return step
+    def _keep(self, replies: Mapping[int, Any]) -> None:
+        """Make the Steps of these answers pending. Only the rows of their shards are read from them."""
+        known, answered = len(self.faults), self._worlds_of(replies)
+        info, start_info = self._read_replies(replies, self._requests)
+        if new := self.faults[known:]:  # a reset that failed counts when the caller asks for that reset
+            self._start_faults += [fault for fault in new if fault.in_reset]
+            self.faults[known:] = [fault for fault in new if not fault.in_reset]
+        step, start = self._buffers.step.read(info), None
+        self._pending.put(step, answered & self._in_flight)
+        for shard in replies:
+            if self._requests.pop(shard)[0] != "step" and has_any(self._parts[shard].step.world_done):
+                start = start or self._buffers.start.read(start_info)
+                self._starts.append(
+                    ((start, self._resets[shard]), step.world_done & self._worlds_of([shard]))
+                )
+        self._in_flight &= ~answered
 
-    def _read(self, infos: dict[int, Any], second: bool = False) -> Step:
-        """Only the rows of the shards in `infos` mean anything."""
-        each = [infos.get(shard) for shard in range(len(self._worlds))]
-        return self._read_step(each, self._second if second else self._board)
-
-    def _deliver(self, where: Array) -> Step:
-        step = self._mail.deliver(where)
-        if self._faults:  # they cannot wait for `where`, since a shard may be missing
-            step.info |= fault_info(self._faults, len(where), len(self.spec.agents))
-            self._faults = []
-        return step
-
-    def _drop_starts(self, worlds: Array) -> None:
-        self._starts = [(step, rest) for step, held in self._starts if has_any(rest := held & ~worlds)]
-
-    def _shards_of(self, worlds: Array) -> list[int]:
-        shards: list[int] = np.logical_or.reduceat(worlds, self._edges).nonzero()[0].tolist()
-        return shards
-
-    def _worlds_of(self, shards: Iterable[int]) -> Array:
-        worlds = np.zeros_like(self._flying)
-        for shard in shards:
-            worlds[self._worlds[shard]] = True
-        return worlds
-
-    def _require_whole(self) -> None:
-        if self._is_torn:
+    def _require_all_answers(self) -> None:
+        if self._has_lost_answers:
             raise UsageError(BROKEN)

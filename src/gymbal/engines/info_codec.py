@@ -1,64 +1,76 @@
-"""Info on its way from the shards to the engine. Pickling small arrays would cost more than a cheap step."""
+"""The format in which info goes from shards to their engine.
+
+Columns of numbers travel as bytes, because pickling small arrays would cost more than a cheap step.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gymbal.batch.packed_info import Sheet, from_sheet
+from gymbal.arrays.backend import Array
 from gymbal.core.info import merge_info
-from gymbal.core.step import Info
+from gymbal.core.step import MOVE_REWARD, Info
 
-Packed: TypeAlias = tuple[dict[str, Any], list[Any]]
-"""The form of each column, and its data: bytes for numbers, else the column itself."""
+Form: TypeAlias = tuple[str, tuple[int, ...]]
+"""The dtype of a column of numbers, and the shape of one row."""
+PackedInfo: TypeAlias = tuple[dict[str, Form | None], list[Any]]
+"""The Form of each column, and its bytes. Any other column has no Form, and travels as it is."""
+
+_NUMERIC = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIlLqQefdFD"}
 
 
-def pack_info(info: Info) -> Packed | None:
+def pack_info(info: Info) -> PackedInfo | None:
+    """The packed info, or None for an empty one."""
     if not info:
         return None
-    forms: dict[str, Any] = {}
+    forms: dict[str, Form | None] = {}
     data: list[Any] = []
     for name, column in info.items():
-        is_numbers = type(column) is np.ndarray and column.dtype.kind in "biufc" and column.size > 0
-        forms[name] = (column.dtype.str, (-1, *column.shape[1:])) if is_numbers else None
-        data.append(column.tobytes() if is_numbers else column)
+        if type(column) is np.ndarray and column.size and (dtype := _NUMERIC.get(column.dtype)):
+            forms[name] = dtype, column.shape[1:]
+            data.append(column.tobytes())
+        else:
+            forms[name] = None
+            data.append(column)
     return forms, data
 
 
-def join_sheets(parts: Sequence[Any]) -> Sheet | None:
-    """One sheet, if each shard gave one of the same form."""
-    head = parts[0]
-    for part in parts:
-        if not (is_sheet(part) and part[:2] == head[:2]):
-            return None
-    return head[0], head[1], b"".join([part[2] for part in parts])
+def is_numeric(packed: PackedInfo | None) -> bool:
+    return packed is None or None not in packed[0].values()
 
 
-def join_infos(given: Sequence[Any], places: Sequence[slice], rows: int) -> Info:
-    """One info from each shard's Packed, Sheet or None. `places` are the shards' rows."""
-    if not any(given):
+def join_infos(parts: Sequence[PackedInfo | None], places: Sequence[slice], rows: int) -> Info:
+    """One info of `rows` rows from that of each shard. `places` are the shards' rows."""
+    given = [part for part in parts if part]
+    if not given:
         return {}
-    parts = [pack_info(from_sheet(*part)) if is_sheet(part) else part for part in given]
-    held = [(part, place) for part, place in zip(parts, places, strict=True) if part]
-    forms = list(held[0][0][0].items())
-    if all(form for _, form in forms) and all(part and list(part[0].items()) == forms for part in parts):
-        columns = zip(*(data for (_, data), _ in held), strict=True)
-        return {name: _numbers(form, chunks) for (name, form), chunks in zip(forms, columns, strict=True)}
-    return merge_info([(_unpack(*part), slice(0, at.stop - at.start), at) for part, at in held], rows)
+    forms, data = zip(*given, strict=True)
+    is_uniform = forms.count(forms[0]) == len(parts) and len(set(map(tuple, forms))) == 1
+    if is_uniform and is_numeric(given[0]):
+        columns = zip(forms[0].items(), zip(*data, strict=True), strict=True)
+        return {name: _numbers(form, chunks) for (name, form), chunks in columns}
+    placed = [(part, at) for part, at in zip(parts, places, strict=True) if part]
+    return merge_parts([(_unpack(part), slice(0, at.stop - at.start), at) for part, at in placed], rows)
 
 
-def is_sheet(part: Any) -> bool:
-    return part is not None and type(part[0]) is tuple
+def merge_parts(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows: int) -> Info:
+    """`merge_info` for the parts of one Step. A game's move reward is there for all rows, idle ones too."""
+    info = merge_info(parts, rows)
+    if f"_{MOVE_REWARD}" in info:
+        info[f"_{MOVE_REWARD}"].fill(True)
+    return info
 
 
-def _unpack(forms: Mapping[str, Any], data: list[Any]) -> Info:
+def _unpack(packed: PackedInfo) -> Info:
+    forms, data = packed
     columns = zip(forms.items(), data, strict=True)
     return {name: _numbers(form, [column]) if form else column for (name, form), column in columns}
 
 
-def _numbers(form: tuple[str, tuple[int, ...]], chunks: Sequence[bytes]) -> Any:
+def _numbers(form: Form, chunks: Sequence[bytes]) -> Array:
     dtype, shape = form
     flat = np.frombuffer(bytearray().join(chunks), dtype)
-    return flat if len(shape) == 1 else flat.reshape(shape)
+    return flat.reshape(-1, *shape) if shape else flat

@@ -2,84 +2,107 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any, rows_of
+from gymbal.batch.faults import CRASH_REASON
 from gymbal.batch.layout import Layout
-from gymbal.core.info import merge_info
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
+from gymbal.engines.info_codec import merge_parts
+
+T = TypeVar("T")
 
 
 class PendingSteps:
-    """It keeps what the caller last saw of each row. All masks that it takes are of worlds."""
+    """The undelivered Step of each world, and what the caller last saw of each row. Masks are of worlds."""
 
     def __init__(self, spec: Spec) -> None:
         self._layout, self._agents = Layout("observation", spec.observation_space), len(spec.agents)
-        self._letters: list[tuple[Step, Array]] = []
-        self._seen = self._layout.zeros(spec.rows)
-        self._acting, self._open = np.zeros((2, spec.rows), bool)
+        self._steps: list[tuple[Step, Array]] = []
+        """Each Step, and the worlds that it is pending for."""
+        self._obs = self._layout.zeros(spec.rows)
+        self._acting = np.zeros(spec.rows, bool)
+        self._in_episode = np.zeros(spec.rows, bool)
         self._legal = np.ones((spec.rows, spec.action_size), bool) if spec.masked else None
         self.done = np.ones(spec.num_envs, bool)
         self.waiting = np.zeros(spec.num_envs, bool)
+        """The worlds that have a pending Step."""
 
     def put(self, step: Step, worlds: Array) -> None:
-        """`step` is now the mailbox's own. It takes the place of any that waits for these worlds."""
-        if self._letters:
+        """Keep `step` for these worlds, in place of any that is pending. Nobody may change it afterwards."""
+        if self._steps:
             self.discard(worlds)
-        self._letters.append((step, worlds))
+        self._steps.append((step, worlds))
         self.waiting = self.waiting | worlds
 
-    def put_end(self, worlds: Array, info: Info) -> None:
-        """A step that truncates the open rows as they stand. `info` has one value for all of them."""
-        rows = self._open & worlds.repeat(self._agents)
-        nothing, columns = np.zeros_like(rows), dict[str, Array]()
-        for name, value in info.items():
-            column = np.where(rows, value, False if isinstance(value, bool) else np.array(None))
-            columns |= {name: column, f"_{name}": rows}
+    def put_crash(self, worlds: Array, reason: str) -> None:
+        """Keep a Step for these worlds that truncates their open episodes as they stand, as crashed."""
+        rows = self._in_episode & worlds.repeat(self._agents)
+        nothing, reasons = np.zeros_like(rows), np.where(rows, reason, np.array(None))
         end = Step(
-            observation=self._layout.build(self._seen),
+            observation=self._layout.build(self._obs),
             reward=np.zeros(len(rows), np.float32),
             valid=rows,
             first=nothing,
             terminated=nothing,
             truncated=rows,
+            crashed=rows,
             acting=nothing,
             world_done=np.ones_like(worlds),
             legal=None if self._legal is None else np.ones_like(self._legal),
-            info=columns,
+            info={"crashed": rows, "_crashed": rows, CRASH_REASON: reasons, f"_{CRASH_REASON}": rows},
         )
         self.put(end, worlds)
 
     def discard(self, worlds: Array) -> None:
-        self._letters = [(step, rest) for step, held in self._letters if has_any(rest := held & ~worlds)]
+        self._steps = without(self._steps, worlds)
         self.waiting = self.waiting & ~worlds
 
     def abandon(self, worlds: Array) -> None:
-        """They are about to be reset."""
-        self._open[worlds.repeat(self._agents)] = False
+        """Forget the open episodes of worlds that are being reset."""
+        self._in_episode[worlds.repeat(self._agents)] = False
 
-    def mute(self, worlds: Array) -> None:
-        """Their actions have been read."""
+    def stop_acting(self, worlds: Array) -> None:
+        """Note that these worlds owe no action until their next Step is delivered."""
         rows = worlds.repeat(self._agents)
         self._acting[rows] = False
         if self._legal is not None:
             self._legal[rows] = True
 
+    def note_delivered(self, step: Step, start: Step | None) -> None:
+        """Note the result of a `step_and_reset` of all worlds, which went to the caller directly."""
+        last = start or step
+        for obs, leaf in zip(self._obs, self._layout.flatten(last.observation), strict=True):
+            obs[...] = leaf
+        self._acting[...], self.done[...] = last.acting, last.world_done
+        if self._legal is not None:
+            self._legal[...] = last.legal
+        if has_all(last.acting):
+            self._in_episode.fill(True)
+        else:
+            self._track_episodes(step)
+            if start is not None:
+                self._track_episodes(start)
+
     def deliver(self, where: Array) -> Step:
-        """All that waits for the worlds in `where`, as one Step."""
-        count = len(self._open)
-        rewards, flags, infos = np.zeros((2, count), np.float32), np.zeros((4, count), bool), []
-        for step, held in self._letters:
+        """All that is pending for the worlds in `where`, as one Step."""
+        count = len(self._acting)
+        rewards, events, infos = np.zeros((2, count), np.float32), np.zeros((5, count), bool), []
+        for step, held in self._steps:
             if not has_any(worlds := held & where):
                 continue
             mask = worlds.repeat(self._agents)
-            rows, valid = rows_of(mask), rows_of(step.valid & mask)
-            for seen, leaf in zip(self._seen, self._layout.flatten(step.observation), strict=True):
-                seen[valid] = leaf[valid]
+            rows, valid_rows = rows_of(mask), rows_of(step.valid & mask)
+            for obs, leaf in zip(self._obs, self._layout.flatten(step.observation), strict=True):
+                obs[valid_rows] = leaf[valid_rows]
             np.copyto(rewards, (step.reward, step.raw_reward), where=mask)
-            np.copyto(flags, (step.valid, step.first, step.terminated, step.truncated), where=mask)
+            np.copyto(
+                events, (step.valid, step.first, step.terminated, step.truncated, step.crashed), where=mask
+            )
             np.copyto(self.done, step.world_done, where=worlds)
             self._acting[rows] = step.acting[rows]
             if self._legal is not None and step.legal is not None:
@@ -87,18 +110,30 @@ class PendingSteps:
             if step.info:
                 infos.append((step.info, rows, rows))
         self.discard(where)
-        self._open = (self._open | flags[0]) & ~(flags[2] | flags[3] | self.done.repeat(self._agents))
-        is_whole = len(infos) == 1 and has_all(flags[0]) and len(flags[0][infos[0][1]]) == count
-        return Step(
-            observation=self._layout.build_copy(self._seen),
-            reward=rewards[0],
-            raw_reward=rewards[1],
-            valid=flags[0],
-            first=flags[1],
-            terminated=flags[2],
-            truncated=flags[3],
+        (reward, raw_reward), (valid, first, terminated, truncated, crashed) = rewards, events
+        is_one_whole_info = len(infos) == 1 and has_all(valid) and len(valid[infos[0][1]]) == count
+        delivered = Step(
+            observation=self._layout.build_copy(self._obs),
+            reward=reward,
+            raw_reward=raw_reward,
+            valid=valid,
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            crashed=crashed,
             acting=self._acting.copy(),
             world_done=self.done.copy(),
             legal=None if self._legal is None else self._legal.copy(),
-            info=dict(infos[0][0]) if is_whole else merge_info(infos, count),
+            info=dict(infos[0][0]) if is_one_whole_info else merge_parts(infos, count),
         )
+        self._track_episodes(delivered)
+        return delivered
+
+    def _track_episodes(self, step: Step) -> None:
+        ended = step.terminated | step.truncated | step.world_done.repeat(self._agents)
+        self._in_episode = (self._in_episode | step.valid) & ~ended
+
+
+def without(held: list[tuple[T, Array]], worlds: Array) -> list[tuple[T, Array]]:
+    """Things that are each held for a mask of worlds, less `worlds`. One that is then for none is dropped."""
+    return [(thing, rest) for thing, mask in held if has_any(rest := mask & ~worlds)]

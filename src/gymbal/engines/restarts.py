@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv
-from gymbal.batch.faults import CRASH_REASON, take_faults
-from gymbal.core.arguments import Seeds
+from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
+from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
 from gymbal.engines.pending import PendingSteps
+from gymbal.engines.settings import Settings
 
 T = TypeVar("T")
 
@@ -24,160 +25,190 @@ _log = logging.getLogger("gymbal")
 
 
 class Restarts(BatchEnv):
-    """Around a batch that `tolerates_faults`. Each world may be rebuilt `budget` times.
+    """A batch that rebuilds the worlds that fail, and reports their episodes as crashed.
 
-    The crashed step of a world waits until a `step` includes it, as a world outside `where` must not move.
+    `batch` must tolerate faults, and each of its worlds may be rebuilt `budget` times. The crashed step of a
+    world is pending until a `step` includes it, since a world outside `where` must not move.
     """
 
     def __init__(self, batch: BatchEnv, budget: int) -> None:
         super().__init__(batch.spec)
-        self._batch, self._budget, self._mail = batch, budget, PendingSteps(batch.spec)
-        self._restarts = np.zeros(batch.spec.num_envs, int)
-        self._is_new = np.zeros(batch.spec.num_envs, bool)
-        """Rebuilt, and not reset since."""
-        self._settings: dict[str, list[tuple[Any, Array]]] = {}
-        """What `set_attr` has set, the latest name last: each value, and the worlds that still have it."""
-        self._is_unset = np.zeros(batch.spec.num_envs, bool)
-        """Its new simulator refused a setting. That may need what the first reset builds."""
+        num_envs = batch.spec.num_envs
+        self._batch, self._budget = batch, budget
+        self._pending, self._settings = PendingSteps(batch.spec), Settings(num_envs)
+        self._restarts = np.zeros(num_envs, int)
+        self._is_new = np.zeros(num_envs, bool)
+        """The worlds that have been rebuilt, and not reset since."""
+        self._is_blank = np.zeros(batch.spec.rows, bool)
+        """The rows for which a new simulator has no observation yet, so that `batch` cannot repeat it."""
+        self._rebuilding: Array | None = None
+        """The worlds of a rebuild that has begun and not ended."""
         self._frames: dict[int, Array] = {}
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
-        if has_all(where) and self._restarts.max() > self._budget:
-            self._restarts[:] = 0
-        due, can_part = where, self.spec.can_reset and self.spec.can_reseed
-        while True:
-            # Some simulators begin only as a whole. If not all of one is asked for, all of it ends once more.
-            again = self._is_new.copy() if not can_part and has_any(due & self._is_new) else None
-            whole = due if again is None else due | again
-            given = self._fresh_seeds(seeds, due, whole)
-            step = self._batch._reset(given, whole, options)
-            self._replay.seed(given, whole)
-            if again is None or not has_any(again & ~due):
-                self._is_new &= ~due
-            self._mail.abandon(due)
-            lost = self._survive(step, due, is_step=False)
-            lost |= self._restore_late(self._is_unset & due & ~lost)
-            if not has_any(due := lost & where):
-                break
-            if seeds:  # a seed may be what failed. The list is this call's own, and goes on to the odometer
-                seeds[:] = self._fresh_seeds(seeds, where & ~due, due) or seeds
-        step = self._mail.deliver(where)
-        if has_any(doomed := self._is_new & where):
-            self._end(doomed, "the other worlds of its simulator crashed")
-        return step
+    def _step_and_reset(
+        self, actions: list[Array], seeds: Seeds, options: ResetOptions
+    ) -> tuple[Step, Step | None] | None:
+        if has_any(self._is_new):
+            return None
+        step, start = self._batch.step_and_reset_validated(actions, seeds, options)
+        if not (self._batch.faults or has_any(self._is_blank)):
+            self._pending.note_delivered(step, start)
+            return step, start
+        faults, everywhere = self._batch.take_faults(), np.ones_like(self._is_new)
+        reset_faults = [fault for fault in faults if fault.in_reset]
+        failed_starts = lost_worlds(reset_faults, len(everywhere))
+        lost = self._survive(step, everywhere, [fault for fault in faults if not fault.in_reset])
+        self._pending.put(step, failed_starts)  # their episodes have ended properly
+        step = self._pending.deliver(everywhere)
+        if not has_any(done := step.world_done):
+            return step, None
+        if start is not None:
+            lost = lost | self._survive(start, done & ~lost, reset_faults)
+        with self._losing_a_step():
+            return step, self._start(_unseeded(seeds, failed_starts), done, done & lost, options)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         healthy = ~self._is_new
-        self._survive(self._batch._step(actions, where & healthy), healthy, is_step=True)
-        return self._mail.deliver(where | ~self._is_new)
+        self._survive(
+            self._batch.step_validated(actions, where & healthy), healthy, self._batch.take_faults()
+        )
+        return self._pending.deliver(where | ~self._is_new)
+
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        if has_all(where) and self._restarts.max() > self._budget:
+            self._restarts[:] = 0
+        if self._rebuilding is not None:  # Ctrl-C stopped it, so any simulator may be new
+            self._settings.mark_new(where)
+            self._rebuild([], self._rebuilding)
+        return self._start(seeds, where, where, options)
+
+    def _start(self, seeds: Seeds, where: Array, due: Array, options: ResetOptions) -> Step:
+        """Reset the worlds in `due` until that succeeds, and return the first Step of all in `where`."""
+        can_start_alone = self.spec.can_reset and self.spec.can_reseed
+        while has_any(due):
+            # Some simulators begin only as a whole. If not all of one is asked for, all of it ends once more.
+            whole = due | self._is_new if not can_start_alone and has_any(due & self._is_new) else due
+            seeds = self._with_fresh_seeds(_unseeded(seeds, ~due), whole)
+            step = self._batch.reset(seed=seeds, where=whole, options=options)
+            if not has_any(whole & ~due):
+                self._is_new &= ~due
+            self._pending.abandon(due)
+            lost = self._survive(step, due, self._batch.take_faults())
+            lost, restored = self._restore_late(due, lost)
+            seeds = _unseeded(seeds, lost)  # a seed may be what failed
+            # An episode must begin with a setting, so a world that got one only now begins again.
+            due = (lost & where) | (restored & (can_start_alone or has_all(restored)))
+        step = self._pending.deliver(where)
+        if has_any(doomed := self._is_new & where):
+            self._pending.put_crash(doomed, "the other worlds of its simulator crashed")
+        return step
 
     def _render(self, world: int) -> Array:
         if not self._is_new[world]:
             try:
-                self._attempt(lambda: self._frames.update({world: self._batch._render(world)}))
+                self._frames[world] = self._replacing_workers(lambda: self._batch.render(world))
             except SimulatorError as error:
                 if world not in self._frames or self._restarts.max() > self._budget:
                     raise  # one that has never drawn would not after a restart
-                self._rebuild([error], np.arange(len(self._is_new)) == world, is_step=False)
+                if not isinstance(error, WorkerLostError):
+                    self._rebuild_after(error)
         if world not in self._frames:
             raise UsageError(f"world {world} has crashed, and has nothing to show until it is reset")
         return self._frames[world].copy()
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        while not (answer := self._attempt(lambda: self._batch._rpc(method, args, where), method == "call")):
-            pass
+        while True:
+            try:
+                values = self._replacing_workers(lambda: self._batch.rpc_validated(method, args, where))
+                break
+            except WorkerLostError:
+                if method == "call":  # other worlds may have run it, so it cannot be made again
+                    raise
         if method == "set_attr":
             name, value, _ = args
-            earlier = [(old, worlds & ~where) for old, worlds in self._settings.pop(name, [])]
-            self._settings[name] = [each for each in earlier if has_any(each[1])] + [
-                (copy_containers(value), where)
-            ]
-        return answer[0]
+            self._settings.record(name, value, where)
+        return values
 
     def _close(self) -> None:
         self._batch.close()
 
-    def _attempt(self, do: Callable[[], T], is_final: bool = False) -> list[T]:
-        """`[do()]`, or `[]` if a worker was lost over it and has been replaced."""
+    def _replacing_workers(self, do: Callable[[], T]) -> T:
+        """The result of `do`. If it loses a worker, that is replaced before the error is raised."""
         try:
-            return [do()]
-        except SimulatorError as error:
-            if not self._batch.has_lost_workers():
-                raise
-            nobody = np.zeros_like(self._is_new)
-            self._rebuild([error], nobody, is_step=False)
-            if is_final:  # other worlds may have done it
-                raise
-            return []
+            return do()
+        except WorkerLostError as error:
+            self._rebuild_after(error)
+            raise
 
-    def _survive(self, step: Step, worlds: Array, is_step: bool) -> Array:
-        """Post what `step` says of `worlds`, and rebuild those that it reports as lost, which it returns."""
-        faults = take_faults(step.info, len(self.spec.agents))
-        self._mail.put(step, worlds)
-        lost = np.zeros_like(worlds)
-        for _, cost in faults:
-            lost[cost] = True
-        return self._rebuild([error for error, _ in faults], lost, is_step) if faults else lost
+    def _survive(self, step: Step, worlds: Array, faults: Sequence[Fault]) -> Array:
+        """Make `step` pending for `worlds`, and rebuild what the faults have cost. Returns those worlds."""
+        self._pending.put(step, worlds)
+        self._is_blank &= ~step.valid
+        lost = lost_worlds(faults, len(worlds))
+        return self._rebuild(faults, lost) if faults else lost
 
-    def _rebuild(self, errors: list[SimulatorError], lost: Array, is_step: bool) -> Array:
-        reasons = []
-        while errors:
-            for error in errors:
-                reasons.append(f"world {error.world}: {error.problem}")
-                self._charge(self._replay.label(error, is_step))
+    def _rebuild_after(self, error: SimulatorError) -> Array:
+        """Rebuild the world of an error that came neither from a step nor from a reset."""
+        faults = [Fault.of_one_world(error, in_reset=True)]
+        return self._rebuild(faults, lost_worlds(faults, len(self._is_new)))
+
+    def _rebuild(self, faults: Sequence[Fault], lost: Array) -> Array:
+        """Rebuild these worlds and all that must go with them, which it returns, and end their episodes."""
+        before, self._refusal, reasons = self._refusal, BROKEN, []
+        while True:
+            for fault in faults:
+                reasons.append(f"world {fault.error.world}: {fault.error.problem}")
+                self._charge(fault.error, is_step=not fault.in_reset)
+            self._rebuilding = lost
             try:
                 lost = lost | self._batch.rebuild(lost)
-                self._restore_early(lost)
-                errors = []
+                self._settings.mark_new(lost)
+                self._settings.restore_early(self._batch.rpc_validated)
+                break
             except SimulatorError as error:
-                errors, is_step = [error], False
+                failure = error
             except UsageError as error:  # it once made this simulator, so the call was not at fault
-                errors, is_step = [SimulatorError(f"rebuilding failed: {error}", errors[0].world)], False
+                failure = SimulatorError(f"rebuilding failed: {error}", int(lost.argmax()))
+            faults = [Fault.of_one_world(failure, in_reset=True)]
+            lost = lost | lost_worlds(faults, len(lost))
         self._is_new |= lost
-        self._end(lost, "; ".join(dict.fromkeys(reasons)))
+        self._is_blank |= lost.repeat(len(self.spec.agents))
+        self._pending.put_crash(lost, "; ".join(dict.fromkeys(reasons)))
+        self._refusal, self._rebuilding = before, None
         return lost
 
-    def _restore_early(self, worlds: Array) -> None:
-        try:
-            self._restore(worlds)
-        except SimulatorError:
-            if self._batch.has_lost_workers():
-                raise
-            self._is_unset |= worlds
+    def _restore_late(self, started: Array, lost: Array) -> tuple[Array, Array]:
+        """Set what new simulators took only after a reset. Returns all lost worlds, and the restored ones."""
+        while True:
+            try:
+                return lost, self._settings.restore_late(self._batch.rpc_validated, started & ~lost)
+            except SimulatorError as error:
+                lost = lost | self._rebuild_after(error)
 
-    def _restore_late(self, worlds: Array) -> Array:
-        """Returns the worlds that are lost over it."""
-        self._is_unset &= ~worlds
-        try:
-            self._restore(worlds)
-        except SimulatorError as error:
-            return self._rebuild([error], worlds, is_step=False)
-        return np.zeros_like(worlds)
-
-    def _restore(self, worlds: Array) -> None:
-        for name, values in self._settings.items():
-            for value, holders in values:
-                if has_any(holders & worlds):
-                    self._batch._rpc("set_attr", (name, value, True), holders & worlds)
-
-    def _charge(self, error: SimulatorError) -> None:
+    def _charge(self, error: SimulatorError, is_step: bool) -> None:
+        """Count a failure against its world's budget."""
         self._restarts[error.world] += 1
         count = int(self._restarts[error.world])
         if count > self._budget:
             problem = f"it failed again after {self._budget} restarts (max_restarts): {error.problem}"
-            raise SimulatorError(problem, error.world, error.traceback)
-        _log.warning("restart %d of at most %d for %s", count, self._budget, error)
+            final = SimulatorError(problem, error.world, error.traceback)
+            raise self._batch._replay.label(final, is_step)
+        _log.warning(
+            "restart %d of at most %d for %s", count, self._budget, self._batch._replay.label(error, is_step)
+        )
 
-    def _end(self, worlds: Array, reason: str) -> None:
-        self._mail.put_end(worlds, {"crashed": True, CRASH_REASON: reason})
-
-    def _fresh_seeds(self, seeds: Seeds, asked: Array, whole: Array) -> Seeds:
-        """The caller's where there are any, and else a new one for each rebuilt world that had one."""
-        if not has_any(new := whole & self._is_new):
+    def _with_fresh_seeds(self, seeds: Seeds, worlds: Array) -> Seeds:
+        """The seeds, and a new one for each rebuilt world among `worlds` that has none here but once had."""
+        if not has_any(new := worlds & self._is_new):
             return seeds
-        given = [seeds[world] if seeds and is_asked else None for world, is_asked in enumerate(asked)]
+        given = list(seeds or [None] * len(worlds))
         for world in np.flatnonzero(new).tolist():
-            if given[world] is None and (own := self._replay.seeds.get(world)) is not None:
+            if given[world] is None and (own := self._batch._replay.seeds.get(world)) is not None:
                 # The spawn key keeps it apart from the other streams that come of a world's seed.
                 given[world] = int(np.random.SeedSequence(own, spawn_key=(3,)).generate_state(1)[0]) % 2**31
         return given
+
+
+def _unseeded(seeds: Seeds, worlds: Array) -> Seeds:
+    """The seeds, less those of these worlds."""
+    return seeds and [None if is_dropped else seed for seed, is_dropped in zip(seeds, worlds, strict=True)]

@@ -1,113 +1,139 @@
-"""A worker's side of an engine, wherever it runs: a message comes, and one goes back."""
+"""The worker's side of an engine: it builds one shard, and carries out the engine's requests on it."""
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
-import cloudpickle
-import numpy as np
-
-from gymbal.batch.base import BatchEnv
-from gymbal.core.errors import SimulatorError, TransferError, UsageError, as_simulator_error
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_any
+from gymbal.batch.base import BatchEnv, new_marker
+from gymbal.batch.faults import Fault
+from gymbal.batch.layout import Layout
+from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.spec import Spec
-from gymbal.core.status import evaluating
+from gymbal.core.step import Step
 from gymbal.engines.buffers import StepBuffers
-from gymbal.engines.host import Host
-from gymbal.engines.info_codec import is_sheet
+from gymbal.engines.info_codec import PackedInfo, pack_info
 
-ADVANCE = (False, "advance")
-"""The hot request. It travels as an empty message, and so does the answer None."""
+Request: TypeAlias = tuple[Any, ...]
+"""The name of a method of `ShardServer`, and then its arguments."""
+Reply: TypeAlias = tuple[PackedInfo | None, PackedInfo | None, list[Fault]] | None
+"""What a step or reset has beside its arrays: the info of each Step, and the faults. None if empty."""
+
+STEP_AND_RESET: Request = ("step_and_reset", None, None)
+"""The usual request, which has no seeds and no options."""
+MOVES = ("reset", "step", "step_and_reset")
+"""The requests that use the buffers, and whose answer is a `Reply`."""
+CLOSING = -2
+"""The current world of a worker that has begun to close its simulators."""
 
 
-class Recipe(Protocol):
-    """How to build the shards of a batch, which consists of copies of a simulator."""
+class Builder(Protocol):
+    """The maker of a batch's shards. A batch is copies of a simulator, each of one or more worlds."""
 
     def probe(self) -> tuple[int, int]:
         """The number of copies, and the worlds in each. It may build copy 0, which `build` then uses."""
 
-    def build(self, copies: range, each: int, running: memoryview) -> BatchEnv:
-        """Worlds are counted from the shard's first, in errors and in `running`."""
+    def build(self, copies: range, copy_size: int, running: memoryview) -> BatchEnv:
+        """The shard of these copies. Worlds are counted from its first, in errors and in `running`."""
 
 
 class ShardServer:
-    """A request is (`is_evaluating`, a method, *its arguments). Once there is a Host, it takes them all."""
+    """One shard, and the requests that an engine may make of it. They begin: load, build, attach."""
 
-    board: StepBuffers | None = None
-    workers = 0
-    """How many the batch has, once it is attached."""
-    _shard: BatchEnv | None = None
-    _host: Host | None = None
+    def __init__(self) -> None:
+        self.shard: BatchEnv = None  # type: ignore[assignment]
+        self.buffers: StepBuffers = None  # type: ignore[assignment]
+        self.workers = 0
+        """The number of workers in the batch, once it is attached."""
+        self._running = new_marker()
+        self._is_new = True
+        """No world has been reset yet, so the shard would refuse to step."""
 
-    def answer(self, message: bytes) -> bytes:
-        method, answer = "reading a request", None
+    def serve(self, request: Request) -> Any:
+        """The answer to a request. An error is returned, not raised."""
         try:
-            evaluates, method, *args = pickle.loads(message) if message else ADVANCE
-            evaluating.set(evaluates)
-            answer = getattr(self._host or self, method)(*args)
+            return getattr(self, request[0])(*request[1:])
         except (UsageError, SimulatorError) as error:
-            answer = error
+            return error
         except Exception as error:
-            answer = as_simulator_error(error, 0, f"a worker's {method}")
-        return b"" if answer is None else _dump(answer, method, self._host)
+            return as_simulator_error(error, 0, f"a worker's {request[0]}")
 
-    def close(self) -> bytes:
-        """Returns the pickled error, if there is one."""
-        try:
-            if self._shard is not None:
-                self._shard.close()
-        except SimulatorError as error:
-            return pickle.dumps(error)
-        return b""
-
-    def load(self, recipe: bytes, map_marker: Callable[[], memoryview]) -> None:
-        self._running = map_marker()
-        self._recipe: Recipe = pickle.loads(recipe)
+    def load(self, get_builder: Callable[[], Builder], map_running: Callable[[], memoryview]) -> None:
+        self._running = map_running()
+        self._builder = get_builder()
 
     def probe(self) -> tuple[int, int]:
-        return self._recipe.probe()
+        return self._builder.probe()
 
-    def build(self, copies: range, each: int) -> tuple[Spec, bool]:
-        self._shard = shard = self._recipe.build(copies, each, self._running)
+    def build(self, copies: range, copy_size: int) -> tuple[Spec, bool]:
+        """The new shard's spec, and whether it `tolerates_faults`."""
+        self.shard = shard = self._builder.build(copies, copy_size, self._running)
         shard.running = self._running
         shard.warm_up()
-        return shard.spec, shard.lockstep
+        return shard.spec, shard.tolerates_faults
 
-    def attach(self, map_board: Callable[[], StepBuffers], spec: Spec, workers: int) -> None:
-        assert self._shard is not None
-        self.board, self.workers = map_board(), workers
-        self._host = Host(self._shard, self.board, spec)
+    def attach(self, map_buffers: Callable[[], StepBuffers], spec: Spec, workers: int) -> None:
+        """Take the buffers, which are laid out by `spec`, the whole batch's."""
+        self.buffers, self.workers = map_buffers(), workers
+        # Equal Dict spaces may list their keys in different orders, and the shard wants its own.
+        actions = Layout("action", spec.action_space).build(self.buffers.actions)
+        self._actions = self.shard.check_actions.layout.flatten(actions)
 
+    def reset(self, seeds: Seeds, options: ResetOptions) -> Reply:
+        if self._is_new and not has_any(self.buffers.where):
+            self.buffers.step.write_done()
+            return None
+        step = self.shard.reset(seed=seeds, where=self.buffers.where, options=options)
+        self._is_new = False
+        return self._reply(step)
 
-def _dump(answer: Any, method: str, host: Host | None) -> bytes:
-    try:
-        return pickle.dumps(answer) if _is_plain(answer, method) else bytes(cloudpickle.dumps(answer))
-    except Exception as error:
-        if method == "ask":
-            return pickle.dumps(TransferError(f"the result cannot be sent from a worker: {error}"))
-        what, world = "the spaces", 0
-        if host is not None:
-            what, world = "info", next(_unsendable_rows(answer), 0) // host.agents
-        return pickle.dumps(SimulatorError(f"{what} cannot be sent from this world's worker: {error}", world))
+    def step(self) -> Reply:
+        if self._is_new:
+            self.buffers.step.write_done()
+            return None
+        actions = [leaf.copy() for leaf in self._actions]  # a simulator may keep its action
+        return self._reply(self.shard.step_validated(actions, self.buffers.where.copy()))
 
+    def step_and_reset(self, seeds: Seeds, options: ResetOptions) -> Reply:
+        if self._is_new:
+            self.buffers.step.write_done()
+            start, self._is_new = self.shard.reset(seed=seeds, options=options), False
+            return self._reply(None, start)
+        actions = [leaf.copy() for leaf in self._actions]
+        return self._reply(*self.shard.step_and_reset_validated(actions, seeds, options))
 
-def _unsendable_rows(packed: Any) -> Iterator[int]:
-    """In the order in which pickling meets them."""
-    if isinstance(packed, np.ndarray):
-        for row, entry in enumerate(packed):
-            try:
-                cloudpickle.dumps(entry)
-            except Exception:
-                yield row
-    elif isinstance(packed, dict | list | tuple):
-        for part in packed.values() if isinstance(packed, dict) else packed:
-            yield from _unsendable_rows(part)
+    def render(self, world: int) -> Array:
+        return self.shard.render(world)
 
+    def rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        return self.shard.rpc_validated(method, args, where)
 
-def _is_plain(answer: Any, method: str) -> bool:
-    """It is one sheet, or only columns of numbers. Setting cloudpickle up takes longer than pickling that."""
-    if method in ("step", "reset", "step_and_reset") and type(answer) is tuple:
-        infos = answer if method == "step_and_reset" else [answer]
-        return all(info is None or all(info[0].values()) for info in infos)
-    return method == "advance" and type(answer) is tuple and is_sheet(answer[0]) and answer[1] is None
+    def rebuild(self, where: Array) -> Array:
+        return self.shard.rebuild(where)
+
+    def close(self) -> SimulatorError | None:
+        """Close the simulators, and return the error if one of them raised."""
+        self._running[0] = CLOSING
+        try:
+            if self.shard is not None:
+                self.shard.close()
+        except SimulatorError as error:
+            return error
+        return None
+
+    def _reply(self, step: Step | None, start: Step | None = None) -> Reply:
+        info = start_info = None
+        if step is not None:
+            self.buffers.step.write(step)
+            info = pack_info(step.info) if step.info else None
+        if start is not None:
+            self.buffers.start.write(start)
+            start_info = pack_info(start.info) if start.info else None
+        if self.shard.faults:
+            if start is None:
+                self.buffers.start.write_idle(self.buffers.step)
+            return info, start_info, self.shard.take_faults()
+        return (info, start_info, []) if info or start_info else None

@@ -1,1 +1,1 @@
-"""The places where a shard can run: each starts workers and carries their messages."""
+"""The places where an engine's workers run."""

@@ -19,6 +19,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from gymbal.core.errors import UsageError
+from gymbal.engines.backends import hang_up
 
 if sys.platform == "win32":
     from gymbal.engines.backends import process_windows
@@ -28,7 +29,7 @@ Handle: TypeAlias = Any
 
 _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA")
 
-# After the caller has gone, this is the time to close the simulators.
+# After the caller has gone, this is the time to finish a call.
 _ORPHAN_SECONDS = 2.0
 
 # Ctrl-C is the caller's to handle. A simulator's programs would inherit SIG_IGN. `-c` keeps `__main__` out.
@@ -87,6 +88,7 @@ def follow_the_caller() -> None:
         while os.read(0, 1):
             pass
         time.sleep(_ORPHAN_SECONDS)
+        hang_up.wait_for_the_close()
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=follow, daemon=True).start()

@@ -1,9 +1,8 @@
-"""Workers as actors of the Ray that the caller has started."""
+"""The Ray backend: workers as actors of the Ray that the caller has started."""
 
 from __future__ import annotations
 
 import sys
-import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,15 +10,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.errors import SimulatorError, UsageError, import_extra
 from gymbal.core.spec import Spec
 from gymbal.engines.backends import ray_actor
 from gymbal.engines.backends.base import Backend, WorkerHandle
-from gymbal.engines.backends.serialization import open_answer, pack_request
+from gymbal.engines.backends.serialization import pack_request, unpack_answer
 from gymbal.engines.buffers import StepBuffers
 
 _SECONDS_TO_READ_A_MARKER = 5.0
-_OURS = ("max_concurrency", "max_restarts", "max_task_retries", "lifetime", "name", "get_if_exists")
+_RESERVED_OPTIONS = (
+    "max_concurrency",
+    "max_restarts",
+    "max_task_retries",
+    "lifetime",
+    "name",
+    "get_if_exists",
+)
 """Options with which an actor would not live, die and take turns as a worker does."""
 
 
@@ -49,40 +55,37 @@ def cluster_cores() -> int:
 
 
 class _Actor(WorkerHandle):
-    """Most of Ray's functions start a Ray if there is none, so each use first asks whether there is."""
+    """One actor. Most of Ray's functions start a Ray if there is none, so each use first checks for one."""
 
-    def __init__(self, ray: Any, maker: Any) -> None:
+    def __init__(self, ray: Any, actor_class: Any) -> None:
         self._ray, self._marker = ray, f"gymbal-{uuid.uuid4().hex}"
-        super().__init__(partial(ray_actor.map_marker, self._marker))
-        self._actor = maker.remote(sys.path)
+        super().__init__(partial(ray_actor.map_running, self._marker))
+        self._actor = actor_class.remote(sys.path)
         self._node = self._actor.node.remote()
-        self.board: StepBuffers | None = None
+        self.buffers: StepBuffers = None  # type: ignore[assignment]
         self.answer: Any = None
         self._closing: Any = None
-        self._fate = ""
+        self._exit_reason: str | None = None
         self.wait = self._wait
 
     def send(self, message: bytes) -> None:
-        parcel = ray_actor.for_the_store(pack_request(self.board, self.owes, message))
-        self.answer = self._use(self._actor.answer.remote, self.owes, parcel)
+        payload = ray_actor.for_the_store(pack_request(self.buffers, self.pending, message))
+        self.answer = self._use(self._actor.answer.remote, self.pending, payload)
 
     def _wait(self, milliseconds: float) -> bool:
         found = self._use(self._ray.wait, [self.answer], timeout=milliseconds / 1000)
-        return bool(self._fate or found[0])
+        return bool(self._exit_reason or found[0])
 
     def receive(self) -> bytes:
-        parcel, self.answer = self._use(self._ray.get, self.answer), None
-        if self._fate:
+        payload, self.answer = self._use(self._ray.get, self.answer), None
+        if self._exit_reason:
             raise EOFError
-        return open_answer(self.board, self.owes, parcel)
+        return unpack_answer(self.buffers, self.pending, payload)
 
-    def has_ended(self) -> bool:
-        return bool(self._fate)  # else it shows in the next answer
+    def exit_reason(self) -> str | None:
+        return self._exit_reason  # a death that is not yet known shows in the next answer
 
-    def fate(self) -> str:
-        return self._fate
-
-    def running(self) -> int:
+    def current_world(self) -> int:
         with suppress(Exception):  # its node may be gone
             if task := self._take_marker():
                 return int(self._ray.get(task, timeout=_SECONDS_TO_READ_A_MARKER))
@@ -91,30 +94,32 @@ class _Actor(WorkerHandle):
     def ask_to_close(self) -> None:
         self._closing = self._use(self._actor.close.remote, self._marker)
 
-    def end(self, deadline: float) -> bytes:
-        error = None
-        try:
-            if self._closing is not None:
-                error = self._use(self._ray.get, self._closing, timeout=max(deadline - time.monotonic(), 0))
-        finally:
-            with suppress(Exception):
-                if self._ray.is_initialized():
-                    self._ray.kill(self._actor)
-                    if error is None:
-                        self._take_marker()
-        return b"" if self.owes else error or b""
+    def is_closing(self) -> bool:
+        return self.answer is None or self._wait(0)
 
-    def hang_up(self) -> None:
-        pass
+    def close_error(self, seconds: float) -> SimulatorError | None:
+        found = self._use(self._ray.wait, [self._closing], timeout=min(seconds, 2**21))
+        if found and not found[0]:
+            raise TimeoutError
+        errors: list[SimulatorError] | None = self._use(self._ray.get, self._closing)
+        if errors is not None:
+            self._node = None  # it has removed its marker itself
+        return errors[0] if errors and not self.pending else None
+
+    def kill(self) -> None:
+        with suppress(Exception):
+            if self._ray.is_initialized():
+                self._ray.kill(self._actor)
+                self._take_marker()
 
     def _use(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """None, if the actor or Ray has gone."""
-        if not (self._fate or self._ray.is_initialized()):
-            self._fate = "ended with the Ray that it ran on"
+        """The result of one of Ray's functions, or None if the actor or Ray has gone."""
+        if not (self._exit_reason or self._ray.is_initialized()):
+            self._exit_reason = "ended with the Ray that it ran on"
         try:
-            return None if self._fate else function(*args, **kwargs)
+            return None if self._exit_reason else function(*args, **kwargs)
         except Exception as error:
-            self._fate = f"was lost ({type(error).__name__}: {ray_actor.gist(error)})"
+            self._exit_reason = f"was lost ({type(error).__name__}: {ray_actor.last_line(error)})"
             return None
 
     def _take_marker(self) -> Any:
@@ -128,29 +133,28 @@ class _Actor(WorkerHandle):
 
 
 class Actors(Backend):
-    """`options` are those of `ray.remote`, for each actor."""
+    """Up to `count` actors. `options` are those of `ray.remote`, for each of them."""
 
     def __init__(self, count: int, options: Mapping[str, Any]) -> None:
         self._ray = attached_ray()
-        if taken := [name for name in _OURS if name in options]:
+        if taken := [name for name in _RESERVED_OPTIONS if name in options]:
             raise UsageError(f"ray_options cannot set {taken[0]}: gymbal starts and ends the actors itself")
         try:
-            self._maker = self._ray.remote(**{"scheduling_strategy": "SPREAD", **options})(ray_actor.Shard)
+            self._actor_class = self._ray.remote(**{"scheduling_strategy": "SPREAD", **options})(
+                ray_actor.ShardActor
+            )
         except (AssertionError, TypeError, ValueError) as error:
             raise UsageError(f"Ray refuses these ray_options: {error}") from error
         self._require_room(count, options)
         self._actors: dict[int, _Actor] = {}
 
     def launch(self, index: int) -> WorkerHandle:
-        self._actors[index] = _Actor(attached_ray(), self._maker)
+        self._actors[index] = _Actor(attached_ray(), self._actor_class)
         return self._actors[index]
 
-    def allocate(self, size: int) -> Any:
-        return bytearray(size)
-
-    def connect(self, index: int, board: StepBuffers, spec: Spec, worlds: slice) -> Callable[[], StepBuffers]:
-        self._actors[index].board = board.part(worlds)
-        return partial(StepBuffers.lay_out, replace(spec, num_envs=worlds.stop - worlds.start), bytearray)
+    def connect(self, index: int, spec: Spec, worlds: range, part: StepBuffers) -> Callable[[], StepBuffers]:
+        self._actors[index].buffers = part
+        return partial(_new_buffers, replace(spec, num_envs=len(worlds)))
 
     def wait_for_any(self, workers: Sequence[Any], milliseconds: float) -> None:
         with suppress(Exception):  # each worker then finds out for itself
@@ -161,7 +165,7 @@ class Actors(Backend):
         self._actors.clear()
 
     def _require_room(self, count: int, options: Mapping[str, Any]) -> None:
-        """Ray would let an actor wait for ever."""
+        """Refuse resources that the cluster lacks, for which Ray would let an actor wait for ever."""
         named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
         asked = {name: options.get(key) for name, key in named.items()} | dict(options.get("resources") or {})
         if asked["CPU"] is None and (asked["GPU"] is not None or options.get("resources")):
@@ -175,3 +179,7 @@ class Actors(Backend):
                 f"each of the {count} workers asks for {needs}, but the cluster's {len(nodes)} nodes have "
                 f"room for {room}: ask for less in ray_options, or add nodes first"
             )
+
+
+def _new_buffers(spec: Spec) -> StepBuffers:
+    return StepBuffers.view(spec, bytearray(StepBuffers.size(spec)), range(spec.num_envs))

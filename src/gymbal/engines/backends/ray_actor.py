@@ -1,4 +1,4 @@
-"""What runs on the nodes of a Ray cluster."""
+"""The code of the Ray backend that runs on the cluster's nodes."""
 
 from __future__ import annotations
 
@@ -10,50 +10,55 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.engines.backends.serialization import open_request, pack_answer
+from gymbal.core.errors import SimulatorError
+from gymbal.engines.backends.messages import answer_message
+from gymbal.engines.backends.serialization import pack_answer, unpack_request
 from gymbal.engines.shard_server import ShardServer
 
 _LARGE = 100 * 1024
 """From this size on, Ray puts a value in its object store."""
 
 
-class Shard:
+class ShardActor:
+    """A `ShardServer` as a Ray actor. `path` is the caller's `sys.path`, for nodes that share its files."""
+
     def __init__(self, path: list[str]) -> None:
-        """`path` is the caller's `sys.path`, for nodes that share its files."""
         sys.path += [entry for entry in path if entry not in sys.path]
         # Ray tells an actor its share of the cores through OpenMP's variable, which Numba does not read.
         os.environ.setdefault("NUMBA_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
-        self._servant = ShardServer()
+        self._server = ShardServer()
 
     def node(self) -> str:
         import ray
 
         return str(ray.get_runtime_context().get_node_id())
 
-    def answer(self, kind: str, parcel: Any) -> Any:
-        servant = self._servant
-        message = servant.answer(open_request(servant.board, kind, parcel))
-        return for_the_store(pack_answer(servant.board, kind, message))
+    def answer(self, method: str, payload: Any) -> Any:
+        server = self._server
+        message = answer_message(server, unpack_request(server.buffers, method, payload))
+        return for_the_store(pack_answer(server.buffers, method, message))
 
-    def close(self, marker: str) -> bytes:
-        error = self._servant.close()
+    def close(self, marker: str) -> list[SimulatorError]:
+        """The error of the simulators' `close`, if there is one."""
+        error = self._server.close()
         _marker_path(marker).unlink(missing_ok=True)
-        return error
+        return [error] if error else []
 
 
-def for_the_store(parcel: bytes) -> Any:
-    """Ray sends bytes fastest, but reads only an array from its store without a copy."""
-    return parcel if len(parcel) < _LARGE else np.frombuffer(parcel, np.uint8)
+def for_the_store(payload: bytes) -> Any:
+    """The payload in its best form. Ray sends bytes fastest, but reads only arrays without a copy."""
+    return payload if len(payload) < _LARGE else np.frombuffer(payload, np.uint8)
 
 
-def map_marker(name: str) -> memoryview:
-    """The number of the running world is in a file on the node, which outlives the actor."""
+def map_running(name: str) -> memoryview:
+    """Memory for the number of the current world. It is a file on the node, which outlives the actor."""
     with _marker_path(name).open("xb+", buffering=0) as file:
         file.write((-1).to_bytes(8, signed=True))
         return memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
 
 
 def take_marker(name: str) -> int:
+    """The current world in the marker file of `map_running`, which is then removed."""
     path = _marker_path(name)
     if not path.exists():
         return -1
@@ -62,7 +67,7 @@ def take_marker(name: str) -> int:
     return running
 
 
-def gist(error: Exception) -> str:
+def last_line(error: Exception) -> str:
     """Ray's reason for an actor's death, which it puts on the last line."""
     return (str(error).strip().splitlines() or [""])[-1].strip()[:400]
 

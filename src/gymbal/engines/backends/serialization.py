@@ -1,6 +1,6 @@
-"""A board's arrays as bytes, for a worker that shares no memory with the caller.
+"""A shard's buffers as bytes, for a worker that shares no memory with the caller.
 
-A parcel holds the arrays that a kind of request reads or writes, and then the message.
+A payload holds the arrays that a request reads or writes, and then the message.
 """
 
 from __future__ import annotations
@@ -11,59 +11,63 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.engines.buffers import StepBuffers
-
-_MOVES = ("step", "advance", "step_and_reset")
-
-
-def pack_request(board: StepBuffers | None, kind: str, message: bytes) -> bytes:
-    return _pack(_inputs(board, kind), message)
+from gymbal.engines.shard_server import MOVES
 
 
-def open_request(board: StepBuffers | None, kind: str, parcel: Any) -> bytes:
-    return bytes(_fill(_inputs(board, kind), memoryview(parcel)))
+def pack_request(buffers: StepBuffers, method: str, message: bytes) -> bytes:
+    return _pack(_inputs(buffers, method), message)
 
 
-def pack_answer(board: StepBuffers | None, kind: str, message: bytes) -> bytes:
-    """A second observation differs from the first only in finished worlds, so only those rows travel."""
-    arrays = _outputs(board, kind)
-    if board is not None and kind in _MOVES[1:]:
-        arrays += [leaf[board.flags[3]] for leaf in board.final_observation]
+def unpack_request(buffers: StepBuffers, method: str, payload: Any) -> bytes:
+    """Fill the buffers, and return the message."""
+    return bytes(_fill(_inputs(buffers, method), memoryview(payload)))
+
+
+def pack_answer(buffers: StepBuffers, method: str, message: bytes) -> bytes:
+    arrays = _outputs(buffers, method)
+    if len(rows := _restarted_rows(buffers, method)):
+        # The second observation differs from the first only in those rows, so no others travel.
+        arrays += [*buffers.start.all_but_observation, *(leaf[rows] for leaf in buffers.start.observation)]
     return _pack(arrays, message)
 
 
-def open_answer(board: StepBuffers | None, kind: str, parcel: Any) -> bytes:
-    rest = _fill(_outputs(board, kind), memoryview(parcel))
-    if board is not None and kind in _MOVES[1:]:
-        done = board.flags[3].nonzero()[0]
-        for final, seen in zip(board.final_observation, board.observation, strict=True):
-            final[...] = seen
-            if len(done):
-                rest = _fill([rows := final[done]], rest)
-                final[done] = rows
+def unpack_answer(buffers: StepBuffers, method: str, payload: Any) -> bytes:
+    """Fill the buffers, and return the message."""
+    rest = _fill(_outputs(buffers, method), memoryview(payload))
+    if len(rows := _restarted_rows(buffers, method)):
+        rest = _fill(buffers.start.all_but_observation, rest)
+        for start, final in zip(buffers.start.observation, buffers.step.observation, strict=True):
+            restarted = start[rows]
+            rest = _fill([restarted], rest)
+            start[...] = final
+            start[rows] = restarted
     return bytes(rest)
 
 
-def _inputs(board: StepBuffers | None, kind: str) -> list[Array]:
-    if board is None or kind not in ("reset", *_MOVES):
+def _inputs(buffers: StepBuffers, method: str) -> list[Array]:
+    if method not in MOVES:
         return []
-    return [board.where] if kind == "reset" else [board.where, *board.actions]
+    return [buffers.where] if method == "reset" else [buffers.where, *buffers.actions]
 
 
-def _outputs(board: StepBuffers | None, kind: str) -> list[Array]:
-    if board is None or kind not in ("reset", *_MOVES):
-        return []
-    arrays = [*board.observation, board.reward, board.raw_reward, board.flags]
-    masks = [] if board.legal is None else [board.legal]
-    return arrays + masks + board.spare * (kind == "step_and_reset")
+def _outputs(buffers: StepBuffers, method: str) -> list[Array]:
+    return [*buffers.step.observation, *buffers.step.all_but_observation] if method in MOVES else []
+
+
+def _restarted_rows(buffers: StepBuffers, method: str) -> Array:
+    if method != "step_and_reset":
+        return np.empty(0, int)
+    done = buffers.step.world_done
+    return done.repeat(len(buffers.step.valid) // len(done)).nonzero()[0]
 
 
 def _pack(arrays: list[Array], message: bytes) -> bytes:
-    parts: list[Any] = [np.ascontiguousarray(array) for array in arrays]
-    return b"".join([*parts, message])
+    parts: list[Any] = [*arrays, message]
+    return b"".join(parts)
 
 
 def _fill(arrays: list[Array], data: memoryview) -> memoryview:
-    """Returns the rest of `data`."""
+    """Fill the arrays from the start of `data`, and return the rest."""
     for array in arrays:
         array[...] = np.ndarray(array.shape, array.dtype, data)
         data = data[array.nbytes :]

@@ -11,7 +11,7 @@ import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
-from gymbal.batch.packed_info import from_sheet, to_sheet
+from gymbal.batch.packed_info import batch_uniform_info
 from gymbal.batch.results import REWARD, SCALARS, TERMINATED, TRUNCATED, require_parts, stack, stack_masks
 from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import ResetOptions, Seeds
@@ -104,8 +104,8 @@ class Serial(SerialBase[World]):
         if not infos:
             return {}
         dicts = list(infos.values())
-        sheet = to_sheet(dicts) if len(dicts) == len(self._all) else None
-        return from_sheet(*sheet) if sheet else batch_info(dicts, list(infos), len(self._all))
+        uniform = batch_uniform_info(dicts) if len(dicts) == len(self._all) else None
+        return uniform or batch_info(dicts, list(infos), len(self._all))
 
 
 def _own_info(info: Any) -> Info:

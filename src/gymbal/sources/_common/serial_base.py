@@ -12,7 +12,7 @@ from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_any
 from gymbal.batch.base import BatchEnv, close_all
-from gymbal.batch.faults import fault_info
+from gymbal.batch.faults import Fault
 from gymbal.batch.results import SCALARS, picture
 from gymbal.batch.specs import require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
@@ -35,14 +35,12 @@ class SerialBase(BatchEnv, Generic[A]):
         self._adapters, self._rows = adapters, Rows(spec)
         self._remake, self.tolerates_faults = remake, remake is not None
         self._everyone = np.ones(spec.num_envs, bool)
-        self._is_sound = self._everyone.copy()
-        """False for a world that has failed, until it is rebuilt."""
 
     def _step_and_reset(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
     ) -> tuple[Step, Step | None]:
         step = self._step(actions, self._everyone)
-        if not has_any(step.world_done) or not has_any(done := step.world_done & self._is_sound):
+        if not has_any(done := self._restartable(step)):
             return step, None
         return step, self._reset(seeds, done, options)
 
@@ -53,7 +51,6 @@ class SerialBase(BatchEnv, Generic[A]):
                 guard("making the simulator", self._renew, world, world=world)
             finally:
                 self.running[0] = -1
-            self._is_sound[world] = True
         return where
 
     def _renew(self, world: int) -> None:
@@ -90,15 +87,14 @@ class SerialBase(BatchEnv, Generic[A]):
                         self._rows.discard(world)
             running[0] = -1
             step = self._build_despite_faults(build_step, faults)
-        except BaseException:
-            running[0] = -1
+        except BaseException as stop:
+            if not isinstance(stop, SystemExit):  # which ends a worker, whose caller names the world
+                running[0] = -1
             for world in worlds:  # their unchecked values must not fail the reset that follows
                 self._rows.discard(world)
             raise
-        if faults:
-            self._is_sound[list(faults)] = False
-            lost = [(error, np.array([world])) for world, error in faults.items()]
-            step.info |= fault_info(lost, self.spec.num_envs, len(self.spec.agents))
+        for fault in faults.values():
+            self.faults.append(Fault.of_one_world(fault, in_reset=doing == "reset"))
         return step
 
     def _build_despite_faults(

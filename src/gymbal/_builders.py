@@ -1,8 +1,8 @@
-"""How a batch is built, shard by shard, here or in workers."""
+"""Builders: the objects that make a batch's shards, in the caller or in its workers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,9 @@ from gymbal.compiled.batch import CompiledBatch, bytes_per_world
 from gymbal.compiled.fault_tolerant import FaultTolerantBatch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
-from gymbal.engines.local import LocalEngine
+from gymbal.engines.backends.inline import Inline
+from gymbal.engines.engine import Engine
+from gymbal.engines.pool import Pool, Timeouts
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
 from gymbal.sources._common.serial import Serial
@@ -28,7 +30,7 @@ from gymbal.sources.registry import Part, build
 
 @dataclass
 class PerWorldBuilder:
-    """Copies of simulators, all from one maker, or one world from each."""
+    """The builder of copies of simulators: all from one maker, or one world from each of several."""
 
     makers: Sequence[Maker]
     num_envs: int | None
@@ -42,36 +44,36 @@ class PerWorldBuilder:
     def probe(self) -> tuple[int, int]:
         self._first = first = self._make(0, 0)
         try:
-            each = first.spec.num_envs if len(self.makers) == 1 else 1
-            num_envs = self.num_envs or each
-            if num_envs % each:
+            copy_size = first.spec.num_envs if len(self.makers) == 1 else 1
+            num_envs = self.num_envs or copy_size
+            if num_envs % copy_size:
                 raise UsageError(
-                    f"num_envs is {num_envs}, which is no multiple of the {each} worlds of one copy"
+                    f"num_envs is {num_envs}, which is no multiple of the {copy_size} worlds of one copy"
                 )
             require_memory(num_envs, array_bytes(first.spec), self.available)
         except UsageError:
             _abandon([first])
             raise
-        return num_envs // each, each
+        return num_envs // copy_size, copy_size
 
-    def build(self, copies: range, each: int, running: memoryview) -> BatchEnv:
+    def build(self, copies: range, copy_size: int, running: memoryview) -> BatchEnv:
         parts: list[Part] = []
         if self.is_spread:
-            watch = GrowthWatch(len(copies) * each, available_memory())
+            watch = GrowthWatch(len(copies) * copy_size, available_memory())
         else:
-            watch = GrowthWatch(self.num_envs or each, self.available)
+            watch = GrowthWatch(self.num_envs or copy_size, self.available)
         with ExitStack() as undo:
             undo.callback(_abandon, parts)
             for copy in copies:
-                running[0] = world = len(parts) * each
+                running[0] = world = len(parts) * copy_size
                 parts.append(self._first if copy == 0 and self._first else self._make(copy, world))
-                if parts[-1].spec.num_envs != each:
+                if parts[-1].spec.num_envs != copy_size:
                     raise UsageError(
-                        f"copy {copy} has {parts[-1].spec.num_envs} worlds, but must have {each}"
+                        f"copy {copy} has {parts[-1].spec.num_envs} worlds, but must have {copy_size}"
                     )
-                watch.note(len(parts) * each)
+                watch.note(len(parts) * copy_size)
             running[0], self._first = -1, None
-            shard = self._join(parts, copies.start, each)
+            shard = self._join(parts, copies, copy_size, running)
             undo.pop_all()
         return shard
 
@@ -85,8 +87,8 @@ class PerWorldBuilder:
             hint = registry_hint(error) if self.in_workers else ""
             raise SimulatorError(failure.problem + hint, failure.world, failure.traceback) from error
 
-    def _join(self, parts: list[Part], first: int, each: int) -> BatchEnv:
-        """`parts` are the copies from number `first` on."""
+    def _join(self, parts: list[Part], copies: range, copy_size: int, running: memoryview) -> BatchEnv:
+        """One batch from the simulators of these copies."""
         restarts = self.options.restarts
         if any(isinstance(part, DeviceEnv) for part in parts):
             if restarts:
@@ -103,40 +105,56 @@ class PerWorldBuilder:
         simulators = {id(getattr(simulator, "unwrapped", simulator)) for simulator in outer}
         if len(simulators) < len(parts):
             raise UsageError("two worlds got the same simulator object: each needs one of its own")
-        shards = self._group(parts, first, each)
-        if len(shards) == 1 and (shards[0].tolerates_faults or not restarts):
-            return shards[0]
-        return LocalEngine(
-            shards, first * each, partial(self._remake_shard, first, each) if restarts else None
-        )
+        shards = self._group(parts, copies.start, copy_size)
+        first, *others = shards.values()
+        if not others and (first.tolerates_faults or not restarts):
+            return first
+        builder = _InlineBuilder(shards, self._remake_shard)
+        pool = Pool(lambda: builder, Inline(running), len(shards), Timeouts())
+        pool.launch(range(len(shards)))
+        return Engine(pool, list(shards), copy_size, restarts)
 
-    def _group(self, parts: list[Part], copy: int, each: int) -> list[BatchEnv]:
-        """Neighbours that one loop can step make one shard."""
-        shards: list[BatchEnv] = []
+    def _group(self, parts: list[Part], first: int, copy_size: int) -> dict[range, BatchEnv]:
+        """The shards of the copies from `first` on, by their copies. Neighbours share a loop if they can."""
+        shards: dict[range, BatchEnv] = {}
         for _, group in groupby(parts, lambda part: (isinstance(part, BatchEnv), isinstance(part, Game))):
             run: list[Any] = list(group)
+            copies = range(first, first + len(run))
+            remake = partial(self._remake_world, first) if self.options.restarts else None
             if isinstance(run[0], BatchEnv):
-                shards += run
+                shards |= {range(copy, copy + 1): part for copy, part in zip(copies, run, strict=True)}
+            elif isinstance(run[0], Game):
+                shards[copies] = SerialMultiAgent(run, first * copy_size, remake)
             else:
-                remake = partial(self._remake_world, copy) if self.options.restarts else None
-                if isinstance(run[0], Game):
-                    shards.append(SerialMultiAgent(run, copy * each, remake))
-                else:
-                    shards.append(Serial(run, self.options.legal_key, copy * each, remake))
-            copy += len(run)
+                shards[copies] = Serial(run, self.options.legal_key, first * copy_size, remake)
+            first = copies.stop
         return shards
 
     def _remake_world(self, first: int, world: int) -> Part:
         return self._make(first + world, 0)
 
-    def _remake_shard(self, first: int, each: int, worlds: slice) -> BatchEnv:
-        parts = [self._make(first + world // each, world) for world in range(worlds.start, worlds.stop, each)]
-        return self._group(parts, first + worlds.start // each, each)[0]
+    def _remake_shard(self, copies: range, copy_size: int) -> BatchEnv:
+        parts = [self._make(copy, index * copy_size) for index, copy in enumerate(copies)]
+        return next(iter(self._group(parts, copies.start, copy_size).values()))
+
+
+@dataclass
+class _InlineBuilder:
+    """The builder of shards that exist already. One that is asked for again has failed, and is made anew."""
+
+    shards: dict[range, BatchEnv]
+    remake: Callable[[range, int], BatchEnv]
+
+    def probe(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def build(self, copies: range, copy_size: int, running: memoryview) -> BatchEnv:
+        return self.shards.pop(copies) if copies in self.shards else self.remake(copies, copy_size)
 
 
 @dataclass
 class CompiledBuilder:
-    """One compiled simulator, with the same settings for all worlds or some for each."""
+    """The builder of one compiled simulator, with the same settings for all worlds or some for each."""
 
     simulator: Simulator
     num_envs: int
@@ -147,14 +165,14 @@ class CompiledBuilder:
         require_memory(self.num_envs, bytes_per_world(self.simulator), available_memory())
         return self.num_envs, 1
 
-    def build(self, copies: range, each: int, running: memoryview) -> BatchEnv:
+    def build(self, copies: range, copy_size: int, running: memoryview) -> BatchEnv:
         settings = self.settings[copies.start : copies.stop] if len(self.settings) > 1 else self.settings
         return (FaultTolerantBatch if self.restarts else CompiledBatch)(self.simulator, len(copies), settings)
 
 
 @dataclass
 class BatchedBuilder:
-    """One natively batched simulator for each shard."""
+    """The builder of one natively batched simulator for each shard."""
 
     simulator: BatchedFactory
     num_envs: int
@@ -164,7 +182,7 @@ class BatchedBuilder:
     def probe(self) -> tuple[int, int]:
         return self.num_envs, 1
 
-    def build(self, copies: range, each: int, running: memoryview) -> BatchEnv:
+    def build(self, copies: range, copy_size: int, running: memoryview) -> BatchEnv:
         whole = PerWorldBuilder(
             [partial(self.simulator.make, len(copies))], len(copies), self.options, self.in_workers
         )

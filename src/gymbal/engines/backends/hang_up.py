@@ -1,0 +1,45 @@
+"""A worker process's time to close its simulators, which may have recordings and films to finish.
+
+A worker that is stuck in a call gets SIGHUP, from the caller or from its own thread that has seen the caller
+end. That makes it give up the call. Once it is closing, the short limit on an orphan's life is lifted.
+"""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+
+_SECONDS_TO_GIVE_UP_A_CALL = 1.0
+_MOST_SECONDS_TO_CLOSE = 600
+
+_is_closing = threading.Event()
+
+
+class HangUp(BaseException):
+    """The caller no longer waits for the call that is running."""
+
+
+def raise_on_hang_up() -> None:
+    def hang_up(*_: object) -> None:
+        if not _is_closing.is_set():
+            raise HangUp
+
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, hang_up)
+
+
+def begin_closing() -> None:
+    _is_closing.set()
+    if sys.platform != "win32":  # `follow_the_caller` has made SIGQUIT set a short alarm
+        signal.signal(signal.SIGQUIT, signal.SIG_IGN)
+        signal.alarm(_MOST_SECONDS_TO_CLOSE)
+
+
+def wait_for_the_close() -> None:
+    """In an orphan's watching thread: interrupt the main thread's call, and wait while it closes."""
+    if sys.platform != "win32":
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
+    if _is_closing.wait(_SECONDS_TO_GIVE_UP_A_CALL):
+        time.sleep(_MOST_SECONDS_TO_CLOSE)
