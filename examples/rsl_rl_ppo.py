@@ -15,7 +15,7 @@ from gymbal import transforms as T
 TASK, WORLDS = "compiled:Pendulum-v1", 256
 
 
-def main(seed: int = 0, iterations: int = 80) -> float:
+def main(seed: int = 0, iterations: int = 80, episodes: int = 100) -> float:
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     network = {"class_name": "MLPModel", "hidden_dims": [64, 64], "obs_normalization": True}
@@ -37,12 +37,12 @@ def main(seed: int = 0, iterations: int = 80) -> float:
     def trained(step: gymbal.Step) -> torch.Tensor:
         return actor(TensorDict(policy=step.observation))
 
-    with gymbal.ToTorch(gymbal.Transformed(gymbal.make(TASK, 100), pipeline)) as test:
+    with gymbal.ToTorch(gymbal.Transformed(gymbal.make(TASK, episodes), pipeline)) as test:
         score, chance = (
-            float(gymbal.evaluate(test, policy, 100, seed=seed + 1).returns.mean())
+            float(gymbal.evaluate(test, policy, episodes, seed=seed + 1).returns.mean())
             for policy in (trained, gymbal.random_policy(test.spec, seed))
         )
-    print(f"mean return of 100 episodes: {score:.1f}; random: {chance:.1f}")
+    print(f"mean return of {episodes} episodes: {score:.1f}; random: {chance:.1f}")
     return score
 
 

@@ -219,7 +219,7 @@ def test_an_env_with_one_generator_takes_one_seed_but_no_list():
         env.reset(seed=4)
         assert raw.np_random_seed == 4
         with pytest.raises(SimulatorError, match="give reset one int"):
-            env.reset(seed=[1, 2])
+            env.reset(seed=[1, 3])
 
 
 def test_a_same_step_env_without_final_observations_is_refused():

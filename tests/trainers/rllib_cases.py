@@ -1,5 +1,6 @@
 """`test_rllib.py` runs these. Ray is imported only inside `local_ray`."""
 
+import itertools
 import os
 from functools import partial
 
@@ -15,6 +16,7 @@ from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.sources.games import Knockout, Script
 from tests.toys import Relay
+from tests.trainers.simulators import Awkward, Dials, assert_nothing_is_lost
 
 MODES = ["sync", "vector_entry_point"]
 
@@ -178,6 +180,35 @@ def test_one_env_may_learn_and_it_teaches_the_callers_own_pipeline():
         sampler.sample(num_timesteps=4)
         sampler.stop()
         assert stage.stats["observation"]["count"] == count
+
+
+def test_a_pipeline_that_learns_inside_make_is_refused_in_several_copies():
+    def simulator():
+        return gymbal.Transformed(gymbal.make(Counter), T.RunningNormalize("observation"), learn=True)
+
+    with pytest.raises(UsageError, match="fit the pipeline first"):
+        runner(configure(partial(gymbal.make, simulator), 2))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_any_info_reaches_the_episodes(mode):
+    def factory(num_envs):
+        return gymbal.make(lambda: Awkward(next(phases)), num_envs)
+
+    phases = itertools.count()
+    algorithm = configure(factory, 2, mode).build_algo()
+    assert algorithm.train()["env_runners"]["episode_return_mean"] == 3
+    for episode in algorithm.env_runner.sample(num_episodes=4):
+        assert episode.get_infos(-1)["raw_episode"] == {"r": 3, "l": 3}
+        for info in episode.get_infos()[1:]:
+            assert_nothing_is_lost(info)
+    algorithm.stop()
+
+
+def test_the_mask_of_a_multidiscrete_action_is_in_the_observation():
+    (episode,) = runner(with_masks(configure(Dials))).sample(num_episodes=1)
+    assert episode.get_observations(1)["action_mask"].tolist() == [0, 1, 0, 0, 1]
+    assert [action.tolist() for action in episode.get_actions()] == [[0, 0], [1, 1], [2, 0]]
 
 
 def test_agents_join_and_leave_and_a_first_reward_joins_the_first_action():

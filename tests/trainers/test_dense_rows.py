@@ -20,7 +20,7 @@ def test_it_keeps_the_contract(inner):
 
 
 def test_padding_shows_zeros_and_holds_the_last_step_until_the_world_ends():
-    env = gymbal.AutoReset(abreast := DenseRows(gymbal.make(Relay()), "a learner", "pad"))
+    env = gymbal.AutoReset(dense := DenseRows(gymbal.make(Relay()), "a learner", "pad"))
     now, story = env.reset(), []
     for _ in range(5):
         now = env.step(zeros(now))
@@ -32,7 +32,7 @@ def test_padding_shows_zeros_and_holds_the_last_step_until_the_world_ends():
         ([0, 4], [0, 1], [False, False]),
         ([3, 5], [0, 1], [True, True]),
     ]
-    assert [each.tolist() for each in abreast.episodes] == [[True, True], [3, 13], [3, 3]]
+    assert [each.tolist() for each in dense.episodes] == [[True, True], [3, 13], [3, 3]]
 
 
 def test_an_absent_agent_is_refused_with_the_way_out():
@@ -57,14 +57,30 @@ def test_an_episode_without_an_action_is_passed_over():
 
 def test_episodes_are_those_of_the_latest_step_and_raw():
     doubled = gymbal.Transformed(counters(2, 3), gymbal.transforms.Scale("reward", 2))
-    env = gymbal.AutoReset(abreast := DenseRows(doubled, "a learner"))
+    env = gymbal.AutoReset(dense := DenseRows(doubled, "a learner"))
     now, seen = env.reset(), []
     for _ in range(4):
         now = env.step(zeros(now))
-        seen.append(abreast.episodes.returns[abreast.episodes.counted].tolist())
+        seen.append(dense.episodes.returns[dense.episodes.counted].tolist())
     assert seen == [[], [2], [3], [2]]
 
 
 def test_info_splits_into_the_dicts_that_it_came_from():
     infos = [{"a": 1, "deep": {"b": "x"}}, {}, {"deep": {"c": 0.5}, "_own": 2}]
     assert split_info(batch_info(infos, range(3), 3), 3) == infos
+
+
+def test_a_padded_agent_who_returns_has_one_return_for_the_whole_episode():
+    class Revived(Relay):
+        def _report(self, moved):
+            step, time = super()._report(moved), self.time.item()
+            if time >= 4:
+                step.valid[0], step.reward[0] = True, 100 * (time - 4)
+                step.first[0] = step.acting[0] = time == 4
+                step.terminated[0] = time == 5
+            return step
+
+    dense = DenseRows(gymbal.make(Revived()), "a learner", "pad")
+    dense.reset()
+    rewards = sum(dense.step([0, 0]).reward for _ in range(5))
+    assert rewards.tolist() == dense.episodes.returns.tolist() == [103, 13]

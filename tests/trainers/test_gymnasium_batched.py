@@ -19,10 +19,6 @@ class Restless(gymbal.Wrapper):
         super().__init__(env)
         self.spec = gymbal.Spec(**{**vars(env.spec), "can_pause": False, **facts})
 
-    @property
-    def unwrapped(self):
-        return self
-
 
 def test_worlds_that_idle_without_a_trace_are_exact_in_next_step_mode():
     ours = to_gymnasium(Restless(gymbal.make(Talker, 3)))

@@ -144,6 +144,20 @@ def test_a_turn_based_game_in_parallel_form_names_the_mover():
     assert game.step({"second": 0})[1:3] == ({"first": -1, "second": 1}, {"first": True, "second": True})
 
 
+def test_a_waiting_player_is_not_shown_an_old_board():
+    game = to_pettingzoo(SOURCES["tictactoe"]())
+    game.reset()
+    for move, (waiting, moving) in zip(
+        (0, 3, 1, 4), [("player_1", "player_2"), ("player_2", "player_1")] * 2, strict=True
+    ):
+        game.step(move)
+        assert game.observe(moving)["observation"].reshape(9, 2)[move].tolist() == [0, 1]
+        with pytest.raises(UsageError, match=f"{waiting} is waiting"):
+            game.observe(waiting)
+    game.step(2)
+    assert [game.observe(agent)["observation"].sum() for agent in game.possible_agents] == [5, 5]
+
+
 def test_last_has_the_transformed_reward_and_info_the_raw_return():
     game = to_pettingzoo(gymbal.Transformed(gymbal.make(Knockout), T.Scale("reward", 2)))
     game.reset()

@@ -9,8 +9,10 @@ from gymnasium import spaces
 
 import gymbal
 from gymbal import transforms as T
+from gymbal.core.arguments import world_seeds
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Relay, Says
+from tests.trainers.test_sb3 import pendulum_return
 from tests.trainers.test_tianshou import Reckless
 from tests.transforms.test_libraries import devices, without_synchronisation
 
@@ -30,8 +32,24 @@ def dials(*settings, **options):
 
 
 def on_device(env):
-    """An Env of tensors, by whose class an adapter cannot tell that it has NumPy inside."""
-    return gymbal.Wrapper(gymbal.ToTorch(env, devices()[-1]))
+    return gymbal.ToTorch(env, devices()[-1])
+
+
+def without_float64(device="meta"):
+    """Within this, the device refuses that dtype, as Apple's does."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Narrow(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            for x in filter(torch.is_tensor, tree_leaves(result)):
+                if (x.dtype, x.device.type) == (torch.float64, device):
+                    raise TypeError(f"{function}: this device has no float64")
+            return result
+
+    return Narrow()
 
 
 def count_reads(patch):
@@ -93,7 +111,7 @@ def returns(steps):
     return [extras["log"]["Episode/return"].tolist() if extras["log"] else [] for *_, extras in steps]
 
 
-@pytest.mark.parametrize("place", [lambda env: env, gymbal.ToTorch, on_device])
+@pytest.mark.parametrize("place", [lambda env: env, on_device])
 def test_ppo_gets_true_episodes_and_bootstraps_only_a_time_out(place):
     storage = train(gymbal.to_rsl_rl(place(dials(*ENDS))), 6).alg.storage
     assert rows(storage.observations["policy"]) == [
@@ -227,7 +245,7 @@ def test_an_episode_without_an_action_is_passed_over_on_the_host_and_refused_on_
             over = step.observation[:, 0] == 100
             return replace(step, terminated=over, world_done=over, acting=~over)
 
-    for place in (lambda env: env, gymbal.ToTorch):
+    for place in (lambda env: env, lambda env: gymbal.ToNumpy(on_device(env))):
         assert play(gymbal.to_rsl_rl(place(Folds(dials({"length": 1})))), 1)[0][0]["policy"].item() == 200
     with pytest.raises(gymbal.UsageError, match=r"world 0 had no action to take.*ToNumpy"):
         play(gymbal.to_rsl_rl(on_device(Folds(dials({"length": 1})))), 2)
@@ -289,5 +307,34 @@ def test_on_a_device_a_step_waits_once(monkeypatch):
         assert train(env, 4).alg.storage.rewards.device.type == steps[0][0].device.type == device
 
 
-def test_the_example_runs():
-    assert -2000 < importlib.import_module("examples.rsl_rl_ppo").main(iterations=1) < 0
+def test_a_device_without_float64_gets_observations_and_returns():
+    import torch
+
+    space = spaces.Box(0, 1, (2,), np.float64)
+    for place in (lambda env: env, gymbal.ToTorch):
+        simulator = gymbal.make(continuous(Says(space, length=1)))
+        with without_float64():
+            observations, *_, extras = gymbal.to_rsl_rl(place(simulator), device="meta").step(
+                torch.zeros(1, 1)
+            )
+        for tensor in (observations["policy"], extras["log"]["Episode/return"]):
+            assert (tensor.device.type, tensor.dtype) == ("meta", torch.float32)
+
+
+def test_returns_add_up_on_a_simulators_own_device_without_float64():
+    with without_float64("cpu"):
+        assert returns(play(gymbal.to_rsl_rl(gymbal.ToTorch(dials({"length": 2}))), 2)) == [[], [2]]
+
+
+def test_the_example_scores_the_raw_return_of_its_actor_in_gymnasiums_pendulum(monkeypatch):
+    from rsl_rl.runners import OnPolicyRunner
+
+    example = importlib.import_module("examples.rsl_rl_ppo")
+    monkeypatch.setattr(example, "WORLDS", 8)
+    # An actor whose torque depends on nothing, so that the score has a known answer.
+    monkeypatch.setattr(
+        OnPolicyRunner, "get_inference_policy", lambda _: lambda x: 0 * x["policy"][:, :1] + 9
+    )
+    starts = world_seeds(1, 4)
+    expected = np.mean([pendulum_return(seed, lambda _: [2.0]) for seed in starts])
+    assert example.main(iterations=1, episodes=4) == pytest.approx(expected, rel=1e-4)

@@ -4,6 +4,7 @@ import importlib
 import warnings
 from dataclasses import replace
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -41,6 +42,16 @@ def by_row(buffer, name):
 
 def weights(model):
     return model.policy.parameters_to_vector().tobytes()
+
+
+def pendulum_return(seed, policy):
+    """The return of one episode in Gymnasium's own Pendulum."""
+    env, total = gymnasium.make("Pendulum-v1"), 0
+    observation, _ = env.reset(seed=seed)
+    for _ in range(200):
+        observation, reward, *_ = env.step(np.float32(policy(observation)))
+        total += reward
+    return total
 
 
 class Told(Counter):
@@ -201,11 +212,25 @@ def test_calls_out_of_order_and_other_things_than_an_env_are_refused():
         env.reset()
 
 
+def test_the_pipeline_example_scores_its_saved_policy_through_its_saved_pipeline(sb3, monkeypatch):
+    example = importlib.import_module("examples.sb3_pipeline")
+    monkeypatch.setattr(example, "WORLDS", 2)
+    score = example.main(steps=1, episodes=1)
+    model = sb3.PPO.load(example.FOLDER / "model.zip", device="cpu")
+    stats = gymbal.Pipeline.load(example.FOLDER / "pipeline.safetensors").transforms[0].stats["observation"]
+
+    def policy(observation):
+        normalized = (observation - stats["mean"]) / stats["std"]
+        return 2 * model.predict(normalized, deterministic=True)[0]
+
+    assert stats["count"] == 2 * (200 + 2)  # each world's steps, and two starts
+    assert score == pytest.approx(pendulum_return(1000, policy), rel=1e-4)
+
+
 @pytest.mark.usefixtures("sb3")
 @pytest.mark.parametrize(
     ("name", "sizes", "low", "high"),
     [
-        ("sb3_pipeline", {"steps": 1, "episodes": 1}, -2000, 0),
         ("sb3_self_play", {"generations": 1, "games": 32}, 0.2, 1),
         ("sb3_spread", {"steps": 1, "episodes": 2}, -100, 0),
     ],

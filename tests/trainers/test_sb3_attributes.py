@@ -103,3 +103,27 @@ def test_hindsight_rewards_are_refused_where_the_pipeline_has_other_units(key, w
     assert scaling("observation.observation").env_method("compute_reward", 1, 3, {}) == [-2]
     with pytest.raises(gymbal.UsageError, match=f"HER .* changes {key}"):
         scaling(key).env_method("compute_reward", 1, 3, {})
+
+
+def test_hindsight_rewards_are_refused_under_a_pipeline_in_a_factory():
+    inner = gymbal.make(lambda: gymbal.Transformed(gymbal.make(Reach), gymbal.transforms.Scale("reward", 2)))
+    with pytest.raises(gymbal.UsageError, match=r"HER .* changes reward"):
+        gymbal.to_sb3(inner).env_method("compute_reward", 1, 3, {})
+
+
+def test_hindsight_rewards_are_refused_once_a_users_wrapper_has_changed_a_reward():
+    class Bonus(gymbal.Wrapper):
+        def on_step(self, step):
+            step.reward += step.valid & ~step.first
+            return step
+
+    env = gymbal.to_sb3(Bonus(counters(3)))
+    env.reset(), env.step([0])
+    with pytest.raises(gymbal.UsageError, match=r"HER .* changes reward"):
+        env.env_method("compute_reward", 1, 3, {})
+
+
+def test_a_learner_may_set_a_new_attribute():
+    env = gymbal.to_sb3(counters(2, 3))
+    env.set_attr("level", 4)
+    assert env.get_attr("level") == [4, 4]

@@ -12,7 +12,7 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Echo, Says, counters
-from tests.trainers.test_rsl_rl import Pays, count_reads, on_device
+from tests.trainers.test_rsl_rl import Pays, count_reads, on_device, without_float64
 from tests.transforms.test_libraries import devices, without_synchronisation
 
 pytestmark = [
@@ -39,7 +39,7 @@ def limited(env, **facts):
     return wrapper
 
 
-@pytest.mark.parametrize("place", [lambda env: env, gymbal.ToTorch, on_device])
+@pytest.mark.parametrize("place", [lambda env: env, on_device])
 def test_the_collector_gets_true_lengths_last_observations_flags_and_raw_returns(place):
     from torchrl.collectors import Collector
 
@@ -192,6 +192,30 @@ def test_what_cannot_be_exact_is_refused_with_the_way_out():
     }.items():
         with pytest.raises(gymbal.UsageError, match=message):
             wrong()
+
+
+def test_each_row_has_a_picture_which_torchrls_transform_records():
+    from torchrl.record import PixelRenderTransform
+
+    env = gymbal.to_torchrl(counters(1, 9)).append_transform(PixelRenderTransform())
+    pixels = env.rollout(2, break_when_any_done=False)["next", "pixels"]
+    assert pixels.shape == (2, 2, 32, 48, 3)
+    assert pixels.flatten(2).amax(-1).tolist() == [[10, 10], [10, 20]]
+
+
+def test_a_device_without_float64_gets_float32():
+    import torch
+
+    space = spaces.Box(-np.inf, np.inf, (2,), np.float64)  # TorchRL cannot bound the meta device's tensors
+    with without_float64():
+        env = gymbal.to_torchrl(gymbal.make(lambda: Echo(space), 2), device="meta")
+        env._reset(None)
+        after = env._step(marked(env, "action", 0.0, 0.0).apply(lambda x: x.expand(2, 2)))
+    assert {(x.device.type, x.dtype) for x in after.values()} == {
+        ("meta", torch.float32),
+        ("meta", torch.bool),
+    }
+    assert env.action_spec.dtype == env.observation_spec["observation"].dtype == torch.float32
 
 
 def test_only_close_closes_the_env():

@@ -72,7 +72,7 @@ def test_agents_are_rows_which_are_padded_on_request_and_reset_by_the_world(plac
     after = env.rollout(6, break_when_any_done=False)["next"]
     assert rows(after, "observation") == [[1, 2, 0, 0, 3, 1], [0, 2, 3, 4, 5, 0]] * 2
     assert after["episode_reward"][after["done"]].tolist() == [3, 13] * 2
-    with pytest.raises(gymbal.UsageError, match="`_reset` splits world 1: choose all of its 2 rows"):
+    with pytest.raises(gymbal.UsageError, match=r"`_reset` splits world 1.*choose all 2 rows"):
         env.reset(marked(env, "_reset", True, True, False, True))
 
 

@@ -48,6 +48,7 @@ def join_specs(specs: Sequence[Spec], start: int = 0) -> Spec:
         first_ready=any(spec.first_ready for spec in specs),
         can_reseed=all(spec.can_reseed for spec in specs),
         can_pause=all(spec.can_pause for spec in specs),
+        can_idle=all(spec.can_idle for spec in specs),
         can_reset=all(spec.can_reset for spec in specs),
     )
 

@@ -32,6 +32,8 @@ class Spec:
     """The simulator declares no mask, but may give one. Until it does, `legal` only rules out padding."""
     can_pause: bool = True
     """A live world can be left out of a step. Otherwise that abandons it until it is reset."""
+    can_idle: bool = True
+    """Without `can_pause`: a finished world can wait out a step, and keep its next episode."""
     can_reset: bool = True
     """Chosen worlds can restart at any time."""
     can_reseed: bool = True

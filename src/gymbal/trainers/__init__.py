@@ -1,5 +1,5 @@
-"""Env to a learner's own interface.
+"""Adapters from an Env to a learner's own interface.
 
-`NAME.py` has the function `to_NAME`. What subclasses the learner's types is in a file beside it, which that
-function imports.
+Each learner has a folder, whose `__init__.py` has the function `to_NAME`. The classes that import the learner
+are in the files beside it, which that function loads.
 """

@@ -72,6 +72,7 @@ class VectorSource(VectorizedEnv):
                 render_fps=quirks.rate_of(env),
                 can_pause=False,
                 can_reset=not (is_unknown and self._mode is AutoresetMode.SAME_STEP),
+                can_idle=False,  # it restarts a world to let it idle
             )
         )
         self._output: list[Array] | None = None
@@ -172,7 +173,9 @@ class VectorSource(VectorizedEnv):
             if self._has_copies:
                 raise
             # Seed lists are no part of the vector API. With one generator for all, one seed still replays.
-            if seeds != world_seeds(seeds[0], len(seeds)):
+            # A learner spells its one seed `s` as `s + i`.
+            is_counted = None not in seeds and set(np.diff(np.array(seeds))) == {1}
+            if not is_counted and seeds != world_seeds(seeds[0], len(seeds)):
                 problem = f"it took no seed for each world ({error}): give reset one int for all"
                 raise SimulatorError(problem) from error
         return reset(seed=seeds[0], options=options)

@@ -1,4 +1,4 @@
-"""The simulators' attributes, for learners. These ask by row, and an Env answers by simulator."""
+"""The simulators' attributes, which a learner asks for by row and an Env gives by simulator."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.core.env import Env
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import TransferError, UsageError
 from gymbal.core.spec import Spec
 
 
-class Unreachable(UsageError, AttributeError):
-    """Learners take an AttributeError to mean that an env lacks something."""
+class MissingAttribute(UsageError, AttributeError):
+    """The error for a missing attribute, which learners know only as an AttributeError."""
 
 
 def worlds_of(spec: Spec, rows: Sequence[int]) -> Array:
@@ -25,17 +25,16 @@ def worlds_of(spec: Spec, rows: Sequence[int]) -> Array:
 
 
 def ask_rows(env: Env, rows: Sequence[int], ask: Callable[..., list[Any]]) -> list[Any]:
-    """For each of `rows`, its simulator's answer to `ask(where=...)`. Each simulator is asked once."""
+    """The answer of each row's simulator to `ask(where=...)`. Each simulator is asked once."""
     if not rows:
         return []
     where = worlds_of(env.spec, rows)
     try:
         answers = ask(where=where)
+    except TransferError:  # such an attribute is there, but cannot be pickled
+        raise
     except UsageError as error:
-        # Such an attribute is there, but cannot be pickled.
-        if "cannot be sent" in str(error):
-            raise
-        raise Unreachable(str(error)) from error
+        raise MissingAttribute(str(error)) from error
     if len(answers) == 1:
         return answers * len(rows)
     simulators = env.spec.num_envs

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array
-from gymbal.arrays.masks import has_all, has_any
-from gymbal.arrays.tree import Tree
+from gymbal.arrays.backend import Array, Tensor, detach, has_float64, namespace
+from gymbal.arrays.convert import to_device, to_numpy
+from gymbal.arrays.masks import false_like, has_all, has_any, may_have_any
+from gymbal.arrays.tree import Tree, copy_tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.specs import require_every_row
-from gymbal.core.arguments import Seed, check_where
-from gymbal.core.autoreset import require_progress
+from gymbal.core.arguments import Seeds
 from gymbal.core.env import Env, require_env
-from gymbal.core.errors import UsageError, unknown
-from gymbal.core.info import overlay_info
-from gymbal.core.spec import Spec
+from gymbal.core.errors import UsageError, require_known
+from gymbal.core.pending_reward import PendingReward
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
+from gymbal.trainers._common.infos import is_reward_changed
+from gymbal.trainers._common.skipping import SkipEmptyEpisodes
 from gymbal.wrappers.convert import on_host
-from gymbal.wrappers.monitor import Monitor
 
 Dead: TypeAlias = Literal["refuse", "pad"]
 
@@ -30,119 +29,150 @@ _WAY_OUT = 'pass dead="pad" to fill its row with zeros meanwhile, or use to_rlli
 
 
 class Episodes(NamedTuple):
-    """`[rows]` arrays. Only the rows in `counted` say anything."""
+    """The episodes that a step has ended, as `[rows]` arrays. Only the rows in `counted` say anything."""
 
-    counted: Array
-    returns: Array
-    """Raw."""
-    lengths: Array
-    """In the agent's own actions."""
+    counted: Tensor
+    returns: Tensor
+    """The sums of raw rewards."""
+    lengths: Tensor
+    """The numbers of each agent's own actions."""
 
 
 class DenseRows(Wrapper):
-    """NumPy arrays, in which all rows of a world begin together, act at every step and end together.
+    """An Env in which all rows of a world begin together, act at every step and end together.
 
     A first step pays nothing and is not the last: its reward joins the next, and an episode without an action
     is passed over. `user` names the adapter in errors.
 
     With `dead="pad"`, the row of an agent who is not there shows zeros, and its actions are not read. Its
     last observation and its flags come when the world ends.
+
+    It gives NumPy arrays, but with `keep_device` the tensors of worlds of one agent stay on their device.
+    Only `read` waits for that. So there a row without an action is not passed over, but refused by `read`.
     """
 
-    def __init__(self, env: Env, user: str, dead: Dead = "refuse") -> None:
+    def __init__(self, env: Env, user: str, dead: Dead = "refuse", keep_device: bool = False) -> None:
         require_env(env, user)
-        require_no_turns(env.spec, user, dead)
-        self._monitor = Monitor(on_host(env))
-        super().__init__(self._monitor)
-        self._user, self._pads, self._agents = user, dead == "pad", len(env.spec.agents)
-        self._layout = Layout("observation", env.spec.observation_space)
-        self._owed = np.zeros((2, env.spec.rows), np.float32)
-        """What first steps paid, as reward and raw reward."""
-        self._ends = np.zeros((2, env.spec.rows), bool)
-        """Each row's two flags, until its world ends."""
-        self._no_episodes = Episodes(np.zeros(env.spec.rows, bool), *np.zeros((2, env.spec.rows)))
-        self.episodes = self._no_episodes
-        """Those of the worlds that ended in the latest step."""
+        check_dead(dead)
+        require_every_row(env.spec, user)
+        if env.spec.turn_based:
+            raise UsageError(
+                f"{user} cannot skip the rows of a turn-based env that are not to move: "
+                "seat the learner with gymbal.Versus(env, opponent)"
+            )
+        if env.spec.holds_departed and dead != "pad":
+            raise UsageError(f"an agent may leave this env early, and {user} cannot skip a row: {_WAY_OUT}")
+        self._user, self._agents, rows = user, len(env.spec.agents), env.spec.rows
+        device = env.spec.device if keep_device and self._agents == 1 else None
+        super().__init__(SkipEmptyEpisodes(on_host(env)) if device is None else env)
+        self._pads = dead == "pad" and device is None
+        self._layout, self._pending = Layout("observation", env.spec.observation_space), PendingReward(rows)
+        self.changes_rewards = "reward" in env.spec.changed_keys
+        """The spec says so, or a step on the host has had another `reward` than `raw_reward`."""
+        sums = np.float64 if device is None or has_float64(device) else np.float32
+        # `terminated` and `truncated` are a padded row's until its world ends, and `missing` awaits `read`.
+        dtypes = {"returns": sums, "lengths": int, "terminated": bool, "truncated": bool, "missing": bool}
+        for name, dtype in dtypes.items():
+            zeros = np.zeros(rows, dtype)
+            self.row_state[name] = zeros if device is None else to_device(zeros, device)
+        self._xp = namespace(self.row_state["returns"])
+        self.episodes = Episodes(*(self.row_state[name] for name in ("missing", "returns", "lengths")))
+        """The episodes that the latest step has ended."""
 
-    def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
-    ) -> Step:
-        chosen = check_where(where, self.spec.num_envs)
-        step, rounds = self.env.reset(seed=seed, where=where, options=options), 0
-        paid, info = np.array([step.reward, step.raw_reward]), step.info
-        while has_any(again := step.world_done & chosen):
-            require_progress(rounds := rounds + 1, again)
-            step = self.env.reset(where=again, options=options)
-            np.copyto(paid, (step.reward, step.raw_reward), where=again.repeat(self._agents))
-            info = overlay_info(info, step.info, again.repeat(self._agents))
-        begun = chosen.repeat(self._agents)
-        np.copyto(self._owed, paid, where=begun)
-        np.copyto(self._ends, (step.terminated, step.truncated), where=begun)
-        reward, raw_reward = np.zeros_like(paid)
-        step = replace(step, reward=reward, raw_reward=raw_reward, info=info)
-        return self._show(step, begun, begun.copy())
+    def on_actions(self, actions: Tree, where: Tensor) -> Tree:
+        self._stepped = where
+        return actions
 
-    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        step = self.env.step(actions, where=where)
-        # A world may move on without a valid row, if all its agents are between two steps of their own.
-        moved = step.acting.reshape(-1, self._agents).any(axis=1) & check_where(where, self.spec.num_envs)
-        rows = (moved | step.valid.reshape(-1, self._agents).any(axis=1)).repeat(self._agents)
-        np.copyto(self._ends, (step.terminated, step.truncated), where=step.valid)
-        if self._owed.any():
-            reward, raw_reward = np.where(rows, np.add(self._owed, (step.reward, step.raw_reward)), 0)
-            step, self._owed[:, rows] = replace(step, reward=reward, raw_reward=raw_reward), 0
-        if has_any(joins := step.first & step.acting):
-            np.copyto(self._owed, (step.reward, step.raw_reward), where=joins)
-            reward, raw_reward = np.where(joins, 0, (step.reward, step.raw_reward))
-            step = replace(step, reward=reward, raw_reward=raw_reward)
-        ended = rows & step.world_done.repeat(self._agents) & (self._ends[0] | self._ends[1])
-        self._count(ended & ~step.crashed)
-        return self._show(step, rows, np.zeros_like(rows))
+    def on_reset(self, step: Step, where: Tensor, seeds: Seeds) -> Step:
+        state, begun = self.row_state, self._rows_of(where)
+        for name in ("returns", "lengths"):
+            state[name] = self._xp.where(begun, 0, state[name])
+        if self._pads:
+            step = self._pad(step, begun, starts=begun)
+        else:
+            self._require_present(step, begun, begun & ~step.acting)
+        step.reward, step.raw_reward = self._pending.settle(step)
+        return step
 
-    def _count(self, ended: Array) -> None:
-        self.episodes = self._no_episodes
-        if has_any(ended):
-            last = self._monitor.last
-            self.episodes = Episodes(ended, last["return"], last["length"])
+    def on_step(self, step: Step) -> Step:
+        state, moved = self.row_state, step.valid
+        if may_have_any(~moved):
+            # A world may move on without a valid row, if all its agents are between two steps of their own.
+            moved = self._whole_worlds(moved | (step.acting & self._rows_of(self._stepped)))
+        if not self.changes_rewards and self.spec.device is None:
+            self.changes_rewards = is_reward_changed(step)
+        if self._pads:
+            state["lengths"] = state["lengths"] + (step.valid & ~step.first)
+            step = self._pad(step, moved, starts=step.first & step.acting)
+            ended = (step.terminated | step.truncated) & (state["terminated"] | state["truncated"])
+        else:
+            state["lengths"] = state["lengths"] + step.valid
+            ended = (step.terminated | step.truncated) & self._rows_of(step.world_done)
+            self._require_present(step, None, moved & ~(step.acting | ended))
+            step.valid = moved
+        step.reward, step.raw_reward = self._pending.settle(step)
+        if self._pads:  # to the learner, an agent who joins late has been there all along
+            step.first = false_like(moved)
+        state["returns"] = state["returns"] + detach(step.raw_reward)
+        self.episodes = Episodes(ended & ~step.crashed, state["returns"], state["lengths"])
+        return step
 
-    def _show(self, step: Step, moved: Array, first: Array) -> Step:
-        """`moved` are the rows of the worlds that did."""
-        is_over = step.world_done.repeat(self._agents)
+    def read(self, *masks: Tensor) -> list[Array]:
+        """These `[rows]` masks as NumPy arrays, for one wait."""
+        if (device := self.spec.device) is None:
+            return [to_numpy(mask) for mask in masks]
+        stacked = self._xp.stack([self.row_state["missing"], *(to_device(mask, device) for mask in masks)])
+        missing, *arrays = to_numpy(stacked)
+        if has_any(missing):
+            raise UsageError(
+                f"world {missing.argmax()} had no action to take, and on a device {self._user} cannot skip "
+                "a row: put gymbal.ToNumpy around the env"
+            )
+        return list(arrays)
+
+    def _require_present(self, step: Step, begun: Tensor | None, missing: Tensor) -> None:
+        """Refuse the `missing` rows: at once on the host, and otherwise at the next `read`."""
+        if self.spec.device is not None:
+            earlier = self.row_state["missing"]
+            self.row_state["missing"] = missing | (earlier if begun is None else earlier & ~begun)
+        elif has_any(missing):
+            world, agent = divmod(int(missing.argmax()), self._agents)
+            is_over = step.world_done[world]
+            problem = (
+                "got no step when its world ended" if is_over else "is not acting, while its world goes on"
+            )
+            raise UsageError(
+                f"world {world}: {self.spec.agents[agent]} {problem}, and {self._user} cannot skip a row: "
+                f"{_WAY_OUT}"
+            )
+
+    def _pad(self, step: Step, moved: Array, starts: Array) -> Step:
+        """A step in which the rows in `moved` are valid, those in `starts` first, and absent ones zero."""
+        state, is_over, observation = self.row_state, self._rows_of(step.world_done), step.observation
+        for name in ("terminated", "truncated"):
+            state[name] = np.where(step.valid | starts, getattr(step, name), state[name])
         if not has_all(is_there := step.acting | is_over):
-            if not self._pads and has_any(missing := moved & ~is_there):
-                raise self._refuse(missing, "is not acting, while its world goes on")
-            leaves = [leaf.copy() for leaf in self._layout.flatten(step.observation)]
-            for leaf in leaves:
+            observation = copy_tree(observation)
+            for leaf in self._layout.flatten(observation):
                 leaf[~is_there] = 0
-            step = replace(step, observation=self._layout.build(leaves))
-        if not self._pads and has_any(missing := moved & is_over & ~step.valid):
-            raise self._refuse(missing, "got no step when its world ended")
-        truncated = self._ends[1] & moved & is_over
-        terminated = (self._ends[0] | ~truncated) & moved & is_over  # so is an agent who never came
-        acting = step.acting.reshape(-1, self._agents).any(axis=1).repeat(self._agents)
+        truncated = state["truncated"] & moved & is_over
         return replace(
-            step, valid=moved, first=first, terminated=terminated, truncated=truncated, acting=acting
+            step,
+            observation=observation,
+            valid=moved.copy(),
+            first=starts.copy(),
+            terminated=(state["terminated"] | ~truncated) & moved & is_over,  # so is an agent who never came
+            truncated=truncated,
+            acting=self._whole_worlds(step.acting),
         )
 
-    def _refuse(self, rows: Array, problem: str) -> UsageError:
-        world, agent = divmod(int(rows.argmax()), self._agents)
-        cause = f"world {world}: {self.spec.agents[agent]} {problem}"
-        return UsageError(f"{cause}, and {self._user} cannot skip a row: {_WAY_OUT}")
+    def _rows_of(self, worlds: Tensor) -> Tensor:
+        return worlds if self._agents == 1 else worlds.repeat(self._agents)
 
-
-def require_no_turns(spec: Spec, user: str, dead: Dead = "refuse") -> None:
-    """What can be refused before the first step."""
-    check_dead(dead)
-    require_every_row(spec, user)
-    if spec.turn_based:
-        raise UsageError(
-            f"{user} cannot skip the rows of a turn-based env that are not to move: "
-            "seat the learner with gymbal.Versus(env, opponent)"
-        )
-    if spec.holds_departed and dead != "pad":
-        raise UsageError(f"an agent may leave this env early, and {user} cannot skip a row: {_WAY_OUT}")
+    def _whole_worlds(self, rows: Tensor) -> Tensor:
+        """The mask of all rows of the worlds that have one in `rows`."""
+        return rows if self._agents == 1 else self._rows_of(rows.reshape(-1, self._agents).any(axis=1))
 
 
 def check_dead(dead: object) -> None:
-    if dead not in ("refuse", "pad"):
-        raise unknown("value of dead", str(dead), ["refuse", "pad"])
+    require_known("value of dead", [dead], ["refuse", "pad"])

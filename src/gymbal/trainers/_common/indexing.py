@@ -11,32 +11,25 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.core.errors import UsageError
-from gymbal.core.info import split_info
-from gymbal.core.step import Info
 from gymbal.trainers._common.choices import start_of
 
 
-def take_row(own: Layout, nest: Tree, row: int) -> Tree:
+def take_row(own: Layout, tree: Tree, row: int) -> Tree:
     """A copy of one row, cut back to the space of `own` if it is padded."""
     parts = []
     for leaf in own.leaves:
-        part = np.array(leaf.pick(nest)[(row, *map(slice, leaf.shape))], leaf.dtype)
+        part = np.array(leaf.pick(tree)[(row, *map(slice, leaf.shape))], leaf.dtype)
         parts.append(part[()] if isinstance(leaf.space, spaces.Discrete) else part)
     return own.build(parts)
 
 
-def split_nest(nest: Tree) -> list[Any]:
-    """One nest for each row. Its arrays are views."""
-    if isinstance(nest, dict):
+def split_tree(tree: Tree) -> list[Any]:
+    """One tree for each row. Its arrays are views."""
+    if isinstance(tree, dict):
         return [
-            dict(zip(nest, row, strict=True)) for row in zip(*map(split_nest, nest.values()), strict=True)
+            dict(zip(tree, row, strict=True)) for row in zip(*map(split_tree, tree.values()), strict=True)
         ]
-    return list(zip(*map(split_nest, nest), strict=True) if isinstance(nest, tuple) else nest)
-
-
-def plain_infos(info: Info, rows: int) -> list[Info]:
-    """A dict for each row, in which Python's own numbers are such again."""
-    return [_plain(each) for each in split_info(info, rows)]
+    return list(zip(*map(split_tree, tree), strict=True) if isinstance(tree, tuple) else tree)
 
 
 def as_one_row(layout: Layout, action: Tree) -> Tree:
@@ -52,7 +45,7 @@ def as_one_row(layout: Layout, action: Tree) -> Tree:
 
 
 def spread_actions(layout: Layout, actions: Any, at: Array, rows: int) -> Tree:
-    """The actions of a batch of `rows`, from one of `from_zero`'s for each of the rows `at`."""
+    """The actions of a batch of `rows`, from a learner's action, counted from 0, for each row in `at`."""
     try:
         columns = [
             np.asarray(actions if layout.is_flat else [leaf.pick(action) for action in actions])
@@ -74,9 +67,3 @@ def _spread(leaf: Leaf, column: Array, at: Array, rows: int) -> Array:
     spread = np.zeros((rows, *leaf.shape), column.dtype)
     spread[at] = column.reshape(len(at), *leaf.shape)
     return spread
-
-
-def _plain(value: Any) -> Any:
-    if type(value) is dict:
-        return {name: _plain(part) for name, part in value.items()}
-    return value.item() if type(value) in (np.bool_, np.int64, np.float64) else value

@@ -1,9 +1,8 @@
-"""For learners that number their envs, and step or reset any subset of them."""
+"""Steps and resets of some envs, for learners that number them."""
 
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,11 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import Seed, check_where, world_seeds
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env
-from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.step import Info, Step
+from gymbal.core.errors import UsageError
+from gymbal.core.spec import Spec
+from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 
 
@@ -28,14 +28,11 @@ class Subsets(Wrapper):
         self._is_live = np.zeros(env.spec.num_envs, bool)
 
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         chosen = check_where(where, self.spec.num_envs)
-        seeds = world_seeds(seed, len(chosen))
-        is_seeded = any(chosen[world] for world, each in enumerate(seeds or ()) if each is not None)
-        if is_seeded and not (self.spec.can_reseed or has_all(chosen)):
-            raise UsageError("these worlds cannot be seeded one by one: seed a reset of all of them")
-        step = reset_worlds(self.env, seeds, chosen, options)
+        require_seedable(self.spec, world_seeds(seed, len(chosen)), chosen)
+        step = self.env.reset(seed=seed, where=chosen, options=options or None)
         self._is_live = (self._is_live | chosen) & ~step.world_done
         return step
 
@@ -43,30 +40,29 @@ class Subsets(Wrapper):
         chosen = check_where(where, self.spec.num_envs)
         if has_any(idle := chosen & ~self._is_live):
             raise UsageError(f"world {idle.argmax()} has no open episode: reset it before you step it")
-        if not self.spec.can_pause and has_any(left := self._is_live & ~chosen):
-            raise UsageError(
-                f"world {left.argmax()} is left out of this step, but the simulator cannot pause: "
-                f"{self._way_out}"
-            )
+        require_pausable(self.spec, self._is_live & ~chosen, self._way_out)
         step = self.env.step(actions, where=where)
         self._is_live &= ~step.world_done
         return step
 
 
-def reset_worlds(env: Env, seeds: Sequence[int | None] | None, where: Array, options: Info | None) -> Step:
-    """A learner turns its seed `s` into `s + i`. A vector env whose worlds share one generator gets `s`."""
-    try:
-        return env.reset(seed=seeds, where=where, options=options or None)
-    except SimulatorError as error:
-        first = seeds[0] if seeds else None
-        is_one_seed = first is not None and list(seeds or ()) == list(range(first, first + len(where)))
-        if not (is_one_seed and "one int for all" in error.problem):
-            raise
-    return env.reset(seed=first, where=where, options=options or None)
+def require_seedable(spec: Spec, seeds: Seeds, where: Array) -> None:
+    """Refuse a reset that seeds some worlds, if they can be seeded only together."""
+    is_seeded = any(where[world] for world, seed in enumerate(seeds or ()) if seed is not None)
+    if is_seeded and not (spec.can_reseed or has_all(where)):
+        raise UsageError("these worlds cannot be seeded one by one: after you give a seed, reset all of them")
+
+
+def require_pausable(spec: Spec, left_out: Array, way_out: str) -> None:
+    """Refuse a step that leaves out live worlds, if that would abandon them."""
+    if not spec.can_pause and has_any(left_out):
+        raise UsageError(
+            f"world {left_out.argmax()} cannot be left out of a step, since it cannot pause: {way_out}"
+        )
 
 
 def check_ids(ids: Any, count: int) -> Array:
-    """One number, several or None for all of the `count` envs, as an array."""
+    """An array of env ids, from one number, several, or None for all of the `count` envs."""
     if ids is None:
         return np.arange(count)
     array = np.atleast_1d(ids)
@@ -76,11 +72,13 @@ def check_ids(ids: Any, count: int) -> Array:
     return array
 
 
-def whole_worlds(ids: Array, num_envs: int, width: int, way_out: str) -> Array:
-    """The `where` of these envs, if each world is `width` envs."""
-    counts = np.bincount(ids // width, minlength=num_envs)
+def whole_worlds(rows: ArrayLike, num_envs: int, width: int, subject: str, way_out: str = "") -> Array:
+    """The `[num_envs]` mask of the worlds that the row numbers `rows` make up, `width` to a world.
+
+    A choice of only some rows of a world is refused. `subject` names what made it.
+    """
+    counts = np.bincount(np.asarray(rows) // width, minlength=num_envs)
     if has_any(split := counts % width != 0):
-        raise UsageError(
-            f"the {width} agents of world {split.argmax()} move together, but only some are chosen: {way_out}"
-        )
+        way_out = way_out or f"choose all {width} rows of a world, or none"
+        raise UsageError(f"{subject} splits world {split.argmax()}, whose agents move together: {way_out}")
     return counts > 0

@@ -1,4 +1,4 @@
-"""DI-engine."""
+"""An Env for DI-engine."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def to_ding(env: Env | Callable[..., Env], *, name: str | None = None, dead: Dea
     check_name(name)
     import_extra("ding.envs", "ding", "DI-engine")
     from gymbal.trainers.ding.envs import DingEnv, DingManager, register
-    from gymbal.trainers.ding.supply import Factory, Live, WorldLease
+    from gymbal.trainers.ding.providers import EnvFactory, SharedEnv, WorldLease
 
-    supply = Live(env, dead) if isinstance(env, Env) else Factory(env, dead)
+    provider = SharedEnv(env, dead) if isinstance(env, Env) else EnvFactory(env, dead)
     if name is not None:
-        register(name, supply)
+        register(name, provider)
     if isinstance(env, Env) and env.spec.rows > 1:
-        return DingManager(WorldLease(supply, env.spec.num_envs))
-    return DingEnv(WorldLease(supply, 1))
+        return DingManager(WorldLease(provider, env.spec.num_envs))
+    return DingEnv(WorldLease(provider, 1))

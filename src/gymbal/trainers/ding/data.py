@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from gymbal.batch.actions import integer_bounds
 from gymbal.core.step import Info
+from gymbal.trainers._common.infos import text_name
 
 
 def old_space(space: Any, is_action: bool = False) -> Any:
@@ -37,17 +38,17 @@ def old_space(space: Any, is_action: bool = False) -> Any:
 
 
 def plain_info(info: Info) -> Info:
-    """DI-engine's evaluator turns all of an info into tensors. This leaves out what it would fail on."""
+    """The part of an info that DI-engine's evaluator, which turns all of it into tensors, can take."""
     return {
-        name: plain_info(value) if isinstance(value, dict) else value
+        text_name(name, info): plain_info(value) if isinstance(value, dict) else value
         for name, value in info.items()
         if isinstance(value, dict | float | np.float32 | np.int64 | np.bool_) or _converts(value)
     }
 
 
-def _converts(value: Any) -> bool:
+def _converts(value: object) -> bool:
     try:
         to_tensor(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         return False
     return True

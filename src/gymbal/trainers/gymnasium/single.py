@@ -11,21 +11,23 @@ from gymbal.batch.layout import Layout
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
 from gymbal.core.step import Info
-from gymbal.trainers._common.choices import LegalDiscrete
-from gymbal.trainers._common.indexing import as_one_row, plain_infos, take_row
+from gymbal.trainers._common.choices import LegalDiscrete, LegalMultiDiscrete, legal_space
+from gymbal.trainers._common.indexing import as_one_row, take_row
+from gymbal.trainers._common.infos import plain_infos
 from gymbal.trainers.gymnasium.vector import GymbalVectorEnv
 
 
 class GymbalEnv(gymnasium.Env[Any, Any]):
+    """A `gymnasium.Env` of one row, whose `action_space` samples legal actions."""
+
     def __init__(self, vector: GymbalVectorEnv) -> None:
-        self._vector, self._is_over = vector, False
+        self._vector = vector
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         if vector.is_masked:
-            own: Any = self.action_space
-            self.action_space = LegalDiscrete(own.n, start=own.start, dtype=own.dtype)
-        self._seen = Layout("observation", self.observation_space)
-        self._taken = Layout("action", self.action_space)
+            self.action_space = legal_space(self.action_space)
+        self._observations = Layout("observation", self.observation_space)
+        self._actions = Layout("action", self.action_space)
         self.render_mode = vector.render_mode
         self.metadata = {name: x for name, x in vector.metadata.items() if name != "autoreset_mode"}
 
@@ -33,16 +35,20 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
         seed = None if seed is None else check_int("seed", seed, 0)
         observations, info = self._vector.reset(seed=[seed], options=options)
         super().reset(seed=seed)
-        self._is_over = False
-        return take_row(self._seen, observations, 0), self._follow(info)
+        return take_row(self._observations, observations, 0), self._own_info(info)
 
     def step(self, action: Tree) -> tuple[Tree, float, bool, bool, Info]:
-        if self._is_over:
+        if self._vector.is_over[0]:
             raise UsageError("the episode is over: call reset() first")
-        observations, *outcome, info = self._vector.step(as_one_row(self._taken, action))
+        observations, *outcome, info = self._vector.step(as_one_row(self._actions, action))
         reward, terminated, truncated = (part.item() for part in outcome)
-        self._is_over = terminated or truncated
-        return take_row(self._seen, observations, 0), reward, terminated, truncated, self._follow(info)
+        return (
+            take_row(self._observations, observations, 0),
+            reward,
+            terminated,
+            truncated,
+            self._own_info(info),
+        )
 
     def render(self) -> Any:
         return self._vector.render()[0]
@@ -50,8 +56,8 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self._vector.close()
 
-    def _follow(self, info: Info) -> Info:
+    def _own_info(self, info: Info) -> Info:
         own = plain_infos(info, 1)[0]
-        if isinstance(self.action_space, LegalDiscrete):
-            self.action_space.legal = None if self._is_over else own["action_mask"] != 0
+        if isinstance(self.action_space, LegalDiscrete | LegalMultiDiscrete):
+            self.action_space.legal = None if self._vector.is_over[0] else own["action_mask"] != 0
         return own

@@ -13,14 +13,13 @@ from typing import Any
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, import_extra
 from gymbal.core.wrapper import Wrapper
-from gymbal.trainers._common.pipelines import learns
 from gymbal.trainers._common.refusals import check_name
 
 Factory = Callable[[int], Env]
 
 _NUMBERS = itertools.count()
 _ORIGINALS: dict[tuple[int, str], Factory] = {}
-"""By process and token. RLlib keeps a pickle of a factory, whose pipeline would be a copy of the caller's."""
+"""The factories by process and token. RLlib keeps a pickle, whose pipeline is only a copy of the caller's."""
 _LEARNING: weakref.WeakValueDictionary[str, Env] = weakref.WeakValueDictionary()
 """The open Env that learns, by token."""
 
@@ -48,12 +47,18 @@ def to_rllib(factory: Factory, *, name: str | None = None, masked: bool = False)
     check_name(name)
     registry = import_extra("ray.tune.registry", "rllib", "ray[rllib]")
     name, token = name or f"gymbal-{next(_NUMBERS)}", uuid.uuid4().hex
-    registry.register_env(name, partial(_create, factory, token, bool(masked)))
+    registry.register_env(name, partial(_create, factory, token, bool(masked), {}))
     _ORIGINALS[os.getpid(), token] = factory
     return name
 
 
-def _create(factory: Factory, token: str, masked: bool, context: Mapping[str, Any]) -> Any:
+def _create(
+    factory: Factory,
+    token: str,
+    masked: bool,
+    is_dict: dict[tuple[str, ...], bool],
+    context: Mapping[str, Any],
+) -> Any:
     from gymbal.trainers.rllib.envs import adapt
 
     wanted = context.get("num_envs", 1)  # only the vector entry point adds it
@@ -64,15 +69,17 @@ def _create(factory: Factory, token: str, masked: bool, context: Mapping[str, An
             raise UsageError(
                 f"factory({wanted}) gave {env.spec.num_envs} worlds: pass the number to gymbal.make"
             )
-        if learns(env):
+        if env.spec.learns:
             env = _SoleLearner(env, token)
-        return adapt(env, "num_envs" in context, masked)
+        return adapt(env, "num_envs" in context, masked, is_dict)
     except BaseException:
         env.close()
         raise
 
 
 class _SoleLearner(Wrapper):
+    """The one open Env of a registration whose pipeline learns. A second one is refused."""
+
     def __init__(self, env: Env, token: str) -> None:
         # A refusal fails the whole algorithm, whose first copy must not stand in the way of the next one.
         if _LEARNING.pop(token, None) is not None or (os.getpid(), token) not in _ORIGINALS:

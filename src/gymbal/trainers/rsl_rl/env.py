@@ -2,44 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import ArrayLike
 from rsl_rl.env import VecEnv
 
-from gymbal.arrays.backend import Array, Tensor, to_host
+from gymbal.arrays.backend import Array, Tensor, copy, to_host
 from gymbal.arrays.convert import to_device
 from gymbal.arrays.masks import has_any
-from gymbal.arrays.tree import Tree
+from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import Seed
-from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Step
-from gymbal.core.wrapper import Wrapper
-from gymbal.trainers._common.dense_rows import Dead, Episodes
+from gymbal.core.step import Info, Step
+from gymbal.trainers._common.dense_rows import Dead, DenseRows
+from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.refusals import declares_mask, refuse_mask
-from gymbal.trainers._common.tensors import DeviceAbreast, as_dense, to_actions
+from gymbal.trainers._common.tensors import learner_device, to_actions, to_float32
 from gymbal.trainers.rsl_rl.groups import Groups
 
 _NO_LIMIT = 2**31 - 1
-"""The runner needs a number."""
+"""The `max_episode_length` of an env without a time limit: the runner needs a number."""
 
 
 class RslRlEnv(VecEnv):  # type: ignore[misc]
-    """One of rsl-rl's envs is one row. A world restarts in the step in which it ends."""
+    """A `VecEnv` with an env for each row. A world restarts in the step in which it ends."""
 
     step_dt = 1.0
     """rsl-rl multiplies its curiosity reward by `unwrapped.step_dt`. Rewards here are by the step."""
 
     def __init__(self, env: Env, seed: Seed, device: Any, dead: Dead) -> None:
-        abreast, self.device = as_dense(env, "to_rsl_rl", dead, device)
-        self._spec = spec = abreast.spec
+        self._dense = DenseRows(env, "to_rsl_rl", dead, keep_device=True)
+        self.device, self._guard = learner_device(env, device), Guard(env)
+        self._spec = spec = self._dense.spec
         _require_box(spec)
         self.num_envs, self.num_actions = spec.rows, spec.action_size
         self.max_episode_length = spec.max_episode_steps or _NO_LIMIT
@@ -50,12 +48,18 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
         }
         self._groups, self._agents = Groups(spec, self.device), len(spec.agents)
         self._pads = dead == "pad" and self._agents > 1
-        self._clocks = np.zeros(spec.num_envs, np.int64)
-        self._is_ahead = np.zeros(spec.num_envs, bool)
-        """The worlds whose clock was set forward. Their simulator knows nothing of that."""
-        self._abreast = _OneWait(abreast) if isinstance(abreast, DeviceAbreast) else abreast
-        self._auto = AutoReset(self._abreast)
-        self._seen = self._groups(self._auto.reset(seed=seed).observation)
+        self.info: Info = {}
+        """The info of the latest step. In the extras, rsl-rl would misread it."""
+        self.reset(seed)
+
+    def reset(self, seed: Seed = None) -> Any:
+        """Start all episodes anew, as after an evaluation, and give the observations."""
+        with self._guard.call(resets_all=True):
+            self._clocks = np.zeros(self._spec.num_envs, np.int64)
+            self._is_ahead = np.zeros(self._spec.num_envs, bool)
+            """The worlds whose clock was set forward. Their simulator knows nothing of that."""
+            self._observations = self._groups(self._dense.reset(seed=seed).observation)
+            return self._observations
 
     @property
     def unwrapped(self) -> RslRlEnv:
@@ -78,26 +82,38 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
         self._clocks = np.where(self._is_ahead, clocks, self._clocks)
 
     def get_observations(self) -> Any:
-        return self._seen
+        return self._observations
 
     def step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, dict[str, Any]]:
         if (shape := tuple(np.shape(actions))) != (self.num_envs, self.num_actions):
             raise UsageError(f"actions have shape {shape}, not {(self.num_envs, self.num_actions)}")
         shaped = torch.as_tensor(actions).reshape(self.num_envs, *(self._spec.action_space.shape or ()))
-        now = self._auto.step(to_actions(shaped, self._abreast))
-        extras = {"final_obs": self._groups(now.final_observation), "log": self._log(self._abreast.episodes)}
-        dones = self._send(now.terminated | now.truncated)
-        time_outs = self._send(now.truncated & ~now.terminated)
-        observation = now.observation
-        if has_any(late := self._tick(now.world_done)):
-            observation = self._abreast.reset(where=late).observation
-            cut = self._send(late.repeat(self._agents))
-            dones, time_outs = dones | cut, time_outs | cut
-        self._seen = self._groups(observation)
-        return self._seen, self._send(now.reward), dones, extras | {"time_outs": time_outs}
+        with self._guard.call():
+            step, start, done, counted = self._step_and_reset(to_actions(shaped, self._dense))
+            self.info = step.info
+            extras = {"final_obs": self._groups(step.observation), "log": self._log(counted)}
+            dones = self._send(step.terminated | step.truncated)
+            time_outs = self._send(step.truncated & ~step.terminated)
+            if has_any(late := self._tick(done)):
+                start, cut = self._dense.reset(where=late), self._send(late.repeat(self._agents))
+                dones, time_outs = dones | cut, time_outs | cut
+            self._observations = self._groups(
+                start.observation if start else map_tree(copy, step.observation)
+            )
+            return self._observations, self._send(step.reward), dones, extras | {"time_outs": time_outs}
 
     def close(self) -> None:
-        self._auto.close()
+        self._dense.close()
+
+    def _step_and_reset(self, actions: Tree) -> tuple[Step, Step | None, Array, Array]:
+        """The two Steps, and on the host the worlds that ended and the rows whose episode counts."""
+        dense = self._dense
+        if self._spec.device is None:
+            step, start = dense.step_and_reset(actions)
+            return step, start, step.world_done, dense.episodes.counted
+        step = dense.step(actions)  # `step_and_reset` would wait for `world_done` alone
+        done, counted = dense.read(step.world_done, dense.episodes.counted)
+        return step, dense.reset(where=done) if has_any(done) else None, done, counted
 
     def _tick(self, done: Array) -> Array:
         """Count a step, and give the worlds that are out of time before their simulator says so."""
@@ -107,13 +123,15 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
         self._is_ahead[ended] = False
         return late
 
-    def _log(self, episodes: Episodes) -> dict[str, Tensor]:
-        """The logger takes the mean of all entries of an iteration, so each episode has one."""
-        if not has_any(episodes.counted):
+    def _log(self, counted: Array) -> dict[str, Tensor]:
+        """An entry for each finished episode, since the logger takes the mean of all in an iteration."""
+        if not has_any(counted):
             return {}
-        rows = self._send(np.flatnonzero(episodes.counted))
+        rows, episodes = self._send(np.flatnonzero(counted)), self._dense.episodes
         columns = {"Episode/return": episodes.returns, "Episode/length": episodes.lengths}
-        return {name: self._send(column).index_select(0, rows).float() for name, column in columns.items()}
+        return {
+            name: to_float32(column, self.device).index_select(0, rows) for name, column in columns.items()
+        }
 
     def _require_cuts(self) -> None:
         if not self._spec.can_reset:
@@ -128,19 +146,6 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
 
     def _send(self, x: Any) -> Tensor:
         return to_device(x, self.device)
-
-
-class _OneWait(Wrapper):
-    """Reads `world_done` and `episodes.counted` at once. `AutoReset` then has nothing left to wait for."""
-
-    env: DeviceAbreast
-    episodes: Episodes
-
-    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        step, episodes = self.env.step(actions, where=where), self.env.episodes
-        done, counted = self.env.read(step.world_done, episodes.counted)
-        self.episodes = episodes._replace(counted=counted)
-        return replace(step, world_done=done)
 
 
 def _require_box(spec: Spec) -> None:

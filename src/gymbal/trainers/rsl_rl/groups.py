@@ -12,13 +12,15 @@ from tensordict import TensorDict
 from gymbal.arrays.backend import Tensor
 from gymbal.arrays.convert import to_device
 from gymbal.arrays.tree import Tree
+from gymbal.batch.actions import mask_sizes
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
+from gymbal.trainers._common.tensors import to_float32
 
 
 class Groups:
-    """`critic` is the key of that name, and `policy` all else. Each is flat, as by Gymnasium's `flatten`."""
+    """Flattens an observation, as Gymnasium would, into `critic`, the key of that name, and `policy`."""
 
     def __init__(self, spec: Spec, device: Any) -> None:
         self._rows, self._device = spec.rows, device
@@ -41,15 +43,15 @@ class Groups:
         return TensorDict(groups, [self._rows], self._device)
 
     def _flatten(self, leaf: Leaf, given: Any) -> Tensor:
-        x = to_device(given, self._device).reshape(self._rows, -1)
-        if leaf.key in self._choices:
-            columns, values = self._choices[leaf.key]
-            x = x.long().index_select(1, columns) == values
-        return x.float()
+        if leaf.key not in self._choices:
+            return to_float32(given, self._device).reshape(self._rows, -1)
+        columns, values = self._choices[leaf.key]
+        chosen = to_device(given, self._device).reshape(self._rows, -1).long()
+        return (chosen.index_select(1, columns) == values).float()
 
     def _list_choices(self, space: Any) -> tuple[Tensor, Tensor]:
         """For each place of the one-hot vectors: the column that it looks at, and the value that sets it."""
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        sizes = mask_sizes(space)
         starts = np.ravel(space.start).tolist()
         values = np.concatenate([start + np.arange(n) for start, n in zip(starts, sizes, strict=True)])
         return to_device(np.arange(len(sizes)).repeat(sizes), self._device), to_device(values, self._device)

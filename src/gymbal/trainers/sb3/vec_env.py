@@ -14,27 +14,27 @@ from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, as_numbers
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import ActionCheck
-from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import ActionError, UsageError
 from gymbal.core.info import split_info
-from gymbal.core.step import Info, Transition
-from gymbal.trainers._common.attributes import Unreachable, ask_rows, worlds_of
+from gymbal.core.step import Info, Step
+from gymbal.trainers._common.attributes import MissingAttribute, ask_rows, worlds_of
 from gymbal.trainers._common.choices import from_zero, start_of
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
-from gymbal.trainers._common.pipelines import _layers as layers
-from gymbal.trainers._common.pipelines import changed_keys
-from gymbal.trainers._common.subsets import reset_worlds
+from gymbal.trainers._common.guard import Guard
+from gymbal.trainers._common.infos import set_aside
+from gymbal.trainers._common.refusals import with_advice
 from gymbal.trainers.sb3.resets import group_options
 
 Indices: TypeAlias = int | Iterable[int] | None
 
 _MASKS = "action_masks"
 _HINDSIGHT = ("reward", ".achieved_goal", ".desired_goal")
+_RESERVED = ("episode", "terminal_observation", "TimeLimit.truncated")
 _USE_MASKS = (
     "This env has a `legal` mask, which SB3's own algorithms cannot receive: use sb3-contrib's MaskablePPO, "
     "with its own `evaluate_policy` and `MaskableEvalCallback`, and give `predict` the env's `action_masks()`"
@@ -42,11 +42,11 @@ _USE_MASKS = (
 
 
 class GymbalVecEnv(VecEnv):  # type: ignore[misc]
-    """Each row is one of SB3's envs. It has no `spec`, which SB3 would take for Gymnasium's."""
+    """A `VecEnv` with an env for each row. It has no `spec`, which SB3 would take for Gymnasium's."""
 
     def __init__(self, env: Env, dead: Dead) -> None:
         self._env = DenseRows(env, "to_sb3", dead)
-        self._auto, self._given, self._check = AutoReset(self._env), env, ActionCheck(env.spec)
+        self._given, self._guard, self._check = env, Guard(env), ActionCheck(env.spec)
         self._legal: Array | None = None
         self._actions: Tree = None
         self._began = time.time()
@@ -66,13 +66,14 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
 
     def reset(self) -> Tree:
         agents = len(self._env.spec.agents)
-        for options, where in group_options(self._env.spec, self._options, self._seeds):
-            step = reset_worlds(self._env, self._seeds[::agents], where, options)
-            self._note_starts(step.info, np.flatnonzero(where.repeat(agents)).tolist())
-        self._reset_seeds()
-        self._reset_options()
-        self._legal, self._actions = step.legal, None
-        return step.observation
+        with self._guard.call(resets_all=True):
+            for options, where in group_options(self._env.spec, self._options, self._seeds):
+                step = self._env.reset(seed=self._seeds[::agents], where=where, options=options or None)
+                self._note_starts(step.info, np.flatnonzero(where.repeat(agents)).tolist())
+            self._reset_seeds()
+            self._reset_options()
+            self._legal, self._actions = step.legal, None
+            return step.observation
 
     def step_async(self, actions: Tree) -> None:
         self._actions = actions if self._start is None else actions + self._start
@@ -81,27 +82,29 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
         actions, self._actions = self._actions, None
         if actions is None:
             raise UsageError("step_wait has no actions: give them to step_async, or call step")
-        if self._legal is not None and not has_all(self._legal):
-            self._require_legal(actions)
-        now = self._auto.step(actions)
-        self._legal = now.legal
-        infos = split_info(now.info, self.num_envs)
-        for info in infos:
-            info["TimeLimit.truncated"] = False
-        done = now.terminated | now.truncated
-        if has_any(done):
-            self._note_ends(now, done, infos)
-        return now.observation, now.reward, done, infos
+        with self._guard.call():
+            try:
+                if self._legal is not None and not has_all(self._legal):
+                    self._check(actions, None, self._legal)  # an Env that is not from `make` may not
+                step, start = self._env.step_and_reset(actions)
+            except ActionError as error:
+                raise with_advice(error, _USE_MASKS) from None
+            latest, done = start or step, step.terminated | step.truncated
+            self._legal, infos = latest.legal, _sb3_infos(step.info, self.num_envs)
+            if has_any(done):
+                rows = done.nonzero()[0].tolist()
+                self._note_ends(step, rows, infos)
+                self._note_starts(latest.info, rows)
+            return latest.observation, step.reward, done, infos
 
     def action_masks(self) -> Array:
-        """`[rows, choices]` bool, for the latest observation: `legal`, or else what the simulator's own
-        `action_masks` gives, or else all true."""
+        """The `[rows, choices]` mask to act on: `legal`, or else the simulator's own, or else all true."""
         if self._legal is not None:
             return self._legal.copy()
         if not (choices := _count_choices(self.action_space)):
-            raise Unreachable(f"action masks need discrete actions, not {self.action_space}")
+            raise MissingAttribute(f"action masks need discrete actions, not {self.action_space}")
         if self._may_have_own_masks:
-            with suppress(Unreachable):
+            with suppress(MissingAttribute):
                 return self._own_masks(choices)
             self._may_have_own_masks = False
         return np.ones((self.num_envs, choices), bool)
@@ -114,7 +117,7 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
         try:
             self.get_attr(attr_name)
         except UsageError as error:
-            return not isinstance(error, Unreachable)
+            return not isinstance(error, MissingAttribute)
         return True
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
@@ -127,7 +130,7 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         if rows := self._rows(indices):
-            self._env.set_attr(attr_name, value, where=worlds_of(self._env.spec, rows))
+            self._env.set_attr(attr_name, value, where=worlds_of(self._env.spec, rows), create=True)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
@@ -140,9 +143,11 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
         return ask_rows(self._env, rows, partial(self._env.call, method_name, method_args, method_kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
-        """It counts as being in SB3's Monitor, since only then does `evaluate_policy` read `episode`."""
-        is_wrapped = any(isinstance(layer, wrapper_class) for layer in layers(self._given))
-        return [is_wrapped or wrapper_class is Monitor] * len(self._rows(indices))
+        """Whether a wrapper is there. SB3's Monitor counts, or `evaluate_policy` would not read `episode`."""
+        layer: object = self._given
+        while isinstance(layer, Env) and not isinstance(layer, wrapper_class):
+            layer = getattr(layer, "env", None)
+        return [isinstance(layer, wrapper_class) or wrapper_class is Monitor] * len(self._rows(indices))
 
     def close(self) -> None:
         self._env.close()
@@ -160,18 +165,12 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
         own: Array = masks[rows, rows % masks.shape[1]]
         return own
 
-    def _require_legal(self, actions: Tree) -> None:
-        self._check(actions, None, None)  # no mask would mend what this finds
-        try:
-            self._check(actions, None, self._legal)
-        except UsageError as error:
-            raise UsageError(f"{error}. {_USE_MASKS}") from None
-
     def _require_raw_goals(self) -> None:
-        if changed := [key for key in changed_keys(self._given) if key.endswith(_HINDSIGHT)]:
+        changed = [key for key in self._env.spec.changed_keys if key.endswith(_HINDSIGHT)]
+        if changed or self._env.changes_rewards:
             raise UsageError(
-                f"HER asks the simulator's compute_reward, which works in raw units, but the pipeline "
-                f"changes {changed[0]}: leave the goals and the reward out of the pipeline"
+                "HER asks the simulator's compute_reward, which works in raw units, but a wrapper "
+                f"changes {changed[0] if changed else 'reward'}: leave the goals and the reward as they are"
             )
 
     def _note_starts(self, info: Info, rows: list[int]) -> None:
@@ -179,19 +178,37 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
         for row in rows:
             self.reset_infos[row] = infos[row] if infos else {}
 
-    def _note_ends(self, now: Transition, done: Array, infos: list[Info]) -> None:
-        rows, episodes = done.nonzero()[0].tolist(), self._env.episodes
+    def _note_ends(self, step: Step, rows: list[int], infos: list[Info]) -> None:
+        episodes = self._env.episodes
         # Copied out, so that a kept info does not keep the whole batch's observations.
-        finals = map_tree(itemgetter(rows), now.final_observation)
+        finals = map_tree(itemgetter(rows), step.observation)
         seconds = round(time.time() - self._began, 6)
         for place, row in enumerate(rows):
             info = infos[row]
-            info["TimeLimit.truncated"] = not now.terminated[row]
+            info["TimeLimit.truncated"] = not step.terminated[row]
             info["terminal_observation"] = map_tree(itemgetter(place), finals)
             if episodes.counted[row]:
                 total, length = float(episodes.returns[row]), int(episodes.lengths[row])
                 info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
-        self._note_starts(now.reset_info, rows)
+
+
+def _sb3_infos(info: Info, rows: int) -> list[Info]:
+    """A dict for each row, without the entries that SB3 would misread."""
+    infos = split_info(set_aside(info, _RESERVED), rows)
+    successes = info.get("is_success")
+    if successes is not None and not (np.shape(successes) == (rows,) and successes.dtype.kind in "biuf"):
+        # SB3 takes the mean of these.
+        infos = [
+            each if _is_number(each.get("is_success")) else set_aside(each, ["is_success"]) for each in infos
+        ]
+    for each in infos:
+        each["TimeLimit.truncated"] = False
+    return infos
+
+
+def _is_number(value: object) -> bool:
+    number = as_numbers(value)
+    return number is not None and number.size == 1
 
 
 def _count_choices(space: spaces.Space[Any]) -> int:

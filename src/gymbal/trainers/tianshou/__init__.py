@@ -1,4 +1,4 @@
-"""Tianshou."""
+"""An Env for Tianshou."""
 
 from __future__ import annotations
 

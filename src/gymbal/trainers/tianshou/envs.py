@@ -16,7 +16,7 @@ from gymbal.arrays.backend import Array
 from gymbal.core.arguments import Seed, Seeds, check_int, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.trainers._common.attributes import ask_rows
-from gymbal.trainers._common.choices import LegalDiscrete, from_zero
+from gymbal.trainers._common.choices import from_zero, legal_space
 from gymbal.trainers._common.subsets import check_ids
 from gymbal.trainers.tianshou.views import Outcome, View
 
@@ -34,7 +34,7 @@ class RawStats(CollectStats):  # type: ignore[misc]
 
 
 class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
-    """It has no workers, so it uses nothing of its base but the name and the lookup of the spaces."""
+    """A vector env for a Collector. Of its base, which needs workers, it uses only the lookup of spaces."""
 
     is_async = False
     RawStats = RawStats
@@ -43,6 +43,7 @@ class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         self._view, self.env_num, self.is_closed = view, view.count, False
         self.agents, self.num_agents = list(view.spec.agents), len(view.spec.agents)
         self.agent_idx = {agent: number for number, agent in enumerate(self.agents)}
+        self.infos = view.infos
         self._spaces = {
             "observation_space": [view.spec.observation_space] * view.count,
             "action_space": [_action_space(view, number) for number in range(view.count)],
@@ -51,7 +52,7 @@ class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
     def reset(
         self, env_id: Any = None, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, Array]:
-        """`seed` is as for the method of that name, and also seeds random actions."""
+        """Reset these envs. `seed` is as for the method of that name, and also seeds random actions."""
         ids, seeds = check_ids(env_id, self.env_num), self._seeds(seed)
         first = self._view.reset(ids, seeds and seeds[:: self._view.width], options)
         for number, each in enumerate(seeds or ()):
@@ -67,7 +68,7 @@ class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         return outcome
 
     def seed(self, seed: Seed = None) -> list[list[int | None]]:
-        """A list, or an int `s`, which gives env `i` the seed `s + i`. It resets, as Tianshou's own do."""
+        """Reset all envs, as Tianshou's own do, with a list of seeds or with `seed + i` for env `i`."""
         self.reset(seed=seed)
         return [[each] for each in self._seeds(seed) or [None] * self.env_num]
 
@@ -84,7 +85,7 @@ class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
         return ask_rows(env, rows.tolist(), partial(env.get_attr, key))
 
     def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
-        self._view.env.set_attr(key, value, where=self._view.where(check_ids(id, self.env_num)))
+        self._view.env.set_attr(key, value, where=self._view.where(check_ids(id, self.env_num)), create=True)
 
     def close(self) -> None:
         self.is_closed = True
@@ -97,7 +98,7 @@ class TianshouVectorEnv(BaseVectorEnv):  # type: ignore[misc]
 
 
 class TianshouEnv(gymnasium.Env[Any, Any]):
-    """One world. It is a Gymnasium env, since a Collector takes only such an env without a vector env."""
+    """One world as a Gymnasium env, which is the only kind that a Collector takes without a vector env."""
 
     RawStats = RawStats
 
@@ -105,21 +106,22 @@ class TianshouEnv(gymnasium.Env[Any, Any]):
         self._view, self._ids = view, np.zeros(1, int)
         self.agents, self.num_agents = list(view.spec.agents), len(view.spec.agents)
         self.agent_idx = {agent: number for number, agent in enumerate(self.agents)}
+        self.infos = view.infos
         self.observation_space, self.action_space = view.spec.observation_space, _action_space(view, 0)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        seen, infos = self._view.reset(self._ids, [seed], options)
+        obs, infos = self._view.reset(self._ids, [seed], options)
         if seed is not None:
             super().reset(seed=int(seed))
             self.action_space.seed(int(seed))
-        return seen[0], infos[0]
+        return obs[0], infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        seen, reward, terminated, truncated, infos = self._view.step([action], self._ids)
-        return seen[0], reward[0].tolist(), bool(terminated[0]), bool(truncated[0]), infos[0]
+        obs, reward, terminated, truncated, infos = self._view.step([action], self._ids)
+        return obs[0], reward[0].tolist(), bool(terminated[0]), bool(truncated[0]), infos[0]
 
     def seed(self, seed: int | None = None) -> None:
-        """It resets, as Tianshou's PettingZooEnv does."""
+        """Reset with this seed, as Tianshou's PettingZooEnv does."""
         self.reset(seed=seed)
 
     def render(self) -> Any:
@@ -130,10 +132,10 @@ class TianshouEnv(gymnasium.Env[Any, Any]):
 
 
 def _action_space(view: View, number: int) -> Any:
-    """Each env has its own, with its own generator."""
+    """The action space of one env, with a generator of its own."""
     space: Any = copy.deepcopy(from_zero(view.spec.action_space))
     if view.legal is not None:
-        space = LegalDiscrete(space.n)
+        space = legal_space(space)
         space.legal = view.legal[number]
     space.seed(None)
     return space

@@ -1,4 +1,4 @@
-"""Where DI-engine's envs get their worlds, and what they keep while they have none."""
+"""The providers of worlds for DI-engine's envs and managers, and the lease by which each holds its own."""
 
 from __future__ import annotations
 
@@ -17,60 +17,62 @@ from gymbal.core.arguments import check_int
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
+from gymbal.core.step import Info
 from gymbal.trainers._common.choices import from_zero
 from gymbal.trainers._common.dense_rows import Dead
+from gymbal.trainers._common.guard import Guard
+from gymbal.trainers.ding.batch import DingBatch, Folder
 from gymbal.trainers.ding.data import old_space
-from gymbal.trainers.ding.worlds import Folder, Worlds
 
 _FACTORY = "give to_ding a function, such as `lambda num_envs: gymbal.make(source, num_envs)`"
 _MADE: WeakValueDictionary[int, Env] = WeakValueDictionary()
-"""What factories have returned, by id."""
+"""The Envs that factories have returned, by id."""
 
 
-class Live:
-    """Lends out the worlds of one Env, which is closed when the last of them comes back."""
+class SharedEnv:
+    """A provider that lends out the worlds of one live Env, and closes it when the last comes back."""
 
     def __init__(self, env: Env, dead: Dead) -> None:
-        self._worlds, self._process = Worlds(env, dead), os.getpid()
+        self._batch, self._process = DingBatch(env, dead), os.getpid()
         self.spec: Spec | None = env.spec
 
-    def take(self, count: int, may_idle: bool) -> tuple[Worlds, Array]:
+    def take(self, count: int, may_idle: bool) -> tuple[DingBatch, Array]:
         if os.getpid() != self._process:
             raise UsageError(f"a live Env cannot serve another process: {_FACTORY}")
-        free = np.flatnonzero(~self._worlds.is_lent)
+        free = np.flatnonzero(~self._batch.is_lent)
         if len(free) < count:
             raise UsageError(
-                f"{count} more worlds are needed, but {len(free)} of this Env's {len(self._worlds.is_lent)} "
+                f"{count} more worlds are needed, but {len(free)} of this Env's {len(self._batch.is_lent)} "
                 f"are free: make it with collector_env_num + evaluator_env_num worlds, or {_FACTORY}"
             )
-        self._worlds.is_lent[free[:count]] = True
-        return self._worlds, free[:count]
+        self._batch.is_lent[free[:count]] = True
+        return self._batch, free[:count]
 
     def close_unless_lent(self) -> None:
-        if not self._worlds.is_lent.any():
-            self._worlds.close()
+        if not self._batch.is_lent.any():
+            self._batch.close()
 
 
-class Factory:
-    """Makes a new Env for each taker."""
+class EnvFactory:
+    """A provider that makes a new Env for each lease."""
 
     def __init__(self, function: Callable[..., Env], dead: Dead) -> None:
         self._function, self._dead = function, dead
         self.spec: Spec | None = None
-        """That of its latest Env."""
+        """The spec of its latest Env."""
 
-    def take(self, count: int, may_idle: bool) -> tuple[Worlds, Array]:
-        """With `may_idle`, a larger batch will do: a config's collector and evaluator differ in size."""
-        worlds = self.make(count)
-        if worlds.spec.num_envs < count or (worlds.spec.num_envs > count and not may_idle):
-            worlds.close()
+    def take(self, count: int, may_idle: bool) -> tuple[DingBatch, Array]:
+        """A new batch. It may be larger if `may_idle`: a config's collector and evaluator differ in size."""
+        batch = self.make(count)
+        if batch.spec.num_envs < count or (batch.spec.num_envs > count and not may_idle):
+            batch.close()
             raise UsageError(
-                f"the factory made {worlds.spec.num_envs} worlds, where DI-engine needs {count}: "
+                f"the factory made {batch.spec.num_envs} worlds, where DI-engine needs {count}: "
                 f"{_FACTORY}. A batch that you pass as it is gives an env manager"
             )
-        return worlds, np.arange(count)
+        return batch, np.arange(count)
 
-    def make(self, count: int) -> Worlds:
+    def make(self, count: int) -> DingBatch:
         env = _call(self._function, count)
         require_env(env, "to_ding")
         if id(env.unwrapped) in _MADE:
@@ -79,12 +81,12 @@ class Factory:
             )
         _MADE[id(env.unwrapped)] = env.unwrapped
         try:
-            worlds = Worlds(env, self._dead)
+            batch = DingBatch(env, self._dead)
         except UsageError:
             env.close()
             raise
         self.spec = env.spec
-        return worlds
+        return batch
 
 
 def _call(function: Callable[..., Env], count: int) -> Env:
@@ -102,9 +104,9 @@ class WorldLease:
     Its worlds and rows are numbered from 0. `is_registered` says that DI-engine itself built the env.
     """
 
-    def __init__(self, supply: Live | Factory, count: int, is_registered: bool = False) -> None:
-        self.supply, self.count, self._is_registered = supply, count, is_registered
-        self._held: tuple[Worlds, Array] | None = None
+    def __init__(self, provider: SharedEnv | EnvFactory, count: int, is_registered: bool = False) -> None:
+        self.provider, self.count, self._is_registered = provider, count, is_registered
+        self._held: tuple[DingBatch, Array] | None = None
         self._folders: dict[int, Folder] = {}
         self._next_seeds: dict[int, int] = {}
         self._streams: dict[int, np.random.Generator] = {}
@@ -117,9 +119,13 @@ class WorldLease:
     @property
     def spec(self) -> Spec:
         # DI-engine's managers ask an extra env for the spaces, and never close it.
-        if self.supply.spec is None and self._is_registered and isinstance(self.supply, Factory):
-            self.supply.make(self.count).close()
-        return self.supply.spec or self.start()[0].spec
+        if self.provider.spec is None and self._is_registered and isinstance(self.provider, EnvFactory):
+            self.provider.make(self.count).close()
+        return self.provider.spec or self.start()[0].spec
+
+    @property
+    def guard(self) -> Guard:
+        return self._running()[0].guard
 
     @cached_property
     def spaces(self) -> tuple[Any, Any, Any]:
@@ -131,9 +137,9 @@ class WorldLease:
             old_space(spec.reward_space),
         )
 
-    def start(self) -> tuple[Worlds, Array]:
+    def start(self) -> tuple[DingBatch, Array]:
         if self._held is None:
-            self._held = self.supply.take(self.count, self._is_registered)
+            self._held = self.provider.take(self.count, self._is_registered)
         return self._held
 
     def seed(self, world: int, seed: int, is_dynamic: bool) -> None:
@@ -146,8 +152,8 @@ class WorldLease:
         self._folders |= folders
 
     def reset(self, ids: Array, options: dict[str, Any] | None) -> list[Any]:
-        worlds, numbers = self.start()
-        spec = worlds.spec
+        batch, numbers = self.start()
+        spec = batch.spec
         chosen = set((ids // len(spec.agents)).tolist()) & self._next_seeds.keys()
         if chosen - self._streams.keys() and spec.num_envs > 1 and not spec.can_reseed:
             raise UsageError(
@@ -155,38 +161,43 @@ class WorldLease:
                 "seeded one by one: use one world, as with evaluator_env_num=1"
             )
         if self._folders:
-            worlds.film({int(numbers[world]): folder for world, folder in self._folders.items()})
+            batch.film({int(numbers[world]): folder for world, folder in self._folders.items()})
         seeds = {int(numbers[world]): self._next_seeds[world] for world in chosen}
-        seen = worlds.reset(self._rows(ids), seeds, options)
+        observations = batch.reset(self._rows(ids), seeds, options)
         for world in chosen & self._streams.keys():
             del self._next_seeds[world]
-        return seen
+        return observations
 
     def step(self, ids: Array, actions: list[Any]) -> list[BaseEnvTimestep]:
-        return self._running()[0].step(self._rows(ids), actions)
+        batch, _ = self._running()
+        return batch.step(self._rows(ids), actions)
+
+    def infos(self) -> list[Info]:
+        batch, _ = self._running()
+        return [batch.infos[row] for row in self._rows(np.arange(self.count * len(batch.spec.agents)))]
 
     def render(self, world: int) -> Array:
-        worlds, numbers = self._running()
-        return worlds.render(int(numbers[world]))
+        batch, numbers = self._running()
+        return batch.render(int(numbers[world]))
 
     def close(self) -> None:
-        held, self._held = self._held, None
-        if held is not None:
-            held[0].is_lent[held[1]] = False
+        if self._held is not None:
+            (batch, numbers), self._held = self._held, None
+            batch.is_lent[numbers] = False
             for world, stream in self._streams.items():
                 self._next_seeds.setdefault(world, int(stream.integers(2**31)))
-            if not held[0].is_lent.any():
-                held[0].close()
-        elif isinstance(self.supply, Live) and not self._is_registered:
-            self.supply.close_unless_lent()
+            if not batch.is_lent.any():
+                batch.close()
+        elif isinstance(self.provider, SharedEnv) and not self._is_registered:
+            self.provider.close_unless_lent()
 
-    def _running(self) -> tuple[Worlds, Array]:
+    def _running(self) -> tuple[DingBatch, Array]:
         if self._held is None:
             raise UsageError("this env is not running: call reset() first")
         return self._held
 
     def _rows(self, ids: Array) -> Array:
-        worlds, numbers = self._running()
-        agents = len(worlds.spec.agents)
+        batch, numbers = self._running()
+        agents = len(batch.spec.agents)
         rows: Array = numbers[ids // agents] * agents + ids % agents
         return rows
