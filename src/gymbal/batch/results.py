@@ -92,7 +92,7 @@ def require_no_extra_parts(layout: Layout, observation: Tree) -> None:
 
 def require_parts(result: Any, *names: str) -> Any:
     """Returns what a simulator's `step` or `reset` returned, if that has a part for each of `names`."""
-    if not isinstance(result, tuple | list) or len(result) != len(names):
+    if not isinstance(result, (tuple, list)) or len(result) != len(names):
         raise SimulatorError(f"it returned {reprlib.repr(result)}, not ({', '.join(names)})")
     return result
 

@@ -124,8 +124,10 @@ class _Zoo(Game):
         if view is None:
             self._number(agent)  # it raises
             return
-        may_have_mask = self.spec.masked and isinstance(info, Mapping)
-        mask = observation[_MASK] if view.has_mask else info.get(_MASK) if may_have_mask else None
+        if view.has_mask:
+            mask = observation[_MASK]
+        else:
+            mask = info.get(_MASK) if self.spec.masked and hasattr(info, "get") else None
         self.emit(agent, view.unwrap(observation, state), *ends, mask, info)
 
 

@@ -20,7 +20,7 @@ def outside_inference_mode() -> AbstractContextManager[object]:
     A tensor that a simulator made in inference mode could never again be changed in place outside it.
     """
     torch: Any = sys.modules.get("torch")
-    if not (hasattr(torch, "is_inference_mode_enabled") and torch.is_inference_mode_enabled()):
+    if torch is None or not getattr(torch, "is_inference_mode_enabled", bool)():  # it may be half imported
         return _NO_CHANGE
     modes = ExitStack()
     modes.enter_context(torch.inference_mode(False))

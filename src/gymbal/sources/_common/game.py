@@ -74,7 +74,8 @@ class Game(Adapter, ABC):
             **facts,
         )
         super().__init__(env, spec)
-        self._has_mask_parts = isinstance(spec.action_space, spaces.MultiDiscrete)
+        is_discrete = isinstance(spec.action_space, spaces.Discrete)
+        self._has_plain_masks = spec.masked and is_discrete and not self._actions.is_needed
         self.turns: list[Turn] = []
         """The valid steps of the latest call."""
         self.move_rewards: dict[int, float] = {}
@@ -146,7 +147,8 @@ class Game(Adapter, ABC):
         if not is_last:
             self._status[number] = _PLAYING
             self._acting.append(number)
-            mask = self._row_mask(number, mask)
+            if not self._has_plain_masks:
+                mask = self._row_mask(number, mask)
             self.turns.append(
                 Turn(number, observation, mask, self._collect(number), first, False, False, info)
             )
@@ -178,10 +180,8 @@ class Game(Adapter, ABC):
                 raise SimulatorError("it gave an action mask, but its Game was not made with masked=True")
             return None
         wide: Any = self.spec.action_space
-        if self._has_mask_parts:
+        if isinstance(wide, spaces.MultiDiscrete):
             return None if mask is None else stack_masks(wide, [mask], [0], "action_mask")[0]
-        if not self._actions.is_needed:
-            return mask
         own: Any = self.spec.action_space_of(self.spec.agents[number])
         padded, start = np.zeros(wide.n, bool), own.start - wide.start
         padded[start : start + own.n] = (

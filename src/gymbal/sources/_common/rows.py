@@ -14,7 +14,7 @@ from gymbal.batch.layout import Layout
 from gymbal.batch.results import SCALARS, require_no_extra_parts, require_no_nan, stack
 from gymbal.core.errors import SimulatorError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step, one_row_each
+from gymbal.core.step import Info, Step
 
 
 class Rows:
@@ -24,6 +24,7 @@ class Rows:
         self._layout = layout = Layout("observation", spec.observation_space)
         self.latest = layout.zeros(spec.rows)
         self.live = np.zeros(spec.num_envs, bool)
+        self._no_flags = np.zeros((3, spec.rows), bool)
         self._agents = len(spec.agents)
         self._world_of_row = np.arange(spec.rows) // self._agents
         # The dict has the values, by row, that wait to be cast and checked together.
@@ -87,13 +88,17 @@ class Rows:
         `outcome` is the reward, and terminated and truncated as `[2, rows]`. Without it, they were reset.
         `observation` may be a copy of the latest ones that the caller has already.
         """
-        rows = len(valid)
+        live, flags = self.live, self._no_flags.copy()
+        step = object.__new__(Step)  # keyword arguments would triple its cost
         if outcome is None:
-            reward, ends, first = np.zeros(rows, np.float32), np.zeros((2, rows), bool), valid.copy()
-            self.live |= valid
+            live |= valid
+            reward, ends, step.first = np.zeros(len(valid), np.float32), flags, valid.copy()
         else:
-            (reward, ends), first = outcome, np.zeros(rows, bool)
+            (reward, ends), step.first = outcome, flags[0]
             if has_any(ends):
-                self.live &= ~(ends[0] | ends[1])
-        observation = self.observation() if observation is None else observation
-        return one_row_each(observation, reward, valid, first, ends, self.live, legal=legal, info=info)
+                live &= ~(ends[0] | ends[1])
+        step.observation = self._layout.build_copy(self.latest) if observation is None else observation
+        step.reward = step.raw_reward = reward
+        step.valid, step.terminated, step.truncated, step.crashed = valid, ends[0], ends[1], flags[2]
+        step.acting, step.world_done, step.legal, step.info = live.copy(), ~live, legal, info
+        return step

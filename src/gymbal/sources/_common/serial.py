@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.batch.layout import Leaf
 from gymbal.batch.packed_info import batch_uniform_info
 from gymbal.batch.results import REWARD, SCALARS, TERMINATED, TRUNCATED, require_parts, stack, stack_masks
 from gymbal.batch.specs import join_specs
@@ -20,8 +21,6 @@ from gymbal.core.info import batch_info
 from gymbal.core.step import Info, Step
 from gymbal.sources._common.adapter import World
 from gymbal.sources._common.serial_base import SerialBase, copy_info
-
-_BOOLS = bool, np.bool_
 
 
 class Serial(SerialBase[World]):
@@ -35,62 +34,75 @@ class Serial(SerialBase[World]):
         self._legal_key = legal_key
         self._masks = np.ones((len(worlds), spec.action_size), bool) if self.spec.masked else None
         self._all = range(len(worlds))
+        self._latest = [self._rows.latest[0][world, ...] for world in self._all]
+        """A view of each world's latest observation, if that is one array."""
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         infos: dict[int, Info] = {}
 
-        def move(world: int) -> None:
-            result = self._adapters[world].reset(seeds[world] if seeds else None, copy_containers(options))
-            observation, info = require_parts(result, "observation", "info")
-            self._rows.put(world, observation)
-            if type(info) is not dict or info:
-                infos[world] = _own_info(info)
+        def move(worlds: Iterator[int]) -> None:
+            for world in worlds:
+                self.running[0] = world
+                own_options = None if options is None else copy_containers(options)
+                result = self._adapters[world].reset(seeds[world] if seeds else None, own_options)
+                observation, info = require_parts(result, "observation", "info")
+                self._rows.put(world, observation)
+                if type(info) is not dict or info:
+                    infos[world] = copy_info(info)
 
         def build_step(faults: Mapping[int, SimulatorError]) -> Step:
             valid = where.copy()
             for world in faults:
                 valid[world] = False
                 infos.pop(world, None)
-            legal = None if self._masks is None else self._read_masks(infos, valid, valid)
-            return self._rows.build_step(valid, self._batch_info(infos), None, legal)
+            legal = None if self._masks is None else self._read_masks(infos, valid, ~valid)
+            return self._rows.build_step(valid, self._batch_info(infos), legal=legal)
 
         return self._move_each(where.nonzero()[0].tolist(), "reset", move, build_step)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        adapters, put, by_world = self._adapters, self._rows.put, self._actions_by_row(actions)
-        valid, infos = where & self._rows.live, dict[int, Info]()
+        valid, by_world = where & self._rows.live, list(self._actions_by_row(actions))
         rewards, ends = [0.0] * len(valid), np.zeros((2, len(valid)), bool)
+        infos: dict[int, Info] = {}
 
-        def move(world: int) -> None:
-            result = adapters[world].step(by_world[world])
-            if type(result) is not tuple or len(result) != 5:
-                require_parts(result, "observation", "reward", "terminated", "truncated", "info")
-            observation, reward, terminated, truncated, info = result
-            put(world, observation)
-            rewards[world] = reward if type(reward) in SCALARS else stack(REWARD, [reward], [0])[0]
-            if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
-                terminated = stack(TERMINATED, [terminated], [0])[0]
-                truncated = stack(TRUNCATED, [truncated], [0])[0]
-            if terminated or truncated:
-                ends[0, world], ends[1, world] = terminated, truncated
-            if type(info) is not dict or info:
-                infos[world] = _own_info(info)
+        def move(worlds: Iterator[int]) -> None:
+            # This loop is most of gymbal's cost for a Python simulator, so the usual case makes no call.
+            running, adapters, latest = self.running, self._adapters, self._latest
+            dtype, shape = latest[0].dtype, latest[0].shape if self.observations.is_flat else None
+            for world in worlds:
+                running[0] = world
+                result = adapters[world].step(by_world[world])
+                if type(result) is not tuple or len(result) != 5:
+                    require_parts(result, "observation", "reward", "terminated", "truncated", "info")
+                observation, reward, terminated, truncated, info = result
+                if type(observation) is ndarray and observation.dtype is dtype and observation.shape == shape:
+                    latest[world][...] = observation
+                else:
+                    self._rows.put(world, observation)
+                rewards[world] = reward if type(reward) in SCALARS else stack(REWARD, [reward], [0])[0]
+                if terminated is not False or truncated is not False:
+                    ends[0, world], ends[1, world] = (
+                        _flag(TERMINATED, terminated),
+                        _flag(TRUNCATED, truncated),
+                    )
+                if type(info) is not dict or info:
+                    infos[world] = copy_info(info)
 
         def build_step(faults: Mapping[int, SimulatorError]) -> Step:
             for world in faults:
                 valid[world], rewards[world], ends[:, world] = False, 0.0, False
                 infos.pop(world, None)
-            legal = None if self._masks is None else self._read_masks(infos, valid, valid & ~ends.any(axis=0))
+            legal = None if self._masks is None else self._read_masks(infos, valid, ends[0] | ends[1])
             outcome = stack(REWARD, rewards, self._all), ends
             return self._rows.build_step(valid, self._batch_info(infos), outcome, legal)
 
         return self._move_each(valid.nonzero()[0].tolist(), "step", move, build_step)
 
-    def _read_masks(self, infos: dict[int, Info], moved: Array, acting: Array) -> Array:
-        """Take the masks of the worlds in `acting` from their infos. Returns those of all worlds."""
+    def _read_masks(self, infos: dict[int, Info], moved: Array, ended: Array) -> Array:
+        """Take the masks of the worlds that have moved and not ended from their infos. Returns all masks."""
         assert self._masks is not None
         assert self._legal_key is not None
-        self._masks[moved] = True
+        self._masks[moved], acting = True, moved & ~ended
         key, masks = f"info[{self._legal_key!r}]", []
         for world in (worlds := acting.nonzero()[0].tolist()):
             if self._legal_key not in infos.get(world, ()):
@@ -108,7 +120,5 @@ class Serial(SerialBase[World]):
         return uniform or batch_info(dicts, list(infos), len(self._all))
 
 
-def _own_info(info: Any) -> Info:
-    if type(info) is not dict and not isinstance(info, Mapping):
-        raise SimulatorError(f"info is {reprlib.repr(info)}, not a dict")
-    return copy_info(info)
+def _flag(leaf: Leaf, value: Any) -> Any:
+    return value if type(value) is bool or type(value) is np.bool_ else stack(leaf, [value], [0])[0]

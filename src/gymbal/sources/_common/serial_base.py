@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -65,26 +66,29 @@ class SerialBase(BatchEnv, Generic[A]):
         self,
         worlds: list[int],
         doing: str,
-        move: Callable[[int], None],
+        move: Callable[[Iterator[int]], None],
         build_step: Callable[[Mapping[int, SimulatorError]], Step],
     ) -> Step:
-        """`move` each world, and then `build_step`, which gets the worlds that have failed.
+        """`move` the worlds, and then `build_step`, which gets those that have failed.
 
-        `move` must copy what it keeps, since worlds may share an array or a dict. If the batch
-        `tolerates_faults`, `build_step` runs again whenever it finds another world's data bad.
+        `move` loops over the worlds and notes each in `running`. It must copy what it keeps at once, since
+        worlds may share an array or a dict. If the batch `tolerates_faults`, it goes on after a failure, and
+        `build_step` runs again whenever it finds another world's data bad.
         """
-        running, faults = self.running, dict[int, SimulatorError]()
+        running, remaining = self.running, iter(worlds)
+        faults: dict[int, SimulatorError] = {}
         try:
-            with outside_inference_mode():
-                for world in worlds:
-                    running[0] = world
-                    try:
-                        move(world)
-                    except Exception as error:
-                        if not self.tolerates_faults:
-                            raise as_simulator_error(error, world, doing) from error
-                        faults[world] = as_simulator_error(error, world, doing)
-                        self._rows.discard(world)
+            while True:
+                try:
+                    with outside_inference_mode():
+                        move(remaining)
+                    break
+                except Exception as error:
+                    world, running[0] = running[0], -1
+                    if not self.tolerates_faults or world < 0:
+                        raise as_simulator_error(error, max(world, 0), doing) from error
+                    faults[world] = as_simulator_error(error, world, doing)
+                    self._rows.discard(world)
             running[0] = -1
             step = self._build_despite_faults(build_step, faults)
         except BaseException as stop:
@@ -126,9 +130,11 @@ class SerialBase(BatchEnv, Generic[A]):
         close_all(enumerate(adapter.close for adapter in self._adapters))
 
 
-def copy_info(info: Mapping[str, Any]) -> Info:
-    """A copy of one world's info and of the containers in it. It is quick for numbers and their arrays."""
-    copied = dict(info)
+def copy_info(info: Any) -> Info:
+    """A copy of one row's info and of the containers in it. It is quick for numbers and their arrays."""
+    if type(info) is not dict and not isinstance(info, Mapping):
+        raise SimulatorError(f"info is {reprlib.repr(info)}, not a dict")
+    copied = {**info}
     for name, value in copied.items():
         if type(value) not in SCALARS:
             is_numeric = type(value) is np.ndarray and not value.dtype.hasobject

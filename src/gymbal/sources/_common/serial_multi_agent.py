@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,27 +57,29 @@ class SerialMultiAgent(SerialBase[Game]):
             bytearray(rows),
         )
         rewards, move_rewards = array("f", bytes(4 * rows)), array("f", bytes(4 * rows))
-        acting, legal, infos = self._acting_rows, self._legal_rows, dict[int, Info]()
+        acting, legal, put = self._acting_rows, self._legal_rows, self._rows.put
+        infos: dict[int, Info] = {}
         nobody, anything = bytes(agents), b"\1" * (agents * choices)
 
-        def move(world: int) -> None:
-            game, start = self._adapters[world], world * agents
-            acting[start : start + agents] = nobody
-            legal[start * choices : (start + agents) * choices] = anything
-            do(game, world)
-            self._rows.live[world] = not game.is_over
-            for agent, amount in game.move_rewards.items():
-                move_rewards[start + agent] = amount
-            for turn in game.turns:
-                row = start + turn.agent
-                self._rows.put(row, turn.observation)
-                valid[row], first[row], rewards[row] = True, turn.first, turn.reward
-                terminated[row], truncated[row] = turn.terminated, turn.truncated
-                acting[row] = not (turn.terminated or turn.truncated)
-                if turn.mask is not None:
-                    legal[row * choices : (row + 1) * choices] = self._mask_bytes(turn.mask)
-                if turn.info:
-                    infos[row] = copy_info(turn.info)
+        def move(worlds: Iterator[int]) -> None:
+            for world in worlds:
+                self.running[0] = world
+                game, start = self._adapters[world], world * agents
+                acting[start : start + agents] = nobody
+                legal[start * choices : (start + agents) * choices] = anything
+                do(game, world)
+                self._rows.live[world] = not game.is_over
+                for agent, amount in game.move_rewards.items():
+                    move_rewards[start + agent] = amount
+                for agent, observation, mask, reward, is_first, terminates, truncates, info in game.turns:
+                    put(row := start + agent, observation)
+                    valid[row], first[row], rewards[row] = True, is_first, reward
+                    terminated[row], truncated[row] = terminates, truncates
+                    acting[row] = not (terminates or truncates)
+                    if mask is not None:
+                        legal[row * choices : (row + 1) * choices] = self._mask_bytes(mask)
+                    if info:
+                        infos[row] = copy_info(info)
 
         def build_step(faults: Mapping[int, SimulatorError]) -> Step:
             for world in faults:
@@ -95,6 +97,7 @@ class SerialMultiAgent(SerialBase[Game]):
                 first=np.frombuffer(first, bool),
                 terminated=np.frombuffer(terminated, bool),
                 truncated=np.frombuffer(truncated, bool),
+                crashed=np.zeros(rows, bool),
                 acting=np.frombuffer(acting.copy(), bool),
                 world_done=~self._rows.live,
                 legal=np.frombuffer(legal.copy(), bool).reshape(rows, choices) if choices else None,

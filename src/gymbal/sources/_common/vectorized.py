@@ -49,9 +49,10 @@ class VectorizedEnv(BatchEnv):
         """Restart the worlds in `where`, and give their observations to `self._rows.put_batch`."""
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
-        read = [seed if chosen else None for seed, chosen in zip(seeds or (), where, strict=False)]
-        is_seeded = any(seed is not None for seed in read)
-        info = self._reset_batch(read if is_seeded else None, where, options) if has_any(where) else {}
+        if seeds:
+            read = [seed if chosen else None for seed, chosen in zip(seeds, where, strict=True)]
+            seeds = read if any(seed is not None for seed in read) else None
+        info = self._reset_batch(seeds, where, options) if has_any(where) else {}
         return self._rows.build_step(where.copy(), info)
 
     def _step(self, actions: list[Array], where: Array) -> Step:

@@ -42,6 +42,8 @@ class GymnasiumWorld(World):
             render_fps=steps_per_second(layers),
         )
         super().__init__(env, spec)
+        if type(self).step is GymnasiumWorld.step:
+            vars(self)["step"] = env.step  # one call fewer in every step
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         return self.env.reset(seed=seed, options=options)
