@@ -114,7 +114,7 @@ class ActionCheck:
     def _refuse(self, wrong: Array, read: Array | None, leaf: Leaf, array: Array, problem: str) -> None:
         if not np.count_nonzero(wrong):
             return
-        rows = wrong.reshape(self._rows, -1).any(axis=1)
+        rows: Any = wrong.reshape(self._rows, -1).any(axis=1)
         if has_any(refused := rows if read is None else rows & read):
             row = int(refused.argmax())
             message = f"{self._name(row)}: {leaf.key} {array[row]} {problem.format(space=leaf.space)}"

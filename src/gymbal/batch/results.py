@@ -73,7 +73,8 @@ def stack_masks(space: Any, masks: Sequence[Any], worlds: Sequence[int], key: st
 def require_a_legal_action(space: Any, legal: Array, worlds: Sequence[int] | Array, key: str) -> None:
     """Raise SimulatorError unless each of the masks `legal` leaves a choice in each part of an action."""
     for part in split_mask(space, legal):
-        if not has_all(has_choice := part.any(axis=1)):
+        has_choice: Any = part.any(axis=1)
+        if not has_all(has_choice):
             world = int(worlds[has_choice.argmin()])
             raise SimulatorError(f"{key} allows no action, though the episode goes on", world)
 

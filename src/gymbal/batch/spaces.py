@@ -16,7 +16,7 @@ def cover(parts: Sequence[Any]) -> Any:
     """
     first = parts[0]
     if isinstance(first, spaces.Dict | spaces.Tuple):
-        keys = list(first.spaces) if isinstance(first, spaces.Dict) else range(len(first))
+        keys: Sequence[Any] = list(first.spaces) if isinstance(first, spaces.Dict) else range(len(first))
         inner = {key: cover([part[key] for part in parts]) for key in keys}
         if all(space is first[key] for key, space in inner.items()):
             return first

@@ -30,73 +30,55 @@ from gymbal.sources.user_env import UserEnv
 Part: TypeAlias = World | Game | BatchEnv | DeviceEnv
 
 
-def _built_in(name: str, file: str, classes: str, example: str | None, package: str, **more: Any) -> Kind:
+def _built_in(name: str, file: str, example: str | None, *classes: str, **more: Any) -> Kind:
+    """A kind in this folder. Its package and its extra are named after its prefix, unless `more` differs."""
     prefix = example.partition(":")[0] if example and ":" in example else None
-    module = f"gymbal.sources.{file}"
-    return Kind(name, module, tuple(classes.split()), prefix, example=example, package=package, **more)
+    usual = {
+        "example": example,
+        "package": prefix or "gymnasium",
+        "extra": prefix and prefix.replace("_", "-"),
+    }
+    return Kind(name, f"gymbal.sources.{file}", classes, prefix, **usual | more)
 
 
 _MASKS = ("legal_key",)
+_SINGLE, _VECTOR = "gymnasium:Env", "gymnasium.vector:VectorEnv"
 # A class may belong to several, so the more particular come first.
 _BUILT_IN = (
     _built_in(
         "ManiSkill",
         "maniskill.source",
-        "mani_skill.envs.sapien_env:BaseEnv mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv",
         "maniskill:PickCube-v1",
-        "mani_skill",
-        extra="maniskill",
+        "mani_skill.envs.sapien_env:BaseEnv",
+        "mani_skill.vector.wrappers.gymnasium:ManiSkillVectorEnv",
+        package="mani_skill",
         options=_MASKS,
-        inside=("gymnasium:Env", "gymnasium.vector:VectorEnv"),
+        inside=(_SINGLE, _VECTOR),
     ),
-    _built_in(
-        "EnvPool",
-        "envpool",
-        "envpool.python.envpool:EnvPoolMixin",
-        "envpool:Pong-v5",
-        "envpool",
-        extra="envpool",
-    ),
-    _built_in(
-        "Gymnasium vector",
-        "gymnasium.vector",
-        "gymnasium.vector:VectorEnv",
-        None,
-        "gymnasium",
-        options=_MASKS,
-    ),
-    _built_in("DI-engine", "ding", "ding.envs.env.base_env:BaseEnv", "ding:cartpole", "ding", extra="ding"),
-    _built_in("Gymnasium", "gymnasium.single", "gymnasium:Env", "CartPole-v1", "gymnasium", options=_MASKS),
-    _built_in("old Gym", "gym", "gym.core:Env", "gym:MountainCar-v0", "gym", extra="gym", options=_MASKS),
-    _built_in("Atari preset", "atari", "", "atari:Pong-v5", "ale_py", extra="atari"),
-    _built_in(
-        "dm_env",
-        "dm_control",
-        "dm_env:Environment",
-        "dm_control:cartpole/swingup",
-        "dm_control",
-        extra="dm-control",
-    ),
+    _built_in("EnvPool", "envpool", "envpool:Pong-v5", "envpool.python.envpool:EnvPoolMixin"),
+    _built_in("Gymnasium vector", "gymnasium.vector", None, _VECTOR, options=_MASKS),
+    _built_in("DI-engine", "ding", "ding:cartpole", "ding.envs.env.base_env:BaseEnv"),
+    _built_in("Gymnasium", "gymnasium.single", "CartPole-v1", _SINGLE, options=_MASKS),
+    _built_in("old Gym", "gym", "gym:MountainCar-v0", "gym.core:Env", options=_MASKS),
+    _built_in("Atari preset", "atari", "atari:Pong-v5", package="ale_py"),
+    _built_in("dm_env", "dm_control", "dm_control:cartpole/swingup", "dm_env:Environment"),
     _built_in(
         "PettingZoo",
         "pettingzoo",
-        "pettingzoo.utils.env:AECEnv pettingzoo.utils.env:ParallelEnv",
         "pettingzoo:classic/chess-v6",
-        "pettingzoo",
-        extra="pettingzoo",
+        "pettingzoo.utils.env:AECEnv",
+        "pettingzoo.utils.env:ParallelEnv",
         options=("critic", "hold_departed"),
     ),
     _built_in(
         "Flatland",
         "flatland.source",
-        "flatland.envs.rail_env:RailEnv",
         "flatland:sparse",
-        "flatland",
-        extra="flatland",
+        "flatland.envs.rail_env:RailEnv",
         options=("hold_departed",),
         seeds_global_random=True,
     ),
-    _built_in("compiled", "compiled", "", "compiled:CartPole-v1", "numba"),
+    _built_in("compiled", "compiled", "compiled:CartPole-v1", package="numba", extra=None),
 )
 
 
