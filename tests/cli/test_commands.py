@@ -14,8 +14,7 @@ from typer.testing import CliRunner
 
 import gymbal
 from gymbal.cli import app
-from gymbal.cli.histograms import plot_run
-from gymbal.cli.plot import Plot
+from gymbal.cli.plot import Plot, plot_run
 from gymbal.cli.policies import load_policy, only_actions
 from tests.toys import ROOT, Echo, Says, frames, python, zeros
 

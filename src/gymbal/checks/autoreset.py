@@ -1,4 +1,4 @@
-"""Does a vector env restart its worlds when it says that it does?"""
+"""The check that a vector env restarts its worlds when it says that it does."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from gymbal.checks.copies import Turn
+from gymbal.checks.copies import Copy, Turn
 from gymbal.checks.findings import Notes, Stop
-from gymbal.checks.generators import Globals
 from gymbal.checks.play import SEEDS, Episode, Player
 from gymbal.checks.starts import Starts, often_jump, share
 from gymbal.checks.vector import VectorCopy
@@ -25,24 +24,34 @@ _BEHAVIOUR = {
     DISABLED: "a finished world does not restart by itself",
 }
 _ENDINGS = 12
-_REFUSAL = re.compile(
-    r"raised (AssertionError|.*(reset|finished|done|ended|terminated|\bover\b))", re.IGNORECASE
-)
+# The simulator under test is anyone's, so only its words tell a refusal to step a finished world from a bug.
+_REFUSAL = re.compile(r"AssertionError|reset|finished|done|ended|terminated|\bover\b", re.IGNORECASE)
 
 
 @dataclass
 class _Ending:
+    """A world's first episode, and what followed it."""
+
     episode: Episode
     after: Turn
     """What the next step showed, with no reset between."""
     final: tuple[int, ...] | None
 
 
-def find_mode(copy: VectorCopy, lent: Globals, is_live: bool, steps: int, notes: Notes) -> AutoresetMode:
-    """The mode in which to drive it, so that a wrong declaration leads to no other finding."""
+def follow_autoreset(copy: VectorCopy, twin: Copy | None, steps: int, notes: Notes) -> None:
+    """Drive both copies in the mode that they show, so that a wrong declaration leads to no other finding."""
+    mode = _find_mode(copy, twin is None, steps, notes)
+    copy.follow(mode)
+    if isinstance(twin, VectorCopy):
+        # Only while both have the same past does a difference between them point to the seed.
+        _find_mode(twin, False, steps, Notes())
+        twin.follow(mode)
+
+
+def _find_mode(copy: VectorCopy, is_live: bool, steps: int, notes: Notes) -> AutoresetMode:
     declared = _declared(copy, is_live)
     claim = declared[0] if declared else None
-    real = _mode_of_stock(copy.simulator) or _observe(copy, lent, steps, claim)
+    real = _mode_of_stock(copy.simulator) or _observe(copy, steps, claim)
     wrong = next((mode for mode in declared if real not in (None, mode)), None)
     if real is None:
         notes.skip("the autoreset mode", "too few episodes ended, or their starts look like any other step")
@@ -57,14 +66,12 @@ def find_mode(copy: VectorCopy, lent: Globals, is_live: bool, steps: int, notes:
 
 
 def _declared(copy: VectorCopy, is_live: bool) -> list[AutoresetMode]:
-    """gymbal reads the attribute, and Gymnasium's wrappers read the metadata."""
+    """The declared modes: in the attribute, which gymbal reads, and in the metadata, which wrappers read."""
     env = copy.simulator
     attribute = getattr(env.unwrapped, "autoreset_mode", None)
     # Gymnasium may write the mode into the dict of the single env's class, where a later env overwrites it.
-    is_stale = (
-        is_live and attribute and any(env.metadata is each.metadata for each in _classes(gymnasium.Env))
-    )
-    given = [attribute] if is_stale else [copy.declared, attribute]
+    is_of_class = any(env.metadata is each.metadata for each in _classes(gymnasium.Env)) if is_live else False
+    given = [attribute] if attribute and is_of_class else [copy.declared, attribute]
     return [mode for each in given for mode in AutoresetMode if each in (mode, mode.value)]
 
 
@@ -76,32 +83,30 @@ def _classes(base: type) -> Iterator[Any]:
 
 
 def _mode_of_stock(env: Any) -> AutoresetMode | None:
-    """Gymnasium's own are known. To step a finished world there could end a worker."""
+    """The mode of one of Gymnasium's own classes, where to step a finished world could end a worker."""
     while type(env).step.__module__.startswith("gymnasium."):
         if not isinstance(env, VectorWrapper):
-            return (
-                AutoresetMode(env.autoreset_mode) if isinstance(env, SyncVectorEnv | AsyncVectorEnv) else None
-            )
+            is_stock = isinstance(env, SyncVectorEnv | AsyncVectorEnv)
+            return AutoresetMode(env.autoreset_mode) if is_stock else None
         env = env.env
     return None
 
 
-def _observe(
-    copy: VectorCopy, lent: Globals, steps: int, claim: AutoresetMode | None
-) -> AutoresetMode | None:
-    """Step worlds past their first ending, without a reset."""
+def _observe(copy: VectorCopy, steps: int, claim: AutoresetMode | None) -> AutoresetMode | None:
+    """The mode that worlds show when they are stepped past their first ending, without a reset."""
     endings: list[_Ending] = []
-    for style in range(_ENDINGS):
-        lent.pin()
+    for action_seed in range(_ENDINGS):
+        copy.generators.pin()
         copy.reset(SEEDS[0])
-        player, are_over = Player(copy, style), False
+        player, are_over = Player(copy, action_seed), False
         while steps and not are_over:
-            steps, are_over, has_ended = steps - 1, all(copy.has_ended[: copy.watched]), copy.has_ended.any()
+            steps -= 1
+            are_over, has_ended = all(copy.has_ended[: copy.watched]), copy.has_ended.any()
             try:
                 player.move()
             except Stop as stop:
                 # It may refuse to step a finished world. Any other error is a finding of its own.
-                is_refusal = claim is DISABLED or _REFUSAL.search(stop.args[1])
+                is_refusal = claim is DISABLED or _REFUSAL.search(repr(stop.__cause__))
                 if has_ended and is_refusal:
                     return DISABLED
                 raise
@@ -111,7 +116,7 @@ def _observe(
                 endings.append(_Ending(turns[: end + 1], turns[end + 1], copy.finals.get(world)))
         if len(endings) >= _ENDINGS or not steps:
             break
-    return _judge(endings, Starts(copy, lent, SEEDS[0], 0), claim) if endings else None
+    return _judge(endings, Starts(copy), claim) if endings else None
 
 
 def _judge(endings: list[_Ending], starts: Starts, claim: AutoresetMode | None) -> AutoresetMode | None:

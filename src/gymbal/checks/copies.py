@@ -27,7 +27,7 @@ from gymbal.sources._common.attributes import MISSING, find_attribute, find_hold
 _MOST_WATCHED = 8
 _SKETCH = 256
 _FAR = 1e30
-"""In place of what is not finite. A 0 would look like the start of an episode."""
+"""The stand-in for what is not finite. A 0 would look like the start of an episode."""
 MASK_KEY = "action_mask"
 
 
@@ -37,9 +37,9 @@ class Turn:
 
     agent: int
     digests: tuple[int, ...]
-    """One for each leaf of the observation."""
+    """A hash of each leaf of the observation."""
     reward: str
-    """As text, so that NaN equals itself."""
+    """The reward as text, so that NaN equals itself."""
     first: bool
     terminated: bool
     truncated: bool
@@ -54,7 +54,7 @@ class Turn:
 
     @property
     def is_blank(self) -> bool:
-        """Many simulators show zeros at a termination. That may look like a start, but is never valued."""
+        """Whether it is a termination that shows only zeros, as many do. It may look like a start."""
         return self.terminated and not self.truncated and not self.sketch.any()
 
 
@@ -81,7 +81,7 @@ class Copy(ABC):
         self.steps = 0
         self.when = ""
         self._origin = ""
-        self._inspector = Inspector(notes)
+        self.generators, self._inspector = notes.generators, Inspector(notes)
 
     @property
     def unwrapped(self) -> Any:
@@ -98,7 +98,7 @@ class Copy(ABC):
         self._restart(where)
 
     def step(self, actions: list[Array]) -> None:
-        """`actions` are leaves of `[rows, ...]`."""
+        """Take one step. `actions` are leaves of `[rows, ...]`."""
         self.steps += 1
         self.when = f"At step {self.steps} after {self._origin}"
         self._step(actions)
@@ -108,7 +108,7 @@ class Copy(ABC):
         return False
 
     def turn(self, leaves: list[Array], row: int, reward: float, *flags: Any) -> Turn:
-        """`flags` are first, terminated and truncated."""
+        """The record of one row's step. `flags` are first, terminated and truncated."""
         sketch = np.concatenate([leaf[row].ravel() for leaf in leaves], dtype=float)
         if len(sketch) > _SKETCH:
             sketch = np.add.reduceat(sketch, np.arange(_SKETCH) * len(sketch) // _SKETCH)
@@ -137,10 +137,9 @@ class Copy(ABC):
             raise stop_for(error, self.when) from error
 
     def _unpack(self, result: Any, *names: str) -> Any:
-        """The last of its parts is info."""
-        if not (
-            isinstance(result, tuple | list) and len(result) == len(names) and isinstance(result[-1], Mapping)
-        ):
+        """`result`, if it has these parts, of which the last is info."""
+        has_parts = isinstance(result, tuple | list) and len(result) == len(names)
+        if not (has_parts and isinstance(result[-1], Mapping)):
             wanted = f"({', '.join(names)}), with a dict for info"
             raise Stop("bad-result", f"{self.when}, it returned {reprlib.repr(result)}, not {wanted}")
         return result
@@ -149,7 +148,7 @@ class Copy(ABC):
         return numbers(name, value, count, self.when).astype(bool)
 
     def _find_mask(self, legal_key: str | None, observation: Any, info: Mapping[str, Any]) -> Any:
-        """Without a key, a mask under the usual name is followed too: an illegal action may well raise."""
+        """The action mask or None. Without a key, the usual name is tried: an illegal action may raise."""
         if legal_key is not None:
             if legal_key not in info:
                 raise Stop("bad-result", f"{self.when}, info has no {legal_key!r}")
@@ -164,7 +163,7 @@ class Copy(ABC):
         return None
 
     def _take_masks(self, masks: Any, acting: Array, rows: slice = slice(None)) -> None:
-        """`masks` and `acting` are those of `rows`."""
+        """Keep the masks of `rows` for the next actions. `acting` is of those rows too."""
         if self.legal is None:
             return
         legal = self.legal[rows]
@@ -178,7 +177,7 @@ class Copy(ABC):
 
 
 class WorldCopy(Copy):
-    """`world` is a source's adapter for one agent, which passes results on unread."""
+    """A simulator of one agent. `world` is a source's adapter, which passes results on unread."""
 
     def __init__(self, world: Any, legal_key: str | None, notes: Notes) -> None:
         super().__init__(world.env, world.spec, notes)
@@ -214,7 +213,7 @@ class WorldCopy(Copy):
 
 
 class GameCopy(Copy):
-    """`game` is a source's adapter for several agents. Observations are inspected before it pads them."""
+    """A simulator of several agents, whose observations are inspected before the adapter `game` pads them."""
 
     def __init__(self, game: Any, notes: Notes) -> None:
         super().__init__(game.env, game.spec, notes)

@@ -20,36 +20,38 @@ _KEPT, _CALLS_WITH_KEEPING = 8, 400
 
 
 class Inspector:
+    """The judge of each observation and reward. It keeps the latest, to see whether they are overwritten."""
+
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
         self._kept: deque[tuple[Layout, Tree, list[bytes], str]] = deque(maxlen=_KEPT)
         self._calls = 0
 
-    def observe(self, layout: Layout, nest: Tree, when: str, valid: Array | None = None) -> list[Array]:
-        """Copies of its leaves in their spaces' dtypes, as `[rows, ...]`.
+    def observe(self, layout: Layout, tree: Tree, when: str, valid: Array | None = None) -> list[Array]:
+        """Copies of an observation's leaves in their spaces' dtypes, as `[rows, ...]`.
 
-        `nest` is one row's, or with `valid` a batch, of which only those rows are judged.
+        `tree` is one row's, or with `valid` a batch, of which only those rows are judged.
         """
         try:
-            parts = layout.flatten(nest)
+            parts = layout.flatten(tree)
         except LookupError as error:
             raise Stop("outside-space", f"{when}, {error}") from None
         leaves = [self._leaf(*pair, when, valid) for pair in zip(layout.leaves, parts, strict=True)]
         self._calls += 1
         if self._calls <= _CALLS_WITH_KEEPING:
-            self._look_back()
-            self._kept.append((layout, nest, _contents(layout, nest), when))
+            self._check_kept()
+            self._kept.append((layout, tree, _contents(layout, tree), when))
         return leaves
 
     def reward(self, reward: Any, rows: int, when: str) -> Array:
         amounts = numbers("reward", reward, rows, when).astype(float)
         if not (is_finite := np.isfinite(amounts)).all():
-            self._notes.find("not-finite", f"{when}, reward is {_shown(amounts[is_finite.argmin()])}")
+            self._notes.find("not-finite", f"{when}, reward is {_format(amounts[is_finite.argmin()])}")
         return amounts
 
-    def _look_back(self) -> None:
-        for layout, nest, before, when in self._kept:
-            for leaf, old, new in zip(layout.leaves, before, _contents(layout, nest), strict=True):
+    def _check_kept(self) -> None:
+        for layout, tree, before, when in self._kept:
+            for leaf, old, new in zip(layout.leaves, before, _contents(layout, tree), strict=True):
                 if old != new:
                     seen = f"{leaf.key}, as returned {when[0].lower()}{when[1:]}, was overwritten later"
                     self._notes.find("reused-buffer", f"The {seen}: the simulator reuses its buffer")
@@ -65,7 +67,7 @@ class Inspector:
         is_box = bounds[0] is not None
         # Python's own numbers have no width, and a choice may come as any integer.
         is_exact = is_box and hasattr(value, "dtype")
-        if array.dtype != leaf.dtype and (is_exact or array.dtype.kind == "f" != leaf.dtype.kind):
+        if array.dtype != leaf.dtype and (is_exact or (array.dtype.kind == "f" and leaf.dtype.kind != "f")):
             problem = f"{leaf.key} has dtype {array.dtype}, but its space says {leaf.dtype}"
             self._notes.find("wrong-dtype", f"{when}, {problem}")
         array = array[None] if valid is None else array
@@ -74,22 +76,23 @@ class Inspector:
         judged = cast if leaf.dtype.kind == "f" else array  # rounding may carry a number across its bound
         low, high = bounds if is_box else integer_bounds(leaf.space) or (0, 1)
         is_finite = np.isfinite(judged)
-        is_inside = (low <= judged) & (judged <= high)
-        if not (is_finite & is_inside).all():
-            for code, wrong in ("not-finite", ~is_finite), ("outside-space", is_finite & ~is_inside):
-                wrong[[] if valid is None else ~valid] = False
-                for row, *index in np.argwhere(wrong)[:1].tolist():
-                    seen = f"{leaf.key}{index or ''}{'' if valid is None else f' of row {row}'}"
-                    seen += f" is {_shown(array[(row, *index)])}"
-                    if code == "outside-space":
-                        ends = (_shown(np.broadcast_to(x, leaf.shape)[tuple(index)]) for x in (low, high))
-                        seen += f", outside its space's bounds of {' to '.join(ends)}"
-                    self._notes.find(code, f"{when}, {seen}")
+        is_outside = is_finite & ((judged < low) | (high < judged))
+        for code, wrong in ("not-finite", ~is_finite), ("outside-space", is_outside):
+            if valid is not None:
+                wrong[~valid] = False
+            if wrong.any():
+                row, *index = np.argwhere(wrong)[0].tolist()
+                place = f"{leaf.key}{index or ''}{'' if valid is None else f' of row {row}'}"
+                seen = f"{when}, {place} is {_format(array[(row, *index)])}"
+                if code == "outside-space":
+                    ends = (_format(np.broadcast_to(x, leaf.shape)[tuple(index)]) for x in (low, high))
+                    seen += f", outside its space's bounds of {' to '.join(ends)}"
+                self._notes.find(code, seen)
         return cast
 
 
 def numbers(name: str, value: Any, count: int, when: str) -> Array:
-    """`count` of them, as a flat array of our own."""
+    """`value` as a new flat array of `count` numbers."""
     array = _as_numbers(value)
     if array is None or array.size != count:
         wanted = "one number" if count == 1 else f"{count} numbers"
@@ -107,12 +110,12 @@ def _as_numbers(value: Any) -> Array | None:
     return array if array.dtype.kind in "biuf" else None
 
 
-def _contents(layout: Layout, nest: Tree) -> list[bytes]:
+def _contents(layout: Layout, tree: Tree) -> list[bytes]:
     try:
-        return [np.asarray(to_numpy(part)).tobytes() for part in layout.flatten(nest)]
+        return [np.asarray(to_numpy(part)).tobytes() for part in layout.flatten(tree)]
     except LookupError:  # the simulator has emptied its dict
         return [b""] * len(layout.leaves)
 
 
-def _shown(number: Any) -> str:
+def _format(number: Any) -> str:
     return "NaN" if number != number else str(number)

@@ -1,4 +1,4 @@
-"""Is an episode's last observation its own, or the next one's first?"""
+"""The check that an episode's last observation is its own, and not the next one's first."""
 
 from __future__ import annotations
 
@@ -6,27 +6,26 @@ from itertools import pairwise
 
 from gymbal.checks.copies import Copy, Run
 from gymbal.checks.findings import Notes
-from gymbal.checks.generators import Globals
 from gymbal.checks.play import BY_CHANCE, Episode, chance_of_agreeing, episodes
 from gymbal.checks.starts import Starts, often_jump, share
 
 _LEAST, _MOST = 3, 20
-"""The endings that are judged."""
+"""The number of endings that are judged."""
 _MOST_AGENTS = 4
 
 
-def check_last_observations(copy: Copy, lent: Globals, seed: int, tour: Run, notes: Notes) -> None:
-    """`tour` is a long run from `seed`."""
-    lasts = [turn for turns in tour for turn in turns if turn.is_last]
+def check_last_observations(copy: Copy, long_run: Run, notes: Notes) -> None:
+    lasts = [turn for turns in long_run for turn in turns if turn.is_last]
     if sum(not turn.is_blank for turn in lasts) < _LEAST:
-        but = ", but for terminations that show only zeros" * any(turn.is_blank for turn in lasts)
+        has_blanks = any(turn.is_blank for turn in lasts)
+        but = ", but for terminations that show only zeros" if has_blanks else ""
         notes.skip("last observations", f"fewer than {_LEAST} episodes ended{but}")
         return
     if "not-finite" in notes.findings:
         notes.skip("last observations", "all numbers must first be finite")
         return
     for agent in range(min(len(copy.spec.agents), _MOST_AGENTS)):
-        played = list(episodes(tour, agent))
+        played = list(episodes(long_run, agent))
         # A reset that leaves the state as it was also shows the last observation again.
         if "leaky-reset" not in notes.findings and (count := _repeated_by_reset(played)):
             seen = f"In all {count} episodes, the last observation was the first one of the next episode"
@@ -39,7 +38,7 @@ def check_last_observations(copy: Copy, lent: Globals, seed: int, tour: Run, not
         for group, which in (ended[:_MOST], "episodes"), (truncated[:_MOST], "truncated episodes"):
             if len(group) < _LEAST or not often_jump([episode[-2:] for episode in group], played):
                 continue
-            starts = starts or Starts(copy, lent, seed, agent)
+            starts = starts or Starts(copy, agent)
             for likeness in starts.include, starts.surround:
                 before, last = (share(likeness, (episode[at] for episode in group)) for at in (-2, -1))
                 if last >= 0.95 and before <= 0.5:
@@ -54,4 +53,4 @@ def _repeated_by_reset(played: list[Episode]) -> int:
     if not joints or any(episode[-1].digests != start.digests for episode, start in joints):
         return 0
     is_sure = chance_of_agreeing([start.digests for _, start in joints]) < BY_CHANCE
-    return len(joints) * is_sure
+    return len(joints) if is_sure else 0

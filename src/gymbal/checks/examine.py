@@ -5,11 +5,10 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from gymbal.checks.autoreset import find_mode
+from gymbal.checks.autoreset import follow_autoreset
 from gymbal.checks.copies import Copy
 from gymbal.checks.endings import check_last_observations
 from gymbal.checks.findings import Finding, Notes, Stop
-from gymbal.checks.generators import Globals
 from gymbal.checks.independence import check_copies, check_rows
 from gymbal.checks.limits import check_limit
 from gymbal.checks.play import SEEDS, play
@@ -46,73 +45,64 @@ def check(
 
 
 def examine(source: Any, env_kwargs: Any, steps: int, options: Options) -> Notes:
-    """`check`, with what could not be tested."""
-    steps, notes, lent = check_int("steps", steps, 1), Notes(), Globals()
+    """The findings of `check`, together with what it could not test."""
+    steps, notes = check_int("steps", steps, 1), Notes()
     try:
         sources = {world: Source(*pair, options) for world, pair in entries(source, env_kwargs).items()}
         for world, each in sources.items():
-            notes.prefix = f"Entry {world}: " * (len(sources) > 1)
-            lent.used.clear()
+            notes.prefix = f"Entry {world}: " if len(sources) > 1 else ""
+            notes.generators.used.clear()
             with ExitStack() as closing:
                 try:
-                    _examine(each, lent, steps, notes, closing)
+                    _examine(each, steps, notes, closing)
                 except Stop as stop:
-                    notes.find(*stop.args)
-                    notes.skip("the remaining checks", f"they cannot go on after {stop.args[0]}")
-            if lent.used:
-                uses = " and ".join(f"{name} in {call}" for name, call in lent.used.items())
+                    notes.find(stop.code, stop.seen, stop.traceback)
+                    notes.skip("the remaining checks", f"they cannot go on after {stop.code}")
+            if notes.generators.used:
+                uses = " and ".join(f"{name} in {call}" for name, call in notes.generators.used.items())
                 notes.find("global-generator", f"It draws from or reseeds a global generator: {uses}")
     finally:
-        lent.give_back()
+        notes.generators.restore()
     return notes
 
 
-def _examine(source: Source, lent: Globals, steps: int, notes: Notes, closing: ExitStack) -> None:
-    copy, twin, drew_when_built = _build(source, lent, notes, closing)
+def _examine(source: Source, steps: int, notes: Notes, closing: ExitStack) -> None:
+    copy, twin, drew_when_built = _build(source, notes, closing)
     if isinstance(copy, VectorCopy):
-        # Only while both have the same past does a difference between them point to the seed.
-        mode = find_mode(copy, lent, source.is_live, steps, notes)
-        if isinstance(twin, VectorCopy):
-            find_mode(twin, lent, source.is_live, steps, Notes())
-        for each in copy, twin:
-            if isinstance(each, VectorCopy):
-                each.follow(mode)
-    script, mirror = Script(copy, lent), Script(twin, lent) if twin else None
-    tour = play(copy, lent, SEEDS[0], steps)
+        follow_autoreset(copy, twin, steps, notes)
+    script, twins_script = Script(copy), Script(twin) if twin else None
+    long_run = play(copy, SEEDS[0], steps)
     # The replays then begin straight after an episode's last step.
-    play(copy, lent, SEEDS[0], next((turn.step for turn in tour[0] if turn.is_last), 1))
-    repeats = check_repeats(script, mirror, drew_when_built, notes)
-    if repeats and not lent.used:
+    play(copy, SEEDS[0], next((turn.step for turn in long_run[0] if turn.is_last), 1))
+    if check_repeats(script, twins_script, drew_when_built, notes) and not notes.generators.used:
         check_variety(script, notes)
         if copy.spec.num_envs > 1:
-            check_rows(copy, lent, notes)
+            check_rows(copy, notes)
         if twin:
-            check_copies(copy, twin, lent, script.shared, notes)
+            check_copies(copy, twin, script.shared, notes)
         if isinstance(copy, VectorCopy) and not copy.can_interrupt and not notes.findings:
-            check_restarts(copy, lent, tour, notes)
+            check_restarts(copy, long_run, notes)
     else:
         notes.skip("identical or dependent worlds", "the seed must first fix an episode")
     if not twin:
         notes.skip("state that copies share", "there is only this live one; pass a function that makes it")
-    check_last_observations(copy, lent, SEEDS[0], tour, notes)
-    check_limit(copy, lent, tour, notes)
+    check_last_observations(copy, long_run, notes)
+    check_limit(copy, long_run, notes)
 
 
-def _build(
-    source: Source, lent: Globals, notes: Notes, closing: ExitStack
-) -> tuple[Copy, Copy | None, list[str]]:
+def _build(source: Source, notes: Notes, closing: ExitStack) -> tuple[Copy, Copy | None, list[str]]:
     """Two copies, and the global generators that building one draws from. That may be harmless."""
-    lent.pin(91_574)
+    generators = notes.generators
+    generators.pin(91_574)
     copy = source.build(notes, closing)
     if source.is_live:
         return copy, None, []
-    after_first = lent.marks()
-    lent.pin(91_575)
+    after_first = generators.digests()
+    generators.pin(91_575)
     twin = source.build(notes, closing)
     if copy.unwrapped is twin.unwrapped:
         raise Stop("dependent-worlds", "The source returned the same simulator twice, so all worlds share it")
-    drawn = lent.moved()
-    for name in drawn:
-        if after_first.get(name) == lent.marks()[name]:
+    for name in generators.moved():
+        if after_first.get(name) == generators.digests()[name]:
             notes.find("global-generator", f"Building it reseeds a global generator: {name}")
-    return copy, twin, drawn
+    return copy, twin, generators.moved()

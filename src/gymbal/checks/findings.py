@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from traceback import TracebackException
 
+from gymbal.checks.generators import GlobalGenerators
 from gymbal.core.errors import SimulatorError
 
 _ADVICE = {
@@ -94,7 +95,7 @@ class Finding:
     """Why it harms learning."""
     mend: str
     traceback: str | None = None
-    """The simulator's own, if it raised."""
+    """The simulator's traceback, if it raised."""
 
     def __str__(self) -> str:
         text = f"{self.code}: {self.seen}\n  Why it harms: {self.harm}\n  How to mend: {self.mend}"
@@ -103,12 +104,13 @@ class Finding:
 
 @dataclass
 class Notes:
-    """The first finding of each kind, and what could not be tested."""
+    """The first finding of each kind, what could not be tested, and the use of global generators."""
 
     findings: dict[str, Finding] = field(default_factory=dict)
     untested: list[str] = field(default_factory=list)
     prefix: str = ""
-    """It says which entry of a list is being checked."""
+    """The start of each note, which names the entry of a list that is being checked."""
+    generators: GlobalGenerators = field(default_factory=GlobalGenerators)
 
     def find(self, code: str, seen: str, traceback: str | None = None) -> None:
         if code not in self.findings:
@@ -120,23 +122,27 @@ class Notes:
         self.untested.append(f"{self.prefix}{what}: {why}")
 
 
+@dataclass(eq=False)
 class Stop(Exception):
-    """A fault after which the simulator cannot be played. It has the arguments of `Notes.find`."""
+    """A fault after which the simulator cannot be played. Its fields are those of a `Finding`."""
+
+    code: str
+    seen: str
+    traceback: str | None = None
 
 
 def stop_for(error: BaseException, when: str) -> Stop:
-    """What gymbal has batched already shows its faults as gymbal's errors, which keep their own words."""
+    """The fault for a simulator's exception. An Env from `make` raises SimulatorError, whose words stay."""
     if isinstance(error, SimulatorError):
-        return Stop(
-            "raises" if error.traceback else "bad-result", f"{when}: {error.problem}", error.traceback
-        )
+        code = "raises" if error.traceback else "bad-result"
+        return Stop(code, f"{when}: {error.problem}", error.traceback)
     return Stop("raises", f"{when}, it raised {type(error).__name__}: {error}", users_traceback(error))
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without the frames through which gymbal called or imported the code."""
-    told = TracebackException.from_exception(error)
+    """An error's traceback, without the frames through which gymbal called or imported the code."""
+    report = TracebackException.from_exception(error)
     ours = f"{Path(__file__).parents[1]}{os.sep}", "<frozen "
-    while told.stack and told.stack[0].filename.startswith(ours):
-        del told.stack[0]
-    return "".join(told.format()).rstrip()
+    while report.stack and report.stack[0].filename.startswith(ours):
+        del report.stack[0]
+    return "".join(report.format()).rstrip()

@@ -16,51 +16,52 @@ _UNDRAWN = 624
 """A Mersenne Twister's place in its state, straight after seeding."""
 
 
-class Globals:
-    """Lends the global generators to a simulator, and sees whether it touches them."""
+class GlobalGenerators:
+    """The global generators while a simulator is checked, with a record of those that it touches."""
 
     def __init__(self) -> None:
         self._callers = {name: state_of(generator) for name, generator in _globals().items()}
         self._pinned: dict[str, bytes] = {}
         self.used: dict[str, str] = {}
-        """Which have moved, and in which call they first did."""
+        """The generators that have moved, each with the call in which it first did."""
 
     def pin(self, seed: int = 91_573) -> None:
-        """From the same state, even a simulator that draws from them repeats itself."""
+        """Seed them all, so that even a simulator that draws from them repeats itself."""
         for name, generator in _globals().items():
             if name not in self._callers:  # the simulator has loaded torch
                 self._callers[name] = state_of(generator)
             # Unlike the method, NumPy's function also takes a bit generator that the caller has put in.
             seeder = np.random if isinstance(generator, np.random.RandomState) else generator
             (getattr(seeder, "manual_seed", None) or seeder.seed)(seed)
-        self._pinned = self.marks()
+        self._pinned = self.digests()
 
-    def marks(self) -> dict[str, bytes]:
-        return {name: mark(generator) for name, generator in _globals().items()}
+    def digests(self) -> dict[str, bytes]:
+        return {name: digest(generator) for name, generator in _globals().items()}
 
     def moved(self) -> list[str]:
-        return [name for name, now in self.marks().items() if self._pinned.get(name, now) != now]
+        return [name for name, now in self.digests().items() if self._pinned.get(name, now) != now]
 
     def watch(self, doing: str) -> None:
         for name in self.moved():
             self.used.setdefault(name, doing)
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
+        """Give each the state that the caller left it in."""
         for name, generator in _globals().items():
             if name in self._callers:
-                restore(generator, self._callers[name])
+                set_state(generator, self._callers[name])
 
 
 def held_by(simulator: object) -> dict[str, Any]:
-    """Its generators, by their paths, such as `env.np_random` or `rngs[0]`."""
-    found, queue, seen = {}, [("", simulator)], {id(simulator), *map(id, _globals().values())}
+    """A simulator's generators, by their paths, such as `env.np_random` or `rngs[0]`."""
+    found, queue, visited = {}, [("", simulator)], {id(simulator), *map(id, _globals().values())}
     for path, holder in islice(queue, _MOST_OBJECTS):
         if is_generator(holder):
             found[path.lstrip(".")] = holder
             continue
         for name, part in _parts(holder):
-            if id(part) not in seen and not isinstance(part, int | float | str):
-                seen.add(id(part))
+            if id(part) not in visited and not isinstance(part, int | float | str):
+                visited.add(id(part))
                 queue.append((path + name, part))
     return found
 
@@ -71,22 +72,24 @@ def is_generator(value: object) -> bool:
     return is_one and not isinstance(value, random.SystemRandom)
 
 
-def mark(generator: Any) -> bytes:
-    """Equal for equal states."""
+def digest(generator: Any) -> bytes:
+    """A generator's state as bytes, for comparing."""
     state = state_of(generator)
     return bytes(state.numpy()) if hasattr(state, "numpy") else pickle.dumps(state)
 
 
 def was_drawn_from(generator: Any) -> bool:
-    """Since it was seeded."""
+    """Whether a generator has moved since it was seeded."""
     if isinstance(generator, np.random.Generator):
         bits: Any = generator.bit_generator
-        return mark(generator) != mark(np.random.Generator(type(bits)(bits.seed_seq)))
+        return digest(generator) != digest(np.random.Generator(type(bits)(bits.seed_seq)))
     if isinstance(generator, np.random.RandomState):
         return bool(state_of(generator)["state"].get("pos", _UNDRAWN) != _UNDRAWN)
     if isinstance(generator, random.Random):
         return bool(generator.getstate()[1][-1] != _UNDRAWN)
-    return mark(generator) != mark(type(generator)(generator.device).manual_seed(generator.initial_seed()))
+    return digest(generator) != digest(
+        type(generator)(generator.device).manual_seed(generator.initial_seed())
+    )
 
 
 def _globals() -> dict[str, Any]:
@@ -106,7 +109,7 @@ def state_of(generator: Any) -> Any:
     return (getattr(generator, "get_state", None) or generator.getstate)()
 
 
-def restore(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:

@@ -1,4 +1,4 @@
-"""Does a world play the same episode whatever other worlds do?"""
+"""The checks that a world plays the same episode whatever other worlds do."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.checks.copies import Copy, Turn
 from gymbal.checks.findings import Notes
-from gymbal.checks.generators import Globals, held_by, is_generator, mark, restore, state_of
+from gymbal.checks.generators import digest, held_by, is_generator, set_state, state_of
 from gymbal.checks.play import SEEDS, Player, difference, play
 
 _STEPS = 60
 _INTERRUPTED_AT = 2
+_PLAIN_DATA = int | float | list | dict | deque | np.ndarray | np.number
 
 
-def check_copies(copy: Copy, twin: Copy, lent: Globals, shared: list[str], notes: Notes) -> None:
-    """`shared` are the class attributes that are known to change."""
+def check_copies(copy: Copy, twin: Copy, shared: list[str], notes: Notes) -> None:
+    """Play a copy alone, and beside its twin. `shared` are the class attributes known to change."""
     neighbour = Player(twin, 2)
 
     def disturb() -> None:
@@ -31,27 +32,27 @@ def check_copies(copy: Copy, twin: Copy, lent: Globals, shared: list[str], notes
             twin.reset(SEEDS[2])
         neighbour.move()
 
-    alone = play(copy, lent, SEEDS[1], _STEPS)
-    if parted := difference(copy, alone, play(copy, lent, SEEDS[1], _STEPS, meanwhile=disturb)):
-        seen = f"A world is not independent of a second copy: while that is played beside it, {parted}"
-        notes.find("dependent-worlds", seen + "".join(f". They share {name}" for name in shared[:1]))
+    alone = play(copy, SEEDS[1], _STEPS)
+    if mismatch := difference(copy, alone, play(copy, SEEDS[1], _STEPS, meanwhile=disturb)):
+        seen = f"A world is not independent of a second copy: while that is played beside it, {mismatch}"
+        notes.find("dependent-worlds", f"{seen}. They share {shared[0]}" if shared else seen)
 
 
-def check_rows(copy: Copy, lent: Globals, notes: Notes) -> None:
-    """One world keeps its actions, while the others get new ones or restart."""
+def check_rows(copy: Copy, notes: Notes) -> None:
+    """Let one world keep its actions, while the others get new ones or restart."""
     count, worlds = copy.watched + 1, np.arange(copy.spec.num_envs)
     for kept in sorted({0, 1, copy.watched - 1}):
-        usual = _Trial(copy, lent, SEEDS[kept], range(count))
+        usual = _Trial(copy, SEEDS[kept], range(count))
         others = [world if world == kept else count + world for world in range(count)]
-        trials = {"take other actions": _Trial(copy, lent, SEEDS[kept], others, usual)}
+        trials = {"take other actions": _Trial(copy, SEEDS[kept], others, usual)}
         if copy.can_interrupt:
-            trials["are reset"] = _Trial(copy, lent, SEEDS[kept], range(count), usual, worlds != kept)
+            trials["are reset"] = _Trial(copy, SEEDS[kept], range(count), usual, worlds != kept)
         for doing, trial in trials.items():
             ours, theirs = (_first_episode(each.run[kept]) for each in (usual, trial))
-            parted = difference(copy, [ours], [theirs])
-            if parted and not _may_be_noise(ours, theirs, usual, trial):
+            mismatch = difference(copy, [ours], [theirs])
+            if mismatch and not _may_be_noise(ours, theirs, usual, trial):
                 seen = f"World {kept} is not independent of the rest of its batch: when they {doing}"
-                notes.find("dependent-worlds", f"{seen}, {parted}")
+                notes.find("dependent-worlds", f"{seen}, {mismatch}")
                 return
 
 
@@ -61,10 +62,8 @@ def class_state(copy: Copy) -> dict[str, bytes]:
     for owner in type(copy.unwrapped).__mro__:
         for name, value in vars(owner).items():
             if is_generator(value):
-                state[f"{owner.__name__}.{name}"] = mark(value)
-            elif name[:2] != "__" and isinstance(
-                value, int | float | list | dict | deque | np.ndarray | np.number
-            ):
+                state[f"{owner.__name__}.{name}"] = digest(value)
+            elif not name.startswith("__") and isinstance(value, _PLAIN_DATA):
                 with suppress(Exception):  # it holds more than plain data
                     state[f"{owner.__name__}.{name}"] = pickle.dumps(value)
     return state
@@ -79,50 +78,49 @@ class _Trial:
     def __init__(
         self,
         copy: Copy,
-        lent: Globals,
         seed: int,
-        styles: Sequence[int],
+        action_seeds: Sequence[int],
         like: _Trial | None = None,
         interrupted: Array | None = None,
     ) -> None:
-        play(copy, lent, seed, 0)
+        play(copy, seed, 0)
         common = {path: each for path, each in held_by(copy.simulator).items() if "[" not in path}
         self.states: list[dict[str, Any]] = []
-        """Before each step."""
-        self.marks: list[list[bytes]] = []
-        """After each step."""
+        """The common generators' states before each step."""
+        self.digests: list[list[bytes]] = []
+        """Their digests after each step."""
         self.is_noisy = False
-        """It draws also in steps that restart no world."""
-        self.run, player = copy.run, Player(copy, styles)
+        """Whether the batch draws also in steps that restart no world."""
+        self.run, player = copy.run, Player(copy, action_seeds)
         for step in range(_STEPS):
-            where = copy.done | (
-                interrupted if interrupted is not None and step == _INTERRUPTED_AT else False
-            )
+            where = copy.done.copy()
+            if interrupted is not None and step == _INTERRUPTED_AT:
+                where |= interrupted
             if where.any():
                 copy.restart(where)
             for path, state in like.states[step].items() if like else ():
                 if path in common:
-                    restore(common[path], state)
+                    set_state(common[path], state)
             self.states.append({path: state_of(each) for path, each in common.items()})
-            before = list(map(mark, common.values()))
+            before = list(map(digest, common.values()))
             player.move()
-            self.marks.append(list(map(mark, common.values())))
+            self.digests.append(list(map(digest, common.values())))
             has_restarted = any(turns[-1].first and turns[-1].step > step for turns in self.run if turns)
-            self.is_noisy |= before != self.marks[-1] and not has_restarted
-        lent.watch("step")
+            self.is_noisy |= before != self.digests[-1] and not has_restarted
+        copy.generators.watch("step")
 
 
 def _may_be_noise(ours: list[Turn], theirs: list[Turn], usual: _Trial, trial: _Trial) -> bool:
-    """The episodes part after a step whose draws were shifted. That moves no time limit, though."""
+    """Whether the episodes differ only after a step whose draws were shifted, which moves no time limit."""
     a, b = next((a, b) for a, b in zip_longest(ours, theirs) if a != b)
     if a and b and replace(a, truncated=b.truncated) == b:
         return False
     step = (a or b).step
-    return (usual.is_noisy or trial.is_noisy) and usual.marks[:step] != trial.marks[:step]
+    return (usual.is_noisy or trial.is_noisy) and usual.digests[:step] != trial.digests[:step]
 
 
 def _first_episode(turns: list[Turn]) -> list[Turn]:
-    """Later ones may start from a generator that the batch shares."""
+    """The turns until all agents have ended. Later episodes may start from a generator of the batch."""
     kept, open_agents = [], set()
     for turn in turns:
         kept.append(turn)

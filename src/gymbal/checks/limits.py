@@ -1,4 +1,4 @@
-"""Is a time limit reported as a termination?"""
+"""The check that a time limit is not reported as a termination."""
 
 from __future__ import annotations
 
@@ -6,23 +6,21 @@ import numpy as np
 
 from gymbal.checks.copies import Copy, Run
 from gymbal.checks.findings import Notes
-from gymbal.checks.generators import Globals
 from gymbal.checks.play import BY_CHANCE, SEEDS, Episode, episodes, play
 
 _LEAST = 3
 _TRIALS = 6
 
 
-def check_limit(copy: Copy, lent: Globals, tour: Run, notes: Notes) -> None:
-    """`tour` is a long run."""
+def check_limit(copy: Copy, long_run: Run, notes: Notes) -> None:
     limit, lengths = copy.spec.max_episode_steps, []
     for agent in range(len(copy.spec.agents)):
-        played = list(episodes(tour, agent))
+        played = list(episodes(long_run, agent))
         lengths += [len(episode) - 1 for episode in played if episode[-1].is_last]
-        if seen := _judge(copy, lent, played, agent):
+        if seen := _judge(copy, played, agent):
             notes.find("limit-as-termination", seen)
             return
-    if any(turn.truncated for turns in tour for turn in turns):
+    if any(turn.truncated for turns in long_run for turn in turns):
         return
     if limit is None:
         if len(lengths) < _LEAST:
@@ -30,10 +28,10 @@ def check_limit(copy: Copy, lent: Globals, tour: Run, notes: Notes) -> None:
         elif not copy.spec.turn_based:
             notes.skip("the time limit", "none is declared, and no episode was truncated")
     elif max(lengths, default=0) < limit:
-        _try_shorter(copy, lent, limit, min(5, min(lengths, default=limit) - 1), notes)
+        _try_shorter(copy, limit, min(5, min(lengths, default=limit) - 1), notes)
 
 
-def _judge(copy: Copy, lent: Globals, played: list[Episode], agent: int) -> str | None:
+def _judge(copy: Copy, played: list[Episode], agent: int) -> str | None:
     longest = max(map(len, played), default=1) - 1
     full = [episode for episode in played if len(episode) - 1 == longest]
     if not longest or not all(episode[-1].terminated for episode in full):
@@ -46,7 +44,7 @@ def _judge(copy: Copy, lent: Globals, played: list[Episode], agent: int) -> str 
     if copy.spec.turn_based or not _pile_up(played, len(full), longest) or _show_the_end(full):
         return None
     # Observations may count episodes too, which blurs a clock in them. A seed starts that count again.
-    runs = [play(copy, lent, SEEDS[trial], longest, trial + 2) for trial in range(_TRIALS)]
+    runs = [play(copy, SEEDS[trial], longest, trial + 2) for trial in range(_TRIALS)]
     seeded = [x for run in runs for x in episodes(run, agent) if len(x) > longest]
     if seeded and (
         not all(x[-1].terminated for x in seeded) or (len(seeded) >= _LEAST and _show_the_end(seeded))
@@ -56,7 +54,7 @@ def _judge(copy: Copy, lent: Globals, played: list[Episode], agent: int) -> str 
 
 
 def _pile_up(played: list[Episode], count: int, longest: int) -> bool:
-    """At the rate at which episodes end shortly before, `count` of them would not all end at `longest`."""
+    """Whether `count` endings at step `longest` are too many for the rate of endings shortly before."""
     window = range(longest - max(1, longest // 4), longest)
     ends = sum(episode[-1].is_last and len(episode) - 1 in window for episode in played)
     chances = sum(len(range(window.start, min(len(episode), longest))) for episode in played)
@@ -64,7 +62,7 @@ def _pile_up(played: list[Episode], count: int, longest: int) -> bool:
 
 
 def _show_the_end(full: list[Episode]) -> bool:
-    """The observation tells when the end is near. Then the horizon is part of the task, and terminates it."""
+    """Whether the observation tells when the end is near. Then the horizon is part of the task."""
     before_last = {episode[-2].digests for episode in full}
     if len(before_last) == 1 and not any(turn.digests in before_last for x in full for turn in x[:-2]):
         return True
@@ -83,19 +81,17 @@ def _show_the_end(full: list[Episode]) -> bool:
     )
 
 
-def _try_shorter(copy: Copy, lent: Globals, limit: int, shorter: int, notes: Notes) -> None:
-    """Random play does not last until the limit, so the limit is brought to it."""
+def _try_shorter(copy: Copy, limit: int, shorter: int, notes: Notes) -> None:
+    """Check a shorter time limit, since random play does not last until the real one."""
     if shorter < 1 or not copy.set_limit(shorter):
         notes.skip("the time limit", f"no episode reached step {limit}")
         return
     try:
-        lasts = [play(copy, lent, SEEDS[trial], shorter, trial)[0][-1] for trial in range(_TRIALS)]
+        lasts = [play(copy, SEEDS[trial], shorter, trial)[0][-1] for trial in range(_TRIALS)]
     finally:
         copy.set_limit(limit)
     if all(turn.terminated for turn in lasts):
-        seen = (
-            f"With its time limit moved from {limit} to {shorter} steps, every episode was terminated there"
-        )
-        notes.find("limit-as-termination", seen)
+        moved = f"With its time limit moved from {limit} to {shorter} steps"
+        notes.find("limit-as-termination", f"{moved}, every episode was terminated there")
     elif not any(turn.truncated for turn in lasts):
         notes.skip("the time limit", f"no episode reached step {limit}")

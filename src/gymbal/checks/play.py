@@ -1,4 +1,4 @@
-"""Playing a copy with random actions that can be repeated, and comparing what it did."""
+"""Runs of a copy under random actions that can be repeated, and their comparison."""
 
 from __future__ import annotations
 
@@ -14,32 +14,28 @@ import numpy as np
 from gymbal._policy import random_policy
 from gymbal.arrays.backend import Array
 from gymbal.checks.copies import Copy, Run, Turn
-from gymbal.checks.generators import Globals
 
 Episode: TypeAlias = list[Turn]
 
 SEEDS = range(0, 10**7, 100_003)
-"""`if seed:` drops the first. They are far apart, since a vector env gives world `i` the seed `s + i`."""
+"""Seeds from 0, which `if seed:` drops. They are far apart, since a vector env gives world `i` `s + i`."""
 BY_CHANCE = 1e-6
 """What is less likely than this is no accident."""
 
 
 class Player:
-    """Legal random actions. `styles` has a seed for each watched world, and one for all the others."""
+    """A source of legal random actions, with a seed for each watched world and one for all the others."""
 
-    def __init__(self, copy: Copy, styles: int | Sequence[int]) -> None:
+    def __init__(self, copy: Copy, action_seeds: int | Sequence[int]) -> None:
         self._copy, spec, agents = copy, copy.spec, len(copy.spec.agents)
-        if isinstance(styles, int):
-            styles = range(100 * styles, 100 * styles + copy.watched + 1)
+        if isinstance(action_seeds, int):
+            action_seeds = range(100 * action_seeds, 100 * action_seeds + copy.watched + 1)
         sizes = [*[1] * copy.watched, spec.num_envs - copy.watched]
-        self._policies = [
-            (
-                slice(at * agents, (at + size) * agents),
-                random_policy(replace(spec, num_envs=size, device=None), style),
-            )
-            for at, (size, style) in enumerate(zip(sizes, styles, strict=True))
-            if size
-        ]
+        self._policies = []
+        for world, (size, seed) in enumerate(zip(sizes, action_seeds, strict=True)):
+            if size:
+                policy = random_policy(replace(spec, num_envs=size, device=None), seed)
+                self._policies.append((slice(world * agents, (world + size) * agents), policy))
 
     def move(self) -> None:
         """Restart the worlds that wait, and take one step."""
@@ -59,26 +55,25 @@ class Player:
 
 def play(
     copy: Copy,
-    lent: Globals,
     seed: int | None,
     steps: int,
-    styles: int | Sequence[int] = 0,
+    action_seeds: int | Sequence[int] = 0,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Run:
     """Reset all worlds and play, with `meanwhile` before each step."""
-    lent.pin()
+    copy.generators.pin()
     copy.reset(seed)
-    lent.watch("reset")
-    player = Player(copy, styles)
+    copy.generators.watch("reset")
+    player = Player(copy, action_seeds)
     for _ in range(steps):
         meanwhile()
         player.move()
-    lent.watch("step")
+    copy.generators.watch("step")
     return copy.run
 
 
 def episodes(run: Run, agent: int) -> Iterator[Episode]:
-    """The agent's in every watched world, finished or not."""
+    """The agent's episodes in every watched world, finished or not."""
     for turns in run:
         episode: Episode = []
         for turn in (turn for turn in turns if turn.agent == agent):
@@ -91,7 +86,7 @@ def episodes(run: Run, agent: int) -> Iterator[Episode]:
 
 
 def difference(copy: Copy, one: Run, other: Run) -> str | None:
-    """Where two runs first part, in words."""
+    """The first difference between two runs, in words."""
     for ours, theirs in zip(one, other, strict=True):
         for a, b in zip_longest(ours, theirs):
             if a == b:
@@ -99,12 +94,12 @@ def difference(copy: Copy, one: Run, other: Run) -> str | None:
             what = "the episode's ending"
             if a and b and (a.agent, a.first, a.is_last) == (b.agent, b.first, b.is_last):
                 leaves = zip(copy.observations.leaves, a.digests, b.digests, strict=True)
-                keys = [leaf.key for leaf, x, y in leaves if x != y] + ["reward"] * (a.reward != b.reward)
-                what = f"the {keys[0]}" if keys else what
+                what = "the reward" if a.reward != b.reward else what
+                what = next((f"the {leaf.key}" for leaf, x, y in leaves if x != y), what)
             return f"{what} differs {'already at the reset' if (a or b).step == 0 else 'at a later step'}"
     return None
 
 
 def chance_of_agreeing(outcomes: Sequence[Hashable]) -> float:
-    """At most about this likely, an independent series of such outcomes equals this one."""
+    """A rough upper bound on the chance that an independent series of such outcomes equals this one."""
     return float((max(Counter(outcomes).values()) / len(outcomes)) ** len(outcomes))

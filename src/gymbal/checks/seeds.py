@@ -1,4 +1,4 @@
-"""Does the seed fix an episode, whatever came before? And does it reach every world?"""
+"""The checks that a seed fixes an episode, whatever came before, and that it reaches every world."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from gymbal.checks.copies import Copy, Run
 from gymbal.checks.findings import Notes
-from gymbal.checks.generators import Globals, held_by, mark, was_drawn_from
+from gymbal.checks.generators import digest, held_by, was_drawn_from
 from gymbal.checks.independence import class_state
 from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing, difference, play
 
@@ -19,42 +19,43 @@ _ROUNDS, _ROUNDS_TO_BE_SURE = 8, 48
 
 
 class Script:
-    """The same seeds and actions, for any copy. Every world gets the same actions."""
+    """A copy's openings under a fixed series of seeds and actions. Every world gets the same actions."""
 
-    def __init__(self, copy: Copy, lent: Globals) -> None:
-        self.copy, self.lent = copy, lent
+    def __init__(self, copy: Copy) -> None:
+        self.copy = copy
         before = class_state(copy)
         self.openings = [self.open(index) for index in range(_ROUNDS + 1)]
         self.shared = [name for name, now in class_state(copy).items() if before.get(name) != now]
         """The class attributes that changed meanwhile."""
 
     def open(self, index: int) -> Opening:
-        """Opening 0 is long, to meet what is rare."""
+        """Play one opening. That of index 0 is long, to meet what is rare."""
         copy, steps = self.copy, _STEPS if index else _LONG
-        styles = [int(not index)] * (copy.watched + 1)
-        return play(copy, self.lent, SEEDS[index], steps, styles), play(copy, self.lent, None, _STEPS, styles)
+        action_seeds = [0 if index else 1] * (copy.watched + 1)
+        return play(copy, SEEDS[index], steps, action_seeds), play(copy, None, _STEPS, action_seeds)
 
-    def parts_from(self, index: int, other: Opening) -> str | None:
-        seeded, unseeded = (
-            difference(self.copy, *pair) for pair in zip(self.openings[index], other, strict=True)
-        )
+    def difference_from(self, index: int, other: Opening) -> str | None:
+        pairs = zip(self.openings[index], other, strict=True)
+        seeded, unseeded = (difference(self.copy, *pair) for pair in pairs)
         return seeded or (unseeded and f"they part after a further reset without a seed, where {unseeded}")
 
 
 def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str], notes: Notes) -> bool:
     """Whether the same seed and actions give the same steps. If not, the likeliest cause is noted."""
     indices = range(len(script.openings))
-    again = next(
-        filter(None, (script.parts_from(index, script.open(index)) for index in _replays(indices))), None
-    )
-    apart = twin and next(filter(None, map(script.parts_from, indices, twin.openings)), None)
+    # The first opening was played on a new simulator. Each other gets another predecessor than it had.
+    replays = (script.difference_from(index, script.open(index)) for index in [0, *reversed(indices[1:])])
+    again = next(filter(None, replays), None)
+    apart = twin and next(filter(None, map(script.difference_from, indices, twin.openings)), None)
     if not (again or apart):
         return True
     replayed = f"The same seed and actions gave another episode the second time: {again}"
     copied = f"Two new copies got the same seeds and actions, but {apart}"
     if unreached := _unreached(script):
         seen = f"{replayed if again else copied}. The seed does not reach the generator {unreached}"
-        notes.find("seed-ignored", seen + ", which is identical in every copy" * bool(twin and not apart))
+        notes.find(
+            "seed-ignored", f"{seen}, which is identical in every copy" if twin and not apart else seen
+        )
     elif apart and script.shared:
         notes.find("dependent-worlds", f"{copied}. They share the class attribute {script.shared[0]}")
     elif apart and not again and drew_when_built:
@@ -68,7 +69,7 @@ def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str
 
 
 def check_variety(script: Script, notes: Notes) -> None:
-    """Worlds that draw from few outcomes agree now and then, so a suspicion is played on until it is sure."""
+    """Look for identical episodes. Few outcomes may agree by chance, so it plays on until it is sure."""
     openings = script.openings[1:]
     if all(opening == openings[0] for opening in openings):
         if constant := _reseeded_alike(script):
@@ -84,11 +85,6 @@ def check_variety(script: Script, notes: Notes) -> None:
         if chance < BY_CHANCE or len(openings) >= _ROUNDS_TO_BE_SURE:
             return
         openings.append(script.open(len(openings) + 1))
-
-
-def _replays(indices: range) -> list[int]:
-    """The first opening was played on a new simulator. Each other gets another predecessor than it had."""
-    return [0, *reversed(indices[1:])]
 
 
 def _suspicions(openings: list[Opening]) -> list[tuple[float, str, str]]:
@@ -113,26 +109,26 @@ def _suspicions(openings: list[Opening]) -> list[tuple[float, str, str]]:
     return [each for each in found if each[0] < 1]
 
 
-def _marks_after_reset(script: Script, seed: int) -> dict[str, bytes]:
-    play(script.copy, script.lent, seed, 0)
-    return {name: mark(generator) for name, generator in held_by(script.copy.simulator).items()}
+def _digests_after_reset(script: Script, seed: int) -> dict[str, bytes]:
+    play(script.copy, seed, 0)
+    return {name: digest(generator) for name, generator in held_by(script.copy.simulator).items()}
 
 
 def _unreached(script: Script) -> str | None:
     """A generator that the same seed leaves in different states."""
-    before = _marks_after_reset(script, SEEDS[0])
-    play(script.copy, script.lent, SEEDS[0], _LONG)
-    after = _marks_after_reset(script, SEEDS[0])
+    before = _digests_after_reset(script, SEEDS[0])
+    play(script.copy, SEEDS[0], _LONG)
+    after = _digests_after_reset(script, SEEDS[0])
     return next((name for name, state in after.items() if before.get(name, state) != state), None)
 
 
 def _reseeded_alike(script: Script) -> str | None:
-    """Only a generator in use tells such a simulator from one that has no chance in it."""
+    """A generator that is drawn from, and that every seed leaves in the same state."""
     copy = script.copy
-    before = _marks_after_reset(script, SEEDS[0])
-    play(copy, script.lent, SEEDS[0], _STEPS)
-    used = {name: (x, mark(x)) for name, x in held_by(copy.simulator).items() if was_drawn_from(x)}
-    after, held = _marks_after_reset(script, SEEDS[1]), held_by(copy.simulator)
+    before = _digests_after_reset(script, SEEDS[0])
+    play(copy, SEEDS[0], _STEPS)
+    used = {name: (x, digest(x)) for name, x in held_by(copy.simulator).items() if was_drawn_from(x)}
+    after, held = _digests_after_reset(script, SEEDS[1]), held_by(copy.simulator)
     for name, (generator, state) in used.items():
         is_renewed = held.get(name) is not generator or after[name] != state
         if is_renewed and name in after and before.get(name) == after[name]:
@@ -141,19 +137,19 @@ def _reseeded_alike(script: Script) -> str | None:
 
 
 def _follows_history(script: Script) -> bool:
-    """Without a second copy: is it the past that changes an episode, and not chance?"""
+    """Whether the past, and not chance, changes an episode. It needs no second copy."""
 
     def agree(steps: int) -> bool:
-        runs = [play(script.copy, script.lent, SEEDS[0], steps) for _ in range(2 * _ROUNDS)]
+        runs = [play(script.copy, SEEDS[0], steps) for _ in range(2 * _ROUNDS)]
         return all(run == runs[1] for run in runs[1:])
 
-    def start_after(style: int) -> Run:
-        play(script.copy, script.lent, SEEDS[0], _STEPS + style, style)
-        return play(script.copy, script.lent, SEEDS[0], 0)
+    def start_after(action_seed: int) -> Run:
+        play(script.copy, SEEDS[0], _STEPS + action_seed, action_seed)
+        return play(script.copy, SEEDS[0], 0)
 
     if not agree(0):
         return False
-    starts = [start_after(style) for style in range(_ROUNDS)]
+    starts = [start_after(action_seed) for action_seed in range(_ROUNDS)]
     if any(start != starts[0] for start in starts):
         return True
     again = [script.open(0) for _ in range(_ROUNDS)]

@@ -1,4 +1,4 @@
-"""From whatever `make` takes to copies of the raw simulator."""
+"""The builder of raw copies, from any source that `make` takes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from gymbal.sources._common.introspection import is_a
 from gymbal.sources._common.options import BatchedFactory, Options
 
 _WORLDS = 4
-"""In a copy of a simulator that comes in any size."""
+"""The worlds in a copy of a simulator that comes in any size."""
 
 
 class Source:
@@ -56,7 +56,8 @@ class Source:
             return EnvCopy(simulator, notes)
         copy: Copy
         if _is_plain_vector(simulator):
-            options.require_only(*["legal_key"] * (type(simulator) is SyncVectorEnv))
+            allowed = ["legal_key"] if type(simulator) is SyncVectorEnv else []
+            options.require_only(*allowed)
             copy = VectorCopy(simulator, options.legal_key, notes)
         else:
             part = owner[0] = registry.build(lambda: simulator, options)
@@ -78,7 +79,7 @@ def entries(source: Any, env_kwargs: Any) -> dict[int, tuple[Any, Kwargs]]:
 
 
 def _is_plain_vector(simulator: Any) -> bool:
-    """ManiSkill's and EnvPool's are vector envs too, but have adapters of their own."""
+    """Whether it is a Gymnasium vector env without an adapter of its own, as ManiSkill's has."""
     layers = simulator, getattr(simulator, "unwrapped", None)
     kind = next(
         (kind for kind in registry.kinds() if any(is_a(layer, *kind.classes) for layer in layers)), None
@@ -90,4 +91,5 @@ def _close(owner: list[Any], notes: Notes) -> None:
     try:
         getattr(owner[0], "close", lambda: None)()
     except Exception as error:
-        notes.find(*stop_for(error, "When it was closed").args)
+        stop = stop_for(error, "When it was closed")
+        notes.find(stop.code, stop.seen, stop.traceback)

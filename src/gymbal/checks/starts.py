@@ -10,8 +10,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.checks.copies import Copy, Turn
-from gymbal.checks.generators import Globals
-from gymbal.checks.play import Episode, episodes, play
+from gymbal.checks.play import SEEDS, Episode, episodes, play
 
 Likeness: TypeAlias = Callable[[Turn], bool]
 
@@ -26,19 +25,16 @@ class Range:
         margin = (high - low) / 10 + 1e-6 * np.maximum(abs(low), abs(high))
         self._low, self._high = low - margin, high + margin
 
-    def holds(self, vector: Array) -> bool:
-        return not self.exceeded_by(vector).any()
-
     def exceeded_by(self, vector: Array) -> Array:
         return np.asarray((vector < self._low) | (self._high < vector))
 
 
 class Starts:
-    """From a series of resets. A simulator that restarts by itself after `seed` draws these very starts."""
+    """The first observations of a series of resets. A simulator's own restarts draw these very starts."""
 
-    def __init__(self, copy: Copy, lent: Globals, seed: int, agent: int) -> None:
+    def __init__(self, copy: Copy, agent: int = 0) -> None:
         steps = len(copy.spec.agents) if copy.spec.turn_based else 0  # until each has had a turn
-        runs = [play(copy, lent, None if index else seed, steps, index) for index in range(RESETS)]
+        runs = [play(copy, None if index else SEEDS[0], steps, index) for index in range(RESETS)]
         firsts = [episode[0] for run in runs for episode in episodes(run, agent)]
         self._digests = {turn.digests for turn in firsts}
         self._range = Range([turn.sketch for turn in firsts]) if firsts else None
@@ -47,10 +43,10 @@ class Starts:
         return turn.digests in self._digests
 
     def surround(self, turn: Turn) -> bool:
-        return self._range is not None and self._range.holds(turn.sketch)
+        return self._range is not None and not self.exceeded_by(turn).any()
 
     def exceeded_by(self, turn: Turn) -> Array:
-        """For each of its numbers, whether no start is near it."""
+        """For each number of the turn, whether no start is near it."""
         assert self._range is not None
         return self._range.exceeded_by(turn.sketch)
 
@@ -60,9 +56,11 @@ def share(likeness: Likeness, turns: Iterable[Turn]) -> float:
 
 
 def often_jump(pairs: Sequence[Sequence[Turn]], played: Iterable[Episode]) -> bool:
-    """Several of these moves are unlike any within the episodes. A task that ends at home has no leap."""
+    """Whether several of these moves are unlike any within the episodes."""
     moves = [b.sketch - a.sketch for episode in played for a, b in pairwise(episode) if not b.is_last]
     if not moves:
         return False
     usual = Range(moves)
-    return sum(not usual.holds(b.sketch - a.sketch) for a, b in pairs) >= max(2, len(pairs) / 10)
+    return sum(bool(usual.exceeded_by(b.sketch - a.sketch).any()) for a, b in pairs) >= max(
+        2, len(pairs) / 10
+    )

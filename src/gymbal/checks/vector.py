@@ -16,6 +16,8 @@ from gymbal.sources.gymnasium.vector_quirks import limit_of
 
 
 class VectorCopy(Copy):
+    """A vector env, whose steps are recorded as ordinary episodes once its autoreset mode is known."""
+
     def __init__(self, env: Any, legal_key: str | None, notes: Notes) -> None:
         spec = Spec(
             num_envs=env.num_envs,
@@ -25,7 +27,7 @@ class VectorCopy(Copy):
         )
         super().__init__(env, spec, notes)
         self.declared = env.metadata.get("autoreset_mode")
-        """Read now, since the next copy may write into the same dict."""
+        """The mode in its metadata, read now, since the next copy may write into the same dict."""
         self.has_ended = np.zeros(env.num_envs, bool)
         self.finals: dict[int, tuple[int, ...]] = {}
         """The digests of `final_obs` at each watched world's first ending, while there is no mode."""
@@ -34,7 +36,7 @@ class VectorCopy(Copy):
         self.follow(None)
 
     def follow(self, mode: AutoresetMode | None) -> None:
-        """Without a mode, steps are recorded as they come. A finished world may then show anything."""
+        """Read steps in this mode. With None they are recorded as they come, and are not judged."""
         self._mode, self.can_interrupt = mode, mode is AutoresetMode.DISABLED
         self._inspector, self._of_finals = (Inspector(self._notes if mode else Notes()) for _ in range(2))
 
@@ -83,11 +85,8 @@ class VectorCopy(Copy):
         self._mask(observation, info, ~ended | (mode is AutoresetMode.SAME_STEP), ~self._all)
 
     def _final(self, info: Any, world: int) -> list[Array] | None:
-        given = info.get("final_obs")
-        if (
-            given is None
-            or not self._flags("_final_obs", info.get("_final_obs", self._all), len(self._all))[world]
-        ):
+        given, is_present = info.get("final_obs"), info.get("_final_obs", self._all)
+        if given is None or not self._flags("_final_obs", is_present, len(self._all))[world]:
             return None
         when, inspector = f"{self.when}, in info['final_obs']", self._of_finals
         if isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object):
@@ -98,7 +97,7 @@ class VectorCopy(Copy):
         return [leaf[world : world + 1] for leaf in leaves]
 
     def _mask(self, observation: Any, info: Any, acting: Array, kept: Array) -> None:
-        """Info says nothing of the worlds in `kept`."""
+        """Keep the action masks, but for the worlds in `kept`, of which info says nothing."""
         if self.legal is None or not acting.any():
             return
         masks, before = self._find_mask(self._legal_key, observation, info), self.legal[kept]

@@ -1,4 +1,4 @@
-"""Loading the user's code that `FILE.py:NAME` or `module:NAME` names."""
+"""The loader of the user's code that `FILE.py:NAME` or `module:NAME` names."""
 
 from __future__ import annotations
 
@@ -27,22 +27,21 @@ def load(place: str, what: str) -> ModuleType:
     try:
         return _import_file(Path(path).resolve()) if is_file else importlib.import_module(place)
     except (ImportError, SyntaxError) as error:
-        hint = "; name a file in a package as package.module:NAME" * ("relative import" in str(error))
+        is_relative = is_file and isinstance(error, ImportError) and error.name is None
+        hint = "; name a file in a package as package.module:NAME" if is_relative else ""
         raise UsageError(f"cannot load the {what} from {place!r}: {error}{hint}") from error
     except SystemExit as error:
-        raise UsageError(
-            f'{place!r} exited while it was loaded: put its script under `if __name__ == "__main__":`'
-        ) from error
+        advice = 'put its script under `if __name__ == "__main__":`'
+        raise UsageError(f"{place!r} exited while it was loaded: {advice}") from error
     except Exception as error:
-        hint = "\nA class that was pickled from a script must move to a module, and be pickled from there."
-        hint *= isinstance(error, AttributeError) and "__main__" in str(error)
-        raise GymbalError(
-            f"loading the {what} from {place!r} raised:\n{users_traceback(error)}{hint}"
-        ) from error
+        problem = f"loading the {what} from {place!r} raised:\n{users_traceback(error)}"
+        if isinstance(error, AttributeError) and error.name is None:  # as pickle's is, for a missing class
+            problem += "\nA class that was pickled from a script must move to a module, and be pickled there."
+        raise GymbalError(problem) from error
 
 
 def look_up(holder: Any, name: str, what: str) -> Any:
-    """`name` may be dotted, as that of a method is."""
+    """An attribute of `holder`. `name` may be dotted, as that of a method is."""
     for part in name.split("."):
         if not hasattr(holder, part):
             raise unknown(what, part, [known for known in dir(holder) if known[0] != "_"])
@@ -51,7 +50,7 @@ def look_up(holder: Any, name: str, what: str) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under its own name if that is free, since pickles and Numba's cache find a module by its name."""
+    """The file as a module, under its own name if that is free: pickles and Numba's cache go by the name."""
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
     name = "gymbal_script" if path.stem in sys.modules else path.stem
     loader = SourceFileLoader(name, str(path))

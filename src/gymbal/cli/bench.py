@@ -1,19 +1,17 @@
-"""`gymbal bench`."""
+"""The command `gymbal bench`."""
 
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Annotated, Any
 
 import gymnasium
-import typer
 
 import gymbal
 from gymbal._utils.resources import cpu_count
 from gymbal.cli import terminal
-from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
+from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, option, parse_kwargs
 from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, playing_runner, race, ratio
 from gymbal.engines.backends.ray import cluster_cores
 
@@ -25,7 +23,7 @@ _WORTH_MORE_WORKERS = 1.05
 
 def bench(
     source: Source,
-    envs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Worlds.  [default: 16]")] = None,
+    envs: Annotated[int | None, option("N", "Worlds.  [default: 16]", min=1)] = None,
     kwargs: Kwargs = None,
     ray: Ray = None,
     as_json: AsJson = False,
@@ -36,7 +34,7 @@ def bench(
     with terminal.stdout_to_stderr():
         engine = choose_engine(ray)
     cores, place = (cpu_count(), "") if ray is None else (cluster_cores(), " on Ray")
-    counts = {f"gymbal, workers={n}{place * bool(n)}": n for n in _worker_counts(min(cores, num_envs))}
+    counts = {f"gymbal, workers={n}{place if n else ''}": n for n in _worker_counts(min(cores, num_envs))}
     runners: dict[str, Runner] = {}
     with terminal.stdout_to_stderr(), ExitStack() as stack, terminal.progress_bar() as bar:
         task = bar.add_task("rounds", total=_ROUNDS)
@@ -48,7 +46,7 @@ def bench(
             else:
                 runners[name], actions = gymbal_runner(env)
         env_id = source.removeprefix("compiled:")
-        left_out = dict(_add_peers(runners, stack, env_id, num_envs, settings, actions) if actions else ())
+        left_out = _add_peers(runners, stack, env_id, num_envs, settings, actions) if actions else {}
         rates = race(runners, _ROUNDS, _SECONDS, lambda: bar.advance(task))
     best = serial = next(iter(counts))
     for name in counts:
@@ -74,26 +72,23 @@ def _worker_counts(most: int) -> list[int]:
 
 
 def _add_peers(
-    runners: dict[str, Runner],
-    stack: ExitStack,
-    env_id: str,
-    num_envs: int,
-    settings: Any,
-    actions: list[Any],
-) -> Iterator[tuple[str, str]]:
-    """Yields the peers that cannot run, with the reason."""
+    runners: dict[str, Runner], stack: ExitStack, env_id: str, num_envs: int, kwargs: Any, actions: list[Any]
+) -> dict[str, str]:
+    """Add Gymnasium's vector envs to `runners`. Returns those that cannot run, with the reason."""
+    left_out = {}
     registered = gymnasium.registry.get(env_id.rpartition(":")[2])
     for mode, (label, most) in _PEERS.items():
         name = f"Gymnasium {label}"
         if mode == "vector_entry_point" and not (registered and registered.vector_entry_point):
             continue
-        if num_envs > most or isinstance(settings, list):
-            yield name, f"it is tried with up to {most:,} worlds, all alike"
+        if num_envs > most or isinstance(kwargs, list):
+            left_out[name] = f"it is tried with up to {most:,} worlds, all alike"
             continue
         try:
-            peer = gymnasium.make_vec(env_id, num_envs, mode, **(settings or {}))
+            peer = gymnasium.make_vec(env_id, num_envs, mode, **(kwargs or {}))
             stack.callback(peer.close, **({"terminate": True} if mode == "async" else {}))
             peer.reset(seed=0)
             runners[name] = next_step_runner(peer, actions)
         except Exception as error:
-            yield name, f"{type(error).__name__}: {error}"
+            left_out[name] = f"{type(error).__name__}: {error}"
+    return left_out

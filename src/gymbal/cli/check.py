@@ -1,4 +1,4 @@
-"""`gymbal check`."""
+"""The command `gymbal check`."""
 
 from __future__ import annotations
 
@@ -11,27 +11,20 @@ import typer
 
 from gymbal.checks.examine import STEPS, examine
 from gymbal.cli.addresses import load, look_up, names_a_file
-from gymbal.cli.options import AsJson, Kwargs, parse_kwargs
-from gymbal.cli.terminal import print_json, say, stdout_to_stderr
+from gymbal.cli.options import AsJson, Kwargs, argument, option, parse_kwargs
+from gymbal.cli.terminal import count, print_json, say, stdout_to_stderr
 from gymbal.core.errors import UsageError
 from gymbal.sources._common.options import Options
 from gymbal.sources.registry import kinds
 
+_SOURCE_HELP = "An id, or FILE.py:NAME or module:NAME for a function or class that makes the simulator."
+
 
 def check(
-    source: Annotated[
-        str,
-        typer.Argument(
-            metavar="SOURCE",
-            help="An id, or FILE.py:NAME or module:NAME for a function or class that makes the simulator.",
-            show_default=False,
-        ),
-    ],
+    source: Annotated[str, argument("SOURCE", _SOURCE_HELP)],
     kwargs: Kwargs = None,
-    steps: Annotated[int, typer.Option(metavar="N", help="The length of the longest run.")] = STEPS,
-    legal_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="The entry of info that holds the action mask.")
-    ] = None,
+    steps: Annotated[int, option("N", "The length of the longest run.")] = STEPS,
+    legal_key: Annotated[str | None, option("KEY", "The entry of info that holds the action mask.")] = None,
     critic: Annotated[bool, typer.Option("--critic", help="Check PettingZoo's state() too.")] = False,
     hold_departed: Annotated[
         bool, typer.Option("--hold-departed", help="The simulator pays agents after they have left.")
@@ -50,7 +43,7 @@ def check(
             say(f"{finding}\n")
         for each in notes.untested:
             say(f"not tested: {each}")
-        say(f"{source}: {len(findings) or 'no'} finding{'s' * (len(findings) != 1)}")
+        say(f"{source}: {count(len(findings), 'finding') if findings else 'no findings'}")
     raise typer.Exit(1 if findings else 0)
 
 

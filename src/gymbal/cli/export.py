@@ -1,23 +1,19 @@
-"""`gymbal export`."""
+"""The command `gymbal export`."""
 
 from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-
-from gymbal.cli.options import Import, import_transforms
+from gymbal.cli.options import Import, argument, import_transforms, option
 from gymbal.cli.terminal import plain, print_table, say
 from gymbal.export import onnx
 from gymbal.transforms.pipeline import Pipeline
 
 
 def export(
-    pipeline: Annotated[
-        str, typer.Argument(metavar="PIPELINE", help="A saved pipeline.", show_default=False)
-    ],
-    out: Annotated[str, typer.Argument(metavar="OUT.onnx", help="The file to write.", show_default=False)],
-    policy: Annotated[str, typer.Option(metavar="FILE.onnx", help="The bare policy.")] = "policy.onnx",
+    pipeline: Annotated[str, argument("PIPELINE", "A saved pipeline.")],
+    out: Annotated[str, argument("OUT.onnx", "The file to write.")],
+    policy: Annotated[str, option("FILE.onnx", "The bare policy.")] = "policy.onnx",
     module: Import = None,
 ) -> None:
     """Write a pipeline and a policy as one ONNX graph, from raw observations to raw actions."""

@@ -11,28 +11,22 @@ import typer
 from gymbal.core.errors import UsageError
 from gymbal.engines.backends.ray import attach
 
-Source = Annotated[
-    str,
-    typer.Argument(
-        metavar="SOURCE",
-        help="An id, such as CartPole-v1 or pettingzoo:classic/chess-v6.",
-        show_default=False,
-    ),
-]
+
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, show_default=False)
+
+
+def option(metavar: str, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, **settings)
+
+
+Source = Annotated[str, argument("SOURCE", "An id, such as CartPole-v1 or pettingzoo:classic/chess-v6.")]
 Kwargs = Annotated[
-    str | None,
-    typer.Option(
-        metavar="JSON", help="Arguments for the simulator: an object, or a list with one for each world."
-    ),
+    str | None, option("JSON", "Arguments for the simulator: an object, or a list with one for each world.")
 ]
-Ray = Annotated[
-    str | None,
-    typer.Option("--ray", metavar="ADDRESS", help="Put the workers on this running Ray cluster."),
-]
+Ray = Annotated[str | None, option("ADDRESS", "Put the workers on this running Ray cluster.", "--ray")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only one JSON object.")]
-Import = Annotated[
-    str | None, typer.Option("--import", metavar="MODULE", help="One that registers your own transforms.")
-]
+Import = Annotated[str | None, option("MODULE", "One that registers your own transforms.", "--import")]
 
 
 def import_transforms(module: str | None) -> None:

@@ -1,15 +1,34 @@
-"""The figure that `--plot` asks for, and its file."""
+"""The histograms that `--plot` draws, of a run or of a dataset."""
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from gymbal._evaluate import Report
+from gymbal.arrays.backend import Array
+from gymbal.cli.terminal import plain
 from gymbal.core.errors import UsageError, import_extra
+from gymbal.datasets.lerobot.reader import BOOKKEEPING
+from gymbal.stats.entries import Entry, Stats
+from gymbal.stats.summary import Summary
+
+MOST_PANELS = 96
+_ACROSS = 6
+_BARS, _MARK = "#326ebe", "#e67832"
+_BOUNDS = (
+    ("min and max", ("min", "max"), False, {"color": "#777777", "linestyle": ":"}),
+    ("q01 and q99", ("q01", "q99"), False, {"color": _MARK}),
+    ("stored q01 and q99", ("q01", "q99"), True, {"color": "#111111", "linestyle": "--"}),
+)
 
 
 class Plot:
-    """It checks what it can at once, so that a long run does not end in a bad path."""
+    """A figure and its file. The path is checked at once, so that a long run does not end in a bad one."""
 
     def __init__(self, path: Path) -> None:
         self.figure = import_extra("matplotlib.figure", "plot").Figure(layout="constrained")
@@ -32,3 +51,67 @@ class Plot:
             self.figure.savefig(self.path, dpi=120)
         except OSError as error:
             raise UsageError(f"cannot write the plot: {error}") from error
+
+
+def plot_run(plot: Plot, title: str, report: Report) -> None:
+    plot.figure.set_size_inches(9, 3.6)
+    plot.figure.suptitle(plain(title), parse_math=False)
+    panels = {"return": report.returns, "length (steps)": report.lengths}
+    for axes, (label, table) in zip(plot.figure.subplots(1, 2), panels.items(), strict=True):
+        values = table[np.isfinite(table)]
+        axes.set(xlabel=label, ylabel="episodes")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.locator_params(axis="y", integer=True)
+        if len(values):
+            axes.hist(values, _bin_edges(values), color=_BARS)
+            axes.axvline(values.mean(), color=_MARK, label=f"mean {values.mean():,.6g}")
+            axes.legend(frameon=False)
+    plot.write()
+
+
+def plot_dataset(plot: Plot, title: str, summaries: dict[str, Summary], found: Stats, stored: Stats) -> int:
+    """Draw a panel for each dimension, actions first. Returns how many were left out."""
+    keys = [key for key, summary in summaries.items() if summary.has_quantiles]
+    keys = [key for key in keys if key not in BOOKKEEPING] or keys
+    keys.sort(key=lambda key: not key.startswith("action"))
+    panels = [(key, at) for key in keys for at in range(math.prod(summaries[key].shape))]
+    if not panels:
+        raise UsageError(f"there is nothing to plot: {', '.join(summaries)} has too many dimensions")
+    drawn, figure = panels[:MOST_PANELS], plot.figure
+    across, down = min(len(drawn), _ACROSS), math.ceil(len(drawn) / _ACROSS)
+    figure.set_size_inches(max(2.6 * across, 6), 1.9 * down + 0.8)
+    figure.suptitle(plain(title), parse_math=False)
+    lines: dict[str, Any] = {}
+    for number, (key, at) in enumerate(drawn, 1):
+        axes = figure.add_subplot(down, across, number)
+        label = f"{key} [{at}]" if summaries[key].shape else key
+        axes.set_title(plain(label), fontsize=9, parse_math=False)
+        lines |= _draw(axes, summaries[key], at, found[key], stored.get(key, {}))
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
+    plot.write()
+    return len(panels) - len(drawn)
+
+
+def _draw(axes: Any, summary: Summary, at: int, found: Entry, stored: Entry) -> dict[str, Any]:
+    values, shares = summary.points(at)
+    edges = _bin_edges(np.r_[values, found["min"].flat[at], found["max"].flat[at]])
+    axes.stairs(np.histogram(values, edges, weights=shares)[0], edges, fill=True, color=_BARS)
+    axes.set_yticks([])
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    lines = {}
+    for label, names, is_stored, style in _BOUNDS:
+        for bound in map((stored if is_stored else found).get, names):
+            if bound is not None and bound.size == found["min"].size:
+                lines[label] = axes.axvline(bound.flat[at], linewidth=1, **style)
+    return lines
+
+
+def _bin_edges(values: Array) -> Array:
+    low, high, size = values.min(), values.max(), np.abs(values).max()
+    # Whole numbers get a bar each, or bins of unequal luck would look like structure.
+    if (values == values.round()).all() and high - low <= 100 and size < 1e9:
+        return np.arange(low - 0.5, high + 1)
+    if high - low <= 1e-9 * size:  # too close to tell apart
+        return np.array([low - 0.01 * size, high + 0.01 * size])
+    return np.linspace(low, high, 31)

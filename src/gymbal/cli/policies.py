@@ -1,4 +1,4 @@
-"""Finding the policy that `--policy` names."""
+"""The loader of the policy that `--policy` names."""
 
 from __future__ import annotations
 
@@ -40,17 +40,16 @@ def load_policy(address: str) -> Policy | Model:
     return guarded
 
 
-def seat(policy: Policy | Model | None, env: Env, seed: int | None, has_pipeline: bool) -> tuple[Env, Policy]:
-    """What to evaluate, and with which function."""
+def bind(policy: Policy | Model | None, env: Env, seed: int | None, has_pipeline: bool) -> tuple[Env, Policy]:
+    """The env to evaluate, and the function that chooses its actions."""
     if not isinstance(policy, Model):
         return env, only_actions(policy, env.spec) if policy else random_policy(env.spec, seed)
     if has_pipeline and policy.has_pipeline:
         raise UsageError(f"{policy.name} has a pipeline in it already: leave out --pipeline")
     player = Player(env, policy)
     if has_pipeline and player.chunk > 1:
-        raise UsageError(
-            "a chunk goes back through its pipeline as a whole: join the two with `gymbal export`"
-        )
+        advice = "join the two with `gymbal export`"
+        raise UsageError(f"a chunk goes back through its pipeline as a whole: {advice}")
     return player, player.act
 
 

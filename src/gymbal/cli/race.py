@@ -1,4 +1,4 @@
-"""Timing batches side by side. Machines are noisy, so they take turns, and only paired ratios count."""
+"""The timing of batches side by side. Machines are noisy, so they take turns, and paired ratios count."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ _MOST_ACTION_BYTES = 2**26
 
 @dataclass
 class Runner:
+    """A function to time, with an endless supply of its arguments."""
+
     step: Callable[[Any], Any]
     actions: Iterator[Tree]
     transitions: float
-    """Real ones, in an average step."""
+    """The real transitions in an average step."""
 
     def time(self, steps: int) -> float:
         step, began = self.step, time.perf_counter()
@@ -39,14 +41,14 @@ def draw_actions(spec: gymbal.Spec, now: gymbal.Transition) -> list[Tree]:
 
 
 def gymbal_runner(env: gymbal.Env) -> tuple[Runner, list[Tree]]:
-    """Through AutoReset, with every check on. Also the actions, for the peers."""
+    """A runner through AutoReset, with every check on, and its actions for the peers."""
     auto = gymbal.AutoReset(env)
     actions = draw_actions(env.spec, auto.reset(seed=0))
     return Runner(auto.step, cycle(actions), env.spec.rows), actions
 
 
 def playing_runner(env: gymbal.Env, seconds: float = 0.3) -> Runner:
-    """For masks and turns, whose actions cannot be drawn beforehand. The draws are timed too."""
+    """A runner for masks and turns, whose actions cannot be drawn beforehand. The draws are timed too."""
     auto, policy = gymbal.AutoReset(env), gymbal.random_policy(env.spec, 0)
     now, moves, deadline = auto.reset(seed=0), list[int](), time.perf_counter() + seconds
 
@@ -61,7 +63,7 @@ def playing_runner(env: gymbal.Env, seconds: float = 0.3) -> Runner:
 
 
 def next_step_runner(env: Any, actions: Sequence[Tree], seconds: float = 0.3) -> Runner:
-    """For a reset vector env that spends a step on each restart. Those steps are counted here, untimed."""
+    """A runner for a reset vector env that spends a step on each restart. It counts those steps first."""
     feed, real, deadline = cycle(actions), list[int](), time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         _, _, terminated, truncated, _ = env.step(next(feed))
@@ -76,7 +78,7 @@ def race(
     steps = {name: _calibrate(runner, seconds) for name, runner in runners.items()}
     rates: dict[str, list[float]] = {name: [] for name in runners}
     for count in range(rounds):
-        for name in list(runners)[:: -1 if count % 2 else 1]:
+        for name in reversed(list(runners)) if count % 2 else runners:
             rates[name].append(runners[name].transitions * steps[name] / runners[name].time(steps[name]))
         tick()
     return rates
@@ -89,6 +91,6 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
 def _calibrate(runner: Runner, seconds: float) -> int:
     runner.time(1)  # it may compile
     steps = 1
-    while (taken := runner.time(steps)) < seconds / 4:
+    while (elapsed := runner.time(steps)) < seconds / 4:
         steps *= 2
-    return max(1, round(steps * seconds / taken))
+    return max(1, round(steps * seconds / elapsed))

@@ -1,4 +1,4 @@
-"""`gymbal run`."""
+"""The command `gymbal run`."""
 
 from __future__ import annotations
 
@@ -12,16 +12,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 import gymbal
 from gymbal._utils.files import as_path
 from gymbal.arrays.backend import Array
 from gymbal.cli import terminal
-from gymbal.cli.histograms import plot_run
-from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, parse_kwargs
-from gymbal.cli.plot import Plot
-from gymbal.cli.policies import load_policy, seat
+from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, option, parse_kwargs
+from gymbal.cli.plot import Plot, plot_run
+from gymbal.cli.policies import bind, load_policy
 from gymbal.core.step import Policy
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
@@ -31,39 +29,32 @@ _MOST_GROUPS = 20
 
 def run(
     source: Source,
-    envs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Worlds.  [default: 1]")] = None,
-    workers: Annotated[
-        str | None, typer.Option(metavar="W", help="Workers, or auto.  [default: 0, or auto with --ray]")
-    ] = None,
+    envs: Annotated[int | None, option("N", "Worlds.  [default: 1]", min=1)] = None,
+    workers: Annotated[str | None, option("W", "Workers, or auto.  [default: 0, or auto with --ray]")] = None,
     ray: Ray = None,
     episodes: Annotated[
-        int | None, typer.Option(metavar="K", min=1, help="[default: one for each world, and at least 10]")
+        int | None, option("K", "[default: one for each world, and at least 10]", min=1)
     ] = None,
-    seed: Annotated[
-        int | None, typer.Option(metavar="S", min=0, help="For the worlds and the random policy.")
-    ] = None,
+    seed: Annotated[int | None, option("S", "For the worlds and the random policy.", min=0)] = None,
     policy: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE.py:NAME|module:NAME|FILE.onnx",
-            help="A function from a step to actions, or an ONNX graph.  [default: random]",
+        option(
+            "FILE.py:NAME|module:NAME|FILE.onnx",
+            "A function from a step to actions, or an ONNX graph.  [default: random]",
         ),
     ] = None,
     pipeline: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A saved pipeline, between the policy and the worlds.")
+        str | None, option("FILE", "A saved pipeline, between the policy and the worlds.")
     ] = None,
     kwargs: Kwargs = None,
-    video: Annotated[Path | None, typer.Option(metavar="DIR", help="Record the episodes of world 0.")] = None,
+    video: Annotated[Path | None, option("DIR", "Record the episodes of world 0.")] = None,
     record: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the episodes of all worlds as a new dataset.")
+        Path | None, option("DIR", "Write the episodes of all worlds as a new dataset.")
     ] = None,
     record_format: Annotated[
-        str | None,
-        typer.Option("--format", metavar="lerobot|minari", help="That of --record.  [default: lerobot]"),
+        str | None, option("lerobot|minari", "That of --record.  [default: lerobot]", "--format")
     ] = None,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE.png", help="Plot the returns and lengths.")
-    ] = None,
+    plot: Annotated[Path | None, option("FILE.png", "Plot the returns and lengths.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes, and report return, length, success and speed."""
@@ -71,11 +62,8 @@ def run(
     if record_format is not None and record is None:
         raise gymbal.UsageError("--format needs --record DIR")
     count: Any = int(workers) if workers.isdecimal() and len(workers) < 10 else workers
-    if (
-        video
-        and sys.platform == "linux"
-        and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
-    ):
+    has_screen = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if video and not has_screen:
         os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's default needs a screen
     with terminal.stdout_to_stderr():
         figure = plot and Plot(plot)
@@ -92,7 +80,7 @@ def run(
             num_envs = batch.spec.num_envs
             episodes = episodes or max(num_envs, 10)
             with gymbal.Video(batch, video) if video else batch as env:
-                report, seconds = _play(*seat(chosen, env, seed, loaded is not None), episodes, seed)
+                report, seconds = _play(*bind(chosen, env, seed, loaded is not None), episodes, seed)
     steps = int(np.nansum(report.lengths))
     facts = {"source": source, "envs": num_envs, "episodes": episodes, **_summarise(report)}
     facts |= {"steps": steps, "seconds": seconds, "steps_per_second": steps / seconds}
@@ -111,14 +99,15 @@ def run(
 
 @contextmanager
 def _recording(env: gymbal.Env, folder: Path, format: Any, task: str) -> Iterator[gymbal.Env]:
-    """A run that fails before its first episode leaves no dataset in the way of the next."""
+    """`env` under Record. A run that fails before its first episode leaves no dataset behind."""
     recorder = gymbal.Record(env, folder, format=format, task=task)
     try:
         with recorder:
             yield recorder
     finally:
-        for part in () if recorder.episodes else ("data", "meta"):
-            shutil.rmtree(as_path(folder) / part, ignore_errors=True)
+        if not recorder.episodes:
+            for part in ("data", "meta"):
+                shutil.rmtree(as_path(folder) / part, ignore_errors=True)
 
 
 def _play(env: gymbal.Env, policy: Policy, episodes: int, seed: int | None) -> tuple[gymbal.Report, float]:
@@ -136,16 +125,10 @@ def _summarise(report: gymbal.Report) -> dict[str, Any]:
         with np.errstate(invalid="ignore"):  # an infinite return has no spread
             return float(_STATISTICS[name](values)) if len(values) else np.nan
 
-    spreads = {"return": report.returns, "length": report.lengths}
+    tables = {"return": report.returns, "length": report.lengths}
+    spreads = {f"{what}_{name}": statistic(name, tables[what]) for what in tables for name in _STATISTICS}
     shares = ("success_once", "success_at_end", "terminated")
-    return {
-        **{
-            f"{what}_{name}": statistic(name, table)
-            for what, table in spreads.items()
-            for name in _STATISTICS
-        },
-        **{f"{what}_mean": statistic("mean", getattr(report, what)) for what in shares},
-    }
+    return spreads | {f"{what}_mean": statistic("mean", getattr(report, what)) for what in shares}
 
 
 def _print(facts: dict[str, Any], is_recorded: bool) -> None:
@@ -160,14 +143,13 @@ def _print(facts: dict[str, Any], is_recorded: bool) -> None:
     else:
         rows += [["success once", share("success_once")], ["success at end", share("success_at_end")]]
     rows.append(["terminated", share("terminated")])
-    rows.append(["steps a second" + ", with video" * is_recorded, f"{facts['steps_per_second']:,.0f}"])
-    counts = [
-        f"{facts[key]:,} {noun}{'s' * (facts[key] != 1)}"
-        for key, noun in (("episodes", "episode"), ("envs", "world"))
-    ]
-    terminal.say(f"{facts['source']}: {' in '.join(counts)}")
+    speed = "steps a second, with video" if is_recorded else "steps a second"
+    rows.append([speed, f"{facts['steps_per_second']:,.0f}"])
+    episodes, worlds = terminal.count(facts["episodes"], "episode"), terminal.count(facts["envs"], "world")
+    terminal.say(f"{facts['source']}: {episodes} in {worlds}")
     terminal.print_table(["", *_STATISTICS], rows)
-    for noun, groups in ((noun, facts.get(f"{noun}s", {})) for noun in ("agent", "team")):
+    for noun in ("agent", "team"):
+        groups = facts.get(f"{noun}s", {})
         if 0 < len(groups) <= _MOST_GROUPS and (noun == "agent" or groups.keys() != facts["agents"].keys()):
             means = [
                 [terminal.plain(name), *(f"{each[f'{what}_mean']:,.2f}" for what in ("return", "length"))]

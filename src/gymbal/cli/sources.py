@@ -1,4 +1,4 @@
-"""`gymbal sources`."""
+"""The command `gymbal sources`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gymbal stats`."""
+"""The command `gymbal stats`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from gymbal._utils.files import as_path
-from gymbal.cli.options import AsJson
+from gymbal.cli.options import AsJson, argument, option
 from gymbal.cli.plot import Plot
 from gymbal.cli.survey import Survey
 from gymbal.cli.terminal import print_json, say
@@ -24,20 +24,13 @@ from gymbal.stats.faults import find_faults
 from gymbal.stats.load import load_stats
 from gymbal.transforms.pipeline import Pipeline
 
-_SHOWN = ("mean", "std", "min", "max", "q01", "q99")
+_COLUMNS = ("mean", "std", "min", "max", "q01", "q99")
 _MOST_DIMENSIONS = 256
 
 
 def stats(
-    path: Annotated[
-        str,
-        typer.Argument(
-            metavar="PATH", help="A file of statistics, or a dataset's folder.", show_default=False
-        ),
-    ],
-    name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The dataset, if the file has several.")
-    ] = None,
+    path: Annotated[str, argument("PATH", "A file of statistics, or a dataset's folder.")],
+    name: Annotated[str | None, option("NAME", "The dataset, if the file has several.", "--name")] = None,
     compute: Annotated[
         bool,
         typer.Option(
@@ -45,20 +38,15 @@ def stats(
         ),
     ] = False,
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Where to write them.  [default: the dataset's stats.json]"),
+        Path | None, option("FILE", "Where to write them.  [default: the dataset's stats.json]")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
-    pipeline: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A saved pipeline, after which they are taken.")
-    ] = None,
-    chunk: Annotated[int | None, typer.Option(metavar="N", min=1, help="Take windows of N actions.")] = None,
+    pipeline: Annotated[str | None, option("FILE", "A saved pipeline, after which they are taken.")] = None,
+    chunk: Annotated[int | None, option("N", "Take windows of N actions.", min=1)] = None,
     keys: Annotated[
-        list[str] | None, typer.Option("--key", metavar="KEY", help="Read only this key. It may be repeated.")
+        list[str] | None, option("KEY", "Read only this key. It may be repeated.", "--key")
     ] = None,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE.png", help="Plot each dimension's histogram and bounds.")
-    ] = None,
+    plot: Annotated[Path | None, option("FILE.png", "Plot each dimension's histogram and bounds.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a dataset's statistics, and warn of those that are dangerous to normalise with."""
@@ -82,8 +70,8 @@ def stats(
     if figure:
         survey.plot(figure, path)
     _show(survey.found, {"differences": survey.differences, "written": written and str(written)}, as_json)
-    for line in () if as_json else (*survey.differences, *survey.notes):
-        say(line)
+    if not as_json:
+        say("\n".join([*survey.differences, *survey.notes]))
 
 
 def _show(entries: Stats, more: dict[str, Any], as_json: bool) -> None:
@@ -99,7 +87,7 @@ def _show(entries: Stats, more: dict[str, Any], as_json: bool) -> None:
 
 
 def _table(key: str, entry: Entry) -> Iterator[str]:
-    columns = {name: entry[name] for name in _SHOWN if name in entry}
+    columns = {name: entry[name] for name in _COLUMNS if name in entry}
     shape = next((column.shape for column in columns.values()), ())
     yield f"{key} {list(shape)}"
     yield _line("", columns)

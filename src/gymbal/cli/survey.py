@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gymbal.cli import terminal
-from gymbal.cli.histograms import MOST_PANELS, plot_dataset
-from gymbal.cli.plot import Plot
+from gymbal.cli.plot import MOST_PANELS, Plot, plot_dataset
 from gymbal.core.errors import FormatError, GymbalError
 from gymbal.datasets.compute import summarise
 from gymbal.datasets.dataset import Dataset, read_object, write_object
@@ -40,18 +39,15 @@ class Survey:
             self.notes.append(f"nothing to compare with: {error}")
         # The stored ones describe raw frames, so they say nothing of windows or of a pipeline's output.
         self._comparable = self._stored if pipeline is None and chunk is None else {}
-        self.differences = [
-            difference
-            for name, entry in self.found.items()
-            for difference in find_differences(
-                name, self._comparable.get(name, {}), entry, self._summaries[name]
-            )
-        ]
+        self.differences: list[str] = []
+        for name, summary in self._summaries.items():
+            stored = self._comparable.get(name, {})
+            self.differences += find_differences(name, stored, self.found[name], summary)
         if not self.differences and self._comparable.keys() & self.found.keys():
             self.notes.append("the stored statistics agree with the data")
 
     def write(self, out: Path | None, overwrite: bool) -> Path | None:
-        """To `out`, or else where the dataset keeps them."""
+        """Write the statistics to `out`, or else where the dataset keeps them. Returns the file, if any."""
         path = out or self._dataset.stats_file
         if os.path.lexists(path) and not overwrite:
             self.notes.append(f"not written: {path} exists; give --overwrite, or --out FILE")

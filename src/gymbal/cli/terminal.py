@@ -25,6 +25,10 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def say(text: str) -> None:
     print(plain(text), file=_results)
 
@@ -39,7 +43,7 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_json(facts: dict[str, Any]) -> None:
-    """JSON has no NaN or infinity, so they become null."""
+    """Print one object. JSON has no NaN or infinity, so they become null."""
     print(json.dumps(_finite(facts)), file=_results)
 
 
@@ -50,7 +54,7 @@ def _finite(value: Any) -> Any:
 
 
 def progress_bar() -> Progress:
-    """It shows only on a terminal."""
+    """A progress bar, which shows only on a terminal."""
     return Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
