@@ -95,7 +95,7 @@ STACK_PYTHON = >=3.11,<3.13
 	$(INSTALL) --editable . --requirement requirements/$*.txt
 	touch $@
 
-# Python for Windows, and a virtual environment of it. Wine 8 cannot run NumPy 2, or load a later safetensors.
+# Python for Windows, and a virtual environment of it. Wine 8 cannot load the newest safetensors.
 $(WINDOWS)/ready: pyproject.toml requirements/oldest.txt | $(UV)
 	@(command -v wine && command -v micromamba) > /dev/null || { echo "This needs Wine and micromamba." >&2; exit 1; }
 	rm -rf $(@D)

@@ -20,7 +20,7 @@ from gymbal.checks.play import SEEDS, Player, difference, play
 
 _STEPS = 60
 _INTERRUPTED_AT = 2
-_PLAIN_DATA = int | float | list | dict | deque | np.ndarray | np.number
+_PLAIN_DATA = (int, float, list, dict, deque, np.ndarray, np.number)
 
 
 def check_copies(copy: Copy, twin: Copy, shared: list[str], notes: Notes) -> None:
