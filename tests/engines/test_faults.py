@@ -20,7 +20,7 @@ import gymbal
 from gymbal.engines.backends.channel import Channel
 from gymbal.testing import Counter, Nim
 from tests.engines.runs import crashes, is_alive, play, wait_for_the_end
-from tests.engines.traps import ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
+from tests.engines.traps import KILLED, ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
 from tests.toys import ROOT, Says, Scripted, frames, python
 
 pytestmark = [pytest.mark.slow]  # each starts processes
@@ -39,8 +39,8 @@ def four_worlds(deeds, **options):
     ("deed", "message"),
     [
         (fall, r"(?s)step raised ValueError: the arm fell off.*Traceback.*in fall"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL while this world ran"),
-        (lambda: ctypes.string_at(0), "killed by SIGSEGV"),
+        (die, f"{KILLED} while this world ran"),
+        pytest.param(lambda: ctypes.string_at(0), "killed by SIGSEGV", marks=pytest.mark.posix),
         (lambda: sys.exit(3), "exited with status 3"),
         (hang, "no answer within the timeout of 3 s"),
     ],
@@ -68,7 +68,7 @@ def test_a_failure_names_its_world_and_a_full_reset_recovers(deed, message):
         (0, too_wide, r"has shape \(4,\), but its space says \(1,\)"),
         (2, not_a_number, r"observation\[0\] is NaN"),
         (2, too_wide, r"has shape \(4,\), but its space says \(1,\)"),
-        (2, die, "SIGKILL"),
+        (2, die, KILLED),
     ],
 )
 def test_a_failure_gives_the_seed_and_the_steps_that_replay_it(workers, deed, problem, is_fused):
@@ -101,7 +101,7 @@ def test_start_up_and_the_first_steps_have_a_longer_limit_than_later_calls():
 
 
 @pytest.mark.parametrize(
-    ("deed", "message"), [(fall, "(?s)making the simulator raised ValueError.*in fall"), (die, "SIGKILL")]
+    ("deed", "message"), [(fall, "(?s)making the simulator raised ValueError.*in fall"), (die, KILLED)]
 )
 def test_a_factory_that_fails_is_named_and_leaves_no_worker(deed, message):
     children = psutil.Process().children()
@@ -111,6 +111,7 @@ def test_a_factory_that_fails_is_named_and_leaves_no_worker(deed, message):
     assert psutil.Process().children() == children
 
 
+@pytest.mark.posix
 def test_close_reaches_a_worker_that_has_not_yet_read_its_request(tmp_path, capfd):
     class Signs(ArmedCounter):
         def close(self):
@@ -126,6 +127,7 @@ def test_close_reaches_a_worker_that_has_not_yet_read_its_request(tmp_path, capf
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("deed", [die, hang])
 def test_a_worker_that_is_lost_leaves_none_of_its_simulators_programs(deed):
     with gymbal.make(ArmedCounter, workers=1, timeout=1) as env:
@@ -178,6 +180,7 @@ def test_a_film_plays_after_the_caller_failed_without_closing_it():
     assert [len(frames(path)) for path in Path("films").iterdir()] == [3]
 
 
+@pytest.mark.posix
 def test_too_little_shared_memory_is_a_clear_error():
     code = """
         import resource, gymnasium, psutil, gymbal
@@ -202,11 +205,12 @@ def test_a_failure_does_not_wait_for_a_stuck_worker():
 def test_a_worker_that_died_while_idle_is_reported():
     with four_worlds([None] * 4) as env:
         env.reset()
-        os.kill(env.call("do", [os.getpid])[2], signal.SIGKILL)
-        with pytest.raises(gymbal.SimulatorError, match="worker of worlds 2 to 3 was killed by SIGKILL"):
+        psutil.Process(env.call("do", [os.getpid])[2]).kill()
+        with pytest.raises(gymbal.SimulatorError, match=f"worker of worlds 2 to 3 {KILLED}"):
             env.step([0] * 4)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("worlds", [[2], [0, 2]])
 def test_a_full_reset_reports_idle_deaths_once_before_it_replaces_the_workers(worlds):
     with four_worlds([None] * 4) as env:
@@ -256,6 +260,7 @@ def test_a_function_that_needs_the_callers_registry_is_told_the_way_out(monkeypa
         gymbal.make(lambda: gymnasium.make("Ours-v0"), workers=1)
 
 
+@pytest.mark.posix
 def test_an_interrupted_step_never_shows_in_a_later_one():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     caller = os.getpid()
@@ -290,13 +295,15 @@ env.step([0, 0])
 """
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("deed", ["sleep", "hold_the_interpreter"])
 @pytest.mark.parametrize(
-    ("send", "number"),
-    [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)],
+    ("send", "name"),
+    [("kill", "SIGUSR1"), ("killpg", "SIGINT"), ("kill", "SIGKILL")],
     ids=["exception", "Ctrl-C", "SIGKILL"],
 )
-def test_no_worker_outlives_the_caller_even_a_stuck_one(send, number, deed):
+def test_no_worker_outlives_the_caller_even_a_stuck_one(send, name, deed):
+    send, number = getattr(os, send), getattr(signal, name)
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", STUCK, deed]
@@ -327,6 +334,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.posix
 def test_a_forked_child_does_not_keep_the_workers_of_a_killed_caller():
     options = {"env": {**os.environ, "PYTHONPATH": str(ROOT)}, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", FORKS], start_new_session=True, **options) as caller:
@@ -339,6 +347,7 @@ def test_a_forked_child_does_not_keep_the_workers_of_a_killed_caller():
             os.killpg(caller.pid, signal.SIGKILL)
 
 
+@pytest.mark.posix
 def test_a_forked_child_is_refused_the_workers_and_its_parent_keeps_them():
     code = """
         import os, gymbal, gymbal.testing
@@ -356,6 +365,7 @@ def test_a_forked_child_is_refused_the_workers_and_its_parent_keeps_them():
     assert parent == "[[1.]]"
 
 
+@pytest.mark.posix
 def test_nothing_leaks():
     me, entries = psutil.Process(), set(Path("/dev/shm").glob("*"))
     with gymbal.make(Counter, workers=1):
@@ -368,6 +378,7 @@ def test_nothing_leaks():
     assert me.children() == children
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("on_error", ["raise", "restart"])
 def test_an_env_that_is_dropped_leaves_nothing(on_error):
     def holdings():
@@ -400,6 +411,7 @@ def test_with_restarts_a_worker_that_dies_or_hangs_is_replaced():
     assert crashes(steps) == [[2, 3], [0, 1]]
 
 
+@pytest.mark.posix
 def test_the_timeout_covers_sending_to_a_worker_that_has_stopped_reading():
     with gymbal.make(Scripted, workers=1, timeout=1) as env:
         os.kill(*env.call("do", [os.getpid]), signal.SIGSTOP)
@@ -440,6 +452,7 @@ end()
 """
 
 
+@pytest.mark.posix
 def test_a_recording_in_a_worker_is_finished_however_the_caller_ends(tmp_path):
     callers, environment = {}, {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     for words in itertools.product(["exit", "_exit"], ["idle", "busy"]):

@@ -10,7 +10,7 @@ import pytest
 import gymbal
 from tests.engines.runs import wait_for_the_end
 from tests.engines.traps import ArmedCounter
-from tests.toys import ROOT
+from tests.toys import ROOT, python
 
 pytestmark = [pytest.mark.slow]  # each starts processes
 
@@ -53,3 +53,16 @@ def test_a_worker_that_holds_the_interpreter_ends_after_its_caller_is_killed():
         if not wait_for_the_end([worker], 30):
             worker.kill()
             pytest.fail("the worker outlived its caller")
+
+
+def test_a_worker_has_time_to_close_after_its_caller_has_gone():
+    code = """
+        import os, time, gymbal, gymbal.testing
+        class Slow(gymbal.testing.Counter):
+            def close(self):
+                time.sleep(4)
+                print("closed", flush=True)
+        env = gymbal.make(Slow, workers=1)
+        os._exit(0)
+    """
+    assert python(code) == "closed\n"

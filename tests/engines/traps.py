@@ -1,15 +1,18 @@
 """Simulators that fail when a test has armed them. A rebuilt one is not armed."""
 
-import os
 import random
-import signal
+import sys
 import time
 
 import gymnasium
 import numpy as np
+import psutil
 from gymnasium import spaces
 
 from gymbal.testing import Counter
+
+KILLED = "exited with status 15" if sys.platform == "win32" else "was killed by SIGKILL"
+"""How gymbal reports a process that psutil has killed."""
 
 
 def fall(*_):
@@ -21,7 +24,7 @@ def hang(*_):
 
 
 def die(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def not_a_number(result):

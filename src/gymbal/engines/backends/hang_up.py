@@ -11,6 +11,9 @@ import sys
 import threading
 import time
 
+if sys.platform == "win32":
+    from gymbal.engines.backends import process_windows
+
 _SECONDS_TO_GIVE_UP_A_CALL = 1.0
 _MOST_SECONDS_TO_CLOSE = 600
 
@@ -32,7 +35,9 @@ def raise_on_hang_up() -> None:
 
 def begin_closing() -> None:
     _is_closing.set()
-    if sys.platform != "win32":  # `follow_the_caller` has made SIGQUIT set a short alarm
+    if sys.platform == "win32":
+        process_windows.end_after(_MOST_SECONDS_TO_CLOSE)
+    else:  # `follow_the_caller` has made SIGQUIT set a short alarm
         signal.signal(signal.SIGQUIT, signal.SIG_IGN)
         signal.alarm(_MOST_SECONDS_TO_CLOSE)
 

@@ -13,7 +13,9 @@ assert sys.platform == "win32"
 
 _kernel = ctypes.WinDLL("kernel32")
 _kernel.CreateJobObjectW.restype = _kernel.CreateThread.restype = _kernel.OpenProcess.restype = c_void_p
-_SYNCHRONIZE, _CREATE_SUSPENDED, _EXECUTE_ONLY_ONCE, _FOR_EVER = 0x100000, 4, 8, -1
+_SYNCHRONIZE, _CREATE_SUSPENDED, _EXECUTE_ONLY_ONCE = 0x100000, 4, 8
+_countdown: int | None = None
+"""A thread that only sleeps, from the end of the caller on."""
 
 
 class Worker(subprocess.Popen[bytes]):
@@ -46,17 +48,24 @@ def follow_the_caller(seconds: float) -> None:
     Only Windows' own functions run, so it works while a simulator holds the interpreter's lock. A thread
     that waited for the end of stdin would also keep libraries such as SciPy's from loading.
     """
-    parent = _kernel.OpenProcess(_SYNCHRONIZE, False, os.getppid())
+    global _countdown
     milliseconds = c_void_p(int(1000 * seconds))
-    delay = _kernel.CreateThread(None, c_void_p(0), _kernel.Sleep, milliseconds, _CREATE_SUSPENDED, None)
-    job = _job_of(os.getpid())
-    for ended, then, argument in [
-        (parent, _kernel.ResumeThread, delay),
-        (delay, _kernel.TerminateJobObject, job),
-    ]:
-        _kernel.RegisterWaitForSingleObject(
-            byref(c_void_p()), c_void_p(ended), then, c_void_p(argument), _FOR_EVER, _EXECUTE_ONLY_ONCE
-        )
+    _countdown = _kernel.CreateThread(None, c_void_p(0), _kernel.Sleep, milliseconds, _CREATE_SUSPENDED, None)
+    _call_after(_kernel.OpenProcess(_SYNCHRONIZE, False, os.getppid()), _kernel.ResumeThread, _countdown)
+    _call_after(_countdown, _kernel.TerminateJobObject, _job_of(os.getpid()))
+
+
+def end_after(seconds: int) -> None:
+    """Stop the countdown of `follow_the_caller`, and end this worker's job after `seconds` instead."""
+    _kernel.SuspendThread(c_void_p(_countdown))
+    _call_after(_countdown, _kernel.TerminateJobObject, _job_of(os.getpid()), 1000 * seconds)
+
+
+def _call_after(handle: int | None, function: object, argument: int | None, milliseconds: int = -1) -> None:
+    """Have Windows call `function(argument)` when a process or thread ends, or the time is up."""
+    _kernel.RegisterWaitForSingleObject(
+        byref(c_void_p()), c_void_p(handle), function, c_void_p(argument), milliseconds, _EXECUTE_ONLY_ONCE
+    )
 
 
 def _job_of(pid: int) -> int | None:
