@@ -1,5 +1,6 @@
 """A Record or a Video that nobody closes."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -110,8 +111,10 @@ def test_a_forked_child_may_not_step_what_its_parent_has_begun():
 
 
 def test_one_that_is_collected_is_whole_and_gives_the_signals_back():
+    gc.collect()
     before = signal.getsignal(signal.SIGTERM)
     gymbal.evaluate(gymbal.Record(counters(2), "set", flush_seconds=1e9), zeros, 5)
+    gc.collect()
     assert len(list(gymbal.read_episodes("set"))) == 5
     assert signal.getsignal(signal.SIGTERM) == before
     assert sorted(path.name for path in Path("set").iterdir()) == ["data", "meta"]

@@ -162,6 +162,7 @@ def test_a_missing_file_is_found_before_the_first_episode(version):
         ({"total_episodes": "2"}, "total_episodes must be a whole number"),
         ({"features": []}, "features must be an object"),
         ({"features": {"action": {"dtype": "float32", "shape": None}}}, "action has the shape None"),
+        ({"features": {"action": {"dtype": "Float32 ", "shape": [2]}}}, "action has the dtype 'Float32 '"),
         ({"data_path": None}, "data_path must be a path"),
         ({"data_path": "data/{episode_index.__class__}"}, "data_path must be a path"),
         ({"data_path": "data/{episode_index:0999999999d}"}, "data_path must be a path"),

@@ -1,4 +1,4 @@
-"""The statistics of a whole dataset."""
+"""`compute_stats`: the statistics of a whole dataset."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ def summarise(
     stages = pipeline if isinstance(pipeline, Pipeline) else Pipeline(() if pipeline is None else pipeline)
     _require_keys(stages, [*dataset.columns, *dataset.unread])
     summaries: dict[str, Summary] = {}
-    timeless: set[str] | None = None
+    unchunked: set[str] | None = None
     for number, raw in numbered_episodes(dataset, chunk, keys):
         is_pad = None if chunk is None else raw.pop(IS_PAD)
-        if timeless is None and is_pad is not None and len(is_pad):
+        if unchunked is None and is_pad is not None and len(is_pad):
             # A stage may rename an action, so the windows are what does not come out without one.
-            timeless = set(stages.stream()({key: x[0] for key, x in raw.items() if not is_action(key)}))
+            unchunked = set(stages.stream()({key: x[0] for key, x in raw.items() if not is_action(key)}))
         for key, x in (stages.replay(raw) if stages.transforms else raw).items():
             if x.dtype.kind == "f" and not np.isfinite(x).all():
                 after = "" if x is raw.get(key) else " after the pipeline"
@@ -56,7 +56,7 @@ def summarise(
                     f"{dataset.folder}: episode {number} has {x[~np.isfinite(x)][0]} in {key}{after}, "
                     f"{name_place(~np.isfinite(x))}"
                 )
-            if is_pad is not None and key not in (timeless or ()):
+            if is_pad is not None and key not in (unchunked or ()):
                 x = x[~is_pad]
             if x.size:
                 if key not in summaries:

@@ -80,7 +80,7 @@ class Video(Wrapper):
         if self._files or self._first_frames:  # a last frame must be rendered before the reset
             return super().step_and_reset(actions, seed=seed, options=options)
         step, start = self.env.step_and_reset(actions, seed=seed, options=options)
-        return step, start and self._begin(start, to_numpy(step.world_done))
+        return step, None if start is None else self._begin(start, to_numpy(step.world_done))
 
     def close(self) -> None:
         try:

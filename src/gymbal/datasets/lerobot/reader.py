@@ -61,22 +61,24 @@ class LeRobot(Dataset):
 
     def episodes(self, keys: Collection[str]) -> Iterator[tuple[int, Sample]]:
         names = list(dict.fromkeys(self.columns[key] for key in keys))
-        lengths, pieces = dict(self._lengths), defaultdict[int, list[Sample]](list)
+        lengths = dict(self._lengths)  # of the episodes that are still to come
+        pieces: dict[int, list[Sample]] = defaultdict(list)
 
         def found(number: int) -> int:
             return sum(len(piece[names[0]]) for piece in pieces[number])
 
+        def join(parts: list[Sample]) -> Sample:
+            return {key: np.concatenate([part[self.columns[key]] for part in parts]) for key in keys}
+
         for path, listed in self._files.items():
-            for number, piece, is_last in self._pieces(path, names, listed) if lengths else ():
+            for number, piece, is_last in self._pieces(path, names, listed):
                 if number in lengths:
                     pieces[number].append(piece)
                     if is_last and found(number) >= lengths[number]:
                         _require_length(path, number, found(number), lengths.pop(number))
-                        parts = pieces.pop(number)
-                        yield (
-                            number,
-                            {key: np.concatenate([p[self.columns[key]] for p in parts]) for key in keys},
-                        )
+                        yield number, join(pieces.pop(number))
+            if not lengths:
+                return
         for number, length in lengths.items():
             _require_length(self.folder, number, found(number), length)
 
@@ -105,9 +107,12 @@ class LeRobot(Dataset):
         if not isinstance(features, dict) or not all(isinstance(each, dict) for each in features.values()):
             raise FormatError(f"{self._path}: features must be an object with an object for each column")
         for name, feature in features.items():
-            if feature.get("dtype") == "image" and "colour_axis" in feature:  # Record has stored it exactly
+            dtype = feature.get("dtype")
+            if not isinstance(dtype, str) or not re.fullmatch(r"[a-z][a-z\d_]*", dtype):
+                raise FormatError(f"{self._path}: {name} has the dtype {reprlib.repr(dtype)}")
+            if dtype == "image" and "colour_axis" in feature:  # Record has stored it exactly
                 self._colour_axes[name] = feature["colour_axis"]
-            elif not _NUMERIC.fullmatch(str(feature.get("dtype"))):
+            elif not _NUMERIC.fullmatch(dtype):
                 continue
             shape = feature.get("shape")
             if not isinstance(shape, list) or not all(type(side) is int and side > 0 for side in shape):
@@ -150,7 +155,7 @@ class LeRobot(Dataset):
             for begin, _ in _runs(table[:, 2:])
         }
         # LeRobot's tools have left wrong numbers of files in the list. Its loader reads all that are there.
-        present = [] if self._is_v2 else _parquet_files(self.folder / "data")
+        present = [] if self._is_v2 or not files else _parquet_files(self.folder / "data")
         if not all(map(Path.exists, files)) and sum(map(_count_rows, present)) >= table[:, 1].sum():
             files = {}
         for path in files:

@@ -27,7 +27,7 @@ class Statistics:
     """
 
     def __init__(self, earlier: Mapping[str, Summary | None], pictures: Collection[str]) -> None:
-        self.summaries = {name: summary and summary.copy() for name, summary in earlier.items()}
+        self.summaries = {name: None if old is None else old.copy() for name, old in earlier.items()}
         """None for a column that has held an infinity."""
         self._pictures = pictures
         self._open: dict[str, list[Array]] = defaultdict(list)
