@@ -162,6 +162,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _needs_copies(live: object, num_envs: int | None) -> bool:
+    """Whether a live simulator has another number of worlds than was asked for."""
     worlds = live.spec.num_envs if isinstance(live, Env) else getattr(live, "num_envs", 1)
     return num_envs not in (None, worlds)
 
@@ -175,6 +176,7 @@ def _check_kwargs(kwargs: object) -> Kwargs:
 
 
 def find_maker(source: Any, kwargs: Kwargs) -> Maker | BatchedFactory | Simulator:
+    """What makes the simulators of one source."""
     if isinstance(source, str):
         return registry.find(source, kwargs)
     if isinstance(source, Simulator):

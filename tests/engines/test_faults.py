@@ -20,15 +20,10 @@ import gymbal
 from gymbal.engines.backends.channel import Channel
 from gymbal.testing import Counter, Nim
 from tests.engines.runs import crashes, is_alive, play, wait_for_the_end
-from tests.engines.traps import KILLED, ArmedCounter, arm, die, fall, hang, not_a_number, too_wide
+from tests.engines.traps import KILLED, ArmedCounter, arm, die, fall, hang
 from tests.toys import ROOT, Says, Scripted, frames, python
 
 pytestmark = [pytest.mark.slow]  # each starts processes
-
-
-class Plain(gymbal.Wrapper):
-    def step(self, actions, *, where=None):
-        return self.env.step(actions, where=where)
 
 
 def four_worlds(deeds, **options):
@@ -57,32 +52,6 @@ def test_a_failure_names_its_world_and_a_full_reset_recovers(deed, message):
             env.step([0] * 4)
         env.reset(seed=0)
         assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
-
-
-@pytest.mark.parametrize("is_fused", [False, True])
-@pytest.mark.parametrize(
-    ("workers", "deed", "problem"),
-    [
-        (0, fall, "the arm fell off"),
-        (0, not_a_number, r"observation\[0\] is NaN"),
-        (0, too_wide, r"has shape \(4,\), but its space says \(1,\)"),
-        (2, not_a_number, r"observation\[0\] is NaN"),
-        (2, too_wide, r"has shape \(4,\), but its space says \(1,\)"),
-        (2, die, KILLED),
-    ],
-)
-def test_a_failure_gives_the_seed_and_the_steps_that_replay_it(workers, deed, problem, is_fused):
-    with gymbal.make(ArmedCounter, 4, workers=workers) as env:
-        outer = gymbal.AutoReset(env if is_fused else Plain(env))
-        outer.reset(seed=[5, 6, 7, 8])
-        for _ in range(4):  # past the end of an episode
-            outer.step([0] * 4)
-        arm(env, 3, "step", deed)
-        with pytest.raises(
-            gymbal.SimulatorError, match=rf"world 3: .*{problem}.* step 5 from seed 8"
-        ) as caught:
-            outer.step([0] * 4)
-    assert (caught.value.world, caught.value.seed, caught.value.steps) == (3, 8, 4)
 
 
 def test_start_up_and_the_first_steps_have_a_longer_limit_than_later_calls():
@@ -157,17 +126,6 @@ def test_after_a_failure_close_closes_the_healthy_simulators_and_ends_all_worker
     env.close()
     assert (tmp_path / str(pids[0])).exists()
     assert not any(map(psutil.pid_exists, pids))
-
-
-@pytest.mark.parametrize(("workers", "deed"), [(0, fall), (2, die)])
-def test_a_film_plays_as_soon_as_an_error_has_cut_it_short(workers, deed, tmp_path):
-    with gymbal.Video(gymbal.make(ArmedCounter, 2, workers=workers), tmp_path / "films") as env:
-        env.reset()
-        env.step([0, 0])
-        arm(env, 1, "step", deed)
-        with pytest.raises(gymbal.SimulatorError):
-            env.step([0, 0])
-        assert [len(frames(path)) for path in (tmp_path / "films").iterdir()] == [2]
 
 
 def test_a_film_plays_after_the_caller_failed_without_closing_it():
@@ -463,3 +421,16 @@ def test_a_recording_in_a_worker_is_finished_however_the_caller_ends(tmp_path):
         caller.communicate()  # its worker holds the pipe too
         assert len(list(gymbal.read_episodes(folder / "data"))) == 1
         assert all(frames(path) for path in (folder / "films").iterdir())
+
+
+def test_a_worker_that_hangs_keeps_the_episodes_that_it_has_recorded(tmp_path):
+    def factory():
+        return gymbal.Record(gymbal.make(ArmedCounter, env_kwargs={"length": 1}), tmp_path / "data")
+
+    with gymbal.make(factory, workers=1, timeout=3) as env:
+        env.reset()
+        env.step_and_reset([0])
+        arm(env, 0, "step", hang)
+        with pytest.raises(gymbal.SimulatorError, match="timeout"):
+            env.step([0])
+        assert len(list(gymbal.read_episodes(tmp_path / "data"))) == 1

@@ -11,6 +11,7 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 
 def available_memory() -> int:
+    """The bytes that this process may still allocate."""
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
 

@@ -137,6 +137,8 @@ class BatchEnv(Env):
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
     ) -> tuple[Step, Step | None]:
         """`step_and_reset`, for arguments that have been checked."""
+        if self._call_status.refusal:  # an engine around it cannot know that it has lost a step
+            raise UsageError(self._call_status.refusal)
         self._refusal = BROKEN
         try:
             can_fuse = self.spec.can_reset or self._all_act
@@ -185,6 +187,8 @@ class BatchEnv(Env):
 
     def step_validated(self, actions: list[Array], where: Array) -> Step:
         """`step`, for actions that have been checked."""
+        if self._call_status.refusal:
+            raise UsageError(self._call_status.refusal)
         self._refusal = BROKEN
         try:
             step = self._step(actions, where)

@@ -41,7 +41,7 @@ class ModuleConstants(NamedTuple):
 def collect_constants() -> dict[str, ModuleConstants]:
     """The constants of the modules that have simulators, and of all the user's own, by module name."""
     installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    homes, collected = set(_simulator_modules()), {}
+    homes, collected = set(_simulator_modules()) - sys.stdlib_module_names, {}
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if not isinstance(file, str) or name == "__main__" or vars(module).get("__name__") != name:

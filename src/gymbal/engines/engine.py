@@ -40,6 +40,7 @@ class Engine(BatchEnv):
         spec, agents, self.tolerates_faults = self.spec, len(self.spec.agents), tolerates_faults
         self._worlds = [slice(at.start, at.stop) for at in self._ranges]
         self._rows = [slice(at.start * agents, at.stop * agents) for at in self._ranges]
+        pool.holds_files = spec.counts_episodes
         memory = pool.backend.allocate(StepBuffers.size(spec))
         self._buffers = StepBuffers.view(spec, memory, range(spec.num_envs))
         self._parts = [StepBuffers.view(spec, memory, worlds) for worlds in self._ranges]

@@ -5,8 +5,10 @@ Columns of numbers travel as bytes, because pickling small arrays would cost mor
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -14,46 +16,40 @@ from gymbal.arrays.backend import Array
 from gymbal.core.info import merge_info
 from gymbal.core.step import MOVE_REWARD, Info
 
-Form: TypeAlias = tuple[str, tuple[int, ...]]
-"""The dtype of a column of numbers, and the shape of one row."""
-PackedInfo: TypeAlias = tuple[dict[str, Form | None], list[Any]]
-"""The Form of each column, and its bytes. Any other column has no Form, and travels as it is."""
-
-_NUMERIC = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIlLqQefdFD"}
+Form: TypeAlias = tuple[np.dtype[Any], tuple[int, ...]] | None
+"""The dtype of a column of numbers and the shape of one row, or None for any other column."""
+PackedInfo: TypeAlias = tuple[tuple[str, ...], bytes, list[Any]]
+"""The names, their pickled Forms, and the columns: bytes for numbers, and any other as it is."""
 
 
 def pack_info(info: Info) -> PackedInfo | None:
     """The packed info, or None for an empty one."""
     if not info:
         return None
-    forms: dict[str, Form | None] = {}
-    data: list[Any] = []
-    for name, column in info.items():
-        if type(column) is np.ndarray and column.size and (dtype := _NUMERIC.get(column.dtype)):
-            forms[name] = dtype, column.shape[1:]
-            data.append(column.tobytes())
-        else:
-            forms[name] = None
-            data.append(column)
-    return forms, data
+    columns = info.values()
+    kinds = tuple(
+        [(column.dtype, column.shape) if type(column) is np.ndarray else None for column in columns]
+    )
+    header, forms = _describe(kinds)
+    data = [column.tobytes() if form else column for form, column in zip(forms, columns, strict=False)]
+    return tuple(info), header, data
 
 
 def is_numeric(packed: PackedInfo | None) -> bool:
-    return packed is None or None not in packed[0].values()
+    """Whether all of its columns are bytes, so that plain pickle can send it."""
+    return packed is None or None not in _forms(packed[1])
 
 
 def join_infos(parts: Sequence[PackedInfo | None], places: Sequence[slice], rows: int) -> Info:
     """One info of `rows` rows from that of each shard. `places` are the shards' rows."""
-    given = [part for part in parts if part]
-    if not given:
-        return {}
-    forms, data = zip(*given, strict=True)
-    is_uniform = forms.count(forms[0]) == len(parts) and len(set(map(tuple, forms))) == 1
-    if is_uniform and is_numeric(given[0]):
-        columns = zip(forms[0].items(), zip(*data, strict=True), strict=True)
-        return {name: _numbers(form, chunks) for (name, form), chunks in columns}
+    if None not in parts:
+        names, headers, data = zip(*cast("Sequence[PackedInfo]", parts), strict=False)
+        is_uniform = names.count(names[0]) == headers.count(headers[0]) == len(parts)
+        if is_uniform and None not in (forms := _forms(headers[0])):
+            chunks = map(bytearray().join, zip(*data, strict=False))
+            return dict(zip(names[0], map(_numbers, forms, chunks), strict=False))
     placed = [(part, at) for part, at in zip(parts, places, strict=True) if part]
-    return merge_parts([(_unpack(part), slice(0, at.stop - at.start), at) for part, at in placed], rows)
+    return merge_parts([(_unpack(*part), slice(0, at.stop - at.start), at) for part, at in placed], rows)
 
 
 def merge_parts(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows: int) -> Info:
@@ -64,13 +60,29 @@ def merge_parts(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows
     return info
 
 
-def _unpack(packed: PackedInfo) -> Info:
-    forms, data = packed
-    columns = zip(forms.items(), data, strict=True)
-    return {name: _numbers(form, [column]) if form else column for (name, form), column in columns}
+@lru_cache(256)
+def _describe(kinds: tuple[Form, ...]) -> tuple[bytes, list[Form]]:
+    """The pickled Forms of columns with these dtypes and whole shapes, and the Forms themselves."""
+    forms: list[Form] = [None] * len(kinds)
+    for index, kind in enumerate(kinds):
+        if kind is not None and kind[0].kind in "biufc" and 0 not in kind[1]:
+            dtype, shape = kind
+            forms[index] = dtype, shape[1:]
+    return pickle.dumps(forms), forms
 
 
-def _numbers(form: Form, chunks: Sequence[bytes]) -> Array:
+@lru_cache(256)
+def _forms(header: bytes) -> list[Form]:
+    forms: list[Form] = pickle.loads(header)
+    return forms
+
+
+def _unpack(names: tuple[str, ...], header: bytes, data: list[Any]) -> Info:
+    columns = zip(names, _forms(header), data, strict=True)
+    return {name: _numbers(form, bytearray(column)) if form else column for name, form, column in columns}
+
+
+def _numbers(form: Any, data: bytearray) -> Array:
     dtype, shape = form
-    flat = np.frombuffer(bytearray().join(chunks), dtype)
+    flat = np.frombuffer(data, dtype)
     return flat.reshape(-1, *shape) if shape else flat

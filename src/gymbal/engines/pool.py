@@ -49,6 +49,8 @@ class Pool:
         self._worlds = [range(1)] * count
         self._workers = Workers()
         self._slowest = 0
+        self.holds_files = False
+        """The workers may be recording, so one that is late is first interrupted and asked to close."""
         self.close = self._workers.closer(self, backend, timeouts.call)
         """Close all workers, and return the first error of their simulators' `close`, if there is one."""
 
@@ -225,6 +227,8 @@ class Pool:
         else:
             reason = worker.exit_reason() or "broke its connection"
         worlds, current = worker.worlds, worker.current_world()
+        if is_late and self.holds_files:
+            self.retire(index)
         self.kill(index)
         which = "its worker" if len(worlds) == 1 else f"the worker of worlds {worlds[0]} to {worlds[-1]}"
         when = "" if current < 0 else " while this world ran"

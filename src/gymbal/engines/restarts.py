@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
 from gymbal.engines.pending import PendingSteps
 from gymbal.engines.settings import Settings
-
-T = TypeVar("T")
 
 _log = logging.getLogger("gymbal")
 
@@ -106,12 +104,11 @@ class Restarts(BatchEnv):
     def _render(self, world: int) -> Array:
         if not self._is_new[world]:
             try:
-                self._frames[world] = self._replacing_workers(lambda: self._batch.render(world))
+                self._frames[world] = self._batch.render(world)
             except SimulatorError as error:
-                if world not in self._frames or self._restarts.max() > self._budget:
+                if world not in self._frames and not isinstance(error, WorkerLostError):
                     raise  # one that has never drawn would not after a restart
-                if not isinstance(error, WorkerLostError):
-                    self._rebuild_after(error)
+                self._rebuild_after(error)
         if world not in self._frames:
             raise UsageError(f"world {world} has crashed, and has nothing to show until it is reset")
         return self._frames[world].copy()
@@ -119,9 +116,10 @@ class Restarts(BatchEnv):
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         while True:
             try:
-                values = self._replacing_workers(lambda: self._batch.rpc_validated(method, args, where))
+                values = self._batch.rpc_validated(method, args, where)
                 break
-            except WorkerLostError:
+            except WorkerLostError as error:
+                self._rebuild_after(error)
                 if method == "call":  # other worlds may have run it, so it cannot be made again
                     raise
         if method == "set_attr":
@@ -131,14 +129,6 @@ class Restarts(BatchEnv):
 
     def _close(self) -> None:
         self._batch.close()
-
-    def _replacing_workers(self, do: Callable[[], T]) -> T:
-        """The result of `do`. If it loses a worker, that is replaced before the error is raised."""
-        try:
-            return do()
-        except WorkerLostError as error:
-            self._rebuild_after(error)
-            raise
 
     def _survive(self, step: Step, worlds: Array, faults: Sequence[Fault]) -> Array:
         """Make `step` pending for `worlds`, and rebuild what the faults have cost. Returns those worlds."""
