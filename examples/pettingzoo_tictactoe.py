@@ -20,8 +20,8 @@ def train(env, seed: int, games: int) -> dict[bytes, np.ndarray]:
         env.reset(seed=None if game else seed)
         pending = {}  # each player's latest move, until its next turn shows what came of it
         for agent in env.agent_iter():
-            seen, reward, terminated, truncated, _ = env.last()
-            values, legal = table[seen["observation"].tobytes()], np.flatnonzero(seen["action_mask"])
+            obs, reward, terminated, truncated, _ = env.last()
+            values, legal = table[obs["observation"].tobytes()], np.flatnonzero(obs["action_mask"])
             if agent in pending:
                 earlier, move = pending[agent]
                 target = reward + (GAMMA * values[legal].max() if len(legal) else 0)

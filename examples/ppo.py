@@ -42,27 +42,27 @@ def train(env: gymbal.AutoReset, seed: int) -> nn.Module:
         with torch.no_grad():
             rollout = []
             for _ in range(HORIZON):
-                seen = now.observation
-                action = Categorical(logits=actor(torch.from_numpy(seen))).sample().numpy()
+                obs = now.observation
+                action = Categorical(logits=actor(torch.from_numpy(obs))).sample().numpy()
                 now = env.step(action)  # its arrays are ours to keep, without a copy
                 rollout.append(
-                    (seen, action, now.reward, now.final_observation, now.terminated, now.truncated)
+                    (obs, action, now.reward, now.final_observation, now.terminated, now.truncated)
                 )
-            seen, action, reward, final, terminated, truncated = (
+            obs, action, reward, final, terminated, truncated = (
                 torch.from_numpy(np.stack(column)) for column in zip(*rollout, strict=True)
             )
-            value, final_value = critic(seen)[..., 0], critic(final)[..., 0]
+            value, final_value = critic(obs)[..., 0], critic(final)[..., 0]
             advantage = advantages(reward, value, final_value, terminated, terminated | truncated)
-            old = Categorical(logits=actor(seen)).log_prob(action)
-        samples = [column.flatten(0, 1) for column in (seen, action, old, advantage, advantage + value)]
+            old = Categorical(logits=actor(obs)).log_prob(action)
+        samples = [column.flatten(0, 1) for column in (obs, action, old, advantage, advantage + value)]
         for _ in range(EPOCHS):
             for picks in torch.randperm(WORLDS * HORIZON).split(MINIBATCH):
-                seen, action, old, advantage, target = (column[picks] for column in samples)
+                obs, action, old, advantage, target = (column[picks] for column in samples)
                 advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-                ratio = (Categorical(logits=actor(seen)).log_prob(action) - old).exp()
+                ratio = (Categorical(logits=actor(obs)).log_prob(action) - old).exp()
                 gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
                 optimizer.zero_grad()
-                ((critic(seen)[:, 0] - target).square() - gain).mean().backward()
+                ((critic(obs)[:, 0] - target).square() - gain).mean().backward()
                 optimizer.step()
     return actor
 

@@ -44,7 +44,7 @@ class Progress(gymbal.Wrapper):
 
 
 def distance(step: gymbal.Step) -> np.ndarray:
-    """In cells, from the root of each train's tree. It is infinite where no way leads to the target."""
+    """The cells from each train to its target, which are infinite where no way leads there."""
     return step.observation["distance"][:, 0].clip(0, 1000).astype(np.float32)
 
 

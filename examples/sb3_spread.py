@@ -16,7 +16,7 @@ TASK, WORLDS, GAMMA = "pettingzoo:mpe/simple_spread-v4", 32, 0.9
 
 
 def main(seed: int = 0, steps: int = 150_000, episodes: int = 200) -> float:
-    """`steps` counts each agent's."""
+    """Train for `steps`, counting those of all agents, and give an agent's mean return."""
     torch.set_num_threads(1)
     pipeline = [T.RunningNormalize("observation"), T.NormalizeReward(GAMMA)]
     with gymbal.Transformed(gymbal.make(TASK, WORLDS), pipeline, learn=True) as env:

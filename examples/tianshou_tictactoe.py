@@ -24,7 +24,7 @@ GAME, WORLDS = "pettingzoo:classic/tictactoe-v3", 16
 
 
 def win_rate(policy: Callable | None, games: int, seed: int) -> float:
-    """As the second player, against random play."""
+    """The share of games won as the second player, against random play."""
     game = gymbal.make(GAME, WORLDS)
     with gymbal.Versus(game, gymbal.random_policy(game.spec, seed), seat=1) as env:
         policy = policy or gymbal.random_policy(env.spec, seed + 1)

@@ -55,8 +55,27 @@ def test_an_episode_without_an_action_is_passed_over():
         DenseRows(nim_as_second(stones=2), "a learner").reset()
 
 
+def test_a_finished_episode_keeps_its_return_when_the_next_is_over_at_once():
+    dense = DenseRows(nim_as_second(), "a learner")
+    step, returns = dense.reset(seed=0), []
+    for _ in range(20):
+        step, start = dense.step_and_reset(zeros(step))
+        if start is not None:
+            assert start.acting.all()
+            done = step.world_done
+            returns += zip(dense.episodes.returns[done].tolist(), step.reward[done].tolist(), strict=True)
+            step = start
+    assert len(returns) > 20
+    assert all(total == last != 0 for total, last in returns)  # Nim pays only at its end
+
+
 def test_episodes_are_those_of_the_latest_step_and_raw():
-    doubled = gymbal.Transformed(counters(2, 3), gymbal.transforms.Scale("reward", 2))
+    class Doubled(gymbal.Wrapper):
+        def on_step(self, step):
+            step.reward *= 2
+            return step
+
+    doubled = Doubled(counters(2, 3))
     env = gymbal.AutoReset(dense := DenseRows(doubled, "a learner"))
     now, seen = env.reset(), []
     for _ in range(4):

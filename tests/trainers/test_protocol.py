@@ -57,6 +57,13 @@ def ding(env):
     return own.reset, lambda: own.step(ACTIONS[0])
 
 
+def ding_manager(env, **arguments):
+    manager = gymbal.to_ding(env, **arguments)
+    manager.seed(0)
+    manager.launch()
+    return manager.reset, lambda: manager.step(dict.fromkeys(manager.ready_obs, ACTIONS[0]))
+
+
 def pettingzoo(env, parallel):
     game = gymbal.to_pettingzoo(env, parallel=parallel)
     return game.reset, lambda: game.step({"agent": ACTIONS[0]} if parallel else ACTIONS[0])
@@ -101,7 +108,7 @@ class Trips(gymbal.Wrapper):
         return self.env.step_and_reset(actions, **arguments)
 
 
-@pytest.mark.parametrize("adapter", SAME_STEP)
+@pytest.mark.parametrize("adapter", [*SAME_STEP, needing(ding_manager, "di-engine")])
 @pytest.mark.parametrize("agents", [1, 2])
 def test_a_step_and_its_resets_are_one_call(adapter, agents):
     game = Relay(2)

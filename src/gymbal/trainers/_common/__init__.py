@@ -1,1 +1,1 @@
-"""What the learners' adapters share."""
+"""The parts that the learners' adapters share."""

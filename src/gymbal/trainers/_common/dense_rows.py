@@ -9,7 +9,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array, Tensor, detach, has_float64, namespace
 from gymbal.arrays.convert import to_device, to_numpy
-from gymbal.arrays.masks import false_like, has_all, has_any, may_have_any
+from gymbal.arrays.masks import false_like, has_all, has_any
 from gymbal.arrays.tree import Tree, copy_tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.specs import require_every_row
@@ -75,6 +75,8 @@ class DenseRows(Wrapper):
         for name, dtype in dtypes.items():
             zeros = np.zeros(rows, dtype)
             self.row_state[name] = zeros if device is None else to_device(zeros, device)
+        self._stepped: Tensor = None
+        """The worlds that the present step was asked to move."""
         self._xp = namespace(self.row_state["returns"])
         self.episodes = Episodes(*(self.row_state[name] for name in ("missing", "returns", "lengths")))
         """The episodes that the latest step has ended."""
@@ -96,7 +98,7 @@ class DenseRows(Wrapper):
 
     def on_step(self, step: Step) -> Step:
         state, moved = self.row_state, step.valid
-        if may_have_any(~moved):
+        if self.spec.device is not None or not has_all(moved):
             # A world may move on without a valid row, if all its agents are between two steps of their own.
             moved = self._whole_worlds(moved | (step.acting & self._rows_of(self._stepped)))
         if not self.changes_rewards and self.spec.device is None:

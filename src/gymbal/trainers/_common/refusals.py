@@ -19,7 +19,7 @@ def refuse_mask(user: str, way_out: str = "") -> UsageError:
 
 
 def with_advice(error: ActionError, advice: str) -> ActionError:
-    """`error`, with `advice` on how a learner gets the mask if it is for an illegal action."""
+    """The same error, with `advice` on how a learner gets the mask if the action was illegal."""
     return ActionError(f"{error}. {advice}", error.world, True) if error.is_illegal else error
 
 

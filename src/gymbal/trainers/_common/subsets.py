@@ -45,6 +45,10 @@ class Subsets(Wrapper):
         self._is_live &= ~step.world_done
         return step
 
+    def step_and_reset(self, actions: Tree, **arguments: Any) -> tuple[Step, Step | None]:
+        call = self.env.step_and_reset if has_all(self._is_live) else super().step_and_reset
+        return call(actions, **arguments)
+
 
 def require_seedable(spec: Spec, seeds: Seeds, where: Array) -> None:
     """Refuse a reset that seeds some worlds, if they can be seeded only together."""

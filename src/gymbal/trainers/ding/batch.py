@@ -57,15 +57,18 @@ class DingBatch:
         with self.guard.call(resets_all=len(rows) == self.spec.rows):
             return self._observe(self._env.reset(seed=listed, where=self._where(rows), options=options), rows)
 
-    def step(self, rows: Array, actions: list[Any]) -> list[BaseEnvTimestep]:
+    def step(self, rows: Array, actions: list[Any], restart: bool) -> tuple[list[BaseEnvTimestep], list[Any]]:
+        """A timestep for each row, and its next observation. `restart` is for a step of all rows only."""
         spread = spread_actions(self._actions, actions, rows, self.spec.rows)
         with self.guard.call():
-            step = self._env.step(spread, where=self._where(rows))
+            if restart:
+                step, start = self._env.step_and_reset(spread)
+            else:
+                step, start = self._env.step(spread, where=self._where(rows)), None
+            observations, rewards = self._observe(step, rows), step.reward[rows, None].astype(np.float32)
             is_last = (step.terminated | step.truncated)[rows].tolist()
-            rewards = step.reward[rows, None].astype(np.float32)
-            return list(
-                map(BaseEnvTimestep, self._observe(step, rows), rewards, is_last, self._infos(step, rows))
-            )
+            timesteps = list(map(BaseEnvTimestep, observations, rewards, is_last, self._infos(step, rows)))
+            return timesteps, self._observe(start, rows) if start else observations
 
     def film(self, folders: Mapping[int, Folder]) -> None:
         """Record these worlds too, each from its next reset on."""

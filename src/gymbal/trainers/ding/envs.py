@@ -85,7 +85,8 @@ class DingEnv(_Common, BaseEnv):  # type: ignore[misc]
         return self._lease.reset(_ONE_ID, options or None)[0]
 
     def step(self, action: Any) -> BaseEnvTimestep:
-        return self._lease.step(_ONE_ID, [action])[0]
+        (timestep,), _ = self._lease.step(_ONE_ID, [action])
+        return timestep
 
     def random_action(self) -> Any:
         return self._sample_action()
@@ -176,19 +177,21 @@ class DingManager(_Common, BaseEnvManager):  # type: ignore[misc]
             raise UsageError(f"actions must be a dict by env id, not {type(actions).__name__}")
         if not actions:
             return {}
+        ids, limit = check_ids(list(actions), self.env_num), self._cfg["episode_num"]
+        is_plain = self._cfg["auto_reset"] and self._episodes.max() + 1 < limit and not self._options
+        at_once = is_plain and self._lease.can_restart_at_once(ids)
         with self._lease.guard.call():
-            steps = self._lease.step(check_ids(list(actions), self.env_num), list(actions.values()))
-            timesteps, restarts = dict(zip(actions, steps, strict=True)), []
-            for number, timestep in timesteps.items():
-                self._ready_obs[number] = timestep.obs
-                if timestep.done:
-                    self._episodes[number] += 1
-                    is_spent = self._episodes[number] >= self._cfg["episode_num"]
+            steps, observations = self._lease.step(ids, list(actions.values()), at_once)
+            self._ready_obs.update(zip(actions, observations, strict=True))
+            ended = [number for number, timestep in zip(actions, steps, strict=True) if timestep.done]
+            self._episodes[ended] += 1
+            if not at_once:
+                for number in ended:
+                    is_spent = self._episodes[number] >= limit
                     self._env_states[number] = EnvState.DONE if is_spent else EnvState.NEED_RESET
-                    if self._cfg["auto_reset"] and not is_spent:
-                        restarts.append(number)
-            self._restart(restarts)
-            return timesteps
+                if self._cfg["auto_reset"]:
+                    self._restart([number for number in ended if self._episodes[number] < limit])
+            return dict(zip(actions, steps, strict=True))
 
     def random_action(self) -> dict[int, Any]:
         return {number: self._sample_action() for number in self.ready_obs_id}

@@ -99,9 +99,10 @@ def _call(function: Callable[..., Env], count: int) -> Env:
 
 
 class WorldLease:
-    """`count` worlds, taken when they are first needed. Seeds and folders outlast a `close`.
+    """The hold of one env or manager on `count` worlds, from when they are first needed.
 
-    Its worlds and rows are numbered from 0. `is_registered` says that DI-engine itself built the env.
+    Seeds and folders outlast a `close`. Its worlds and rows are numbered from 0. `is_registered` says that
+    DI-engine itself built the env.
     """
 
     def __init__(self, provider: SharedEnv | EnvFactory, count: int, is_registered: bool = False) -> None:
@@ -129,7 +130,7 @@ class WorldLease:
 
     @cached_property
     def spaces(self) -> tuple[Any, Any, Any]:
-        """Of the observation, the action and the reward."""
+        """The spaces of the observation, the action and the reward."""
         spec = self.spec
         return (
             old_space(spec.observation_space),
@@ -168,9 +169,15 @@ class WorldLease:
             del self._next_seeds[world]
         return observations
 
-    def step(self, ids: Array, actions: list[Any]) -> list[BaseEnvTimestep]:
+    def can_restart_at_once(self, ids: Array) -> bool:
+        """Whether `ids` are all rows of the batch, and their resets need no seed and no new video."""
+        return len(ids) == self._running()[0].spec.rows and not (self._next_seeds or self._folders)
+
+    def step(
+        self, ids: Array, actions: list[Any], restart: bool = False
+    ) -> tuple[list[BaseEnvTimestep], list[Any]]:
         batch, _ = self._running()
-        return batch.step(self._rows(ids), actions)
+        return batch.step(self._rows(ids), actions, restart)
 
     def infos(self) -> list[Info]:
         batch, _ = self._running()

@@ -25,7 +25,7 @@ def gymnasium_info(info: Info) -> Info:
 
 
 def with_mask(info: Info, latest: Step, given: Array | None = None) -> Info:
-    """`info` with `legal` as `action_mask`, in the rows of the mask `given`: by default all."""
+    """The info with `legal` as `action_mask`, in the rows of the mask `given`: by default all."""
     if latest.legal is None:
         return info
     given = np.ones(len(latest.legal), bool) if given is None else given
@@ -39,7 +39,7 @@ def with_mask(info: Info, latest: Step, given: Array | None = None) -> Info:
 
 
 def _with_plain_names(info: Info) -> Info:
-    """`DictInfoToList` fails on a name that is no string, and drops one that begins with an underscore."""
+    """The info with names that `DictInfoToList` keeps: strings that begin with no underscore."""
     renamed = {}
     for name, column in info_columns(info):
         new = free_name(name, info) if str(name).startswith("_") else text_name(name, info)

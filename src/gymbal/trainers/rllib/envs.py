@@ -1,4 +1,4 @@
-"""What RLlib's env runners step: Gymnasium's envs for one agent, and a MultiAgentEnv for several."""
+"""The envs that RLlib's runners step: Gymnasium's envs for one agent, and a MultiAgentEnv for several."""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
 
     @property
     def episode_length_buf(self) -> Tensor:
-        """`[rows]`: a copy of the steps so far. Assign more, and these episodes time out sooner."""
+        """A copy of each row's steps so far. Assign more, and these episodes time out sooner."""
         return self._send(self._clocks.repeat(self._agents))
 
     @episode_length_buf.setter

@@ -50,7 +50,7 @@ class Groups:
         return (chosen.index_select(1, columns) == values).float()
 
     def _list_choices(self, space: Any) -> tuple[Tensor, Tensor]:
-        """For each place of the one-hot vectors: the column that it looks at, and the value that sets it."""
+        """The column that each place of the one-hot vectors looks at, and the value that sets it."""
         sizes = mask_sizes(space)
         starts = np.ravel(space.start).tolist()
         values = np.concatenate([start + np.arange(n) for start, n in zip(starts, sizes, strict=True)])

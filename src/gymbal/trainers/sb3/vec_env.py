@@ -194,6 +194,8 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
 
 def _sb3_infos(info: Info, rows: int) -> list[Info]:
     """A dict for each row, without the entries that SB3 would misread."""
+    if not info:
+        return [{"TimeLimit.truncated": False} for _ in range(rows)]
     infos = split_info(set_aside(info, _RESERVED), rows)
     successes = info.get("is_success")
     if successes is not None and not (np.shape(successes) == (rows,) and successes.dtype.kind in "biuf"):

@@ -1,4 +1,4 @@
-"""What Tianshou calls an env: a row where agents act at once, and a whole world where they take turns."""
+"""An Env as Tianshou's envs: one for each row where agents act at once, and for each game of turns."""
 
 from __future__ import annotations
 

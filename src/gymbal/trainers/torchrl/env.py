@@ -160,7 +160,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         return TensorDict(values | more, self.batch_size, self.device)
 
     def _choose(self, tensordict: Any, key: str) -> tuple[Array, Array]:
-        """`[num_envs]` masks: the worlds that the mask of rows under `key` chooses, and those not done."""
+        """The `[num_envs]` masks of the worlds that the rows under `key` choose, and of those not done."""
         spec = self._dense.spec
         mask = None if tensordict is None else tensordict.get(key, None)
         if mask is None:
