@@ -50,6 +50,8 @@ def script(step: gymbal.Step) -> np.ndarray:
 
 
 class Clone(torch.nn.Module):
+    """A network from the agent and the block to a chunk of actions."""
+
     def __init__(self, width: int = 256) -> None:
         super().__init__()
         sizes = [2 + 16, width, width, width]
