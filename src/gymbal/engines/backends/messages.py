@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.errors import SimulatorError, TransferError, as_simulator_error
 from gymbal.core.status import evaluating
 from gymbal.engines.info_codec import is_numeric
 from gymbal.engines.shard_server import MOVES, STEP_AND_RESET, Request, ShardServer
@@ -23,7 +23,7 @@ def dump(value: Any, what: str) -> bytes:
     try:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
-        raise UsageError(f"{what} cannot be sent to a worker: {error}") from error
+        raise TransferError(f"{what} cannot be sent to a worker: {error}") from error
 
 
 def encode_request(request: Request) -> bytes:
@@ -53,7 +53,7 @@ def answer_message(server: ShardServer, message: bytes) -> bytes:
         return bytes(cloudpickle.dumps(answer))
     except Exception as error:
         if request[0] == "rpc":
-            return pickle.dumps(UsageError(f"the result cannot be sent from a worker: {error}"))
+            return pickle.dumps(TransferError(f"the result cannot be sent from a worker: {error}"))
         what, world = "the spaces", 0
         if request[0] in MOVES:
             what, world = "info", next(_unsendable_rows(answer), 0) // len(server.shard.spec.agents)
