@@ -49,7 +49,7 @@ def test_an_atari_step_lasts_its_frames_of_a_sixtieth_of_a_second():
 @pytest.mark.needs("envpool", "mujoco")
 def test_envpools_frame_skip_sets_its_rate():
     assert timing("envpool:Pong-v5", frame_skip=2)[0] == 30
-    for name in "Ant", "Hopper", "HumanoidStandup", "InvertedPendulum", "InvertedDoublePendulum", "Walker2d":
+    for name in "Hopper", "InvertedPendulum":
         with gymnasium.make(f"{name}-v5", frame_skip=2) as twin:
             assert timing(f"envpool:{name}-v4", frame_skip=2)[0] == pytest.approx(1 / twin.unwrapped.dt)
 

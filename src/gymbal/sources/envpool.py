@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -40,8 +42,6 @@ _NO_LIMIT = 2**31 - 1
 # EnvPool hides a termination on the last allowed step. In these families nothing else reads the limit,
 # so their pools get one step more, and the truncation is ours.
 _PLAIN_LIMITS = ("classic_control", "toy_text", "box2d", "mujoco_gym")
-_MUJOCO_SECONDS = {"Hopper": 0.002, "Walker2d": 0.002, "Humanoid": 0.003, "InvertedPendulum": 0.02}
-"""The length of a frame in those of Gym's MuJoCo tasks where it is not 0.01. A pool does not tell."""
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
@@ -103,7 +103,7 @@ class EnvPoolEnv(VectorizedEnv):
                     observation_space=pool.observation_space,
                     action_space=pool.action_space,
                     max_episode_steps=limit if 0 < limit < _NO_LIMIT else None,
-                    render_fps=_steps_per_second(pool, modules),
+                    render_fps=_steps_per_second(config, modules),
                 )
             )
         self._classes = type(pool), type(pool.spec)
@@ -214,11 +214,13 @@ class EnvPoolEnv(VectorizedEnv):
         close_all((int(share.worlds[0]), share.pool.close) for share in shares)
 
 
-def _steps_per_second(pool: Any, modules: str) -> float | None:
-    skip: int = pool.config.get("frame_skip", 1)
-    if "mujoco_gym" in modules:
-        name = type(pool).__name__
-        return 1 / (skip * next((x for task, x in _MUJOCO_SECONDS.items() if name.startswith(task)), 0.01))
+def _steps_per_second(config: Mapping[str, Any], modules: str) -> float | None:
+    """The rate in Atari and in Gym's MuJoCo tasks. The other families do not tell how long a frame is."""
+    skip: int = config.get("frame_skip", 1)
+    model = Path(config["base_path"], "mujoco", "assets_gym", config.get("xml_file", ""))
+    if "mujoco_gym" in modules and model.is_file():
+        timestep = re.search(r'timestep="([^"]+)"', model.read_text())
+        return 1 / (skip * float(timestep[1])) if timestep else None
     return ATARI_FPS / skip if "envpool.atari" in modules else None
 
 
