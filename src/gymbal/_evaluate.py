@@ -81,12 +81,12 @@ def evaluate(
     scores = _Scores(env.spec, episodes, stats, name_teams(env.spec.agents, teams))
     status, token, start = env._call_status, evaluating.set(True), None
     try:
-        start, status.refusal = env.reset(seed=seed), None
+        start = env.reset(seed=seed)
         _play(env, start, policy, scores, progress)
     finally:
         evaluating.reset(token)
         if start is not None:
-            status.refusal = status.refusal or EVALUATED
+            status.stop(status.refusal or EVALUATED)
     return scores.report()
 
 

@@ -163,3 +163,29 @@ def test_a_wrapper_may_end_lives_within_the_episodes_of_a_counter():
     monitor = gymbal.Monitor(gymbal.make(Counter(5)))
     assert gymbal.evaluate(Lives(monitor), zeros, 4).lengths.ravel().tolist() == [2] * 4
     assert (monitor.summary()["episodes"], monitor.summary()["length_mean"]) == (2, 5)
+
+
+def test_a_reset_lifts_the_refusal_only_for_the_layers_that_it_went_through():
+    monitor = gymbal.Monitor(inner := Relay())
+    env, actions = gymbal.AutoReset(monitor), np.zeros(2, int)
+    env.reset(), env.step(actions), gymbal.evaluate(inner, zeros, 1)
+    for layer, outer in (inner, monitor), (monitor, env):
+        layer.reset(), layer.step(actions)
+        with pytest.raises(gymbal.UsageError, match="reset the outermost"):
+            outer.step(actions)
+    gymbal.evaluate(inner, zeros, 1)
+    auto = gymbal.AutoReset(inner)
+    assert (auto.reset() and auto.step(actions)).valid.any()
+
+
+@pytest.mark.needs("torch")
+def test_a_cut_in_place_is_noticed_on_tensors():
+    class Cuts(gymbal.Wrapper):
+        def step(self, actions, *, where=None):
+            step = self.env.step(actions, where=where)
+            step.truncated |= step.valid
+            step.world_done |= step.valid
+            return step
+
+    with pytest.raises(gymbal.UsageError, match="cut the episode"):
+        gymbal.evaluate(Cuts(gymbal.Monitor(gymbal.ToTorch(counters(5)))), lambda step: [0], 2)

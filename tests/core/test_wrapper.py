@@ -140,6 +140,8 @@ def test_a_mixin_or_a_subclass_that_overrides_step_is_never_bypassed():
         lambda self, step: self.env.unwrapped.set_attr("spec", self.spec),
         lambda self, step: replace(step, world_done=~step.world_done),
         lambda self, step: step.world_done.fill(True) or step,
+        lambda self, step: step.terminated.fill(True) or step,
+        lambda self, step: replace(step, truncated=step.valid),
     ],
 )
 def test_a_hook_that_calls_the_inner_env_or_ends_a_world_is_told_to_override_step(inner, call, hook):
@@ -212,3 +214,50 @@ def test_a_bad_seed_is_refused_before_any_world_moves():
         with pytest.raises(gymbal.UsageError, match="seed"):
             env.step_and_reset([0], seed=-1)
         assert env.step([0]).valid.all()
+
+
+@pytest.mark.needs("torch")
+def test_on_tensors_too_a_hook_leaves_the_raw_reward_and_cannot_end_a_world():
+    class InPlace(gymbal.Wrapper):
+        ends = False
+
+        def on_step(self, step):
+            step.reward *= 2
+            if self.ends:
+                step.world_done |= step.valid
+            return step
+
+    for convert in gymbal.ToTorch, lambda env: gymbal.ToNumpy(gymbal.ToTorch(env)):
+        env = InPlace(convert(counters(3)))
+        assert gymbal.evaluate(env, lambda step: [0], 1).returns.item() == 3
+        env.ends = True
+        with pytest.raises(gymbal.UsageError, match="override `step`"):
+            env.reset()
+
+
+def test_a_hook_that_an_overridden_call_would_skip_is_refused():
+    class Limited(gymbal.TimeLimit):
+        on_step = Log.on_step
+
+    class Skips(TwoCalls, Log):
+        pass
+
+    class Runs(Log):
+        def step(self, actions, *, where=None):
+            return super().step(actions, where=where)
+
+    for env in Limited(counters(3), 2), Skips(counters(3)):
+        with pytest.raises(gymbal.UsageError, match="which its own step or reset does not run"):
+            gymbal.evaluate(env, zeros, 1)
+    gymbal.evaluate(env := Runs(counters(1)), zeros, 1)
+    assert [call[0] for call in env.calls] == ["reset", "actions", "step"]
+
+
+def test_a_hook_that_gives_out_its_own_buffer_is_refused():
+    class Leaks(Sum):
+        def on_step(self, step):
+            return replace(super().on_step(step), observation=self.row_state["sum"])
+
+    env = gymbal.AutoReset(Leaks(counters(1)))
+    with pytest.raises(gymbal.UsageError, match="return a copy"):
+        env.reset(), env.step([0])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 
-from gymbal.arrays.backend import Array, Tensor, namespace
+from gymbal.arrays.backend import Array, Tensor, copy, namespace
 
 
 def has_any(mask: Array) -> bool:
@@ -32,3 +34,28 @@ def false_like(mask: Tensor) -> Tensor:
     if type(mask) is np.ndarray:
         return np.zeros(mask.shape, bool)
     return namespace(mask).zeros_like(mask) if hasattr(mask, "device") else np.zeros(np.shape(mask), bool)
+
+
+FrozenMask: TypeAlias = bytes | tuple[Tensor, int, Tensor]
+"""A mask as it once was: a NumPy array's bytes, or a tensor with its version and a copy."""
+
+
+def freeze(mask: Tensor) -> FrozenMask:
+    return mask.tobytes() if type(mask) is np.ndarray else (mask, _version(mask), copy(mask))
+
+
+def thaw(frozen: FrozenMask) -> Tensor:
+    return np.frombuffer(frozen, bool) if isinstance(frozen, bytes) else frozen[-1]
+
+
+def is_unchanged(mask: Tensor, frozen: FrozenMask) -> bool:
+    """Whether `mask` surely is as it was frozen. It does not wait for a device, so False may be wrong."""
+    if isinstance(frozen, bytes):
+        return type(mask) is np.ndarray and mask.tobytes() == frozen
+    tensor, version, _ = frozen
+    return mask is tensor and _version(mask) == version
+
+
+def _version(tensor: Tensor) -> int:
+    """torch's count of changes in place. A tensor made in inference mode has none."""
+    return 0 if tensor.is_inference() else int(tensor._version)

@@ -47,6 +47,7 @@ class AutoReset:
         self._pending = PendingReward(env.spec.rows)
         self._status = env._call_status
         self._token: object = None
+        self._stops_at_reset: int | None = None
         rows = env.spec.rows
         self._nobody, self._everybody, self._no_reward = bytes(rows), b"\1" * rows, bytes(4 * rows)
 
@@ -56,7 +57,7 @@ class AutoReset:
             seed=self._seeds if seed is None else seed, options=self._options if options is None else options
         )
         self._status.driver = self._token = object()
-        moves = self._status.moves - 1
+        moves, self._stops_at_reset = self._status.moves - 1, self._status.stops
         try:
             done = to_numpy(start.world_done)
             now = self._transition(start, None)
@@ -69,6 +70,8 @@ class AutoReset:
     def step(self, actions: Tree) -> Transition:
         """Act. Of `actions` (`[rows, ...]`), exactly the acting rows are read."""
         status = self._status
+        if status.stops:
+            status.check_step(self._stops_at_reset)
         if status.driver is not self._token and self._token is not None:
             raise UsageError("another AutoReset has reset these worlds meanwhile: reset this one again")
         moves = status.moves

@@ -16,7 +16,7 @@ from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import ResetOptions, Seed, check_call, check_options, check_where, world_seeds
 from gymbal.core.errors import UsageError
-from gymbal.core.guards import guard_queries
+from gymbal.core.guards import guard_env
 from gymbal.core.spec import Spec
 from gymbal.core.status import Status
 from gymbal.core.step import Step
@@ -136,7 +136,7 @@ class Env(ABC):
         nearest = next(vars(base) for base in cls.__mro__ if names & vars(base).keys())
         if "step_and_reset" not in nearest and cls.step_and_reset is not Env.step_and_reset:
             cls.step_and_reset = Env.step_and_reset  # type: ignore[method-assign]
-        guard_queries(cls)
+        guard_env(cls, is_wrapper=hasattr(cls, "_cut_worlds"))
 
 
 def require_env(env: object, user: str) -> None:

@@ -9,41 +9,37 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from gymbal.arrays.backend import Tensor
 from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.masks import freeze, is_unchanged, thaw
 from gymbal.core.arguments import check_where
 from gymbal.core.errors import UsageError
-from gymbal.core.status import IN_HOOK, Status
+from gymbal.core.status import IN_HOOK
 from gymbal.core.step import Step
 
 Method: TypeAlias = Callable[..., Any]
 
 
-def guard_queries(cls: type) -> None:
-    """Make an Env refuse to answer a wrapper's hook."""
+def guard_env(cls: type, is_wrapper: bool) -> None:
+    """Make an Env refuse to answer a wrapper's hook, and make its reset lift a refusal to step."""
     for name in ("render", "call", "get_attr", "set_attr"):
         _install(cls, name, _guard_query)
+    if not is_wrapper:
+        _install(cls, "reset", _guard_plain_reset)
 
 
-def guard_overrides(cls: type) -> None:
-    """Make a wrapper's own calls stop the stack if they fail halfway, and note the episodes they cut."""
-    _install(cls, "reset", _guard_reset)
-    _install(cls, "step", _guard_step)
-    _install(cls, "step_and_reset", _guard_step)
-
-
-def as_mask(world_done: bytes | Tensor) -> Tensor:
-    """`Status.world_done` as an array. That of a NumPy batch is kept as bytes, which nobody can change."""
-    return np.frombuffer(world_done, bool) if isinstance(world_done, bytes) else world_done
+def guard_wrapper(cls: type, hooks: frozenset[str]) -> None:
+    """Guard the calls of a wrapper that overrides some of them. `hooks` are those that it overrides."""
+    for name, guard in (("reset", _guard_reset), ("step", _guard_step), ("step_and_reset", _guard_step)):
+        _install(cls, name, guard)
+    for name in hooks:
+        _install(cls, name, _count_calls)
 
 
 def _install(cls: type, name: str, guard: Callable[[Method], Method]) -> None:
     method = getattr(cls, name)
-    if not hasattr(method, "is_guarded"):
+    if getattr(method, "guard", None) is not guard:
         guarded = wraps(method)(guard(method))
-        vars(guarded)["is_guarded"] = True
+        vars(guarded)["guard"] = guard
         setattr(cls, name, guarded)
 
 
@@ -56,16 +52,34 @@ def _guard_query(method: Method) -> Method:
     return query
 
 
+def _guard_plain_reset(method: Method) -> Method:
+    def reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        step, self._call_status.refusal = method(self, *args, **kwargs), None
+        return step
+
+    return _guard_query(reset)
+
+
+def _count_calls(method: Method) -> Method:
+    def hook(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._hook_calls += 1
+        return method(self, *args, **kwargs)
+
+    return hook
+
+
 def _guard_step(method: Method) -> Method:
     def step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         status = self._call_status
-        if status.refusal:
-            raise UsageError(status.refusal)
-        moves = status.moves
+        if status.refusal or status.stops:
+            status.check_step(self._stops_at_reset)
+        moves, hook_calls = status.moves, self._hook_calls
         try:
             result = method(self, *args, **kwargs)
+            if self._hooks and hook_calls == self._hook_calls:
+                _require_no_hook(self, "on_actions", "on_step")
             if self.spec.counts_episodes and isinstance(result, Step):
-                _note_cuts(self, status, result, status.moves != moves)
+                _note_cuts(self, result, status.moves != moves)
             status.moves += 1
             return result
         except BaseException as error:
@@ -80,13 +94,16 @@ def _guard_reset(method: Method) -> Method:
         status = self._call_status
         if status.refusal or status.cut is not None:
             status.check_reset(check_where(kwargs.get("where"), self.spec.num_envs))
-        moves, outer_cut = status.moves, status.cut
+        moves, hook_calls, outer_cut = status.moves, self._hook_calls, status.cut
         try:
             if self._cut_worlds is not None:
                 status.cut, self._cut_worlds = to_numpy(self._cut_worlds), None
+            self._stops_at_reset = status.stops
             step = method(self, *args, **kwargs)
+            if self._hooks and hook_calls == self._hook_calls:
+                _require_no_hook(self, "on_step", "on_reset")
             if self.spec.counts_episodes and isinstance(step, Step):
-                _note_cuts(self, status, step, status.moves != moves)
+                _note_cuts(self, step, status.moves != moves)
             status.moves, status.refusal = status.moves + 1, None
             return step
         except BaseException as error:
@@ -98,12 +115,21 @@ def _guard_reset(method: Method) -> Method:
     return reset
 
 
-def _note_cuts(wrapper: Any, status: Status, step: Step, has_moved: bool) -> None:
+def _require_no_hook(wrapper: Any, *hooks: str) -> None:
+    """A call has run no hook, which is wrong if the wrapper has one of `hooks`."""
+    if skipped := sorted(wrapper._hooks.intersection(hooks)):
+        wrapper._call_status.moves += 1
+        raise UsageError(
+            f"{type(wrapper).__name__} has the hook `{skipped[0]}`, which its own step or reset does not "
+            "run: call super() in place of `self.env`, or put the hook in a plain Wrapper of its own"
+        )
+
+
+def _note_cuts(wrapper: Any, step: Step, has_moved: bool) -> None:
     """Keep the worlds that are done in `step`, but not in the latest Step of the env inside `wrapper`."""
-    inner, done = status.world_done, step.world_done
-    status.world_done = outer = done.tobytes() if type(done) is np.ndarray else done
-    if not (has_moved and wrapper.env.spec.counts_episodes):
-        return
-    is_comparable = type(inner) is type(outer) and len(as_mask(inner)) == len(done)
-    is_same = inner is outer or (type(outer) is bytes and inner == outer)
-    wrapper._cut_worlds = done & ~as_mask(inner) if not is_same and is_comparable else None
+    status, done = wrapper._call_status, step.world_done
+    inner, status.world_done = status.world_done, freeze(done)
+    if has_moved and inner is not None and wrapper.env.spec.counts_episodes:
+        before: Any = None if is_unchanged(done, inner) else thaw(inner)
+        is_comparable = type(before) is type(done) and len(before) == len(done)
+        wrapper._cut_worlds = done & ~before if is_comparable else None

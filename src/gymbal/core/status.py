@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 
-from gymbal.arrays.backend import Array, Tensor
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import FrozenMask
 from gymbal.core.errors import UsageError
 
 BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
@@ -28,7 +29,7 @@ def is_evaluating() -> bool:
 class Status:
     """The state of the calls to one stack: an Env and the wrappers around it, which all share this object."""
 
-    __slots__ = ("cut", "driver", "moves", "refusal", "validates", "world_done")
+    __slots__ = ("cut", "driver", "moves", "refusal", "stops", "validates", "world_done")
 
     def __init__(self, validates: bool = False) -> None:
         self.validates = validates
@@ -37,19 +38,29 @@ class Status:
         """Why a step is refused just now, if it is."""
         self.moves = 0
         """A count that grows whenever worlds move."""
+        self.stops = 0
+        """How often the episodes were given up. Each layer must have been reset since."""
         self.driver: object = None
         """The token of the `AutoReset` that has begun the present episodes."""
-        self.world_done: bytes | Tensor | None = None
+        self.world_done: FrozenMask | None = None
         """The latest `world_done` on its way out, in which a wrapper's own cuts show."""
         self.cut: Array | None = None
         """During a wrapper's reset: the worlds that it has ended, unknown to a counter inside it."""
+
+    def stop(self, refusal: str) -> None:
+        self.refusal, self.stops = refusal, self.stops + 1
+
+    def check_step(self, stops_at_reset: int | None) -> None:
+        """Raise UsageError unless a layer may step whose latest reset came at this count of stops."""
+        if self.refusal or stops_at_reset not in (None, self.stops):
+            raise UsageError(self.refusal or "only an inner env has been reset: reset the outermost layer")
 
     def check_reset(self, where: Array) -> None:
         """Raise UsageError unless the worlds in `where` may be reset."""
         if self.refusal is IN_HOOK or (self.refusal is BROKEN and not where.all()):
             raise UsageError(self.refusal)
         if self.cut is not None and (lost := self.cut & where).any():
-            self.refusal = BROKEN
+            self.stop(BROKEN)
             raise UsageError(
                 f"a wrapper has cut the episode of world {lost.argmax()} short, which the Monitor, Video or "
                 "Record inside it would miss: put that outside the wrapper"
@@ -58,6 +69,6 @@ class Status:
     def note_failure(self, error: BaseException, moves: int) -> None:
         """Refuse further steps, unless `error` is a refusal that came while the count was still `moves`."""
         if self.moves != moves or not isinstance(error, UsageError):
-            self.refusal = BROKEN
+            self.stop(BROKEN)
         elif self.refusal is IN_HOOK:
             self.refusal = None

@@ -102,6 +102,8 @@ def map_result(function: Callable[[Any], Any], result: Result) -> Result:
     for name in result.__dataclass_fields__:
         value = getattr(result, name)
         setattr(mapped, name, None if value is None else map_tree(function, value))
+    if result.raw_reward is result.reward:  # two results might share memory, unknown to a wrapper
+        mapped.raw_reward = mapped.reward
     return mapped
 
 

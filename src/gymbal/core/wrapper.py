@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array, Tensor, copy
 from gymbal.arrays.convert import to_device, to_numpy
+from gymbal.arrays.masks import freeze, is_unchanged, thaw
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
-from gymbal.core.guards import as_mask, guard_overrides
+from gymbal.core.guards import guard_wrapper
 from gymbal.core.status import IN_HOOK, Status
 from gymbal.core.step import Step
 
@@ -27,7 +29,8 @@ class Wrapper(Env):
     env's quick `step_and_reset`. To call the inner env or to end worlds, override `step` or `reset`. Then
     `step_and_reset` makes those two calls, unless you override it too.
 
-    If any of these raises after worlds have moved, the whole stack refuses to step until it is reset.
+    If any of these raises, the whole stack refuses to step until it is reset. Only a UsageError that comes
+    before any world has moved leaves it whole.
 
     >>> import gymbal
     >>> class Halve(Wrapper):
@@ -41,6 +44,10 @@ class Wrapper(Env):
     """
 
     __overrides_calls = False
+    _hooks: frozenset[str] = frozenset()
+    """The hooks of a class that also overrides a call."""
+    _hook_calls = 0
+    _stops_at_reset: int | None = None
     _cut_worlds: Tensor | None = None
     """The worlds that an overridden `step` has ended, though they go on inside."""
 
@@ -79,6 +86,7 @@ class Wrapper(Env):
         status.check_reset(chosen)
         try:
             step = self.env.reset(seed=seed, where=where, options=options)
+            self._stops_at_reset = status.stops
             return self.__output(status, step, self.__as_inner(chosen), seeds)
         except BaseException as error:
             status.note_failure(error, moves)
@@ -86,8 +94,8 @@ class Wrapper(Env):
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         status = self._call_status
-        if status.refusal:
-            raise UsageError(status.refusal)
+        if status.refusal or status.stops:
+            status.check_step(self._stops_at_reset)
         chosen = self.__all if where is None else self.__as_inner(check_where(where, self.env.spec.num_envs))
         moves = status.moves
         try:
@@ -105,8 +113,8 @@ class Wrapper(Env):
         if self.__overrides_calls:
             return super().step_and_reset(actions, seed=seed, options=options)
         status = self._call_status
-        if status.refusal:
-            raise UsageError(status.refusal)
+        if status.refusal or status.stops:
+            status.check_step(self._stops_at_reset)
         seeds, moves = None if seed is None else world_seeds(seed, self.env.spec.num_envs), status.moves
         try:
             status.refusal = IN_HOOK
@@ -116,7 +124,10 @@ class Wrapper(Env):
             step, done = self.__output(status, step, None, None), status.world_done
             if start is None or (type(done) is bytes and 1 not in done):
                 return step, None
-            return step, self.__output(status, start, step.world_done, seeds)
+            start = self.__output(status, start, step.world_done, seeds)
+            if start.observation is step.observation:
+                raise UsageError(f"a hook of {type(self).__name__} gave one observation twice: return a copy")
+            return step, start
         except BaseException as error:
             status.note_failure(error, moves)
             raise
@@ -166,24 +177,40 @@ class Wrapper(Env):
         status.moves += 1
         if step.raw_reward is step.reward:  # or a hook that changes one in place would change both
             step.raw_reward = step.reward.copy() if type(step.reward) is np.ndarray else copy(step.reward)
-        done = step.world_done
-        before = done.tobytes() if type(done) is np.ndarray else done
+        done, is_numpy = step.world_done, type(step.world_done) is np.ndarray
+        before = done.tobytes() if is_numpy else freeze(done)
+        ends = (
+            (step.terminated.tobytes(), step.truncated.tobytes())
+            if is_numpy and reset_where is None
+            else None
+        )
         status.refusal = IN_HOOK
         step = self.on_step(step) if reset_where is None else self.on_reset(step, reset_where, seeds)
-        if type(step) is not Step and not isinstance(step, Step):
-            raise UsageError(f"a hook of {type(self).__name__} returned {type(step).__name__}, not a Step")
-        done = step.world_done
-        is_same = done.tobytes() == before if type(done) is np.ndarray else done is before
-        if not is_same and not np.array_equal(to_numpy(done), to_numpy(as_mask(before))):
-            raise UsageError(
-                f"a hook of {type(self).__name__} changed `world_done`, though the inner worlds may have "
-                "restarted by then: override `step` instead"
-            )
+        if (
+            type(step) is not Step
+            or step.world_done is not done
+            or not (done.tobytes() == before if is_numpy else is_unchanged(done, before))
+            or (ends and ends != (step.terminated.tobytes(), step.truncated.tobytes()))
+        ):
+            self.__check_output(step, thaw(before))
         status.refusal, status.world_done = None, before
         return step
 
+    def __check_output(self, step: Step, done: Tensor) -> None:
+        """Refuse what a hook has returned if it is no Step, or ends a world or an episode that goes on."""
+        hook = f"a hook of {type(self).__name__}"
+        if not isinstance(step, Step):
+            raise UsageError(f"{hook} returned {type(step).__name__}, not a Step")
+        if not np.array_equal(to_numpy(step.world_done), to_numpy(done)):
+            raise UsageError(f"{hook} changed `world_done`, which it cannot do: override `step` instead")
+        if to_numpy((step.terminated | step.truncated) & step.acting).any():
+            raise UsageError(f"{hook} ended an episode that goes on: override `step`, and end its world")
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.step is not Wrapper.step or cls.reset is not Wrapper.reset:
-            cls.__overrides_calls = True
-            guard_overrides(cls)
+        names = ("step", "reset", "step_and_reset", "on_actions", "on_step", "on_reset")
+        own = {name for name in names if getattr(cls, name) is not getattr(Wrapper, name)}
+        if calls := own.intersection(names[:3]):
+            cls.__overrides_calls = any(unwrap(getattr(cls, x)) is not getattr(Wrapper, x) for x in names[:2])
+            cls._hooks = frozenset(own - calls)
+            guard_wrapper(cls, cls._hooks)

@@ -38,7 +38,7 @@ class Fold:
         return np.asarray(terminated | truncated)
 
     def add(self, step: Step) -> None:
-        self._rewards += (step.reward, step.raw_reward)
+        np.add(self._rewards, (step.reward, step.raw_reward), out=self._rewards, where=step.valid)
         self._flags |= (step.valid, step.first, step.terminated, step.truncated, step.crashed)
         self._infos.append((step.info, step.valid))
 
