@@ -112,3 +112,17 @@ def test_a_stage_on_the_reward_needs_no_spaces():
     echo("x", VECTOR)
     gymbal.to_onnx(gymbal.Pipeline([T.Scale("x", 2), T.Scale("reward", 0.1)]), "robot.onnx")
     assert Robot()({"x": np.float32([[1, 2, 3]])}).tolist() == [[2, 4, 6]]
+
+
+def test_your_own_row_state_becomes_state_of_the_graph():
+    class Change(T.Transform):
+        def apply(self, sample, context):
+            if "x" in sample:
+                x = sample["x"]
+                sample["x"] = x - context.recall("last", x)
+                context.remember("last", x)
+
+    echo("x", VECTOR)
+    gymbal.to_onnx(gymbal.Pipeline([Change("x")], {"x": VECTOR}), "robot.onnx")
+    robot = Robot()
+    assert [robot({"x": np.full((1, 3), x, np.float32)})[0, 0] for x in (1, 4, 9)] == [0, 3, 5]

@@ -67,6 +67,12 @@ def test_a_file_of_version_1_gives_the_numbers_that_it_always_gave():
             np.testing.assert_allclose(y, theirs[key], rtol=1e-6, atol=1e-6)
 
 
+def test_a_file_from_before_gr00t_clipped_actions_still_does_not():
+    pipeline = gymbal.Pipeline.load(FIXTURES / "version-1-gr00t.safetensors")
+    assert pipeline({"action": [9]})["action"].item() == 4
+    assert (pipeline.inverse_kind, pipeline.output_spaces["action"]) == ("exact", Box(-5, 4, (1,)))
+
+
 def test_a_trained_pipeline_gives_the_same_in_a_new_process_live_stored_and_streamed():
     stages = [
         T.Rescale("action"),

@@ -70,15 +70,52 @@ def test_an_unknown_step_is_refused_unless_it_is_skipped():
         ({"VISUAL": "IMAGENET"}, "unknown mode 'IMAGENET'"),
         ({"after": STATE | {"action.max": [11]}}, "do not scale the action alike"),
         ({"state_file": "../anything.safetensors"}, "outside the folder"),
-        (
-            {"state": STATE | {"observation.state.q10": [0] * 3, "observation.state.q90": [1] * 3}},
-            r"shape \(2,\)",
-        ),
+        ({"STATE": "IDENTITY", "ACTION": "IDENTITY"}, "would do nothing"),
     ],
 )
 def test_a_checkpoint_that_would_give_wrong_numbers_is_refused(options, message):
     with pytest.raises(gymbal.FormatError, match=message):
         gymbal.Pipeline.from_lerobot(checkpoint(**options))
+
+
+def test_the_statistics_decide_a_width_and_not_the_declared_shape():
+    wide = STATE | {"observation.state.q10": [0] * 3, "observation.state.q90": [1] * 3}
+    pipeline = gymbal.Pipeline.from_lerobot(checkpoint(state=wide))
+    assert pipeline({"observation.state": [0, 0.5, 1]})["observation.state"].tolist() == [-1, 0, 1]
+
+
+def append_to_postprocessor(name, **config):
+    path = Path("policy_postprocessor.json")
+    steps = json.loads(path.read_text())["steps"]
+    path.write_text(json.dumps({"steps": [*steps, {"registry_name": name, "config": config}]}))
+
+
+@pytest.mark.parametrize(("enabled", "offset"), [(True, 5), (False, 0)])
+def test_actions_are_relative_if_that_step_is_switched_on(enabled, offset):
+    folder = checkpoint({"registry_name": "relative_actions_processor", "config": {"enabled": enabled}})
+    if enabled:
+        with pytest.raises(gymbal.FormatError, match="anchor it alike"):
+            gymbal.Pipeline.from_lerobot(folder)
+    append_to_postprocessor("absolute_actions_processor", enabled=enabled)
+    stream = gymbal.Pipeline.from_lerobot(folder).stream()
+    stream({"observation.state": [5, 1]})
+    assert stream.inverse({"action": [[-1], [1]]})["action"].tolist() == [[offset], [offset + 10]]
+
+
+def test_the_unknown_steps_of_both_files_are_listed_at_once():
+    checkpoint({"registry_name": "one"}, {"registry_name": "idle", "config": {"enabled": False}})
+    append_to_postprocessor("other")
+    with pytest.raises(gymbal.FormatError, match=r"steps \['one', 'other'\]"):
+        gymbal.Pipeline.from_lerobot(".")
+
+
+@needs_shared
+def test_real_checkpoints_name_only_the_steps_that_work_and_give_no_empty_pipeline():
+    with pytest.raises(gymbal.FormatError, match=r"\['pi05_prepare_state_\w+', 'tokenizer_processor'\]"):
+        gymbal.Pipeline.from_lerobot(PROCESSORS / "pi05_golden")
+    skip = ["groot_n1_7_pack_inputs_v1", "groot_n1_7_vlm_encode_v1", "groot_action_unpack_unnormalize_v2"]
+    with pytest.raises(gymbal.FormatError, match="would do nothing"):
+        gymbal.Pipeline.from_lerobot(PROCESSORS / "groot_golden", skip=skip)
 
 
 @needs_shared
@@ -132,3 +169,37 @@ def test_it_gives_what_lerobot_itself_does(mode):
         torch.testing.assert_close(y, expected[key], rtol=0, atol=0)
     action = {"action": torch.linspace(-2, 2, 15).reshape(5, 3)}
     torch.testing.assert_close(pipeline.inverse(action)["action"], back(action)["action"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+@pytest.mark.parametrize("names", [None, ["elbow", "Left_Gripper"], ["gripper", "wrist", "elbow", "spare"]])
+def test_relative_actions_and_declared_shapes_are_as_in_lerobot_itself(enabled, names):
+    pytest.importorskip("lerobot", reason="LeRobot is absent")
+    import torch
+    from lerobot import processor
+    from lerobot.configs.types import FeatureType, NormalizationMode, PolicyFeature
+
+    rng = np.random.default_rng(0)
+    shapes = {"observation.state": (5,), "observation.image": (3, 3, 3), "action": (4, 3)}
+    sample = {key: torch.from_numpy(rng.random((2, *shape), np.float32)) for key, shape in shapes.items()}
+    stats = {
+        key: dict(zip(("mean", "std"), rng.random((2, shape[-1]), np.float32), strict=True))
+        for key, shape in shapes.items()
+    }
+    kinds = dict(zip(shapes, (FeatureType.STATE, FeatureType.VISUAL, FeatureType.ACTION), strict=True))
+    features = {key: PolicyFeature(kind, (7,)) for key, kind in kinds.items()}
+    modes = dict.fromkeys(kinds.values(), NormalizationMode.MEAN_STD)
+    relative = processor.RelativeActionsProcessorStep(enabled, ["gripper"], names)
+    pre = [relative, processor.NormalizerProcessorStep(features, modes, stats)]
+    post = [
+        processor.UnnormalizerProcessorStep({"action": features["action"]}, modes, stats),
+        processor.AbsoluteActionsProcessorStep(enabled, relative),
+    ]
+    pre = processor.PolicyProcessorPipeline(pre, name="policy_preprocessor")
+    post = processor.PolicyProcessorPipeline(post, name="policy_postprocessor")
+    pre.save_pretrained("."), post.save_pretrained(".")
+    stream, expected = gymbal.Pipeline.from_lerobot(".").stream(2), pre(sample)
+    for key, y in stream(sample).items():
+        torch.testing.assert_close(y, expected[key], rtol=0, atol=0)
+    action = {"action": sample["action"]}
+    torch.testing.assert_close(stream.inverse(action)["action"], post(action)["action"], rtol=0, atol=0)

@@ -236,3 +236,70 @@ def test_a_stream_takes_its_masks_for_the_arrays_that_it_reads():
     assert stream({"x": [2, 2], "other": torch.ones(2)}, [False, True])["x"].tolist() == [[1, 2], [2, 2]]
     with pytest.raises(gymbal.UsageError, match="another array library"):
         stream({"x": torch.ones(2)})
+
+
+@pytest.mark.needs("jax")
+def test_what_keeps_state_is_refused_under_jit_and_stays_unharmed():
+    import jax
+
+    spaces, x = {"x": Box(-9, 9, (1,)), "action": Box(-9, 9, (1,))}, jax.numpy.ones((1, 1))
+    pipeline = gymbal.Pipeline([T.Relative("action", "x"), T.RunningNormalize("x"), T.Stack("x", 2)], spaces)
+    pipeline.update({"x": [[1], [3]]})
+    stream = pipeline.stream(1)
+    stream({"x": x})
+    for call in stream, stream.inverse, pipeline.update:
+        key = "action" if call == stream.inverse else "x"
+        for traced in (lambda x, c=call, k=key: c({k: x})), (lambda _, c=call, k=key: c({k: x})):
+            with pytest.raises(gymbal.UsageError, match=r"jax\.jit"):
+                jax.jit(traced)(x)
+    assert stream({"x": 3 * x})["x"].ravel().tolist() == [-1, 1]
+
+
+@pytest.mark.needs("jax")
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
+def test_a_jitted_pipeline_follows_what_is_learned_later(library):
+    import jax
+
+    xp = np if library == "numpy" else jax.numpy
+    pipeline = gymbal.Pipeline([T.RunningNormalize("x")], {"x": Box(-9, 9, (1,))})
+    jitted, sample = jax.jit(lambda sample: pipeline(sample)), {"x": np.float32([[3]])}
+    for batch, expected in ([[1], [3]], 1), ([[4], [4]], 0):
+        pipeline.update({"x": xp.asarray(batch, np.float32)})
+        assert jitted(sample)["x"].item() == pipeline(sample)["x"].item() == expected
+
+
+@pytest.mark.needs("torch")
+def test_a_device_without_float64_learns_as_well_as_one_with_it():
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Apple(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if getattr(result, "dtype", None) == torch.float64:
+                raise TypeError("this device has no float64")
+            return result
+
+    spaces, rng = {"x": Box(-np.inf, np.inf, (2,))}, np.random.default_rng(0)
+    theirs, ours = (gymbal.Pipeline([T.RunningNormalize("x")], spaces) for _ in range(2))
+    for pipeline in theirs, ours:  # float32 could not count on from here
+        pipeline.transforms[0].set_state({"x": np.array([[2.0**25 + 1] * 2, [1000.001] * 2, [3000.0] * 2])})
+    for x in rng.normal(1000, 0.01, (50, 1, 2)).astype(np.float32):
+        ours.update({"x": x})
+        with Apple():
+            theirs.update({"x": torch.from_numpy(x)})
+            y = theirs({"x": torch.from_numpy(x)})
+    assert_close(y, ours({"x": x}))
+    for name, value in ours.transforms[0].stats["x"].items():
+        np.testing.assert_allclose(theirs.transforms[0].stats["x"][name], value, rtol=1e-11)
+
+    raw = gymbal.make("Pendulum-v1", 3)
+    steps = [raw.reset(seed=0), *(raw.step(np.ones((3, 1), np.float32)) for _ in range(5))]
+    host = gymbal.Transformed(raw, [T.RunningNormalize("observation"), T.NormalizeReward()], learn=True)
+    expected = [host.reset(seed=0), *(host.step(np.ones((3, 1), np.float32)) for _ in range(5))][-1]
+    for device in "meta", "cpu":
+        stages = [T.RunningNormalize("observation"), T.NormalizeReward()]
+        env = gymbal.Transformed(DeviceEnv(raw, steps, device), stages, learn=True)
+        with Apple(), without_synchronisation():
+            last = [env.step(None) for _ in steps][-1]
+    assert_close({0: last.observation, 1: last.reward}, {0: expected.observation, 1: expected.reward})

@@ -207,3 +207,10 @@ def test_a_width_of_one_is_for_single_numbers():
         T.Normalize("x", stats).bind({"x": Box(0, 9, (2,))})
     with pytest.raises(gymbal.UsageError, match="Scale it by 1 / 255 first"):
         T.Normalize("x", COLOURS).bind({"x": Box(0, 255, (5, 6, 3))})
+
+
+def test_gr00t_clips_actions_but_not_states_under_mean_and_std():
+    stats = {key: {"mean": [1.0], "std": [2.0]} for key in ("observation.state", "action")}
+    pipeline = gymbal.Pipeline([T.Normalize(list(stats), stats, convention="gr00t")])
+    assert [y.item() for y in pipeline({key: [9] for key in stats}).values()] == [4, 1]
+    assert (pipeline.inverse({"action": [4]})["action"].item(), pipeline.inverse_kind) == (9, "lossy")

@@ -59,6 +59,60 @@ def test_a_bad_sample_is_named(sample, message):
         gymbal.Pipeline([T.Rescale("o")], spaces={"o": Dict(x=VECTOR)})(sample)
 
 
+STATE, ONE = "observation.state", np.ones(3, np.float32)
+
+
+def robot(is_bound):
+    spaces = {STATE: VECTOR, "observation.cam_a": VECTOR, "action": VECTOR} if is_bound else None
+    return gymbal.Pipeline([T.Scale([STATE, "observation.cam_a"], 2), T.Scale("action", 2)], spaces)
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [
+        ({"observation": {"state": ONE}, "action": ONE}, "a sample is flat"),
+        ({"observation": (ONE, ONE), "action": ONE}, "a sample is flat"),
+        ({"obs": {"state": ONE}, "action": ONE}, "has 'obs.state'"),
+        ({"joints": ONE, "task": "wave"}, "has none of them"),
+        ({"observation.State": ONE, "action": ONE}, "reads 'observation.state'"),
+        ({"observation/state": ONE, "action": ONE}, "reads 'observation.state'"),
+        ({"observation.staet": ONE, "action": ONE}, "reads 'observation.state'"),
+        ({"state": ONE, "action": ONE}, "reads 'observation.state'"),
+        ({STATE: ONE, "actions": ONE}, "reads 'action'"),
+    ],
+)
+def test_no_way_to_run_a_pipeline_passes_a_mistaken_sample_raw(sample, message, is_bound):
+    pipeline = robot(is_bound)
+    stream = pipeline.stream()
+    for use in pipeline, pipeline.inverse, pipeline.replay, pipeline.update, stream, stream.inverse:
+        with pytest.raises(gymbal.UsageError, match=message):
+            use(sample)
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_what_no_stage_touches_still_passes(is_bound):
+    others = {"observation.cam_b": ONE, "action_is_pad": ONE, "next.observation.state": ONE, "meta": {"a": 1}}
+    for sample in {"reward": ONE}, {STATE: ONE} | others, {"action": ONE, "actions": ONE}:
+        result = robot(is_bound)(sample)
+        assert all(result[key] is sample[key] for key in sample.keys() - {STATE, "action"})
+
+
+def test_a_key_that_is_misspelt_between_two_stages_is_refused():
+    pipeline = gymbal.Pipeline([T.Rename({"joints": "observation.State"}), T.Scale(STATE, 2)])
+    with pytest.raises(gymbal.UsageError, match="would pass raw"):
+        pipeline({"joints": ONE})
+
+
+def test_keys_that_collide_are_refused():
+    with pytest.raises(gymbal.UsageError, match=r"two spaces have the key 'x\.a\.b'"):
+        gymbal.Pipeline([], {"x": Dict({"a.b": VECTOR, "a": Dict(b=VECTOR)})})
+    joined = gymbal.Pipeline([T.Concat(["x", "y"], "z")], {"x": VECTOR, "y": VECTOR})
+    for use in joined, joined.inverse:
+        with pytest.raises(gymbal.UsageError, match="would overwrite"):
+            use({"x": ONE, "y": ONE, "z": np.ones(6)})
+
+
 def test_a_pipeline_is_a_transform_and_prints_its_stages():
     inner = gymbal.Pipeline([T.Resize("x", (4, 6)), T.Grayscale("x")])
     assert str(gymbal.Pipeline([inner, T.Scale("x", 0.5)], spaces={"x": PICTURE})).splitlines() == [

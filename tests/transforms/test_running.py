@@ -1,5 +1,9 @@
 """Learned scaling, with SB3 and Gymnasium as oracles."""
 
+import copy
+import multiprocessing
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -74,6 +78,78 @@ def test_merged_moments_are_those_of_all_the_data():
     assert (moments(one)["count"], moments(merged)["count"]) == (7, 30)
     with pytest.raises(gymbal.UsageError, match="only equal pipelines"):
         one.merge(learner(5))
+
+
+def through_a_file(pipeline):
+    pipeline.save("pipeline")
+    return gymbal.Pipeline.load("pipeline")
+
+
+def assert_has_seen(pipeline, batches):
+    data = np.concatenate(batches)
+    assert moments(pipeline)["count"] == len(data)
+    np.testing.assert_allclose(moments(pipeline)["mean"], data.mean(axis=0), rtol=1e-12)
+    np.testing.assert_allclose(moments(pipeline)["var"], data.var(axis=0), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p)), through_a_file]
+)
+def test_shared_history_counts_once_however_copies_learn_and_merge(duplicate):
+    rng, batches = np.random.default_rng(0), []
+    family = [(learner(), frozenset()) for _ in range(4)]
+    for _ in range(80):
+        one, other = rng.integers(4, size=2)
+        (pipeline, seen), deed = family[one], rng.choice(["learn", "learn", "copy", "merge"])
+        if deed == "learn":
+            batches.append(rng.normal(1000 + len(batches), 2, (rng.integers(1, 9), 2)))
+            pipeline.update({"x": batches[-1]})
+            family[one] = pipeline, seen | {len(batches) - 1}
+        elif deed == "copy":
+            family[other] = duplicate(pipeline), seen
+        else:
+            family[one] = pipeline.merge(duplicate(family[other][0])), seen | family[other][1]
+    for pipeline, seen in family:
+        assert_has_seen(pipeline, [batches[index] for index in seen])
+
+
+def test_two_loads_of_a_file_without_a_ledger_share_their_history():
+    first, later = np.float64([[0, 1], [2, 5]]), np.float64([[7, 7]])
+    one, other = learner(), learner()
+    for pipeline in one, other:
+        pipeline.transforms[0].set_state({"x": np.array([[2, 2], [1, 3], [2, 8]])})
+        pipeline.update({"x": later})
+    assert_has_seen(one.merge(other), [first, later, later])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_shares_its_parents_history():
+    batches, pipeline = np.random.default_rng(0).normal(size=(3, 4, 2)), learner()
+    pipeline.update({"x": batches[0]})
+
+    def child():
+        pipeline.update({"x": batches[1]})
+        pipeline.save("child")
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    pipeline.update({"x": batches[2]})
+    process.join()
+    assert_has_seen(pipeline.merge(gymbal.Pipeline.load("child")), batches)
+
+
+def test_a_history_too_tangled_to_count_is_refused():
+    def descendant(pipeline):
+        for _ in range(20):
+            pipeline = copy.deepcopy(pipeline)
+            pipeline.update({"x": np.ones(50_000)})
+        return pipeline
+
+    ancestor = descendant(gymbal.Pipeline([T.RunningNormalize("x")], {"x": Box(0, 1, (50_000,))}))
+    assert moments(ancestor.merge(descendant(ancestor)))["count"] == 40
+    with pytest.raises(gymbal.UsageError, match="merge more often"):
+        descendant(ancestor).merge(descendant(ancestor))
 
 
 def test_what_has_never_learned_raises():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim, conformance
+from gymbal.transforms.route import Route
 from tests.toys import Echo, Relay, counters, zeros
 
 SHORT = {"max_episode_steps": 6}
@@ -171,11 +172,11 @@ def test_nothing_is_learned_without_learn_or_under_evaluate():
     assert counts(pipeline) == [before[0] + 3, before[1]]
 
 
-def test_a_pipeline_in_a_worker_does_not_learn_under_evaluate_either():
+def test_a_pipeline_in_a_factory_does_not_learn_under_evaluate_either():
     def factory():
         return gymbal.Transformed(gymbal.make(Counter), [T.RunningNormalize("observation")], learn=True)
 
-    with gymbal.make(factory, workers=1) as env:
+    with gymbal.make(factory) as env:
         env.reset()
         gymbal.evaluate(env, zeros, 2)
         env.reset(seed=0)
@@ -203,7 +204,7 @@ def test_a_reset_of_one_world_transforms_only_that_one():
 
 @pytest.mark.parametrize("last", [[], [T.Stack("observation", 2)]])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
-def test_a_flat_batch_has_the_steps_of_a_stream_through_pauses_and_restarts(dtype, last):
+def test_a_route_gives_the_steps_of_a_new_plan_through_pauses_and_restarts(dtype, last):
     def stages():
         rewards = [T.NormalizeReward(), T.Clip("reward", -0.5, -0.1)]
         return [
@@ -213,24 +214,49 @@ def test_a_flat_batch_has_the_steps_of_a_stream_through_pauses_and_restarts(dtyp
             *rewards,
         ]
 
-    class Tree(T.Transform):
-        """It changes nothing, but not key by key, so each step goes through the stream as a sample."""
-
-        def _forward(self, sample, call):
-            pass
-
-    pair = [gymbal.Transformed(pendulums(70), stages() + more, learn=True) for more in ([], [Tree("reward")])]
+    pair = [gymbal.Transformed(pendulums(70), stages(), learn=True) for _ in range(2)]
     rng, steps = np.random.default_rng(0), [env.reset(seed=0) for env in pair]
     for _ in range(40):
         ours, theirs = ((step.observation.tolist(), step.reward.tolist()) for step in steps)
         assert ours == theirs
         steps[0].observation[...] = 99
+        pair[1]._runner.route = Route()  # so the second plans every step anew
         where = rng.random(70) < rng.choice([0.1, 0.9, 1])
         if steps[0].world_done.any() or rng.random() < 0.3:
             steps = [env.reset(where=where | steps[0].world_done) for env in pair]
         else:
             steps = [env.step(np.ones((70, 1), np.float32), where=where) for env in pair]
-    assert [env._live._lanes is None for env in pair] == [False, True]
+
+
+def test_a_large_batch_repeats_its_last_output_whatever_became_of_that():
+    class Wide(T.Transform):
+        def space(self, space, key):
+            return Box(-9, 9, (6000,))
+
+        def forward(self, x, key):
+            return np.tile(x, 2000)
+
+    env = gymbal.Transformed(
+        pendulums(), [Wide("observation"), T.RunningNormalize("observation")], learn=True
+    )
+    env.reset(seed=0)
+    for _ in range(2):
+        step = env.step(np.ones((3, 1), np.float32))
+        last, step.observation[...] = step.observation.copy(), 99
+    assert (env.reset(where=[True, False, False]).observation[1:] == last[1:]).all()
+
+
+def test_the_spec_says_what_the_pipelines_do():
+    inner = gymbal.Transformed(pendulums(), [T.Scale("reward", 0.5), T.Rescale("action")], learn=True)
+    outer = gymbal.Chunked(inner, 2, [T.Scale("reward", 4)])
+    last = gymbal.Transformed(outer, [T.RunningNormalize("observation"), T.Clip("reward", -1, 1)], learn=True)
+    assert [
+        (env.spec.learns, env.spec.changed_keys, env.spec.reward_gain) for env in (inner, outer, last)
+    ] == [
+        (False, ("reward", "action"), 0.5),
+        (False, ("reward", "action"), 2),
+        (True, ("reward", "action", "observation"), 0),
+    ]
 
 
 def test_a_deep_copy_learns_by_itself():

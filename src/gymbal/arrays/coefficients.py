@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gymbal.arrays.backend import Constant, to_host
+from gymbal.arrays.backend import Constant, Tensor, to_host
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -16,10 +17,11 @@ NEUTRAL = {"centre": 0.0, "gain": 1.0, "divisor": 1.0, "offset": 0.0, "low": -np
 """The terms of an `Affine`, in order, with the values that change nothing."""
 
 VARIANCE_FLOOR = 1e-8
-LEAST_COUNT = 1e-300
-"""It stands in for 0. The prior of another library is a count below 1."""
+LEAST_COUNT = 1e-30
+"""The stand-in for a count of 0. The prior of another library is a count below 1."""
 LARGEST_LEARNED = 1e150
 """The square of a larger number might overflow, so it counts as not finite."""
+LARGEST_LEARNED_IN_FLOAT32 = 1e14
 
 
 def working_dtype(given: np.dtype[Any], wanted: np.dtype[Any]) -> np.dtype[Any]:
@@ -40,11 +42,12 @@ class Affine:
             ]
             for dtype, table in self.tables.items()
         }
-        self.plans: dict[Any, Any] = {}
-        """The compiled body's."""
+        self.plans: dict[object, tuple[NDArray[Any], int]] = {}
+        """The compiled body's tables, by the shape and dtypes of a call."""
 
     @classmethod
     def of(cls, **terms: ArrayLike) -> Affine:
+        """The map with these terms, and neutral ones for the rest."""
         double = table_of(**terms)
         with np.errstate(over="ignore"):
             single = double.astype(FLOAT32)
@@ -62,31 +65,40 @@ def table_of(**terms: ArrayLike) -> NDArray[Any]:
 class Running:
     """Running moments, and how they scale a value. `table` is `[3, size]` float64, on any device.
 
-    Its rows are the count, the mean, and the sum of squared distances from the mean. Unless `is_centred`
-    no mean is removed, and a value passes unchanged until there is some variance.
+    Its rows are the count, the mean, and the sum of squared distances from the mean. On a device without
+    float64 it is `[6, size]` float32, and the last three rows have what the first three lost by rounding.
+    Unless `is_centred` no mean is removed, and a value passes unchanged until there is some variance.
     """
 
     def __init__(self, shape: tuple[int, ...], limit: float, is_centred: bool) -> None:
         self.shape, self.limit, self.is_centred = shape, limit, is_centred
-        self.table: Any = np.zeros((3, math.prod(shape)))
+        self.table: Tensor = np.zeros((3, math.prod(shape)))
         self.has_learned = False
-        self.derived: dict[Any, Constant] | None = None
-        """The portable body's, until the table changes."""
-        self.plans: dict[Any, Any] = {}
-        """The compiled body's."""
+        """True only if it has. The compiled body does not set it."""
+        self.derived: dict[np.dtype[Any], Constant] = {}
+        """The portable body's terms, until the table changes."""
+        self.is_compiled_in = False
+        """Whether a function under `jax.jit` holds those terms as constants."""
+        self.plans: dict[object, list[NDArray[Any]]] = {}
+        """The compiled body's scratch arrays."""
 
-    def replace(self, table: Any) -> None:
-        self.table, self.derived = table, None
+    def forget_derived(self) -> None:
+        """Drop what was computed from the table. Call it before the table changes, for Ctrl-C's sake."""
+        if self.is_compiled_in:  # JAX has no way to trace only the affected functions again
+            sys.modules["jax"].clear_caches()
+        self.derived, self.is_compiled_in = {}, False
+
+    def replace(self, table: Tensor) -> None:
+        """Take a new table."""
+        self.forget_derived()
+        self.has_learned, self.table = False, table
         # On a device, a look at the count would wait for it.
         self.has_learned = not isinstance(table, np.ndarray) or bool(table[0].any())
 
-    def to_host(self) -> NDArray[Any]:
-        """Move the table there."""
-        self.replace(table := to_host(self.table))
-        return np.asarray(table)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "table": to_host(self.table), "derived": None, "plans": {}}
+    def host_table(self) -> NDArray[Any]:
+        """A copy of the table, as `[3, size]` float64 in NumPy."""
+        table: NDArray[Any] = to_host(self.table).astype(FLOAT64, copy=False)
+        return table if len(table) == 3 else table[:3] + table[3:]
 
 
 class Taps:
@@ -94,4 +106,5 @@ class Taps:
 
     def __init__(self, sources: ArrayLike, weights: ArrayLike) -> None:
         self.sources = Constant(np.array(sources, np.int32, order="C"))
+        self.reach = int(self.sources.value.max()) + 1
         self.weights = {dtype: Constant(np.array(weights, dtype, order="C")) for dtype in (FLOAT32, FLOAT64)}

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from gymbal.arrays import kernels
-from gymbal.arrays.backend import Tensor, aligned_zeros
+from gymbal.arrays.backend import Array, Tensor, aligned_zeros
 from gymbal.arrays.coefficients import FLOAT32, FLOAT64, Affine, Running, Taps, working_dtype
-from gymbal.arrays.portable import PORTABLE, Portable
+from gymbal.arrays.portable import PORTABLE, ArrayFunction, Portable, Standardizer
+from gymbal.core.errors import UsageError
 
 _MOST_PLANS = 64
 _SPAN = 256
@@ -19,55 +21,45 @@ _SPAN = 256
 
 
 class Compiled(Portable):
-    """Its arrays are not empty, and hold only rows that are valid. `empty` stands in for `np.empty`."""
+    """The primitives for NumPy arrays that are not empty, and hold only valid rows.
+
+    `empty` stands in for `np.empty`.
+    """
 
     def __init__(self, empty: Callable[[tuple[int, ...], np.dtype[Any]], Any]) -> None:
         self._empty = empty
 
-    def affine(self, x: Tensor, affine: Affine, dtype: np.dtype[Any]) -> Tensor:
-        return self.prepare_affine(x, affine, dtype)(x)
-
-    def prepare_affine(
-        self, like: Tensor, affine: Affine, dtype: np.dtype[Any]
-    ) -> Callable[[Tensor], Tensor]:
+    def prepare_affine(self, like: Tensor, affine: Affine, dtype: np.dtype[Any]) -> ArrayFunction:
         if dtype.itemsize < 4:
             return PORTABLE.prepare_affine(like, affine, dtype)
-        shape, empty = like.shape, self._empty
-        if (form := (shape, like.dtype, dtype)) not in affine.plans:
+        if (form := (like.shape, like.dtype, dtype)) not in affine.plans:
             if len(affine.plans) > _MOST_PLANS:
                 affine.plans.clear()
-            affine.plans[form] = _plan(affine.tables[working_dtype(like.dtype, dtype)], shape)
-        table, repeats = affine.plans[form]
+            affine.plans[form] = _lay_out(affine.tables[working_dtype(like.dtype, dtype)], like.shape)
+        (table, repeats), empty, kernel = affine.plans[form], self._empty, kernels.affine
 
         def apply(x: Tensor) -> Tensor:
-            out = empty(shape, dtype)
-            kernels.affine(x.ravel(), table, repeats, out.ravel())
+            out = empty(x.shape, dtype)
+            kernel(x.ravel(), table, repeats, out.ravel())
             return out
 
         return apply
 
-    def standardize(self, x: Tensor, running: Running, learns: bool, valid: Any) -> Tensor:
-        return self.prepare_standardize(x, running)(x, learns, None)
-
-    def prepare_standardize(self, like: Tensor, running: Running) -> Callable[[Tensor, bool, Any], Tensor]:
+    def prepare_standardize(self, like: Tensor, running: Running, size: int) -> Standardizer:
         span = running.table.shape[1]
-        while span < _SPAN and 8 * span < like.size:
+        while span < _SPAN and 8 * span < size:
             span *= 2
         if (form := (span, like.dtype)) not in running.plans:
             dtypes = FLOAT64, working_dtype(like.dtype, FLOAT32)
             running.plans[form] = [aligned_zeros((3, span), dtype) for dtype in dtypes]
-        sums, terms = running.plans[form]
-        shape, empty, limit = like.shape, self._empty, running.limit
+        (sums, terms), empty, kernel = running.plans[form], self._empty, kernels.standardize
+        limit, is_centred = running.limit, running.is_centred
 
-        def apply(x: Tensor, learns: bool, echo: Any) -> Tensor:
-            out, table = empty(shape, FLOAT32), running.table
-            table = table if type(table) is np.ndarray else running.to_host()
-            echo = None if echo is None else echo.ravel()
-            running.has_learned = kernels.standardize(
-                x.ravel(), table, limit, running.is_centred, learns, sums, terms, out.ravel(), echo
-            )
-            if learns:
-                running.derived = None
+        def apply(x: Tensor, learns: bool, valid: Tensor | None, echo: Tensor | None) -> Tensor:
+            if running.derived or type(running.table) is not ndarray:
+                _make_ready(running, learns)
+            out, echo = empty(x.shape, FLOAT32), None if echo is None else echo.ravel()
+            kernel(x.ravel(), running.table, limit, is_centred, learns, sums, terms, out.ravel(), echo)
             return out
 
         return apply
@@ -77,38 +69,44 @@ class Compiled(Portable):
         reward: Tensor,
         running: Running,
         learns: bool,
-        valid: Any,
-        returns: Any,
-        first: Any,
+        valid: Tensor | None,
+        returns: Tensor | None,
+        first: Tensor | None,
         gamma: float,
     ) -> tuple[Tensor, Tensor]:
-        out, table = np.empty(len(reward), FLOAT32), running.table
-        table = table if type(table) is np.ndarray else running.to_host()
+        if running.derived or type(running.table) is not ndarray:
+            _make_ready(running, learns)
+        out = np.empty(len(reward), FLOAT32)
         returns = np.zeros(len(reward)) if returns is None else returns
-        running.has_learned = kernels.standardize_rewards(
-            reward, table, running.limit, learns, returns, first, gamma, out
-        )
-        running.derived = None
+        kernels.standardize_rewards(reward, running.table, running.limit, learns, returns, first, gamma, out)
         return out, returns
 
     def range_clip(self, x: Tensor, low: float, high: float, ceiling: float, margin: float) -> Tensor:
-        out, limits = (
-            self._empty(x.shape, FLOAT32),
-            np.array([low, high, ceiling, margin], working_dtype(x.dtype, FLOAT32)),
-        )
+        out = self._empty(x.shape, FLOAT32)
+        limits = np.array([low, high, ceiling, margin], working_dtype(x.dtype, FLOAT32))
         kernels.range_clip(x.ravel(), x.shape[-1], limits, out.ravel())
         return out
 
     def resample(self, x: Tensor, axis: int, taps: Taps) -> Tensor:
         weights = taps.weights[working_dtype(x.dtype, FLOAT32)].value
         before, length, after = x.shape[:axis], x.shape[axis], x.shape[x.ndim + axis + 1 :]
+        if taps.reach > length:
+            raise UsageError(f"an array of shape {x.shape} is smaller than its space")
         out = self._empty((*before, weights.shape[1], *after), weights.dtype)
         source = x.ravel().reshape(math.prod(before), length, -1)
         kernels.resample(source, taps.sources.value, weights, out.reshape(len(source), weights.shape[1], -1))
         return out
 
 
-def _plan(table: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
+def _make_ready(running: Running, learns: bool) -> None:
+    """Bring the table to the host, and drop what a kernel that learns would outdate."""
+    if type(running.table) is not ndarray:
+        running.replace(running.host_table())
+    elif learns:
+        running.forget_derived()
+
+
+def _lay_out(table: Array, shape: tuple[int, ...]) -> tuple[Array, int]:
     """The table as `[6, columns]`, and how many numbers in a row share a column."""
     sides = [axis for axis in range(-1, -table.ndim, -1) if table.shape[axis] > 1]
     if not sides or (table == table.reshape(6, -1)[:, :1].reshape(6, *[1] * (table.ndim - 1))).all():

@@ -39,8 +39,8 @@ def affine(x: Any, table: Any, repeats: int, out: Any) -> None:
     centre, gain, divisor, offset, low, high = table[0], table[1], table[2], table[3], table[4], table[5]
     work, size = table.dtype.type, table.shape[1]
     if size == 1:
-        repeats = len(x)
-    for start in range(0, len(x), size * repeats):
+        repeats = max(len(x), 1)
+    for start in range(0, len(x) - size * repeats + 1, size * repeats):
         if repeats == 1:
             for j in range(size):
                 y = (work(x[np.uintp(start + j)]) - centre[j]) * gain[j] / divisor[j] + offset[j]
@@ -93,6 +93,7 @@ def _add_four_spans(x: Any, start: int, sums: Any) -> None:
 
 @_compile
 def _accumulate(table: Any, x: Any, sums: Any) -> None:
+    x = x[: len(x) - len(x) % table.shape[1]]  # a stage that breaks its space must not end the interpreter
     count, mean, squares, size = table[0], table[1], table[2], table.shape[1]
     if count[0] == 0:
         for start in range(0, len(x), size):
@@ -145,11 +146,11 @@ def standardize(
     terms: Any,
     out: Any,
     echo: Any,
-) -> bool:
-    """Returns whether the table has learned anything yet. `echo` is None, or gets a copy of `out`.
+) -> None:
+    """Scale `x` by the moments in `table`, after they have learned from it if `learns`.
 
-    `sums` (float64) and `terms` (the working dtype) are room of `[3, span]`. A span is a power of two of
-    rows, since one narrow row cannot fill vector instructions.
+    `echo` is None, or gets a copy of `out`. `sums` (float64) and `terms` (the working dtype) are room of
+    `[3, span]`. A span is a power of two of rows, since one narrow row cannot fill vector instructions.
     """
     if learns:
         _accumulate(table, x, sums)
@@ -171,7 +172,6 @@ def standardize(
             out[np.uintp(start + j)] = y = _bound(y, -high, high)
             if echo is not None:
                 echo[np.uintp(start + j)] = y
-    return bool(table[0, 0] > 0)
 
 
 @_compile
@@ -200,12 +200,12 @@ def _sum_counted(returns: Any, reward: Any, first: Any, mean: float) -> tuple[in
 @_compile
 def standardize_rewards(
     reward: Any, table: Any, limit: float, learns: bool, returns: Any, first: Any, gamma: float, out: Any
-) -> bool:
-    """`first` may be None. Returns whether the table has learned anything yet."""
+) -> None:
+    """Update the discounted `returns`, and scale `reward` by their deviation. `first` may be None."""
     for row in range(len(reward)):
-        paid, kept = np.float64(reward[row]), returns[row] * gamma
+        value, kept = np.float64(reward[row]), returns[row] * gamma
         kept = 0.0 if first is not None and first[row] else kept
-        returns[row] = kept + paid if abs(paid) < LARGEST_LEARNED else kept
+        returns[row] = kept + value if abs(value) < LARGEST_LEARNED else kept
     count, mean = table[0, 0], table[1, 0]
     for row in range(len(reward) if count == 0 else 0):
         if _counts(reward, first, row):
@@ -220,7 +220,6 @@ def standardize_rewards(
     deviation, high = work(_deviation(table, 0) if varies else 1.0), work(limit if varies else math.inf)
     for row in range(len(reward)):
         out[row] = _bound(work(reward[row]) / deviation, -high, high)
-    return bool(table[0, 0] > 0)
 
 
 @_compile

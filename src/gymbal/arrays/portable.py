@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from array_api_compat import is_torch_array
 
 from gymbal.arrays.backend import (
     Constant,
@@ -14,7 +16,9 @@ from gymbal.arrays.backend import (
     cast,
     detach,
     dtype_of,
+    has_float64,
     in_float64,
+    is_numpy,
     namespace,
     to_device_of,
 )
@@ -22,6 +26,7 @@ from gymbal.arrays.coefficients import (
     FLOAT32,
     FLOAT64,
     LARGEST_LEARNED,
+    LARGEST_LEARNED_IN_FLOAT32,
     LEAST_COUNT,
     VARIANCE_FLOOR,
     Affine,
@@ -29,6 +34,11 @@ from gymbal.arrays.coefficients import (
     Taps,
     working_dtype,
 )
+from gymbal.arrays.tracing import is_under_jit
+
+ArrayFunction: TypeAlias = Callable[[Tensor], Tensor]
+Standardizer: TypeAlias = Callable[[Tensor, bool, Tensor, Tensor], Tensor]
+"""`(x, learns, valid, echo)` -> the result. `echo` is None, or a NumPy array that gets a copy of it."""
 
 
 def bound(x: Tensor, low: Any, high: Any) -> Tensor:
@@ -39,41 +49,60 @@ def bound(x: Tensor, low: Any, high: Any) -> Tensor:
     return x if high is None else xp.where(x > high, high, x)
 
 
+_AFFINE_STEPS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
+    operator.sub,
+    operator.mul,
+    operator.truediv,
+    operator.add,
+    lambda x, low: bound(x, low, None),
+    lambda x, high: bound(x, None, high),
+)
+
+
 class Portable:
+    """The primitives for arrays of any library, on any device."""
+
     def affine(self, x: Tensor, affine: Affine, dtype: np.dtype[Any]) -> Tensor:
-        work = working_dtype(dtype_of(x), dtype)
-        y = cast(x, work)
-        centre, gain, divisor, offset, low, high = (
-            term and term.to_device_of(y) for term in affine.terms[dtype_of(y)]
-        )
-        y = y if centre is None else y - centre
-        y = y if gain is None else y * gain
-        y = y if divisor is None else y / divisor
-        y = y if offset is None else y + offset
-        return cast(bound(y, low, high), dtype)
+        """The map of `x`, as `dtype`."""
+        return self.prepare_affine(x, affine, dtype)(x)
 
-    def prepare_affine(
-        self, like: Tensor, affine: Affine, dtype: np.dtype[Any]
-    ) -> Callable[[Tensor], Tensor]:
-        """`affine` for arrays of the shape and dtype of `like`."""
-        return lambda x: self.affine(x, affine, dtype)
+    def prepare_affine(self, like: Tensor, affine: Affine, dtype: np.dtype[Any]) -> ArrayFunction:
+        """`affine` for arrays like this one, with any number of rows."""
+        work = working_dtype(dtype_of(like), dtype)
+        terms = affine.terms[work if is_numpy(like) else dtype_of(cast(like, work))]
+        steps = [(step, term) for step, term in zip(_AFFINE_STEPS, terms, strict=True) if term]
+        numbers = [(step, term.value) for step, term in steps]
 
-    def standardize(self, x: Tensor, running: Running, learns: bool, valid: Any) -> Tensor:
-        """If it `learns`, it first does so from the rows that are valid and finite."""
-        if learns:
-            _accumulate(running, x, valid)
-        y = cast(x, working_dtype(dtype_of(x), FLOAT32))
-        mean, rest, deviation, limit = _derive(running, y)
-        return cast(bound((y - mean - rest) / deviation, -limit, limit), FLOAT32)
+        def apply(x: Tensor) -> Tensor:
+            x = cast(x, work)
+            for step, term in steps:
+                x = step(x, term.to_device_of(x))
+            return cast(x, dtype)
 
-    def prepare_standardize(self, like: Tensor, running: Running) -> Callable[[Tensor, bool, Any], Tensor]:
-        """`(x, learns, echo) ->` the result, for NumPy arrays like this one whose rows are all valid.
+        def apply_to_numpy(x: Tensor) -> Tensor:
+            for step, number in numbers:
+                x = step(x, number)
+            return x
 
-        `echo` is None, or a contiguous float32 array that gets a copy of the result.
-        """
+        needs_no_cast = type(like) is np.ndarray and like.ndim and like.dtype == work == dtype
+        if needs_no_cast and len(numbers) == 2:  # a robot's Normalize, where a loop would cost a tenth
+            (one, first_number), (other, second_number) = numbers
+            return lambda x: other(one(x, first_number), second_number)
+        return apply_to_numpy if needs_no_cast else apply
 
-        def apply(x: Tensor, learns: bool, echo: Any) -> Tensor:
-            y = self.standardize(x, running, learns, None)
+    def standardize(self, x: Tensor, running: Running, learns: bool, valid: Tensor | None) -> Tensor:
+        """`x` scaled by the moments. If it `learns`, they first take in the valid and finite rows."""
+        return self.prepare_standardize(x, running, math.prod(x.shape))(x, learns, valid, None)
+
+    def prepare_standardize(self, like: Tensor, running: Running, size: int) -> Standardizer:
+        """`standardize` for arrays like this one, which mostly have `size` numbers."""
+
+        def apply(x: Tensor, learns: bool, valid: Tensor | None, echo: Tensor | None) -> Tensor:
+            if learns:
+                _accumulate(running, x, valid)
+            y = cast(x, working_dtype(dtype_of(x), FLOAT32))
+            mean, rest, deviation, limit = _derive(running, y)
+            y = cast(bound((y - mean - rest) / deviation, -limit, limit), FLOAT32)
             if echo is not None:
                 echo[...] = y
             return y
@@ -81,6 +110,7 @@ class Portable:
         return apply
 
     def unstandardize(self, y: Tensor, running: Running, dtype: np.dtype[Any]) -> Tensor:
+        """The inverse of `standardize`, in the working dtype."""
         x = cast(y, working_dtype(dtype_of(y), dtype))
         mean, rest, deviation, _ = _derive(running, x)
         return x * deviation + rest + mean
@@ -90,25 +120,26 @@ class Portable:
         reward: Tensor,
         running: Running,
         learns: bool,
-        valid: Any,
-        returns: Any,
-        first: Any,
+        valid: Tensor | None,
+        returns: Tensor | None,
+        first: Tensor | None,
         gamma: float,
     ) -> tuple[Tensor, Tensor]:
-        """Also gives the new discounted returns, from which it learns. The old ones may be overwritten."""
+        """The scaled reward and the new returns, from which it learns. The old ones may be overwritten."""
         xp = namespace(reward)
         with in_float64(reward):
-            paid = cast(detach(reward), FLOAT64)
-            kept = xp.zeros_like(paid) if returns is None else returns * gamma
-            counts = xp.abs(paid) < LARGEST_LEARNED
-            returns = (kept if first is None else xp.where(first, 0.0, kept)) + xp.where(counts, paid, 0.0)
+            wide = cast(detach(reward), _widest_float(reward))
+            kept = xp.zeros_like(wide) if returns is None else returns * gamma
+            counts = _is_learnable(wide)
+            returns = (kept if first is None else xp.where(first, 0.0, kept)) + xp.where(counts, wide, 0.0)
             if first is not None:
-                counts = counts & ~(first & (paid == 0))
+                counts = counts & ~(first & (wide == 0))
             if learns:
                 _accumulate(running, returns, counts if valid is None else counts & valid)
         return self.standardize(reward, running, False, None), returns
 
     def range_clip(self, x: Tensor, low: float, high: float, ceiling: float, margin: float) -> Tensor:
+        """Each vector scaled by its own range, and clipped."""
         xp, y = namespace(x), cast(x, working_dtype(dtype_of(x), FLOAT32))
         top = xp.max(xp.where((y > 1) & (y < ceiling), y, 1.0), axis=-1, keepdims=True) + margin
         bottom = xp.min(xp.where((y >= 0) & (y < top), y, top), axis=-1, keepdims=True)
@@ -116,7 +147,7 @@ class Portable:
         return cast(bound((y - bottom) / (top - bottom), low, high), FLOAT32)
 
     def resample(self, x: Tensor, axis: int, taps: Taps) -> Tensor:
-        """`axis` counts from the end."""
+        """The linear map of `x` along `axis`, which counts from the end."""
         xp, y = namespace(x), cast(x, working_dtype(dtype_of(x), FLOAT32))
         sources, weights = taps.sources.to_device_of(y), taps.weights[dtype_of(y)].to_device_of(y)
         parts = (
@@ -126,43 +157,73 @@ class Portable:
         return sum(parts, next(parts))
 
 
+def _widest_float(x: Tensor) -> np.dtype[Any]:
+    return FLOAT32 if is_torch_array(x) and not has_float64(x.device) else FLOAT64
+
+
+def _is_learnable(x: Tensor) -> Tensor:
+    return namespace(x).abs(x) < (LARGEST_LEARNED if dtype_of(x) == FLOAT64 else LARGEST_LEARNED_IN_FLOAT32)
+
+
 def _accumulate(running: Running, x: Tensor, valid: Tensor | None) -> None:
-    xp, size = namespace(x), running.table.shape[1]
+    """Replace the table by one that has also seen the valid and finite rows of `x`."""
+    xp, size, dtype = namespace(x), running.table.shape[1], _widest_float(x)
     if not math.prod(x.shape):
         return
     with in_float64(x):
-        rows = cast(detach(x), FLOAT64).reshape((-1, size))
-        counts = xp.all(xp.abs(rows) < LARGEST_LEARNED, axis=1)
+        rows = cast(detach(x), dtype).reshape((-1, size))
+        counts = xp.all(_is_learnable(rows), axis=1)
         counts = (counts if valid is None else counts & valid.reshape((-1,)))[:, None]
-        rows, ones = xp.where(counts, rows, 0.0), cast(counts, FLOAT64)
-        count, mean, squares = to_device_of(running.table, rows)
+        rows, ones = xp.where(counts, rows, 0.0), cast(counts, dtype)
+        table = to_device_of(_table_in(running, dtype), rows)
+        count, added = table[0], xp.sum(ones)
         # Distances are taken from the mean, or at first from some row, so that nothing large cancels.
-        mean = xp.where(count > 0, mean, xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
-        distances = (rows - mean) * ones
-        count, total = count + xp.sum(ones), xp.sum(distances, axis=0)
-        shift = total / bound(count, 1.0, None)
-        squares = squares + bound(xp.sum(distances * distances, axis=0) - total * shift, 0.0, None)
-        running.replace(xp.stack([count, mean + shift, squares]))
+        mean = xp.where(count > 0, table[1], xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
+        distances = (rows - mean if dtype == FLOAT64 else rows - mean - table[4]) * ones
+        offset = xp.sum(distances, axis=0) / bound(added, 1.0, None)
+        shift = offset * (added / bound(count + added, 1.0, None))
+        squares = xp.sum(((distances - offset) * ones) ** 2, axis=0) + offset * shift * count
+        old, change = (
+            xp.stack([count, mean, table[2]]),
+            xp.stack([xp.zeros_like(count) + added, shift, squares]),
+        )
+        if dtype == FLOAT64:
+            running.replace(old + change)
+        else:  # Knuth's two-sum keeps what the addition loses
+            change = change + table[3:]
+            new = old + change
+            kept = new - old
+            running.replace(xp.concat([new, (old - (new - kept)) + (change - kept)]))
+
+
+def _table_in(running: Running, dtype: np.dtype[Any]) -> Tensor:
+    """The table in float64, or as two halves in float32."""
+    if dtype_of(running.table) == dtype:
+        return running.table
+    table = running.host_table()
+    return table if dtype == FLOAT64 else np.concatenate([table, table - table.astype(dtype)]).astype(dtype)
 
 
 def _derive(running: Running, x: Tensor) -> Tensor:
     """In the dtype of `x`: the mean, what that dtype lost of it, the divisor and the limit."""
     dtype, table = dtype_of(x), running.table
-    if running.derived is None:
-        running.derived = {}
+    if is_under_jit(x):
+        running.is_compiled_in = True
+        table = running.host_table()  # or the terms would be tracers, which must not be kept
     if dtype not in running.derived:
         with in_float64(table):
             xp = namespace(table)
-            count, mean, squares = table
+            count, mean, squares = table[:3]
             deviation = xp.sqrt(squares / bound(count, LEAST_COUNT, None) + VARIANCE_FLOOR)
             limit = xp.full_like(mean, running.limit)
+            rest = mean - cast(cast(mean, dtype), FLOAT64) if len(table) == 3 else table[4]
             if not running.is_centred:
-                mean = xp.zeros_like(mean)
+                mean = rest = xp.zeros_like(mean)
                 deviation, limit = (
                     xp.where(squares > 0, deviation, 1.0),
                     xp.where(squares > 0, limit, math.inf),
                 )
-            terms = xp.stack([mean, mean - cast(cast(mean, dtype), FLOAT64), deviation, limit])
+            terms = xp.stack([mean, rest, deviation, limit])
             running.derived[dtype] = Constant(cast(terms, dtype).reshape((4, *running.shape)))
     return running.derived[dtype].to_device_of(x)
 

@@ -74,7 +74,7 @@ def _require_keys(pipeline: Pipeline, known: list[str]) -> None:
         raise UsageError(f"the pipeline reads {list(pipeline.keys)}, but the dataset has {known}")
     made = ["reward"]
     for stage in pipeline.transforms:
-        for key in stage._named() if stage.spaces is None else ():
+        for key in stage.keys + stage.extra_keys if stage.spaces is None else ():
             if not (under(key, known + made) or any(under(nest, [key]) for nest in made)):
                 raise UsageError(f"{stage!r} reads {key!r}, but the dataset has {known}")
-        made += stage._writes()
+        made += stage.out_keys or stage.keys

@@ -1,4 +1,4 @@
-"""Does the policy take what the pipeline gives, and give what it takes back?"""
+"""Fitting a pipeline to a policy, which must take what the pipeline gives, and give what it takes back."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
-from gymbal.export.runtime import Model
+from gymbal.export.runtime import Model, loses_fractions
 from gymbal.export.symbols import ROWS
+from gymbal.transforms.base import connect, plan_of
 from gymbal.transforms.builtin.scaling import Retyping
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.spaces import Spaces, box, root_of, under
 
 
 def sensors(spaces: Spaces | None) -> Spaces:
+    """The spaces of all keys but the action and the reward."""
     return {key: space for key, space in (spaces or {}).items() if root_of(key) not in ("action", "reward")}
 
 
@@ -26,23 +28,23 @@ def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
         raise UsageError(f"{policy.name} has a pipeline in it already: give the bare policy")
     if not under("action", policy.outputs):
         raise UsageError(f"the policy's output must be named 'action', not {list(policy.outputs)}")
-    has_sensors = bool(sensors(pipeline._inputs))
+    has_sensors = bool(sensors(pipeline.spaces))
     missing = {} if has_sensors else _spaces_of(policy, pipeline)
-    shown = sensors(pipeline.output_spaces) if has_sensors else missing
+    offered = sensors(pipeline.output_spaces) if has_sensors else missing
     for key, port in policy.inputs.items():
-        if key not in shown:
-            raise UsageError(f"the policy takes {key!r}, but the pipeline gives {list(shown)}: name it so")
-        port.require(key, shown[key].shape, "the pipeline")
-        if has_sensors and shown[key].dtype.kind == "f" != port.dtype.kind:
+        if key not in offered:
+            raise UsageError(f"the policy takes {key!r}, but the pipeline gives {list(offered)}: name it so")
+        port.require(key, offered[key].shape, "the pipeline")
+        if has_sensors and loses_fractions(offered[key].dtype, port.dtype):
             raise UsageError(
-                f"the policy takes {key} as {port.dtype}, but the pipeline gives {shown[key].dtype}"
+                f"the policy takes {key} as {port.dtype}, but the pipeline gives {offered[key].dtype}"
             )
-    results = policy({key: np.zeros((ROWS, *shown[key].shape)) for key in policy.inputs})
+    results = policy({key: np.zeros((ROWS, *offered[key].shape)) for key in policy.inputs})
     actions = {key: results[key] for key in under("action", results)}
-    if not under("action", pipeline._inputs or {}):
-        missing |= {key: _any(y.shape[2:] or y.shape[1:], y.dtype) for key, y in actions.items()}
-    if missing and "reward" in pipeline.keys and "reward" not in (pipeline._inputs or {}):
-        missing["reward"] = _any((), np.dtype(np.float32))
+    if not under("action", pipeline.spaces or {}):
+        missing |= {key: _widest_space(y.shape[2:] or y.shape[1:], y.dtype) for key, y in actions.items()}
+    if missing and "reward" in pipeline.keys and "reward" not in (pipeline.spaces or {}):
+        missing["reward"] = _widest_space((), np.dtype(np.float32))
     if missing:
         pipeline = _bind_a_copy(pipeline, missing)
     _require_actions(pipeline, actions)
@@ -50,20 +52,22 @@ def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
 
 
 def _spaces_of(policy: Model, pipeline: Pipeline) -> Spaces:
-    """A transform that needs no space keeps the shape. If it changes the dtype, it notes the first it saw."""
-    seen = {
-        key: raw.dtype
+    """The sensors' spaces for an unbound pipeline. Its stages keep shapes, and note dtypes they change."""
+    raw_dtypes = {
+        key: dtype
         for stage in reversed(pipeline.transforms)
         if isinstance(stage, Retyping)
-        for key, raw in stage._raws.items()
+        for key, dtype in stage.get_state().items()
     }
     for key, port in policy.inputs.items():
         if None in port.shape:
             raise UsageError(f"the policy leaves the shape of {key} open: bind the pipeline to its spaces")
-    return {key: _any(port.shape, seen.get(key, port.dtype)) for key, port in policy.inputs.items()}
+    return {
+        key: _widest_space(port.shape, raw_dtypes.get(key, port.dtype)) for key, port in policy.inputs.items()
+    }
 
 
-def _any(shape: Any, dtype: np.dtype[Any]) -> Any:
+def _widest_space(shape: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind == "f":
         return box(-np.inf, np.inf, shape, dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -76,8 +80,7 @@ def _bind_a_copy(pipeline: Pipeline, spaces: Spaces) -> Pipeline:
             raise UsageError(f"{stage!r} needs spaces: bind the pipeline before you export it")
     bound = copy.deepcopy(pipeline)
     try:
-        with bound._all_or_nothing():
-            bound._connect((pipeline._inputs or {}) | spaces)
+        connect(bound, (pipeline.spaces or {}) | spaces)
     except UsageError as error:
         raise UsageError(
             f"the pipeline has no spaces, and does not fit the policy's: {error}. Bind it, or rename those"
@@ -87,7 +90,8 @@ def _bind_a_copy(pipeline: Pipeline, spaces: Spaces) -> Pipeline:
 
 def _require_actions(pipeline: Pipeline, actions: dict[str, Array]) -> None:
     for stage in pipeline.transforms:
-        stage._require_live()
+        stage.check_env(None)
+    plan_of(pipeline).for_control()
     spaces = pipeline.output_spaces or {}
     if set(wanted := under("action", spaces)) != actions.keys():
         raise UsageError(f"the policy gives {list(actions)}, but the pipeline takes back {wanted}")
@@ -98,7 +102,7 @@ def _require_actions(pipeline: Pipeline, actions: dict[str, Array]) -> None:
                 f"for {ROWS} rows, the policy gives {key} of shape {y.shape}, "
                 f"but each row must have {space.shape}, or a chunk of those"
             )
-        if y.dtype.kind == "f" != space.dtype.kind:
+        if loses_fractions(y.dtype, space.dtype):
             raise UsageError(
                 f"the policy gives {key} as {y.dtype}, but that is {space}: let it choose, by argmax"
             )

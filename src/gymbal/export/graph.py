@@ -14,6 +14,8 @@ LEAST_OPSET = 13
 
 
 class Node(NamedTuple):
+    """One operator, with the names of its inputs and outputs."""
+
     operator: str
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -21,18 +23,21 @@ class Node(NamedTuple):
 
 
 class Graph:
+    """The nodes and constants that have been written so far."""
+
     def __init__(self, opset: int) -> None:
         self.opset = opset
         self.nodes: list[Node] = []
         self.constants: dict[str, Array] = {}
 
     def add(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        """The name of its result."""
+        """Add a node. Returns the name of its result."""
         output = output or f"gymbal/{operator}_{len(self.nodes)}"
         self.nodes.append(Node(operator, inputs, [output], attributes))
         return output
 
     def constant(self, value: ArrayLike, dtype: DTypeLike = np.int64) -> str:
+        """Add a constant. Returns its name."""
         name = f"gymbal/constant_{len(self.constants)}"
         with np.errstate(over="ignore"):  # a bound may be past float32
             self.constants[name] = np.array(value, dtype)

@@ -1,9 +1,9 @@
-"""`to_onnx`."""
+"""`to_onnx`: tracing a pipeline, and joining it to a policy's graph."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,19 @@ from gymbal.core.errors import FormatError, UsageError, import_extra
 from gymbal.export.fitting import fit, sensors
 from gymbal.export.graph import LEAST_OPSET, Graph, Node
 from gymbal.export.runtime import NEXT, PRODUCER, STATE, Model
-from gymbal.export.symbols import ROWS, Symbol, astype
+from gymbal.export.symbols import ROWS, Symbol, astype, in_each_row
 from gymbal.export.verify import verify
-from gymbal.transforms.base import Transform
+from gymbal.transforms.base import Transform, plan_of
 from gymbal.transforms.builtin.agents import AgentId
-from gymbal.transforms.builtin.shapes import Stack
-from gymbal.transforms.context import NEVER, Context
+from gymbal.transforms.context import Context
+from gymbal.transforms.memory import HAS_BEGUN, StreamContext
 from gymbal.transforms.pipeline import Pipeline
+from gymbal.transforms.plan import Plan
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import box, under
 
 _POLICY = "policy/"
-"""It begins every name within the policy."""
+"""The prefix of every name within the policy."""
 
 
 def to_onnx(
@@ -41,6 +42,7 @@ def to_onnx(
 
 
 def export(pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.PathLike[str]) -> Model:
+    """`to_onnx`, which also returns the graph that it wrote."""
     if not isinstance(pipeline, Transform):
         raise UsageError(f"to_onnx takes a Pipeline, not {type(pipeline).__name__}")
     target, source = as_path(path), as_path(policy)
@@ -52,12 +54,12 @@ def export(pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.Pa
     spaces = sensors(pipeline.spaces)
     for stage in pipeline.transforms:
         if isinstance(stage, AgentId):
-            spaces.setdefault("agent", box(0, stage._count - 1, (), np.int64))
+            spaces.setdefault("agent", box(0, stage.arguments["agents"] - 1, (), np.int64))
     proto = _prefixed(bare)
     graph = Graph(_opset(proto))
     inputs = {key: _input(graph, key, space.shape, space.dtype) for key, space in spaces.items()}
     with np.errstate(all="ignore"):  # the examples are zeros
-        outputs = _trace(pipeline, graph, inputs, bare, actions)
+        outputs = _trace_with_state(plan_of(pipeline), graph, inputs, bare, actions)
     try:
         whole = Model(_join(graph, proto, inputs, outputs), "the exported graph")
         verify(whole, pipeline, bare, spaces)
@@ -69,54 +71,59 @@ def export(pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.Pa
     return whole
 
 
-def _trace(
-    pipeline: Pipeline, graph: Graph, inputs: dict[str, Symbol], policy: Model, actions: dict[str, Array]
+def _trace_with_state(
+    plan: Plan, graph: Graph, inputs: dict[str, Symbol], policy: Model, actions: dict[str, Array]
 ) -> dict[str, Symbol]:
-    """The outputs. Row state joins `inputs`."""
-    sample, call = dict(inputs), Context(NEVER, has_memory=True)
-    memory: dict[Any, Any] = {}
-    call.memory, names = memory, {}
-    for slot, name, shape, dtype in _row_state(pipeline):
+    """The outputs of the graph. The row state on which the actions depend joins them, and `inputs`."""
+    # A first trace, which is thrown away, shows what the stages remember.
+    scratch, trial = Graph(graph.opset), StreamContext(ROWS)
+    examples = {key: Symbol(scratch, key, x.example) for key, x in inputs.items()}
+    _trace(plan, scratch, examples, policy, actions, trial)
+    sample, context, slots = dict(inputs), StreamContext(ROWS), {}
+    remembered = [slot for slot, x in trial.state.items() if isinstance(x, Symbol)]
+    for slot in [each for own in remembered for each in (own, own + HAS_BEGUN) if each in trial.state]:
+        name, x = STATE + slot.partition(".")[2], trial.state[slot]
         while name in inputs:  # a key that is stacked twice
             name += ".again"
-        names[slot] = name
-        memory[slot] = inputs[name] = _input(graph, name, shape, dtype)
-    for stage in pipeline.transforms:
-        _follow(stage, stage._forward, sample, call)
+        slots[name] = slot
+        context.state[slot] = inputs[name] = _input(graph, name, x.shape[1:], x.dtype)
+    outputs = _trace(plan, graph, sample, policy, actions, context)
+    while needed := slots.keys() & graph.needs(y.name for y in outputs.values()):
+        for name in [name for name in slots if name in needed]:
+            y = context.state[slots.pop(name)]
+            outputs[NEXT + name] = y if isinstance(y, Symbol) else in_each_row(y[0], inputs[name])
+    return outputs
+
+
+def _trace(
+    plan: Plan, graph: Graph, sample: Sample, policy: Model, actions: dict[str, Array], context: Context
+) -> dict[str, Symbol]:
+    """The raw actions for the symbols in `sample`."""
+    _follow(plan, plan.forward, sample, context)
     for key, port in policy.inputs.items():
         graph.add("Identity", astype(sample[key], port.dtype).name, output=_POLICY + key)
     reads, writes = ([_POLICY + key for key in keys] for keys in (policy.inputs, actions))
     graph.nodes.append(Node(_POLICY, reads, writes, {}))
     sample = {key: Symbol(graph, _POLICY + key, y) for key, y in actions.items()}
-    for stage in reversed(pipeline.transforms):
-        _follow(stage, stage._inverse, sample, call)
-    needed = graph.needs(sample[key].name for key in under("action", sample))
-    state = {NEXT + name: memory[slot] for slot, name in names.items() if name in needed}
-    return {key: sample[key] for key in under("action", sample)} | state
+    _follow(plan, plan.inverse, sample, context)
+    return {key: sample[key] for key in under("action", sample)}
 
 
-def _row_state(pipeline: Pipeline) -> Iterator[tuple[Any, str, tuple[int, ...], Any]]:
-    """Where a call keeps each array, its name, and the shape and dtype of one row."""
-    for stage in pipeline.transforms:
-        for key in sensors(stage.spaces) if isinstance(stage, Stack) else ():
-            space = (stage._outputs or {})[key]
-            yield (stage, key), f"{STATE}{key}", space.shape, space.dtype
-            yield (stage, key, "has begun"), f"{STATE}{key}.has_begun", (), np.bool_
-
-
-def _input(graph: Graph, name: str, shape: tuple[int, ...], dtype: Any) -> Symbol:
+def _input(graph: Graph, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Symbol:
     return Symbol(graph, name, np.zeros((ROWS, *shape), dtype))
 
 
-def _follow(
-    stage: Transform, method: Callable[[Sample, Context], None], sample: Sample, call: Context
-) -> None:
+def _follow(plan: Plan, way: Callable[[Sample, Context], object], sample: Sample, context: Context) -> None:
+    """Run one direction of the plan, and name the stage that cannot be traced."""
     try:
-        method(sample, call)
-        if not all(isinstance(x, Symbol) for x in sample.values()):
-            raise TypeError("its result does not come from its input")
+        way(sample, context)
     except Exception as error:
+        stage = next(link.stage for link in plan.links if link.scope == context.scope)
         raise UsageError(f"{stage!r} cannot be exported: {error}") from error
+    for key, x in sample.items():
+        if not isinstance(x, Symbol):
+            stages = " or ".join(repr(link.stage) for link in plan.links if key in link.reads + link.writes)
+            raise UsageError(f"{stages} cannot be exported: its result does not come from its input")
 
 
 def _opset(proto: Any) -> int:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from gymbal.arrays.backend import Array
@@ -14,12 +12,13 @@ from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
-from gymbal.export.runtime import NEXT, Model
-from gymbal.transforms.bound import as_sample
+from gymbal.export.runtime import NEXT, Model, loses_fractions
+from gymbal.transforms.samples import as_sample
+from gymbal.transforms.spaces import flatten_spaces
 
 
 class Player(Wrapper):
-    """`act` is the policy. It is a wrapper too, to see every step that begins an episode.
+    """A wrapper whose `act` is an ONNX policy. As a wrapper, it sees every step that begins an episode.
 
     It keeps the graph's row state, and plays a chunk to its end, as `Chunked` does.
     """
@@ -31,7 +30,10 @@ class Player(Wrapper):
         self._observations = Layout("observation", spec.observation_space)
         self._actions = Layout("action", spec.action_space)
         self._agents = np.arange(spec.rows) % len(spec.agents)
-        shapes = {leaf.key: leaf.shape for leaf in self._observations.leaves} | {"agent": ()}
+        shapes = {
+            key: space.shape for key, space in flatten_spaces({"observation": spec.observation_space}).items()
+        }
+        shapes["agent"] = ()
         self._state: dict[str, Array] = {}
         for key, port in model.inputs.items():
             if key in shapes:
@@ -46,16 +48,11 @@ class Player(Wrapper):
         zeros = {key: np.zeros((spec.rows, *shape)) for key, shape in shapes.items()}
         self._chunks = [chunk.copy() for chunk in self._as_chunks(model(zeros | self._state))]
         self.chunk = self._chunks[0].shape[1]
-        """The actions for each observation."""
+        """The number of actions for each observation."""
         self._played = np.full(spec.rows, self.chunk)
 
-    def reset(self, **arguments: Any) -> Step:
-        return self._note(self.env.reset(**arguments))
-
-    def step(self, actions: Tree, **arguments: Any) -> Step:
-        return self._note(self.env.step(actions, **arguments))
-
     def act(self, step: Step) -> Tree:
+        """The actions for a Step of this wrapper."""
         acting, due = step.acting, step.acting & (self._played == self.chunk)
         if self._state or due.any():
             results = self._model(
@@ -70,7 +67,7 @@ class Player(Wrapper):
         self._played += acting
         return self._actions.build([chunk[at] for chunk in self._chunks])
 
-    def _note(self, step: Step) -> Step:
+    def on_step(self, step: Step) -> Step:
         self._played[step.first] = self.chunk
         for state in self._state.values():
             state[step.first] = 0
@@ -80,7 +77,7 @@ class Player(Wrapper):
         chunks = []
         for leaf in self._actions.leaves:
             y = results[leaf.key]
-            if leaf.shape not in (y.shape[1:], y.shape[2:]) or y.dtype.kind == "f" != leaf.dtype.kind:
+            if leaf.shape not in (y.shape[1:], y.shape[2:]) or loses_fractions(y.dtype, leaf.dtype):
                 raise UsageError(
                     f"{self._model.name} gives {leaf.key} as {y.dtype} of shape {y.shape[1:]}, "
                     f"but the simulator takes {leaf.space}"

@@ -17,14 +17,20 @@ STATE, NEXT = "state.", "next_"
 """Row state is an input `state.KEY`, and comes back as the output `next_state.KEY`."""
 
 
+def loses_fractions(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    """Whether floats are given where whole numbers are wanted."""
+    return given.kind == "f" and wanted.kind != "f"
+
+
 class Port(NamedTuple):
-    """An input or an output."""
+    """An input or an output of a graph."""
 
     dtype: np.dtype[Any]
     shape: tuple[Any, ...]
-    """Of one row. None is a size that is left open."""
+    """The shape of one row. None is a size that is left open."""
 
     def require(self, key: str, shape: tuple[int, ...], source: str) -> None:
+        """Raise unless it takes rows of `shape`."""
         sizes = zip(self.shape, shape, strict=False)
         if len(self.shape) != len(shape) or any(size not in (None, given) for size, given in sizes):
             raise UsageError(
@@ -33,7 +39,7 @@ class Port(NamedTuple):
 
 
 class Model:
-    """`proto` gets a free batch axis, also if it was exported with a fixed one."""
+    """A graph that is ready to run. It gets a free batch axis, also if it was exported with a fixed one."""
 
     def __init__(self, proto: Any, name: str) -> None:
         self.proto, self.name, graph = proto, name, proto.graph

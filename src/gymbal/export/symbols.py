@@ -62,6 +62,8 @@ def _operator(name: str, is_reflected: bool = False, apply: Any = _elementwise) 
 
 
 class Symbol:
+    """A value in a graph, which acts as an array."""
+
     def __init__(self, graph: Graph, name: str, example: Array) -> None:
         self.graph, self.name, self.example = graph, name, example
         self.shape, self.dtype, self.ndim = example.shape, example.dtype, example.ndim
@@ -122,12 +124,16 @@ class Symbol:
                 if not axis:
                     raise TypeError("it picks among the rows of a batch")
                 x = take(x, np.arange(x.shape[axis])[part], axis=axis)
-            axis += spare if part is ... else 1 if part is None or isinstance(part, slice) else np.ndim(part)
+            if part is ...:
+                axis += spare
+            else:
+                axis += 1 if part is None or isinstance(part, slice) else np.ndim(part)
         if x.shape != self.example[index].shape:
             raise TypeError("it indexes with several arrays at once")
         return x
 
     def then(self, operator: str, result: Array, *inputs: str, **attributes: Any) -> Symbol:
+        """The result of an ONNX operator on this symbol and further `inputs`."""
         return Symbol(self.graph, self.graph.add(operator, self.name, *inputs, **attributes), result)
 
 
@@ -152,7 +158,7 @@ def clip(x: Symbol, min: Any = None, max: Any = None) -> Symbol:
 
 
 def remainder(x: Any, divisor: Any) -> Symbol:
-    """ONNX's own has the sign of `x`, and NumPy's that of the divisor."""
+    """NumPy's remainder, which has the sign of the divisor. ONNX's has that of `x`."""
     result = np.remainder(_example(x), _example(divisor))
     rest = _apply("Mod", [x, divisor], _wide(result.dtype), result, fmod=int(result.dtype.kind == "f"))
     return where(rest * np.sign(divisor) < 0, rest + divisor, rest)
@@ -166,7 +172,7 @@ def matmul(x: Any, matrix: Any) -> Symbol:
 def concat(arrays: Sequence[Any], axis: int = 0) -> Symbol:
     result = np.concatenate(list(map(_example, arrays)), axis=axis)
     some = next(x for x in arrays if isinstance(x, Symbol))
-    whole = [x if isinstance(x, Symbol) else _in_each_row(x[0], some) for x in arrays]
+    whole = [x if isinstance(x, Symbol) else in_each_row(x[0], some) for x in arrays]
     return _apply("Concat", whole, result.dtype, result, axis=axis)
 
 
@@ -190,7 +196,11 @@ def broadcast_to(x: Any, shape: tuple[int, ...]) -> Any:
 
 
 def ones_like(x: Symbol, dtype: Any = None) -> Symbol:
-    return _in_each_row(np.ones(x.shape[1:], dtype or x.dtype), x)
+    return in_each_row(np.ones(x.shape[1:], dtype or x.dtype), x)
+
+
+def zeros_like(x: Symbol, dtype: Any = None) -> Symbol:
+    return in_each_row(np.zeros(x.shape[1:], dtype or x.dtype), x)
 
 
 def take(x: Any, indices: Any, axis: int) -> Symbol:
@@ -217,7 +227,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_elementwise, name) for name in _ARITHMETIC | _COMPARISONS | _LOGIC},
     **{name: partial(_reduce, name) for name in ("max", "min", "sum", "mean")},
     **{each.__name__: each for each in (astype, where, clip, concat, stack, squeeze, moveaxis, take, argmax)},
-    **{each.__name__: each for each in (remainder, matmul, broadcast_to, ones_like)},
+    **{each.__name__: each for each in (remainder, matmul, broadcast_to, ones_like, zeros_like)},
     "reshape": Symbol.reshape,
     "result_type": np.dtype,
 }
@@ -236,14 +246,15 @@ def __getattr__(name: str) -> Any:
 def _apply(
     operator: str, operands: Sequence[Any], work: np.dtype[Any], result: Array, **attributes: Any
 ) -> Symbol:
-    """ONNX takes operands of one dtype."""
+    """A node whose operands are cast to the dtype `work`, since ONNX takes only one."""
     graph = _graph_of(operands)
     name = graph.add(operator, *(_name(graph, x, work) for x in operands), **attributes)
     is_narrow = operator not in _COMPARISONS.values() and work != result.dtype
     return Symbol(graph, graph.add("Cast", name, to=result.dtype) if is_narrow else name, result)
 
 
-def _in_each_row(row: Array, like: Symbol) -> Symbol:
+def in_each_row(row: Array, like: Symbol) -> Symbol:
+    """A constant `row`, once for each row of `like`."""
     graph = like.graph
     count = graph.add("Gather", graph.add("Shape", like.name), graph.constant([0]))
     shape = graph.add("Concat", count, graph.constant(row.shape), axis=0)
@@ -252,7 +263,7 @@ def _in_each_row(row: Array, like: Symbol) -> Symbol:
 
 
 def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """ONNX Runtime has few kernels for narrow or unsigned numbers."""
+    """The dtype to compute in. ONNX Runtime has few kernels for narrow or unsigned numbers."""
     if dtype.kind == "f":
         return np.promote_types(dtype, np.float32)
     return np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)

@@ -13,7 +13,7 @@ from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.spaces import Spaces, bounds, under
 
 _TOLERANCE = 1e-5
-"""Of a number's range, if that passes 1: float32 cannot tell 500 from 500.00001."""
+"""A share of a number's range, if that passes 1: float32 cannot tell 500 from 500.00001."""
 
 _BATCHES, _STEPS = (1, 5), 6
 _NO_BOUND = 1e6
@@ -21,6 +21,7 @@ _NO_BOUND = 1e6
 
 
 def verify(whole: Model, pipeline: Pipeline, policy: Model, spaces: Spaces) -> None:
+    """Raise unless `whole` gives the actions of the pipeline and the policy, for random samples."""
     rng, pairs = np.random.default_rng(0), dict[str, list[tuple[Array, Array]]]()
     for rows in _BATCHES:
         stream = pipeline.stream(rows)

@@ -12,13 +12,13 @@ from gymbal.stats.summary import QUANTILES, Summary
 
 _OF_STD = 0.01
 _OF_VALUE = 1e-5
-"""Most files were summed in float32."""
+"""The slack, as shares of the std and of the mean. Most files were summed in float32."""
 _IN_RANK = 0.002
-"""Twice what a quantile of ours may be off by."""
+"""The slack of a quantile's rank: twice what one of ours may be off by."""
 
 
 def find_differences(key: str, stored: Entry, found: Entry, summary: Summary) -> Iterator[str]:
-    """`found` is the entry of `summary`."""
+    """A message for each stored statistic that differs from `found`, the entry of `summary`."""
     for name in (name for name in found if name in stored and name != "count"):
         theirs, ours = np.atleast_1d(stored[name]), np.atleast_1d(found[name])
         if theirs.shape != ours.shape:

@@ -36,9 +36,9 @@ def _check(value: Any, what: str) -> Array:
     array = as_numbers(value)
     if array is None:
         raise UsageError(f"{what} is not an array of numbers: {reprlib.repr(value)}")
-    for index in np.argwhere(~np.isfinite(array))[:1].tolist():
-        raise UsageError(
-            f"{what} is not finite: it is {array[tuple(index)]}{f' at {index}' if index else ''}"
-        )
+    if not np.isfinite(array).all():
+        index = np.argwhere(~np.isfinite(array))[0].tolist()
+        place = f" at {index}" if index else ""
+        raise UsageError(f"{what} is not finite: it is {array[tuple(index)]}{place}")
     checked: Array = array.astype(np.float64)
     return checked

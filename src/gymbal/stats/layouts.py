@@ -16,7 +16,7 @@ _STATISTIC = re.compile(r"mean|std|min|max|count|mask|[pq]\d\d")
 
 
 def group_tensors(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """LeRobot's `key/mean` (v1 datasets) or `key.mean` (processors)."""
+    """Entries by key, from LeRobot's `key/mean` (v1 datasets) or `key.mean` (processors)."""
     grouped: dict[str, dict[str, Any]] = {}
     for label, tensor in tensors.items():
         key, _, name = label.rpartition("/" if "/" in label.rpartition(".")[2] else ".")
@@ -39,7 +39,7 @@ def datasets_in(document: Any) -> Mapping[str | None, Any]:
 
 
 def read_dataset(tree: Any) -> Stats:
-    """Octo's p01 and p99 become q01 and q99."""
+    """The checked entries of one dataset. Octo's p01 and p99 become q01 and q99."""
     return {
         key: check_entry({re.sub("^p", "q", n): v for n, v in entry.items() if _STATISTIC.fullmatch(n)}, key)
         for key, entry in _entries(tree)
@@ -51,7 +51,7 @@ def is_episode(document: Any) -> bool:
 
 
 def aggregate(documents: list[Any]) -> Stats:
-    """LeRobot v2.1 has a line for each episode. Its quantiles, if any, cannot be joined and are left out."""
+    """The statistics of all episodes, from LeRobot v2.1's line for each. Quantiles cannot be joined."""
     by_key: dict[str, dict[str, Entry]] = {}
     episodes = set()
     for number, document in enumerate(documents, 1):
@@ -69,7 +69,7 @@ def aggregate(documents: list[Any]) -> Stats:
 
 
 def in_lerobot_layout(stats: Mapping[str, Entry]) -> dict[str, Any]:
-    """What goes in a `stats.json`. There a single number is a list of one, and a count is whole."""
+    """The content of a `stats.json`. There a single number is a list of one, and a count is whole."""
     return {
         key: {
             name: np.atleast_1d(x.astype(int) if name == "count" else x).tolist() for name, x in entry.items()

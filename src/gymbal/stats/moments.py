@@ -8,7 +8,7 @@ from gymbal.arrays.backend import Array
 
 
 def merge(tables: Array) -> Array:
-    """`[parts, 3, ...]` to `[3, ...]`: the count, the mean, and the sum of squared distances from it."""
+    """One table `[3, ...]` from `[parts, 3, ...]`: the count, the mean, and the sum of squared distances."""
     counts, means, squares = tables.swapaxes(0, 1)
     count = counts.sum(axis=0)
     # Distances are from the largest part's mean, so that equal means give that mean and no variance.

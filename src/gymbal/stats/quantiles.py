@@ -19,12 +19,12 @@ for 5e11 numbers, in whatever order they come, and below `_HELD` numbers there i
 
 @dataclass(frozen=True)
 class Sketch:
-    """Each level is `[dimensions, numbers]`, and a number at level `h` stands for `_FAN ** h`."""
+    """A sample of sorted data, in levels `[dimensions, numbers]`. One at level `h` stands for `_FAN ** h`."""
 
     levels: tuple[Array, ...] = ()
 
     def plus(self, values: Array) -> Sketch:
-        """`values` is `[dimensions, numbers]`."""
+        """The sketch that has also seen `values`, which is `[dimensions, numbers]`."""
         levels, height = list(self.levels), 0
         while values.size:
             held = np.concatenate([*levels[height : height + 1], values], axis=1)
@@ -45,7 +45,7 @@ class Sketch:
         return values[order], weights[order]
 
     def quantiles(self, shares: Array) -> Array:
-        """`[shares, dimensions]`, interpolated as by NumPy."""
+        """The quantiles `[shares, dimensions]`, interpolated as by NumPy."""
         found = np.empty((len(shares), len(self.levels[0])))
         for dimension in range(found.shape[1]):
             values, weights = self.points(dimension)

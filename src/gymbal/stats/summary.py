@@ -30,7 +30,7 @@ def colour_axis(shape: tuple[int, ...]) -> int | None:
 
 
 class Summary:
-    """Of arrays `[any, *shape]`. As in LeRobot, a picture counts by colour, and bytes as 0 to 1."""
+    """The statistics of arrays `[any, *shape]`. As in LeRobot, pictures count by colour, bytes as 0 to 1."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._colours = colour_axis(shape)
@@ -56,16 +56,16 @@ class Summary:
             self._waiting.append(rows[start : start + most].copy())  # a view would keep all its base alive
             self._numbers += self._waiting[-1].size
             if self._numbers >= _BLOCK or len(self._waiting) >= 1024:
-                self._digest()
+                self._flush()
 
     def copy(self) -> Summary:
-        self._digest()
+        self._flush()
         twin = copy.copy(self)  # no array is ever changed in place
         twin._waiting = []
         return twin
 
     def entry(self, with_quantiles: bool = True) -> Entry:
-        self._digest()
+        self._flush()
         count, mean, squares = self._moments
         found = {"mean": mean, "std": np.sqrt(squares / count), "min": self._low, "max": self._high}
         if with_quantiles and self._sketch is not None:
@@ -75,12 +75,12 @@ class Summary:
 
     def points(self, dimension: int) -> tuple[Array, Array]:
         """Sorted values of one flat dimension, and the share of the data that each stands for."""
-        self._digest()
+        self._flush()
         assert self._sketch is not None
         values, weights = self._sketch.points(dimension)
         return values / self._unit, weights / weights.sum()
 
-    def _digest(self) -> None:
+    def _flush(self) -> None:
         if not self._waiting:
             return
         block = np.ascontiguousarray(np.concatenate(self._waiting).T)

@@ -10,6 +10,8 @@ from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.context import Context
+from gymbal.transforms.moments import Moments
 from gymbal.transforms.registry import register
 
 __all__ = [
@@ -18,9 +20,11 @@ __all__ = [
     "ChannelsFirst",
     "Clip",
     "Concat",
+    "Context",
     "Crop",
     "Flatten",
     "Grayscale",
+    "Moments",
     "Normalize",
     "NormalizeReward",
     "OneHot",

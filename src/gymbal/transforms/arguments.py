@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, KeysView, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,13 @@ from array_api_compat import is_array_api_obj
 from gymbal.arrays.backend import to_host
 
 
+def as_plain(argument: object) -> object:
+    """A list in place of a range or of the keys of a dict, which no file could hold."""
+    return list(argument) if isinstance(argument, KeysView | range) else argument
+
+
 def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, each under the name of its parameter."""
     signature = inspect.signature(function)
     named = dict(signature.bind(*args, **kwargs).arguments)
     for name, parameter in signature.parameters.items():
@@ -30,6 +36,7 @@ def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def brief(value: Any) -> str:
+    """An argument in print, with large arrays and dicts left out."""
     if isinstance(value, Mapping) and not all(isinstance(part, str) for part in value.values()):
         return "{...}"
     if isinstance(value, np.ndarray):
@@ -40,6 +47,7 @@ def brief(value: Any) -> str:
 
 
 def are_equal(one: Any, other: Any) -> bool:
+    """Whether two trees of arguments hold the same values, be they in arrays, lists or tuples."""
     one, other = (
         to_host(x).tolist() if is_array_api_obj(x) and not isinstance(x, type) else x for x in (one, other)
     )

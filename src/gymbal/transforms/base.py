@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 from gymbal._utils.copying import copy_containers
-from gymbal.arrays.backend import Tensor, cast, dtype_of
+from gymbal.arrays.backend import Tensor, dtype_of
+from gymbal.arrays.portable import ArrayFunction
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
-from gymbal.transforms.arguments import brief, by_name
+from gymbal.transforms.arguments import as_plain, brief, by_name
 from gymbal.transforms.context import Context
-from gymbal.transforms.samples import Sample, as_array, checked
-from gymbal.transforms.spaces import Spaces, are_same, flatten_spaces, root_of, under
+from gymbal.transforms.plan import Plan, cast_to_space
+from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, all_under, flatten_spaces, require_same, under
 
 Keys: TypeAlias = str | Sequence[str]
 
@@ -22,243 +25,229 @@ INVERSE_KINDS = ("exact", "lossy", "absent")
 
 
 class Transform:
-    """Forward is from raw units to a model's, and inverse is back. Keys that a sample lacks are skipped.
+    """A map of samples: forward from raw units to a model's, and inverse back. It skips absent keys.
 
-    A subclass writes `forward`; `backward` and `inverse_kind` if it has an inverse; and `space` if it
-    changes bounds, shape or dtype. They get one array, with any leading axes, and must not change it.
+    For one array at a time, a subclass writes `forward`; `backward` and `inverse_kind` if it has an inverse;
+    and `space` if it changes bounds, shape or dtype. For several keys, row state, learning or random draws,
+    it writes `apply`, `invert` and `map_spaces` in their place. `prepare` is only for speed. Arrays have any
+    leading axes, and must not be changed in place.
     """
 
     inverse_kind = "absent"
     """"exact" (but for the rounding of floats), "lossy" or "absent"."""
     needs_space = False
-    """It refuses to run until it is bound."""
+    """Whether it refuses to run until it is bound."""
+    history = 0
+    """The number of past frames on which an output depends: `sys.maxsize` for the whole episode."""
+    learns = False
+    """Whether it learns while `context.learns`. Then it also writes `get_state` and `set_state`."""
+    gain: float | None = None
+    """The factor, if all that it does is to multiply by one. Adapters scale parts of a reward by it."""
 
     keys: tuple[str, ...] = ()
+    extra_keys: tuple[str, ...] = ()
+    """The keys that it reads beside `keys`, and leaves as they are."""
+    out_keys: tuple[str, ...] = ()
+    """The keys that it writes and its inverse reads, if those are not `keys`."""
     spaces: Spaces | None = None
-    """Once it is bound: the space of each array that it reads."""
+    """The space of each array under `keys`, once it is bound."""
 
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    _inputs: Spaces | None = None
-    _outputs: Spaces | None = None
-    _needs_history = False
-    _has_anchor = False
-    _learns = False
+    _call_arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        # To print it, and to build it again from a file. The keys of a dict may stand for a list.
-        args = tuple(list(each) if isinstance(each, KeysView) else each for each in args)
-        self._arguments = copy_containers((args, kwargs))
+        named = {name: as_plain(value) for name, value in kwargs.items()}
+        self._call_arguments = copy_containers((tuple(map(as_plain, args)), named))
         return self
 
     def __init__(self, keys: Keys) -> None:
         self.keys = check_keys(keys)
 
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that it was built with, by name. It is printed, compared and saved by them."""
+        return by_name(self.__init__, *self._call_arguments)  # type: ignore[misc]
+
     def forward(self, x: Tensor, key: str) -> Tensor:
+        """One array in a model's units."""
         raise NotImplementedError(f"{type(self).__name__} has no `forward` for one array")
 
     def backward(self, y: Tensor, key: str) -> Tensor:
+        """One array in raw units."""
         raise NotImplementedError(f"{type(self).__name__} has no `backward` for one array")
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         """The space of what `forward` gives. It is asked when the transform is bound."""
         return space
 
+    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        """The function for arrays like this one, with any number of rows. By default it calls `forward`.
+
+        A stream or an Env asks once and keeps it, so what is settled here costs its steps nothing.
+        """
+        return lambda x: self._forward_checked(x, key)
+
+    def prepare_inverse(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        """The same for the way back. By default `backward`."""
+        return lambda y: self._backward_checked(y, key)
+
+    def apply(self, sample: Sample, context: Context) -> None:
+        """Replace, add or delete entries of the dict `sample`. By default it takes each key by itself."""
+        for key in self.keys_in(sample):
+            sample[key] = self.prepare(sample[key], key, context)(sample[key])
+
+    def invert(self, sample: Sample, context: Context) -> None:
+        """The way back of `apply`."""
+        for key in self.keys_in(sample):
+            sample[key] = self.prepare_inverse(sample[key], key, context)(sample[key])
+
+    def map_spaces(self, spaces: Spaces) -> Spaces:
+        """All the spaces after `apply`, from all before it. By default each key goes through `space`."""
+        return spaces | {key: self.space(space, key) for key, space in bound_spaces(self).items()}
+
+    def keys_in(self, sample: Sample) -> list[str]:
+        """The keys of `sample` that `keys` stand for. Their values are arrays afterwards."""
+        if self.spaces is not None:
+            return [key for key in self.spaces if key in sample]
+        found = all_under(self.keys, sample)
+        sample.update({key: as_array(sample[key], key) for key in found})
+        return found
+
+    def get_state(self) -> Any:
+        """A copy of what a file must hold beside the arguments: arrays and numbers, in lists and dicts."""
+        if self.learns:
+            raise UsageError(f"{self!r} learns, so it needs `get_state` and `set_state`")
+
+    def set_state(self, state: Any) -> None:
+        """Take what `get_state` gave. A file's state comes before binding, or after it if this `learns`."""
+
+    def merge_state(self, other: Self) -> None:
+        """Take in what an equal transform has learned."""
+        raise UsageError(f"{self!r} learns, so it cannot be merged without a `merge_state`")
+
+    def check_env(self, spec: Spec | None) -> None:
+        """Raise if it cannot serve this Env. It is asked before binding, and with None before an export."""
+
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
-        result = checked(sample, self._ends()[0])
-        self._forward(result, Context())
+        plan = plan_of(self)
+        result = plan.inputs.check(sample)
+        plan.forward(result, Context())
         return result
 
     def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
-        """`given` is a raw sample, from which `Relative` takes its anchor."""
-        result = checked(sample, self._ends()[1])
-        self._inverse(result, Context() if given is None else self._anchored(given, Context(has_memory=True)))
+        """The sample in raw units. `given` is a raw sample, from which `Relative` takes its anchor."""
+        plan = plan_of(self)
+        result = plan.outputs.check(sample)
+        plan.inverse(result, Context() if given is None else plan.context_after(given))
         return result
 
     def bind(self, spaces: Mapping[str, Any]) -> Self:
         """Give it `{key: space}`. Equal ones may be bound again, and other roots added. Others raise."""
-        flat = flatten_spaces(spaces)
-        if self._inputs is not None:
-            require_same(self._inputs, flat)
-            if flat.keys() <= self._inputs.keys():
+        flat, bound = flatten_spaces(spaces), self._plan.input_spaces
+        if self._plan.is_bound:
+            require_same(bound, flat)
+            if flat.keys() <= bound.keys():
                 return self
-            flat = self._inputs | flat
-        with self._all_or_nothing():
-            self._connect(flat)
+        with all_or_nothing(self):
+            connect(self, bound | flat)
         return self
 
     def __repr__(self) -> str:
-        shown = [f"{name}={brief(value)}" for name, value in self._recipe().items()]
-        return f"{type(self).__name__}({', '.join(shown).removeprefix('keys=')})"
+        parts = [f"{name}={brief(value)}" for name, value in self.arguments.items()]
+        return f"{type(self).__name__}({', '.join(parts).removeprefix('keys=')})"
 
-    # What follows is for gymbal's own transforms. Those that take a sample change it in place.
+    @cached_property
+    def _plan(self) -> Plan:
+        return Plan([self])
 
-    def _forward(self, sample: Sample, call: Context) -> None:
-        for key in self._unbound(sample) if self.spaces is None else self.spaces:
-            if key in sample:
-                sample[key] = self._encode(sample[key], key, call)
+    def _works_by_key(self, method: Callable[[Sample, Context], None]) -> bool:
+        """Whether its `apply` or `invert` is the default, so that a plan may keep what `prepare` gives."""
+        return getattr(method, "__func__", None) in (Transform.apply, Transform.invert)
 
-    def _inverse(self, sample: Sample, call: Context) -> None:
-        for key in self._unbound(sample) if self.spaces is None else self.spaces:
-            if key in sample:
-                sample[key] = self._decode(sample[key], key, call)
-
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
+    def _forward_checked(self, x: Tensor, key: str) -> Tensor:
         y = self.forward(x, key)
-        if self.spaces is None or self._outputs is None:
+        if self.spaces is None:
             return y
-        before, after = self.spaces[key], self._outputs[key]
+        before, after = self.spaces[key], self._plan.output_spaces[key]
         self._require_shape(x, y, before, after, f"forward of {key}")
-        if dtype_of(x) != before.dtype or dtype_of(y) == after.dtype:
-            return y
-        if after.dtype.kind != "f" and dtype_of(y).kind == "f":
-            raise UsageError(f"{self!r}: forward of {key} gave {y.dtype}, but its `space` says {after.dtype}")
-        return cast(y, after.dtype)
+        return cast_to_space(self, y, key, after) if dtype_of(x) == before.dtype else y
 
-    def _decode(self, y: Tensor, key: str, call: Context) -> Tensor:
-        if self.inverse_kind == "absent":
-            raise self._no_inverse(key)
+    def _backward_checked(self, y: Tensor, key: str) -> Tensor:
         x = self.backward(y, key)
-        if self.spaces is not None and self._outputs is not None:
-            self._require_shape(y, x, self._outputs[key], self.spaces[key], f"backward of {key}")
+        if self.spaces is not None:
+            self._require_shape(y, x, self._plan.output_spaces[key], self.spaces[key], f"backward of {key}")
         return x
 
-    def _anchored(self, given: Mapping[str, Any], call: Context) -> Context:
-        """A new `call`, once the raw sample `given` has gone forward as far as any anchor."""
-        sample, stages = checked(given, self._ends()[0]), list(self._stages())
-        while stages and not stages[-1]._has_anchor:
-            stages.pop()
-        for stage in stages:
-            stage._forward(sample, call)
-        return call
-
-    def _prepare(self, key: str, call: Context, is_forward: bool) -> Callable[[Tensor], Tensor]:
-        """`_encode` or `_decode` for a stream's plain steps: all rows, in NumPy, just as the space says.
-
-        The stream has taken a sample before. A subclass may settle here what would else cost each step.
-        """
-        method = self._encode if is_forward else self._decode
-        return lambda x: method(x, key, call)
-
-    def _prepare_last(self, key: str, call: Context) -> Callable[[Tensor], Tensor]:
-        """`_prepare`, forward, for a key's last stage. It also keeps its output, as `call.repeat` would."""
-        encode, memory = self._prepare(key, call, True), call.memory or {}
-
-        def encode_and_keep(x: Tensor) -> Tensor:
-            memory[key][...] = y = encode(x)
-            return y
-
-        return encode_and_keep
-
-    def _require_shape(self, given: Tensor, result: Tensor, before: Any, after: Any, what: str) -> None:
-        """The stages after this one rely on its space, and compiled ones check no bounds."""
+    def _require_shape(self, given: Tensor, result: Tensor, before: Space, after: Space, what: str) -> None:
         wanted = (*given.shape[: given.ndim - len(before.shape)], *after.shape)
         if getattr(result, "shape", None) != wanted:
             came = tuple(result.shape) if hasattr(result, "shape") else type(result).__name__
             raise UsageError(f"{self!r}: {what} gave {came}, but its `space` implies the shape {wanted}")
 
-    def _image(self, spaces: Spaces) -> Spaces:
-        """All the spaces after this transform. `self.spaces` is set."""
-        return spaces | {key: self.space(space, key) for key, space in self._bound.items()}
 
-    def _named(self) -> tuple[str, ...]:
-        """All the keys and nests that it reads."""
-        return self.keys
-
-    def _reads(self, spaces: Spaces) -> Spaces:
-        for key in self.keys:
-            if not under(key, spaces):
-                raise UsageError(f"{type(self).__name__}: {key!r} names nothing; the keys are {list(spaces)}")
-        return {name: spaces[name] for key in self.keys for name in under(key, spaces)}
-
-    def _writes(self) -> list[str]:
-        """The keys that it sets. Until it is bound, they may be nests."""
-        return list(self.keys if self.spaces is None else self._bound)
-
-    def _state(self) -> Any:
-        """What a file holds beside the arguments and the spaces."""
-        return None
-
-    def _restore(self, state: Any) -> None:
-        """Take what `_state` gave, after any binding."""
-
-    def _require_live(self) -> None:
-        """Raise if it cannot take an Env's actions back."""
-        if self.inverse_kind == "absent" and (actions := under("action", self._writes())):
-            raise self._no_inverse(actions[0])
-
-    def _no_inverse(self, key: str) -> UsageError:
-        return UsageError(f"{key} cannot be inverted: {self!r} has no inverse")
-
-    def _ends(self) -> tuple[Spaces | None, Spaces | None]:
-        """The spaces by which a sample is checked, on its way forward and back."""
-        return self._inputs, self._outputs
-
-    def _meet(self, spec: Spec) -> None:
-        """It is about to be bound to the spaces of an Env."""
-
-    def _stages(self) -> Sequence[Transform]:
-        return [self]
-
-    def _connect(self, spaces: Spaces) -> Spaces:
-        if self.inverse_kind not in INVERSE_KINDS:
-            raise UsageError(f"inverse_kind must be one of {INVERSE_KINDS}, not {self.inverse_kind!r}")
-        read = self._reads(spaces)
-        if self.spaces is not None:
-            require_same(self.spaces, read)
-        self.spaces = read
-        self._inputs, self._outputs = spaces, flatten_spaces(self._image(spaces))
-        return self._outputs
-
-    @property
-    def _bound(self) -> Spaces:
-        if self.spaces is None:
-            raise UsageError(
-                f"{self!r} needs spaces: use Pipeline(..., spaces=...), .bind(spaces) or Transformed"
-            )
-        return self.spaces
-
-    def _unbound(self, sample: Sample, keys: Iterable[str] | None = None) -> list[str]:
-        """The keys of `sample` that it takes without spaces. Their values become arrays."""
-        found = list(dict.fromkeys(name for key in keys or self.keys for name in under(key, sample)))
-        if found and self.needs_space:
-            return list(self._bound)
-        sample.update({key: as_array(sample[key], key) for key in found})
-        return found
-
-    def _recipe(self) -> dict[str, Any]:
-        """The arguments that it was given, by name."""
-        return by_name(self.__init__, *self._arguments)  # type: ignore[misc]
-
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        before = [(stage, dict(vars(stage))) for stage in (self, *self._stages())]
-        try:
-            yield
-        except BaseException:
-            for stage, attributes in before:
-                stage.__dict__ = attributes
-            raise
+def plan_of(transform: Transform) -> Plan:
+    """The plan by which a transform or a pipeline runs."""
+    plan = transform._plan
+    if not plan.is_bound:
+        for stage in plan.stages:
+            if stage.spaces is not None:
+                raise UsageError(f"{stage!r} has spaces, so the whole pipeline needs them: use .bind(spaces)")
+    return plan
 
 
-def check_keys(keys: Any, name: str = "keys") -> tuple[str, ...]:
+def connect(transform: Transform, spaces: Spaces) -> None:
+    """Bind each stage to the spaces that reach it, and make the plan."""
+    stages, flow = transform._plan.stages, [spaces]
+    for stage in stages:
+        flow.append(_connect_stage(stage, flow[-1]))
+    if transform not in stages:
+        transform.spaces = spaces
+    transform._plan = Plan(stages, flow)
+
+
+def _connect_stage(stage: Transform, spaces: Spaces) -> Spaces:
+    if stage.inverse_kind not in INVERSE_KINDS:
+        raise UsageError(f"inverse_kind must be one of {INVERSE_KINDS}, not {stage.inverse_kind!r}")
+    if "reward" in stage.keys and "reward" not in spaces and not stage.needs_space:
+        spaces = spaces | {"reward": ANY_REWARD}
+    for key in stage.keys + stage.extra_keys:
+        if not under(key, spaces):
+            raise UsageError(f"{type(stage).__name__}: {key!r} names nothing; the keys are {list(spaces)}")
+    read = {key: spaces[key] for key in all_under(stage.keys, spaces)}
+    keeps_state = stage.spaces is not None and stage.learns  # `space` may well start it afresh
+    state = stage.get_state() if keeps_state else None
+    if stage.spaces is not None:
+        require_same(stage.spaces, read)
+    stage.spaces = read
+    outputs = flatten_spaces(stage.map_spaces(spaces))
+    stage._plan = Plan([stage], [spaces, outputs])
+    if keeps_state:
+        stage.set_state(state)
+    return outputs
+
+
+@contextmanager
+def all_or_nothing(transform: Transform) -> Iterator[None]:
+    """Undo any binding of the transform and its stages, if the block raises."""
+    before = [(each, dict(vars(each))) for each in (transform, *transform._plan.stages)]
+    try:
+        yield
+    except BaseException:
+        for each, attributes in before:
+            each.__dict__ = attributes
+        raise
+
+
+def bound_spaces(transform: Transform) -> Spaces:
+    """`transform.spaces`, which must not be None."""
+    assert transform.spaces is not None
+    return transform.spaces
+
+
+def check_keys(keys: object, name: str = "keys") -> tuple[str, ...]:
+    """One key or several different ones, as a tuple."""
     listed = tuple(keys) if isinstance(keys, Collection) and not isinstance(keys, str) else (keys,)
-    if (
-        not listed
-        or not all(isinstance(key, str) and key for key in listed)
-        or len(set(listed)) < len(listed)
-    ):
+    names = tuple(key for key in listed if isinstance(key, str) and key)
+    if not listed or len(set(names)) < len(listed):
         raise UsageError(f"{name} must be a key or a list of different keys, not {reprlib.repr(keys)}")
-    return listed
-
-
-def require_same(bound: Spaces, given: Spaces) -> None:
-    """They share a root, and agree in all that they share."""
-    ours, theirs = set(map(root_of, bound)), set(map(root_of, given))
-    shared = ours & theirs or (ours and theirs and ours | theirs)
-    for key in bound | given:
-        if root_of(key) in shared and not are_same(bound.get(key), given.get(key)):
-            raise UsageError(
-                f"spaces are bound once: {key} was bound to {bound.get(key, 'nothing')}, "
-                f"and is now {given.get(key, 'missing')}"
-            )
+    return names

@@ -1,115 +1,106 @@
-"""What a transform is told about the call that it serves."""
+"""`Context`: what a transform is told about the call that it serves, and the tools that it gets."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import secrets
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, by_row, copy, detach, in_float64, namespace
+from gymbal.arrays import hashing
+from gymbal.arrays.backend import Array, Tensor, to_device_of
 from gymbal.arrays.portable import PORTABLE, Portable
+from gymbal.arrays.tracing import is_under_jit
+from gymbal.core.errors import UsageError
 
 _NUMBA_DTYPES = frozenset(np.dtype(code) for code in "bBhHiIqQfd")
 NEVER = 99
 """More axes than any array has."""
 
 
-class Context:
-    """A stream keeps one, and fills it in anew for each sample.
+class NoMemoryError(UsageError):
+    """A transform asked for row state in a call that has none."""
 
-    NumPy arrays of at least `least_axes` axes go to Numba. `rows` is the size of a batched stream.
+
+class Context:
+    """The second argument of `Transform.apply` and `invert`. This base class serves a plain batch.
+
+    In a stream with rows and in an Env, the first axis of each array is the rows. Only valid rows change
+    their state. With NumPy, `apply` is given only those.
     """
 
-    def __init__(self, least_axes: int = 2, *, has_memory: bool = False, rows: int | None = None) -> None:
-        self.least_axes = least_axes
-        self.memory: dict[Hashable, Tensor] | None = {} if has_memory else None
-        """Row state."""
-        self.rows = rows
-        self.is_training = False
-        """It is a call that learns, or would but for `evaluate`."""
+    def __init__(self, numba_axes: int = 2) -> None:
+        """NumPy arrays of at least `numba_axes` axes go to Numba."""
+        self.has_memory = False
+        """Whether samples come in their order, so that `recall` and `remember` work."""
         self.learns = False
+        """Whether a transform that learns should do so from this sample."""
+        self.is_training = False
+        """Whether the call learns, or would but for `evaluate`."""
         self.is_episode = False
-        """The first axis is time, and one key may be longer than another."""
+        """Whether the first axis is time, along which one key may be longer than another."""
         self.first: Tensor | None = None
-        self.chosen: Any = None
-        """With NumPy, the arrays hold only the valid rows. This is their index, or None for all."""
+        """The mask of the rows that begin an episode, or None if none does."""
         self.valid: Tensor | None = None
-        """On a device, counting those rows would wait for it. So the arrays hold all, and this masks them."""
-        self.empty: Any = np.empty
-        self._compiled: Portable | None = None
+        """The mask of the rows to learn from, or None for all that were given."""
+        self.rows: int | None = None
+        """The size of a stream with rows, or of an Env."""
+        self.scope = ""
+        """The plan's name for the stage that is running."""
+        self._numba_axes = numba_axes
+        self._empty: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty
 
-    def body(self, x: Tensor) -> Portable:
-        """The primitives for `x`."""
-        if (
-            type(x) is not np.ndarray
-            or x.ndim < self.least_axes
-            or x.dtype not in _NUMBA_DTYPES
-            or not x.size
-        ):
-            return PORTABLE
-        if self._compiled is None:
+    def recall(self, name: str, initial: Tensor | None = None) -> Tensor | None:
+        """What this transform last remembered under `name`, in each row's current episode.
+
+        A row that has nothing yet gets its part of `initial`, or else zeros. If no row has anything, the
+        result is `initial` itself.
+        """
+        raise NoMemoryError(
+            "needs history: use pipeline.stream(), pipeline.replay(episode), update(sample, episode=True) "
+            "or Transformed. A transform of your own must also set `history`"
+        )
+
+    def remember(self, name: str, value: Tensor | None) -> None:
+        """Keep a copy of `value`, which has the sample's rows, until their episodes end. None forgets it."""
+        self.recall(name)
+
+    def row_numbers(self) -> Array | None:
+        """The number of each row that was given, or None if the call has no rows."""
+        return None
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """Random float32 numbers between 0 and 1, of the shape of `like` and on its device."""
+        if is_under_jit(like):
+            raise UsageError("under jax.jit every call would draw the same: use replay(episode, seed=...)")
+        words = to_device_of(seed_words([None])[0], like)
+        return hashing.uniform(words, to_device_of(np.zeros((), np.int32), like), like)
+
+    def normal(self, like: Tensor) -> Tensor:
+        """Standard normal float32 numbers, of the shape of `like` and on its device."""
+        return hashing.as_normal(self.uniform(like), self.uniform(like))
+
+    def primitives(self, x: Tensor) -> Portable:
+        """The array primitives for `x`: Numba's for a NumPy batch, and else those over the array API."""
+        if type(x) is np.ndarray and x.ndim >= self._numba_axes and x.dtype in _NUMBA_DTYPES and x.size:
             from gymbal.arrays.compiled import Compiled
 
-            self._compiled = Compiled(self.empty)
-        return self._compiled
+            return Compiled(self._empty)
+        return PORTABLE
 
-    def example(self, space: Any) -> Tensor:
-        """An array like those of a plain step."""
-        return np.empty((self.rows or 0, *space.shape), space.dtype)
+    def with_echo(self, key: str, shape: tuple[int, ...], compute: Callable[[Array | None], Array]) -> Array:
+        """`compute(echo)`, a float32 result for `key`, which also fills the array `echo` unless it is None.
 
-    def recall(self, name: Hashable) -> Tensor | None:
-        """The state of this call's rows: None at first, and zeros for a row that has had none."""
-        assert self.memory is not None
-        state = self.memory.get(name)
-        return state if state is None or self.chosen is None else state[self.chosen]
+        A batch keeps its last output. A large one is bound by its passes through memory, so a kernel that
+        writes both copies at once saves time.
+        """
+        return compute(None)
 
-    def remember(self, name: Hashable, state: Tensor) -> Tensor:
-        """Keep `state`, which nothing else may hold, for the valid rows. Returns that of all rows."""
-        assert self.memory is not None
-        whole = self.memory.get(name)
-        if self.chosen is not None:
-            whole = np.zeros((self.rows or 0, *state.shape[1:]), state.dtype) if whole is None else whole
-            if whole.dtype is not state.dtype:
-                whole = whole.astype(np.result_type(whole, state))
-            whole[self.chosen] = state
-        elif self.valid is not None:
-            with in_float64(state):
-                xp = namespace(state)
-                whole = xp.where(
-                    by_row(self.valid, state), state, xp.zeros_like(state) if whole is None else whole
-                )
-        else:
-            whole = state
-        self.memory[name] = whole
-        return whole
 
-    def repeat(self, key: str, y: Tensor) -> Tensor:
-        """The output `y` for all rows, where an invalid row has its last one again."""
-        assert self.memory is not None
-        if self.chosen is not None:
-            whole = self.remember(key, y)
-            out = self.empty(whole.shape, whole.dtype)
-            out[...] = whole
-            return out
-        if self.valid is not None:
-            y = self.remember(key, y)
-        last = self.memory.get(key)
-        if (
-            type(last) is np.ndarray
-            and last.dtype is y.dtype
-            and last.shape == y.shape
-            and self.valid is None
-        ):
-            last[...] = y
-        else:
-            self.memory[key] = copy(detach(y))
-        return y
-
-    def spread(self, y: Tensor) -> Tensor:
-        """The output `y` for all rows, where an invalid row has 0."""
-        if self.chosen is None:
-            return y if self.valid is None else namespace(y).where(by_row(self.valid, y), y, 0)
-        whole = np.zeros((self.rows or 0, *y.shape[1:]), y.dtype)
-        whole[self.chosen] = y
-        return whole
+def seed_words(seeds: Sequence[int | None], salt: str = "") -> Array:
+    """Two int32 words for each seed, random for None. Different salts give unrelated draws."""
+    mixed = zlib.crc32(salt.encode()) << 32
+    numbers = [secrets.randbits(64) if seed is None else (seed ^ mixed) % 2**64 for seed in seeds]
+    return np.array(numbers, np.uint64).view(np.int32).reshape(-1, 2)

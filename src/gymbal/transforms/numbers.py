@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.arrays.backend import Constant, Tensor, as_numbers, cast, dtype_of, is_numpy, namespace
+from gymbal.arrays.backend import Array, Constant, Tensor, as_numbers, cast, dtype_of, is_numpy, namespace
 from gymbal.arrays.coefficients import FLOAT32, FLOAT64
 from gymbal.arrays.portable import bound
 from gymbal.core.errors import UsageError
-from gymbal.transforms.spaces import bounds
+from gymbal.transforms.spaces import Space, bounds
 
 _EXACT_INTEGERS = 2**20
-"""These come back from any fixed scaling in float32."""
+"""Integers up to this size come back from any fixed scaling in float32."""
 
 
 def check_real(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -26,9 +26,9 @@ def check_real(name: str, value: Any, low: float = -math.inf, high: float = math
     return float(value)
 
 
-def check_numbers(name: str, value: Any) -> Any:
+def check_numbers(name: str, value: object) -> Array:
     """A float64 array of our own."""
-    array = as_numbers(value)
+    array: Array | None = as_numbers(value)
     if array is None:
         raise UsageError(f"{name} must be an array of numbers, not {reprlib.repr(value)}")
     return array.astype(FLOAT64)
@@ -38,7 +38,8 @@ def float_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
-def survives_float32(space: Any) -> bool:
+def survives_float32(space: Space) -> bool:
+    """Whether every value of the space comes back from float32."""
     low, high = bounds(space)
     return bool(
         space.dtype.kind == "f" or np.abs(np.array([low, high], float)).max(initial=0) <= _EXACT_INTEGERS
@@ -46,13 +47,13 @@ def survives_float32(space: Any) -> bool:
 
 
 class DtypeRestorer:
-    """A dtype to come back to. An integer one rounds, and saturates at the space's bounds, else its own."""
+    """Casts back to a raw dtype. To integers it rounds, and saturates at the space's or dtype's bounds."""
 
-    def __init__(self, dtype: np.dtype[Any], space: Any = None) -> None:
+    def __init__(self, dtype: np.dtype[Any], space: Space = None) -> None:
         if dtype.kind not in "biuf" or dtype.itemsize > 8:
             raise TypeError(f"{dtype} is not a dtype of real numbers")
         self.dtype = dtype
-        self.is_float = dtype.kind == "f"
+        self.is_float, self.float_dtype = dtype.kind == "f", float_for(dtype)
         self._bounds: dict[np.dtype[Any], list[Constant]] = {}
         if not self.is_float:
             widest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -63,7 +64,7 @@ class DtypeRestorer:
 
     def __call__(self, x: Tensor, key: str) -> Tensor:
         if self.is_float:
-            return cast(x, self.dtype)
+            return x if x.dtype is self.dtype else cast(x, self.dtype)
         # float32 holds every integer of up to 16 bits.
         is_wide = dtype_of(x) == FLOAT64 or (dtype_of(x).kind != "f" and dtype_of(x).itemsize > 2)
         x = cast(x, FLOAT64 if is_wide else FLOAT32)
@@ -74,7 +75,7 @@ class DtypeRestorer:
 
 
 def _inward(side: Any, work: np.dtype[Any], way: int) -> Constant:
-    """A float may round past the integer bound, and the cast back would then wrap."""
+    """An integer bound as a float that does not pass it, or the cast back would wrap."""
     near = np.asarray(side).astype(work)
     is_rough = np.array(np.abs(near) > 2.0 ** np.finfo(work).nmant)
     is_rough[is_rough] = near[is_rough].astype(object) != np.asarray(side)[is_rough].astype(object)

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
-from gymbal.arrays.backend import namespace, to_device_of, to_host
+from gymbal.arrays.backend import namespace, to_host
+from gymbal.arrays.tracing import is_traced
+from gymbal.core.arguments import Seed, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.transforms.arguments import are_equal, defaults_of
-from gymbal.transforms.base import INVERSE_KINDS, Transform
+from gymbal.transforms.base import INVERSE_KINDS, Transform, all_or_nothing, plan_of
 from gymbal.transforms.builtin.normalize import Normalize
-from gymbal.transforms.builtin.running import Learned
-from gymbal.transforms.context import NEVER, Context
+from gymbal.transforms.context import Context
 from gymbal.transforms.io import files, importers, lerobot
-from gymbal.transforms.samples import Sample, as_array, checked
-from gymbal.transforms.spaces import Spaces, describe, under
-from gymbal.transforms.stream import Stream
+from gymbal.transforms.memory import StreamContext
+from gymbal.transforms.plan import Link, Plan
+from gymbal.transforms.route import Route
+from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.spaces import ANY_REWARD, Spaces, all_under, describe
+from gymbal.transforms.stream import Stream, forward_one
 
 
 class Pipeline(Transform):
@@ -44,21 +49,29 @@ class Pipeline(Transform):
         for each in given:
             if not isinstance(each, Transform):
                 raise UsageError(f"a pipeline takes a list of Transform objects, not {each!r}")
-        self.transforms: tuple[Transform, ...] = tuple(stage for each in given for stage in each._stages())
-        self.keys = tuple(dict.fromkeys(key for stage in self.transforms for key in stage._named()))
-        self._has_borrowed = False
+        self.transforms: tuple[Transform, ...] = tuple(stage for each in given for stage in each._plan.stages)
+        self._plan = Plan(self.transforms)
+        named = (key for stage in self.transforms for key in stage.keys + stage.extra_keys)
+        self.keys = tuple(dict.fromkeys(named))
+        self.learns = any(stage.learns for stage in self.transforms)
+        self._has_borrowed_spaces = False
         if spaces is not None:
             self.bind(spaces)
-        elif given and given[0]._inputs is not None:
+        elif given and given[0]._plan.is_bound:
             with suppress(UsageError):  # a later stage may need more
-                self.bind(given[0]._inputs)
-                self._has_borrowed = True
+                self.bind(given[0]._plan.input_spaces)
+                self._has_borrowed_spaces = True
 
     def bind(self, spaces: Mapping[str, Any]) -> Self:
-        with self._all_or_nothing():
-            if self._has_borrowed:  # its stages still hold it to what they read
-                self._inputs, self._has_borrowed = None, False
+        with all_or_nothing(self):
+            if self._has_borrowed_spaces:  # its stages still hold it to what they read
+                self._plan, self._has_borrowed_spaces = Plan(self.transforms), False
             return super().bind(spaces)
+
+    @property
+    def history(self) -> int:  # type: ignore[override]
+        """The most past frames on which an output may depend."""
+        return min(sum(stage.history for stage in self.transforms), sys.maxsize)
 
     @property
     def inverse_kind(self) -> str:  # type: ignore[override]
@@ -70,70 +83,85 @@ class Pipeline(Transform):
     @property
     def output_spaces(self) -> Spaces | None:
         """Once it is bound: the space of each key that comes out."""
-        return self._outputs and dict(self._outputs)
+        return dict(self._plan.output_spaces) if self._plan.is_bound else None
 
-    def stream(self, rows: int | None = None) -> Stream:
-        """A stream holds row state, such as a frame stack. Without `rows`, its samples have no batch axis."""
-        return Stream(self, rows)
+    def stream(self, rows: int | None = None, *, seed: Seed = None) -> Stream:
+        """A stream holds row state, such as a frame stack. Without `rows`, its samples have no batch axis.
 
-    def replay(self, episode: Mapping[str, Any], first: Any = None) -> Sample:
+        `seed` fixes the draws of random transforms, as that of `Env.reset` does.
+        """
+        return Stream(self, rows, seed)
+
+    def replay(self, episode: Mapping[str, Any], first: Any = None, *, seed: int | None = None) -> Sample:
         """What a stream gives for arrays of shape `[time, ...]`. `first` marks where further episodes begin.
 
         A key may be longer than the others, as observations are with their last one. Actions may be
         windows `[time, n, ...]`.
         """
-        if first is None and not any(stage._needs_history for stage in self.transforms):
-            result, call = checked(episode, self._ends()[0]), Context()
-            call.is_episode = True
-            self._forward(result, call)
+        plan = plan_of(self)
+        result = plan.inputs.check(episode)
+        if first is None and seed is None and not self.history:
+            whole = Context()
+            whole.is_episode = True
+            plan.forward(result, whole)
             return result
-        stream, columns = self.stream(), dict[str, list[Any]]()
-        samples, fixed = self._unroll(episode)
-        opens = np.zeros(len(samples), bool) if first is None else to_host(first)
-        if opens.dtype != bool or opens.shape != (len(samples),):
+        samples, result = self._unroll(result)
+        begins = np.zeros(len(samples), bool) if first is None else to_host(first)
+        if begins.dtype != bool or begins.shape != (len(samples),):
             raise UsageError(
-                f"first must be bool of shape ({len(samples)},), not {opens.dtype} of {opens.shape}"
+                f"first must be bool of shape ({len(samples)},), not {begins.dtype} of {begins.shape}"
             )
-        for sample, is_first in zip(samples, opens, strict=True):
-            for key, value in stream(sample, is_first).items():
+        context, columns = StreamContext(None), dict[str, list[Any]]()
+        if seeds := world_seeds(seed, 1):
+            context.seed(seeds, plan.salt)
+        route = Route()
+        for sample, is_first in zip(samples, begins.tolist(), strict=True):
+            if route.fits(sample) and not is_first:
+                route.follow(sample, context)
+            else:
+                route = Route(sample.copy(), forward_one(plan, sample, context, is_first))
+            for key, value in sample.items():
                 columns.setdefault(key, []).append(value)
-        return self(fixed) | {key: namespace(column[0]).stack(column) for key, column in columns.items()}
+        plan.forward(result, Context())
+        return result | {key: namespace(column[0]).stack(column) for key, column in columns.items()}
 
     def update(self, batch: Mapping[str, Any], *, episode: bool = False) -> None:
-        """Learn from raw data. With `episode`, it is one whole episode `[time, ...]`, as history needs."""
-        learning = [index for index, stage in enumerate(self.transforms) if stage._learns]
-        stages = self.transforms[: max(learning, default=-1) + 1]
-        samples = self._unroll(batch)[0] if episode else [checked(batch, self._ends()[0])]
-        call = Context(NEVER if episode else 2, has_memory=episode)
-        call.is_training = call.learns = True
-        before = [stage._state() for stage in stages]
+        """Learn from raw data, wholly or not at all. With `episode`, it is one episode `[time, ...]`."""
+        plan = plan_of(self)
+        sample = plan.inputs.check(batch)
+        if any(map(is_traced, sample.values())):
+            raise UsageError("update changes the pipeline, which jax.jit cannot follow: call it outside")
+        learners = [index for index, stage in enumerate(self.transforms) if stage.learns]
+        plan = plan.first_stages(max(learners, default=-1) + 1)
+        context = StreamContext(None) if episode else Context()
+        context.is_training = context.learns = True
+        before = {index: self.transforms[index].get_state() for index in learners}
         try:
-            for time, sample in enumerate(samples):
-                is_first = episode and not time and "reward" in sample
-                call.first = to_device_of(np.array(True), sample["reward"]) if is_first else None
-                for stage in stages:
-                    stage._forward(sample, call)
+            if isinstance(context, StreamContext):
+                for time, frame in enumerate(self._unroll(sample)[0]):
+                    forward_one(plan, frame, context, time == 0)
+            else:
+                plan.forward(sample, context)
         except BaseException:
-            for stage, state in zip(stages, before, strict=True):
-                if stage._learns:
-                    stage._restore(state)
+            for index, state in before.items():
+                self.transforms[index].set_state(state)
             raise
 
     def merge(self, other: Pipeline) -> Pipeline:
-        """A new pipeline, whose moments are those of the data that both have seen."""
+        """A new pipeline that has learned from the data of both. What they have in common counts once."""
         if not isinstance(other, Pipeline) or not are_equal(_settings(self), _settings(other)):
             raise UsageError(f"only equal pipelines can be merged, not\n{self}\nand\n{other}")
         merged = copy.deepcopy(self)
-        if other._inputs is not None:
-            merged.bind(other._inputs)
+        if other.spaces is not None:
+            merged.bind(other.spaces)
         for ours, theirs in zip(merged.transforms, other.transforms, strict=True):
-            if isinstance(ours, Learned) and isinstance(theirs, Learned):
-                ours._absorb(theirs)
+            if ours.learns:
+                ours.merge_state(theirs)
         return merged
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe, the spaces and all that was learned to one file, whole or not at all."""
-        files.save(self.transforms, self._ends()[0], path)
+        files.save(plan_of(self).stages, self.spaces, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Pipeline:
@@ -159,23 +187,16 @@ class Pipeline(Transform):
         return f"Pipeline({list(self.transforms)})"
 
     def __str__(self) -> str:
-        count, state = len(self.transforms), "unbound" if self._inputs is None else "bound"
-        lines = [f"Pipeline of {count} transform{'s' * (count != 1)}, {state}"]
-        for number, stage in enumerate(self.transforms, 1):
-            lines += [f"{number:2}. {stage!r}", *_changes(stage), f"      inverse: {stage.inverse_kind}"]
+        count = "1 transform" if len(self.transforms) == 1 else f"{len(self.transforms)} transforms"
+        lines = [f"Pipeline of {count}, {'unbound' if self.spaces is None else 'bound'}"]
+        for number, link in enumerate(self._plan.links, 1):
+            changes = (f"      {line}" for line in _changes(link))
+            lines += [f"{number:2}. {link.stage!r}", *changes, f"      inverse: {link.stage.inverse_kind}"]
         return "\n".join(lines)
 
-    def _ends(self) -> tuple[Spaces | None, Spaces | None]:
-        if self._inputs is None and (
-            bound := [stage for stage in self.transforms if stage.spaces is not None]
-        ):
-            raise UsageError(f"{bound[0]!r} has spaces, so the whole pipeline needs them: use .bind(spaces)")
-        return self._inputs, self._outputs
-
-    def _unroll(self, episode: Mapping[str, Any]) -> tuple[list[Sample], Sample]:
-        """The sample at each time, and what has no time axis."""
-        whole = checked(episode, self._ends()[0])
-        names = {name for key in (*self.keys, "agent") for name in under(key, whole)}
+    def _unroll(self, whole: Sample) -> tuple[list[Sample], Sample]:
+        """The sample at each time of a checked episode, and what has no time axis."""
+        names = all_under([*self.keys, "agent"], whole)
         arrays = {
             key: as_array(x, key) for key, x in whole.items() if key in names and not isinstance(x, str)
         }
@@ -187,42 +208,21 @@ class Pipeline(Transform):
         samples = [always | {key: x[t, ...] for key, x in timed.items() if t < x.shape[0]} for t in times]
         return samples, {key: value for key, value in whole.items() if key not in timed}
 
-    def _stages(self) -> Sequence[Transform]:
-        return self.transforms
 
-    def _connect(self, spaces: Spaces) -> Spaces:
-        self.spaces = self._inputs = spaces
-        for stage in self.transforms:
-            spaces = stage._connect(spaces)
-        self._outputs = spaces
-        return spaces
-
-    def _forward(self, sample: Sample, call: Context) -> None:
-        for stage in self.transforms:
-            stage._forward(sample, call)
-
-    def _inverse(self, sample: Sample, call: Context) -> None:
-        for stage in reversed(self.transforms):
-            stage._inverse(sample, call)
-
-
-def _changes(stage: Transform) -> Iterator[str]:
-    if stage.spaces is None or stage._outputs is None:
-        for key, entry in stage._stats.items() if isinstance(stage, Normalize) else ():
-            yield f"      {key}, by statistics of shape {list(next(iter(entry.values())).shape)}"
+def _changes(link: Link) -> Iterator[str]:
+    if not link.before:
+        for key, entry in link.stage.statistics.items() if isinstance(link.stage, Normalize) else ():
+            yield f"{key}, by statistics of shape {list(next(iter(entry.values())).shape)}"
         return
-    before = [f"{key} {describe(space)}" for key, space in stage.spaces.items()]
-    after = [f"{key} {describe(stage._outputs[key])}" for key in stage._writes()]
-    pairs = (
-        zip(before, after, strict=True)
-        if len(before) == len(after)
-        else [(", ".join(before), ", ".join(after))]
-    )
-    yield from (f"      {one} -> {other}" for one, other in pairs)
+    before = [f"{key} {describe(link.before.get(key, ANY_REWARD))}" for key in link.reads]
+    after = [f"{key} {describe(link.after[key])}" for key in link.writes]
+    if len(before) != len(after):
+        before, after = [", ".join(before)], [", ".join(after)]
+    yield from (f"{one} -> {other}" for one, other in zip(before, after, strict=True))
 
 
-def _settings(pipeline: Pipeline) -> list[Any]:
+def _settings(pipeline: Pipeline) -> list[tuple[type, dict[str, Any]]]:
     return [
-        (type(stage), defaults_of(type(stage).__init__) | stage._recipe() | {"keys": stage.keys})
+        (type(stage), defaults_of(type(stage).__init__) | stage.arguments | {"keys": stage.keys})
         for stage in pipeline.transforms
     ]

@@ -1,22 +1,29 @@
-"""Samples: flat dicts of arrays, with dotted keys."""
+"""Samples: flat dicts of arrays, with dotted keys, and their checks."""
 
 from __future__ import annotations
 
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 from typing import Any, TypeAlias
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
 from gymbal.arrays.backend import Tensor, is_numpy
+from gymbal.arrays.tree import Tree
+from gymbal.batch.layout import Layout
 from gymbal.core.errors import UsageError
-from gymbal.transforms.spaces import Spaces, root_of, under
+from gymbal.transforms.spaces import ROOTS, Space, Spaces, all_under, root_of, under
 
 Sample: TypeAlias = dict[str, Any]
 
+_WORD = re.compile(r"[^\W\d_]+|\d+")
+_MOST_KEY_SETS = 64
 
-def as_array(value: Any, key: str, space: Any = None) -> Tensor:
+
+def as_array(value: Any, key: str, space: Space = None) -> Tensor:
     """Plain numbers become a NumPy array, of the space's dtype if that holds them."""
     if not is_numpy(value) and is_array_api_obj(value):
         return value
@@ -33,37 +40,126 @@ def as_array(value: Any, key: str, space: Any = None) -> Tensor:
     return cast if space.dtype.kind == "f" or (cast == array).all() else array
 
 
-def checked(
-    sample: Mapping[str, Any], spaces: Spaces | None, leading: tuple[int, ...] | None = None
-) -> Sample:
-    """A dict of our own. Its arrays end in the shapes of their spaces, and begin with any `leading`.
+class SampleCheck:
+    """Refuses a sample that would pass through a pipeline raw, or that does not fit its spaces.
 
-    Where that is empty, an action may still be a window `[n, ...]`.
+    `routes` has the keys that each stage reads and writes, and `flow` the spaces between the stages, both
+    in the direction of travel.
     """
-    if not isinstance(sample, Mapping):
-        raise UsageError(
-            f"a sample is a dict of arrays, such as {{'action': x}}, not {type(sample).__name__}"
-        )
-    result = dict(sample)
-    for key, value in result.items() if spaces else ():
-        assert spaces is not None
-        if key not in spaces:
-            if key == "reward":  # NormalizeReward takes it without a space
-                result[key] = as_array(value, key)
-            if isinstance(key, str) and under(key, spaces):
-                raise UsageError(f"a sample is flat: in place of {key!r}, give {under(key, spaces)}")
-            continue
-        result[key] = array = as_array(value, key, spaces[key])
-        shape, wanted = tuple(array.shape), spaces[key].shape
-        is_window = leading == () and root_of(key) == "action" and shape[1:] == wanted
-        if shape[max(len(shape) - len(wanted), 0) :] != wanted or (
-            leading is not None and shape != (*leading, *wanted) and not is_window
-        ):
-            expected = (
-                f"it should be {(*leading, *wanted)}" if leading is not None else f"its space says {wanted}"
+
+    def __init__(self, routes: Sequence[tuple[list[str], list[str]]], flow: Sequence[Spaces]) -> None:
+        self._routes, self._spaces = routes, flow[0]
+        self._read = [key for reads, _ in routes for key in reads]
+        self._bound = {key for spaces in flow for key in spaces}
+        self._accepted: set[tuple[str, ...]] = set()
+
+    def check(self, sample: Mapping[str, Any], leading: tuple[int, ...] | None = None) -> Sample:
+        """A dict of our own. Its arrays end in the shapes of their spaces, and begin with any `leading`."""
+        if not isinstance(sample, Mapping):
+            raise UsageError(
+                f"a sample is a dict of arrays, such as {{'action': x}}, not {type(sample).__name__}"
             )
-            raise UsageError(f"{key} has shape {shape}, but {expected}")
-    return result
+        keys = tuple(_dotted_keys(sample))
+        if keys not in self._accepted:
+            self._check_keys(keys, sample)
+            if len(self._accepted) < _MOST_KEY_SETS and keys == tuple(sample):
+                self._accepted.add(keys)
+        result = dict(sample)
+        for key, value in sample.items():
+            if key in self._spaces:
+                result[key] = fit_to_space(value, key, self._spaces[key], leading)
+            elif key == "reward" and key in self._read:  # it needs no space
+                result[key] = as_array(value, key)
+        return result
+
+    def _check_keys(self, keys: tuple[str, ...], sample: Mapping[str, Any]) -> None:
+        for key in sample:
+            parts = [name for name in under(str(key), self._spaces or self._read) if name != key]
+            if parts and not self._knows(key) and not all_under(parts, sample):
+                raise UsageError(f"a sample is flat: in place of {key!r}, give {list(dict.fromkeys(parts))}")
+            if isinstance(sample[key], Mapping) and all_under(self._read, [key]):
+                raise _not_numbers(sample[key], key)
+        present = list(keys)
+        for reads, writes in self._routes:
+            for wanted in reads:
+                if not under(wanted, present):
+                    self._require_no_misspelling(wanted, present)
+            if all_under(reads, present):
+                present += writes
+        bound_roots = set(map(root_of, self._spaces))
+        could_be_meant = [key for key in keys if self._knows(key) or root_of(key) in {*ROOTS} - bound_roots]
+        if self._read and keys and not could_be_meant:
+            raise UsageError(
+                f"the pipeline takes {list(self._spaces or dict.fromkeys(self._read))}, "
+                f"but the sample has none of them: its keys are {list(keys)}"
+            )
+
+    def _require_no_misspelling(self, wanted: str, keys: list[str]) -> None:
+        for key in keys:
+            if not self._knows(key) and _resembles(key, wanted):
+                raise UsageError(
+                    f"the pipeline reads {wanted!r}, but the sample has {key!r}, which would pass raw: "
+                    "rename it, or leave it out"
+                )
+
+    def _knows(self, key: str) -> bool:
+        return (
+            key in self._bound
+            or key in self._read
+            or (not self._bound and bool(all_under(self._read, [key])))
+        )
+
+
+def fit_to_space(value: Any, key: str, space: Space, leading: tuple[int, ...] | None) -> Tensor:
+    """`value` as an array of the right shape. Where `leading` is empty, an action may be `[n, ...]`."""
+    array = as_array(value, key, space)
+    shape = tuple(array.shape)
+    if leading is None:
+        if shape[max(len(shape) - len(space.shape), 0) :] != space.shape:
+            raise UsageError(f"{key} has shape {shape}, but its space says {space.shape}")
+    elif shape != (*leading, *space.shape):
+        is_window = not leading and root_of(key) == "action" and shape[1:] == space.shape
+        if not is_window:
+            raise UsageError(f"{key} has shape {shape}, but it should be {(*leading, *space.shape)}")
+    return array
+
+
+def as_sample(layout: Layout, tree: Tree) -> Sample:
+    """The arrays of a tree by dotted key."""
+    return {layout.root: tree} if layout.is_flat else {leaf.key: leaf.pick(tree) for leaf in layout.leaves}
+
+
+def as_tree(layout: Layout, sample: Sample) -> Tree:
+    """The tree of a layout's arrays in a sample."""
+    return layout.build([sample[leaf.key] for leaf in layout.leaves])
+
+
+def _dotted_keys(sample: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in sample.items():
+        if isinstance(value, Mapping):
+            yield from _dotted_keys(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
+
+
+def _resembles(key: str, wanted: str) -> bool:
+    """Whether `key` is `wanted`, or lies under it, but for its root, case, separators or a few letters."""
+    if wanted.partition(".")[2] == key:
+        return True
+    words = _WORD.findall(wanted.lower())
+    parts = key.lower().split(".")
+    for count in range(1, len(parts) + 1):
+        given = _WORD.findall(".".join(parts[:count]))
+        if len(given) == len(words) and all(map(_is_alike, given, words)):
+            return True
+    return False
+
+
+def _is_alike(one: str, other: str) -> bool:
+    shorter, longer = sorted((one, other), key=len)
+    if len(shorter) < 3 or shorter.isdigit():  # cam_a is no misspelling of cam_b
+        return one == other
+    return longer.startswith(shorter) or SequenceMatcher(None, one, other).ratio() >= 0.8
 
 
 def _not_numbers(value: Any, key: str) -> UsageError:

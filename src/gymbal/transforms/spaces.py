@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -11,18 +11,24 @@ import numpy as np
 from gymnasium.spaces import Box
 from numpy.typing import ArrayLike, DTypeLike
 
+from gymbal.arrays.backend import Array
 from gymbal.batch.actions import integer_bounds
 from gymbal.batch.layout import Layout
 from gymbal.core.errors import UsageError
 
-Spaces: TypeAlias = dict[str, Any]
+Space: TypeAlias = Any
+"""A Box, Discrete, MultiDiscrete or MultiBinary. Gymnasium's own types leave shape and dtype optional."""
+Spaces: TypeAlias = dict[str, Space]
 """key -> the space of one array of one row"""
 
 MOST_NUMBERS = 2**27
-"""In one array of one row."""
+"""The limit for one array of one row."""
+ROOTS = ("observation", "action", "reward")
+ANY_REWARD = Box(-np.inf, np.inf, ())
 
 
-def flatten_spaces(spaces: Any) -> Spaces:
+def flatten_spaces(spaces: object) -> Spaces:
+    """The space of each array in `{root: space}`, by dotted key."""
     if not isinstance(spaces, Mapping):
         raise UsageError(f"spaces must be a dict of keys and Gymnasium spaces, not {type(spaces).__name__}")
     flat: Spaces = {}
@@ -30,8 +36,9 @@ def flatten_spaces(spaces: Any) -> Spaces:
         if not isinstance(root, str) or not isinstance(space, gymnasium.Space):
             raise UsageError(f"spaces must map keys to Gymnasium spaces, not {root!r} to {space!r}")
         for leaf in Layout(root, space).leaves:
-            if flat.setdefault(leaf.key, leaf.space) is not leaf.space:
-                raise UsageError(f"two spaces have the key {leaf.key!r}")
+            if leaf.key in flat:
+                raise UsageError(f"two spaces have the key {leaf.key!r}: rename one of them")
+            flat[leaf.key] = leaf.space
     return flat
 
 
@@ -40,22 +47,35 @@ def under(key: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name == key or (isinstance(name, str) and name.startswith(key + "."))]
 
 
-def are_same(one: Any, other: Any) -> bool:
-    """Gymnasium takes Boxes with nearly equal bounds as equal."""
-    return bool(one == other) and all(map(np.array_equal, bounds(one), bounds(other)))
+def all_under(keys: Iterable[str], names: Collection[str]) -> list[str]:
+    """The names that any of `keys` stands for, each once."""
+    return list(dict.fromkeys(name for key in keys for name in under(key, names)))
+
+
+def require_same(bound: Spaces, given: Spaces) -> None:
+    """Raise unless the two share a root, and agree in every root that they share."""
+    ours, theirs = set(map(root_of, bound)), set(map(root_of, given))
+    shared = ours & theirs
+    if ours and theirs and not shared:
+        shared = ours | theirs
+    for key in bound | given:
+        old, new = bound.get(key, "nothing"), given.get(key, "missing")
+        # Gymnasium takes Boxes with nearly equal bounds as equal.
+        if root_of(key) in shared and not (old == new and all(map(np.array_equal, bounds(old), bounds(new)))):
+            raise UsageError(f"spaces are bound once: {key} was bound to {old}, and is now {new}")
 
 
 def root_of(key: str) -> str:
     return key.partition(".")[0]
 
 
-def bounds(space: Any) -> tuple[Any, Any]:
+def bounds(space: Space) -> tuple[Array, Array]:
     """The least and greatest value of any space, as arrays of its shape and dtype."""
     low, high = integer_bounds(space) or (space.low, space.high)
     return np.full(space.shape, low, space.dtype), np.full(space.shape, high, space.dtype)
 
 
-def nearest_zero(space: Any) -> Any:
+def nearest_zero(space: Space) -> Array:
     """One row's action, for a row that must have one although nothing reads it."""
     return np.asarray(np.clip(0, *bounds(space)), space.dtype)
 
@@ -71,5 +91,5 @@ def require_small(shape: tuple[int, ...]) -> None:
         raise UsageError(f"the shape {shape} is past the limit of {MOST_NUMBERS:,} numbers for one row")
 
 
-def describe(space: Any) -> str:
+def describe(space: Space) -> str:
     return f"{space.dtype}[{', '.join(map(str, space.shape))}]"

@@ -1,179 +1,226 @@
-"""A pipeline with row state."""
+"""`Stream`: a pipeline with row state."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from array_api_compat import is_array_api_obj
+from array_api_compat import is_array_api_obj, is_torch_array
+from numpy import ndarray
 
 from gymbal.arrays.backend import Tensor, copy, dtype_of, is_numpy, namespace, to_device_of, to_host
-from gymbal.arrays.buffer_pool import LEAST_BYTES, Recycling
-from gymbal.arrays.masks import has_all, has_any, rows_of
-from gymbal.core.arguments import check_int
+from gymbal.arrays.tracing import is_traced
+from gymbal.core.arguments import Seed, check_int, world_seeds
 from gymbal.core.errors import UsageError
-from gymbal.transforms.base import Transform
-from gymbal.transforms.context import NEVER, Context
-from gymbal.transforms.samples import Sample, as_array, checked
-from gymbal.transforms.shortcut import Shortcut
-from gymbal.transforms.spaces import under
+from gymbal.transforms.base import Transform, plan_of
+from gymbal.transforms.memory import StreamContext
+from gymbal.transforms.plan import Plan
+from gymbal.transforms.route import Route, RouteStep
+from gymbal.transforms.rows import RowRunner, unless_unearned
+from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.spaces import all_under, root_of
+
+_LITTLE_FLOAT32 = np.dtype("<f4")
 
 
 class Stream:
     """Takes samples in their order: of one robot, or with `rows`, of a batch. See `Pipeline.stream`."""
 
-    def __init__(
-        self, pipeline: Transform, rows: int | None, stages: Sequence[Transform] | None = None
-    ) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Transform, rows: int | None, seed: Seed = None) -> None:
+        self._pipeline, self._plan = pipeline, pipeline._plan
         self._leading = () if rows is None else (check_int("rows", rows, 1),)
-        # Without a batch axis there is no Numba, so that a robot never waits for a compiler.
-        self._call = Context(NEVER if rows is None else 1, has_memory=True, rows=rows)
-        ends = [*(pipeline._inputs or {}).values(), *(pipeline._outputs or {}).values()]
-        if rows and any(4 * rows * math.prod(space.shape) >= LEAST_BYTES for space in ends):
-            self._call.empty = Recycling(rows)
-        self._is_live = stages is not None
-        """Its samples are an Env's, whose invalid rows are repeats already."""
-        self._stages = pipeline._stages() if stages is None else stages
-        self._written = {key for stage in self._stages if stage.spaces is not None for key in stage._writes()}
-        self._unpaid = bytes(4 * (rows or 0))
-        self._latest: Sample | None = None
-        self._libraries: dict[str, str] = {}
-        self._there, self._back = Shortcut(keeps=True), Shortcut()
+        self._runner = None if rows is None else RowRunner(self._plan, rows)
+        self._context = StreamContext(None) if self._runner is None else self._runner.context
+        if seeds := world_seeds(seed, rows or 1):
+            self._context.seed(seeds, self._plan.salt)
+        self.reset()
 
     def __call__(self, sample: Mapping[str, Any], first: Any = None, valid: Any = None) -> Sample:
-        """`first` marks the rows that begin an episode. A row that is not `valid` changes nothing.
+        """The sample in a model's units. `first` marks the rows that begin an episode.
 
-        It repeats its last output (zeros before one), or has reward 0.
+        A row that is not `valid` changes nothing. It repeats its last output (zeros before one), or has
+        reward 0.
         """
-        is_plain = (first is None or first is False) and valid is None
-        if is_plain and (result := self._there.take(sample, self._pipeline._inputs)):
-            self._latest = None  # the shortcut has it
-            return result
-        taken = checked(sample, self._pipeline._ends()[0], self._leading)
-        first, valid = (self._mask(*given) for given in (("first", first), ("valid", valid)))
-        arrays = self._take_arrays(taken)
-        if self._leading:
-            return self._run_rows(taken, arrays, first, valid)
-        if valid is not None and not valid:
-            if (latest := self._there.latest() if self._latest is None else _copied(self._latest)) is None:
-                raise UsageError("a stream without rows has nothing to repeat before its first valid sample")
-            return latest | {key: namespace(y).zeros_like(y) for key, y in latest.items() if key == "reward"}
-        if first is not None and first:
-            self._call.memory = {}
-        raw = taken.get("reward")
-        self._pipeline._forward(taken, self._call)
-        if first is not None and first and "reward" in arrays and "reward" in taken:
-            taken["reward"] = _unless_unearned(taken["reward"], raw, raw == 0)
-        self._latest = _copied(taken)
-        if is_plain:
-            self._there.learn(self._pipeline, self._pipeline._forward, sample)
-        return taken
+        context, route = self._context, self._forward_route
+        is_usual = valid is None and (first is None or first is False) and not context.has_changed
+        if not (is_usual and route.fits(sample) and self._plan is self._pipeline._plan):
+            return self._forward_checked(sample, first, valid)
+        result: Sample = sample.copy()  # type: ignore[attr-defined]
+        route.follow(result, context)
+        context.has_changed, latest = True, self._latest
+        for key, y in result.items():
+            latest[key] = y.copy()
+        context.has_changed = False
+        return result
 
     def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
-        """Relative actions are anchored on each row's latest sample, or else on the raw one `given`."""
-        if given is None and (result := self._back.take(sample, self._pipeline._inputs)):
-            return result
-        result, call = checked(sample, self._pipeline._ends()[1]), self._call
-        if given is not None:
-            call = self._pipeline._anchored(given, Context(call.least_axes, has_memory=True, rows=call.rows))
-        self._pipeline._inverse(result, call)
-        if given is None and not self._leading:
-            self._back.learn(self._pipeline, self._pipeline._inverse, sample)
+        """The sample in raw units. It raises rather than give a command that is not finite.
+
+        Relative actions are anchored on each row's latest sample, or else on the raw one `given`.
+        """
+        context, route = self._context, self._inverse_route
+        is_usual = given is None and not context.has_changed
+        if not (is_usual and route.fits(sample) and self._plan is self._pipeline._plan):
+            return self._inverse_checked(sample, given)
+        result: Sample = sample.copy()  # type: ignore[attr-defined]
+        route.follow(result, context)
+        for key, x in result.items():
+            if not _is_finite(x):
+                _refuse_command(key)
+        context.has_changed = False
         return result
 
     def reset(self) -> None:
-        """Forget the state of every row."""
-        self._call.memory, self._latest, self._libraries = {}, None, {}
-        self._there = Shortcut(keeps=True)
+        """Forget the history of every row."""
+        self._context.begin_episodes()
+        self._context.has_changed = False
+        self._latest: Sample = {}
+        self._libraries: dict[str, str] = {}
+        self._forward_route = self._inverse_route = Route()
+
+    def _forward_checked(self, sample: Mapping[str, Any], first: Any, valid: Any) -> Sample:
+        first, valid = self._mask("first", first), self._mask("valid", valid)
+        starts_afresh = self._runner is None and first is not None and first and (valid is None or valid)
+        if starts_afresh:
+            self.reset()
+        plan, context = self._current_plan(), self._context
+        result = plan.inputs.check(sample, self._leading)
+        arrays = self._take_arrays(result)
+        if self._runner is not None:
+            result = self._forward_rows(self._runner, result, arrays, first, valid)
+        elif valid is not None and not valid:
+            return self._repeat_latest()
+        else:
+            steps = forward_one(plan, result, context, bool(starts_afresh))
+            self._latest, self._forward_route = _copied(result), _route_for(sample, steps)
+        context.has_changed = False
+        return result
+
+    def _inverse_checked(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None) -> Sample:
+        plan, context = self._current_plan(), self._context
+        result = plan.outputs.check(sample)
+        _require_untraced(result)
+        context.index = context.first = context.valid = None
+        steps = plan.inverse(result, context if given is None else plan.context_after(given, context.rows))
+        for key, x in result.items():
+            if is_array_api_obj(x) and not _is_finite(x):
+                _refuse_command(key)
+        if given is None and self._runner is None:
+            self._inverse_route = _route_for(sample, steps)
+        context.has_changed = False
+        return result
+
+    def _current_plan(self) -> Plan:
+        """The pipeline's plan, which is a new one if it was bound after the stream was made."""
+        if self._context.has_changed:
+            raise UsageError("the stream's last call failed after it had changed some history: reset() it")
+        plan = plan_of(self._pipeline)
+        if plan is not self._plan:
+            self._plan, self._forward_route, self._inverse_route = plan, Route(), Route()
+            if self._runner is not None:
+                self._runner.use(plan)
+        return plan
 
     def _mask(self, name: str, given: Any) -> Tensor | None:
         if given is None:
             return None
         mask = as_array(given, name)
+        _require_untraced({name: mask})
         if dtype_of(mask).kind != "b" or tuple(mask.shape) != self._leading:
             raise UsageError(
                 f"{name} must be bool of shape {self._leading}, not {mask.dtype} of shape {tuple(mask.shape)}"
             )
         return mask
 
-    def _has_rows(self, value: Any) -> bool:
-        return bool(is_array_api_obj(value) and value.shape[:1] == self._leading)
-
     def _take_arrays(self, sample: Sample) -> Sample:
-        """Those that a stage reads. Each key keeps to the library in which it first came."""
-        names = [name for nest in self._pipeline.keys for name in under(nest, sample)]
+        """The values that a stage reads, as arrays. Each key keeps to the library in which it first came."""
+        _require_untraced(sample)
+        names = all_under(self._pipeline.keys, sample)
         arrays = {key: as_array(sample[key], key) for key in names if not isinstance(sample[key], str)}
         for key, x in arrays.items():
             if self._libraries.setdefault(key, library := namespace(x).__name__) != library:
                 raise UsageError(f"{key} came from another array library before: reset() the stream first")
             if self._leading and tuple(x.shape[:1]) != self._leading:
                 raise UsageError(
-                    f"{key} has shape {tuple(x.shape)}, but the stream has {self._call.rows} rows"
+                    f"{key} has shape {tuple(x.shape)}, but the stream has {self._leading[0]} rows"
                 )
-        if "reward" in sample:
-            arrays["reward"] = as_array(sample["reward"], "reward")
+        for key in sample.keys() & {"reward", "agent"}:
+            sample[key] = as_array(sample[key], key)
         sample |= arrays
-        return arrays
+        return arrays | {key: x for key, x in sample.items() if key == "reward"}
 
-    def _run_rows(self, sample: Sample, arrays: Sample, first: Any, valid: Any) -> Sample:
+    def _forward_rows(
+        self, runner: RowRunner, sample: Sample, arrays: Sample, *masks: Tensor | None
+    ) -> Sample:
         if len({namespace(x) for x in arrays.values()}) > 1:
             kinds = {key: type(x).__name__ for key, x in arrays.items()}
             raise UsageError(f"a stream with rows needs arrays of one library, not {kinds}")
-        other = next((x for x in arrays.values() if not is_numpy(x)), None)
-        if other is None:
-            first, valid = (mask if mask is None else to_host(mask) for mask in (first, valid))
-        else:
-            first, valid = (mask if mask is None else to_device_of(mask, other) for mask in (first, valid))
-        return self._advance(sample, first, valid, other is None)
+        like = next(iter(arrays.values()), np.zeros(()))
+        first, valid = (
+            None if mask is None else namespace(like).asarray(to_device_of(mask, like)) for mask in masks
+        )
+        rowless = {
+            id(x)
+            for x in sample.values()
+            if not is_array_api_obj(x) or x.shape[:1] != self._leading or is_numpy(x) != is_numpy(like)
+        }
+        if first is not None and valid is not None:
+            first = first & valid
+        return runner.forward(sample, first, valid, runner.route.fits(sample), rowless)
 
-    def _advance(self, given: Sample, first: Any, valid: Any, is_on_host: bool) -> Sample:
-        """`given` is checked, and the masks lie beside its arrays."""
-        call = self._call
-        if not is_on_host:
-            call.chosen, call.first, call.valid, source = None, first, valid, given
-        elif valid is None or has_all(valid):
-            call.chosen, call.valid, source = None, None, given
-            call.first = first if first is not None and has_any(first) else None
-        else:
-            call.chosen = chosen = rows_of(valid)
-            call.first, call.valid = None if first is None else first[chosen], None
-            source = {
-                key: x[chosen] if isinstance(x, np.ndarray) and x.shape[:1] == self._leading else x
-                for key, x in given.items()
-            }
-        sample = source.copy()
-        for stage in self._stages:
-            stage._forward(sample, call)
-        for key, y in sample.items():
-            if (
-                y is source.get(key)
-                and key not in self._written
-                and not self._repeats(given[key], is_on_host)
-            ):
-                sample[key] = given[key]
-            elif key != "reward":
-                sample[key] = call.repeat(key, y)
-            else:
-                sample[key] = paid = call.spread(y)
-                if (
-                    call.first is not None
-                    and key in given
-                    and not (is_on_host and paid.tobytes() == self._unpaid)
-                ):
-                    sample[key] = _unless_unearned(paid, given[key], first & (given[key] == 0))
-        return sample
-
-    def _repeats(self, untouched: Any, is_on_host: bool) -> bool:
-        return not self._is_live and self._has_rows(untouched) and is_numpy(untouched) == is_on_host
+    def _repeat_latest(self) -> Sample:
+        if not self._latest:
+            raise UsageError("a stream without rows has nothing to repeat before its first valid sample")
+        latest = _copied(self._latest)
+        if "reward" in latest:
+            latest["reward"] = namespace(latest["reward"]).zeros_like(latest["reward"])
+        return latest
 
 
-def _unless_unearned(reward: Tensor, raw: Tensor, is_unearned: Tensor) -> Tensor:
-    """A first step without reward has earned nothing, wherever a transform would send 0."""
-    xp = namespace(reward)
-    return xp.where(is_unearned, xp.zeros_like(reward), reward) if reward.shape == raw.shape else reward
+def forward_one(plan: Plan, sample: Sample, context: StreamContext, is_first: bool) -> list[RouteStep]:
+    """Run a plan over a checked sample without rows, in place. Returns the steps of its route."""
+    raw = sample.get("reward")
+    if is_first:
+        context.begin_episodes()
+        like = next((x for x in (raw, *sample.values()) if is_array_api_obj(x)), np.zeros(()))
+        context.first = to_device_of(np.array(True), like)
+    try:
+        steps = plan.forward(sample, context)
+    finally:
+        context.first = None
+    if is_first and raw is not None and "reward" in sample:
+        sample["reward"] = unless_unearned(sample["reward"], raw, True)
+    return steps
+
+
+def _route_for(sample: Mapping[str, Any], steps: list[RouteStep]) -> Route:
+    """A route only for NumPy arrays, which need no conversion and cannot be traced."""
+    return Route(dict(sample), steps) if all(type(x) is ndarray for x in sample.values()) else Route()
+
+
+def _require_untraced(sample: Sample) -> None:
+    if any(map(is_traced, sample.values())):
+        raise UsageError(
+            "a stream keeps state from call to call, which jax.jit, vmap and grad cannot follow: "
+            "call it outside them, or trace pipeline(batch) or pipeline.replay(episode)"
+        )
+
+
+def _is_finite(x: Tensor) -> bool:
+    if type(x) is ndarray and x.dtype is _LITTLE_FLOAT32:
+        # NaN and infinity have all bits of the exponent set. This look takes a tenth of `isfinite`'s time.
+        top_bytes = x.tobytes()[3::4]
+        if 0x7F not in top_bytes and 0xFF not in top_bytes:
+            return True
+    if dtype_of(x).kind != "f" or (is_torch_array(x) and x.is_meta):
+        return True
+    return bool(to_host(namespace(x).isfinite(x)).all())
+
+
+def _refuse_command(key: str) -> None:
+    if root_of(str(key)) not in ("observation", "reward"):
+        raise UsageError(f"{key} would hold NaN or infinity: check the policy's output, and the sensors")
 
 
 def _copied(sample: Sample) -> Sample:

@@ -21,8 +21,7 @@ from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.transforms.base import Transform
-from gymbal.transforms.bound import as_sample
-from gymbal.transforms.spaces import nearest_zero, require_small
+from gymbal.transforms.spaces import require_small
 from gymbal.wrappers.multi_step import MultiStep
 from gymbal.wrappers.transformed import Transformed
 
@@ -59,12 +58,9 @@ class Chunked(MultiStep):
         self._check = ActionCheck(self.spec)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        chosen, layout = check_where(where, self.spec.num_envs), self._check.layout
+        chosen = check_where(where, self.spec.num_envs)
         read = self.row_state["acting"] & chosen.repeat(len(self.spec.agents))
-        arrays = self._check(actions, read, None)
-        for leaf, array in zip(layout.leaves, arrays, strict=True):  # an inverse might refuse what they hold
-            array[~read] = nearest_zero(leaf.space)
-        chunk = self._frames._live.inverse_chunk(as_sample(layout, layout.build(arrays)))
+        chunk = self._frames.raw_chunk(self._check, actions, read)
         # Were a later action refused, the worlds would have moved already.
         leaves, build = self._raw_check(chunk, read, None), self._raw_check.layout.build
         return self._play((build([leaf[:, time] for leaf in leaves]) for time in range(self._n)), chosen)
@@ -75,6 +71,8 @@ class _Frames(Transformed):
 
     def on_actions(self, actions: Tree, where: Tensor) -> Tree:
         return actions
+
+    raw_chunk = Transformed._raw_actions_of
 
 
 def _in_chunks(spec: Spec, n: int) -> Spec:

@@ -1,33 +1,37 @@
-"""A pipeline around an Env."""
+"""`Transformed`: a pipeline around an Env."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-import numpy as np
+from numpy import ndarray
 
-from gymbal.arrays.backend import Tensor
+from gymbal.arrays.backend import Array, Tensor, cast, copy, namespace
+from gymbal.arrays.coefficients import FLOAT32
 from gymbal.arrays.masks import has_all, may_have_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck, check_nesting
 from gymbal.batch.layout import Layout
+from gymbal.core.arguments import Seeds
 from gymbal.core.env import Env
+from gymbal.core.errors import SimulatorError
+from gymbal.core.status import is_evaluating
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.transforms.base import Transform
-from gymbal.transforms.bound import BoundPipeline, as_sample, as_tree
-from gymbal.transforms.builtin.scaling import Scale
+from gymbal.transforms.env_spec import bind_to_env
 from gymbal.transforms.pipeline import Pipeline
-from gymbal.transforms.samples import checked
-from gymbal.transforms.spaces import nearest_zero
+from gymbal.transforms.route import Route
+from gymbal.transforms.rows import RowRunner
+from gymbal.transforms.samples import Sample, as_sample, as_tree, fit_to_space
+from gymbal.transforms.spaces import nearest_zero, root_of
 
 
 class Transformed(Wrapper):
-    """Sends observations and rewards forward through `pipeline`, and actions back. It binds the pipeline.
+    """A wrapper that sends observations and rewards forward through `pipeline`, and actions back.
 
-    With `learn`, running moments learn from the valid rows, but never under `evaluate`. An invalid row
-    repeats its last output.
+    It binds the pipeline. With `learn`, transforms learn from the valid rows, but never under `evaluate`.
+    An invalid row repeats its last output.
 
     >>> import gymbal
     >>> from gymbal import transforms as T
@@ -39,66 +43,106 @@ class Transformed(Wrapper):
     def __init__(self, env: Env, pipeline: Transform | Sequence[Transform], learn: bool = False) -> None:
         super().__init__(env)
         self.pipeline = pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline)
-        self._live = BoundPipeline(self.pipeline, env.spec, bool(learn))
-        stages, spec = self.pipeline.transforms, self._live.spec
-        self.spec = replace(
-            spec,
-            learns=spec.learns or (bool(learn) and any(stage._learns for stage in stages)),
-            changed_keys=tuple(
-                dict.fromkeys([*spec.changed_keys, *(key for s in stages for key in s._writes())])
-            ),
-            reward_gain=spec.reward_gain * _reward_gain(stages),
-        )
-        self._check, self._acting = ActionCheck(self.spec), b"\1" * env.spec.rows
-        # Floats of the right shape need no check here: whatever is wrong with them stays so.
-        leaves = self._check.layout.leaves + Layout("action", env.spec.action_space).leaves
-        is_plain = all(leaf.key == "action" and leaf.dtype.kind == "f" for leaf in leaves)
-        self._plain = ((env.spec.rows, *leaves[0].shape), leaves[0].dtype) if is_plain else None
+        inner = env.spec
+        self._plan, self.spec = bind_to_env(self.pipeline, inner, bool(learn))
+        written = {key for link in self._plan.links for key in link.writes}
+        self._runner = RowRunner(self._plan, inner.rows, self._plan.input_spaces.keys() - written)
+        self._context = self._runner.context
+        self._context.is_training = bool(learn)
+        self._changes_actions = "action" in map(root_of, written)
+        self.row_state = self._context.state
+        self._usual_masks = b"\1" * inner.rows + bytes(2 * inner.rows)
+        """The bytes of `valid`, `first` and `crashed` where all rows simply go on."""
+        self._inverse_route = Route()
 
-    def on_step(self, step: Step) -> Step:
-        shown = object.__new__(Step)  # keyword arguments would triple its cost
-        shown.valid, shown.first, shown.acting = step.valid, step.first, step.acting
-        # A crashed step only repeats the one before, so nothing may learn from it or stack it.
-        shown.crashed = crashed = step.crashed
-        shown.observation, shown.reward = self._live.forward(
-            step.observation,
-            step.reward,
-            step.first,
-            step.valid & ~crashed if may_have_any(crashed) else step.valid,
+        self._raw_obs = Layout("observation", inner.observation_space)
+        self._model_obs = Layout("observation", self.spec.observation_space)
+        self._raw_actions, self._action_check = Layout("action", inner.action_space), ActionCheck(self.spec)
+        # Floats of the right shape need no check here: whatever is wrong with them stays so.
+        leaves = self._action_check.layout.leaves + self._raw_actions.leaves
+        is_plain = inner.device is None and all(
+            leaf.key == "action" and leaf.dtype.kind == "f" for leaf in leaves
         )
-        shown.terminated, shown.truncated, shown.world_done = step.terminated, step.truncated, step.world_done
-        shown.raw_reward, shown.legal, shown.info = step.raw_reward, step.legal, step.info
-        if self.spec.device is None:
-            self._acting = step.acting.tobytes()
-        return shown
+        self._plain_form = ((inner.rows, *leaves[0].shape), leaves[0].dtype) if is_plain else None
 
     def on_actions(self, actions: Tree, where: Tensor) -> Tree:
-        if not self._live.changes_actions:
+        if not self._changes_actions:
             return actions
-        is_plain = type(actions) is np.ndarray and (actions.shape, actions.dtype) == self._plain
-        return self._live.inverse(actions if is_plain else self._take(actions, where))
+        if type(actions) is ndarray and (actions.shape, actions.dtype) == self._plain_form:
+            sample, read = {"action": actions}, self._context.state.get("acting")
+            self._invert(sample, self._rows_read(where) if 0 in where.tobytes() else read)
+            return sample["action"]
+        read, layout = self._rows_read(where), self._action_check.layout
+        if self.spec.device is None:
+            return self._raw_actions_of(self._action_check, actions, read)
+        check_nesting("action", layout.space, actions)
+        sample = {
+            leaf.key: fit_to_space(leaf.pick(actions), leaf.key, leaf.space, (self.spec.rows,))
+            for leaf in layout.leaves
+        }
+        self._invert(sample, read)
+        return as_tree(self._raw_actions, sample)
 
-    def _take(self, actions: Tree, where: Tensor) -> Tree:
-        layout = self._check.layout
-        if self.spec.device is not None:
-            check_nesting("action", layout.space, actions)
-            return as_tree(
-                layout, checked(as_sample(layout, actions), self.pipeline._outputs, (self.spec.rows,))
-            )
-        read = np.frombuffer(self._acting, bool) & where.repeat(len(self.spec.agents))
-        arrays = self._check(actions, read, None)
-        if not has_all(read):  # the others may hold any number, which an inverse might refuse
-            for leaf, array in zip(layout.leaves, arrays, strict=True):
-                array[~read] = nearest_zero(leaf.space)
-        return layout.build(arrays)
+    def on_step(self, step: Step) -> Step:
+        context, runner, valid = self._context, self._runner, step.valid
+        is_flat = self._raw_obs.is_flat
+        sample = {"observation": step.observation} if is_flat else as_sample(self._raw_obs, step.observation)
+        sample["reward"] = step.reward
+        context.learns = context.is_training and not is_evaluating()
+        if not (fits_route := runner.route.fits(sample)):
+            self._check_shapes(sample)
+        is_on_host = type(valid) is ndarray
+        masks = valid.tobytes() + step.first.tobytes() + step.crashed.tobytes() if is_on_host else None
+        if fits_route and masks == self._usual_masks:
+            runner.forward_all(sample)
+        else:
+            if may_have_any(step.crashed):  # it only repeats the step before, so nothing may learn from it
+                valid = valid & ~step.crashed
+            sample = runner.forward(sample, step.first, valid, fits_route)
+        step.observation = (
+            sample["observation"] if self._model_obs.is_flat else as_tree(self._model_obs, sample)
+        )
+        step.reward = reward = sample["reward"]
+        if reward.dtype is not FLOAT32:
+            step.reward = cast(reward, FLOAT32)
+        if self._changes_actions:
+            context.state["acting"] = step.acting.copy() if is_on_host else copy(step.acting)
+        context.has_changed = False
+        return step
 
+    def on_reset(self, step: Step, where: Tensor, seeds: Seeds) -> Step:
+        if seeds is not None:
+            self._context.seed(seeds, self._plan.salt, len(self.spec.agents), where)
+        return self.on_step(step)
 
-def _reward_gain(stages: Sequence[Transform]) -> float:
-    """The factor by which the stages multiply a reward, or 0 if one of them is no `Scale`."""
-    sample = {"reward": np.ones((), np.float32)}
-    for stage in stages:
-        if "reward" in stage.keys:
-            if not isinstance(stage, Scale):
-                return 0.0
-            sample = stage(sample)
-    return float(sample["reward"])
+    def _check_shapes(self, sample: Sample) -> None:
+        for key, x in sample.items():
+            if x.shape != (shape := (self.spec.rows, *self._plan.input_spaces[key].shape)):
+                raise SimulatorError(f"{key} has shape {tuple(x.shape)}, but the spec says {shape}")
+
+    def _raw_actions_of(self, check: ActionCheck, actions: Tree, read: Array) -> Tree:
+        """The inner env's actions for a model's, which may be chunks. Only the rows in `read` count."""
+        arrays, is_all = check(actions, read, None), has_all(read)
+        sample = {leaf.key: array for leaf, array in zip(check.layout.leaves, arrays, strict=True)}
+        if not is_all:  # the others may hold any number, which an inverse might refuse
+            for leaf in check.layout.leaves:
+                sample[leaf.key][~read] = nearest_zero(leaf.space)
+        self._invert(sample, None if is_all else read)
+        return as_tree(self._raw_actions, sample)
+
+    def _rows_read(self, where: Tensor) -> Tensor:
+        """The mask of the rows whose actions a step of the worlds in `where` reads."""
+        agents, acting = len(self.spec.agents), self.row_state.get("acting")
+        rows = where if agents == 1 else namespace(where).stack([where] * agents, axis=1).reshape((-1,))
+        return rows if acting is None else rows & acting
+
+    def _invert(self, sample: Sample, read: Tensor | None) -> None:
+        context = self._context
+        if context.has_changed:  # the inner env has refused the last actions, so they must leave no trace
+            context.undo()
+        context.index = context.first = None
+        context.valid, context.learns = read, False
+        if self._inverse_route.fits(sample):
+            self._inverse_route.follow(sample, context)
+        else:
+            self._inverse_route = Route(sample.copy(), self._plan.inverse(sample, context))

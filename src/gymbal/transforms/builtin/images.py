@@ -21,14 +21,15 @@ from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.builtin.resize_weights import METHODS, resizing
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import DtypeRestorer, check_real
-from gymbal.transforms.spaces import Spaces, bounds, box
+from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import Space, Spaces, bounds, box
 
 _MOST_CHANNELS = 4
 _LONGEST_SIDE = 16_384
 _LUMA = Taps([[0], [1], [2]], [[0.299], [0.587], [0.114]])  # ITU-R BT.601
 
 
-def _height_axis(space: Any, key: str) -> int:
+def _height_axis(space: Space, key: str) -> int:
     if len(space.shape) < 2:
         raise UsageError(f"{key} is no picture: it has shape {space.shape}")
     return -3 if len(space.shape) > 2 and space.shape[-1] <= _MOST_CHANNELS else -2
@@ -51,7 +52,7 @@ def _check_size(size: Any) -> tuple[int, int]:
 class _Range:
     """The values that a mix of a picture's pixels may take. Rounding could otherwise pass them."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Space) -> None:
         low, high = bounds(space)
         self.low, self.high, self._raw = low.min(), high.max(), DtypeRestorer(space.dtype)
 
@@ -62,9 +63,9 @@ class _Range:
 
 
 class _Resizing:
-    """The plan for one key."""
+    """The weights and margins that resize one key."""
 
-    def __init__(self, space: Any, axis: int, size: tuple[int, int], is_boxed: bool, method: str) -> None:
+    def __init__(self, space: Space, axis: int, size: tuple[int, int], is_boxed: bool, method: str) -> None:
         height, width = old = space.shape[axis:][:2]
         new = size
         if is_boxed and height * size[1] > width * size[0]:
@@ -72,17 +73,17 @@ class _Resizing:
         elif is_boxed:
             new = max(1, height * size[1] // width), size[1]
         self.axis, self.range = axis, _Range(space)
-        self.there = [resizing(*sides, method) for sides in zip(old, new, strict=True)]
-        self.back = [resizing(*sides, method) for sides in zip(new, old, strict=True)]
+        self.forward = [resizing(*sides, method) for sides in zip(old, new, strict=True)]
+        self.backward = [resizing(*sides, method) for sides in zip(new, old, strict=True)]
         self.margins = [
             ((whole - part) // 2, (whole - part + 1) // 2) for whole, part in zip(size, new, strict=True)
         ]
         self.window = _window(axis, self.margins[0][0], self.margins[1][0], new)
 
-    def apply(self, x: Tensor, taps: list[Taps], key: str, call: Context) -> Tensor:
+    def apply(self, x: Tensor, taps: list[Taps], key: str, context: Context) -> Tensor:
         y = x
         for axis, each in enumerate(taps, self.axis):
-            y = call.body(y).resample(y, axis, each)
+            y = context.primitives(y).resample(y, axis, each)
         return self.range(y, key, x)
 
 
@@ -113,11 +114,11 @@ class Resize(Transform):
         self._size, self._is_boxed, self._method = _check_size(size), mode == "letterbox", method
         self._pad = check_real("pad", pad)
 
-    def _image(self, spaces: Spaces) -> Spaces:
+    def map_spaces(self, spaces: Spaces) -> Spaces:
         self._plans: dict[str, tuple[_Resizing, Constant]] = {}
-        return super()._image(spaces)
+        return super().map_spaces(spaces)
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         axis = _height_axis(space, key)
         pad = DtypeRestorer(space.dtype)(np.array(self._pad), key)
         if space.dtype.kind != "f" and pad != self._pad:
@@ -129,21 +130,22 @@ class Resize(Transform):
             min(ends), max(ends), (*space.shape[:axis], *self._size, *space.shape[axis:][2:]), space.dtype
         )
 
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
-        (plan, pad), xp = self._plans[key], namespace(x)
-        y = plan.apply(x, plan.there, key, call)
-        for axis, margins in enumerate(plan.margins, y.ndim + plan.axis):
-            if any(margins):
-                shapes = [(*y.shape[:axis], margin, *y.shape[axis + 1 :]) for margin in margins]
-                before, after = (
-                    xp.broadcast_to(cast(pad.to_device_of(y), dtype_of(y)), shape) for shape in shapes
-                )
-                y = xp.concat([before, y, after], axis=axis)
-        return y
+    def apply(self, sample: Sample, context: Context) -> None:
+        for key in self.keys_in(sample):
+            plan, fill = self._plans[key]
+            y = plan.apply(sample[key], plan.forward, key, context)
+            xp, pad = namespace(y), cast(fill.to_device_of(y), dtype_of(y))
+            for axis, margins in enumerate(plan.margins, y.ndim + plan.axis):
+                if any(margins):
+                    shapes = [(*y.shape[:axis], margin, *y.shape[axis + 1 :]) for margin in margins]
+                    before, after = (xp.broadcast_to(pad, shape) for shape in shapes)
+                    y = xp.concat([before, y, after], axis=axis)
+            sample[key] = y
 
-    def _decode(self, y: Tensor, key: str, call: Context) -> Tensor:
-        plan, _ = self._plans[key]
-        return plan.apply(y[plan.window], plan.back, key, call)
+    def invert(self, sample: Sample, context: Context) -> None:
+        for key in self.keys_in(sample):
+            plan, _ = self._plans[key]
+            sample[key] = plan.apply(sample[key][plan.window], plan.backward, key, context)
 
 
 class Crop(Transform):
@@ -159,7 +161,7 @@ class Crop(Transform):
         self._corner = [None if at is None else check_int("top and left", at, 0) for at in (top, left)]
         self._windows: dict[str, tuple[Any, ...]] = {}
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         axis = _height_axis(space, key)
         spare = [side - cut for side, cut in zip(space.shape[axis:], self._size, strict=False)]
         top, left = (room // 2 if at is None else at for at, room in zip(self._corner, spare, strict=True))
@@ -183,7 +185,7 @@ class Grayscale(Transform):
         self._keep_dim = keep_dim
         self._plans: dict[str, tuple[int, _Range]] = {}
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         axis = -1 if _height_axis(space, key) == -3 else -3
         if len(space.shape) < 3 or space.shape[axis] not in (3, 4):
             raise UsageError(f"Grayscale takes RGB or RGBA, but {key} has shape {space.shape}")
@@ -192,19 +194,20 @@ class Grayscale(Transform):
         shape[axis : axis + 1 or None] = [1] if self._keep_dim else []
         return box(values.low, values.high, tuple(shape), space.dtype)
 
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
-        axis, values = self._plans[key]
-        y = values(call.body(x).resample(x, axis, _LUMA), key, x)
-        return y if self._keep_dim else namespace(y).squeeze(y, axis=axis)
+    def apply(self, sample: Sample, context: Context) -> None:
+        for key in self.keys_in(sample):
+            (axis, values), x = self._plans[key], sample[key]
+            y = values(context.primitives(x).resample(x, axis, _LUMA), key, x)
+            sample[key] = y if self._keep_dim else namespace(y).squeeze(y, axis=axis)
 
 
 class ChannelsFirst(Transform):
-    """H x W x C to C x H x W."""
+    """Moves the channels: H x W x C to C x H x W."""
 
     inverse_kind = "exact"
     needs_space = True
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         if len(space.shape) < 3:
             raise UsageError(f"ChannelsFirst takes H x W x C, but {key} has shape {space.shape}")
         low, high = (self.forward(side, key) for side in bounds(space))
@@ -218,5 +221,5 @@ class ChannelsFirst(Transform):
 
 
 def _packed(x: Tensor) -> Tensor:
-    """In C's order, which torch's `view` needs."""
+    """The array in C's order, which torch's `view` needs."""
     return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else getattr(x, "contiguous", lambda: x)()

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gymbal.arrays.backend import cast, dtype_of, namespace
 from gymbal.arrays.coefficients import FLOAT32
 from gymbal.core.errors import UsageError
-from gymbal.transforms.base import Keys, Transform, check_keys
+from gymbal.transforms.base import Keys, Transform, bound_spaces, check_keys
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import DtypeRestorer, survives_float32
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Spaces, bounds, box, root_of, under
+
+Pairs: TypeAlias = tuple[tuple[str, str], ...]
 
 
 class Concat(Transform):
@@ -31,10 +34,10 @@ class Concat(Transform):
         super().__init__(keys)
         if not isinstance(out, str) or not out:
             raise UsageError(f"out must be one key, not {out!r}")
-        self._out = out
+        self._out, self.out_keys = out, (out,)
 
-    def _image(self, spaces: Spaces) -> Spaces:
-        parts = self._bound
+    def map_spaces(self, spaces: Spaces) -> Spaces:
+        parts = bound_spaces(self)
         shapes = {key: space.shape or (1,) for key, space in parts.items()}
         if len({shape[:-1] for shape in shapes.values()}) > 1:
             raise UsageError(
@@ -61,46 +64,47 @@ class Concat(Transform):
         )
         return rest | {self._out: box(low, high, low.shape, self._dtype)}
 
-    def _writes(self) -> list[str]:
-        return [self._out]
-
     def _join(self, sample: Sample) -> Any:
         dtype = self._dtype
         if dtype.kind != "f":  # an array that is not of its space's dtype must not wrap
-            came = [dtype_of(sample[key]) for key in self._bound]
+            came = [dtype_of(sample[key]) for key in bound_spaces(self)]
             dtype = FLOAT32 if any(each.kind == "f" for each in came) else np.result_type(dtype, *came)
-        arrays = [cast(sample[key], dtype) for key in self._bound]
+        arrays = [cast(sample[key], dtype) for key in bound_spaces(self)]
         arrays = [
-            x if space.shape else x[..., None] for x, space in zip(arrays, self._bound.values(), strict=True)
+            x if space.shape else x[..., None]
+            for x, space in zip(arrays, bound_spaces(self).values(), strict=True)
         ]
         if len({(tuple(x.shape[:-1]), namespace(x)) for x in arrays}) > 1:
-            shapes = {key: tuple(sample[key].shape) for key in self._bound}
+            shapes = {key: tuple(sample[key].shape) for key in bound_spaces(self)}
             raise UsageError(f"Concat needs arrays of one library with equal leading axes, not {shapes}")
         return namespace(arrays[0]).concat(arrays, axis=-1)
 
-    def _forward(self, sample: Sample, call: Context) -> None:
-        parts = self._unbound(sample) if self.spaces is None else self.spaces
+    def apply(self, sample: Sample, context: Context) -> None:
+        parts = bound_spaces(self)
         missing = [key for key in parts if key not in sample]
         if len(missing) == len(parts):
             return
         if missing:
             raise UsageError(f"{self!r} needs all of its keys or none, but the sample lacks {missing}")
+        if self._out in sample and self._out not in parts:
+            raise UsageError(f"Concat would overwrite {self._out!r}")
         joined = self._join(sample)
         for key in parts:
             del sample[key]
         sample[self._out] = joined
 
-    def _inverse(self, sample: Sample, call: Context) -> None:
-        if self._out in sample and self._bound:
+    def invert(self, sample: Sample, context: Context) -> None:
+        if self._out in sample:
             joined = sample.pop(self._out)
-            for key, (cut, raw) in self._cuts.items():
-                sample[key] = (
-                    joined[..., cut] if dtype_of(joined) == raw.dtype else raw(joined[..., cut], key)
-                )
+            for key, (cut, restore) in self._cuts.items():
+                if key in sample:
+                    raise UsageError(f"the inverse of Concat would overwrite {key!r}")
+                part = joined[..., cut]
+                sample[key] = part if dtype_of(part) == restore.dtype else restore(part, key)
 
 
 class Rename(Transform):
-    """`{old: new}`. A nest moves whole."""
+    """Renames keys by `{old: new}`. A nest moves whole."""
 
     inverse_kind = "exact"
 
@@ -108,30 +112,30 @@ class Rename(Transform):
         if not isinstance(names, Mapping):
             raise UsageError(f"Rename takes a dict of old and new keys, not {names!r}")
         super().__init__(check_keys(list(names), "the old keys"))
-        self._there = dict(zip(self.keys, check_keys(list(names.values()), "the new keys"), strict=True))
-        self._back = {new: old for old, new in self._there.items()}
+        self.out_keys = check_keys(list(names.values()), "the new keys")
+        self._forward = tuple(zip(self.keys, self.out_keys, strict=True))
+        self._backward = tuple((new, old) for old, new in self._forward)
 
-    def _image(self, spaces: Spaces) -> Spaces:
+    def map_spaces(self, spaces: Spaces) -> Spaces:
         # Only what moved comes back, though other keys may share its new nest.
-        self._back = {_renamed(key, self._there): key for key in self._bound}
-        return _move(spaces, self._there)
+        self._backward = tuple((_renamed(key, self._forward), key) for key in bound_spaces(self))
+        return _move(spaces, self._forward)
 
-    def _writes(self) -> list[str]:
-        return list(self._back)
+    def apply(self, sample: Sample, context: Context) -> None:
+        _replace(sample, _move(sample, self._forward))
 
-    def _forward(self, sample: Sample, call: Context) -> None:
-        _replace(sample, _move(sample, self._there))
-
-    def _inverse(self, sample: Sample, call: Context) -> None:
-        _replace(sample, _move(sample, self._back))
+    def invert(self, sample: Sample, context: Context) -> None:
+        _replace(sample, _move(sample, self._backward))
 
 
-def _renamed(key: str, names: Mapping[str, str]) -> str:
-    old = max((old for old in names if under(old, [key])), key=len, default=None)
-    return key if old is None else names[old] + key[len(old) :]
+@lru_cache(1024)
+def _renamed(key: str, names: Pairs) -> str:
+    matches = [(old, new) for old, new in names if under(old, [key])]
+    old, new = max(matches, key=lambda pair: len(pair[0]), default=(key, key))
+    return new + key[len(old) :] if matches else key
 
 
-def _move(given: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+def _move(given: Mapping[str, Any], names: Pairs) -> dict[str, Any]:
     moved: dict[str, Any] = {}
     for key, value in given.items():
         if (new := _renamed(key, names)) in moved:
@@ -155,16 +159,11 @@ class Select(Transform):
         kept = {name for key in wanted for name in under(key, given)}
         return {key: value for key, value in given.items() if key in kept}
 
-    def _image(self, spaces: Spaces) -> Spaces:
+    def map_spaces(self, spaces: Spaces) -> Spaces:
         return self._keep(spaces)
 
-    def _forward(self, sample: Sample, call: Context) -> None:
+    def apply(self, sample: Sample, context: Context) -> None:
         _replace(sample, self._keep(sample))
 
-    def _inverse(self, sample: Sample, call: Context) -> None:
-        """What was kept is as it was."""
-
-    def _require_live(self) -> None:
-        for key in under("action", self._inputs or {}):
-            if key not in (self._outputs or {}):
-                raise UsageError(f"{self!r} drops {key}, which the Env needs")
+    def invert(self, sample: Sample, context: Context) -> None:
+        """Nothing: the keys that were kept are unchanged."""

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Tensor, dtype_of
+from gymbal.arrays.backend import Array, Tensor, dtype_of
 from gymbal.arrays.coefficients import FLOAT32, FLOAT64, NEUTRAL, Affine
+from gymbal.arrays.portable import ArrayFunction
 from gymbal.core.errors import UsageError, unknown
+from gymbal.core.spec import Spec
 from gymbal.stats.entries import check_entry
 from gymbal.stats.faults import constant_dimensions, name_dimensions
-from gymbal.transforms.base import Keys, Transform, check_keys
+from gymbal.transforms.base import Keys, Transform, bound_spaces, check_keys
 from gymbal.transforms.builtin.conventions import CONVENTIONS, is_reversible, resolve
-from gymbal.transforms.builtin.scaling import affine_space, require_fit
+from gymbal.transforms.builtin.scaling import affine_space, prepare_way_back, require_fit
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import DtypeRestorer, check_real, float_for, survives_float32
-from gymbal.transforms.samples import Sample
+from gymbal.transforms.samples import Sample, as_array
 from gymbal.transforms.spaces import Spaces, bounds, root_of, under
 
 _MODES = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
-_THERE, _BACK = 0, 1
+_FORWARD, _BACKWARD = 0, 1
 
 
 class Normalize(Transform):
@@ -76,126 +78,68 @@ class Normalize(Transform):
         else:  # inverse keys that are some of the out_keys go back to where those came from
             origins = dict(zip(outs, self.keys, strict=False))
             ends = tuple(origins[key] for key in ins) if origins.keys() >= {*ins} else self.keys
-        self._offered = list(stats)
+        self._offered, self.out_keys = list(stats), tuple(dict.fromkeys(outs + ins))
         self._routes = [
             _pair("keys", self.keys, "out_keys", outs),
             _pair("inverse_keys", ins, "inverse_out_keys", ends),
         ]
-        self._stats = {
+        if not outs == ins == ends == self.keys:  # only then is it more than a function of each key
+            self.apply, self.invert = self._apply_across_keys, self._invert_across_keys  # type: ignore[method-assign]
+        self.statistics = {
             name: _take(stats[name], name, names, mask)
-            for choices in (*([key] for key in self.keys), *self._routes[_BACK])
+            for choices in (*([key] for key in self.keys), *self._routes[_BACKWARD])
             for name in _find(choices, stats)
         }
+        if type(self).__init__ is Normalize.__init__:  # a file holds only the statistics that it uses
+            self.arguments = self.arguments | {"stats": self.statistics}
         rule = CONVENTIONS[convention]
         epsilon = rule.eps if eps is None else check_real("eps", eps, 1e-30, 1)
         self._fits_width = convention == "openpi"
-        self._maps = {name: resolve(rule, entry, names, epsilon) for name, entry in self._stats.items()}
-        self.inverse_kind = "exact" if all(is_reversible(*pair) for pair in self._maps.values()) else "lossy"
-        self._fitted: dict[Any, Affine] = {}
-        self._raws: dict[str, DtypeRestorer] = {}
-        for name, entry in self._stats.items() if convention == "safe" else ():
+        self._restorers: dict[str, DtypeRestorer] = {}
+        self._fitted: dict[object, Affine] = {}
+        self._set_maps(
+            {
+                name: resolve(rule, entry, names, epsilon, "action" in root_of(name))
+                for name, entry in self.statistics.items()
+            }
+        )
+        for name, entry in self.statistics.items() if convention == "safe" else ():
             if (flat := constant_dimensions(entry, names) & entry.get("mask", True)).any():
                 warnings.warn(
                     f"{name} is constant in {name_dimensions(flat)}, and only centred there", stacklevel=2
                 )
 
-    def _forward(self, sample: Sample, call: Context) -> None:
-        results = {}
-        for key, out, name in self._matches(sample, _THERE):
-            x = sample[key]
-            dtype = self._raws[key].dtype if key in self._raws else dtype_of(x)
-            results[out] = call.body(x).affine(x, self._fit(name, _THERE, key, x), float_for(dtype))
-        sample |= results
+    def keys_in(self, sample: Sample) -> list[str]:
+        return list(self._sources(sample, _FORWARD).values())
 
-    def _inverse(self, sample: Sample, call: Context) -> None:
-        results = {}
-        for key, out, name in self._matches(sample, _BACK):
-            y = sample[key]
-            raw = self._raws.get(out) or DtypeRestorer(float_for(dtype_of(y)))
-            results[out] = raw(
-                call.body(y).affine(y, self._fit(name, _BACK, key, y), float_for(raw.dtype)), key
-            )
-        sample |= results
+    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        affine, restore = self._fitted_map(like, key, key, _FORWARD)
+        return context.primitives(like).prepare_affine(like, affine, restore.float_dtype)
 
-    def _matches(self, sample: Sample, way: int) -> Iterator[tuple[str, str, str]]:
-        """Each key to read, the key to write, and the name of its statistics."""
-        for source, target in self._routes[way]:
-            for key in self._unbound(sample, [source]):
-                is_exact = source in self._maps and (self.spaces is None or source in self.spaces)
-                if key != source and is_exact:  # as LeRobot's keys do, it names one array
-                    continue
-                yield key, (out := target + key[len(source) :]), self._name([key, out][: 1 + way])
+    def prepare_inverse(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        return prepare_way_back(like, key, context, *self._fitted_map(like, key, key, _BACKWARD))
 
-    def _reads(self, spaces: Spaces) -> Spaces:
-        read = super()._reads(spaces)
-        nests = [key for key in self.keys if not (key in spaces and key in self._maps)]
-        wanted = {*self.keys, *(name for key in nests for name in under(key, read))}
-        return {key: space for key, space in read.items() if key in wanted}
-
-    def _name(self, choices: list[str]) -> str:
-        for name in choices:
-            if name in self._maps:
-                return name
-        raise _no_statistics(choices, self._offered)
-
-    def _fit(self, name: str, way: int, key: str, x: Tensor) -> Affine:
-        """The map, laid out for the last axes of `x`."""
-        affine = self._maps[name][way]
-        shape, space = tuple(x.shape)[-max(len(affine.shape), 1) :], (self.spaces or {}).get(key)
-        form = name, key, way, shape, x.ndim > 1, dtype_of(x) == np.uint8
-        if form not in self._fitted:
-            is_picture = len(affine.shape) == 3 and affine.shape[1:] == (1, 1)
-            is_bytes = form[-1] or (space is not None and bool((bounds(space)[1] == 255).all()))
-            if is_picture and is_bytes and way == _THERE and (np.abs(affine.tables[FLOAT64][:3]) <= 1).all():
-                raise UsageError(
-                    f"{key} is from 0 to 255, but its statistics are for 0 to 1: Scale it by 1 / 255 first"
-                )
-            tables = [affine.tables[dtype] for dtype in (FLOAT64, FLOAT32)]
-            if is_picture and shape[-3:-2] != affine.shape[:1] and shape[-1:] == affine.shape[:1]:
-                tables = [table[:, :, 0, 0] for table in tables]  # the channels are last
-            elif affine.shape == (1,) and (not shape or (space is not None and not space.shape)):
-                tables = [table[:, 0] for table in tables]  # LeRobot gives a single number this shape
-            elif self._fits_width and len(affine.shape) == 1 and shape:
-                tables = [_cut_or_pad(table, shape[-1], way == _BACK) for table in tables]
-            # One axis without a space may be a batch of single numbers.
-            may_spread = is_picture or (space is None and x.ndim == 1)
-            if tables[0].shape[1:][-1:] == (1,) and shape[-1:] != (1,) and not may_spread:
-                raise UsageError(
-                    f"{key} has shape {tuple(x.shape)}, but its statistics have shape {affine.shape}"
-                )
-            require_fit("its statistics", tables[0].shape[1:], key, x.shape)
-            self._fitted[form] = Affine(*tables)
-        return self._fitted[form]
-
-    def _image(self, spaces: Spaces) -> Spaces:
-        self._raws = {key: DtypeRestorer(space.dtype, space) for key, space in self._bound.items()}
-        if not all(map(survives_float32, self._bound.values())):
+    def map_spaces(self, spaces: Spaces) -> Spaces:
+        read = bound_spaces(self)
+        self._restorers = {key: DtypeRestorer(space.dtype, space) for key, space in read.items()}
+        if not all(map(survives_float32, read.values())):
             self.inverse_kind = "lossy"
-        examples = {key: np.zeros(space.shape, space.dtype) for key, space in self._bound.items()}
-        self._written, self._fitted = {}, {}
-        for key, out, name in self._matches(examples, _THERE):
-            affine = self._fit(name, _THERE, key, examples[key])
-            self._written[out] = affine_space(spaces[key], affine, float_for(spaces[key].dtype))
-        return spaces | self._written
+        self._fitted, examples = {}, {key: np.zeros(space.shape, space.dtype) for key, space in read.items()}
+        written = {}
+        for out, key in self._sources(examples, _FORWARD).items():
+            affine, restore = self._fitted_map(examples[key], key, out, _FORWARD)
+            written[out] = affine_space(spaces[key], affine, restore.float_dtype)
+        return spaces | written
 
-    def _writes(self) -> list[str]:
-        return [out for _, out in self._routes[_THERE]] if self.spaces is None else list(self._written)
+    def check_env(self, spec: Spec | None) -> None:
+        for key, out in self._routes[_FORWARD]:
+            if root_of(key) == "action" and (key != out or (key, key) not in self._routes[_BACKWARD]):
+                raise UsageError(f"{self!r} must map {key} to itself both ways, since an Env has one action")
 
-    def _require_live(self) -> None:
-        for route in self._routes[_THERE]:
-            if root_of(route[0]) == "action" and not (route[0] == route[1] and route in self._routes[_BACK]):
-                raise UsageError(
-                    f"{self!r} must map {route[0]} to itself both ways, since an Env has one action"
-                )
-
-    def _recipe(self) -> dict[str, Any]:
-        recipe = super()._recipe()
-        return recipe | {"stats": self._stats} if type(self).__init__ is Normalize.__init__ else recipe
-
-    def _state(self) -> Any:
+    def get_state(self) -> dict[str, list[list[Array]]]:
         return {name: [[*way.tables.values()] for way in pair] for name, pair in self._maps.items()}
 
-    def _restore(self, state: Any) -> None:
+    def set_state(self, state: dict[str, list[list[Array]]]) -> None:
         maps = {name: [Affine(*tables) for tables in state[name]] for name in self._maps}
         for name, pair in maps.items():
             for ours, theirs in zip(self._maps[name], pair, strict=True):
@@ -207,7 +151,79 @@ class Normalize(Transform):
                         raise UsageError(
                             f"the coefficients of {name} are not finite, or have the wrong shape"
                         )
-        self._maps, self._fitted = maps, {}
+        self._set_maps(maps)
+
+    def _set_maps(self, maps: dict[str, list[Affine]]) -> None:
+        self._maps = maps
+        self._fitted = {}
+        self.inverse_kind = "exact" if all(is_reversible(*pair) for pair in maps.values()) else "lossy"
+
+    def _apply_across_keys(self, sample: Sample, context: Context) -> None:
+        results = {}
+        for out, key in self._sources(sample, _FORWARD).items():
+            results[out] = self.prepare(sample[key], key, context)(sample[key])
+        sample |= results
+
+    def _invert_across_keys(self, sample: Sample, context: Context) -> None:
+        results = {}
+        for out, key in self._sources(sample, _BACKWARD).items():
+            y = sample[key]
+            results[out] = prepare_way_back(y, key, context, *self._fitted_map(y, key, out, _BACKWARD))(y)
+        sample |= results
+
+    def _sources(self, sample: Sample, way: int) -> dict[str, str]:
+        """For each key that it writes in one direction, the key of `sample` that it reads, now an array."""
+        sources: dict[str, str] = {}
+        for source, target in self._routes[way]:
+            # As in LeRobot, a key with statistics of its own names one array, and any other its nest.
+            is_one_array = source in self._maps and (self.spaces is None or source in self.spaces)
+            for key in sample.keys() & {source} if is_one_array else under(source, sample):
+                sample[key] = as_array(sample[key], key)
+                if sources.setdefault(out := target + key[len(source) :], key) != key:
+                    raise UsageError(f"{self!r} would give two keys the name {out!r}")
+        return sources
+
+    def _fitted_map(self, x: Tensor, key: str, out: str, way: int) -> tuple[Affine, DtypeRestorer]:
+        """The map from `key` to `out` for arrays like `x`, and the way to the raw dtype."""
+        name = self._name([key] if way == _FORWARD else [key, out])
+        axes = max(len(self._maps[name][way].shape), 1)
+        form = name, key, way, tuple(x.shape)[-axes:], x.ndim > 1, dtype_of(x) == np.uint8
+        if form not in self._fitted:
+            self._fitted[form] = self._fit(name, way, key, x)
+        restore = self._restorers.get(key if way == _FORWARD else out)
+        return self._fitted[form], restore or DtypeRestorer(float_for(dtype_of(x)))
+
+    def _name(self, choices: list[str]) -> str:
+        for name in choices:
+            if name in self._maps:
+                return name
+        raise _no_statistics(choices, self._offered)
+
+    def _fit(self, name: str, way: int, key: str, x: Tensor) -> Affine:
+        """The map, laid out for the last axes of `x`."""
+        affine = self._maps[name][way]
+        shape, space = tuple(x.shape)[-max(len(affine.shape), 1) :], (self.spaces or {}).get(key)
+        is_picture = len(affine.shape) == 3 and affine.shape[1:] == (1, 1)
+        is_bytes = dtype_of(x) == np.uint8 or (space is not None and bool((bounds(space)[1] == 255).all()))
+        if is_picture and is_bytes and way == _FORWARD and (np.abs(affine.tables[FLOAT64][:3]) <= 1).all():
+            raise UsageError(
+                f"{key} is from 0 to 255, but its statistics are for 0 to 1: Scale it by 1 / 255 first"
+            )
+        tables = [affine.tables[dtype] for dtype in (FLOAT64, FLOAT32)]
+        if is_picture and shape[-3:-2] != affine.shape[:1] and shape[-1:] == affine.shape[:1]:
+            tables = [table[:, :, 0, 0] for table in tables]  # the channels are last
+        elif affine.shape == (1,) and (not shape or (space is not None and not space.shape)):
+            tables = [table[:, 0] for table in tables]  # LeRobot gives a single number this shape
+        elif self._fits_width and len(affine.shape) == 1 and shape:
+            tables = [_cut_or_pad(table, shape[-1], way == _BACKWARD) for table in tables]
+        # One axis without a space may be a batch of single numbers.
+        may_spread = is_picture or (space is None and x.ndim == 1)
+        if tables[0].shape[1:][-1:] == (1,) and shape[-1:] != (1,) and not may_spread:
+            raise UsageError(
+                f"{key} has shape {tuple(x.shape)}, but its statistics have shape {affine.shape}"
+            )
+        require_fit("its statistics", tables[0].shape[1:], key, x.shape)
+        return Affine(*tables)
 
 
 def _pair(name: str, keys: Sequence[str], other: str, others: Sequence[str]) -> list[tuple[str, str]]:

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium.spaces import Box
 
-from gymbal.arrays.backend import Constant, Tensor, cast, copy, dtype_of, namespace, to_device_of
+from gymbal.arrays.backend import Constant, Tensor, cast, dtype_of, namespace, to_device_of
 from gymbal.arrays.coefficients import working_dtype
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import DtypeRestorer, float_for, survives_float32
 from gymbal.transforms.samples import Sample, as_array
-from gymbal.transforms.spaces import Spaces, bounds, box, under
+from gymbal.transforms.spaces import Spaces, bounds, box, root_of, under
 
 
 class Relative(Transform):
@@ -35,27 +35,19 @@ class Relative(Transform):
     """
 
     inverse_kind = "exact"
-    _has_anchor = True
 
     def __init__(self, keys: Keys, to: str, indices: Sequence[int | None] | None = None) -> None:
         super().__init__(keys)
         if not isinstance(to, str) or not to or any(under(key, [to]) for key in self.keys):
             raise UsageError(f"to must be one key outside {list(self.keys)}, not {reprlib.repr(to)}")
-        self._to = to
+        self._to, self.extra_keys = to, (to,)
         self._indices = None if indices is None else _check_indices(indices)
         if self._indices is not None:
             self._sources = Constant(np.array([index or 0 for index in self._indices]))
             self._is_relative = Constant(np.array([index is not None for index in self._indices]))
-        self._raws: dict[str, DtypeRestorer] = {}
+        self._restorers: dict[str, DtypeRestorer] = {}
 
-    def _recipe(self) -> dict[str, object]:
-        recipe = super()._recipe()
-        return recipe | {"indices": self._indices} if "indices" in recipe else recipe
-
-    def _named(self) -> tuple[str, ...]:
-        return (*self.keys, self._to)
-
-    def _reads(self, spaces: Spaces) -> Spaces:
+    def map_spaces(self, spaces: Spaces) -> Spaces:
         if self._to not in spaces:
             raise UsageError(f"Relative: {self._to!r} names no one array; the keys are {list(spaces)}")
         if len(spaces[self._to].shape) != 1:
@@ -63,15 +55,9 @@ class Relative(Transform):
                 f"Relative needs a vector, but {self._to} has shape {spaces[self._to].shape}: "
                 "put it before any Stack, and after a Flatten"
             )
-        return super()._reads(spaces) | {self._to: spaces[self._to]}
-
-    def _writes(self) -> list[str]:
-        return list(self._raws)
-
-    def _image(self, spaces: Spaces) -> Spaces:
-        moved = {key: space for key, space in self._bound.items() if key != self._to}
+        moved = bound_spaces(self)
         least, most = map(self._pick, bounds(spaces[self._to]))
-        self._raws, image = {key: DtypeRestorer(space.dtype, space) for key, space in moved.items()}, {}
+        self._restorers, image = {key: DtypeRestorer(space.dtype, space) for key, space in moved.items()}, {}
         for key, space in moved.items():
             if not isinstance(space, Box):
                 raise UsageError(f"Relative takes a Box, but {key} is {space}")
@@ -82,41 +68,42 @@ class Relative(Transform):
             image[key] = box(low, high, space.shape, low.dtype)
         return spaces | image
 
-    def _forward(self, sample: Sample, call: Context) -> None:
-        anchor = self._own(sample)
-        if call.memory is not None and anchor is not None:
-            call.remember(self, copy(anchor))
-        elif call.memory is not None:
-            anchor = call.recall(self)
-        for key in self._moved(sample):
+    def apply(self, sample: Sample, context: Context) -> None:
+        anchor, keys = self._anchor_in(sample), self.keys_in(sample)
+        if context.has_memory:
+            if anchor is not None or context.first is not None or self._is_new_frame(sample, keys):
+                context.remember("anchor", anchor)
+            else:
+                anchor = context.recall("anchor")
+        for key in keys:
             if anchor is None:
                 raise UsageError(f"{self!r} needs {self._to} in the sample, or earlier in its stream")
             x = sample[key]
-            # An episode's last observation has no action.
-            sample[key] = self._subtract(
-                x, anchor[: len(x)] if call.is_episode and anchor.ndim > 1 else anchor, key
-            )
+            has_time = context.is_episode and anchor.ndim > 1  # an episode's last observation has no action
+            sample[key] = self._subtract(x, anchor[: len(x)] if has_time else anchor, key)
 
-    def _inverse(self, sample: Sample, call: Context) -> None:
-        for key in self._moved(sample):
-            anchor = call.memory.get(self) if call.memory else None
-            if anchor is None and (anchor := self._own(sample)) is None:
+    def invert(self, sample: Sample, context: Context) -> None:
+        for key in self.keys_in(sample):
+            anchor = context.recall("anchor") if context.has_memory else None
+            if anchor is None and (anchor := self._anchor_in(sample)) is None:
                 raise UsageError(
-                    f"{self!r} has no anchor: use a stream that has seen {self._to}, "
+                    f"{self!r} has no anchor: use a stream whose latest observation had {self._to}, "
                     "or inverse(sample, given=raw_sample)"
                 )
-            raw = self._raws.get(key) or DtypeRestorer(float_for(dtype_of(sample[key])))
+            restore = self._restorers.get(key) or DtypeRestorer(float_for(dtype_of(sample[key])))
             y, anchor = self._align(sample[key], anchor, key)
-            sample[key] = raw(y + anchor, key)
+            sample[key] = restore(y + anchor, key)
 
-    def _moved(self, sample: Sample) -> list[str]:
-        return self._unbound(sample) if self.spaces is None else [key for key in self._raws if key in sample]
+    def _is_new_frame(self, sample: Sample, moved: list[str]) -> bool:
+        """Whether the sample has other sensors' readings, beside which the last anchor would be stale."""
+        others = (key for key in sample if key not in moved and not isinstance(sample[key], str))
+        return any(root_of(key) not in ("action", "reward", "agent") for key in others)
 
-    def _own(self, sample: Sample) -> Tensor | None:
+    def _anchor_in(self, sample: Sample) -> Tensor | None:
         return self._pick(as_array(sample[self._to], self._to)) if self._to in sample else None
 
     def _pick(self, state: Tensor) -> Tensor:
-        """What is taken from each dimension."""
+        """The anchor: the number that is taken from each dimension."""
         if not state.ndim or (self._indices and self._sources.value.max() >= state.shape[-1]):
             raise UsageError(f"{self!r} reaches outside {self._to}, which has shape {tuple(state.shape)}")
         state = cast(state, float_for(dtype_of(state)))
@@ -128,12 +115,12 @@ class Relative(Transform):
         return namespace(state).where(self._is_relative.to_device_of(state), picked, 0)
 
     def _subtract(self, x: Tensor, anchor: Tensor, key: str) -> Tensor:
-        dtype = float_for(self._raws[key].dtype if key in self._raws else dtype_of(x))
+        dtype = float_for(self._restorers[key].dtype if key in self._restorers else dtype_of(x))
         x, anchor = self._align(x, anchor, key)
         return cast(x - anchor, dtype)
 
     def _align(self, x: Tensor, anchor: Tensor, key: str) -> tuple[Tensor, Tensor]:
-        """Both in one library and dtype, and the anchor with an axis for each of a window's."""
+        """The two arrays in one library and dtype. The anchor gets an axis for each of a window's."""
         *leading, width = anchor.shape
         if x.shape[-1:] != (width,):
             source = "indices has" if self._indices else f"{self._to} has"

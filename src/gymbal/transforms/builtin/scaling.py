@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,47 +9,58 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gymbal.arrays.backend import Constant, Tensor, cast, dtype_of
 from gymbal.arrays.coefficients import FLOAT32, FLOAT64, Affine
-from gymbal.arrays.portable import PORTABLE, bound
+from gymbal.arrays.portable import PORTABLE, ArrayFunction, bound
 from gymbal.core.errors import UsageError
-from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.context import NEVER, Context
 from gymbal.transforms.numbers import DtypeRestorer, check_numbers, check_real, float_for, survives_float32
-from gymbal.transforms.spaces import Spaces, bounds, box
+from gymbal.transforms.spaces import Space, Spaces, bounds, box
 
 
-def affine_space(space: Any, affine: Affine, dtype: np.dtype[Any]) -> Any:
-    """Rounding keeps order, so the bounds of the results are the results for the bounds."""
+def affine_space(space: Space, affine: Affine, dtype: np.dtype[Any]) -> Any:
+    """The space after a map. Rounding keeps order, so its bounds are the results for the bounds."""
     with np.errstate(over="ignore"):
         one, other = (PORTABLE.affine(side, affine, dtype) for side in bounds(space))
     return box(np.minimum(one, other), np.maximum(one, other), space.shape, dtype)
 
 
 def require_fit(what: str, shape: tuple[int, ...], key: str, target: tuple[int, ...]) -> None:
+    """Raise unless `shape` broadcasts to `target`."""
     pairs = zip(shape[::-1], target[::-1], strict=False)
     if len(shape) > len(target) or any(ours not in (1, theirs) for ours, theirs in pairs):
         raise UsageError(f"{key} has shape {tuple(target)}, but {what} have shape {shape}")
 
 
+def prepare_way_back(
+    like: Tensor, key: str, context: Context, affine: Affine, restore: DtypeRestorer
+) -> ArrayFunction:
+    """The function that maps by `affine`, and then restores the raw dtype."""
+    function = context.primitives(like).prepare_affine(like, affine, restore.float_dtype)
+    return function if restore.dtype == restore.float_dtype else lambda y: restore(function(y), key)
+
+
 class Retyping(Transform):
-    """Its inverse restores the dtype of the space, or else the one that it first saw."""
+    """A transform whose inverse restores the dtype of the space, or else the one that it first saw."""
 
     def __init__(self, keys: Keys) -> None:
         super().__init__(keys)
-        self._raws: dict[str, DtypeRestorer] = {}
+        self._restorers: dict[str, DtypeRestorer] = {}
 
     def _note(self, x: Tensor, key: str) -> None:
-        if key not in self._raws:
-            self._raws[key] = DtypeRestorer(dtype_of(x))
+        if key not in self._restorers:
+            self._restorers[key] = DtypeRestorer(dtype_of(x))
 
-    def _image(self, spaces: Spaces) -> Spaces:
-        self._raws = {key: DtypeRestorer(space.dtype, space) for key, space in self._bound.items()}
-        return super()._image(spaces)
+    def map_spaces(self, spaces: Spaces) -> Spaces:
+        self._restorers = {
+            key: DtypeRestorer(space.dtype, space) for key, space in bound_spaces(self).items()
+        }
+        return super().map_spaces(spaces)
 
-    def _state(self) -> Any:
-        return {key: raw.dtype for key, raw in self._raws.items()} if self.spaces is None else {}
+    def get_state(self) -> dict[str, np.dtype[Any]]:
+        return {key: restore.dtype for key, restore in self._restorers.items()} if self.spaces is None else {}
 
-    def _restore(self, state: Any) -> None:
-        self._raws |= {key: DtypeRestorer(dtype) for key, dtype in state.items()}
+    def set_state(self, state: dict[str, np.dtype[Any]]) -> None:
+        self._restorers |= {key: DtypeRestorer(dtype) for key, dtype in state.items()}
 
 
 class Scale(Retyping):
@@ -66,20 +76,25 @@ class Scale(Retyping):
     def __init__(self, keys: Keys, factor: float) -> None:
         super().__init__(keys)
         check_real("the size of factor", abs(check_real("factor", factor)), 1e-30, 1e30)
-        self._there, self._back = Affine.of(gain=factor), Affine.of(divisor=factor)
+        self._forward, self._backward = Affine.of(gain=factor), Affine.of(divisor=factor)
+        self.gain = float(np.float32(factor))
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         if not survives_float32(space):
             self.inverse_kind = "lossy"
-        return affine_space(space, self._there, FLOAT32)
+        return affine_space(space, self._forward, FLOAT32)
 
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
-        self._note(x, key)
-        return call.body(x).affine(x, self._there, FLOAT32)
+    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        self._note(like, key)
+        return context.primitives(like).prepare_affine(like, self._forward, FLOAT32)
 
-    def _decode(self, y: Tensor, key: str, call: Context) -> Tensor:
-        raw = self._raws.get(key) or DtypeRestorer(FLOAT32)
-        return raw(call.body(y).affine(y, self._back, float_for(raw.dtype)), key)
+    def prepare_inverse(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        if key not in self._restorers:  # it has yet to see the dtype, which may be known at a later call
+            as_floats = DtypeRestorer(FLOAT32)
+            return lambda y: prepare_way_back(
+                y, key, context, self._backward, self._restorers.get(key, as_floats)
+            )(y)
+        return prepare_way_back(like, key, context, self._backward, self._restorers[key])
 
 
 class Cast(Retyping):
@@ -94,7 +109,7 @@ class Cast(Retyping):
         except (TypeError, ValueError) as error:
             raise UsageError(f"dtype must be one of NumPy's for real numbers, not {dtype!r}") from error
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         with np.errstate(over="ignore"):
             low, high = (self.forward(side, key) for side in bounds(space))
         return box(low, high, space.shape, self._target.dtype)
@@ -104,13 +119,13 @@ class Cast(Retyping):
         return _convert(x, self._target, key)
 
     def backward(self, y: Tensor, key: str) -> Tensor:
-        return _convert(y, self._raws[key], key) if key in self._raws else y
+        return _convert(y, self._restorers[key], key) if key in self._restorers else y
 
-    def _image(self, spaces: Spaces) -> Spaces:
-        self.inverse_kind = "exact" if all(map(self._holds, self._bound.values())) else "lossy"
-        return super()._image(spaces)
+    def map_spaces(self, spaces: Spaces) -> Spaces:
+        self.inverse_kind = "exact" if all(map(self._holds, bound_spaces(self).values())) else "lossy"
+        return super().map_spaces(spaces)
 
-    def _holds(self, space: Any) -> bool:
+    def _holds(self, space: Space) -> bool:
         target = self._target.dtype
         if space.dtype.kind == "f":
             return bool(np.can_cast(space.dtype, target))
@@ -121,8 +136,8 @@ class Cast(Retyping):
         return bool(least <= min(low) and max(high) <= most)
 
 
-def _convert(x: Tensor, raw: DtypeRestorer, key: str) -> Tensor:
-    return cast(x, raw.dtype) if np.can_cast(dtype_of(x), raw.dtype) else raw(x, key)
+def _convert(x: Tensor, restore: DtypeRestorer, key: str) -> Tensor:
+    return cast(x, restore.dtype) if np.can_cast(dtype_of(x), restore.dtype) else restore(x, key)
 
 
 class Rescale(Transform):
@@ -131,37 +146,37 @@ class Rescale(Transform):
     inverse_kind = "exact"
     needs_space = True
 
-    def _image(self, spaces: Spaces) -> Spaces:
+    def map_spaces(self, spaces: Spaces) -> Spaces:
         self._maps = {
             key: (*_between(space, key), DtypeRestorer(space.dtype, space))
-            for key, space in self._bound.items()
+            for key, space in bound_spaces(self).items()
         }
-        self.inverse_kind = "exact" if all(map(survives_float32, self._bound.values())) else "lossy"
-        return super()._image(spaces)
+        self.inverse_kind = "exact" if all(map(survives_float32, bound_spaces(self).values())) else "lossy"
+        return super().map_spaces(spaces)
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         return box(-1, 1, space.shape, float_for(space.dtype))
 
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
-        there, _, raw = self._maps[key]
-        return call.body(x).affine(x, there, float_for(raw.dtype))
+    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        forward, _, restore = self._maps[key]
+        return context.primitives(like).prepare_affine(like, forward, restore.float_dtype)
 
-    def _decode(self, y: Tensor, key: str, call: Context) -> Tensor:
-        _, back, raw = self._maps[key]
-        return raw(call.body(y).affine(y, back, float_for(raw.dtype)), key)
+    def prepare_inverse(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        _, backward, restore = self._maps[key]
+        return prepare_way_back(like, key, context, backward, restore)
 
 
-def _between(space: Any, key: str) -> tuple[Affine, Affine]:
+def _between(space: Space, key: str) -> tuple[Affine, Affine]:
     work = float_for(space.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         low, high = (side.astype(work) for side in bounds(space))
         half = (high - low) / work.type(2)
     if not np.isfinite(half).all():
         raise UsageError(f"Rescale needs finite bounds, but {key} is {space}: put a Clip before it")
-    there = Affine.of(centre=low, divisor=np.where(half > 0, half, 1), offset=np.where(half > 0, -1, 0))
+    forward = Affine.of(centre=low, divisor=np.where(half > 0, half, 1), offset=np.where(half > 0, -1, 0))
     while (is_past := half + half + low > high).any():  # or 1 would come back just outside the space
         half = np.where(is_past, np.nextafter(half, np.zeros_like(half)), half)
-    return there, Affine.of(centre=-1, gain=half, offset=low)
+    return forward, Affine.of(centre=-1, gain=half, offset=low)
 
 
 class Clip(Transform):
@@ -177,10 +192,9 @@ class Clip(Transform):
         self._open = _limits(-np.inf if low is None else self._low, np.inf if high is None else self._high)
         self._is_fractional = bool((self._open.tables[FLOAT64] != self._open.tables[FLOAT64].round()).any())
         self._limits: dict[str, Affine] = {}
-        self._whole: dict[Any, list[Constant]] = {}
-        """The limits in each integer dtype."""
+        self._whole_limits: dict[tuple[Affine, np.dtype[Any]], list[Constant]] = {}
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         require_fit("the bounds of Clip", self._open.shape, key, space.shape)
         least, most = bounds(space)
         # A side that is left to the space gives way to the one that was given.
@@ -189,35 +203,26 @@ class Clip(Transform):
         self._limits = {**self._limits, key: _limits(low, high)}
         if not hasattr(space, "low") and self.needs_space:
             return space
-        least, most = (self._encode(side, key, Context(NEVER)) for side in (least, most))
+        least, most = (self.prepare(side, key, Context(NEVER))(side) for side in (least, most))
         return box(least, most, space.shape, space.dtype)
 
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
-        limits, dtype = self._limits.get(key), dtype_of(x)
-        if limits is None:
-            limits = self._open
-            require_fit("the bounds of Clip", limits.shape, key, x.shape)
-        if dtype.kind != "f" and (
-            self._is_fractional if self.spaces is None else self.spaces[key].dtype.kind == "f"
-        ):
-            x = cast(x, dtype := FLOAT32 if self.spaces is None else self.spaces[key].dtype)
+    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        limits, dtype = self._limits.get(key, self._open), dtype_of(like)
+        require_fit("the bounds of Clip", limits.shape, key, like.shape)
+        if dtype.kind != "f":
+            wanted = FLOAT32 if self._is_fractional else dtype
+            wanted = wanted if self.spaces is None else self.spaces[key].dtype
+            dtype = wanted if wanted.kind == "f" else dtype
         if dtype.kind == "f":
-            return call.body(x).affine(x, limits, dtype)
-        if (limits, dtype) not in self._whole:
-            *_, low, high = limits.tables[FLOAT64]
-            self._whole[limits, dtype] = [
-                Constant(DtypeRestorer(dtype)(side, key)) for side in (np.ceil(low), np.floor(high))
-            ]
-        return bound(x, *(side.to_device_of(x) for side in self._whole[limits, dtype]))
+            return context.primitives(like).prepare_affine(like, limits, dtype)
+        if (limits, dtype) not in self._whole_limits:
+            *_, least, most = limits.tables[FLOAT64]
+            sides = np.ceil(least), np.floor(most)
+            self._whole_limits[limits, dtype] = [Constant(DtypeRestorer(dtype)(side, key)) for side in sides]
+        low, high = self._whole_limits[limits, dtype]
+        return lambda x: bound(x, low.to_device_of(x), high.to_device_of(x))
 
-    def _decode(self, y: Tensor, key: str, call: Context) -> Tensor:
-        return self._encode(y, key, call)
-
-    def _prepare(self, key: str, call: Context, is_forward: bool) -> Callable[[Tensor], Tensor]:
-        like = call.example(self._bound[key])
-        if like.dtype.kind != "f":
-            return super()._prepare(key, call, is_forward)
-        return call.body(like).prepare_affine(like, self._limits[key], like.dtype)
+    prepare_inverse = prepare
 
 
 def _limits(low: Any, high: Any) -> Affine:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium.spaces import Discrete, MultiDiscrete
 
-from gymbal.arrays.backend import Constant, Tensor, by_row, cast, copy, is_numpy, namespace
+from gymbal.arrays.backend import Constant, Tensor, cast, is_numpy, namespace
 from gymbal.arrays.coefficients import FLOAT32
+from gymbal.arrays.portable import ArrayFunction
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import check_real
-from gymbal.transforms.spaces import Spaces, bounds, box, require_small
+from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import Space, Spaces, bounds, box, require_small
 
 
 def leading(x: Tensor, axes: int) -> tuple[int, ...]:
@@ -32,43 +33,28 @@ class Stack(Transform):
 
     inverse_kind = "exact"
     needs_space = True
-    _needs_history = True
 
     def __init__(self, keys: Keys, n: int) -> None:
         super().__init__(keys)
         self._n = check_int("n", n, 1)
+        self.history = self._n - 1
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         return box(*bounds(space), (self._n, *space.shape), space.dtype)
 
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
-        if call.memory is None:
-            raise UsageError(
-                f"{self!r} needs history: use pipeline.stream(), pipeline.replay(episode), "
-                "update(sample, episode=True) or Transformed"
-            )
-        xp, batch = namespace(x), leading(x, len(self._bound[key].shape))
-        rows = (slice(None),) * len(batch)
-        frame, before = x[(*rows, None)], call.recall((self, key))
-        if before is None:
-            frames = xp.concat([frame] * self._n, axis=len(batch))
-        else:
-            frames = xp.concat([before[(*rows, slice(1, None))], frame], axis=len(batch))
-        if batch and all(self._bound[key].shape):
-            has_begun = call.recall((self, key, "has begun"))
-            if has_begun is not None:
-                opens = ~has_begun if call.first is None else call.first | ~has_begun
-                if is_numpy(frames):
-                    frames[opens] = frame[opens]
-                else:
-                    frames = xp.where(by_row(opens, frames), frame, frames)
-            some = frame[(*rows, *[0] * (frame.ndim - 1))]
-            call.remember((self, key, "has begun"), xp.ones_like(some, dtype=xp.bool))
-        call.remember((self, key), copy(frames))
-        return frames
+    def apply(self, sample: Sample, context: Context) -> None:
+        for key in self.keys_in(sample):
+            axis = sample[key].ndim - len(bound_spaces(self)[key].shape)
+            rows = (slice(None),) * axis
+            sample[key] = frame = sample[key][(*rows, None)]
+            if self.history:
+                before: Tensor = context.recall(key, frame)
+                older = [frame] * self.history if before is frame else [before[(*rows, slice(1, None))]]
+                sample[key] = namespace(frame).concat([*older, frame], axis=axis)
+                context.remember(key, sample[key])
 
     def backward(self, y: Tensor, key: str) -> Tensor:
-        return y[(..., -1, *[slice(None)] * len(self._bound[key].shape))]
+        return y[(..., -1, *[slice(None)] * len(bound_spaces(self)[key].shape))]
 
 
 class Flatten(Transform):
@@ -77,16 +63,16 @@ class Flatten(Transform):
     inverse_kind = "exact"
     needs_space = True
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         low, high = bounds(space)
         return box(low.ravel(), high.ravel(), (low.size,), space.dtype)
 
     def forward(self, x: Tensor, key: str) -> Tensor:
-        shape = self._bound[key].shape
+        shape = bound_spaces(self)[key].shape
         return x.reshape((*leading(x, len(shape)), math.prod(shape)))
 
     def backward(self, y: Tensor, key: str) -> Tensor:
-        return y.reshape((*leading(y, 1), *self._bound[key].shape))
+        return y.reshape((*leading(y, 1), *bound_spaces(self)[key].shape))
 
 
 class OneHot(Transform):
@@ -95,12 +81,12 @@ class OneHot(Transform):
     inverse_kind = "exact"
     needs_space = True
 
-    def _image(self, given: Spaces) -> Spaces:
+    def map_spaces(self, spaces: Spaces) -> Spaces:
         self._choices: dict[str, tuple[Constant, Constant, list[tuple[int, int]]]] = {}
-        return super()._image(given)
+        return super().map_spaces(spaces)
 
-    def space(self, space: Any, key: str) -> Any:
-        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+    def space(self, space: Space, key: str) -> Space:
+        if not isinstance(space, Discrete | MultiDiscrete):
             raise UsageError(f"OneHot takes a Discrete or a MultiDiscrete, but {key} is {space}")
         low, high = (side.ravel().tolist() for side in bounds(space))
         counts = [most - least + 1 for least, most in zip(low, high, strict=True)]
@@ -112,14 +98,14 @@ class OneHot(Transform):
 
     def forward(self, x: Tensor, key: str) -> Tensor:
         owners, values, parts = self._choices[key]
-        flat = x.reshape((*leading(x, len(self._bound[key].shape)), len(parts)))
+        flat = x.reshape((*leading(x, len(bound_spaces(self)[key].shape)), len(parts)))
         is_chosen = flat[..., owners.to_device_of(x)] == values.to_device_of(x)
         if is_numpy(x) and np.count_nonzero(is_chosen) != flat.size:
-            raise UsageError(f"{key} holds a value outside {self._bound[key]}")
+            raise UsageError(f"{key} holds a value outside {bound_spaces(self)[key]}")
         return cast(is_chosen, FLOAT32)
 
     def backward(self, y: Tensor, key: str) -> Tensor:
-        (_, values, parts), space, xp = self._choices[key], self._bound[key], namespace(y)
+        (_, values, parts), space, xp = self._choices[key], bound_spaces(self)[key], namespace(y)
         if is_numpy(y) and np.isnan(y).any():
             raise UsageError(f"{key} holds NaN")
         places = xp.stack([xp.argmax(y[..., begin:end], axis=-1) + begin for begin, end in parts], axis=-1)
@@ -144,13 +130,13 @@ class RangeClip(Transform):
         ends = check_real("low", low), check_real("high", high, low)
         self._limits = *ends, check_real("ceiling", ceiling), check_real("margin", margin, 0, 1e30)
 
-    def space(self, space: Any, key: str) -> Any:
+    def space(self, space: Space, key: str) -> Space:
         _require_vectors(space.shape, key)
         return box(*self._limits[:2], space.shape, FLOAT32)
 
-    def _encode(self, x: Tensor, key: str, call: Context) -> Tensor:
-        _require_vectors(x.shape, key)
-        return call.body(x).range_clip(x, *self._limits)
+    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        _require_vectors(like.shape, key)
+        return lambda x: context.primitives(x).range_clip(x, *self._limits)
 
 
 def _require_vectors(shape: tuple[int, ...], key: str) -> None:

@@ -56,9 +56,15 @@ def load(given: str | os.PathLike[str], build: Callable[[list[Transform], Spaces
         inputs = recipe["spaces"] and {
             key: _build_space(**_decode(form, tensors)) for key, form in recipe["spaces"]
         }
+        states = [_decode(each["state"], tensors) for each in recipe["transforms"]]
+        # Fixed coefficients decide the spaces that follow, while what is learned takes its shape from them.
+        for stage, state in zip(stages, states, strict=True):
+            if not stage.learns:
+                stage.set_state(state)
         pipeline = build(stages, inputs)
-        for stage, each in zip(stages, recipe["transforms"], strict=True):
-            stage._restore(_decode(each["state"], tensors))
+        for stage, state in zip(stages, states, strict=True):
+            if stage.learns:
+                stage.set_state(state)
     except UsageError as error:
         raise FormatError(f"{path}: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError) as error:
@@ -69,16 +75,17 @@ def load(given: str | os.PathLike[str], build: Callable[[list[Transform], Spaces
 def _encode_stage(stage: Transform, tensors: dict[str, Any]) -> dict[str, Any]:
     kind = name_of(stage)
     try:
-        inspect.signature(stage.__init__).bind(**stage._recipe())  # type: ignore[misc]
+        inspect.signature(stage.__init__).bind(**stage.arguments)  # type: ignore[misc]
     except TypeError as error:
         raise UsageError(
             f"{kind} cannot be saved: its arguments must all be possible by name ({error})"
         ) from None
     try:
-        arguments = {name: _encode(value, tensors) for name, value in stage._recipe().items()}
+        arguments = {name: _encode(value, tensors) for name, value in stage.arguments.items()}
+        state = _encode(stage.get_state(), tensors)
     except UsageError as error:
         raise UsageError(f"{kind} cannot be saved: {error}") from None
-    return {"type": kind, "arguments": arguments, "state": _encode(stage._state(), tensors)}
+    return {"type": kind, "arguments": arguments, "state": state}
 
 
 def _build_stage(each: Mapping[str, Any], tensors: Mapping[str, Any]) -> Transform:
@@ -91,7 +98,7 @@ def _build_stage(each: Mapping[str, Any], tensors: Mapping[str, Any]) -> Transfo
 
 
 def _encode(value: Any, tensors: dict[str, Any], depth: int = 0) -> Any:
-    """As JSON. Every object in it has one entry, whose name tells what it stands for."""
+    """The value as JSON. Every object in it has one entry, whose name tells what it stands for."""
     if 2 * depth > MOST_NESTING - 8:
         raise UsageError("an argument nests too deeply")
     if isinstance(value, np.number | np.bool_):

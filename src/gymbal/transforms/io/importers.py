@@ -65,11 +65,11 @@ def _layers(env: Any, inner: str) -> Iterator[Any]:
 
 
 def _taught(stage: Learned, moments: dict[str, Any], epsilon: float) -> Learned:
-    """Their prior comes along, and an epsilon other than ours goes into the variance."""
+    """The stage with their moments and prior. An epsilon other than ours goes into the variance."""
     tables = {}
     for key, each in moments.items():
         mean, variance = (np.ravel(part).astype(float) for part in (each.mean, each.var))
         squares = np.maximum(variance + (epsilon - VARIANCE_FLOOR), 0) * each.count
         tables[key] = np.array([np.full_like(mean, each.count), mean, squares])
-    stage._restore(tables)
+    stage.set_state(tables)
     return stage

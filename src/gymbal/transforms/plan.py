@@ -1,0 +1,192 @@
+"""`Plan`: the stages of a pipeline, and what each reads and writes. All ways to run a pipeline share it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gymbal.arrays.backend import Tensor, cast, dtype_of, is_numpy
+from gymbal.arrays.portable import ArrayFunction
+from gymbal.core.errors import UsageError
+from gymbal.transforms.context import Context, NoMemoryError
+from gymbal.transforms.memory import StreamContext
+from gymbal.transforms.route import RouteStep
+from gymbal.transforms.samples import Sample, SampleCheck
+from gymbal.transforms.spaces import Space, Spaces, all_under, root_of
+
+if TYPE_CHECKING:
+    from gymbal.transforms.base import Transform
+
+
+class Link(NamedTuple):
+    """A stage in its place. Until it is bound, it has no spaces, and its keys may name nests."""
+
+    stage: Transform
+    scope: str
+    """The prefix of the names of its row state."""
+    before: Spaces
+    after: Spaces
+    reads: list[str]
+    writes: list[str]
+
+    @property
+    def roots(self) -> set[str]:
+        """The roots of all that it reads, writes or drops."""
+        return set(map(root_of, [*self.reads, *self.writes, *(self.before.keys() ^ self.after.keys())]))
+
+
+class Plan:
+    """Runs stages over a sample. If they are bound, `flow` has the spaces before each, and after the last."""
+
+    def __init__(self, stages: Sequence[Transform], flow: Sequence[Spaces] | None = None) -> None:
+        self.stages, self.is_bound = tuple(stages), flow is not None
+        self._flow = flow or [{}] * (len(stages) + 1)
+        self.input_spaces, self.output_spaces = self._flow[0], self._flow[-1]
+        self.links = [self._link(index) for index in range(len(stages))]
+        self._forward_links = self._inverse_links = self.links
+
+    @cached_property
+    def inputs(self) -> SampleCheck:
+        """The check of a sample on its way forward."""
+        return SampleCheck([(link.reads, link.writes) for link in self.links], self._flow)
+
+    @cached_property
+    def outputs(self) -> SampleCheck:
+        """The check of a sample on its way back."""
+        routes = [([*link.writes, *link.stage.out_keys], link.reads) for link in reversed(self.links)]
+        return SampleCheck(routes, self._flow[::-1])
+
+    @property
+    def salt(self) -> str:
+        """What sets its random draws apart from those of another pipeline with the same seed."""
+        return repr([(type(stage).__name__, stage.keys) for stage in self.stages])
+
+    def forward(self, sample: Sample, context: Context) -> list[RouteStep]:
+        """Run the stages over a checked sample, in place. Returns the steps of a `Route` like it."""
+        route: list[RouteStep] = []
+        for link in self._forward_links:
+            given, stage = dict(sample), link.stage
+            if _can_run(link, sample, is_inverse=False):
+                steps = _run(link, stage.apply, stage.prepare, sample, context)
+                if not _conform(link, given, sample):
+                    steps = [(link.scope, None, partial(_apply_and_conform, link))]
+                route += steps
+        return route
+
+    def inverse(self, sample: Sample, context: Context) -> list[RouteStep]:
+        """The same for their inverses."""
+        route: list[RouteStep] = []
+        for link in reversed(self._inverse_links):
+            if _can_run(link, sample, is_inverse=True):
+                route += _run(link, link.stage.invert, link.stage.prepare_inverse, sample, context)
+        return route
+
+    def context_after(self, given: Mapping[str, Any], rows: int | None = None) -> Context:
+        """A new context, through which the raw sample `given` has gone as far as any stage with an anchor."""
+        context = StreamContext(rows)
+        last = max((index for index, stage in enumerate(self.stages) if stage.extra_keys), default=-1)
+        self.first_stages(last + 1).forward(self.inputs.check(given), context)
+        return context
+
+    def first_stages(self, count: int) -> Plan:
+        """The plan of the first `count` stages."""
+        return Plan(self.stages[:count], self._flow[: count + 1] if self.is_bound else None)
+
+    def for_control(self) -> Plan:
+        """The plan for an Env or a graph, where observations and rewards go only forward and actions back."""
+        plan = Plan(self.stages, self._flow)
+        backward = [link for link in self.links if link.roots - {"observation", "reward"}]
+        for link in backward:
+            if link.stage.inverse_kind == "absent" and (actions := all_under(["action"], link.writes)):
+                raise _no_inverse(link, actions[0])
+            for key in all_under(["action"], link.before):
+                if key not in link.after and key not in link.reads:
+                    raise UsageError(f"{link.stage!r} drops {key}, which the Env needs")
+        plan._forward_links = [link for link in self.links if link.roots - {"action"}]
+        plan._inverse_links = backward
+        return plan
+
+    def _link(self, index: int) -> Link:
+        stage, before, after = self.stages[index], self._flow[index], self._flow[index + 1]
+        reads, writes = [*stage.keys, *stage.extra_keys], list(stage.out_keys or stage.keys)
+        if self.is_bound:
+            reads = [*(stage.spaces or ()), *all_under(stage.extra_keys, before)]
+            writes = all_under([*writes, *(key for key in after if key not in before)], after)
+        return Link(stage, f"stage{index}.", before, after, reads, writes)
+
+
+def _can_run(link: Link, sample: Sample, is_inverse: bool) -> bool:
+    """False for a stage that lacks spaces or an inverse, and an error if the sample has one of its keys."""
+    lacks_spaces = link.stage.needs_space and link.stage.spaces is None
+    if not lacks_spaces and not (is_inverse and link.stage.inverse_kind == "absent"):
+        return True
+    if not (found := all_under(link.writes if is_inverse else link.stage.keys, sample)):
+        return False
+    if lacks_spaces:
+        raise UsageError(
+            f"{link.stage!r} needs spaces: use Pipeline(..., spaces=...), .bind(spaces) or Transformed"
+        )
+    raise _no_inverse(link, found[0])
+
+
+def _run(
+    link: Link,
+    method: Callable[[Sample, Context], None],
+    prepare: Callable[[Tensor, str, Context], ArrayFunction],
+    sample: Sample,
+    context: Context,
+) -> list[RouteStep]:
+    """Run one direction of one stage. Returns the steps that do the same again."""
+    context.scope = link.scope
+    try:
+        if not link.stage._works_by_key(method):
+            method(sample, context)
+            return [(link.scope, None, method)]
+        functions = {key: prepare(sample[key], key, context) for key in link.stage.keys_in(sample)}
+        sample.update({key: function(sample[key]) for key, function in functions.items()})
+    except NoMemoryError as error:
+        raise UsageError(f"{link.stage!r} {error}") from None
+    return [(link.scope, key, function) for key, function in functions.items()]
+
+
+def _apply_and_conform(link: Link, sample: Sample, context: Context) -> None:
+    given = dict(sample)
+    link.stage.apply(sample, context)
+    _conform(link, given, sample)
+
+
+def _conform(link: Link, given: Sample, sample: Sample) -> bool:
+    """Check each result of a stage, and cast it to its space. Returns whether all were right as they came."""
+    is_as_declared = all(
+        is_numpy(given[key]) and given[key].dtype == link.before[key].dtype
+        for key in link.reads
+        if key in given and key in link.before
+    )
+    is_right = True
+    for key, space in link.after.items():
+        y = sample.get(key)
+        if y is None or y is given.get(key):
+            continue
+        if key not in link.writes:
+            raise UsageError(f"{link.stage!r} changed {key}, which is not among its `keys` or `out_keys`")
+        if not hasattr(y, "shape") or tuple(y.shape)[max(y.ndim - len(space.shape), 0) :] != space.shape:
+            came = tuple(y.shape) if hasattr(y, "shape") else type(y).__name__
+            raise UsageError(f"{link.stage!r} gave {came} for {key}, but its space has shape {space.shape}")
+        if is_as_declared and dtype_of(y) != space.dtype:
+            sample[key] = cast_to_space(link.stage, y, key, space)
+            is_right = False
+    return is_right
+
+
+def cast_to_space(stage: Transform, y: Tensor, key: str, space: Space) -> Tensor:
+    """A stage's result in the dtype of its space. Floats for whole numbers are refused."""
+    if dtype_of(y) == space.dtype:
+        return y
+    if space.dtype.kind != "f" and dtype_of(y).kind == "f":
+        raise UsageError(f"{stage!r}: forward of {key} gave {y.dtype}, but its `space` says {space.dtype}")
+    return cast(y, space.dtype)
+
+
+def _no_inverse(link: Link, key: str) -> UsageError:
+    return UsageError(f"{key} cannot be inverted: {link.stage!r} has no inverse")
