@@ -1,4 +1,5 @@
 import logging
+from contextlib import suppress
 
 import gymnasium
 import numpy as np
@@ -9,6 +10,7 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim, conformance
 from gymbal.testing.compare import require_equal
+from gymbal.testing.referee import Referee
 from tests.engines.runs import NESTED, crashes, play, story
 from tests.engines.scripted import crash, freeze
 from tests.engines.traps import (
@@ -429,3 +431,36 @@ def test_a_render_that_fails_in_a_users_env_costs_that_copy():
         env.step([0] * 8)
         env.render(1)
         assert crashes([env.step([0] * 8)]) == [[2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [ArmedWalk, ArmedNim])
+@pytest.mark.parametrize("place", [{"workers": 3}, NESTED], ids=str)
+@pytest.mark.parametrize("wait_for", [None, 1])
+def test_any_mix_of_calls_and_faults_keeps_the_contract(schedule, source, place, wait_for):
+    schedule.make_uneven()
+    draw, everywhere = np.random.default_rng(0), np.ones(6, bool)
+    options = {"on_error": "restart", "max_restarts": 10**6, "timeout": 2, "wait_for": wait_for}
+    with gymbal.make(source, 6, **place, **options) as env:
+        referee = Referee(env.spec)
+        referee.watch(last := env.reset(seed=0), everywhere, True)
+        for _ in range(1000):
+            choices = zeros(last) if last.legal is None else last.legal.argmax(axis=1)
+            where, kind = draw.random(6) < 0.5, draw.random()
+            if kind < 0.15:
+                with suppress(gymbal.SimulatorError):  # it may find a lost worker
+                    arm(
+                        env,
+                        draw.integers(6),
+                        draw.choice(["step", "reset"]),
+                        draw.choice([fall, crash, freeze]),
+                    )
+            elif kind < 0.3:
+                referee.watch(last := env.step(choices, where=where), where, False)
+            elif kind < 0.4:
+                referee.watch(last := env.reset(where=where), where, True)
+            else:
+                last, start = env.step_and_reset(choices, seed=1 if kind > 0.9 else None)
+                referee.watch(last, everywhere, False)
+                if (done := last.world_done).any():
+                    referee.watch(last := start, done, True)

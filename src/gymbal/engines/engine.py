@@ -63,8 +63,8 @@ class Engine(BatchEnv):
         self._replace(self._missing())
         rest = where & ~self._rebuilt
         requests = {shard: ("rebuild", rest[self._worlds[shard]]) for shard in self._shards_of(rest)}
-        for shard, worlds in zip(requests, self._call(requests), strict=True):
-            self._rebuilt[self._worlds[shard]] |= worlds
+        for shard, request in requests.items():  # one by one, since an error would drop the others' answers
+            self._rebuilt[self._worlds[shard]] |= self._call({shard: request})[0]
         rebuilt, self._rebuilt = self._rebuilt, np.zeros_like(where)
         return rebuilt
 

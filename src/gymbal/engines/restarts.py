@@ -53,9 +53,12 @@ class Restarts(BatchEnv):
             self._pending.note_delivered(step, start)
             return step, start
         faults, everywhere = self._batch.take_faults(), np.ones_like(self._is_new)
-        reset_faults = [fault for fault in faults if fault.in_reset]
+        step_faults = [fault for fault in faults if not fault.in_reset]
+        failed_steps = lost_worlds(step_faults, len(everywhere))
+        # A worker that was lost in the step is missed again in the reset.
+        reset_faults = [fault for fault in faults if not failed_steps[fault.worlds.start]]
         failed_starts = lost_worlds(reset_faults, len(everywhere))
-        lost = self._survive(step, everywhere, [fault for fault in faults if not fault.in_reset])
+        lost = self._survive(step, everywhere, step_faults)
         self._pending.put(step, failed_starts)  # their episodes have ended properly
         step = self._pending.deliver(everywhere)
         if not has_any(done := step.world_done):

@@ -17,7 +17,8 @@ from gymbal.engines.backends.base import Backend, WorkerHandle
 from gymbal.engines.backends.serialization import pack_request, unpack_answer
 from gymbal.engines.buffers import StepBuffers
 
-_SECONDS_TO_READ_A_MARKER = 5.0
+_SECONDS_TO_READ_A_MARKER = 20.0
+"""Ray may have to start a process for that, on a node that is busy."""
 _RESERVED_OPTIONS = (
     "max_concurrency",
     "max_restarts",
