@@ -107,7 +107,8 @@ class Engine(BatchEnv):
         self._buffers.where[...] = where
         shards: Iterable[int] = self._shards
         if self.faults:  # a shard that has just failed already shows that it is done
-            shards = sorted({*shards} - {*self._missing()} | {*self._shards_of(where)})
+            failed = set(self._missing()).difference(self._shards_of(where))
+            shards = [shard for shard in shards if shard not in failed]
         info, _ = self._move(self._seeded("reset", shards, seeds, options), where)
         return self._buffers.step.read(info)
 
@@ -136,21 +137,23 @@ class Engine(BatchEnv):
     # Requests and their answers
 
     def _call(self, requests: Mapping[int, Request]) -> list[Any]:
+        """The answers to requests that move no world."""
         return self._pool.call(requests)
 
     def _seeded(
         self, method: str, shards: Iterable[int], seeds: Seeds, options: ResetOptions
     ) -> dict[int, Request]:
+        """A request for each of these shards, with its own worlds' seeds."""
         return {shard: (method, seeds and seeds[self._worlds[shard]], options) for shard in shards}
 
     def _move(self, requests: Mapping[int, Request], where: Array | None) -> tuple[Info, Info]:
-        """Make a step or a reset, and return the info of both Steps. It may change `where`, or None: all."""
+        """Step or reset the worlds in `where` (None for all), and return the info of both Steps."""
         replies = self._pool.exchange(requests, self.tolerates_faults)
         if not any(replies.values()):
             return {}, {}
         if refused := [shard for shard, reply in replies.items() if isinstance(reply, UsageError)]:
-            refusal, moved = replies[min(refused)], requests if where is None else self._shards_of(where)
-            if {*moved} - {*refused}:
+            refusal = replies[min(refused)]
+            if any(shard not in refused for shard in (requests if where is None else self._shards_of(where))):
                 problem = f"it refused a call that other worlds took: {refusal}"
                 raise SimulatorError(problem, self._ranges[min(refused)].start)
             raise refusal

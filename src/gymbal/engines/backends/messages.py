@@ -40,7 +40,7 @@ def answer_message(server: ShardServer, message: bytes) -> bytes:
     try:
         is_evaluating, request = pickle.loads(message) if message else (False, STEP_AND_RESET)
     except Exception as error:
-        return pickle.dumps(as_simulator_error(error, 0, "a worker's reading a request"))
+        return pickle.dumps(as_simulator_error(error, 0, "reading a request in its worker"))
     evaluating.set(is_evaluating)
     answer = server.serve(request)
     if answer is None:

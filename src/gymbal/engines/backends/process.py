@@ -22,6 +22,8 @@ from gymbal.engines.backends.messages import decode_answer
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.shard_server import CLOSING
 
+_SECONDS_TO_EXIT = 5.0
+
 
 class _Process(WorkerHandle):
     """One worker process, and the socket that leads to it."""
@@ -47,7 +49,7 @@ class _Process(WorkerHandle):
             return self._channel.receive(self.seconds)
         except (EOFError, ConnectionError):
             with suppress(subprocess.TimeoutExpired):  # its exit status follows the end of its socket
-                self._process.wait(0.5)
+                self._process.wait(_SECONDS_TO_EXIT)
             raise
 
     def exit_reason(self) -> str | None:
