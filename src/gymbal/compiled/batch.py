@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.buffer_pool import block_recycler, recycler
+from gymbal.arrays.buffer_pool import LEAST_BYTES, Arrays, block_recycler, recycler
 from gymbal.arrays.tree import Tree
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.memory import array_bytes
@@ -51,8 +51,8 @@ class CompiledBatch(BatchEnv):
         (obs,), (action,) = self.observations.leaves, self.check_actions.layout.leaves
         self._obs_shape = (num_envs, *obs.shape)
         self._action_shape, self._action_dtype = (num_envs, *action.shape), action.dtype
-        self._new_observation, self._new_final = (recycler(self._obs_shape, obs.dtype) for _ in range(2))
-        self._new_outcome = block_recycler(((4, num_envs), _FLOAT32), ((14, num_envs), _BOOL))
+        self._new_observation = recycler(self._obs_shape, obs.dtype)
+        self._new_pair = _pair_allocator(self._obs_shape, obs.dtype)
 
         from gymbal.compiled.codegen.kernels import kernels_for  # Numba is slow to import
 
@@ -139,8 +139,7 @@ class CompiledBatch(BatchEnv):
     def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
         kernel = self._pair_kernel
         step, start = _new_step(Step), _new_step(Step)  # keyword arguments would triple their cost
-        step.observation, start.observation = final, first = self._new_final(), self._new_observation()
-        (rewards, flags), views = self._new_outcome()
+        (final, first, rewards, flags), views = self._new_pair()
         try:
             outcome = kernel(self._table.array, actions, final, first, rewards, flags)
         except Exception as error:
@@ -150,6 +149,7 @@ class CompiledBatch(BatchEnv):
             self._raise_for_results()
         # fmt: off
         (
+            step.observation, start.observation,
             step.reward, step.raw_reward, start.reward, start.raw_reward,
             step.valid, step.first, step.terminated, step.truncated, step.acting, step.world_done,
             step.crashed,
@@ -221,6 +221,21 @@ class CompiledBatch(BatchEnv):
 
     def _close(self) -> None:
         del self._table
+
+
+def _pair_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], tuple[Arrays, Arrays]]:
+    """A function that gives the blocks that `loops.step_and_reset` fills, and their rows for the Steps."""
+    outcome = ((4, shape[0]), _FLOAT32), ((14, shape[0]), _BOOL)
+    if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
+        return block_recycler(((1, *shape), dtype), ((1, *shape), dtype), *outcome)
+    # Large observations are recycled apart, so that a caller who keeps rewards does not pay for new ones.
+    new_obs, new_outcome = [recycler((1, *shape), dtype) for _ in range(2)], block_recycler(*outcome)
+
+    def new() -> tuple[Arrays, Arrays]:
+        (blocks, views), (final, first) = new_outcome(), [each() for each in new_obs]
+        return (final, first, *blocks), (final[0], first[0], *views)
+
+    return new
 
 
 def _spec(simulator: Simulator, num_envs: int, max_episode_steps: int | None) -> Spec:

@@ -84,14 +84,8 @@ class Kernels:
         tiles = types.int64, types.int64, cells
         self.reset_some = self._compile("reset_some", cells, where, observations)
         self.step_some = self._compile("step_some", *tiles, actions, where, observations, *outcome)
-        self._pair_signature = (
-            *tiles,
-            actions,
-            observations,
-            observations,
-            types.float32[:, ::1],
-            outcome[1],
-        )
+        block = observations.copy(ndim=observations.ndim + 1)
+        self._pair_signature = (*tiles, actions, block, block, types.float32[:, ::1], outcome[1])
 
     @cached_property
     def step_and_reset(self) -> Any:
