@@ -10,8 +10,8 @@ EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
 PYTEST := --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
 WINDOWS ?= $(CURDIR)/.venvs/windows
-# The overrides keep Wine from fetching Mono and Gecko.
-WINE = WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' \
+# Without bytecode each worker would be slow to start. The overrides keep Wine from fetching Mono and Gecko.
+WINE = PYTHONDONTWRITEBYTECODE= WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' \
 	WINEPATH='Z:$(WINDOWS)/python;Z:$(WINDOWS)/python/Library/bin' wine
 FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-windows-msvc --python-version 3.11 \
 	--target $(@D)/venv/Lib/site-packages
