@@ -142,6 +142,8 @@ def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
         return None
     if array.dtype.kind not in "biufc" or (not array.size and kinds != {np.ndarray}):  # [] may await words
         return None
+    if int in kinds and array.dtype == int:  # under NumPy 1 on Windows, that is int32
+        return array.astype(np.int64, copy=False)
     may_round = array.dtype.kind in "fc" and not all(issubclass(kind, float | np.floating) for kind in kinds)
     if may_round and np.count_nonzero(large := np.abs(array) >= _EXACT_IN_FLOAT64):
         exact = np.array(values, object)[large]
