@@ -203,6 +203,7 @@ def test_actions_that_the_simulator_refuses_leave_no_state():
 
     env, raw = gymbal.Transformed(pendulums(1), [Mixed("action")]), pendulums(1)
     env.reset(seed=0), raw.reset(seed=0)
+    env.step(np.float32([[0]])), raw.step([[0]])
     with pytest.raises(gymbal.UsageError, match="not a number"):
         env.step(np.float32([[np.nan]]))
     assert env.step(np.float32([[1]])).reward == raw.step([[1]]).reward

@@ -259,6 +259,27 @@ def test_the_spec_says_what_the_pipelines_do():
     ]
 
 
+def test_after_ctrl_c_in_a_stage_the_moments_are_whole_and_the_env_waits_for_a_reset():
+    class Interrupt(T.Transform):
+        is_armed = False
+
+        def forward(self, x, key):
+            if self.is_armed:
+                raise KeyboardInterrupt
+            return x
+
+    stages = [T.RunningNormalize("observation"), Interrupt("observation")]
+    env = gymbal.Transformed(counters(9), stages, learn=True)
+    env.reset(), env.step([0])
+    stages[1].is_armed = True
+    with pytest.raises(KeyboardInterrupt):
+        env.step([0])
+    stats = stages[0].stats["observation"]
+    assert (stats["count"], stats["mean"], stats["var"]) == (3, 1, pytest.approx(2 / 3))
+    with pytest.raises(gymbal.UsageError, match="reset"):
+        env.step([0])
+
+
 def test_a_deep_copy_learns_by_itself():
     env = gymbal.Transformed(Steady(), ppo_stack(), learn=True)
     env.reset(), env.step(np.zeros((2, 1), np.float32))

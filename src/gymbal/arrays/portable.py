@@ -86,8 +86,11 @@ class Portable:
 
         needs_no_cast = type(like) is np.ndarray and like.ndim and like.dtype == work == dtype
         if needs_no_cast and len(numbers) == 2:  # a robot's Normalize, where a loop would cost a tenth
-            (one, first_number), (other, second_number) = numbers
-            return lambda x: other(one(x, first_number), second_number)
+            (one, a), (other, b) = numbers
+            if (one, other) == (operator.sub, operator.truediv):
+                return lambda x: (x - a) / b
+            if (one, other) == (operator.mul, operator.add):
+                return lambda x: x * a + b
         return apply_to_numpy if needs_no_cast else apply
 
     def standardize(self, x: Tensor, running: Running, learns: bool, valid: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from gymbal.arrays import hashing
 from gymbal.arrays.backend import Array, Tensor, by_row, copy, in_float64, is_numpy, namespace, to_device_of
-from gymbal.arrays.buffer_pool import Recycling
+from gymbal.arrays.buffer_pool import LEAST_BYTES, Recycling
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.transforms.context import NEVER, Context, seed_words
 
@@ -86,7 +86,7 @@ class StreamContext(Context):
         if self.index is not None:
             if whole is None:
                 whole = np.zeros((self.rows or 0, *value.shape[1:]), value.dtype)
-            elif whole.dtype != value.dtype:
+            elif whole.dtype is not value.dtype:
                 whole = whole.astype(np.result_type(whole, value))
             whole[self.index] = value
         elif self.valid is not None:
@@ -165,6 +165,8 @@ class StreamContext(Context):
 
     def all_rows(self, whole: Array) -> Array:
         """A copy of an array of all rows, for the caller to keep."""
+        if whole.nbytes < LEAST_BYTES:
+            return whole.copy()
         result = self._empty(whole.shape, whole.dtype)
         result[...] = whole
         return result

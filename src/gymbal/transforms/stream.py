@@ -34,7 +34,9 @@ class Stream:
         self._context = StreamContext(None) if self._runner is None else self._runner.context
         if seeds := world_seeds(seed, rows or 1):
             self._context.seed(seeds, self._plan.salt)
-        self.reset()
+        self._latest: Sample = {}
+        self._libraries: dict[str, str] = {}
+        self._forward_route = self._inverse_route = Route()
 
     def __call__(self, sample: Mapping[str, Any], first: Any = None, valid: Any = None) -> Sample:
         """The sample in a model's units. `first` marks the rows that begin an episode.
@@ -48,9 +50,10 @@ class Stream:
             return self._forward_checked(sample, first, valid)
         result: Sample = sample.copy()  # type: ignore[attr-defined]
         route.follow(result, context)
-        context.has_changed, latest = True, self._latest
-        for key, y in result.items():
-            latest[key] = y.copy()
+        latest = {}
+        for key in result:
+            latest[key] = result[key].copy()
+        self._latest = latest
         context.has_changed = False
         return result
 
@@ -65,8 +68,8 @@ class Stream:
             return self._inverse_checked(sample, given)
         result: Sample = sample.copy()  # type: ignore[attr-defined]
         route.follow(result, context)
-        for key, x in result.items():
-            if not _is_finite(x):
+        for key in result:
+            if not _is_finite(result[key]):
                 _refuse_command(key)
         context.has_changed = False
         return result
@@ -75,8 +78,7 @@ class Stream:
         """Forget the history of every row."""
         self._context.begin_episodes()
         self._context.has_changed = False
-        self._latest: Sample = {}
-        self._libraries: dict[str, str] = {}
+        self._latest, self._libraries = {}, {}
         self._forward_route = self._inverse_route = Route()
 
     def _forward_checked(self, sample: Mapping[str, Any], first: Any, valid: Any) -> Sample:

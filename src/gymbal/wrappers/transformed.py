@@ -60,17 +60,18 @@ class Transformed(Wrapper):
         self._raw_actions, self._action_check = Layout("action", inner.action_space), ActionCheck(self.spec)
         # Floats of the right shape need no check here: whatever is wrong with them stays so.
         leaves = self._action_check.layout.leaves + self._raw_actions.leaves
-        is_plain = inner.device is None and all(
-            leaf.key == "action" and leaf.dtype.kind == "f" for leaf in leaves
-        )
-        self._plain_form = ((inner.rows, *leaves[0].shape), leaves[0].dtype) if is_plain else None
+        are_floats = all(leaf.key == "action" and leaf.dtype.kind == "f" for leaf in leaves)
+        self._has_plain_actions = are_floats and inner.device is None
 
     def on_actions(self, actions: Tree, where: Tensor) -> Tree:
         if not self._changes_actions:
             return actions
-        if type(actions) is ndarray and (actions.shape, actions.dtype) == self._plain_form:
-            sample, read = {"action": actions}, self._context.state.get("acting")
-            self._invert(sample, self._rows_read(where) if 0 in where.tobytes() else read)
+        sample, context, route = {"action": actions}, self._context, self._inverse_route
+        if self._has_plain_actions and route.fits(sample) and not context.has_changed:
+            context.index = context.first = None
+            context.learns = False
+            context.valid = self._rows_read(where) if 0 in where.tobytes() else context.state.get("acting")
+            route.follow(sample, context)
             return sample["action"]
         read, layout = self._rows_read(where), self._action_check.layout
         if self.spec.device is None:
@@ -99,9 +100,8 @@ class Transformed(Wrapper):
             if may_have_any(step.crashed):  # it only repeats the step before, so nothing may learn from it
                 valid = valid & ~step.crashed
             sample = runner.forward(sample, step.first, valid, fits_route)
-        step.observation = (
-            sample["observation"] if self._model_obs.is_flat else as_tree(self._model_obs, sample)
-        )
+        layout = self._model_obs
+        step.observation = sample["observation"] if layout.is_flat else as_tree(layout, sample)
         step.reward = reward = sample["reward"]
         if reward.dtype is not FLOAT32:
             step.reward = cast(reward, FLOAT32)
