@@ -104,6 +104,11 @@ def test_a_key_that_is_misspelt_between_two_stages_is_refused():
         pipeline({"joints": ONE})
 
 
+def test_a_key_may_come_under_its_new_name():
+    sample = {"observation.images": ONE}
+    assert T.Rename({"observation.image": "observation.images"})(sample).keys() == sample.keys()
+
+
 def test_keys_that_collide_are_refused():
     with pytest.raises(gymbal.UsageError, match=r"two spaces have the key 'x\.a\.b'"):
         gymbal.Pipeline([], {"x": Dict({"a.b": VECTOR, "a": Dict(b=VECTOR)})})

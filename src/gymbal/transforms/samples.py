@@ -79,11 +79,14 @@ class SampleCheck:
                 raise UsageError(f"a sample is flat: in place of {key!r}, give {list(dict.fromkeys(parts))}")
             if isinstance(sample[key], Mapping) and all_under(self._read, [key]):
                 raise _not_numbers(sample[key], key)
+        written = {key for _, writes in self._routes for key in writes}
         present = list(keys)
         for reads, writes in self._routes:
             for wanted in reads:
                 if not under(wanted, present):
-                    self._require_no_misspelling(wanted, present)
+                    # A sample may come with a key under its new name already.
+                    suspects = [key for key in present if key not in written or key not in keys]
+                    self._require_no_misspelling(wanted, suspects)
             if all_under(reads, present):
                 present += writes
         bound_roots = set(map(root_of, self._spaces))
