@@ -152,7 +152,7 @@ class Pool:
         answers: dict[int, Any] = {}
         for index in awaited:
             worker = None if index in answers else self._workers.get(index)
-            if worker and answers and not worker.wait(0):
+            if worker and answers and self.backend.shares_cores and not worker.wait(0):
                 self._slowest = index
             while index not in answers:
                 if worker and worker.wait(_MILLISECONDS_BETWEEN_CHECKS):

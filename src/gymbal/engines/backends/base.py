@@ -75,6 +75,8 @@ class Backend(ABC):
 
     is_inline = False
     """Its workers run in the caller, and only while the caller asks for an answer."""
+    shares_cores = False
+    """Its workers compete with the caller for cores, so the order in which it waits for them matters."""
     encode: Callable[[Any], Any] = staticmethod(encode_request)
     decode: Callable[[Any], Any] = staticmethod(decode_answer)
 

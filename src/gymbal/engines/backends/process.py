@@ -97,6 +97,8 @@ class _Process(WorkerHandle):
 class Processes(Backend):
     """Up to `count` worker processes."""
 
+    shares_cores = True
+
     def __init__(self, count: int) -> None:
         self._count, self._cores = count, cpu_count()
         self._blocks = self._buffers, self._markers = process_os.new_block(), process_os.new_block()

@@ -65,6 +65,7 @@ class _Actor(WorkerHandle):
         self._node = self._actor.node.remote()
         self.buffers: StepBuffers = None  # type: ignore[assignment]
         self.answer: Any = None
+        self._payload: Any = None
         self._closing: Any = None
         self._exit_reason: str | None = None
         self.wait = self._wait
@@ -74,11 +75,21 @@ class _Actor(WorkerHandle):
         self.answer = self._use(self._actor.answer.remote, self.pending, payload)
 
     def _wait(self, milliseconds: float) -> bool:
-        found = self._use(self._ray.wait, [self.answer], timeout=milliseconds / 1000)
-        return bool(self._exit_reason or found[0])
+        if self._payload is None:
+            self._payload = self._use(self._fetch, milliseconds / 1000)
+        return self._payload is not None or bool(self._exit_reason)
+
+    def _fetch(self, seconds: float) -> Any:
+        """The answer, or None if it does not come in time. One of Ray's calls both waits and fetches."""
+        if not (seconds or self._ray.wait([self.answer], timeout=0)[0]):
+            return None
+        try:
+            return self._ray.get(self.answer, timeout=seconds or None)
+        except self._ray.exceptions.GetTimeoutError:
+            return None
 
     def receive(self) -> bytes:
-        payload, self.answer = self._use(self._ray.get, self.answer), None
+        payload, self._payload, self.answer = self._payload, None, None
         if self._exit_reason:
             raise EOFError
         return unpack_answer(self.buffers, self.pending, payload)
