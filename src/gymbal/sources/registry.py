@@ -33,7 +33,7 @@ Part: TypeAlias = World | Game | BatchEnv | DeviceEnv
 def _built_in(name: str, file: str, example: str | None, *classes: str, **more: Any) -> Kind:
     """A kind in this folder. Its package and its extra are named after its prefix, unless `more` differs."""
     prefix = example.partition(":")[0] if example and ":" in example else None
-    usual = {
+    usual: dict[str, Any] = {
         "example": example,
         "package": prefix or "gymnasium",
         "extra": prefix and prefix.replace("_", "-"),
