@@ -12,6 +12,7 @@ from numpy import ndarray
 from gymbal.arrays import kernels
 from gymbal.arrays.backend import Array, Tensor, aligned_zeros
 from gymbal.arrays.coefficients import FLOAT32, FLOAT64, Affine, Running, Taps, working_dtype
+from gymbal.arrays.numba_cache import entry_point
 from gymbal.arrays.portable import PORTABLE, ArrayFunction, Portable, Standardizer
 from gymbal.core.errors import UsageError
 
@@ -36,11 +37,12 @@ class Compiled(Portable):
             if len(affine.plans) > _MOST_PLANS:
                 affine.plans.clear()
             affine.plans[form] = _lay_out(affine.tables[working_dtype(like.dtype, dtype)], like.shape)
-        (table, repeats), empty, kernel = affine.plans[form], self._empty, kernels.affine
+        (table, repeats), empty, kind = affine.plans[form], self._empty, like.dtype
+        kernel = entry_point(kernels.affine, np.empty(0, kind), table, repeats, np.empty(0, dtype))
 
         def apply(x: Tensor) -> Tensor:
             out = empty(x.shape, dtype)
-            kernel(x.ravel(), table, repeats, out.ravel())
+            (kernel if x.dtype is kind else kernels.affine)(x.ravel(), table, repeats, out.ravel())
             return out
 
         return apply
@@ -52,13 +54,16 @@ class Compiled(Portable):
         if (form := (span, like.dtype)) not in running.plans:
             dtypes = FLOAT64, working_dtype(like.dtype, FLOAT32)
             running.plans[form] = [aligned_zeros((3, span), dtype) for dtype in dtypes]
-        (sums, terms), empty, kernel = running.plans[form], self._empty, kernels.standardize
-        limit, is_centred = running.limit, running.is_centred
+        (sums, terms), empty, kind = running.plans[form], self._empty, like.dtype
+        limit, is_centred = float(running.limit), running.is_centred
+        examples = np.empty(0, kind), sums, limit, is_centred, True, sums, terms, np.empty(0, FLOAT32), None
+        usual = entry_point(kernels.standardize, *examples)
 
         def apply(x: Tensor, learns: bool, valid: Tensor | None, echo: Tensor | None) -> Tensor:
             if running.derived or type(running.table) is not ndarray:
                 _make_ready(running, learns)
             out, echo = empty(x.shape, FLOAT32), None if echo is None else echo.ravel()
+            kernel = usual if echo is None and x.dtype is kind else kernels.standardize
             kernel(x.ravel(), running.table, limit, is_centred, learns, sums, terms, out.ravel(), echo)
             return out
 

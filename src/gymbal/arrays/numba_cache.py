@@ -21,6 +21,14 @@ def cached_njit(function: Function, **options: Any) -> Function:
     return cast(Function, compiled)
 
 
+def entry_point(function: Function, *examples: Any) -> Function:
+    """The machine code of a compiled function for arguments of these types, which it does not check.
+
+    For a small batch, Numba's look at the types of a call takes longer than the work.
+    """
+    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, examples))))
+
+
 class _Cache(FunctionCache):  # type: ignore[misc]
     """A function's cache, with an index and a data file of its own for each version and signature.
 

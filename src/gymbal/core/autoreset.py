@@ -106,7 +106,8 @@ class AutoReset:
             now.first, now.valid = _opened(step), step.valid & ~first
             now.terminated, now.truncated = step.terminated & now.valid, step.truncated & now.valid
         if start is None or (is_numpy and 1 not in step.world_done.tobytes()):
-            now.observation = map_tree(copy, step.observation)
+            obs = step.observation
+            now.observation = obs.copy() if type(obs) is np.ndarray else map_tree(copy, obs)
             now.legal, now.acting, now.reset_info = step.legal, step.acting, {}
         elif (
             is_usual

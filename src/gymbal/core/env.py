@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal._utils.attributes import resolve_attribute
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_numpy
-from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import ResetOptions, Seed, check_call, check_options, check_where, world_seeds
 from gymbal.core.errors import UsageError
@@ -67,13 +67,17 @@ class Env(ABC):
         status = self._call_status
         if status.refusal:
             raise UsageError(status.refusal)
-        world_seeds(seed, self.spec.num_envs)  # a bad argument is refused before any world moves
-        options, moves = check_options(options), status.moves
+        if seed is not None or options is not None:  # a bad one is refused before any world moves
+            world_seeds(seed, self.spec.num_envs)
+            options = check_options(options)
+        moves = status.moves
         try:
             step = self.step(actions)
             status.moves += 1
-            done = to_numpy(step.world_done)
-            return step, self.reset(seed=seed, where=done.copy(), options=options) if has_any(done) else None
+            done = step.world_done if type(step.world_done) is np.ndarray else to_numpy(step.world_done)
+            if 1 not in done.tobytes():
+                return step, None
+            return step, self.reset(seed=seed, where=done.copy(), options=options)
         except BaseException as error:
             status.note_failure(error, moves)
             raise

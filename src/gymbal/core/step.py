@@ -51,9 +51,9 @@ class Step:
         if self.raw_reward is None:
             self.raw_reward = self.reward
         # A wrapper that builds its own Step, perhaps of other rows, need not know of crashes.
-        crashed, valid = self.crashed, self.valid
-        if type(crashed) is not type(valid) or getattr(crashed, "shape", ()) != getattr(valid, "shape", ()):
-            reported = self.info.get("_crash_reason") if isinstance(self.info, dict) else None
+        crashed, valid, info = self.crashed, self.valid, self.info
+        if crashed is None or type(crashed) is not type(valid) or len(crashed) != len(valid):
+            reported = info.get("_crash_reason") if info and isinstance(info, dict) else None
             self.crashed = false_like(valid) if reported is None else copy(reported)
 
     @property
