@@ -11,6 +11,8 @@ from gymbal.testing import Counter
 
 
 class Busy(Counter):
+    """A simulator whose step keeps a core busy for `seconds`."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__(length=100)
         self.seconds = seconds

@@ -94,6 +94,8 @@ class BatchedClips(gymnasium.vector.VectorWrapper):
 
 
 class IdleVecEnv(VecEnv):
+    """The idle batch, as an env of SB3."""
+
     def __init__(self, idle: Idle) -> None:
         self.idle = idle
         super().__init__(idle.num_envs, *idle.spaces)

@@ -44,6 +44,8 @@ class Sleeper(Env):
 
 
 class Toiler(Sleeper):
+    """A simulator that spends its step on a core, not asleep."""
+
     def spend(self, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
         while time.perf_counter() < deadline:
@@ -71,6 +73,8 @@ class Arrivals(Runner):
 
 
 class Napper:
+    """A bare Ray actor that sleeps."""
+
     def nap(self, seconds: float) -> None:
         time.sleep(seconds)
 

@@ -11,6 +11,7 @@ import typer.main
 
 import gymbal
 import gymbal.compiled
+import gymbal.sources
 import gymbal.testing
 from gymbal.cli import app
 

@@ -1,3 +1,5 @@
+"""`python -m gymbal`."""
+
 from gymbal.cli import main
 
 main()

@@ -12,15 +12,15 @@ import numpy as np
 from gymbal._utils.resources import available_memory
 from gymbal.arrays.backend import Array, is_numpy, namespace, to_device_of
 from gymbal.arrays.convert import to_device, to_numpy
+from gymbal.arrays.info import Info, overlay_info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seed, check_int
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
-from gymbal.core.info import overlay_info
 from gymbal.core.spec import Spec
 from gymbal.core.status import EVALUATED, evaluating
-from gymbal.core.step import Info, Policy, Step, map_result
+from gymbal.core.step import Policy, Step, map_result
 from gymbal.wrappers.episode_stats import EpisodeStats
 from gymbal.wrappers.folding import EVENTS
 from gymbal.wrappers.teams import MEASURES, name_teams, summarise

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gymbal
-from gymbal.core.info import batch_info, split_info
+from gymbal.arrays.info import batch_info, split_info
 from gymbal.testing import Nim, conformance
 from gymbal.trainers._common.dense_rows import DenseRows
 from tests.toys import Relay, counters, zeros

@@ -105,7 +105,7 @@ def test_tianshou_does_not_round_a_number_that_began_as_an_int():
 def test_torchrl_and_rsl_rl_keep_the_info_beside_their_tensors():
     import torch
 
-    from gymbal.core.info import split_info
+    from gymbal.arrays.info import split_info
 
     first, second = gymbal.to_torchrl(awkward()), gymbal.to_rsl_rl(awkward(action_space=BOX))
     assert first.rollout(3)["next", "episode_reward"][:, -1].tolist() == [[3], [3]]

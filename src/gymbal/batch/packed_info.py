@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.core.step import Info
+from gymbal.arrays.info import Info
 
 _CODES: dict[type, str] = {float: "d", np.float64: "d", np.float32: "f", int: "q", np.int64: "q"}
 _CODES |= {bool: "?", np.bool_: "?"}

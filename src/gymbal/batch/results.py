@@ -18,6 +18,7 @@ from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout, Leaf, lies_within
 from gymbal.core.errors import SimulatorError
+from gymbal.core.step import Step
 
 SCALARS = frozenset({bool, int, float, str, type(None), *(np.dtype(code).type for code in "?bhilqBHILQefd")})
 """The usual types whose values cannot change, and so need no copy."""
@@ -144,3 +145,20 @@ def _bad_value(
     value = array[(row, *index)]
     text = "NaN" if value != value else value
     return SimulatorError(f"{leaf.key}{index or ''} is {text}{why}", int(worlds[row]))
+
+
+def one_row_each(
+    observation: Tree, reward: Array, valid: Array, first: Array, ends: Array, live: Array, **more: Any
+) -> Step:
+    """The Step of worlds of one agent, who acts while its world is `live`. `ends` is `[2, rows]`."""
+    return Step(
+        observation=observation,
+        reward=reward,
+        valid=valid,
+        first=first,
+        terminated=ends[0],
+        truncated=ends[1],
+        acting=live.copy(),
+        world_done=~live,
+        **more,
+    )

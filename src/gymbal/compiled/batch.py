@@ -15,7 +15,7 @@ from gymbal.arrays.buffer_pool import LEAST_BYTES, Arrays, block_recycler, recyc
 from gymbal.arrays.tree import Tree
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.memory import array_bytes
-from gymbal.batch.results import REWARD, picture, stack
+from gymbal.batch.results import REWARD, one_row_each, picture, stack
 from gymbal.compiled.simulator import Simulator, check_number
 from gymbal.compiled.table import Table, columns, observation_columns
 from gymbal.compiled.threads import threaded
@@ -23,7 +23,7 @@ from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error, require_known, unknown
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN
-from gymbal.core.step import Step, one_row_each
+from gymbal.core.step import Step
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
 _new_step = object.__new__

@@ -8,12 +8,12 @@ import numpy as np
 
 from gymbal.arrays.backend import Array, Tensor, copy
 from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.info import overlay_info
 from gymbal.arrays.masks import false_like, has_any, may_have_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import ResetOptions, Seed, world_seeds
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import overlay_info
 from gymbal.core.pending_reward import PendingReward
 from gymbal.core.step import Step, Transition
 

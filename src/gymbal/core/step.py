@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from gymbal.arrays.backend import Array, copy
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import false_like
 from gymbal.arrays.tree import Tree, map_tree
 
-Info: TypeAlias = dict[str, Any]
 MOVE_REWARD = "move_reward"
 """The key in info of `Step.move_reward`."""
 Policy: TypeAlias = Callable[[Any], Tree]
@@ -105,20 +105,3 @@ def map_result(function: Callable[[Any], Any], result: Result) -> Result:
     if result.raw_reward is result.reward:  # two results might share memory, unknown to a wrapper
         mapped.raw_reward = mapped.reward
     return mapped
-
-
-def one_row_each(
-    observation: Tree, reward: Array, valid: Array, first: Array, ends: Array, live: Array, **more: Any
-) -> Step:
-    """The Step of worlds of one agent, who acts while its world is `live`. `ends` is `[2, rows]`."""
-    return Step(
-        observation=observation,
-        reward=reward,
-        valid=valid,
-        first=first,
-        terminated=ends[0],
-        truncated=ends[1],
-        acting=live.copy(),
-        world_done=~live,
-        **more,
-    )

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gymbal.arrays.backend import CACHE_LINE, Array
+from gymbal.arrays.info import Info
 from gymbal.batch.layout import Layout
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 
 _NewArray = Callable[[tuple[int, ...], DTypeLike], Array]
 

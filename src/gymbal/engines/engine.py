@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault
 from gymbal.batch.specs import join_specs, require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.info_codec import PackedInfo, join_infos
 from gymbal.engines.pool import Pool

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.core.info import merge_info
-from gymbal.core.step import MOVE_REWARD, Info
+from gymbal.arrays.info import Info, merge_info
+from gymbal.core.step import MOVE_REWARD
 
 Form: TypeAlias = tuple[np.dtype[Any], tuple[int, ...]] | None
 """The dtype of a column of numbers and the shape of one row, or None for any other column."""

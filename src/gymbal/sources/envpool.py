@@ -17,14 +17,13 @@ import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, merge_info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import close_all
 from gymbal.batch.results import picture
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import UsageError, import_extra, unknown
-from gymbal.core.info import merge_info
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.options import BatchedFactory, Options
 from gymbal.sources._common.seeding import fit_seed

@@ -12,6 +12,7 @@ import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_any
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.layout import Leaf
@@ -19,7 +20,7 @@ from gymbal.batch.results import REWARD, flag, require_a_legal_action, require_n
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.sources._common.calls import guard
 
 _OURS = UsageError, SimulatorError

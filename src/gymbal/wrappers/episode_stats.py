@@ -10,10 +10,11 @@ import numpy as np
 
 from gymbal.arrays.backend import Tensor, has_float64, namespace, to_host
 from gymbal.arrays.convert import to_device
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import false_like
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.wrappers.folding import TRUE_EARLIER, true_rows
 from gymbal.wrappers.teams import MEASURES, summarise
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array, Tensor, namespace
-from gymbal.core.info import info_columns, merge_info
-from gymbal.core.step import MOVE_REWARD, Info, Step
+from gymbal.arrays.info import Info, info_columns, merge_info
+from gymbal.core.step import MOVE_REWARD, Step
 
 TRUE_EARLIER = "true_earlier"
 """The key in info of a mask for each entry that was true within a folded step, but not at its end."""

@@ -11,13 +11,13 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import batch_info, split_info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import illegal_rows
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seed, check_where
 from gymbal.core.env import Env
-from gymbal.core.info import batch_info, split_info
 from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.wrappers.folding import EVENTS, Fold
@@ -88,8 +88,9 @@ class MultiStep(Wrapper):
         }
         values |= {leaf.key: leaf.pick(before.observation) for leaf in self._observations.leaves}
         for name, value in values.items():
-            kept: Array = state.setdefault(name, np.zeros_like(value))
-            kept[rows] = value[rows]
+            if name not in state:
+                state[name] = np.zeros_like(value)
+            state[name][rows] = value[rows]
         state["held"] |= rows
         events: dict[str, Any] = {name: np.where(rows, False, values[name]) for name in EVENTS}
         return replace(step, **events)

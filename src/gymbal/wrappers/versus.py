@@ -11,6 +11,7 @@ from gymnasium import Space
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import merge_info
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
 from gymbal.batch.base import NEW
@@ -19,7 +20,6 @@ from gymbal.batch.specs import require_host
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import ActionError, SimulatorError, UsageError
-from gymbal.core.info import merge_info
 from gymbal.core.step import MOVE_REWARD, Policy, Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.wrappers.folding import EVENTS, REWARDS, Fold

@@ -12,11 +12,11 @@ from gymnasium import spaces
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import Tree
 from gymbal.batch.results import REWARD, flag, stack, stack_masks
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.padding import Padding
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import SCALARS, require_no_extra_parts, require_no_nan, stack
 from gymbal.core.errors import SimulatorError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 
 
 class Rows:

@@ -11,14 +11,14 @@ from numpy import ndarray
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, batch_info
 from gymbal.batch.layout import Leaf
 from gymbal.batch.packed_info import batch_uniform_info
 from gymbal.batch.results import REWARD, SCALARS, TERMINATED, TRUNCATED, require_parts, stack, stack_masks
 from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.info import batch_info
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.sources._common.adapter import World
 from gymbal.sources._common.serial_base import SerialBase, copy_info
 

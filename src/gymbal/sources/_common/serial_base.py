@@ -11,6 +11,7 @@ import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_any
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.faults import Fault
@@ -19,7 +20,7 @@ from gymbal.batch.specs import require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard, outside_inference_mode

@@ -11,12 +11,12 @@ from gymnasium import spaces
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, batch_info
 from gymbal.batch.results import stack_masks
 from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.info import batch_info
-from gymbal.core.step import MOVE_REWARD, Info, Step
+from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.serial_base import SerialBase, copy_info
 

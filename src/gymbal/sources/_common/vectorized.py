@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.layout import Leaf
@@ -15,7 +16,7 @@ from gymbal.batch.results import REWARD, TERMINATED, TRUNCATED, require_no_extra
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.sources._common.rows import Rows
 from gymbal.transforms.spaces import nearest_zero
 

@@ -10,13 +10,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, batch_info, merge_info
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.results import picture, require_parts, stack
 from gymbal.core.arguments import ResetOptions, Seeds, world_seeds
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.info import batch_info, merge_info
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard

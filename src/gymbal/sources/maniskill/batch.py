@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array, by_row, cast
 from gymbal.arrays.convert import to_device, to_numpy
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import picture
 from gymbal.core.arguments import Seed, check_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, import_extra
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.seeding import fit_seed

@@ -12,10 +12,10 @@ import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import map_tree
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, import_extra, unknown
-from gymbal.core.step import Info
 from gymbal.sources._common.introspection import layers_of
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
 from gymbal.sources._common.seeding import fit_seed

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import false_like
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
@@ -19,7 +20,7 @@ from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, require_known, unknown
 from gymbal.core.pending_reward import PendingReward
 from gymbal.core.spec import Spec
-from gymbal.core.step import MOVE_REWARD, Info, Step
+from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.trainers._common.choices import choice_counts, legal_space
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.indexing import as_one_row, take_row

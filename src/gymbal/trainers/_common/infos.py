@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.core.info import split_info
-from gymbal.core.step import Info, Step
+from gymbal.arrays.info import Info, split_info
+from gymbal.core.step import Step
 
 RAW_EPISODE = "raw_episode"
 """The entry of a last step's info with the raw return `r` and the length `l`, where rewards are changed."""

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import overlay_info
 from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seed, check_where
 from gymbal.core.autoreset import require_progress
 from gymbal.core.errors import SimulatorError
-from gymbal.core.info import overlay_info
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 

@@ -10,12 +10,12 @@ import numpy as np
 from ding.envs import BaseEnvTimestep
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, split_info
 from gymbal.arrays.tree import map_tree
 from gymbal.batch.layout import Layout
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.info import split_info
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard

@@ -9,8 +9,8 @@ import numpy as np
 from ding.torch_utils import to_tensor
 from gymnasium import spaces
 
+from gymbal.arrays.info import Info
 from gymbal.batch.actions import integer_bounds
-from gymbal.core.step import Info
 from gymbal.trainers._common.infos import text_name
 
 

@@ -12,10 +12,10 @@ from ding.envs.env_manager.base_env_manager import EnvState
 from ding.utils import ENV_MANAGER_REGISTRY, ENV_REGISTRY
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.core.step import Info
 from gymbal.trainers._common.subsets import check_ids
 from gymbal.trainers.ding.batch import Folder, check_folder
 from gymbal.trainers.ding.providers import EnvFactory, SharedEnv, WorldLease

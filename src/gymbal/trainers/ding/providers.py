@@ -13,11 +13,11 @@ import numpy as np
 from ding.envs import BaseEnvTimestep
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.core.arguments import check_int
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info
 from gymbal.trainers._common.choices import from_zero
 from gymbal.trainers._common.dense_rows import Dead
 from gymbal.trainers._common.guard import Guard

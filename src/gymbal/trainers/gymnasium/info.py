@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.core.info import info_columns
-from gymbal.core.step import Info, Step
+from gymbal.arrays.info import Info, info_columns
+from gymbal.core.step import Step
 from gymbal.trainers._common.infos import RAW_EPISODE, free_name, set_aside, text_name
 
 _RESERVED = ("final_obs", "final_info", RAW_EPISODE)

@@ -6,11 +6,11 @@ from typing import Any
 
 import gymnasium
 
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.core.step import Info
 from gymbal.trainers._common.choices import LegalDiscrete, LegalMultiDiscrete, legal_space
 from gymbal.trainers._common.indexing import as_one_row, take_row
 from gymbal.trainers._common.infos import plain_infos

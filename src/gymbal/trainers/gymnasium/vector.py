@@ -12,15 +12,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, merge_info, overlay_info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seed, check_int
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.info import merge_info, overlay_info
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.trainers._common.attributes import describe_rendering
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard

@@ -13,11 +13,11 @@ from gymnasium.error import Error
 from gymnasium.utils.env_checker import data_equivalence
 from pettingzoo import AECEnv, ParallelEnv
 
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import ResetOptions
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.step import Info
 from gymbal.trainers._common.agent_dict import AgentDictEnv, AgentStep
 from gymbal.trainers._common.attributes import describe_rendering
 from gymbal.trainers._common.choices import gymnasium_mask

@@ -13,10 +13,11 @@ from gymnasium.vector import AutoresetMode
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import Tree
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.trainers._common.agent_dict import AgentDictEnv, AgentStep
 from gymbal.trainers._common.attributes import describe_rendering

@@ -11,13 +11,14 @@ from rsl_rl.env import VecEnv
 
 from gymbal.arrays.backend import Array, Tensor, copy, to_host
 from gymbal.arrays.convert import to_device
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import Seed
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.refusals import declares_mask, refuse_mask

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from gymnasium.utils.env_checker import data_equivalence
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
-from gymbal.core.step import Info
 from gymbal.trainers._common.subsets import whole_worlds
 
 

@@ -15,13 +15,13 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from gymbal.arrays.backend import Array, as_numbers
+from gymbal.arrays.info import Info, split_info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import ActionCheck
 from gymbal.core.env import Env
 from gymbal.core.errors import ActionError, UsageError
-from gymbal.core.info import split_info
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.trainers._common.attributes import MissingAttribute, ask_rows, worlds_of
 from gymbal.trainers._common.choices import from_zero, start_of
 from gymbal.trainers._common.dense_rows import Dead, DenseRows

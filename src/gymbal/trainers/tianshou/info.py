@@ -9,8 +9,8 @@ import numpy as np
 from tianshou.data import Batch
 
 from gymbal.arrays.backend import Array, as_numbers
+from gymbal.arrays.info import Info
 from gymbal.arrays.tree import map_tree
-from gymbal.core.step import Info
 from gymbal.trainers._common.infos import free_name, set_aside, text_name
 
 Forms: TypeAlias = dict[str, Any]

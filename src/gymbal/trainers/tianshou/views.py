@@ -10,15 +10,15 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, split_info
 from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import map_tree
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.info import split_info
 from gymbal.core.pending_reward import PendingReward
-from gymbal.core.step import MOVE_REWARD, Info, Step
+from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.indexing import split_tree, spread_actions

@@ -12,11 +12,12 @@ from torchrl.envs import EnvBase
 
 from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.convert import to_device
+from gymbal.arrays.info import Info
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import ActionError, UsageError
-from gymbal.core.step import Info, Step
+from gymbal.core.step import Step
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.refusals import with_advice

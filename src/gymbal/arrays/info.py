@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import SimulatorError
-from gymbal.core.step import Info
+
+Info: TypeAlias = dict[str, Any]
 
 _NUMBERS = (int, float, np.number, np.bool_)
 _FLOATS = {float, np.float32, np.float64}

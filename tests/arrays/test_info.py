@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import gymbal
 from gymbal._utils.copying import copy_containers
+from gymbal.arrays.info import batch_info, merge_info, split_info
 from gymbal.batch.packed_info import batch_uniform_info
-from gymbal.core.info import batch_info, merge_info, split_info
 from gymbal.engines.info_codec import join_infos, pack_info
 from gymbal.testing.compare import arrays, require_equal
 from tests.toys import Says
