@@ -41,7 +41,7 @@ class Transform:
     """The number of past frames on which an output depends: `sys.maxsize` for the whole episode."""
     learns = False
     """Whether it learns while `context.learns`. Then it also writes `get_state` and `set_state`."""
-    gain: float | None = None
+    linear_gain: float | None = None
     """The factor, if all that it does is to multiply by one. Adapters scale parts of a reward by it."""
 
     keys: tuple[str, ...] = ()

@@ -49,7 +49,7 @@ def _output_spec(plan: Plan, spec: Spec, given: Spaces) -> Spec:
     gain = spec.reward_gain
     for link in plan.links:
         if "reward" in link.writes:
-            gain *= link.stage.gain or 0.0
+            gain *= link.stage.linear_gain or 0.0
     return replace(
         spec,
         observation_space=observation,

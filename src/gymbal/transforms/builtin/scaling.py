@@ -77,7 +77,7 @@ class Scale(Retyping):
         super().__init__(keys)
         check_real("the size of factor", abs(check_real("factor", factor)), 1e-30, 1e30)
         self._forward, self._backward = Affine.of(gain=factor), Affine.of(divisor=factor)
-        self.gain = float(np.float32(factor))
+        self.linear_gain = float(np.float32(factor))
 
     def space(self, space: Space, key: str) -> Space:
         if not survives_float32(space):
