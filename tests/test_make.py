@@ -139,3 +139,12 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(gymbal.UsageError, match=r"extra \[video\]"):
         gymbal.Video(gymbal.make(Counter), tmp_path)
+
+
+def test_a_name_that_one_shard_lacks_is_set_in_none():
+    first, second = (gymbal.make(Counter) for _ in range(2))
+    first.set_attr("gain", 1, create=True)
+    with gymbal.make([lambda: first, lambda: second]) as env:
+        with pytest.raises(gymbal.UsageError, match="gain"):
+            env.set_attr("gain", 2)
+        assert first.get_attr("gain") == [1]

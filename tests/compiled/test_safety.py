@@ -33,6 +33,10 @@ def pay(index):
     return PAY[index]
 
 
+def pay_next(index, step=1):
+    return PAY[index + step]
+
+
 def overloaded_pay(index):
     raise NotImplementedError
 
@@ -93,6 +97,10 @@ CASES = {
     "// in njit": (lambda n: share(3 - n), 6, "ZeroDivisionError"),
     "Python's error model": (lambda n: strict_share(3.0 - n), 6, "ZeroDivisionError"),
     "negative power": (lambda n: 2 ** (2 - n), 1, "ValueError"),
+    "pow": (lambda n: pow(2, 2 - n), 1, "ValueError"),
+    "negative shift": (lambda n: 1 << (2 - n), 1, "ValueError"),
+    "NumPy's int of NaN": (lambda n: np.int32((3.0 - n) / (3.0 - n)), 1, "ValueError"),
+    "default argument": (lambda n: pay_next(n - 1), 3, "IndexError"),
     "int of NaN": (lambda n: int((3.0 - n) / (3.0 - n)), 1, "ValueError"),
     "floor of infinity": (lambda n: math.floor(1.5 / (3.0 - n)), 1, "OverflowError"),
     "unset variable": (forget, 1, "UnboundLocalError"),
@@ -159,3 +167,8 @@ def fill(world, action):
 def test_an_array_is_never_cut_to_its_first_number(functions, message):
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.make(simulator(**functions))
+
+
+def test_a_reward_and_a_flag_in_the_wrong_order_are_refused():
+    with pytest.raises(gymbal.UsageError, match="swap them"):
+        gymbal.make(simulator(lambda world, action: (False, 0.5)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault
 from gymbal.batch.specs import join_specs, require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
-from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.errors import SimulatorError, TransferError, UsageError
 from gymbal.core.step import Step
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.info_codec import PackedInfo, join_infos
@@ -51,6 +52,8 @@ class Engine(BatchEnv):
         # that fails as a whole in its reset would lose the step before it.
         self._needs_plain_calls = spec.learns or (tolerates_faults and not all(self._is_tolerant))
         self._settings = Settings(spec.num_envs)
+        self._names_of_all: set[str] = set()
+        """The attributes that every simulator is known to have."""
         self._unready: set[int] = set()
         """The shards whose replacement has begun and not ended."""
         self._rebuilt = np.zeros(spec.num_envs, bool)
@@ -119,11 +122,21 @@ class Engine(BatchEnv):
         return frame
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        if method == "set_attr":
+            name, value, create = args
+            self._require_settable(name, create, where)
         values = self._rpc_shards(method, args, where)
         if method == "set_attr" and not self.tolerates_faults:  # else `Restarts` keeps the log
-            name, value, _ = args
             self._settings.record(name, value, where)
         return values
+
+    def _require_settable(self, name: str, create: bool, where: Array) -> None:
+        """Refuse a name that one shard lacks, before another has set it."""
+        if not create and name not in self._names_of_all and len(self._shards_of(where)) > 1:
+            with suppress(TransferError):  # it is there, but cannot be pickled
+                self._rpc_shards("get_attr", (name,), where)
+            if has_all(where):
+                self._names_of_all.add(name)
 
     def _rpc_shards(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         requests = {s: ("rpc", method, args, where[self._worlds[s]]) for s in self._shards_of(where)}

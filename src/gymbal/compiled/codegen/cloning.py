@@ -39,17 +39,17 @@ class Cloner:
         own_options, signatures = jit_settings(original)
         scope = {"__name__": __name__, "__builtins__": builtins}
         cells = tuple(CellType() for _ in function.__closure__ or ())
-        copy = FunctionType(function.__code__, scope, function.__name__, None, cells)
+        names = names_in(function.__code__)
+        defaults = self._adopt(function.__defaults__, names)  # Numba reads them when it wraps the copy
+        copy = FunctionType(function.__code__, scope, function.__name__, defaults, cells)
         copy.__qualname__ = f"{function.__name__}_{self._tag}_{len(self._clones)}"
         vars(copy)["error_model"] = own_options.get("error_model", "numpy")  # for `/` of floats
         options = {"boundscheck": True, "error_model": "python", **options, **own_options}
         jit: Any = cached_njit if cache else numba.njit
         self._clones[original] = clone = jit(copy, pipeline_class=CheckingCompiler, **options)
-        names = names_in(function.__code__)
         scope.update({name: self._adopt(value, names) for name, value in used(function.__globals__, names)})
         for cell, given in zip(cells, function.__closure__ or (), strict=True):
             cell.cell_contents = self._adopt(given.cell_contents, names)
-        copy.__defaults__ = self._adopt(function.__defaults__, names)
         for signature in signatures:
             clone.compile(signature)
         clone.disable_compile(bool(signatures))

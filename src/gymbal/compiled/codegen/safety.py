@@ -22,6 +22,7 @@ from numba.core.rewrites import Rewrite, register_rewrite
 from gymbal.core.errors import UsageError
 
 _TO_INTEGER = (int, round, math.floor, math.ceil, math.trunc)
+_SHIFTS = (operator.lshift, operator.ilshift, operator.rshift, operator.irshift)
 _IS_CHECKING = ContextVar("is_checking", default=False)
 
 
@@ -81,6 +82,8 @@ class _Lower(lowering.Lower):
         are_integers = all(isinstance(self.typeof(x.name), types.Integer | types.Boolean) for x in operands)
         if op in (operator.pow, operator.ipow) and are_integers:
             self._call(_check_power, *operands)
+        if op in _SHIFTS and are_integers:
+            self._call(_check_shift, expression.rhs)
         if op in (operator.truediv, operator.itruediv) and not are_integers and self._divides_as_numpy():
             # A check would cost nearly every simulator its vector instructions.
             with force_error_model(self.context, "numpy"):
@@ -89,10 +92,14 @@ class _Lower(lowering.Lower):
 
     def lower_call(self, result: Any, expression: Any) -> Any:
         signature = self.fndesc.calltypes[expression]
-        function = getattr(self.typeof(expression.func.name), "typing_key", None)
-        is_cast = function in _TO_INTEGER and isinstance(signature.return_type, types.Integer)
-        if is_cast and expression.args and isinstance(signature.args[0], types.Float):
-            self._call(_check_cast, expression.args[0])
+        kind = self.typeof(expression.func.name)
+        function = getattr(kind, "typing_key", None)
+        if expression.args and isinstance(signature.return_type, types.Integer):
+            is_cast = function in _TO_INTEGER or isinstance(kind, types.NumberClass)
+            if is_cast and isinstance(signature.args[0], types.Float):
+                self._call(_check_cast, expression.args[0])
+            elif function is pow and len(expression.args) == 2:
+                self._call(_check_power, *expression.args)
         return super().lower_call(result, expression)
 
     def lower_getitem(self, result: Any, expression: Any, value: Any, index: Any, signature: Any) -> Any:
@@ -183,6 +190,11 @@ def _check_bound(is_bound: bool, message: str) -> None:
 def _check_power(base: int, exponent: int) -> None:
     if exponent < 0 and abs(base) > 1:
         raise ValueError("an integer cannot be raised to a negative power: make it a float")
+
+
+def _check_shift(count: int) -> None:
+    if count < 0:
+        raise ValueError("negative shift count")
 
 
 def _check_flat_index(flat: Any, index: int) -> None:

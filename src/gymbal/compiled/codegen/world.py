@@ -107,6 +107,9 @@ def put_obs(_: Any, world: Any, observation: Any) -> Any:
 def put_outcome(_: Any, world: Any, outcome: Any) -> Any:
     """Store what `step` returned in the world."""
     demand = "step must return (reward, terminated), a number and a bool"
+    parts = [types.unliteral(part) for part in outcome] if isinstance(outcome, types.BaseTuple) else []
+    if len(parts) == 2 and parts[0] == types.boolean and isinstance(parts[1], types.Float):
+        raise UsageError(f"{demand}, not (bool, {parts[1]}): swap them")
     return _put(world, outcome, ["_reward", "_terminated"], demand)
 
 
