@@ -104,6 +104,41 @@ def test_a_key_that_is_misspelt_between_two_stages_is_refused():
         pipeline({"joints": ONE})
 
 
+@pytest.mark.parametrize(
+    ("stages", "spaces", "keys"),
+    [
+        ([T.Normalize("action", {"action": {"mean": ONE, "std": ONE}})], None, ["action.arm"]),
+        ([T.Rescale("o")], {"o": Dict(camera1=VECTOR, state=VECTOR)}, ["o.camera0", "o.state"]),
+        ([T.Scale(["observation", "action"], 2)], None, ["observation/state", "action"]),
+        ([T.Scale("observation", 2)], None, ["observation/state", "observation.a"]),
+    ],
+)
+def test_a_stranger_in_a_nest_that_a_stage_names_is_refused(stages, spaces, keys):
+    pipeline = gymbal.Pipeline(stages, spaces)
+    for use in pipeline, pipeline.stream().inverse:
+        with pytest.raises(gymbal.UsageError, match=keys[0]):
+            use(dict.fromkeys(keys, ONE))
+
+
+@pytest.mark.parametrize("spaces", [None, {"a": VECTOR, "b": VECTOR}])
+def test_a_key_under_its_new_name_is_refused_only_if_it_would_miss_a_stage(spaces):
+    pipeline = gymbal.Pipeline([T.Scale("a", 2), T.Rename({"a": STATE, "b": "observation.cam"})], spaces)
+    for sample in {STATE: ONE}, {STATE: ONE, "b": ONE}:
+        with pytest.raises(gymbal.UsageError, match="reads 'a'"):
+            pipeline(sample)
+    assert pipeline({"a": ONE, "observation.cam": ONE})["observation.cam"] is ONE
+
+
+def test_a_nest_beside_a_valid_key_is_refused_unless_no_stage_reads_its_root():
+    nested = {STATE: ONE, "observation.images": {"top": ONE}}
+    for keys in STATE, [STATE, "observation.images.top"]:
+        scale = T.Scale(keys, 2)
+        scale({STATE: ONE, "observation.images.top": ONE})
+        with pytest.raises(gymbal.UsageError, match="a sample is flat"):
+            scale(nested)
+    assert T.Scale("action", 2)(nested).keys() == nested.keys()
+
+
 def test_a_key_may_come_under_its_new_name():
     sample = {"observation.images": ONE}
     assert T.Rename({"observation.image": "observation.images"})(sample).keys() == sample.keys()

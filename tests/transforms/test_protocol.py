@@ -254,3 +254,93 @@ def test_a_stage_is_held_to_what_it_declares(change, message):
     spaces = dict.fromkeys("xy", Box(0, 1, (1,)))
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.Pipeline([Careless("x")], spaces)({"x": [0], "y": [0]})
+
+
+class Total(T.Transform):
+    history = sys.maxsize
+
+    def apply(self, sample, context):
+        for key in self.keys_in(sample):
+            total = context.recall(key, np.zeros_like(sample[key]))
+            total += sample[key]
+            context.remember(key, total)
+            sample[key] = total
+
+
+def test_what_is_recalled_is_the_transforms_own_to_change_and_hand_on():
+    pipeline, first = gymbal.Pipeline([Total("x")]), np.array([True, False, False] * 2)
+    x, one, rows = np.ones((6, 1), np.float32), pipeline.stream(), pipeline.stream(1)
+    for result in (
+        pipeline.replay({"x": x}, first)["x"],
+        [one({"x": x[t]}, first[t])["x"] for t in range(6)],
+        [rows({"x": x[t]}, first[t, None])["x"] for t in range(6)],
+    ):
+        assert np.ravel(result).tolist() == [1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("rows", [None, 1])
+def test_recall_needs_an_initial_since_a_batch_has_no_none_for_one_row(rows):
+    class Vague(T.Transform):
+        def apply(self, sample, context):
+            context.recall("x", None)
+
+    with pytest.raises(gymbal.UsageError, match="needs an `initial`"):
+        gymbal.Pipeline([Vague("x")]).stream(rows)({"x": np.ones(1)})
+
+
+@pytest.mark.needs("jax")
+@pytest.mark.slow
+def test_a_jitted_pipeline_follows_what_a_users_transform_learns():
+    import jax
+
+    env = gymbal.Transformed(pendulums(), [Peak(OBS)], learn=True)
+    pipeline, sample = env.pipeline, {OBS: np.full(3, 8, np.float32)}
+    jitted, results = jax.jit(pipeline), []
+    for learn in lambda: None, lambda: play(env, 0), lambda: pipeline.update(sample):
+        learn()
+        results.append(float(jitted(sample)[OBS][0]))
+        assert results[-1] == pytest.approx(pipeline(sample)[OBS][0])
+    assert 8 == results[0] > results[1] > results[2] == 1
+
+
+def test_a_state_that_could_not_be_loaded_is_not_saved():
+    @T.register("tests.Forgetful")
+    class Forgetful(Peak):
+        set_state = T.Transform.set_state
+
+    with pytest.raises(gymbal.UsageError, match="needs a `set_state`"):
+        gymbal.Pipeline([Forgetful("x")], NUMBER).save("pipeline")
+
+
+def test_an_apply_that_returns_its_result_is_refused():
+    class Returning(T.Transform):
+        def apply(self, sample, context):
+            return {"x": sample["x"] * 2}
+
+    with pytest.raises(gymbal.UsageError, match="return None"):
+        Returning("x")({"x": np.ones(1)})
+
+
+class InPlace(T.Transform):
+    inverse_kind = "exact"
+
+    def apply(self, sample, context):
+        sample["x"] *= 2
+
+    def backward(self, y, key):
+        y /= 2
+        return y
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.needs("torch"))])
+def test_a_write_into_the_callers_array_is_refused(library):
+    for use in InPlace("x"), InPlace("x").inverse:
+        with pytest.raises(gymbal.UsageError, match="changed x in place"):
+            use({"x": __import__(library).ones(1)})
+
+
+def test_a_first_sample_of_zeros_does_not_hide_such_a_write():
+    stream = gymbal.Pipeline([InPlace("x")]).stream()
+    stream({"x": np.zeros(1)})
+    with pytest.raises(gymbal.UsageError, match="changed x in place"):
+        stream({"x": np.ones(1)})

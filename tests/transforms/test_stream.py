@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 import gymbal
 from gymbal import transforms as T
@@ -97,6 +97,32 @@ def test_a_frame_without_the_anchor_leaves_no_stale_one(rows):
     stream({"observation.camera": np.ones((*rows, 1))})
     with pytest.raises(gymbal.UsageError, match="has no anchor"):
         stream.inverse(action)
+
+
+@pytest.mark.parametrize(
+    "library", [pytest.param(name, marks=pytest.mark.needs(name)) for name in ("torch", "jax")]
+)
+def test_a_tensors_nan_never_becomes_a_whole_number(library):
+    convert = __import__("torch").from_numpy if library == "torch" else __import__("jax").numpy.asarray
+    servo, good, bad = Box(0, 10, (2,), np.int32), *map(convert, np.float32([[0, 1], [np.nan, 1]]))
+    for stage, space, anchor, action, expected in (
+        (T.Rescale("action"), servo, good, bad, [5, 10]),
+        (T.OneHot("action"), Discrete(2), good, bad, 1),
+        (T.Relative("action", to=STATE), servo, bad, good, [0, 2]),
+    ):
+        stream = gymbal.Pipeline([stage], {"action": space, STATE: Box(0, 9, (2,))}).stream()
+        assert stream.inverse({"action": good}, {STATE: good})["action"].tolist() == expected
+        with pytest.raises(gymbal.UsageError, match="action holds NaN"):
+            stream.inverse({"action": action}, {STATE: anchor})
+
+
+def test_only_a_command_must_be_finite():
+    stream = gymbal.Pipeline([T.Scale("joints", 2)]).stream()
+    sample = dict.fromkeys(["joints", "action"], np.float32([2])) | {"value": np.float32([np.inf])}
+    assert [stream.inverse(sample)["value"].tolist() for _ in range(2)] == [[np.inf]] * 2
+    for key in "joints", "action":
+        with pytest.raises(gymbal.UsageError, match=f"{key} would hold"):
+            stream.inverse(sample | {key: sample["value"]})
 
 
 class Fragile(T.Transform):

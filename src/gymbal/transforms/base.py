@@ -120,6 +120,8 @@ class Transform:
 
     def set_state(self, state: Any) -> None:
         """Take what `get_state` gave. A file's state comes before binding, or after it if this `learns`."""
+        if state is not None:
+            raise UsageError(f"{self!r} has a `get_state`, so it needs a `set_state`")
 
     def merge_state(self, other: Self) -> None:
         """Take in what an equal transform has learned."""
@@ -159,6 +161,11 @@ class Transform:
     @cached_property
     def _plan(self) -> Plan:
         return Plan([self])
+
+    @cached_property
+    def _cleared_keys(self) -> dict[bool, set[str]]:
+        """The keys whose arrays it was seen to leave unchanged, by whether that was in the inverse."""
+        return {False: set(), True: set()}
 
     def _works_by_key(self, method: Callable[[Sample, Context], None]) -> bool:
         """Whether its `apply` or `invert` is the default, so that a plan may keep what `prepare` gives."""

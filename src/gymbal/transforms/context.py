@@ -52,11 +52,18 @@ class Context:
         self._numba_axes = numba_axes
         self._empty: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty
 
-    def recall(self, name: str, initial: Tensor | None = None) -> Tensor | None:
-        """What this transform last remembered under `name`, in each row's current episode.
+    def recall(self, name: str, initial: Tensor, *, copy: bool = True) -> Tensor:
+        """A copy of what this transform last remembered under `name`, in each row's current episode.
 
-        A row that has nothing yet gets its part of `initial`, or else zeros. If no row has anything, the
-        result is `initial` itself.
+        A row that has nothing yet gets its part of `initial`. Without `copy`, the result may be the state
+        itself, and is `initial` itself if no row has anything: neither change it nor hand it on.
+        """
+        return self.peek(name)
+
+    def peek(self, name: str) -> Tensor | None:
+        """For speed, the state itself, which later calls overwrite. A row that has nothing yet holds zeros.
+
+        If no row has anything the result may be None, which must lead to the same numbers as zeros.
         """
         raise NoMemoryError(
             "needs history: use pipeline.stream(), pipeline.replay(episode), update(sample, episode=True) "
@@ -65,7 +72,7 @@ class Context:
 
     def remember(self, name: str, value: Tensor | None) -> None:
         """Keep a copy of `value`, which has the sample's rows, until their episodes end. None forgets it."""
-        self.recall(name)
+        self.peek(name)
 
     def row_numbers(self) -> Array | None:
         """The number of each row that was given, or None if the call has no rows."""

@@ -11,6 +11,7 @@ from gymbal.arrays import hashing
 from gymbal.arrays.backend import Array, Tensor, by_row, copy, in_float64, is_numpy, namespace, to_device_of
 from gymbal.arrays.buffer_pool import LEAST_BYTES, Recycling
 from gymbal.arrays.masks import has_all, has_any
+from gymbal.core.errors import UsageError
 from gymbal.transforms.context import NEVER, Context, seed_words
 
 HAS_BEGUN, OUTPUT = ".has_begun", "output."
@@ -23,7 +24,7 @@ class StreamContext(Context):
     | name | array |
     |---|---|
     | `stage3.NAME` | What that stage remembered. |
-    | `stage3.NAME.has_begun` | Whether it has in this episode, if it recalls with an `initial`. |
+    | `stage3.NAME.has_begun` | Whether it has in this episode, if it uses `recall`. |
     | `seed`, `draws.stage3.` | The row's seed, and the number of that stage's draws since. |
     | `output.KEY` | The row's last output. |
     """
@@ -43,23 +44,28 @@ class StreamContext(Context):
         if rows and has_large_arrays:
             self._empty = Recycling(rows)
 
-    def recall(self, name: str, initial: Tensor | None = None) -> Tensor | None:
+    def recall(self, name: str, initial: Tensor, *, copy: bool = True) -> Tensor:
+        if initial is None:
+            raise UsageError(f"recall({name!r}) needs an `initial` array, for the rows that have nothing yet")
         name, index = self.scope + name, self.index
         value = self.state.get(name)
-        if value is not None and index is not None:
-            value = value[index].copy()
-        if initial is None or self.rows is None:
-            return initial if value is None else value
-        has_begun = self.state.get(name + HAS_BEGUN)
-        if has_begun is None:
-            has_begun = self.state[name + HAS_BEGUN] = np.full(self.rows, value is not None)
-        if index is not None:
-            has_begun = has_begun[index]
-        if value is None or (type(has_begun) is ndarray and not has_any(has_begun)):
-            return initial
-        return (
-            value if type(has_begun) is ndarray and has_all(has_begun) else _where(has_begun, value, initial)
-        )
+        if self.rows is not None:
+            has_begun = self.state.get(name + HAS_BEGUN)
+            if has_begun is None:
+                has_begun = self.state[name + HAS_BEGUN] = np.full(self.rows, value is not None)
+            if value is not None and index is not None:
+                value, has_begun = value[index], has_begun[index]
+            if value is None or (type(has_begun) is ndarray and not has_any(has_begun)):
+                value = None
+            elif type(has_begun) is not ndarray or not has_all(has_begun):
+                return _where(has_begun, value, initial)
+        if value is None:
+            value = initial
+        return _copied(value) if copy else value
+
+    def peek(self, name: str) -> Tensor | None:
+        value = self.state.get(self.scope + name)
+        return value if value is None or self.index is None else value[self.index].copy()
 
     def remember(self, name: str, value: Tensor | None) -> None:
         name, state = self.scope + name, self.state
@@ -91,11 +97,8 @@ class StreamContext(Context):
             whole[self.index] = value
         elif self.valid is not None:
             whole = _where(self.valid, value, whole)
-        elif is_numpy(value):
-            whole = value.copy()
         else:
-            with in_float64(value):
-                whole = copy(value)
+            whole = value.copy() if type(value) is ndarray else _copied(value)
         self.state[name] = whole
         return whole
 
@@ -183,6 +186,15 @@ class StreamContext(Context):
             self.state[name] = to_device_of(self.state[name], self.valid) | self.valid
         else:
             self.state[name] = np.ones(self.rows or 0, bool)
+
+
+def _copied(value: Tensor) -> Tensor:
+    if is_numpy(value):
+        return value.copy()
+    if isinstance(value, int | float):
+        return value
+    with in_float64(value):
+        return copy(value)
 
 
 def _where(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:

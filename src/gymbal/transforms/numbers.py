@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,21 @@ from gymbal.transforms.spaces import Space, bounds
 
 _EXACT_INTEGERS = 2**20
 """Integers up to this size come back from any fixed scaling in float32."""
+NAN_FLAGS: ContextVar[list[tuple[str, Tensor]] | None] = ContextVar("nan_flags", default=None)
+"""In a stream's inverse: whether each key held NaN on a device. The host reads them with the result."""
+
+
+def refuse_nan(x: Tensor, key: str) -> None:
+    """Raise if a NumPy array holds NaN. For any other, leave a flag in `NAN_FLAGS`, so as not to wait."""
+    if is_numpy(x):
+        if np.isnan(x).any():
+            raise nan_error(key)
+    elif (flags := NAN_FLAGS.get()) is not None and not getattr(x, "is_meta", False):
+        flags.append((key, namespace(x).isnan(x).any()))
+
+
+def nan_error(key: str) -> UsageError:
+    return UsageError(f"{key} holds NaN, which no whole number can stand for")
 
 
 def check_real(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -68,8 +84,7 @@ class DtypeRestorer:
         # float32 holds every integer of up to 16 bits.
         is_wide = dtype_of(x) == FLOAT64 or (dtype_of(x).kind != "f" and dtype_of(x).itemsize > 2)
         x = cast(x, FLOAT64 if is_wide else FLOAT32)
-        if is_numpy(x) and np.isnan(x).any():
-            raise UsageError(f"{key} holds NaN, which {self.dtype} cannot hold")
+        refuse_nan(x, key)
         low, high = (side.to_device_of(x) for side in self._bounds[dtype_of(x)])
         return cast(bound(namespace(x).round(x), low, high), self.dtype)
 

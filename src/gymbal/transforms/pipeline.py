@@ -19,6 +19,7 @@ from gymbal.transforms.arguments import are_equal, defaults_of
 from gymbal.transforms.base import INVERSE_KINDS, Transform, all_or_nothing, plan_of
 from gymbal.transforms.builtin.normalize import Normalize
 from gymbal.transforms.context import Context
+from gymbal.transforms.guards import forget_traces
 from gymbal.transforms.io import files, importers, lerobot
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.plan import Link, Plan
@@ -136,6 +137,7 @@ class Pipeline(Transform):
         context = StreamContext(None) if episode else Context()
         context.is_training = context.learns = True
         before = {index: self.transforms[index].get_state() for index in learners}
+        forget_traces(plan.stages)
         try:
             if isinstance(context, StreamContext):
                 for time, frame in enumerate(self._unroll(sample)[0]):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gymbal.arrays.backend import Tensor, cast, dtype_of, is_numpy
-from gymbal.arrays.portable import ArrayFunction
+from gymbal.arrays.tracing import is_under_jit
 from gymbal.core.errors import UsageError
 from gymbal.transforms.context import Context, NoMemoryError
+from gymbal.transforms.guards import JITTED, run_watched
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.route import RouteStep
-from gymbal.transforms.samples import Sample, SampleCheck
+from gymbal.transforms.samples import Hop, Sample, SampleCheck
 from gymbal.transforms.spaces import Space, Spaces, all_under, root_of
 
 if TYPE_CHECKING:
@@ -49,13 +50,16 @@ class Plan:
     @cached_property
     def inputs(self) -> SampleCheck:
         """The check of a sample on its way forward."""
-        return SampleCheck([(link.reads, link.writes) for link in self.links], self._flow)
+        return SampleCheck([Hop(link.stage.keys, link.reads, link.writes) for link in self.links], self._flow)
 
     @cached_property
     def outputs(self) -> SampleCheck:
         """The check of a sample on its way back."""
-        routes = [([*link.writes, *link.stage.out_keys], link.reads) for link in reversed(self.links)]
-        return SampleCheck(routes, self._flow[::-1])
+        hops = [
+            Hop(link.stage.out_keys or link.stage.keys, [*link.writes, *link.stage.out_keys], link.reads)
+            for link in reversed(self.links)
+        ]
+        return SampleCheck(hops, self._flow[::-1])
 
     @property
     def salt(self) -> str:
@@ -66,9 +70,9 @@ class Plan:
         """Run the stages over a checked sample, in place. Returns the steps of a `Route` like it."""
         route: list[RouteStep] = []
         for link in self._forward_links:
-            given, stage = dict(sample), link.stage
+            given = dict(sample)
             if _can_run(link, sample, is_inverse=False):
-                steps = _run(link, stage.apply, stage.prepare, sample, context)
+                steps = _run(link, sample, context, is_inverse=False)
                 if not _conform(link, given, sample):
                     steps = [(link.scope, None, partial(_apply_and_conform, link))]
                 route += steps
@@ -79,7 +83,7 @@ class Plan:
         route: list[RouteStep] = []
         for link in reversed(self._inverse_links):
             if _can_run(link, sample, is_inverse=True):
-                route += _run(link, link.stage.invert, link.stage.prepare_inverse, sample, context)
+                route += _run(link, sample, context, is_inverse=True)
         return route
 
     def context_after(self, given: Mapping[str, Any], rows: int | None = None) -> Context:
@@ -130,24 +134,31 @@ def _can_run(link: Link, sample: Sample, is_inverse: bool) -> bool:
     raise _no_inverse(link, found[0])
 
 
-def _run(
-    link: Link,
-    method: Callable[[Sample, Context], None],
-    prepare: Callable[[Tensor, str, Context], ArrayFunction],
-    sample: Sample,
-    context: Context,
-) -> list[RouteStep]:
+def _run(link: Link, sample: Sample, context: Context, is_inverse: bool) -> list[RouteStep]:
     """Run one direction of one stage. Returns the steps that do the same again."""
-    context.scope = link.scope
+    stage, context.scope = link.stage, link.scope
+    method, prepare = (stage.invert, stage.prepare_inverse) if is_inverse else (stage.apply, stage.prepare)
+    cleared = stage._cleared_keys[is_inverse]
+    if stage.learns and any(map(is_under_jit, sample.values())):
+        JITTED.add(id(stage))
+    steps: list[RouteStep] = []
+
+    def by_key(sample: Sample, context: Context) -> None:
+        for key in stage.keys_in(sample):
+            function = prepare(sample[key], key, context)
+            sample[key] = function(sample[key])
+            steps.append((link.scope, key, function))
+
     try:
-        if not link.stage._works_by_key(method):
-            method(sample, context)
-            return [(link.scope, None, method)]
-        functions = {key: prepare(sample[key], key, context) for key in link.stage.keys_in(sample)}
-        sample.update({key: function(sample[key]) for key, function in functions.items()})
+        if stage._works_by_key(method):
+            run_watched(stage, cleared, by_key, sample, context)
+            return steps
+        keys = list(sample)
+        run_watched(stage, cleared, method, sample, context)
     except NoMemoryError as error:
-        raise UsageError(f"{link.stage!r} {error}") from None
-    return [(link.scope, key, function) for key, function in functions.items()]
+        raise UsageError(f"{stage!r} {error}") from None
+    is_cleared = cleared.issuperset(keys)
+    return [(link.scope, None, method if is_cleared else partial(run_watched, stage, cleared, method))]
 
 
 def _apply_and_conform(link: Link, sample: Sample, context: Context) -> None:

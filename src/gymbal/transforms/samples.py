@@ -6,7 +6,8 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
-from typing import Any, TypeAlias
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from array_api_compat import is_array_api_obj
@@ -40,16 +41,34 @@ def as_array(value: Any, key: str, space: Space = None) -> Tensor:
     return cast if space.dtype.kind == "f" or (cast == array).all() else array
 
 
+class Hop(NamedTuple):
+    """One stage's keys, in the direction of travel."""
+
+    nests: Sequence[str]
+    """The keys that it was built with. Once it is bound, `reads` has the arrays under them."""
+    reads: list[str]
+    writes: list[str]
+
+    def moves(self) -> list[tuple[str, str]]:
+        """Each key that it reads, with a new key that comes of it."""
+        reads = list(dict.fromkeys(self.reads))
+        pairs = (
+            zip(reads, self.writes, strict=True)
+            if len(reads) == len(self.writes)
+            else product(reads, self.writes)
+        )
+        return [(old, new) for old, new in pairs if not all_under(reads, [new])]
+
+
 class SampleCheck:
     """Refuses a sample that would pass through a pipeline raw, or that does not fit its spaces.
 
-    `routes` has the keys that each stage reads and writes, and `flow` the spaces between the stages, both
-    in the direction of travel.
+    `flow` has the spaces between the stages, in the direction of travel.
     """
 
-    def __init__(self, routes: Sequence[tuple[list[str], list[str]]], flow: Sequence[Spaces]) -> None:
-        self._routes, self._spaces = routes, flow[0]
-        self._read = [key for reads, _ in routes for key in reads]
+    def __init__(self, hops: Sequence[Hop], flow: Sequence[Spaces]) -> None:
+        self._hops, self._spaces = hops, flow[0]
+        self._read = [key for hop in hops for key in hop.reads]
         self._bound = {key for spaces in flow for key in spaces}
         self._accepted: set[tuple[str, ...]] = set()
 
@@ -60,9 +79,10 @@ class SampleCheck:
                 f"a sample is a dict of arrays, such as {{'action': x}}, not {type(sample).__name__}"
             )
         keys = tuple(_dotted_keys(sample))
-        if keys not in self._accepted:
+        is_flat = keys == tuple(sample)
+        if not is_flat or keys not in self._accepted:
             self._check_keys(keys, sample)
-            if len(self._accepted) < _MOST_KEY_SETS and keys == tuple(sample):
+            if len(self._accepted) < _MOST_KEY_SETS and is_flat:
                 self._accepted.add(keys)
         result = dict(sample)
         for key, value in sample.items():
@@ -77,16 +97,20 @@ class SampleCheck:
             parts = [name for name in under(str(key), self._spaces or self._read) if name != key]
             if parts and not self._knows(key) and not all_under(parts, sample):
                 raise UsageError(f"a sample is flat: in place of {key!r}, give {list(dict.fromkeys(parts))}")
-            if isinstance(sample[key], Mapping) and all_under(self._read, [key]):
+            if isinstance(sample[key], Mapping) and root_of(str(key)) in map(root_of, self._read):
                 raise _not_numbers(sample[key], key)
-        written = {key for _, writes in self._routes for key in writes}
+            dotted = str(key).replace("/", ".")
+            if dotted not in keys and not self._knows(key) and all_under(self._read, [dotted]):
+                raise _would_pass_raw(dotted, key)
+        self._require_no_shortcut(keys)
+        written = {key for hop in self._hops for key in hop.writes}
         present = list(keys)
-        for reads, writes in self._routes:
+        for nests, reads, writes in self._hops:
             for wanted in reads:
                 if not under(wanted, present):
                     # A sample may come with a key under its new name already.
                     suspects = [key for key in present if key not in written or key not in keys]
-                    self._require_no_misspelling(wanted, suspects)
+                    self._require_no_stranger(wanted, suspects, nests)
             if all_under(reads, present):
                 present += writes
         bound_roots = set(map(root_of, self._spaces))
@@ -97,13 +121,25 @@ class SampleCheck:
                 f"but the sample has none of them: its keys are {list(keys)}"
             )
 
-    def _require_no_misspelling(self, wanted: str, keys: list[str]) -> None:
+    def _require_no_stranger(self, wanted: str, keys: list[str], nests: Sequence[str]) -> None:
+        """Refuse an unknown key that is spelt like the missing one, or lies in the same named nest."""
+        neighbours = all_under([nest for nest in nests if under(nest, [wanted])], keys)
         for key in keys:
-            if not self._knows(key) and _resembles(key, wanted):
-                raise UsageError(
-                    f"the pipeline reads {wanted!r}, but the sample has {key!r}, which would pass raw: "
-                    "rename it, or leave it out"
-                )
+            if not self._knows(key) and (key in neighbours or _resembles(key, wanted)):
+                raise _would_pass_raw(wanted, key)
+
+    def _require_no_shortcut(self, keys: tuple[str, ...]) -> None:
+        """Refuse a key under a later name, which would miss a stage that takes its earlier one."""
+        present, written = list(keys), list[str]()
+        for hop in self._hops:
+            for old, new in hop.moves():
+                if under(old, present):
+                    present.append(new)
+                elif earlier := [key for key in written if under(key, [old]) or under(old, [key])]:
+                    for key in under(new, keys):
+                        if key not in self._spaces and not all_under(earlier, [key]):
+                            raise _would_pass_raw(old, key)
+            written += hop.writes
 
     def _knows(self, key: str) -> bool:
         return (
@@ -150,7 +186,7 @@ def _resembles(key: str, wanted: str) -> bool:
     if wanted.partition(".")[2] == key:
         return True
     words = _WORD.findall(wanted.lower())
-    parts = key.lower().split(".")
+    parts = re.split("[./]", key.lower())
     for count in range(1, len(parts) + 1):
         given = _WORD.findall(".".join(parts[:count]))
         if len(given) == len(words) and all(map(_is_alike, given, words)):
@@ -163,6 +199,13 @@ def _is_alike(one: str, other: str) -> bool:
     if len(shorter) < 3 or shorter.isdigit():  # cam_a is no misspelling of cam_b
         return one == other
     return longer.startswith(shorter) or SequenceMatcher(None, one, other).ratio() >= 0.8
+
+
+def _would_pass_raw(wanted: str, key: str) -> UsageError:
+    return UsageError(
+        f"the pipeline reads {wanted!r}, but the sample has {key!r}, which would pass raw: "
+        "rename it, or leave it out"
+    )
 
 
 def _not_numbers(value: Any, key: str) -> UsageError:

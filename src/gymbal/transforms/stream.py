@@ -15,6 +15,7 @@ from gymbal.core.arguments import Seed, check_int, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.transforms.base import Transform, plan_of
 from gymbal.transforms.memory import StreamContext
+from gymbal.transforms.numbers import NAN_FLAGS, nan_error
 from gymbal.transforms.plan import Plan
 from gymbal.transforms.route import Route, RouteStep
 from gymbal.transforms.rows import RowRunner, unless_unearned
@@ -37,6 +38,7 @@ class Stream:
         self._latest: Sample = {}
         self._libraries: dict[str, str] = {}
         self._forward_route = self._inverse_route = Route()
+        self._route_commands: list[str] = []
 
     def __call__(self, sample: Mapping[str, Any], first: Any = None, valid: Any = None) -> Sample:
         """The sample in a model's units. `first` marks the rows that begin an episode.
@@ -60,6 +62,7 @@ class Stream:
     def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
         """The sample in raw units. It raises rather than give a command that is not finite.
 
+        A command is an action, or any key but an observation or a reward that a stage works on.
         Relative actions are anchored on each row's latest sample, or else on the raw one `given`.
         """
         context, route = self._context, self._inverse_route
@@ -68,9 +71,9 @@ class Stream:
             return self._inverse_checked(sample, given)
         result: Sample = sample.copy()  # type: ignore[attr-defined]
         route.follow(result, context)
-        for key in result:
+        for key in self._route_commands:
             if not _is_finite(result[key]):
-                _refuse_command(key)
+                raise _bad_command(key)
         context.has_changed = False
         return result
 
@@ -104,12 +107,30 @@ class Stream:
         result = plan.outputs.check(sample)
         _require_untraced(result)
         context.index = context.first = context.valid = None
-        steps = plan.inverse(result, context if given is None else plan.context_after(given, context.rows))
-        for key, x in result.items():
-            if is_array_api_obj(x) and not _is_finite(x):
-                _refuse_command(key)
+        anchored = context if given is None else plan.context_after(given, context.rows)
+        checked = result.copy()
+        nan_flags: list[tuple[str, Tensor]] = []
+        token = NAN_FLAGS.set(nan_flags)
+        try:
+            steps = plan.inverse(result, anchored)
+        finally:
+            NAN_FLAGS.reset(token)
+        for key, has_nan in nan_flags:
+            if to_host(has_nan):
+                raise nan_error(key)
+        named = all_under(["action", *self._pipeline.keys], result)
+        commands = [
+            key
+            for key, x in result.items()
+            if (key in named or x is not checked.get(key))
+            and root_of(key) not in ("observation", "reward")
+            and is_array_api_obj(x)
+        ]
+        for key in commands:
+            if not _is_finite(result[key]):
+                raise _bad_command(key)
         if given is None and self._runner is None:
-            self._inverse_route = _route_for(sample, steps)
+            self._inverse_route, self._route_commands = _route_for(sample, steps), commands
         context.has_changed = False
         return result
 
@@ -220,9 +241,8 @@ def _is_finite(x: Tensor) -> bool:
     return bool(to_host(namespace(x).isfinite(x)).all())
 
 
-def _refuse_command(key: str) -> None:
-    if root_of(str(key)) not in ("observation", "reward"):
-        raise UsageError(f"{key} would hold NaN or infinity: check the policy's output, and the sensors")
+def _bad_command(key: str) -> UsageError:
+    return UsageError(f"{key} would hold NaN or infinity: check the policy's output, and the sensors")
 
 
 def _copied(sample: Sample) -> Sample:

@@ -20,6 +20,7 @@ from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.transforms.base import Transform
 from gymbal.transforms.env_spec import bind_to_env
+from gymbal.transforms.guards import JITTED, forget_traces
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.route import Route
 from gymbal.transforms.rows import RowRunner
@@ -86,10 +87,13 @@ class Transformed(Wrapper):
 
     def on_step(self, step: Step) -> Step:
         context, runner, valid = self._context, self._runner, step.valid
-        is_flat = self._raw_obs.is_flat
-        sample = {"observation": step.observation} if is_flat else as_sample(self._raw_obs, step.observation)
-        sample["reward"] = step.reward
+        if self._raw_obs.is_flat:
+            sample = {"observation": step.observation, "reward": step.reward}
+        else:
+            sample = as_sample(self._raw_obs, step.observation) | {"reward": step.reward}
         context.learns = context.is_training and not is_evaluating()
+        if JITTED and context.learns:
+            forget_traces(self._plan.stages)
         if not (fits_route := runner.route.fits(sample)):
             self._check_shapes(sample)
         is_on_host = type(valid) is ndarray

@@ -177,6 +177,10 @@ class Normalize(Transform):
         for source, target in self._routes[way]:
             # As in LeRobot, a key with statistics of its own names one array, and any other its nest.
             is_one_array = source in self._maps and (self.spaces is None or source in self.spaces)
+            if is_one_array and source not in sample:
+                for key in under(source, sample):
+                    if key not in (*self._maps, *self.out_keys, *(self.spaces or ())):
+                        raise _no_statistics([key], self._offered)
             for key in sample.keys() & {source} if is_one_array else under(source, sample):
                 sample[key] = as_array(sample[key], key)
                 if sources.setdefault(out := target + key[len(source) :], key) != key:

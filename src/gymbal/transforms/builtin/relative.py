@@ -74,7 +74,7 @@ class Relative(Transform):
             if anchor is not None or context.first is not None or self._is_new_frame(sample, keys):
                 context.remember("anchor", anchor)
             else:
-                anchor = context.recall("anchor")
+                anchor = context.peek("anchor")
         for key in keys:
             if anchor is None:
                 raise UsageError(f"{self!r} needs {self._to} in the sample, or earlier in its stream")
@@ -84,7 +84,7 @@ class Relative(Transform):
 
     def invert(self, sample: Sample, context: Context) -> None:
         for key in self.keys_in(sample):
-            anchor = context.recall("anchor") if context.has_memory else None
+            anchor = context.peek("anchor") if context.has_memory else None
             if anchor is None and (anchor := self._anchor_in(sample)) is None:
                 raise UsageError(
                     f"{self!r} has no anchor: use a stream whose latest observation had {self._to}, "

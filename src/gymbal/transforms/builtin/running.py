@@ -106,7 +106,7 @@ class NormalizeReward(Learned):
             first = context.first
             if type(first) is ndarray and has_all(first) and is_numpy(reward) and is_all_zero(reward):
                 return cast(reward, FLOAT32)  # a reset, whose returns start from 0 anyway
-            before = context.recall("return")
+            before = context.peek("return")
             y, returns = standardize(reward, moments, context.learns, context.valid, before, first, gamma)
             context.remember("return", returns)
             return y

@@ -15,7 +15,7 @@ from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
 from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.context import Context
-from gymbal.transforms.numbers import check_real
+from gymbal.transforms.numbers import check_real, refuse_nan
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Space, Spaces, bounds, box, require_small
 
@@ -48,7 +48,7 @@ class Stack(Transform):
             rows = (slice(None),) * axis
             sample[key] = frame = sample[key][(*rows, None)]
             if self.history:
-                before: Tensor = context.recall(key, frame)
+                before = context.recall(key, frame, copy=False)
                 older = [frame] * self.history if before is frame else [before[(*rows, slice(1, None))]]
                 sample[key] = namespace(frame).concat([*older, frame], axis=axis)
                 context.remember(key, sample[key])
@@ -106,8 +106,7 @@ class OneHot(Transform):
 
     def backward(self, y: Tensor, key: str) -> Tensor:
         (_, values, parts), space, xp = self._choices[key], bound_spaces(self)[key], namespace(y)
-        if is_numpy(y) and np.isnan(y).any():
-            raise UsageError(f"{key} holds NaN")
+        refuse_nan(y, key)
         places = xp.stack([xp.argmax(y[..., begin:end], axis=-1) + begin for begin, end in parts], axis=-1)
         chosen = xp.take(values.to_device_of(y), places.reshape((-1,)), axis=0)
         return cast(chosen, space.dtype).reshape((*leading(y, 1), *space.shape))

@@ -85,6 +85,8 @@ def _encode_stage(stage: Transform, tensors: dict[str, Any]) -> dict[str, Any]:
         state = _encode(stage.get_state(), tensors)
     except UsageError as error:
         raise UsageError(f"{kind} cannot be saved: {error}") from None
+    if state is not None and type(stage).set_state is Transform.set_state:
+        raise UsageError(f"{kind} cannot be saved: it has a `get_state`, so it needs a `set_state`")
     return {"type": kind, "arguments": arguments, "state": state}
 
 
