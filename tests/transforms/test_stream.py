@@ -162,3 +162,12 @@ def test_a_copy_of_a_stream_has_its_own_history():
         [1, 2],
         [1, 3],
     ]
+
+
+@every_case
+def test_later_batches_give_what_a_first_one_does(name):
+    pipeline = build(name)
+    if not pipeline.history:
+        samples = [draw(pipeline.spaces, (3,), seed) for seed in range(3)]
+        for sample, result in zip(samples, [*map(pipeline, samples)], strict=True):
+            assert_same(result, build(name)(sample))

@@ -83,7 +83,7 @@ class Transform:
     def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
         """The function for arrays like this one, with any number of rows. By default it calls `forward`.
 
-        A stream or an Env asks once and keeps it, so what is settled here costs its steps nothing.
+        It is asked once and kept, so what is settled here costs later calls nothing.
         """
         return lambda x: self._forward_checked(x, key)
 
@@ -131,10 +131,7 @@ class Transform:
         """Raise if it cannot serve this Env. It is asked before binding, and with None before an export."""
 
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
-        plan = plan_of(self)
-        result = plan.inputs.check(sample)
-        plan.forward(result, Context())
-        return result
+        return plan_of(self).forward_batch(sample)
 
     def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:
         """The sample in raw units. `given` is a raw sample, from which `Relative` takes its anchor."""

@@ -12,7 +12,7 @@ from gymbal.core.errors import UsageError
 from gymbal.transforms.context import Context, NoMemoryError
 from gymbal.transforms.guards import JITTED, run_watched
 from gymbal.transforms.memory import StreamContext
-from gymbal.transforms.route import RouteStep
+from gymbal.transforms.route import Route, RouteStep, numpy_route
 from gymbal.transforms.samples import Hop, Sample, SampleCheck
 from gymbal.transforms.spaces import Space, Spaces, all_under, root_of
 
@@ -46,6 +46,7 @@ class Plan:
         self.input_spaces, self.output_spaces = self._flow[0], self._flow[-1]
         self.links = [self._link(index) for index in range(len(stages))]
         self._forward_links = self._inverse_links = self.links
+        self._batch_route = Route()
 
     @cached_property
     def inputs(self) -> SampleCheck:
@@ -77,6 +78,17 @@ class Plan:
                     steps = [(link.scope, None, partial(_apply_and_conform, link))]
                 route += steps
         return route
+
+    def forward_batch(self, sample: Mapping[str, Any]) -> Sample:
+        """The result for a plain batch. One like the last follows its route, and needs no checks."""
+        route = self._batch_route
+        if route.fits(sample):
+            result = dict(sample)
+            route.follow(result, Context())
+        else:
+            result = self.inputs.check(sample)
+            self._batch_route = numpy_route(sample, self.forward(result, Context()))
+        return result
 
     def inverse(self, sample: Sample, context: Context) -> list[RouteStep]:
         """The same for their inverses."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+from numpy import ndarray
 
 from gymbal.transforms.context import Context
 from gymbal.transforms.samples import Sample
@@ -47,3 +49,8 @@ class Route:
 
     def __reduce__(self) -> tuple[type[Route], tuple[()]]:
         return Route, ()
+
+
+def numpy_route(sample: Mapping[str, Any], steps: list[RouteStep]) -> Route:
+    """A route only for NumPy arrays, which need no conversion and cannot be traced."""
+    return Route(dict(sample), steps) if all(type(x) is ndarray for x in sample.values()) else Route()

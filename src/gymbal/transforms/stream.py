@@ -17,7 +17,7 @@ from gymbal.transforms.base import Transform, plan_of
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.numbers import NAN_FLAGS, nan_error
 from gymbal.transforms.plan import Plan
-from gymbal.transforms.route import Route, RouteStep
+from gymbal.transforms.route import Route, RouteStep, numpy_route
 from gymbal.transforms.rows import RowRunner, unless_unearned
 from gymbal.transforms.samples import Sample, as_array
 from gymbal.transforms.spaces import all_under, root_of
@@ -98,7 +98,7 @@ class Stream:
             return self._repeat_latest()
         else:
             steps = forward_one(plan, result, context, bool(starts_afresh))
-            self._latest, self._forward_route = _copied(result), _route_for(sample, steps)
+            self._latest, self._forward_route = _copied(result), numpy_route(sample, steps)
         context.has_changed = False
         return result
 
@@ -130,7 +130,7 @@ class Stream:
             if not _is_finite(result[key]):
                 raise _bad_command(key)
         if given is None and self._runner is None:
-            self._inverse_route, self._route_commands = _route_for(sample, steps), commands
+            self._inverse_route, self._route_commands = numpy_route(sample, steps), commands
         context.has_changed = False
         return result
 
@@ -215,11 +215,6 @@ def forward_one(plan: Plan, sample: Sample, context: StreamContext, is_first: bo
     if is_first and raw is not None and "reward" in sample:
         sample["reward"] = unless_unearned(sample["reward"], raw, True)
     return steps
-
-
-def _route_for(sample: Mapping[str, Any], steps: list[RouteStep]) -> Route:
-    """A route only for NumPy arrays, which need no conversion and cannot be traced."""
-    return Route(dict(sample), steps) if all(type(x) is ndarray for x in sample.values()) else Route()
 
 
 def _require_untraced(sample: Sample) -> None:
