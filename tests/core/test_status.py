@@ -189,3 +189,18 @@ def test_a_cut_in_place_is_noticed_on_tensors():
 
     with pytest.raises(gymbal.UsageError, match="cut the episode"):
         gymbal.evaluate(Cuts(gymbal.Monitor(gymbal.ToTorch(counters(5)))), lambda step: [0], 2)
+
+
+@pytest.mark.parametrize("wrap", [gymbal.Monitor, lambda env: gymbal.TimeLimit(env, 9)])
+def test_a_reset_that_bypasses_a_wrapper_is_refused_if_it_has_state(wrap):
+    env = gymbal.AutoReset(wrap(plain := gymbal.Wrapper(inner := counters(3))))
+    env.reset(), env.step([0]), env.env.reset(), env.step([0]), inner.reset()
+    with pytest.raises(gymbal.UsageError, match="reset the outermost"):
+        env.step([0])
+    assert plain.step([0]).valid.all()
+
+
+def test_a_counter_is_seen_through_an_adapter_in_a_factory():
+    env = gymbal.make(lambda: gymbal.to_gymnasium(gymbal.Monitor(counters(5)), single=True))
+    with pytest.raises(gymbal.UsageError, match="inside TimeLimit"):
+        gymbal.TimeLimit(env, 2)

@@ -37,6 +37,18 @@ MODULES = {
             def reset(self, *, seed=None, options=None): return 0, {}
             def step(self, action): return 0, 0, False, False, {}
     """,
+    "rover": """
+        import collections, dataclasses, enum, numpy as np, planet
+        Mode, Pair = enum.Enum("Mode", "SLOW FAST"), collections.namedtuple("Pair", "left right")
+        @dataclasses.dataclass
+        class Config:
+            mass: int = 1
+        CONFIG, PAIR, PARAMS = Config(), Pair(1, 1), collections.OrderedDict(g=1, dtype=np.float32)
+        class Rover(planet.Planet):
+            mode = Mode.SLOW
+            def __init__(self, config=CONFIG):
+                self.known = [self.mode.value, config.mass, PAIR.right, PARAMS["g"]]
+    """,
     "lander": """
         import gymbal.compiled, gymnasium
         PAY = 1.0
@@ -147,3 +159,23 @@ def test_without_workers_a_pipeline_in_a_factory_learns_from_all_worlds_even_reb
         env.step_and_reset([0] * 4)
         env.step_and_reset([0] * 4)
     assert round(float(pipeline.transforms[0].stats["observation"]["count"])) == 4 + (3 + 1) + 4
+
+
+@pytest.mark.slow
+def test_records_and_enums_reach_workers_and_a_replacement_gets_an_object_as_it_was_set(modules):
+    rover, config = modules.rover, SimpleNamespace(mass=1)
+    rover.Rover.mode, rover.CONFIG.mass, rover.PAIR, rover.PARAMS["g"] = (
+        rover.Mode.FAST,
+        3,
+        rover.Pair(1, 4),
+        5,
+    )
+    with gymbal.make(rover.Rover, workers=1) as env:
+        assert env.get_attr("known") == [[2, 3, 4, 5]]
+    with gymbal.make(modules.moon.Moon, workers=1) as env:
+        env.set_attr("config", config, create=True)
+        config.mass = 2
+        with pytest.raises(gymbal.SimulatorError):
+            env.call("do", [die])
+        env.reset()
+        assert env.get_attr("config.mass") == [1]

@@ -281,3 +281,14 @@ def test_ales_vector_env_gives_the_steps_of_the_raw_one(mode):
             assert all(map(np.array_equal, ours, theirs))
             ends += done.sum()
     assert ends >= 4
+
+
+def test_an_async_env_that_failed_while_it_joined_its_answers_can_be_closed():
+    class Fickle(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"x": "two" if action == 2 else 1}
+
+    with gymbal.make(gymnasium.vector.AsyncVectorEnv([Fickle] * 2)) as env:
+        env.reset()
+        with pytest.raises(gymbal.SimulatorError, match="ValueError"):
+            env.step([1, 2])

@@ -245,3 +245,15 @@ def test_the_example_learns_in_a_few_games():
     from examples.pettingzoo_tictactoe import main
 
     assert main(games=1000) > 0.25  # random play scores 0
+
+
+def test_pettingzoos_wrapper_can_end_a_game_at_an_illegal_move():
+    from pettingzoo.utils.wrappers import TerminateIllegalWrapper
+
+    env = TerminateIllegalWrapper(gymbal.to_pettingzoo(gymbal.make("pettingzoo:classic/tictactoe-v3")), -1)
+    env.reset()
+    rewards = {}
+    for agent in env.agent_iter():
+        _, rewards[agent], terminated, truncated, _ = env.last()
+        env.step(None if terminated or truncated else 0)
+    assert rewards == {"player_1": 0, "player_2": -1}

@@ -54,7 +54,8 @@ def _guard_query(method: Method) -> Method:
 
 def _guard_plain_reset(method: Method) -> Method:
     def reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        step, self._call_status.refusal = method(self, *args, **kwargs), None
+        step, status = method(self, *args, **kwargs), self._call_status
+        status.refusal, status.resets = None, status.resets + 1
         return step
 
     return _guard_query(reset)
@@ -71,8 +72,8 @@ def _count_calls(method: Method) -> Method:
 def _guard_step(method: Method) -> Method:
     def step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         status = self._call_status
-        if status.refusal or status.stops:
-            status.check_step(self._stops_at_reset)
+        if status.refusal or status.resets != self._resets_known:
+            self._require_in_step()
         moves, hook_calls = status.moves, self._hook_calls
         try:
             result = method(self, *args, **kwargs)
@@ -80,7 +81,7 @@ def _guard_step(method: Method) -> Method:
                 _require_no_hook(self, "on_actions", "on_step")
             if self.spec.counts_episodes and isinstance(result, Step):
                 _note_cuts(self, result, status.moves != moves)
-            status.moves += 1
+            status.moves, self._resets_known = status.moves + 1, status.resets
             return result
         except BaseException as error:
             status.note_failure(error, moves)
@@ -104,7 +105,7 @@ def _guard_reset(method: Method) -> Method:
                 _require_no_hook(self, "on_step", "on_reset")
             if self.spec.counts_episodes and isinstance(step, Step):
                 _note_cuts(self, step, status.moves != moves)
-            status.moves, status.refusal = status.moves + 1, None
+            status.moves, status.refusal, self._resets_known = status.moves + 1, None, status.resets
             return step
         except BaseException as error:
             status.note_failure(error, moves)

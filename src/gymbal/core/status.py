@@ -10,6 +10,7 @@ from gymbal.core.errors import UsageError
 
 BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
 EVALUATED = "`evaluate` has ended the episodes of these worlds: reset them, or evaluate on an env of its own"
+BYPASSED = "only an inner env has been reset: reset the outermost layer"
 IN_HOOK = (
     "a wrapper's hook cannot call the inner env, whose worlds may have restarted by then: "
     "override `step` or `reset` instead"
@@ -29,7 +30,7 @@ def is_evaluating() -> bool:
 class Status:
     """The state of the calls to one stack: an Env and the wrappers around it, which all share this object."""
 
-    __slots__ = ("cut", "driver", "moves", "refusal", "stops", "validates", "world_done")
+    __slots__ = ("cut", "driver", "moves", "refusal", "resets", "stops", "validates", "world_done")
 
     def __init__(self, validates: bool = False) -> None:
         self.validates = validates
@@ -38,6 +39,8 @@ class Status:
         """Why a step is refused just now, if it is."""
         self.moves = 0
         """A count that grows whenever worlds move."""
+        self.resets = 0
+        """A count that grows with each reset of the innermost Env, and with each stop."""
         self.stops = 0
         """How often the episodes were given up. Each layer must have been reset since."""
         self.driver: object = None
@@ -48,12 +51,12 @@ class Status:
         """During a wrapper's reset: the worlds that it has ended, unknown to a counter inside it."""
 
     def stop(self, refusal: str) -> None:
-        self.refusal, self.stops = refusal, self.stops + 1
+        self.refusal, self.stops, self.resets = refusal, self.stops + 1, self.resets + 1
 
     def check_step(self, stops_at_reset: int | None) -> None:
         """Raise UsageError unless a layer may step whose latest reset came at this count of stops."""
         if self.refusal or stops_at_reset not in (None, self.stops):
-            raise UsageError(self.refusal or "only an inner env has been reset: reset the outermost layer")
+            raise UsageError(self.refusal or BYPASSED)
 
     def check_reset(self, where: Array) -> None:
         """Raise UsageError unless the worlds in `where` may be reset."""

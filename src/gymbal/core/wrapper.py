@@ -18,7 +18,7 @@ from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.guards import guard_wrapper
-from gymbal.core.status import IN_HOOK, Status
+from gymbal.core.status import BYPASSED, IN_HOOK, Status
 from gymbal.core.step import Step
 
 
@@ -48,6 +48,7 @@ class Wrapper(Env):
     """The hooks of a class that also overrides a call."""
     _hook_calls = 0
     _stops_at_reset: int | None = None
+    _resets_known = -1
     _cut_worlds: Tensor | None = None
     """The worlds that an overridden `step` has ended, though they go on inside."""
 
@@ -86,7 +87,7 @@ class Wrapper(Env):
         status.check_reset(chosen)
         try:
             step = self.env.reset(seed=seed, where=where, options=options)
-            self._stops_at_reset = status.stops
+            self._stops_at_reset, self._resets_known = status.stops, status.resets
             return self.__output(status, step, self.__as_inner(chosen), seeds)
         except BaseException as error:
             status.note_failure(error, moves)
@@ -94,15 +95,16 @@ class Wrapper(Env):
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         status = self._call_status
-        if status.refusal or status.stops:
-            status.check_step(self._stops_at_reset)
+        if status.refusal or status.resets != self._resets_known:
+            self._require_in_step()
         chosen = self.__all if where is None else self.__as_inner(check_where(where, self.env.spec.num_envs))
         moves = status.moves
         try:
             status.refusal = IN_HOOK
             actions = self.on_actions(actions, chosen)
             status.refusal = None
-            return self.__output(status, self.env.step(actions, where=where), None, None)
+            step, self._resets_known = self.env.step(actions, where=where), status.resets
+            return self.__output(status, step, None, None)
         except BaseException as error:
             status.note_failure(error, moves)
             raise
@@ -113,14 +115,15 @@ class Wrapper(Env):
         if self.__overrides_calls:
             return super().step_and_reset(actions, seed=seed, options=options)
         status = self._call_status
-        if status.refusal or status.stops:
-            status.check_step(self._stops_at_reset)
+        if status.refusal or status.resets != self._resets_known:
+            self._require_in_step()
         seeds, moves = None if seed is None else world_seeds(seed, self.env.spec.num_envs), status.moves
         try:
             status.refusal = IN_HOOK
             actions = self.on_actions(actions, self.__all)
             status.refusal = None
             step, start = self.env.step_and_reset(actions, seed=seed, options=options)
+            self._resets_known = status.resets
             step, done = self.__output(status, step, None, None), status.world_done
             if start is None or (type(done) is bytes and 1 not in done):
                 return step, None
@@ -168,6 +171,13 @@ class Wrapper(Env):
     @cached_property
     def __all(self) -> Tensor:
         return self.__as_inner(np.frombuffer(b"\1" * self.env.spec.num_envs, bool))
+
+    def _require_in_step(self) -> None:
+        """Refuse a step of a stopped stack, or after a reset that this wrapper's state has missed."""
+        self._call_status.check_step(self._stops_at_reset)
+        has_state = self.spec.counts_episodes or self.row_state or self.world_state
+        if has_state and self._stops_at_reset is not None:
+            raise UsageError(BYPASSED)
 
     def __as_inner(self, where: Array) -> Tensor:
         return where if self.env.spec.device is None else to_device(where, self.env.spec.device)

@@ -13,11 +13,14 @@ import pickle
 import site
 import sys
 import sysconfig
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
+from enum import Enum
 from importlib.machinery import ModuleSpec
 from pathlib import Path, PurePath
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,9 +114,11 @@ def _update_in_place(current: Any, value: Any) -> bool:
         return False
     if type(value) is list:
         current[:] = value
-    elif type(value) in (dict, set):
+    elif type(value) in (dict, OrderedDict, defaultdict, set):
         current.clear()
         current.update(value)
+    elif _is_record(value):
+        vars(current).update(vars(value))
     elif type(value) is np.ndarray and (current.shape, current.dtype) == (value.shape, value.dtype):
         if not (current.flags.writeable and current.flags.owndata):
             return False
@@ -155,7 +160,7 @@ def _public_values(owner: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tup
 
 
 def _fits(value: Any, limit: float) -> bool:
-    """The value is plain data, of about `limit` bytes at most."""
+    """Whether the value is plain data, of about `limit` bytes at most."""
     parts, visited, size = [value], set(), 0
     while parts and size <= limit:
         kind = type(part := parts.pop())
@@ -164,13 +169,36 @@ def _fits(value: Any, limit: float) -> bool:
             size += len(part)
         elif (kind is np.ndarray or issubclass(kind, np.generic)) and not part.dtype.hasobject:
             size += part.nbytes
-        elif kind in (list, tuple, set, frozenset, dict):
-            if id(part) not in visited:
-                visited.add(id(part))
-                parts += [*part, *part.values()] if kind is dict else part
-        elif kind not in _SCALARS:
+        elif kind in _SCALARS or issubclass(kind, np.dtype) or id(part) in visited:
+            continue
+        elif (inner := _parts_of(part)) is None:
             return False
+        else:
+            visited.add(id(part))
+            parts += inner
     return size <= limit
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """What a container or a record holds, or None if `value` is neither. A class stands for its name."""
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset):
+        return list(value)
+    if kind in (dict, OrderedDict, defaultdict):
+        return [*value, *value.values(), getattr(value, "default_factory", None)]
+    if issubclass(kind, type):
+        home = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
+        return [] if home and vars(home).get(value.__qualname__) is value else None
+    if issubclass(kind, Enum):
+        return [kind]
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return [kind, *value]
+    return [kind, *vars(value).values()] if _is_record(value) else None
+
+
+def _is_record(value: Any) -> bool:
+    kind = type(value)
+    return kind is SimpleNamespace or (is_dataclass(kind) and hasattr(value, "__dict__"))
 
 
 def _import_root(module: ModuleType) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -39,7 +40,11 @@ class Settings:
             if other.startswith(f"{name}."):  # it was set on the object that this call has replaced
                 values[where] = None
         self._values[name] = self._values.pop(name) if name in self._values else np.full(self._num_envs, None)
-        self._values[name][where] = _Value(copy_containers(value))
+        try:
+            kept = copy.deepcopy(value)  # the caller may change an object, and set it for another world
+        except Exception:  # an open file, say, which only a simulator in this process can have been given
+            kept = copy_containers(value)
+        self._values[name][where] = _Value(kept)
 
     def mark_new(self, worlds: Array) -> None:
         """These worlds get new simulators."""

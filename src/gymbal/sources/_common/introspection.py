@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
+
+from gymbal.core.spec import Spec
 
 _INNER = ("env", "_env", "_environment", "aec_env")
 """Where the wrappers of Gym, dm_control, DI-engine, Acme, ManiSkill and PettingZoo keep what they wrap."""
@@ -58,3 +61,11 @@ def metadata_of(env: Any) -> Mapping[str, Any]:
 def offers_pictures(env: Any) -> bool:
     """Whether the metadata lists the render mode "rgb_array", under Gymnasium's key or old Gym's."""
     return any("rgb_array" in (metadata_of(env).get(key) or ()) for key in ("render_modes", "render.modes"))
+
+
+def with_inner_facts(spec: Spec, simulator: Any) -> Spec:
+    """`spec`, with what the layers of a gymbal Env do, if `simulator` is an adapter's face for one."""
+    inner = getattr(getattr(simulator, "unwrapped", None), "gymbal_spec", None)
+    if not isinstance(inner, Spec):
+        return spec
+    return replace(spec, counts_episodes=inner.counts_episodes, learns=inner.learns)

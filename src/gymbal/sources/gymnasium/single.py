@@ -16,7 +16,12 @@ from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import UsageError, require_known, unknown
 from gymbal.core.spec import Spec
 from gymbal.sources._common.adapter import World
-from gymbal.sources._common.introspection import layers_to_unwrapped, offers_pictures, own_attribute
+from gymbal.sources._common.introspection import (
+    layers_to_unwrapped,
+    offers_pictures,
+    own_attribute,
+    with_inner_facts,
+)
 from gymbal.sources._common.options import Options
 from gymbal.sources._common.timing import step_limit, steps_per_second
 
@@ -41,7 +46,7 @@ class GymnasiumWorld(World):
             max_episode_steps=step_limit(layers, gymnasium.wrappers.TimeLimit),
             render_fps=steps_per_second(layers),
         )
-        super().__init__(env, spec)
+        super().__init__(env, with_inner_facts(spec, env))
         if type(self).step is GymnasiumWorld.step:
             vars(self)["step"] = env.step  # one call fewer in every step
 

@@ -19,7 +19,7 @@ from gymbal.core.spec import Spec
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard
-from gymbal.sources._common.introspection import wrappers_of
+from gymbal.sources._common.introspection import with_inner_facts, wrappers_of
 from gymbal.sources._common.options import Options
 from gymbal.sources._common.seeding import fit_seed
 from gymbal.sources._common.serial import Serial
@@ -62,18 +62,17 @@ class VectorSource(VectorizedEnv):
         self._is_ale = quirks.is_ale(self._core)
         # In SAME_STEP an unknown class can do without a reset mask, so nothing is promised that needs one.
         is_unknown = not (self._has_copies or self._is_ale or env.num_envs == 1)
-        super().__init__(
-            Spec(
-                num_envs=env.num_envs,
-                observation_space=quirks.observation_space_of(env),
-                action_space=env.single_action_space,
-                max_episode_steps=quirks.limit_of(self._core),
-                render_fps=quirks.rate_of(env),
-                can_pause=False,
-                can_reset=not (is_unknown and self._mode is AutoresetMode.SAME_STEP),
-                can_idle=False,  # it restarts a world to let it idle
-            )
+        spec = Spec(
+            num_envs=env.num_envs,
+            observation_space=quirks.observation_space_of(env),
+            action_space=env.single_action_space,
+            max_episode_steps=quirks.limit_of(self._core),
+            render_fps=quirks.rate_of(env),
+            can_pause=False,
+            can_reset=not (is_unknown and self._mode is AutoresetMode.SAME_STEP),
+            can_idle=False,  # it restarts a world to let it idle
         )
+        super().__init__(with_inner_facts(spec, env))
         self._output: list[Array] | None = None
         """What the simulator last returned, idle worlds included."""
         self._ended = np.zeros(env.num_envs, bool)
@@ -245,6 +244,8 @@ class VectorSource(VectorizedEnv):
     def _close(self) -> None:
         for check in reversed(self._checks):
             check.remove()
+        if quirks.is_waiting(self._core):  # a plain close would wait for answers that it has read already
+            self._core.close(terminate=True)
         close_all([(0, self.simulator.close)])
 
 

@@ -15,6 +15,7 @@ from gymnasium.vector import (
     VectorObservationWrapper,
     VectorWrapper,
 )
+from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 
 from gymbal._utils.copying import copy_containers
@@ -172,3 +173,8 @@ def answer_async(core: Any, method: str, args: tuple[Any, ...], where: Array) ->
     if any(value is MISSING for value in found):
         raise no_attribute(args[0])
     return found
+
+
+def is_waiting(core: Any) -> bool:
+    """Whether it is an AsyncVectorEnv whose last call failed before it was through."""
+    return isinstance(core, AsyncVectorEnv) and core._state is not AsyncState.DEFAULT

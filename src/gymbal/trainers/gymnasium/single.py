@@ -21,7 +21,7 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
     """A `gymnasium.Env` of one row, whose `action_space` samples legal actions."""
 
     def __init__(self, vector: GymbalVectorEnv) -> None:
-        self._vector = vector
+        self._vector, self.gymbal_spec = vector, vector.gymbal_spec
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         if vector.is_masked:

@@ -36,7 +36,7 @@ Outcome: TypeAlias = tuple[Tree, Array, Array, Array, Info]
 class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
     """A `VectorEnv` with a sub-environment for each row.
 
-    `user` names the adapter in errors. Gymnasium assigns `spec`, so gymbal's is not kept there.
+    `user` names the adapter in errors. Gymnasium assigns `spec`, so gymbal's is `gymbal_spec`.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
                 'would lose the start of an episode: pass autoreset="same_step" or "disabled", or give '
                 "gymbal.make the id of the single env"
             )
-        spec = env.spec
+        self.gymbal_spec = spec = env.spec
         self._guard, self._always_raw = Guard(env), always_raw
         self._worlds, self._agents = spec.num_envs, len(spec.agents)
         self._layout = Layout("observation", spec.observation_space)

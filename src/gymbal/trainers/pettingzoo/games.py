@@ -150,7 +150,9 @@ class GymbalAECEnv(_Game, AECEnv):  # type: ignore[misc]
 
     def observe(self, agent: str) -> Tree:
         observation, world = self._observe(agent), self._world
-        if world.spec.turn_based and agent not in self._up_to_date and agent not in world.acting:
+        # A wrapper may end the game itself, as TerminateIllegalWrapper does, and then asks each player.
+        is_waiting = agent not in world.acting and not (agent in self.agents and self._has_left(agent))
+        if world.spec.turn_based and is_waiting and agent not in self._up_to_date:
             raise UsageError(
                 f"{agent} is waiting, and an Env shows a player the game only at its own turns and at its "
                 "end: observe `agent_selection`, or keep what last() gave at this player's turn"
