@@ -20,6 +20,8 @@ import multiprocessing, os, signal, sys, threading
 import gymbal
 from gymbal.testing import Counter
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+
 def build():
     env = gymbal.Record(gymbal.make(Counter), "set", format=os.environ["FORMAT"], flush_seconds=1e9)
     return gymbal.Video(env, "films")
