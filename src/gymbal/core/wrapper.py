@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array, Tensor, copy
 from gymbal.arrays.convert import to_device, to_numpy
-from gymbal.arrays.masks import freeze, is_unchanged, thaw
+from gymbal.arrays.masks import freeze, has_any, is_unchanged, thaw
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env, require_env
@@ -189,20 +189,19 @@ class Wrapper(Env):
             step.raw_reward = step.reward.copy() if type(step.reward) is np.ndarray else copy(step.reward)
         done, is_numpy = step.world_done, type(step.world_done) is np.ndarray
         before = done.tobytes() if is_numpy else freeze(done)
-        ends = (
-            (step.terminated.tobytes(), step.truncated.tobytes())
-            if is_numpy and reset_where is None
-            else None
-        )
         status.refusal = IN_HOOK
         step = self.on_step(step) if reset_where is None else self.on_reset(step, reset_where, seeds)
         if (
             type(step) is not Step
             or step.world_done is not done
             or not (done.tobytes() == before if is_numpy else is_unchanged(done, before))
-            or (ends and ends != (step.terminated.tobytes(), step.truncated.tobytes()))
         ):
             self.__check_output(step, thaw(before))
+        elif is_numpy and reset_where is None:
+            # Usually one of the two flags is clear, and the other is `world_done`.
+            terminated, truncated = step.terminated.tobytes(), step.truncated.tobytes()
+            if not (terminated == before and 1 not in truncated) and (1 in terminated or truncated != before):
+                self.__check_ends(step)
         status.refusal, status.world_done = None, before
         return step
 
@@ -213,8 +212,15 @@ class Wrapper(Env):
             raise UsageError(f"{hook} returned {type(step).__name__}, not a Step")
         if not np.array_equal(to_numpy(step.world_done), to_numpy(done)):
             raise UsageError(f"{hook} changed `world_done`, which it cannot do: override `step` instead")
-        if to_numpy((step.terminated | step.truncated) & step.acting).any():
-            raise UsageError(f"{hook} ended an episode that goes on: override `step`, and end its world")
+        self.__check_ends(step)
+
+    def __check_ends(self, step: Step) -> None:
+        goes_on = to_numpy((step.terminated | step.truncated) & step.acting).reshape(len(step.world_done), -1)
+        if has_any(goes_on) and has_any(goes_on[~to_numpy(step.world_done)]):
+            raise UsageError(
+                f"a hook of {type(self).__name__} ended an episode that goes on: override `step`, and end "
+                "its world"
+            )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
