@@ -208,7 +208,7 @@ def _table_in(running: Running, dtype: np.dtype[Any]) -> Tensor:
 
 
 def _derive(running: Running, x: Tensor) -> Tensor:
-    """In the dtype of `x`: the mean, what that dtype lost of it, the divisor and the limit."""
+    """The mean, its rounding error, the divisor and the limit, all in the dtype of `x`."""
     dtype, table = dtype_of(x), running.table
     if is_under_jit(x):
         running.is_compiled_in = True

@@ -46,7 +46,7 @@ class Starts:
         return self._range is not None and not self.exceeded_by(turn).any()
 
     def exceeded_by(self, turn: Turn) -> Array:
-        """For each number of the turn, whether no start is near it."""
+        """A mask of the turn's numbers that no start is near."""
         assert self._range is not None
         return self._range.exceeded_by(turn.sketch)
 

@@ -129,7 +129,7 @@ class DeviceEnv(Wrapper):
 
 
 def _fit(leaf: Leaf, x: Any, rows: int) -> Any:
-    """In the leaf's dtype. Only to a float may it be cast, since that needs no look at the values."""
+    """`x` in the leaf's dtype. Only a cast to a float may lose digits, since no value is looked at."""
     if not hasattr(x, "detach") or x.shape != (rows, *leaf.shape):
         came = f"{type(x).__name__} of shape {tuple(getattr(x, 'shape', ()))}"
         raise SimulatorError(f"{leaf.key} is {came}, not a tensor of shape {(rows, *leaf.shape)}")

@@ -61,7 +61,7 @@ class Context:
         return self.peek(name)
 
     def peek(self, name: str) -> Tensor | None:
-        """For speed, the state itself, which later calls overwrite. A row that has nothing yet holds zeros.
+        """The state itself, uncopied for speed. Later calls overwrite it, and a row without any holds zeros.
 
         If no row has anything the result may be None, which must lead to the same numbers as zeros.
         """

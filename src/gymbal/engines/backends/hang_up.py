@@ -43,7 +43,7 @@ def begin_closing() -> None:
 
 
 def wait_for_the_close() -> None:
-    """In an orphan's watching thread: interrupt the main thread's call, and wait while it closes."""
+    """Interrupt the main thread's call, and wait while it closes. An orphan's watching thread calls this."""
     if sys.platform != "win32":
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
     if _is_closing.wait(_SECONDS_TO_GIVE_UP_A_CALL):

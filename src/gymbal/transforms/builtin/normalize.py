@@ -172,7 +172,7 @@ class Normalize(Transform):
         sample |= results
 
     def _sources(self, sample: Sample, way: int) -> dict[str, str]:
-        """For each key that it writes in one direction, the key of `sample` that it reads, now an array."""
+        """A map from each key written in one direction to the key of `sample` that it reads, now an array."""
         sources: dict[str, str] = {}
         for source, target in self._routes[way]:
             # As in LeRobot, a key with statistics of its own names one array, and any other its nest.
