@@ -8,13 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gymbal.arrays.backend import Array, aligned_zeros
+from gymbal.compiled.generator import GENERATOR, seeded_words, unseeded_words
 from gymbal.compiled.simulator import Simulator
 
 LANES = 64
 """The worlds in a tile."""
-
-GENERATOR = ("_state_high", "_state_low", "_increment_high", "_increment_low")
-"""The columns whose bits are a world's PCG64."""
 
 
 def observation_columns(simulator: Simulator) -> tuple[str, ...]:
@@ -39,8 +37,9 @@ class Table:
         self._index = {name: index for index, name in enumerate(names)}
         self._num_envs = num_envs
         self._bits = self.array.view(np.uint64)[:, : len(GENERATOR)]
-        self._bits[...] = np.random.default_rng().integers(2**64, size=self._bits.shape, dtype=np.uint64)
-        self._bits[:, -1] |= np.uint64(1)  # an increment is odd
+        self._bits[...] = (
+            unseeded_words(len(self.array) * LANES).reshape(-1, LANES, len(GENERATOR)).swapaxes(1, 2)
+        )
 
     def read(self, name: str) -> Array:
         """A copy of a column: `[num_envs]`."""
@@ -55,6 +54,4 @@ class Table:
 
     def seed(self, world: int, seed: int) -> None:
         """Give a world the generator that Gymnasium makes from this seed."""
-        state = np.random.PCG64(seed).state["state"]
-        words = [*divmod(state["state"], 2**64), *divmod(state["inc"], 2**64)]
-        self._bits[world // LANES, :, world % LANES] = np.array(words, np.uint64)
+        self._bits[world // LANES, :, world % LANES] = seeded_words(seed)

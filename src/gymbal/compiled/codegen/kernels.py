@@ -18,6 +18,7 @@ from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from gymbal.batch.actions import integer_bounds
 from gymbal.batch.layout import Layout
+from gymbal.compiled import generator as words
 from gymbal.compiled import table
 from gymbal.compiled.codegen import cloning, generator, loops, safety, world
 from gymbal.compiled.codegen.fingerprint import fingerprint, foreign_overloads
@@ -53,7 +54,7 @@ def kernels_for(simulator: Simulator) -> Kernels:
         types.Array(numba.from_dtype(each.dtype), 1 + len(each.shape or ()), "C")
         for each in (space, simulator.observation_space)
     ]
-    kit = [inspect.getsource(module) for module in (cloning, generator, loops, safety, table, world)]
+    kit = [inspect.getsource(module) for module in (cloning, generator, loops, safety, table, words, world)]
     tag, is_whole = fingerprint(constants, arrays, kit, np.__version__, os.environ.get("NUMBA_BOUNDSCHECK"))
     if tag not in _BY_DIGEST:
         for template in foreign_overloads():  # or Numba would keep the constants of an earlier `make`
@@ -102,7 +103,7 @@ class Kernels:
         if not self._is_cached and _GLOBAL_GENERATOR.search(loop.inspect_llvm(signature)):
             raise UsageError(
                 "a compiled simulator cannot use np.random or random, which no seed reaches: draw from "
-                "the world's own generator, with world.uniform(low, high) or world.normal(mean, deviation)"
+                "the world's own generator, with world.uniform, integers, standard_normal or shuffle"
             )
         return kernel
 
