@@ -29,6 +29,10 @@ class TransferError(UsageError):
     """A value cannot be sent to or from a worker."""
 
 
+class SnapshotError(UsageError):
+    """A state cannot be saved exactly, or a snapshot does not fit. Nothing has changed."""
+
+
 class FormatError(GymbalError):
     """A file is not what it should be."""
 

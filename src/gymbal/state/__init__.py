@@ -1,0 +1,1 @@
+"""The state of any object as plain data, and its file."""
