@@ -28,7 +28,7 @@ from gymbal.sources._common.calls import guard
 from gymbal.sources._common.options import BatchedFactory, Options
 from gymbal.sources._common.seeding import fit_seed
 from gymbal.sources._common.timing import ATARI_FPS
-from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome
+from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome, with_masks
 
 _OURS = {
     "num_envs": "give num_envs to gymbal.make",
@@ -114,12 +114,14 @@ class EnvPoolEnv(VectorizedEnv):
         is_plain = any(family in modules for family in _PLAIN_LIMITS)
         self._own_limit = self.spec.max_episode_steps if is_plain else None
         self._shares = [_Share(pool, self._all, self._all.astype(np.int32))]
+        self._is_one_pool = True
+        """One pool holds all worlds, and no others."""
         if self._own_limit:
             config["max_episode_steps"] += 1
             self._move(self._all, config["env_seed"] or [config["seed"] + w for w in range(len(pool))])
 
     def _step_batch(self, actions: list[Array], moving: Array) -> BatchResult:
-        if len(self._shares) == 1 and len(self._shares[0].pool) == len(moving) and has_all(moving):
+        if self._is_one_pool and has_all(moving):
             action = self.check_actions.layout.build(actions)
             return self._read(guard("step", self._shares[0].pool.step, action), self._all)
         shares = self._within(moving)
@@ -145,7 +147,7 @@ class EnvPoolEnv(VectorizedEnv):
         elif has_any(ends) and "terminated" in info:  # Atari's own word for a game that is over
             ends[0] |= ends[1] & (info["terminated"] != 0)
         leaves = self._validate_observation(observation, worlds, is_fresh=True)
-        return BatchResult(leaves, reward, ends, _with_masks(info, len(worlds)))
+        return BatchResult(leaves, reward, ends, _read_info(info, len(worlds)))
 
     def _reset_batch(self, seeds: Seeds, where: Array, options: ResetOptions) -> Info:
         if options:
@@ -166,7 +168,7 @@ class EnvPoolEnv(VectorizedEnv):
         infos = []
         for worlds, (observation, *_, info) in results:
             self._rows.put_batch(worlds, self._validate_observation(observation, worlds, is_fresh=True))
-            infos.append((_with_masks(info, len(worlds)), np.arange(len(worlds)), worlds))
+            infos.append((_read_info(info, len(worlds)), np.arange(len(worlds)), worlds))
         return merge_info(infos, len(where))
 
     def _move(self, worlds: Array, seeds: list[int]) -> None:
@@ -179,7 +181,7 @@ class EnvPoolEnv(VectorizedEnv):
         shares = [share.within(~np.isin(self._all, worlds)) for share in self._shares]
         self._shares = [share for share in shares if len(share.worlds)]
         self._shares.append(_Share(pool, worlds, np.arange(len(worlds), dtype=np.int32)))
-        self._is_over[worlds] = False
+        self._is_over[worlds], self._is_one_pool = False, len(worlds) == len(self._all)
         close_all((0, share.pool.close) for share in shares if not len(share.worlds))
 
     def _within(self, where: Array) -> list[_Share]:
@@ -223,14 +225,12 @@ def _steps_per_second(config: Mapping[str, Any], modules: str) -> float | None:
     return ATARI_FPS / skip if "envpool.atari" in modules else None
 
 
-def _with_masks(info: Info, rows: int) -> Info:
+def _read_info(info: Info, rows: int) -> Info:
     """A pool's info with presence masks, and without its ids, which count only within one pool."""
-    masked, present = Info(), np.frombuffer(b"\1" * rows, bool)
-    for name, column in info.items():
-        if name != "env_id" and not (isinstance(column, dict) and column.keys() <= {"env_id"}):
-            masked[name] = _with_masks(column, rows) if isinstance(column, dict) else column
-            masked[f"_{name}"] = present.copy()
-    return masked
+    del info["env_id"], info["players"]["env_id"]
+    if not info["players"]:
+        del info["players"]
+    return with_masks(info, rows)
 
 
 @contextmanager

@@ -99,15 +99,24 @@ def validate_outcome(reward: Any, terminated: Any, truncated: Any, worlds: Array
     return _validate(REWARD, reward, worlds, False), np.array(ends)
 
 
+def with_masks(info: Info, rows: int) -> Info:
+    """An info whose columns have every row, with their presence masks."""
+    masked, present = Info(), np.frombuffer(b"\1" * rows, bool)
+    for name, column in info.items():
+        masked[name] = with_masks(column, rows) if isinstance(column, dict) else column
+        masked[f"_{name}"] = present.copy()
+    return masked
+
+
 def _validate(leaf: Leaf, values: Any, worlds: Array, is_fresh: bool) -> Array:
+    if type(values) is np.ndarray and values.shape == worlds.shape + leaf.shape:
+        if is_fresh and values.dtype == leaf.dtype and leaf.dtype.kind != "f":
+            return values  # no value can be wrong, so a copy would buy nothing
+        if leaf is REWARD and values.dtype.kind == "i":  # as ALE's, which can only be rounded
+            return values.astype(leaf.dtype)
     if not isinstance(values, np.ndarray | list | tuple):
         raise SimulatorError(f"{leaf.key} is {type(values).__name__}, not a NumPy array")
     count = values.shape[:1] if isinstance(values, np.ndarray) else (len(values),)
     if count != worlds.shape:
         raise SimulatorError(f"{leaf.key} has {sum(count)} rows, not one for each of {len(worlds)} worlds")
-    is_whole = (
-        is_fresh and type(values) is np.ndarray and values.dtype == leaf.dtype and leaf.dtype.kind != "f"
-    )
-    if is_whole and np.shape(values)[1:] == leaf.shape:  # no value can be wrong, so a copy would buy nothing
-        return np.asarray(values)
     return stack(leaf, values, worlds)

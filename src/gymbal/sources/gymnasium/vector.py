@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
 from gymbal.arrays.info import Info, batch_info, merge_info
+from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.results import picture, require_parts, stack
 from gymbal.core.arguments import ResetOptions, Seeds, world_seeds
@@ -23,7 +24,7 @@ from gymbal.sources._common.introspection import with_inner_facts, wrappers_of
 from gymbal.sources._common.options import Options
 from gymbal.sources._common.seeding import fit_seed
 from gymbal.sources._common.serial import Serial
-from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome
+from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome, with_masks
 from gymbal.sources.gymnasium import vector_quirks as quirks
 from gymbal.sources.gymnasium.final_obs import FinalObsCheck
 from gymbal.sources.gymnasium.single import GymnasiumWorld
@@ -60,6 +61,8 @@ class VectorSource(VectorizedEnv):
         quirks.require_exact(env, self._mode)
         self._has_copies = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
         self._is_ale = quirks.is_ale(self._core)
+        self._is_fresh = self._is_ale and type(env).__module__.startswith("ale_py.")
+        """Each step gives new arrays, and an info of whole columns."""
         # In SAME_STEP an unknown class can do without a reset mask, so nothing is promised that needs one.
         is_unknown = not (self._has_copies or self._is_ale or env.num_envs == 1)
         spec = Spec(
@@ -90,9 +93,9 @@ class VectorSource(VectorizedEnv):
         self._checks = list(map(FinalObsCheck, foreign)) if self._mode is AutoresetMode.SAME_STEP else []
 
     def _step_batch(self, actions: list[Array], moving: Array) -> BatchResult:
-        if self._mode is AutoresetMode.DISABLED and self._ended.any():  # it may not step a finished world
+        if self._mode is AutoresetMode.DISABLED and has_any(self._ended):  # it may not step a finished world
             self._restart(None, self._ended.copy(), None)
-        if not moving.all():
+        if not (all_move := has_all(moving)):
             actions = [leaf.copy() for leaf in actions]
             for leaf, idle in zip(actions, self._idle_action, strict=True):
                 leaf[~moving] = idle
@@ -100,11 +103,15 @@ class VectorSource(VectorizedEnv):
         names = "observation", "reward", "terminated", "truncated", "info"
         observation, reward, terminated, truncated, info = require_parts(result, *names)
         reward, ends = validate_outcome(reward, terminated, truncated, self._all)
-        before, self._output = self._output, self._validate_observation(observation, self._all)
-        final, self._ended = [leaf.copy() for leaf in self._output], ends[0] | ends[1]
-        self._is_ahead = ~moving
+        output = self._validate_observation(observation, self._all, self._is_fresh)
+        before, self._ended, self._is_ahead = self._output, ends[0] | ends[1], ~moving
+        if all_move and not has_any(self._ended):
+            self._output = self._rows.latest  # which is about to be a copy of it
+            info = with_masks(info, len(moving)) if self._is_fresh else self._rows_of(info, moving)
+            return BatchResult(output, reward, ends, info)
+        self._output, final = output, [leaf.copy() for leaf in output]
         if self._mode is not AutoresetMode.SAME_STEP or not self._ended.any():
-            return BatchResult(final, reward, ends, self._rows_of(self._validate_info(info), moving))
+            return BatchResult(final, reward, ends, self._rows_of(info, moving))
         self._is_ahead |= self._ended
         self._held_info = self._validate_info(info)
         last, going = np.flatnonzero(self._ended & moving), np.flatnonzero(~self._ended & moving)
@@ -183,7 +190,8 @@ class VectorSource(VectorizedEnv):
             info = {name: column for name, column in info.items() if name not in _FINAL}
         return take_info("info", info, len(self._all))
 
-    def _rows_of(self, info: Info, where: Array) -> Info:
+    def _rows_of(self, given: Any, where: Array) -> Info:
+        info = self._validate_info(given)
         return merge_info([(info, self._all[where], self._all[where])], len(where)) if info else {}
 
     def _final_info(self, info: Info) -> Info:
