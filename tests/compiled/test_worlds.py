@@ -6,17 +6,19 @@ import pytest
 
 import gymbal
 from gymbal.compiled.codegen.fingerprint import fingerprint
-from gymbal.compiled.worlds import cart_pole, mountain_car, pendulum
+from gymbal.compiled.worlds import acrobot, cart_pole, mountain_car, pendulum
 from gymbal.testing import conformance
 
 pytestmark = pytest.mark.both
 
 IDS = ["CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"]
+IDS += [pytest.param("Acrobot-v1", marks=pytest.mark.slow)]
 STATES = {
     "CartPole-v1": ([-2.5, -3, -0.22, -3], [2.5, 3, 0.22, 3]),
     "MountainCar-v0": ([-1.2, -0.07], [0.6, 0.07]),
     "MountainCarContinuous-v0": ([-1.2, -0.07], [0.6, 0.07]),
     "Pendulum-v1": ([-60, -8], [60, 8]),
+    "Acrobot-v1": ([-4, -4, -13, -29], [4, 4, 13, 29]),
 }
 
 
@@ -55,7 +57,8 @@ def test_one_step_from_any_state_is_gymnasiums(env_id):
 @pytest.mark.parametrize(
     ("env_id", "settings", "options"),
     [
-        *((env_id, {}, None) for env_id in IDS),
+        *((env_id, {}, None) for env_id in IDS[:-1]),
+        pytest.param("Acrobot-v1", {}, None, marks=pytest.mark.slow),
         ("CartPole-v1", {"sutton_barto_reward": True}, {"low": -0.1, "high": 0.2}),
         ("MountainCar-v0", {"goal_velocity": 0.001}, {"low": 0.4, "high": 0.55}),
         ("Pendulum-v1", {"g": 3.7}, {"x_init": 0.5, "y_init": 0.1}),
@@ -74,6 +77,21 @@ def test_the_same_seed_gives_gymnasiums_episodes(env_id, settings, options):
         now, oracle = ours.step(actions), theirs.step(actions)
 
 
+@pytest.mark.slow
+def test_the_chaotic_acrobot_keeps_gymnasiums_very_state_until_it_is_up():
+    ours, theirs = (gymbal.make(source, 8) for source in ("compiled:Acrobot-v1", "Acrobot-v1"))
+    options, rng = {"low": -1.0, "high": 1.0}, np.random.default_rng(0)
+    step, _ = (env.reset(seed=0, options=options) for env in (ours, theirs))
+    while step.acting.any():
+        actions = np.where(rng.random(8) < 0.2, 2 * (step.observation[:, 5] > 0), rng.integers(3, size=8))
+        step, oracle = ours.step(actions), theirs.step(actions)
+        assert (step.reward.tolist(), step.acting.tolist()) == (
+            oracle.reward.tolist(),
+            oracle.acting.tolist(),
+        )
+    assert np.array_equal(ours.get_attr("state"), theirs.get_attr("state"))
+
+
 @pytest.mark.parametrize("env_id", IDS)
 def test_a_picture_follows_its_own_world(env_id):
     with gymbal.make(f"compiled:{env_id}", 2) as env:
@@ -87,7 +105,7 @@ def test_a_picture_follows_its_own_world(env_id):
         assert (env.render(1) != before).any()
 
 
-@pytest.mark.parametrize("module", [cart_pole, mountain_car, pendulum])
+@pytest.mark.parametrize("module", [acrobot, cart_pole, mountain_car, pendulum])
 def test_its_code_can_be_cached_on_disk(module):
     _, is_whole = fingerprint(module.reset, module.step, module.observe, mountain_car.step_continuous)
     assert is_whole

@@ -45,5 +45,8 @@ def _polynomial(c: tuple[float, ...], x: float) -> float:
 
 
 def multiply_add(a: float, b: float, c: float) -> float:
-    """`a * b + c`. Compiled, this is one instruction, which rounds once."""
-    return a * b + c
+    """`a * b + c`, rounded once. Compiled code has one instruction in its place."""
+    if not math.isfinite(a * b + c):
+        return a * b + c
+    (a_top, a_bottom), (b_top, b_bottom), (c_top, c_bottom) = (float(x).as_integer_ratio() for x in (a, b, c))
+    return (a_top * b_top * c_bottom + c_top * a_bottom * b_bottom) / (a_bottom * b_bottom * c_bottom)

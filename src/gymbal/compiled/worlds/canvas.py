@@ -16,6 +16,7 @@ PAPER, INK, GROUND, BODY, ACCENT = (
     (50, 110, 190),
     (230, 120, 50),
 )
+GREEN, GOLD = (80, 170, 90), (235, 190, 40)
 
 
 class Canvas:
