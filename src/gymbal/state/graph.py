@@ -1,0 +1,60 @@
+"""The encoding of an object graph: a flat list of nodes, so that neither cycles nor depth matter.
+
+An encoded graph is `{"root": part, "nodes": [node, ...]}`, and may have `constants` and `incomplete`.
+A part is a JSON scalar, or `[index]` for a node. A node is `[class name, state, parts, attributes]`:
+
+- `state` is whatever its class needs besides, such as the data of an array.
+- `parts` are a container's entries (a dict's keys, then its values). Many numbers are packed as one array.
+- `attributes` has a part for each attribute's name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from gymbal.state.native import Encoded
+
+Part: TypeAlias = Any
+Node: TypeAlias = list[Encoded]
+
+CODE, LEFT, SKIPPED, TABLE, VIEW = "<code>", "<left out>", "<skipped>", "<table>", "<view>"
+"""The names of the nodes that are not named after a class."""
+
+SETTINGS = frozenset(["render_mode", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"])
+"""The attributes that say how a simulator was built. A restore keeps the live ones."""
+
+
+def edges(node: Node) -> list[tuple[str | int, int]]:
+    """The nodes that `node` refers to, each as its position or attribute name, and its index."""
+    _, _, parts, attributes = node
+    labelled = [*enumerate(parts if type(parts) is list else ()), *attributes.items()]
+    return [(label, part[0]) for label, part in labelled if type(part) is list]
+
+
+def path_to(nodes: Sequence[Node], index: int, root: str) -> str:
+    """The shortest path to a node, such as `env.bodies[2].handle`. The root is node 0."""
+    paths, queue = {0: root}, [0]
+    for holder in queue:
+        if index in paths or holder >= len(nodes):
+            break
+        for label, part in edges(nodes[holder]):
+            if part not in paths:
+                path = paths[holder] + _describe_edge(nodes[holder], label)
+                paths[part] = path if len(path) < 200 else f"{path[:80]}...{path[-80:]}"
+                queue.append(part)
+    return paths.get(index, root)
+
+
+def _describe_edge(node: Node, label: str | int) -> str:
+    name, state, parts, _ = node
+    if isinstance(label, str):
+        return f".{label}"
+    if name == "function":
+        return f".__closure__[{label}]"
+    if name == "method":
+        return ".__self__"
+    if type(state) is dict and "keys" in state and label >= state["keys"]:
+        key = parts[label - state["keys"]]
+        return "[...]" if type(key) is list else f"[{key!r}]"
+    return f"[{label}]"

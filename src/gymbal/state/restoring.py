@@ -1,0 +1,249 @@
+"""From an encoded graph back to live objects."""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import FormatError, SnapshotError
+from gymbal.state import arrays
+from gymbal.state.file import unpack
+from gymbal.state.graph import CODE, LEFT, SETTINGS, SKIPPED, TABLE, VIEW, Part, path_to
+from gymbal.state.kinds import CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
+from gymbal.state.matching import Matching
+from gymbal.state.names import code_name
+from gymbal.state.native import Encoded, Write
+from gymbal.state.sets import fill_set
+from gymbal.state.tables import fingerprint
+
+_MISFITS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, FormatError)
+_PENDING = object()
+
+
+def decode(encoded: Encoded, name: str = "the value") -> Any:
+    """A new copy of the plain data that `encode` was given."""
+    restorer = _Restorer(encoded, None, name, ())
+    restorer.write()
+    return restorer.value(encoded["root"])
+
+
+def prepare_state(obj: Any, encoded: Encoded, name: str, *, skip: Collection[str] = ()) -> Write:
+    """Check that `encoded` fits `obj`, changing nothing, and return the function that writes it."""
+    return _Restorer(encoded, obj, name, skip).write
+
+
+class _Restorer:
+    """One restore. It makes and fills new objects at once, and keeps the changes of live ones for `write`."""
+
+    def __init__(self, encoded: Encoded, root: Any, name: str, skip: Collection[str]) -> None:
+        self._root, self._skip = root, skip
+        self._values: dict[int, Any] = {}
+        self._writes: list[Write] = []
+        self._match = match = Matching(root, skip)
+        self._nodes = match.nodes
+        try:
+            match.run(encoded)
+            self._fill_all()
+        except SnapshotError as error:
+            raise SnapshotError(
+                f"cannot restore {path_to(match.nodes, match.at, name)}: it {error}"
+            ) from None
+        except _MISFITS as error:
+            problem = f"{type(error).__name__}: {error}"
+            raise SnapshotError(f"cannot restore {name}: its saved state is damaged ({problem})") from error
+
+    def write(self) -> None:
+        for write in self._writes:
+            write()
+
+    def value(self, part: Part) -> Any:
+        """The object for a part. Containers and plain objects may still be empty."""
+        if type(part) is not list:
+            return part
+        values, stack = self._values, [part[0]]
+        while stack:
+            index = stack[-1]
+            if index not in values:
+                values[index] = _PENDING
+                if needed := [each for each in self._needed_by(index) if each not in values]:
+                    stack += needed
+                    continue
+            if values[stack.pop()] is _PENDING:
+                values[index] = self._make(index)
+        return values[part[0]]
+
+    def _needed_by(self, index: int) -> list[int]:
+        """The nodes that must exist before this one can be made."""
+        name, _, parts, _ = self._nodes[index]
+        kind = self._match.kinds.get(index)
+        if type(parts) is not list or not (kind.form in _MADE_OF_PARTS if kind else name == VIEW):
+            return []
+        return [part[0] for part in parts if type(part) is list]
+
+    def _parts(self, index: int) -> list[Any]:
+        parts = self._nodes[index][2]
+        values = [*map(self.value, parts)] if type(parts) is list else parts.tolist()
+        self._match.at = index
+        return values
+
+    def _make(self, index: int) -> Any:
+        match = self._match
+        name, state, _, _ = self._nodes[index]
+        kind, live, match.at = match.kinds.get(index), match.writable.get(index), index
+        if kind is None:
+            return self._make_special(index, LEFT if index in match.kept else name, state)
+        if kind.form is Form.NATIVE:
+            return kind.native.make(kind.cls, live, state, self._parts(index))
+        if kind.form is Form.ARRAY:
+            return arrays.make_array(kind.cls, live, state)
+        if kind.form is Form.FUNCTION:
+            return self._make_function(match.live.get(index), state, tuple(self._parts(index)))
+        if live is not None and (kind.base is not deque or live.maxlen == state):
+            return live
+        if kind.form is Form.CUSTOM and kind.base is not object:
+            raise SnapshotError(f"was a {kind.cls.__name__}, but is none now, and gymbal cannot make one")
+        made = kind.base.__new__(kind.cls)
+        if kind.base is deque:
+            deque.__init__(made, (), state)
+        elif kind.form is Form.DICT and "is_own_vars" in state:
+            object.__setattr__(made, "__dict__", made)
+        return made
+
+    def _make_special(self, index: int, name: str, state: Encoded) -> Any:
+        match = self._match
+        live = match.live.get(index)
+        if name == CODE:
+            return live if live is not None and code_name(live) == state else match.finder.find(state)
+        if name == SKIPPED:
+            return kind_of(type(self._root)).attributes(self._root).get(state)
+        if name == VIEW:
+            (owner,) = self._parts(index)
+            if state["field"] is not None:
+                owner = kind_for(owner).native.arrays(owner)[state["field"]]
+            return arrays.make_view(owner, live, state)
+        if name == TABLE:
+            live = match.writable.get(index)
+            if (found := fingerprint(live)) and found.digest == state[0]:
+                return live
+            table = decode(unpack(*state[1:]))
+            if type(live) is not type(table):
+                return table
+            self._writes += [live.clear, partial(live.update if type(live) is dict else live.extend, table)]
+        return live
+
+    def _make_function(self, live: Any, name: str, cells: tuple[types.CellType, ...]) -> Any:
+        if live is not None and code_name(live) == name:
+            code, scope = live.__code__, live.__globals__
+        elif found := self._match.finder.find_inner(name):
+            code, scope = found
+        elif live is not None and str(code_name(live)).partition("#")[0] == name.partition("#")[0]:
+            code, scope = live.__code__, live.__globals__  # edited since, or compiled by another Python
+        else:
+            raise SnapshotError(
+                f"was the function {name.partition('#')[0]}, which this simulator does not have"
+            )
+        if live is self._match.writable.get(self._match.at) and getattr(live, "__code__", None) is code:
+            if [*map(id, cells)] == [*map(id, live.__closure__ or ())]:
+                return live
+        return types.FunctionType(code, scope, closure=cells)
+
+    def _fill_all(self) -> None:
+        match = self._match
+        # Attributes come before entries, since the hash of a key may depend on them.
+        nodes = [(index, kind) for index in match.order if (kind := match.kinds.get(index))]
+        for index, kind in sorted(nodes, key=lambda node: not node[1].is_frozen):
+            if (kind.has_dict or kind.slots) and not (kind.is_frozen and index in match.writable):
+                self._fill_attributes(index, kind)
+        last: list[Write] = []
+        for index, kind in nodes:
+            obj, match.at = self.value([index]), index
+            if kind.form is Form.ARRAY:
+                self._fill_array(index, obj)
+            elif kind.form in CONTAINERS:
+                self._now_or_later(index, partial(_fill_container, obj, kind, *self._entries(index, kind)))
+            elif kind.form is Form.CUSTOM:
+                last.append(partial(obj.gymbal_set_state, *self._parts(index)))
+            elif kind.form is Form.NATIVE and (
+                write := kind.native.prepare_state(obj, self._nodes[index][1])
+            ):
+                last.append(write)
+        self._writes += last
+
+    def _fill_attributes(self, index: int, kind: Kind) -> None:
+        match = self._match
+        obj, saved = self.value([index]), self._nodes[index][3]
+        skip = () if index else self._skip
+        present = match.attributes.get(index, {})
+        is_live = obj is match.writable.get(index)
+        attributes = {
+            name: self.value(part) if type(part) is list else part
+            for name, part in saved.items()
+            if name not in skip and (name in present or not is_live or not match.is_kept(part))
+        }
+        for name, value in present.items():
+            # What was drawn on since the snapshot stays open.
+            is_drawing = attributes.get(name) is None and kind_of(type(value)).form is Form.LEFT_OUT
+            if is_drawing or name in SETTINGS:
+                attributes[name] = value
+        vanished = present.keys() - attributes.keys() if is_live and kind.form is not Form.CUSTOM else ()
+        if attributes or vanished:
+            self._now_or_later(index, partial(_set_attributes, obj, kind, attributes, vanished))
+
+    def _entries(self, index: int, kind: Kind) -> tuple[Any, Encoded]:
+        entries: Any = self._parts(index)
+        state = self._nodes[index][1]
+        if kind.form is Form.DICT:
+            entries = dict(zip(entries[: state["keys"]], entries[state["keys"] :], strict=True))
+        elif kind.form is Form.SET and len(set(entries)) != np.count_nonzero(state["slots"] == 1):
+            raise SnapshotError("is a set whose items are no longer all different")
+        return entries, state
+
+    def _fill_array(self, index: int, array: arrays.Array) -> None:
+        state, is_live = self._nodes[index][1], array is self._match.writable.get(index)
+        if "data" not in state:
+            entries = np.fromiter(self._parts(index), object).reshape(array.shape)
+            self._now_or_later(index, partial(np.copyto, array, entries))
+        elif is_live and array.flags.writeable:
+            self._writes.append(partial(np.copyto, np.asarray(array), state["data"]))
+        if "read_only" in state:
+            self._writes.append(partial(array.setflags, write=False))
+
+    def _now_or_later(self, index: int, write: Write) -> None:
+        if self._values[index] is self._match.live.get(index):
+            self._writes.append(write)
+        else:
+            write()
+
+
+_MADE_OF_PARTS = (Form.NATIVE, Form.FUNCTION)
+
+
+def _set_attributes(obj: Any, kind: Kind, attributes: dict[str, Any], vanished: Collection[str]) -> None:
+    for name in vanished:
+        if name in kind.slots:
+            kind.slots[name].__delete__(obj)
+        else:
+            del vars_of(obj)[name]
+    for name in kind.slots.keys() & attributes.keys():
+        kind.slots[name].__set__(obj, attributes[name])
+    if kind.has_dict:
+        vars_of(obj).update(
+            {k: v for k, v in attributes.items() if k not in kind.slots} if kind.slots else attributes
+        )
+
+
+def _fill_container(obj: Any, kind: Kind, entries: Any, state: Encoded) -> None:
+    if kind.form is Form.SET:
+        fill_set(obj, entries, state)
+        return
+    kind.base.clear(obj)
+    if kind.form is Form.LIST:
+        kind.base.extend(obj, entries)
+    else:
+        for key, value in entries.items():
+            kind.base.__setitem__(obj, key, value)

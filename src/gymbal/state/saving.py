@@ -1,0 +1,255 @@
+"""From live objects to an encoded graph."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymbal.core.errors import SnapshotError
+from gymbal.state import arrays
+from gymbal.state.file import pack
+from gymbal.state.graph import CODE, LEFT, SETTINGS, SKIPPED, TABLE, VIEW, Node, Part, edges, path_to
+from gymbal.state.kinds import ATOMS, CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
+from gymbal.state.names import code_name, is_global
+from gymbal.state.native import Encoded
+from gymbal.state.sets import get_layout
+from gymbal.state.source_code import GLOBAL_GENERATORS, is_simulator, uses_of
+from gymbal.state.tables import fingerprint
+
+_WAYS_OUT = (
+    "Give the class that holds it the methods `gymbal_get_state()` and `gymbal_set_state(state)`, or call "
+    "`snapshot(episodes=False)`, whose restore starts new episodes"
+)
+_FEWEST_PACKED, _MOST_TABLES, _LARGEST_INT = 16, 32, 2**256
+_VIEWERS = ("viewer", "renderer", "window")
+
+_packed_tables: dict[str, Encoded] = {}
+"""The latest tables by their digests, so that all worlds and snapshots share one copy."""
+
+
+def encode(value: Any, name: str) -> Encoded:
+    """Plain data as an Encoded. `name` begins the path of an attribute in errors."""
+    return get_state(value, name)
+
+
+def get_state(obj: Any, name: str, *, skip: Collection[str] = (), episodes: bool = True) -> Encoded:
+    """All that `obj` holds, but for its attributes in `skip`.
+
+    What cannot be saved raises a SnapshotError. With `episodes=False`, it is left out instead.
+    """
+    saver = _Saver(obj, name, skip, episodes, finds_tables=True)
+    if saver.has_way_into_table():
+        saver = _Saver(obj, name, skip, episodes, finds_tables=False)
+    return saver.finish()
+
+
+class _Saver:
+    """One walk of a graph, which gives each object a node."""
+
+    def __init__(
+        self, root: Any, name: str, skip: Collection[str], episodes: bool, finds_tables: bool
+    ) -> None:
+        self._name, self._skip, self._episodes, self._finds_tables = name, skip, episodes, finds_tables
+        self._objects: list[Any] = []
+        self._kinds: list[Kind] = []
+        self._nodes: list[Node] = []
+        self._indices: dict[int, int] = {}
+        self._classes: set[type] = set()
+        self._tables: list[set[int]] = []
+        self._unsaved: set[int] = set()
+        own = kind_of(type(root)).attributes(root) if skip else {}
+        self._skipped = {id(own[key]): key for key in skip if not kind_of(type(own.get(key, []))).is_data}
+
+        self._root = self._part(root)
+        for index, obj in enumerate(self._objects):  # which grows meanwhile
+            self._kinds.append(kind := kind_for(obj))
+            try:
+                self._nodes.append(self._node(obj, kind, index))
+            except SnapshotError as error:
+                if episodes:
+                    raise self._refusal(index, error) from None
+                self._unsaved.add(index)
+                self._nodes.append([LEFT, None, [], {}])
+
+    def has_way_into_table(self) -> bool:
+        """Whether a list or dict inside a table is also held outside it, which a table's node would lose."""
+        if not self._tables:
+            return False
+        mutable = (list, dict)
+        nodes = zip(self._objects, self._nodes, strict=True)
+        held = {id(obj) for obj, node in nodes if type(obj) in mutable and node[0] != TABLE}
+        for inner in self._tables:
+            if not held.isdisjoint(inner):
+                return True
+            held |= inner
+        return False
+
+    def finish(self) -> Encoded:
+        self._link_views()
+        self._leave_out_drawings()
+        encoded = {"root": self._root, "nodes": self._nodes}
+        names = {id(generator): name for name, generator in GLOBAL_GENERATORS.items()}
+        for cls in sorted(self._classes, key=lambda cls: kind_of(cls).name):
+            names |= uses_of(cls).constant_names
+        shared = sorted([self._indices[key], names[key]] for key in names.keys() & self._indices.keys())
+        if shared := [[index, name] for index, name in shared if index]:
+            encoded["constants"] = shared
+        if self._unsaved:
+            encoded["incomplete"] = sorted(self._holders(self._unsaved))
+        return encoded
+
+    def _part(self, value: Any) -> Part:
+        cls = type(value)
+        if cls in ATOMS and (
+            value - value == 0 if cls is float else cls is not int or abs(value) < _LARGEST_INT
+        ):
+            return value
+        index = self._indices.setdefault(id(value), len(self._objects))
+        if index == len(self._objects):
+            self._objects.append(value)
+        return [index]
+
+    def _parts(self, values: Sequence[Any]) -> Encoded:
+        if len(values) >= _FEWEST_PACKED and len(classes := set(map(type, values))) == 1:
+            if classes == {float} or classes == {bool}:
+                return np.array(values)
+            if classes == {int} and min(values) >= -(2**63) and max(values) < 2**63:
+                return np.array(values, np.int64)
+        return [*map(self._part, values)]
+
+    def _node(self, obj: Any, kind: Kind, index: int) -> Node:
+        form, state = kind.form, None
+        if index and id(obj) in self._skipped:
+            return [SKIPPED, self._skipped[id(obj)], [], {}]
+        if form is Form.LEFT_OUT or obj is _LEFT_SETTING:
+            return [LEFT, None, [], {}]
+        if form is Form.NATIVE:
+            state = kind.native.get_state(obj, self._episodes)
+        elif form is Form.ARRAY:
+            state = arrays.get_array(obj)
+        elif form in CONTAINERS:
+            if self._finds_tables and index and (table := self._table(obj)):
+                return table
+            state = _container_state(obj, kind)
+        elif form is Form.CUSTOM:
+            return self._custom(obj, kind, index)
+        elif form is not Form.OBJECT:
+            if form is Form.OPAQUE or (state := code_name(obj)) is None:
+                raise SnapshotError(
+                    f"is a {kind.name.removeprefix('builtins:')}, whose state Python cannot read"
+                )
+            if form is Form.CODE or is_global(obj):
+                return [CODE, state, [], {}]
+        attributes = kind.attributes(obj, () if index else self._skip) if kind.has_dict or kind.slots else {}
+        if attributes:
+            self._classes.add(kind.cls)
+            attributes = self._attributes(attributes)
+        return [kind.name, state, self._parts(kind.parts(obj)), attributes]
+
+    def _attributes(self, attributes: dict[str, Any]) -> dict[str, Part]:
+        if set(map(type, attributes)) != {str}:
+            raise SnapshotError("has an attribute whose name is no string")
+        for name in SETTINGS.intersection(attributes):
+            if type(attributes[name]) not in ATOMS:
+                attributes[name] = _LEFT_SETTING
+        return dict(zip(attributes, map(self._part, attributes.values()), strict=True))
+
+    def _custom(self, obj: Any, kind: Kind, index: int) -> Node:
+        for method in ("gymbal_get_state", "gymbal_set_state"):
+            if not hasattr(kind.cls, method):
+                raise SnapshotError(f"is a {kind.cls.__name__}, which lacks the method `{method}`")
+        # A wrapper's methods answer only for the wrapper.
+        inner = kind.attributes(obj, () if index else self._skip).get("env")
+        attributes = {"env": self._part(inner)} if is_simulator(obj) and is_simulator(inner) else {}
+        self._classes.add(kind.cls)
+        return [kind.name, None, [self._part(obj.gymbal_get_state())], attributes]
+
+    def _table(self, obj: Any) -> Node | None:
+        if (found := fingerprint(obj)) is None:
+            return None
+        if (packed := _packed_tables.pop(found.digest, None)) is None:
+            packed = pack(_Saver(obj, self._name, (), True, finds_tables=False).finish())
+        _packed_tables[found.digest] = packed
+        if len(_packed_tables) > _MOST_TABLES:
+            del _packed_tables[next(iter(_packed_tables))]
+        self._tables.append(found.inner_ids())
+        return [TABLE, [found.digest, *packed], [], {}]
+
+    def _link_views(self) -> None:
+        """Make the arrays that share memory views of one owner."""
+        saved = [
+            (i, self._objects[i], kind)
+            for i, kind in enumerate(self._kinds)
+            if self._nodes[i][0] == kind.name
+        ]
+        found = {index: obj for index, obj, kind in saved if kind.form is Form.ARRAY}
+        if all(array.flags.owndata for array in found.values()):
+            return
+        spans = [arrays.span_of(array, index) for index, array in found.items()]
+        if any(map(arrays.is_foreign, found.values())):
+            for index, obj, kind in saved:
+                spans += [
+                    arrays.span_of(array, index, name) for name, array in kind.native.arrays(obj).items()
+                ]
+        for group in arrays.overlapping(spans):
+            if owner := arrays.owner_of(group):
+                index, field = owner.index, owner.field
+            else:
+                index, field = len(self._nodes), None
+                self._nodes.append(["ndarray", {"data": arrays.joint_memory(group)}, [], {}])
+            for span in group:
+                if span is not owner and span.field is None:
+                    try:
+                        state = arrays.get_view(span.array, group[0].low, field)
+                    except SnapshotError as error:
+                        raise self._refusal(span.index, error) from None
+                    self._nodes[span.index] = [VIEW, state, [[index]], {}]
+
+    def _leave_out_drawings(self) -> None:
+        """Also leave out each container that has nothing else, and each viewer that has such a thing."""
+        left = {index for index, node in enumerate(self._nodes) if node[0] == LEFT}
+        if not left:
+            return
+        for index in range(len(self._kinds) - 1, 0, -1):
+            _, state, parts, _ = self._nodes[index]
+            kind = self._kinds[index]
+            if type(parts) is list and parts and (kind.form in CONTAINERS or kind.base is tuple):
+                entries = parts[state["keys"] :] if kind.form is Form.DICT else parts
+                if all(type(part) is list and part[0] in left for part in entries):
+                    left.add(index)
+        for node in self._nodes:
+            for name, part in node[3].items():
+                if type(part) is list and name.endswith(_VIEWERS) and part[0]:
+                    if any(inner in left for _, inner in edges(self._nodes[part[0]])):
+                        left.add(part[0])
+        for index in left:
+            self._nodes[index] = [LEFT, None, [], {}]
+
+    def _holders(self, indices: set[int]) -> set[int]:
+        """These nodes, and all that hold one of them, however indirectly."""
+        holders: dict[int, list[int]] = {}
+        for index, node in enumerate(self._nodes):
+            for _, part in edges(node):
+                holders.setdefault(part, []).append(index)
+        found, queue = set(indices), list(indices)
+        for index in queue:
+            queue += (new := set(holders.get(index, ())) - found - {0})
+            found |= new
+        return found
+
+    def _refusal(self, index: int, error: SnapshotError) -> SnapshotError:
+        path = path_to(self._nodes, index, self._name)
+        return SnapshotError(f"cannot save {path}: it {error}. {_WAYS_OUT}")
+
+
+_LEFT_SETTING = object()
+
+
+def _container_state(obj: Any, kind: Kind) -> Encoded:
+    if kind.form is Form.DICT:
+        state = {"keys": dict.__len__(obj)}
+        return state | {"is_own_vars": True} if kind.has_dict and vars_of(obj) is obj else state
+    return get_layout(obj) if kind.form is Form.SET else obj.maxlen if kind.base is deque else None

@@ -1,0 +1,95 @@
+"""The layout of a set's hash table, which decides the order of its items, now and after later changes.
+
+A simulator that draws from `list(self.free_cells)` depends on that order, and the order depends on all that
+was ever added or removed. CPython has no call for the layout, so it is read from the set's C struct. It is
+built again by ordinary calls, so a wrong layout gives another order, but always the same items.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymbal.state.native import Encoded
+
+_SMALLEST = 8
+_REMOVED = -1
+"""The hash that marks the slot of a removed item."""
+
+
+class _Header(ctypes.Structure):
+    """CPython's PySetObject, after the part that all objects have. `pop` goes on from `finger`."""
+
+    _fields_ = [(name, ctypes.c_ssize_t) for name in ("fill", "used", "mask", "table", "hash", "finger")]
+
+
+class _Placeholder:
+    """An item that takes one given slot, and equals no other."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+    def __hash__(self) -> int:
+        return self.slot
+
+
+class _Interrupter(_Placeholder):
+    """An item that stops an `update` as soon as it meets a placeholder."""
+
+    __hash__ = _Placeholder.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        raise InterruptedError
+
+
+def get_layout(items: set[Any]) -> Encoded:
+    header = _header(items)
+    size = header.mask + 1
+    table = np.frombuffer(ctypes.string_at(header.table, 2 * size * np.intp().itemsize), np.intp)
+    is_taken, is_removed = table[::2] != 0, table[1::2] == _REMOVED
+    slots = np.where(is_removed, 2, is_taken).astype(np.uint8)  # 0 is empty, 1 an item and 2 a removed one
+    return {"slots": slots, "finger": header.finger}
+
+
+def fill_set(target: set[Any], items: Sequence[Any], layout: Encoded) -> None:
+    """Make `target` hold `items`, in the slots that `get_layout` has found them in."""
+    slots = layout["slots"]
+    placeholders = {slot: _Placeholder(slot) for slot in np.flatnonzero(slots).tolist()}
+    set.clear(target)
+    if placeholders and len(slots) > _SMALLEST:
+        # `update` first grows the table for the size of a dict. Interrupted, it adds nothing.
+        first = next(iter(placeholders.values()))
+        set.add(target, first)
+        with contextlib.suppress(InterruptedError):
+            set.update(target, dict.fromkeys([_Interrupter(first.slot), *range(-len(slots) // 4 - 1, -1)]))
+    set.update(target, iter(placeholders.values()))
+    for slot, item in zip(np.flatnonzero(slots == 1).tolist(), items, strict=True):
+        set.remove(target, placeholders.pop(slot))
+        set.add(target, item)  # into the only free slot on its way
+    for placeholder in placeholders.values():
+        set.remove(target, placeholder)
+    _header(target).finger = layout["finger"]
+
+
+def ordered_frozenset(cls: Any, items: list[Any]) -> Any:
+    """A frozenset of `items`, in their order if one of the ways to build it gives that."""
+    for given in _orders(items):
+        made = frozenset.__new__(cls, given)
+        if all(one is other for one, other in zip(made, items, strict=False)):
+            break
+    return made
+
+
+def _orders(items: list[Any]) -> Iterator[Any]:
+    rng = np.random.default_rng(0)
+    for _ in range(1 + 1024 // (1 + len(items))):
+        yield from (items, dict.fromkeys(items), set(items))
+        items = [items[index] for index in rng.permutation(len(items))]
+
+
+def _header(items: set[Any]) -> _Header:
+    return _Header.from_address(id(items) + object.__basicsize__)

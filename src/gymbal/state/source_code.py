@@ -1,0 +1,133 @@
+"""What the code of a class says about its instances: the attributes it rebinds, and the globals it uses.
+
+A restore writes into live arrays, since others may refer to them. But after `self.last = observation` or
+`self.position = START`, that would change the caller's array or a constant. Only the code tells these apart.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import random
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gymbal.state.kinds import ATOMS, Form, kind_of, package_of, qualified
+from gymbal.state.values import Scalar, Value
+
+_MOST_CONSTANTS = 4096
+_CONSTRUCTORS = ("__init__", "__post_init__")
+
+GLOBAL_GENERATORS = {"np.random": np.random.mtrand._rand, "random": random._inst}
+
+
+@dataclass
+class Uses:
+    """What the methods of a class, or one function, use."""
+
+    rebound: set[str] = field(default_factory=set)
+    """The attributes that are assigned to after construction."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """The globals, class attributes and default arguments, by name."""
+    imports: set[str] = field(default_factory=set)
+
+    @cached_property
+    def constants(self) -> dict[str, Any]:
+        """Those values and all that they hold, by path. Every world shares them."""
+        queue, found, seen = list(self.values.items()), {}, set()
+        for path, value in islice(queue, _MOST_CONSTANTS):
+            kind = kind_of(type(value))
+            if id(value) in seen or type(value) in ATOMS or kind.form in _NO_CONSTANTS or is_simulator(value):
+                continue
+            seen.add(id(value))
+            if kind.form is not Form.NATIVE or not isinstance(kind.native, Value | Scalar):
+                found[path] = value
+            if kind.form is not Form.FUNCTION and kind.form is not Form.SET:
+                parts = [*enumerate(kind.parts(value)), *kind.attributes(value).items()]
+                queue += [(f"{path}.{name}", part) for name, part in parts if type(part) not in ATOMS]
+        return found
+
+    @cached_property
+    def constant_names(self) -> dict[int, str]:
+        return {id(value): path for path, value in self.constants.items()}
+
+
+_NO_CONSTANTS = (Form.CODE, Form.LEFT_OUT, Form.OPAQUE, Form.CUSTOM)
+
+
+def is_simulator(value: object) -> bool:
+    return hasattr(type(value), "step") and hasattr(type(value), "reset")
+
+
+def is_standard(module: object) -> bool:
+    return package_of(module) in sys.stdlib_module_names
+
+
+@lru_cache(maxsize=2048)
+def uses_of(owner: type | types.FunctionType) -> Uses:
+    uses = Uses()
+    if isinstance(owner, types.FunctionType):
+        _read(owner, uses)
+    elif not is_standard(owner.__module__):
+        for name, value in vars(owner).items():
+            for function in functions_in(value):
+                _read(function, uses)
+            if not name.startswith("__") and not hasattr(type(value), "__get__"):
+                uses.values[qualified(owner.__module__, f"{owner.__qualname__}.{name}")] = value
+        for base in map(uses_of, owner.__bases__):
+            uses.rebound |= base.rebound
+            uses.values |= base.values
+            uses.imports |= base.imports
+    return uses
+
+
+def functions_in(member: Any) -> list[types.FunctionType]:
+    """The Python functions behind a member of a class, such as a property or a decorated method."""
+    if isinstance(member, property):
+        return [*functions_in(member.fget), *functions_in(member.fset)]
+    if isinstance(member, cached_property):
+        return functions_in(member.func)
+    if isinstance(member, staticmethod | classmethod):
+        return functions_in(member.__func__)
+    if not isinstance(member, types.FunctionType):
+        return []
+    return [member, *functions_in(getattr(member, "__wrapped__", None))]
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's code, and that of each function inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
+
+
+def _read(function: types.FunctionType, uses: Uses) -> None:
+    module, scope = function.__globals__.get("__name__"), function.__globals__
+    defaults = [*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+    uses.values |= {qualified(module, f"{function.__qualname__}({name})"): value for name, value in defaults}
+    for code in codes_in(function.__code__):
+        path, value, previous = "", None, ""
+        for instruction in dis.get_instructions(code):
+            operation, name = instruction.opname, instruction.argval
+            if operation == "LOAD_GLOBAL" and name in scope:
+                path, value = qualified(module, name), scope[name]
+                uses.values[path] = value
+            elif operation in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType | type):
+                path, value = f"{path}.{name}", inspect.getattr_static(value, name, None)
+                uses.values[path] = value
+            else:
+                value = None
+            # `self.total += x` swaps just before it stores, and keeps its array.
+            if operation == "STORE_ATTR" and previous != "SWAP" and code.co_name not in _CONSTRUCTORS:
+                uses.rebound.add(name)
+            elif operation == "IMPORT_NAME":
+                uses.imports.add(package_of(name))
+            previous = operation

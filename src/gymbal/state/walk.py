@@ -1,0 +1,44 @@
+"""Visits to every object that a simulator holds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gymbal.state.graph import SETTINGS
+from gymbal.state.kinds import ATOMS, Form, Kind, kind_for, kind_of
+from gymbal.state.tables import fingerprint
+
+_MOST_NOTED = 2000
+"""Natives are near the top of a simulator, and building one must not wait for a walk of its data set."""
+
+
+def walk(root: Any, skip: Collection[str] = ()) -> Iterator[tuple[Any, Kind]]:
+    """Each object in the graph of `root` with its Kind, the nearest first. Tables are not entered."""
+    skipped = [part for name, part in kind_of(type(root)).attributes(root).items() if name in skip]
+    queue, seen = [root], {id(root), *map(id, skipped)}
+    for obj in queue:
+        kind = kind_for(obj)
+        yield obj, kind
+        if kind.form in (Form.CODE, Form.LEFT_OUT, Form.OPAQUE) or fingerprint(obj):
+            continue
+        for part in (*kind.parts(obj), *kind.attributes(obj, SETTINGS).values()):
+            if type(part) not in ATOMS and id(part) not in seen:
+                seen.add(id(part))
+                queue.append(part)
+
+
+def reseed(obj: Any, seed: int, *, skip: Collection[str] = ()) -> None:
+    """Give each generator in the graph of `obj` a stream of its own, which depends only on `seed`."""
+    natives = [(each, kind.native) for each, kind in walk(obj, skip) if kind.draws]
+    for number, (each, native) in enumerate(natives):
+        native.reseed(each, np.random.SeedSequence(int(seed), spawn_key=(number,)))
+
+
+def note_built(obj: Any) -> None:
+    """Show a simulator that has just been built to the Natives of the objects in it."""
+    for each, kind in islice(walk(obj), _MOST_NOTED):
+        kind.native.note_built(each)
