@@ -24,6 +24,7 @@ from gymbal.sources._common.options import Maker, Options
 from gymbal.sources._common.seeding import IsolatedGenerators, fit_seed, report_lost_seed
 from gymbal.sources._common.signatures import require_no_options
 from gymbal.sources._common.timing import steps_per_second
+from gymbal.state import note_built
 
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _SEARCH_DEPTH = 3
@@ -124,6 +125,7 @@ class _DmWorld(World):
             core.physics.reload_from_xml_string(
                 *lqr.get_model_and_assets(model.nq, model.nu, core.task.random)
             )
+            note_built(core.physics)
 
     def _watch_for_hidden_chance(self, start: Any, seed: int | None, own: IsolatedGenerators) -> None:
         """Report a seed that reached nothing, once the episodes vary. Until then it is harmless."""

@@ -18,6 +18,7 @@ Write: TypeAlias = Callable[[], None]
 """The second half of a restore, which changes the live objects once everything has been checked."""
 
 MODULES = {"gym": "gymnasium", "gymnasium": "gymnasium", "pygame": "pygame", "torch": "torch"}
+MODULES |= {"ale_py": "ale", "dm_control": "dm_control", "mujoco": "mujoco"}
 """For a top-level package, the module of `gymbal.state` whose `find_native(cls)` gives a Native or None."""
 
 
@@ -63,9 +64,9 @@ class Native(Protocol):
         """Give the generator inside `obj` a new stream."""
         return
 
-    def note_built(self, obj: Any) -> None:
-        """Take note of `obj` in a simulator that has just been built."""
-        return
+    def note_built(self, obj: Any) -> Any:
+        """Take note of `obj` in a simulator that has just been built. It may return a stand-in for `obj`."""
+        return None
 
 
 class LeftOut(Native):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.state.graph import SETTINGS
-from gymbal.state.kinds import ATOMS, Form, Kind, kind_for, kind_of
+from gymbal.state.kinds import ATOMS, Form, Kind, kind_for, kind_of, vars_of
 from gymbal.state.tables import fingerprint
 
 _MOST_NOTED = 2000
@@ -40,5 +40,7 @@ def reseed(obj: Any, seed: int, *, skip: Collection[str] = ()) -> None:
 
 def note_built(obj: Any) -> None:
     """Show a simulator that has just been built to the Natives of the objects in it."""
-    for each, kind in islice(walk(obj), _MOST_NOTED):
-        kind.native.note_built(each)
+    found = list(islice(walk(obj), _MOST_NOTED))
+    stand_ins = {id(each): new for each, kind in found if (new := kind.native.note_built(each)) is not None}
+    for holder in [vars_of(each) for each, kind in found if kind.has_dict] if stand_ins else ():
+        holder.update({name: stand_ins[id(old)] for name, old in holder.items() if id(old) in stand_ins})
