@@ -8,7 +8,8 @@ from gymbal.checks.examine import check
 from gymbal.checks.findings import Finding
 from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env
-from gymbal.core.errors import FormatError, GymbalError, SimulatorError, UsageError
+from gymbal.core.errors import FormatError, GymbalError, SimulatorError, SnapshotError, UsageError
+from gymbal.core.snapshot import Snapshot
 from gymbal.core.spec import Spec
 from gymbal.core.status import is_evaluating
 from gymbal.core.step import Step, Transition
@@ -53,6 +54,8 @@ __all__ = [
     "Record",
     "Report",
     "SimulatorError",
+    "Snapshot",
+    "SnapshotError",
     "Spec",
     "Step",
     "TimeLimit",

@@ -6,12 +6,14 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
@@ -29,7 +31,9 @@ from gymbal.core.arguments import (
     world_seeds,
 )
 from gymbal.core.env import Env
-from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.errors import SimulatorError, SnapshotError, UsageError, as_simulator_error
+from gymbal.core.layers import Restore
+from gymbal.core.snapshot import Layer, WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN, Status
 from gymbal.core.step import Step
@@ -122,7 +126,7 @@ class BatchEnv(Env):
             raise UsageError(refusal)
         chosen = check_where(where, self.spec.num_envs)
         read = self._acting & chosen.repeat(len(self.spec.agents))
-        return self.step_validated(self.check_actions(actions, read, self._legal), chosen)
+        return self._keep(self.step_validated(self.check_actions(actions, read, self._legal), chosen))
 
     def step_and_reset(
         self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
@@ -131,7 +135,9 @@ class BatchEnv(Env):
             raise UsageError(refusal)
         seeds = None if seed is None else world_seeds(seed, self.spec.num_envs)
         leaves = self.check_actions(actions, None if self._all_act else self._acting, self._legal)
-        return self.step_and_reset_validated(leaves, seeds, check_options(options))
+        step, start = self.step_and_reset_validated(leaves, seeds, check_options(options))
+        self._keep(start or step)
+        return step, start
 
     def step_and_reset_validated(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
@@ -201,6 +207,58 @@ class BatchEnv(Env):
         self._replay.count(step.valid)
         return self._remember(step, where, is_reset=False)
 
+    def identify(self) -> tuple[str, dict[str, str]]:
+        self._require_open()
+        return self._identify()
+
+    def get_state_validated(self, episodes: bool) -> WorldState:
+        """The state of each world: that of `_get_state`, and what the next call is checked against."""
+        own = {"batch.acting": self._acting, "batch.done": self._done, "batch.ready": self._ready}
+        own |= {} if self._legal is None else {"batch.legal": self._legal}
+        return (
+            self._get_state(episodes) | {key: x.copy() for key, x in own.items()} | self._replay.get_state()
+        )
+
+    def set_state_validated(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        """Take such a state, with an entry for each world of this batch, in the worlds of `where`."""
+        before, self._refusal = self._refusal, BROKEN
+        try:
+            self._set_state(state, where, seeds, episodes)
+        except UsageError:
+            self._refusal = before
+            raise
+        self._replay.set_state(state, where, seeds)
+        if not episodes:  # a reset follows
+            self._refusal = before
+            return
+        saved = {name: state.get(f"batch.{name}") for name in ("acting", "legal", "done", "ready")}
+        own = {"acting": self._acting, "legal": self._legal, "done": self._done, "ready": self._ready}
+        masks = saved if has_all(where) else choose_worlds(where, saved, own)
+        self._acting, self._legal, self._done, self._ready = (
+            x if x is None else x.copy() for x in masks.values()
+        )
+        self._all_act = has_all(self._acting)
+        self._refusal = self._call_status.refusal = None
+
+    def _require_in_step(self) -> None:
+        if self._refusal not in (None, NEW):
+            raise UsageError(self._refusal)
+        super()._require_in_step()
+
+    def _settings(self) -> dict[str, str]:
+        return self.spec.settings
+
+    def _save_layer(self, episodes: bool) -> Layer:
+        return Layer(self.identify()[0], self.get_state_validated(episodes))
+
+    def _prepare_layer(self, layer: Layer, request: Restore) -> Callable[[], None]:
+        state, index = layer.by_world, request.index
+        if self._refusal == BROKEN and not request.where.all():
+            raise UsageError(BROKEN)
+        if index is not None:
+            state = {key: index.take(entries) for key, entries in state.items()}
+        return partial(self.set_state_validated, state, request.where, request.seeds, request.episodes)
+
     def rebuild(self, where: Array) -> Array:
         """Make the simulators of these worlds anew, and any that are missing. Returns a mask of all those."""
         raise NotImplementedError
@@ -252,7 +310,7 @@ class BatchEnv(Env):
             self._close()
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
-        raise UsageError("an env cannot be copied: make another, and give it the same seed and actions")
+        raise UsageError("an env cannot be copied: make another, and restore a snapshot into it")
 
     def _require_open(self) -> None:
         if self._refusal == CLOSED:
@@ -300,6 +358,24 @@ class BatchEnv(Env):
         None, with nothing moved, asks for those two instead.
         """
         return None
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        return type(self).__name__, {}
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        """A copy of all that decides each world's future, its latest observation included."""
+        if episodes:
+            raise SnapshotError(
+                f"{type(self).__name__} cannot save its worlds: write its `_get_state` and `_set_state`, or "
+                "pass episodes=False"
+            )
+        return {}
+
+    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        """Write `state` into the worlds of `where`, be they new or broken, and reseed those with a seed.
+
+        It leaves `state` as it is, and keeps no array of it. Without `episodes`, a reset follows.
+        """
 
     @abstractmethod
     def _render(self, world: int) -> Array: ...

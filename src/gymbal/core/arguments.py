@@ -59,7 +59,8 @@ def world_seeds(seed: Seed, num_envs: int) -> Seeds:
     if not isinstance(given, Sequence) or isinstance(given, str | bytes):
         start = check_int("seed", given, 0)
         high_bits = start - start % 2**31
-        return [high_bits + (start + world * _SEED_STRIDE) % 2**31 for world in range(num_envs)]
+        lows = (start - high_bits + np.arange(num_envs, dtype=np.int64) * _SEED_STRIDE) % 2**31
+        return [high_bits + low for low in lows.tolist()] if high_bits else list(lows.tolist())
     if len(given) != num_envs:
         raise UsageError(f"seed needs one entry for each of the {num_envs} worlds, but has {len(given)}")
     return [None if each is None else check_int("a seed", each, 0) for each in given]

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from gymbal.arrays.backend import Array, Tensor, copy
+from gymbal.arrays.backend import Array, Tensor, copy, namespace, to_device_of, to_host
+from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.convert import to_numpy
-from gymbal.arrays.info import overlay_info
+from gymbal.arrays.info import Info, overlay_info
 from gymbal.arrays.masks import false_like, has_any, may_have_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import ResetOptions, Seed, world_seeds
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.pending_reward import PendingReward
+from gymbal.core.restoring import AUTO_RESET, Worlds, plan_restore
+from gymbal.core.snapshot import Layer, Snapshot
 from gymbal.core.step import Step, Transition
 
 _MOST_EMPTY_EPISODES = 1000
@@ -48,6 +52,8 @@ class AutoReset:
         self._status = env._call_status
         self._token: object = None
         self._stops_at_reset: int | None = None
+        self._first: tuple[int, Tensor] | None = None
+        """The count of moves and the `first` of a Transition that has joined several Steps."""
         rows = env.spec.rows
         self._nobody, self._everybody, self._no_reward = bytes(rows), b"\1" * rows, bytes(4 * rows)
 
@@ -56,16 +62,7 @@ class AutoReset:
         start = self.env.reset(
             seed=self._seeds if seed is None else seed, options=self._options if options is None else options
         )
-        self._status.driver = self._token = object()
-        moves, self._stops_at_reset = self._status.moves - 1, self._status.stops
-        try:
-            done = to_numpy(start.world_done)
-            now = self._transition(start, None)
-            now.world_done, now.info, now.reset_info = false_like(start.world_done), {}, start.info
-            return self._open_episodes(now, self._restart(done)) if has_any(done) else now
-        except BaseException as error:
-            self._status.note_failure(error, moves)
-            raise
+        return self._begin(start, start.info)
 
     def step(self, actions: Tree) -> Transition:
         """Act. Of `actions` (`[rows, ...]`), exactly the acting rows are read."""
@@ -82,6 +79,33 @@ class AutoReset:
             status.note_failure(error, moves)
             raise
 
+    def snapshot(self, *, episodes: bool = True) -> Snapshot:
+        """`Env.snapshot`, with the rewards that are owed to the next transitions."""
+        saved = self.env.snapshot(episodes=episodes)
+        if saved.step is None:
+            return saved
+        is_joined = self._first is not None and self._first[0] == self._status.moves
+        first = self._first[1] if self._first and is_joined else _opened(saved.step)
+        state = self._pending.row_state | {"first": first}
+        return saved.with_layer(Layer(AUTO_RESET, {name: to_host(x) for name, x in state.items()}))
+
+    def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Transition:
+        """`Env.restore`, but it gives the Transition to act on. As after a reset, no row of that is valid."""
+        step, owed = self.env.restore(saved, worlds=worlds, seed=seed), self._pending.row_state
+        request, layer = plan_restore(saved, self.spec.num_envs, worlds, None), saved.layers[-1]
+        state = layer.by_world if layer.name == AUTO_RESET else {"first": _opened(step)}
+        if request.index is not None and layer.name == AUTO_RESET:
+            state = {name: request.index.take(x) for name, x in state.items()}
+        state = {name: copy(to_device_of(x, step.first)) for name, x in state.items()}
+        if not request.where.all():
+            state = choose_worlds(request.where, state, owed | {"first": _opened(step)})
+        first, self._pending.row_state = state.pop("first"), state
+        if not saved.episodes:
+            return self._begin(step, step.info)
+        nobody, no_reward = false_like(first), namespace(first).zeros_like(step.reward)
+        flags = {name: copy(nobody) for name in ("valid", "first", "terminated", "truncated", "crashed")}
+        return self._begin(replace(step, reward=no_reward, raw_reward=None, **flags), {}, first)
+
     def close(self) -> None:
         self.env.close()
 
@@ -90,6 +114,21 @@ class AutoReset:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _begin(self, start: Step, info: Info, first: Tensor | None = None) -> Transition:
+        """Take over the worlds as `start` shows them, and restart those that are over."""
+        self._status.driver = self._token = object()
+        moves, self._stops_at_reset = self._status.moves - 1, self._status.stops
+        try:
+            done = to_numpy(start.world_done)
+            now = self._transition(start, None)
+            now.world_done, now.info, now.reset_info = false_like(start.world_done), {}, info
+            if first is not None:
+                now.first, self._first = first, (self._status.moves, copy(first))
+            return self._open_episodes(now, self._restart(done)) if has_any(done) else now
+        except BaseException as error:
+            self._status.note_failure(error, moves)
+            raise
 
     def _transition(self, step: Step, start: Step | None) -> Transition:
         """The outcome of each row's latest action, from `step`, and what to act on next, from both."""
@@ -132,7 +171,7 @@ class AutoReset:
             self._pending.settle(start)
             now.observation, now.legal, now.acting = start.observation, start.legal, start.acting
             now.first = now.first | _opened(start) if may_have_any(now.first) else _opened(start)
-            done = start.world_done
+            done, self._first = start.world_done, (self._status.moves, copy(now.first))
             if type(done) is not np.ndarray:
                 now.reset_info = start.info
                 return now

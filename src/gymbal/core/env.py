@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,12 +11,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal._utils.attributes import resolve_attribute
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import ResetOptions, Seed, check_call, check_options, check_where, world_seeds
+from gymbal.core.arguments import (
+    ResetOptions,
+    Seed,
+    Seeds,
+    check_call,
+    check_options,
+    check_where,
+    world_seeds,
+)
 from gymbal.core.errors import UsageError
 from gymbal.core.guards import guard_env
+from gymbal.core.layers import Restore, fixed_settings, prepare_layer, save_layer
+from gymbal.core.restoring import Worlds, restore, take_snapshot
+from gymbal.core.snapshot import Layer, Snapshot
 from gymbal.core.spec import Spec
 from gymbal.core.status import Status
 from gymbal.core.step import Step
@@ -40,6 +51,17 @@ class Env(ABC):
     """
 
     spec: Spec
+
+    # A snapshot saves every attribute of a subclass. These list the exceptions, with those of its bases.
+    fixed_attributes: Sequence[str] = ()
+    """Settings. A snapshot that has other values for them is refused."""
+    shared_attributes: Sequence[str] = ()
+    """State that all worlds share, though it may look as if it had an entry for each."""
+    unsaved_attributes: Sequence[str] = ("spec", "_call_status")
+    """What is no part of the run, such as a log file."""
+
+    _depth = 0
+    """The number of wrappers from the innermost Env to this one."""
 
     @abstractmethod
     def reset(
@@ -81,6 +103,39 @@ class Env(ABC):
         except BaseException as error:
             status.note_failure(error, moves)
             raise
+
+    def snapshot(self, *, episodes: bool = True) -> Snapshot:
+        """The state of the simulators and of every wrapper. It changes nothing.
+
+        What cannot be saved exactly is refused. With `episodes=False`, which works for every simulator, it
+        holds only what outlives an episode, and `restore` starts new ones.
+        """
+        return take_snapshot(self, bool(episodes))
+
+    def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Step:
+        """Go back to a snapshot, and give its latest Step again. If it is refused, nothing has changed.
+
+        With `worlds`, world `i` becomes the saved world `worlds[i]`, or is left alone for None, and what all
+        worlds share stays as it is. `seed`, as in `reset`, gives the restored worlds new random futures.
+        """
+        return restore(self, saved, worlds, seed)
+
+    def on_restore(self, where: Array, seeds: Seeds) -> None:  # noqa: B027
+        """A hook for when the worlds in `where` have been restored, in this layer and all inside it."""
+
+    @cached_property
+    def row_state(self) -> dict[str, Tensor]:
+        """The arrays `[rows, ...]` that this layer keeps for each row. They branch with their worlds."""
+        return {}
+
+    @cached_property
+    def world_state(self) -> dict[str, Tensor]:
+        """The arrays `[num_envs, ...]` that it keeps for each world. All worlds share any other attribute."""
+        return {}
+
+    def identify(self) -> tuple[str, dict[str, str]]:
+        """The name by which a snapshot knows the simulator, and the versions of its packages."""
+        return type(self).__name__, {}
 
     def render(self, world: int = 0) -> Array:
         """A picture of one world: H x W x 3, uint8."""
@@ -133,6 +188,40 @@ class Env(ABC):
     def _call_status(self) -> Status:
         return Status()
 
+    def _require_in_step(self) -> None:
+        self._call_status.check_step(None)
+
+    def _stack(self) -> list[Env]:
+        """The layers from the innermost Env to this one."""
+        return [self]
+
+    def _shares_stack(self, other: object) -> bool:
+        return isinstance(other, Env) and other._call_status is self._call_status
+
+    def _keep(self, step: Step) -> Step:
+        """Keep a Step on its way out, unless a wrapper around this layer will."""
+        latest = self._call_status.latest
+        if self._depth >= latest.depth:
+            latest.keep(step, self._depth)
+        return step
+
+    def _latest_step(self) -> Step | None:
+        """A copy of the latest Step, or None if it went to a wrapper around this layer."""
+        latest = self._call_status.latest
+        return latest.copy() if latest.depth == self._depth else None
+
+    def _settings(self) -> dict[str, str]:
+        return self.spec.settings | fixed_settings(self)
+
+    def _save_layer(self, episodes: bool) -> Layer:
+        return save_layer(self, episodes)
+
+    def _prepare_layer(self, layer: Layer, request: Restore) -> Callable[[], None]:
+        return prepare_layer(self, layer, request)
+
+    def _note_restore(self) -> None:  # noqa: B027
+        """Count this layer as reset."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # An inherited `step_and_reset` would bypass a new `step` or `reset`, the class's own or a mixin's.
@@ -140,7 +229,7 @@ class Env(ABC):
         nearest = next(vars(base) for base in cls.__mro__ if names & vars(base).keys())
         if "step_and_reset" not in nearest and cls.step_and_reset is not Env.step_and_reset:
             cls.step_and_reset = Env.step_and_reset  # type: ignore[method-assign]
-        guard_env(cls, is_wrapper=hasattr(cls, "_cut_worlds"))
+        guard_env(cls, is_wrapper=hasattr(cls, "_cut_worlds"), is_batch=hasattr(cls, "step_validated"))
 
 
 def require_env(env: object, user: str) -> None:

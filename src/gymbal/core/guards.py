@@ -19,12 +19,14 @@ from gymbal.core.step import Step
 Method: TypeAlias = Callable[..., Any]
 
 
-def guard_env(cls: type, is_wrapper: bool) -> None:
-    """Make an Env refuse to answer a wrapper's hook, and make its reset lift a refusal to step."""
+def guard_env(cls: type, is_wrapper: bool, is_batch: bool) -> None:
+    """Make an Env refuse to answer a wrapper's hook, keep its latest Step, and lift a refusal at a reset."""
     for name in ("render", "call", "get_attr", "set_attr"):
         _install(cls, name, _guard_query)
     if not is_wrapper:
         _install(cls, "reset", _guard_plain_reset)
+        for name in ("step", "step_and_reset") if not is_batch else ():
+            _install(cls, name, _guard_plain_step)
 
 
 def guard_wrapper(cls: type, hooks: frozenset[str]) -> None:
@@ -56,9 +58,28 @@ def _guard_plain_reset(method: Method) -> Method:
     def reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         step, status = method(self, *args, **kwargs), self._call_status
         status.refusal, status.resets = None, status.resets + 1
-        return step
+        if kwargs.get("where") is None:  # each wrapper that is still in use will raise it again
+            status.latest.depth = 0
+        return _keep(self, step)
 
     return _guard_query(reset)
+
+
+def _guard_plain_step(method: Method) -> Method:
+    def step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _keep(self, method(self, *args, **kwargs))
+
+    return step
+
+
+def _keep(env: Any, result: Any) -> Any:
+    """Keep the last Step of a call's result. What is no Step is left for a check further out."""
+    latest = env._call_status.latest
+    if env._depth >= latest.depth:
+        step = (result[1] or result[0]) if type(result) is tuple and len(result) == 2 else result
+        if type(step) is Step:
+            latest.keep(step, env._depth)
+    return result
 
 
 def _count_calls(method: Method) -> Method:
@@ -82,7 +103,7 @@ def _guard_step(method: Method) -> Method:
             if self.spec.counts_episodes and isinstance(result, Step):
                 _note_cuts(self, result, status.moves != moves)
             status.moves, self._resets_known = status.moves + 1, status.resets
-            return result
+            return _keep(self, result)
         except BaseException as error:
             status.note_failure(error, moves)
             raise
@@ -106,7 +127,7 @@ def _guard_reset(method: Method) -> Method:
             if self.spec.counts_episodes and isinstance(step, Step):
                 _note_cuts(self, step, status.moves != moves)
             status.moves, status.refusal, self._resets_known = status.moves + 1, None, status.resets
-            return step
+            return _keep(self, step)
         except BaseException as error:
             status.note_failure(error, moves)
             raise

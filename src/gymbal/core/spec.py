@@ -6,7 +6,9 @@ world: agent `a` of world `w` is row `w * len(agents) + a`.
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -93,3 +95,31 @@ class Spec:
     def action_size(self) -> int:
         """The length of one row's flattened action. `Discrete(n)` counts as n."""
         return spaces.flatdim(self.action_space)
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """As text, the facts that a snapshot and the batch that it is restored into must share."""
+        return {
+            "observation_space": _describe(self.observation_space),
+            "action_space": _describe(self.action_space),
+            "agents": str(list(self.agents)),
+            "masked": str(bool(self.masked)),
+            "turn_based": str(bool(self.turn_based)),
+        }
+
+
+def _describe(space: Any) -> str:
+    """A space as text. Its `repr` leaves bounds out, and differs among versions of Gymnasium."""
+    if isinstance(space, spaces.Dict):
+        return f"Dict({', '.join(f'{name}: {_describe(part)}' for name, part in space.items())})"
+    if isinstance(space, spaces.Tuple):
+        return f"Tuple({', '.join(map(_describe, space))})"
+    parts = [str(space.shape), str(space.dtype)] if space.shape else []
+    for name in ("low", "high", "n", "nvec", "start"):
+        if hasattr(space, name):
+            values = np.ravel(getattr(space, name)).astype(float)
+            is_uniform = values.size and (values == values[0]).all()
+            parts.append(
+                f"{name}={values[0]:.9g}" if is_uniform else f"{name}=#{zlib.crc32(values.data):08x}"
+            )
+    return f"{type(space).__name__}({', '.join(parts)})"

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import FrozenMask
 from gymbal.core.errors import UsageError
+from gymbal.core.latest import LatestStep
 
 BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
 EVALUATED = "`evaluate` has ended the episodes of these worlds: reset them, or evaluate on an env of its own"
@@ -30,7 +31,7 @@ def is_evaluating() -> bool:
 class Status:
     """The state of the calls to one stack: an Env and the wrappers around it, which all share this object."""
 
-    __slots__ = ("cut", "driver", "moves", "refusal", "resets", "stops", "validates", "world_done")
+    __slots__ = ("cut", "driver", "latest", "moves", "refusal", "resets", "stops", "validates", "world_done")
 
     def __init__(self, validates: bool = False) -> None:
         self.validates = validates
@@ -49,6 +50,7 @@ class Status:
         """The latest `world_done` on its way out, in which a wrapper's own cuts show."""
         self.cut: Array | None = None
         """During a wrapper's reset: the worlds that it has ended, unknown to a counter inside it."""
+        self.latest = LatestStep()
 
     def stop(self, refusal: str) -> None:
         self.refusal, self.stops, self.resets = refusal, self.stops + 1, self.resets + 1

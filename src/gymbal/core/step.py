@@ -105,3 +105,8 @@ def map_result(function: Callable[[Any], Any], result: Result) -> Result:
     if result.raw_reward is result.reward:  # two results might share memory, unknown to a wrapper
         mapped.raw_reward = mapped.reward
     return mapped
+
+
+def step_fields(step: Step) -> dict[str, Any]:
+    """The fields of a Step by name, which make it a tree."""
+    return {name: getattr(step, name) for name in Step.__dataclass_fields__}

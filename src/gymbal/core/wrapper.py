@@ -43,6 +43,10 @@ class Wrapper(Env):
     ([0.5], [1.0])
     """
 
+    unsaved_attributes: Sequence[str] = (
+        *("_depth", "_hook_calls", "_stops_at_reset", "_resets_known", "_cut_worlds", "_Wrapper__all"),
+    )
+
     __overrides_calls = False
     _hooks: frozenset[str] = frozenset()
     """The hooks of a class that also overrides a call."""
@@ -56,16 +60,6 @@ class Wrapper(Env):
         require_env(env, type(self).__name__)
         self.env = env
         self.spec = env.spec
-
-    @cached_property
-    def row_state(self) -> dict[str, Tensor]:
-        """The arrays `[rows, ...]` that this wrapper keeps for each row."""
-        return {}
-
-    @cached_property
-    def world_state(self) -> dict[str, Tensor]:
-        """The arrays `[num_envs, ...]` that it keeps for each world. All worlds share any other attribute."""
-        return {}
 
     def on_actions(self, actions: Tree, where: Tensor) -> Tree:
         """The actions for the inner env. `where` masks the worlds that step. Change neither in place."""
@@ -88,7 +82,7 @@ class Wrapper(Env):
         try:
             step = self.env.reset(seed=seed, where=where, options=options)
             self._stops_at_reset, self._resets_known = status.stops, status.resets
-            return self.__output(status, step, self.__as_inner(chosen), seeds)
+            return self._keep(self.__output(status, step, self.__as_inner(chosen), seeds))
         except BaseException as error:
             status.note_failure(error, moves)
             raise
@@ -104,7 +98,7 @@ class Wrapper(Env):
             actions = self.on_actions(actions, chosen)
             status.refusal = None
             step, self._resets_known = self.env.step(actions, where=where), status.resets
-            return self.__output(status, step, None, None)
+            return self._keep(self.__output(status, step, None, None))
         except BaseException as error:
             status.note_failure(error, moves)
             raise
@@ -126,10 +120,15 @@ class Wrapper(Env):
             self._resets_known = status.resets
             step, done = self.__output(status, step, None, None), status.world_done
             if start is None or (type(done) is bytes and 1 not in done):
-                return step, None
-            start = self.__output(status, start, step.world_done, seeds)
-            if start.observation is step.observation:
-                raise UsageError(f"a hook of {type(self).__name__} gave one observation twice: return a copy")
+                start = None
+            else:
+                start = self.__output(status, start, step.world_done, seeds)
+                if start.observation is step.observation:
+                    raise UsageError(
+                        f"a hook of {type(self).__name__} gave one observation twice: return a copy"
+                    )
+            if self._depth >= status.latest.depth:
+                status.latest.keep(start or step, self._depth)
             return step, start
         except BaseException as error:
             status.note_failure(error, moves)
@@ -169,6 +168,22 @@ class Wrapper(Env):
         return self.env._call_status
 
     @cached_property
+    def _depth(self) -> int:  # type: ignore[override]
+        return self.env._depth + 1
+
+    def _stack(self) -> list[Env]:
+        # A wrapper may step `env` through further wrappers of its own.
+        depth, layers = self._depth, list[Env]()
+        for inner in (self.env, *filter(self._shares_stack, list(vars(self).values()))):
+            if inner is not self and inner._depth <= depth and inner not in layers:
+                layers += [layer for layer in inner._stack() if layer not in layers]
+        return [*layers, self]
+
+    def _note_restore(self) -> None:
+        status = self._call_status
+        self._stops_at_reset, self._resets_known, self._cut_worlds = status.stops, status.resets, None
+
+    @cached_property
     def __all(self) -> Tensor:
         return self.__as_inner(np.frombuffer(b"\1" * self.env.spec.num_envs, bool))
 
@@ -176,7 +191,7 @@ class Wrapper(Env):
         """Refuse a step of a stopped stack, or after a reset that this wrapper's state has missed."""
         self._call_status.check_step(self._stops_at_reset)
         has_state = self.spec.counts_episodes or self.row_state or self.world_state
-        if has_state and self._stops_at_reset is not None:
+        if has_state and self._stops_at_reset is not None and self._resets_known != self._call_status.resets:
             raise UsageError(BYPASSED)
 
     def __as_inner(self, where: Array) -> Tensor:

@@ -15,6 +15,7 @@ from gymbal._utils.files import as_path
 from gymbal._utils.finalizer import Finalizer
 from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.masks import has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seeds
@@ -45,7 +46,16 @@ class Record(Wrapper):
 
     `task`, `fps` (by default the simulator's, or 30) and `video` are for LeRobot. `video` lists the pictures
     to compress: True is all that are plainly cameras, and False is none. The others are stored exactly.
+
+    A restore ends the open episodes as a reset does. One that is restored before its first action is recorded
+    anew, and any other is not. An episode that a restored run plays again just as before is written once.
     """
+
+    unsaved_attributes = (
+        *("_always_keeps", "_finalizer", "_observation_layout", "_action_layout", "_pending", "_actions"),
+        "_where",
+    )
+    shared_attributes = ("_recording",)
 
     def __init__(
         self,
@@ -87,7 +97,13 @@ class Record(Wrapper):
         self._observation_layout = Layout("observation", spec.observation_space)
         self._action_layout = Layout("action", spec.action_space)
         self._pending = PendingReward(spec.rows)
-        self._acting = np.zeros(spec.rows, bool)
+        self.row_state |= {
+            "acting": np.zeros(spec.rows, bool),
+            "pending": self._pending.row_state,
+            "episode": np.arange(spec.rows, dtype=np.int64) << 32,  # no other row will reach this number
+            "is_unplayed": np.zeros(spec.rows, bool),
+            "first_frame": np.zeros((spec.rows, frame.itemsize), np.uint8),
+        }
 
     @property
     def episodes(self) -> int:
@@ -100,7 +116,8 @@ class Record(Wrapper):
         return actions
 
     def on_step(self, step: Step) -> Step:
-        rows = np.flatnonzero(self._open_rows(self._where) & self._acting)
+        rows = np.flatnonzero(self._open_rows(self._where) & self.row_state["acting"])
+        self.row_state["is_unplayed"][rows] = False
         with self._recording.writing():
             self._recording.spool.act(rows, _by_key(self._action_layout, self._actions))
         return self._store(step)
@@ -110,6 +127,16 @@ class Record(Wrapper):
         if (abandoned := self._open_rows(where)).any():
             self._recording.abandon(np.flatnonzero(abandoned))
         return self._store(step)
+
+    def on_restore(self, where: Array, seeds: Seeds) -> None:
+        self._finalizer.claim()
+        state, recording = self.row_state, self._recording
+        recording.note_snapshot()
+        recording.abandon(np.flatnonzero(self._open_rows(where)))
+        rows = np.flatnonzero(state["is_unplayed"] & where.repeat(len(self.spec.agents)))
+        recording.open(rows, state["episode"])
+        recording.spool.set_first_frames(rows, state["first_frame"][rows])
+        self._pending.row_state = state["pending"]
 
     def flush(self) -> None:
         """Add the finished episodes to the dataset now. If that fails, they wait for the next time."""
@@ -131,8 +158,12 @@ class Record(Wrapper):
         flags = step.first, step.valid, step.terminated, step.truncated, step.acting
         first, valid, terminated, truncated, acting = map(to_numpy, flags)
         reward, _ = self._pending.settle(step)
-        self._acting = acting.copy()
-        recording.is_open |= first
+        state = self.row_state
+        state["acting"], state["pending"] = acting.copy(), self._pending.row_state
+        if has_any(first):
+            state["episode"] += first
+            state["is_unplayed"] |= first
+            recording.open(np.flatnonzero(first), state["episode"])
         observations = _by_key(self._observation_layout, step.observation)
         spool.observe(np.flatnonzero(valid & recording.is_open), observations, to_numpy(reward))
         if step.legal is not None:
@@ -142,6 +173,9 @@ class Record(Wrapper):
                 recording.keeps_unfinished = self._always_keeps
                 recording.finish(row, bool(terminated[row]), bool(truncated[row]))
             recording.clear(ended)
+        if has_any(is_unplayed := state["is_unplayed"]):
+            is_unplayed &= recording.is_open
+            state["first_frame"][is_unplayed] = spool.first_frames(is_unplayed)
         recording.flush_if_due()
         return step
 

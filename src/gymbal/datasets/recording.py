@@ -44,10 +44,26 @@ class Recording:
         self._waiting: list[Episode] = []
         self._waiting_bytes = 0
         self._lock = threading.RLock()  # the end of the program may come while another thread flushes
+        self._ids = np.zeros(rows, np.int64)
+        self._written: set[int] | None = None
+        """The ids and checksums of the episodes since the first snapshot, which a restore may repeat."""
+
+    def open(self, rows: Array, ids: Array) -> None:
+        """Begin an episode in `rows`, which are indices. `ids` has a number for the episode of every row."""
+        self.is_open[rows], self._ids[rows] = True, ids[rows]
+
+    def note_snapshot(self, _: None = None) -> None:
+        """From now on, an episode may be played twice. A snapshot holds nothing of the dataset itself."""
+        self._written = self._written or set()
+
+    gymbal_get_state = gymbal_set_state = note_snapshot
 
     def finish(self, row: int, terminated: bool, truncated: bool) -> None:
         number = self._waiting[-1].number + 1 if self._waiting else self.writer.episodes
-        if episode := self.spool.finish(row, number, terminated, truncated):
+        episode = self.spool.finish(row, number, terminated, truncated)
+        if episode and self._is_repeat(episode):
+            self.spool.release(episode)
+        elif episode:
             self._waiting.append(episode)
             self._waiting_bytes += len(episode.tail) + 1024  # its objects count too
 
@@ -81,6 +97,13 @@ class Recording:
         with self.writing():
             self.writer.end()
         self.spool.close()
+
+    def _is_repeat(self, episode: Episode) -> bool:
+        if self._written is None:
+            return False
+        known = len(self._written)
+        self._written.add(int(self._ids[episode.row]) << 32 | self.spool.digest(episode))
+        return len(self._written) == known
 
     @contextmanager
     def writing(self) -> Iterator[None]:

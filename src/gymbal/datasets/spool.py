@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +87,22 @@ class Spool:
         self._counts[rows], self._has_acted[rows], self._held["reward"][rows, 0] = 0, False, 0
         for row in rows.tolist():
             self._free += self._pages.pop(row, ())
+
+    def first_frames(self, rows: Array) -> Array:
+        """The bytes `[rows, frame]` of all that some rows hold before their first action."""
+        return self._held.view(np.uint8)[rows, : self.frame.itemsize]
+
+    def set_first_frames(self, rows: Array, frames: Array) -> None:
+        self._held.view(np.uint8)[rows, : self.frame.itemsize] = frames
+
+    def digest(self, episode: Episode) -> int:
+        """A checksum of an episode's observations, actions and rewards."""
+        checksum = 0
+        for page in self.read(episode):
+            frames = np.frombuffer(page, self.frame)
+            for name in self.frame.names or ():  # the bytes between them hold anything
+                checksum = zlib.crc32(frames[name].tobytes(), checksum)
+        return checksum
 
     def read(self, episode: Episode, with_last: bool = False) -> Iterator[bytes]:
         """An episode's frames, a page at a time."""

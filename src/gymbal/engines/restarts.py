@@ -196,7 +196,7 @@ class Restarts(BatchEnv):
             return seeds
         given = list(seeds or [None] * len(worlds))
         for world in np.flatnonzero(new).tolist():
-            if given[world] is None and (own := self._batch._replay.seeds.get(world)) is not None:
+            if given[world] is None and (own := self._batch._replay.seeds[world]) is not None:
                 # The spawn key keeps it apart from the other streams that come of a world's seed.
                 given[world] = int(np.random.SeedSequence(own, spawn_key=(3,)).generate_state(1)[0]) % 2**31
         return given

@@ -86,6 +86,13 @@ class Nim(Env):
         self._obs = np.zeros((num_envs, 2), np.int64)
         self._acting = np.zeros((num_envs, 2), bool)
         self._has_begun = np.zeros((num_envs, 2), bool)
+        self.world_state |= {
+            "generator": self._generators,
+            "pile": self._piles,
+            "observation": self._obs,
+            "acting": self._acting,
+            "has_begun": self._has_begun,
+        }
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
@@ -132,6 +139,8 @@ class Respawn(Env):
     for joining. Info's `success` is true at time 3 alone. After the last letter, the world is truncated.
     """
 
+    shared_attributes = ("_alive",)
+
     def __init__(self, lives: Sequence[str] = ("xx.x.xxx", "xxxxxx.x"), num_envs: int = 1) -> None:
         self._alive = np.array([[letter == "x" for letter in f".{life}."] for life in lives]).T
         """`[time + 1, agents]`, with nobody alive before the start or at the end."""
@@ -144,6 +153,7 @@ class Respawn(Env):
         )
         self._time = np.full(num_envs, self._end)
         self._obs = np.zeros((num_envs, len(lives)), np.float32)
+        self.world_state |= {"time": self._time, "observation": self._obs}
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None

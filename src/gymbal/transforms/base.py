@@ -17,6 +17,7 @@ from gymbal.transforms.arguments import as_plain, brief, by_name
 from gymbal.transforms.context import Context
 from gymbal.transforms.plan import Plan, cast_to_space
 from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.saving import restore_stage, save_stage
 from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, all_under, flatten_spaces, require_same, under
 
 Keys: TypeAlias = str | Sequence[str]
@@ -122,6 +123,13 @@ class Transform:
         """Take what `get_state` gave. A file's state comes before binding, or after it if this `learns`."""
         if state is not None:
             raise UsageError(f"{self!r} has a `get_state`, so it needs a `set_state`")
+
+    def gymbal_get_state(self) -> Any:
+        """What a snapshot holds: what it has learned, and its attributes of plain data."""
+        return save_stage(self)
+
+    def gymbal_set_state(self, state: Any) -> None:
+        restore_stage(self, state)
 
     def merge_state(self, other: Self) -> None:
         """Take in what an equal transform has learned."""

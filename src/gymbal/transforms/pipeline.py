@@ -161,6 +161,14 @@ class Pipeline(Transform):
                 ours.merge_state(theirs)
         return merged
 
+    def gymbal_get_state(self) -> list[Any]:
+        return [stage.gymbal_get_state() for stage in self.transforms]
+
+    def gymbal_set_state(self, state: list[Any]) -> None:
+        forget_traces(self.transforms)
+        for stage, own in zip(self.transforms, state, strict=True):
+            stage.gymbal_set_state(own)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe, the spaces and all that was learned to one file, whole or not at all."""
         files.save(plan_of(self).stages, self.spaces, path)

@@ -84,6 +84,19 @@ class Stream:
         self._latest, self._libraries = {}, {}
         self._forward_route = self._inverse_route = Route()
 
+    def gymbal_get_state(self) -> dict[str, Any]:
+        """What a snapshot holds of a stream that a wrapper or a simulator owns."""
+        pipeline = self._pipeline.gymbal_get_state()
+        return {"pipeline": pipeline, "rows": self._context.state, "latest": self._latest}
+
+    def gymbal_set_state(self, state: dict[str, Any]) -> None:
+        rows = dict(state["rows"])
+        self.reset()
+        self._pipeline.gymbal_set_state(state["pipeline"])
+        self._context.state.clear()
+        self._context.state |= rows
+        self._latest = state["latest"]
+
     def _forward_checked(self, sample: Mapping[str, Any], first: Any, valid: Any) -> Sample:
         first, valid = self._mask("first", first), self._mask("valid", valid)
         starts_afresh = self._runner is None and first is not None and first and (valid is None or valid)

@@ -24,7 +24,7 @@ class ActionRepeat(MultiStep):
 
     def __init__(self, env: Env, n: int) -> None:
         require_env(env, "ActionRepeat")
-        self._n, spec = check_int("n", n, 1), env.spec
+        n, spec = check_int("n", n, 1), env.spec
         require_host(spec, "ActionRepeat")
         if n > 1:
             require_every_row(spec, "ActionRepeat")
@@ -32,7 +32,7 @@ class ActionRepeat(MultiStep):
             raise UsageError("ActionRepeat cannot take turns: to move again would be illegal")
         if n > 1 and (spec.masked or len(spec.agents) > 1) and not spec.can_pause:
             raise UsageError("ActionRepeat needs worlds that can pause, for a new agent or an illegal action")
-        super().__init__(env, env, self._n)
+        super().__init__(env, env, n)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         return self._play(repeat(actions, self._n), check_where(where, self.spec.num_envs))

@@ -24,6 +24,8 @@ class Bootstrap(Wrapper):
     ([False], [True])
     """
 
+    fixed_attributes = ("_truncates",)
+
     def __init__(self, env: Env, rule: Literal["always", "never"]) -> None:
         super().__init__(env)
         if rule not in ("always", "never"):

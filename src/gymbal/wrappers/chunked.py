@@ -39,6 +39,8 @@ class Chunked(MultiStep):
     (MultiDiscrete([3 3 3]), [-3.0])
     """
 
+    unsaved_attributes = ("pipeline", "_raw_check", "_check")  # `_frames` is a layer, and saves the pipeline
+
     def __init__(self, env: Env, n: int, pipeline: Transform | Sequence[Transform] | None = None) -> None:
         require_env(env, "Chunked")
         self._n, spec = check_int("n", n, 1), env.spec

@@ -58,6 +58,8 @@ class ToTorch(_Converter):
     On the CPU, nothing is copied. On a device without float64, such as Apple's, that becomes float32.
     """
 
+    unsaved_attributes = ("_outward", "_inward")
+
     def __init__(self, env: Env, device: Any = "cpu") -> None:
         super().__init__(env)
         torch = import_extra("torch", "torch")
@@ -86,6 +88,8 @@ class ToNumpy(_Converter):
 
     On the CPU, no result is copied.
     """
+
+    unsaved_attributes = ("_check",)
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -81,6 +81,12 @@ class EpisodeStats:
         if not self.knows_success:
             sums[2:] = np.full((2, self._agents), np.nan)
         return summarise(groups, episodes, np.array(sums), crashes)
+
+    def gymbal_get_state(self) -> dict[str, Any]:
+        return {"totals": self.totals, "knows_success": self.knows_success}
+
+    def gymbal_set_state(self, state: dict[str, Any]) -> None:
+        self.totals, self.knows_success = state["totals"], state["knows_success"]
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_kernel": None}

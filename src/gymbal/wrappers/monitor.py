@@ -33,6 +33,9 @@ class Monitor(Wrapper):
     ([-200.0, -200.0], 2)
     """
 
+    shared_attributes = ("_stats",)
+    unsaved_attributes = ("_teams",)
+
     def __init__(
         self, env: Env, success_key: str | None = None, *, teams: Mapping[str, str] | None = None
     ) -> None:

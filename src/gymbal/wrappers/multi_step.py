@@ -32,9 +32,12 @@ class MultiStep(Wrapper):
     then nobody in that world acts.
     """
 
+    fixed_attributes = ("_n",)
+    unsaved_attributes = ("_agents", "_observations")
+
     def __init__(self, env: Env, player: Env, n: int) -> None:
         super().__init__(env)
-        self._player, self._agents, inner = player, len(env.spec.agents), player.spec
+        self._player, self._n, self._agents, inner = player, n, len(env.spec.agents), player.spec
         low, high = (float(getattr(inner.reward_space, side)) for side in ("low", "high"))
         self.spec = replace(
             inner,

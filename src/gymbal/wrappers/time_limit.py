@@ -24,6 +24,9 @@ class TimeLimit(Wrapper):
     As in Gymnasium, a row that terminates on that very step has both flags.
     """
 
+    fixed_attributes = ("_limit",)
+    unsaved_attributes = ("_agents", "_ones")
+
     def __init__(self, env: Env, steps: int) -> None:
         super().__init__(env)
         require_host(env.spec, "TimeLimit")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from numpy import ndarray
 
@@ -25,6 +26,7 @@ from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.route import Route
 from gymbal.transforms.rows import RowRunner
 from gymbal.transforms.samples import Sample, as_sample, as_tree, fit_to_space
+from gymbal.transforms.saving import recipe
 from gymbal.transforms.spaces import nearest_zero, root_of
 
 
@@ -40,6 +42,13 @@ class Transformed(Wrapper):
     ...     env.spec.action_space, env.reset(seed=0).observation.shape
     (Box(-1.0, 1.0, (1,), float32), (1, 4, 3))
     """
+
+    fixed_attributes = ("_recipe",)
+    shared_attributes = ("pipeline",)
+    unsaved_attributes = (
+        *("_plan", "_runner", "_context", "_changes_actions", "_usual_masks", "_inverse_route", "_raw_obs"),
+        *("_model_obs", "_raw_actions", "_action_check", "_has_plain_actions"),
+    )
 
     def __init__(self, env: Env, pipeline: Transform | Sequence[Transform], learn: bool = False) -> None:
         super().__init__(env)
@@ -118,6 +127,15 @@ class Transformed(Wrapper):
         if seeds is not None:
             self._context.seed(seeds, self._plan.salt, len(self.spec.agents), where)
         return self.on_step(step)
+
+    def on_restore(self, where: Array, seeds: Seeds) -> None:
+        self._context.has_changed = False
+        if seeds is not None:
+            self._context.seed(seeds, self._plan.salt, len(self.spec.agents), where)
+
+    @cached_property
+    def _recipe(self) -> list[str]:
+        return [recipe(stage) for stage in self.pipeline.transforms]
 
     def _check_shapes(self, sample: Sample) -> None:
         for key, x in sample.items():

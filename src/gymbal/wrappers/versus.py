@@ -20,7 +20,7 @@ from gymbal.batch.specs import require_host
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import ActionError, SimulatorError, UsageError
-from gymbal.core.step import MOVE_REWARD, Policy, Step
+from gymbal.core.step import MOVE_REWARD, Policy, Step, step_fields
 from gymbal.core.wrapper import Wrapper
 from gymbal.wrappers.folding import EVENTS, REWARDS, Fold
 
@@ -40,6 +40,10 @@ class Versus(Wrapper):
     ...     env.step([0]).reward.tolist()  # we take one stone, and the opponent the last
     [-1.0]
     """
+
+    fixed_attributes = ("_seat",)
+    shared_attributes = ("opponent",)
+    unsaved_attributes = ("_agents", "_layout", "_check", "_check_opponent")
 
     def __init__(self, env: Env, opponent: Policy, *, seat: str | int = "random") -> None:
         super().__init__(env)
@@ -74,7 +78,6 @@ class Versus(Wrapper):
                 for name in EVENTS
             },
         }
-        self._inner: Step | None = None
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
@@ -85,9 +88,9 @@ class Versus(Wrapper):
         return self._play_on(step, chosen)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        before, rows = self._inner, self._rows()
-        if before is None:
+        if "inner" not in self.world_state:
             raise UsageError(NEW)
+        before, rows = Step(**self.world_state["inner"]), self._rows()
         moving = check_where(where, self.spec.num_envs) & self.world_state["acting"]
         ours = self._check(actions, moving, None if before.legal is None else before.legal[rows])
         leaves = self._ask_opponent(before, moving)  # in some games it moves at the same time
@@ -143,7 +146,7 @@ class Versus(Wrapper):
             step = self.env.step(
                 self._check.layout.build(self._ask_opponent(step, going)), where=going.copy()
             )
-        self._inner, acting = step, state["acting"]
+        state["inner"], acting = step_fields(step), state["acting"]
         acting[moved] = (own.acting & ~fold.ended)[moved]
         own.observation = self._layout.build_copy([state[leaf.key] for leaf in self._layout.leaves])
         own.acting, own.world_done = acting.copy(), ~acting

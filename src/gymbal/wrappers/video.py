@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from gymbal._utils.video import VideoEncoder, choose_fps
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import ResetOptions, Seed, check_int, check_where, check_world
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int, check_where, check_world
 from gymbal.core.env import Env
 from gymbal.core.errors import GymbalError, UsageError, import_extra
 from gymbal.core.step import Step
@@ -31,7 +32,14 @@ class Video(Wrapper):
     A file has a frame for the reset and one for each step. An episode that is cut short keeps
     `-unfinished` in its name, or leaves no file if it never took a step. `fps` is by default the
     simulator's, or 30 if that is no usable number.
+
+    A restore cuts the open episodes short. One that is restored before its first step is filmed anew, and
+    any other is not. A film that equals an earlier one of its name is not kept.
     """
+
+    unsaved_attributes = (
+        *("_worlds", "_every", "_fps", "_folder", "_first_frames", "_files", "_finalizer", "_was_restored"),
+    )
 
     def __init__(
         self,
@@ -47,7 +55,10 @@ class Video(Wrapper):
         import_extra("av", "video")
         if not isinstance(worlds, Iterable):
             raise UsageError(f"worlds must be a list of world numbers, not {worlds!r}")
-        self._episodes = {check_world(world, env.spec.num_envs): 0 for world in worlds}
+        self._worlds = sorted({check_world(world, env.spec.num_envs) for world in worlds})
+        self.world_state["episodes"] = np.zeros(env.spec.num_envs, np.int64)
+        self.world_state["awaits_film"] = np.zeros(env.spec.num_envs, bool)
+        self._was_restored = False
         self._every = check_int("every", every, 1)
         self._fps = choose_fps(fps, env.spec.render_fps)
         if not isinstance(folder, str | os.PathLike):
@@ -82,6 +93,13 @@ class Video(Wrapper):
         step, start = self.env.step_and_reset(actions, seed=seed, options=options)
         return step, None if start is None else self._begin(start, to_numpy(step.world_done))
 
+    def on_restore(self, where: Array, seeds: Seeds) -> None:
+        self._was_restored = True
+        for world in filter(where.item, self._worlds):
+            self._cut_short(world)
+            if self.world_state["awaits_film"][world]:
+                self._keep_first_frame(world)
+
     def close(self) -> None:
         try:
             self._finalizer.close()
@@ -101,15 +119,23 @@ class Video(Wrapper):
             raise
 
     def _begin(self, step: Step, chosen: Array) -> Step:
-        for world, episode in self._episodes.items():
-            if chosen[world]:
-                self._first_frames.pop(world, None)
-                if file := self._files.pop(world, None):
-                    file.close()
-                self._episodes[world] += 1
-                if episode % self._every == 0 and not step.world_done[world]:
-                    self._first_frames[world] = f"world-{world}-episode-{episode}", self.env.render(world)
+        episodes, awaits_film = self.world_state["episodes"], self.world_state["awaits_film"]
+        for world in filter(chosen.item, self._worlds):
+            self._cut_short(world)
+            awaits_film[world] = episodes[world] % self._every == 0 and not step.world_done[world]
+            episodes[world] += 1
+            if awaits_film[world]:
+                self._keep_first_frame(world)
         return step
+
+    def _keep_first_frame(self, world: int) -> None:
+        episode = self.world_state["episodes"][world] - 1
+        self._first_frames[world] = f"world-{world}-episode-{episode}", self.env.render(world)
+
+    def _cut_short(self, world: int) -> None:
+        self._first_frames.pop(world, None)
+        if file := self._files.pop(world, None):
+            file.close()
 
     def _add_frames(self, step: Step, chosen: Array) -> Step:
         if self.spec.first_ready:
@@ -117,7 +143,8 @@ class Video(Wrapper):
         chosen = chosen & ~to_numpy(step.crashed).reshape(len(chosen), -1).any(axis=1)
         for world in [world for world in self._first_frames if chosen[world]]:
             stem, frame = self._first_frames.pop(world)
-            self._files[world] = _VideoFile(self._folder, stem, self._fps, frame)
+            self._files[world] = _VideoFile(self._folder, stem, self._fps, frame, self._was_restored)
+            self.world_state["awaits_film"][world] = False
         for world in list(self._files):
             if chosen[world]:
                 self._files[world].add(self.env.render(world))
@@ -131,8 +158,8 @@ class Video(Wrapper):
 class _VideoFile(VideoEncoder):
     """One episode's file, which is `STEM-unfinished.mp4` until `finish`. Odd sides are padded for players."""
 
-    def __init__(self, folder: Path, stem: str, fps: Fraction, first_frame: Array) -> None:
-        self._stem, self._shape = stem, first_frame.shape
+    def __init__(self, folder: Path, stem: str, fps: Fraction, first_frame: Array, may_repeat: bool) -> None:
+        self._stem, self._shape, self._may_repeat = stem, first_frame.shape, may_repeat
         self._path = _claim_name(folder, f"{stem}-unfinished")
         height, width = (side + side % 2 for side in self._shape[:2])
         super().__init__(self._path, height, width, fps)
@@ -145,10 +172,21 @@ class _VideoFile(VideoEncoder):
             )
         super().add(np.pad(picture, [(0, self._shape[0] % 2), (0, self._shape[1] % 2), (0, 0)], mode="edge"))
 
+    def close(self) -> None:
+        super().close()
+        self._drop_repeat(f"{self._stem}-unfinished")
+
     def finish(self) -> None:
-        self.close()
-        if self._path.exists():  # else it was deleted while it was written
+        super().close()
+        self._drop_repeat(self._stem)
+        if self._path.exists():  # else it is a repeat, or was deleted while it was written
             self._path.replace(_claim_name(self._path.parent, self._stem))
+
+    def _drop_repeat(self, stem: str) -> None:
+        """Delete this file if the run has made it once already, before it was restored."""
+        others = set(self._path.parent.glob(f"{stem}.*")) - {self._path} if self._may_repeat else ()
+        if self._path.exists() and any(filecmp.cmp(self._path, other, shallow=False) for other in others):
+            self._path.unlink()
 
 
 def _claim_name(folder: Path, stem: str) -> Path:

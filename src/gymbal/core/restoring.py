@@ -1,0 +1,196 @@
+"""`snapshot` and `restore` of a whole stack: the checks, the order of the layers, and the latest Step."""
+
+from __future__ import annotations
+
+import reprlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from gymnasium.vector.utils import create_empty_array
+
+from gymbal.arrays.backend import Array, to_host
+from gymbal.arrays.branching import choose_worlds
+from gymbal.arrays.tree import map_tree
+from gymbal.core.arguments import Seed, world_seeds
+from gymbal.core.errors import SnapshotError, UsageError
+from gymbal.core.latest import copied
+from gymbal.core.layers import Restore
+from gymbal.core.snapshot import Snapshot, WorldIndex, name_stack
+from gymbal.core.status import BROKEN, EVALUATED
+from gymbal.core.step import Step, step_fields
+
+if TYPE_CHECKING:
+    from gymbal.core.env import Env
+
+Worlds: TypeAlias = Sequence[int | None] | Array | None
+"""For each world, the saved world that it becomes, or None to leave it alone."""
+
+AUTO_RESET = "AutoReset"
+"""The name of that layer in a snapshot. An Env restores what lies inside it."""
+
+
+def take_snapshot(env: Env, episodes: bool) -> Snapshot:
+    status = env._call_status
+    if episodes or status.refusal is not EVALUATED:
+        env._require_in_step()
+    if status.latest.step is None:
+        raise UsageError("snapshot came before reset: call reset() first")
+    saved = save_layers(env, episodes)
+    if not episodes:
+        return saved
+    step = env._latest_step()
+    if step is None and not env.spec.can_pause:
+        raise SnapshotError(f"a wrapper has the latest Step of this {type(env).__name__}: snapshot that")
+    return replace(saved, step=step)
+
+
+def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
+    if not isinstance(saved, Snapshot):
+        way_out = (
+            ": read a file with gymbal.Snapshot.load"
+            if hasattr(saved, "__fspath__") or isinstance(saved, str)
+            else ""
+        )
+        raise UsageError(f"restore takes a Snapshot, not {type(saved).__name__}{way_out}")
+    if saved.layers[-1].name == AUTO_RESET:
+        saved, _ = saved.pop_layer(AUTO_RESET)
+    request = plan_restore(saved, env.spec.num_envs, worlds, seed)
+    is_partial, status = not request.where.all(), env._call_status
+    status.check_reset(request.where)
+    if is_partial and status.latest.step is None:
+        raise UsageError("only a world that has been reset can be left alone: call reset() first")
+    if is_partial:
+        env._require_in_step()
+    if not saved.episodes:
+        if is_partial and not env.spec.can_reset:
+            raise UsageError("with can_reset=False, new episodes can begin only in all worlds at once")
+        load_layers(env, saved, replace(request, seeds=None))
+        return env.reset(seed=request.seeds, where=request.where if is_partial else None)
+    others = env._latest_step() if is_partial else None
+    load_layers(env, saved, request)
+    if saved.step is None or (is_partial and others is None):
+        return _step_nobody(env)
+    fields = step_fields(saved.step)
+    if request.index is not None:
+        fields = map_tree(lambda entries: _take(entries, request.index), fields)
+    if others is not None:
+        fields = choose_worlds(request.where, fields, step_fields(others))
+    if request.index is None:
+        fields = map_tree(copied, fields)
+    status.latest.copies = True
+    status.latest.keep(step := Step(**fields), env._depth)
+    return step
+
+
+def save_layers(env: Env, episodes: bool) -> Snapshot:
+    """The snapshot of `env`, but for its latest Step."""
+    stack = env._stack()
+    layers = tuple(replace(each._save_layer(episodes), settings=each._settings()) for each in stack)
+    versions = stack[0].identify()[1]
+    return Snapshot(
+        layers=layers, num_envs=env.spec.num_envs, episodes=episodes, step=None, versions=versions
+    )
+
+
+def load_layers(env: Env, saved: Snapshot, request: Restore) -> None:
+    """Restore every layer of `env`, or raise UsageError and change none."""
+    stack, status = env._stack(), env._call_status
+    _require_same_stack(stack, saved)
+    writers = [each._prepare_layer(layer, request) for each, layer in zip(stack, saved.layers, strict=True)]
+    moves = status.moves
+    try:
+        for each, write in zip(stack, writers, strict=True):
+            write()
+            status.moves, status.refusal = status.moves + 1, None
+            each.on_restore(request.where, request.seeds)
+    except BaseException as error:
+        if status.moves != moves or not isinstance(error, UsageError):
+            status.stop(BROKEN)
+        raise
+    status.resets, status.world_done = status.resets + 1, None
+    for each in stack:
+        each._note_restore()
+
+
+def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> Restore:
+    """The checked arguments of `restore`, for a batch of `num_envs` worlds."""
+    where, seeds, index = np.ones(num_envs, bool), world_seeds(seed, num_envs), None
+    if worlds is None and saved.num_envs != num_envs:
+        raise SnapshotError(
+            f"the snapshot has {saved.num_envs} worlds, and this batch has {num_envs}: to choose among them, "
+            f"pass `worlds`, such as [0] * {num_envs}"
+        )
+    if worlds is not None:
+        numbers, where = _check_worlds(worlds, num_envs, saved.num_envs)
+        index = WorldIndex(numbers, saved.num_envs)
+    if seeds is not None and not where.all():
+        seeds = [each if is_chosen else None for each, is_chosen in zip(seeds, where.tolist(), strict=True)]
+    return Restore(index, where, seeds, saved.episodes)
+
+
+def _check_worlds(worlds: Any, num_envs: int, saved_envs: int) -> tuple[Array, Array]:
+    """The number of each world's saved one, which is 0 for None, and the mask of those that have one."""
+    where = np.ones(num_envs, bool)
+    if hasattr(worlds, "dtype") and worlds.dtype != object:
+        numbers = to_host(worlds)
+    elif not isinstance(worlds, Sequence | np.ndarray) or isinstance(worlds, str | bytes):
+        numbers = np.array(None)
+    elif (given := list(worlds)) and type(given[0]) is int and given.count(given[0]) == len(given):
+        numbers = np.full(len(given), given[0])  # NumPy would take longer over the list than the restore does
+    else:
+        where = np.array([each is not None for each in given], bool)
+        numbers = np.array([0 if each is None else each if np.ndim(each) == 0 else "" for each in given])
+    if numbers.shape != (num_envs,) or numbers.dtype.kind not in "iu":
+        raise UsageError(
+            f"worlds must list a saved world's number, or None, for each of the {num_envs} worlds, not "
+            f"{reprlib.repr(worlds)}"
+        )
+    for extreme in (numbers.min(), numbers.max()):
+        if not 0 <= extreme < saved_envs:
+            raise UsageError(f"there is no saved world {extreme}: the snapshot has 0 to {saved_envs - 1}")
+    return numbers.astype(np.intp, copy=False), where
+
+
+def _require_same_stack(stack: list[Env], saved: Snapshot) -> None:
+    (simulator, versions), names = stack[0].identify(), [type(each).__name__ for each in stack[1:]]
+    if [simulator, *names] != [layer.name for layer in saved.layers]:
+        raise SnapshotError(
+            f"the snapshot is of {saved.stack}, but this env is {name_stack([simulator, *names])}"
+        )
+    for each, layer in zip(stack, saved.layers, strict=True):
+        for name, value in each._settings().items():
+            if layer.settings.get(name, value) != value:
+                raise SnapshotError(
+                    f"{layer.name}: {name} is {layer.settings[name]} in the snapshot, but {value} here"
+                )
+    if changes := [
+        f"{package} {version} (now {versions[package]})"
+        for package, version in saved.versions.items()
+        if versions.get(package, version) != version
+    ]:
+        warnings.warn(
+            f"the snapshot was taken with {', '.join(changes)}, so the run may not go on as it would have",
+            stacklevel=5,
+        )
+
+
+def _take(entries: Any, index: WorldIndex | None) -> Any:
+    is_by_row = index is not None and getattr(entries, "ndim", 0) and len(entries) % index.num_envs == 0
+    if not (index and is_by_row):
+        return copied(entries)
+    taken = index.take(entries)
+    return np.fromiter(map(copied, taken), object) if taken.dtype == object and taken.ndim == 1 else taken
+
+
+def _step_nobody(env: Env) -> Step:
+    """A Step without a valid row, for a layer whose own latest Step went to a wrapper around it."""
+    wrappers = env._stack()[1:]
+    before = [each._save_layer(True) for each in wrappers]
+    nobody = np.zeros(env.spec.num_envs, bool)
+    step = env.step(create_empty_array(env.spec.action_space, env.spec.rows), where=nobody)
+    for each, layer in zip(wrappers, before, strict=True):  # a hook may have counted this call
+        each._prepare_layer(layer, Restore(None, ~nobody, None, True))()
+    return step

@@ -1,0 +1,140 @@
+"""`Snapshot`: the saved state of a stack of layers, and its file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gymbal.arrays.backend import Array
+from gymbal.core.errors import FormatError, SnapshotError
+from gymbal.core.step import Step, step_fields
+from gymbal.state import Encoded, decode, encode
+from gymbal.state.file import read_file, write_file
+
+WorldState: TypeAlias = dict[str, Any]
+"""Arrays, or lists of `Encoded`, with one entry for each world or for each row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The saved state of a simulator's batch, of one wrapper, or of a trainer's adapter."""
+
+    name: str
+    by_world: WorldState = field(default_factory=dict)
+    shared: Encoded = None
+    declared: Encoded = None
+    """The `row_state` and `world_state` of a wrapper or of a plain Env."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """What must be equal in the layer that it is restored into, such as the spaces."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Snapshot:
+    """The state of an Env and all of its wrappers, from `Env.snapshot`. It can be restored many times.
+
+    >>> import gymbal
+    >>> with gymbal.make("CartPole-v1", 2) as env:
+    ...     step = env.reset(seed=0)
+    ...     saved = env.snapshot()
+    >>> saved
+    Snapshot(CartPole-v1, 2 worlds)
+    """
+
+    layers: tuple[Layer, ...]
+    """The innermost comes first."""
+    num_envs: int
+    episodes: bool
+    """It holds the open episodes, and not only what outlives them."""
+    step: Step | None
+    """The latest Step, if this layer gave it to the caller."""
+    versions: dict[str, str]
+    """The versions of the simulator's packages."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. After a kill or a power cut, `path` is the old file or the new one."""
+        write_file(path, self.to_tree())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Snapshot:
+        """Read what `save` wrote. Nothing is unpickled or imported."""
+        tree = read_file(path)
+        try:
+            return cls.from_tree(tree)
+        except (TypeError, KeyError, SnapshotError) as error:
+            raise FormatError(f"{os.fspath(path)} is not a whole snapshot: {error}") from error
+
+    def to_tree(self) -> Encoded:
+        """The snapshot as JSON values and arrays, which another snapshot may hold."""
+        step = None if self.step is None else encode(step_fields(self.step), "step")
+        return vars(self) | {"layers": [dict(vars(layer)) for layer in self.layers], "step": step}
+
+    @classmethod
+    def from_tree(cls, tree: Encoded) -> Snapshot:
+        layers = tuple(Layer(**layer) for layer in tree["layers"])
+        step = None if tree["step"] is None else Step(**decode(tree["step"]))
+        return cls(**tree | {"layers": layers, "step": step})
+
+    def with_layer(self, layer: Layer) -> Snapshot:
+        """This snapshot with one more layer around it."""
+        return replace(self, layers=(*self.layers, layer))
+
+    def pop_layer(self, name: str) -> tuple[Snapshot, Layer]:
+        """The snapshot without its outermost layer, and that layer, which must be called `name`."""
+        *inner, outermost = self.layers
+        if outermost.name != name:
+            raise SnapshotError(f"the snapshot is of {self.stack}, and not of {name} around it")
+        return replace(self, layers=tuple(inner)), outermost
+
+    @property
+    def stack(self) -> str:
+        """The names of the layers, as in `Monitor(CartPole-v1)`."""
+        return name_stack([layer.name for layer in self.layers])
+
+    def __repr__(self) -> str:
+        worlds = "1 world" if self.num_envs == 1 else f"{self.num_envs} worlds"
+        return f"Snapshot({self.stack}, {worlds}{'' if self.episodes else ', episodes=False'})"
+
+
+def name_stack(names: Sequence[str]) -> str:
+    return "(".join(reversed(names)) + ")" * (len(names) - 1)
+
+
+def take_worlds(state: WorldState, num_envs: int, index: Array | Sequence[int]) -> WorldState:
+    """The state of the worlds in `index`, from that of `num_envs` worlds."""
+    worlds = WorldIndex(np.asarray(index, np.intp), num_envs)
+    return {key: worlds.take(entries) for key, entries in state.items()}
+
+
+def join_worlds(states: Sequence[WorldState]) -> WorldState:
+    """The state of several batches as that of one. They must have the same keys."""
+    joined: WorldState = {}
+    for key, first in states[0].items():
+        parts = [state[key] for state in states]
+        joined[key] = list(chain.from_iterable(parts)) if isinstance(first, list) else np.concatenate(parts)
+    return joined
+
+
+class WorldIndex:
+    """A choice among `num_envs` worlds, in any order and with repeats."""
+
+    def __init__(self, worlds: Array, num_envs: int) -> None:
+        self.worlds, self.num_envs = worlds, num_envs
+        self._only = int(worlds[0]) if len(worlds) and (worlds == worlds[0]).all() else None
+
+    def take(self, entries: Any) -> Any:
+        """The chosen worlds' part of an array, tensor or list that has entries by world or by row."""
+        size = len(entries) // self.num_envs
+        if self._only is not None:  # a planner's usual case, in which one copy of memory does it all
+            own = entries[self._only * size : (self._only + 1) * size]
+            if isinstance(own, list):
+                return own * len(self.worlds)
+            if type(own) is np.ndarray and own.size and not own.dtype.hasobject:
+                memory = bytearray(own.tobytes()) * len(self.worlds)
+                return np.ndarray((size * len(self.worlds), *own.shape[1:]), own.dtype, memory)
+        rows = self.worlds if size == 1 else (self.worlds[:, None] * size + np.arange(size)).ravel()
+        return [entries[row] for row in rows.tolist()] if isinstance(entries, list) else entries[rows]
