@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,9 +12,8 @@ from typing import Any, cast
 from gymbal._utils.resources import available_memory
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.memory import GrowthWatch, array_bytes, require_memory
-from gymbal.compiled.batch import CompiledBatch, bytes_per_world
-from gymbal.compiled.fault_tolerant import FaultTolerantBatch
-from gymbal.compiled.simulator import Simulator
+from gymbal.compiled.batch import Plan
+from gymbal.compiled.build import build_batch, check_plan
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.engines.backends.inline import Inline
 from gymbal.engines.engine import Engine
@@ -156,18 +155,20 @@ class _InlineBuilder:
 class CompiledBuilder:
     """The builder of one compiled simulator, with the same settings for all worlds or some for each."""
 
-    simulator: Simulator
-    num_envs: int
-    settings: Sequence[Mapping[str, Any]]
-    restarts: bool
+    plan: Plan
+
+    @property
+    def num_envs(self) -> int:
+        return self.plan.num_envs
 
     def probe(self) -> tuple[int, int]:
-        require_memory(self.num_envs, bytes_per_world(self.simulator), available_memory())
+        check_plan(self.plan)
         return self.num_envs, 1
 
     def build(self, copies: range, copy_size: int, running: memoryview) -> BatchEnv:
-        settings = self.settings[copies.start : copies.stop] if len(self.settings) > 1 else self.settings
-        return (FaultTolerantBatch if self.restarts else CompiledBatch)(self.simulator, len(copies), settings)
+        settings = self.plan.settings
+        own = settings[copies.start : copies.stop] if len(settings) > 1 else settings
+        return build_batch(self.plan._replace(num_envs=len(copies), settings=own))
 
 
 @dataclass

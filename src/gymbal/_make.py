@@ -12,7 +12,8 @@ from gymbal._builders import BatchedBuilder, CompiledBuilder, PerWorldBuilder
 from gymbal._utils.resources import available_memory
 from gymbal.batch.base import BatchEnv, new_marker
 from gymbal.batch.memory import LEAST_BYTES_PER_WORLD, require_memory
-from gymbal.compiled.batch import CompiledBatch
+from gymbal.compiled.batch import Plan
+from gymbal.compiled.build import build_batch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
 from gymbal.core.env import Env, require_env
@@ -128,8 +129,10 @@ def _choose_builder(
         )
     makers = [find_maker(*pair) for pair in pairs]
     if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
-        options.require_only()
-        return CompiledBuilder(makers[0], num_envs or 1, settings, options.restarts)
+        options.require_only("hold_departed")
+        return CompiledBuilder(
+            Plan(makers[0], num_envs or 1, settings, options.restarts, options.hold_departed)
+        )
     require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
     if len(makers) == 1 and isinstance(makers[0], BatchedFactory):
         return BatchedBuilder(makers[0], num_envs or 1, options, in_workers)
@@ -153,7 +156,7 @@ def pair_up(source: Any, env_kwargs: Any, num_envs: int | None = None) -> list[t
 
 def _of_one_world(maker: Maker | BatchedFactory | Simulator, kwargs: Kwargs) -> Maker:
     if isinstance(maker, Simulator):
-        return partial(CompiledBatch, maker, 1, [kwargs])
+        return partial(build_batch, Plan(maker, 1, [kwargs]))
     return partial(maker.make, 1) if isinstance(maker, BatchedFactory) else maker
 
 

@@ -118,7 +118,7 @@ env = gymbal.make(Simulator(
     state=["x"], reset=reset, step=step, observe=lambda world: (world.x,),
 ))
 env.warm_up()
-for loop in map(env._kernels._loops.get, ["step_some", "step_and_reset"]):
+for loop in map(env._kernels._templates._loops.get, ["step_some", "step_and_reset"]):
     print(bool(re.search(r"fdiv <\\d+ x double>", loop.inspect_llvm(loop.signatures[0]))))
 """
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["True", "True"]

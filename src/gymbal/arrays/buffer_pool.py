@@ -45,15 +45,24 @@ def recycler(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array
 
 
 def block_recycler(*kinds: tuple[tuple[int, ...], np.dtype[Any]]) -> Callable[[], tuple[Arrays, Arrays]]:
-    """A function that gives an unused block of each shape and dtype, and a view of each of their rows.
+    """A function that gives an unused block of each shape and dtype, and a view of each of their rows."""
+
+    def build() -> tuple[Arrays, Arrays]:
+        blocks = tuple(empty_block(shape, dtype) for shape, dtype in kinds)
+        return blocks, tuple(chain.from_iterable(blocks))
+
+    return view_recycler(build)
+
+
+def view_recycler(build: Callable[[], tuple[Arrays, Arrays]]) -> Callable[[], tuple[Arrays, Arrays]]:
+    """A stand-in for `build`, which gives new blocks and views of them.
 
     For a small batch, making a dozen views takes longer than the step. So they are reused with their blocks,
     once nothing else refers to any of them.
     """
 
     def make() -> tuple[tuple[Arrays, Arrays], Arrays, int]:
-        blocks = tuple(_empty(shape, dtype) for shape, dtype in kinds)
-        views = tuple(chain.from_iterable(blocks))
+        blocks, views = build()
         # A view of a view refers to the array that owns the memory.
         watched = views + tuple(block if block.base is None else block.base for block in blocks)
         return (blocks, views), watched, sum(map(getrefcount, watched))
@@ -71,7 +80,7 @@ def block_recycler(*kinds: tuple[tuple[int, ...], np.dtype[Any]]) -> Callable[[]
     return new
 
 
-def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def empty_block(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     is_small = math.prod(shape) * dtype.itemsize < LEAST_BYTES
     return np.empty(shape, dtype) if is_small else aligned_zeros(shape, dtype)
 

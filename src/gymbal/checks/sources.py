@@ -34,8 +34,9 @@ class Source:
             raise UsageError("a live simulator takes no env_kwargs: pass its id, or a function that makes it")
         maker = find_maker(source, kwargs)
         if isinstance(maker, Simulator | BatchedFactory):
-            options.require_only()
-            maker, self._options = partial(make, source, _WORLDS, env_kwargs=kwargs), Options()
+            options.require_only("hold_departed")
+            maker = partial(make, source, _WORLDS, env_kwargs=kwargs, hold_departed=options.hold_departed)
+            self._options = Options()
         self._make = maker
 
     def build(self, notes: Notes, closing: ExitStack) -> Copy:

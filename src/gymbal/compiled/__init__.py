@@ -1,4 +1,4 @@
-"""Write one world as plain scalar Python, and get a Numba batch from `gymbal.make`."""
+"""Write one world as plain Python, and get a Numba batch from `gymbal.make`."""
 
 from gymbal.compiled.simulator import Simulator
 from gymbal.compiled.trig import cos, sin

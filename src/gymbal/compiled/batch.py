@@ -1,80 +1,119 @@
-"""A compiled simulator as an Env."""
+"""A compiled simulator as an Env: what the scalar batch and the batch of records share."""
 
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.buffer_pool import LEAST_BYTES, Arrays, block_recycler, recycler
+from gymbal.arrays.masks import has_all
 from gymbal.arrays.tree import Tree
 from gymbal.batch.base import BatchEnv
-from gymbal.batch.memory import array_bytes
-from gymbal.batch.results import REWARD, one_row_each, picture, stack
-from gymbal.compiled.simulator import Simulator, check_number
-from gymbal.compiled.table import Table, columns, observation_columns
-from gymbal.compiled.threads import threaded
+from gymbal.batch.faults import Fault
+from gymbal.batch.results import picture
+from gymbal.compiled.simulator import Simulator
+from gymbal.compiled.table import Table
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error, require_known, unknown
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
 
-_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
-_new_step = object.__new__
 
+class Plan(NamedTuple):
+    """The batch that `make` asks for."""
 
-def bytes_per_world(simulator: Simulator) -> int:
-    seeds_and_masks = 64
-    return 8 * len(columns(simulator)) + array_bytes(_spec(simulator, 1, None)) + seeds_and_masks
+    simulator: Simulator
+    num_envs: int
+    settings: Sequence[Mapping[str, Any]] = ({},)
+    """The `env_kwargs`: one dict for all worlds, or one for each."""
+    tolerates_faults: bool = False
+    holds_departed: bool = False
+
+    def limits(self) -> list[float]:
+        """The limit on an episode's steps, for each of `settings`."""
+        return [_check_settings(self.simulator, each) for each in self.settings]
+
+    def spec(self) -> Spec:
+        simulator, limit = self.simulator, max(self.limits())
+        return Spec(
+            num_envs=self.num_envs,
+            observation_space=simulator.observation_space,
+            action_space=simulator.action_space,
+            agents=tuple(simulator.agents),
+            reward_space=simulator.reward_space,
+            max_episode_steps=None if limit == math.inf else int(limit),
+            turn_based=simulator.turn_based,
+            masked=simulator.legal is not None,
+            render_fps=simulator.render_fps,
+            holds_departed=self.holds_departed,
+        )
 
 
 class CompiledBatch(BatchEnv):
-    """The worlds of a `Simulator`. `settings` are the `env_kwargs`: one dict for all, or one for each."""
+    """The worlds of a `Simulator`, in a table. A subclass runs kernels over it, in the hooks at the end."""
 
-    def __init__(self, simulator: Simulator, num_envs: int, settings: Sequence[Mapping[str, Any]]) -> None:
-        limits = [_check_settings(simulator, each) for each in settings]
-        super().__init__(_spec(simulator, num_envs, None if math.inf in limits else int(max(limits))))
-        self._simulator = simulator
-        self._table = Table(columns(simulator), num_envs)
-        self._table.write("_limit", limits)
-        for name, default in simulator.parameters.items():
-            self._table.write(name, [check_number(name, each.get(name, default)) for each in settings])
-        self._write_options(simulator.options)
-        self._proven_options: dict[str, float] = {}
-        self._live = np.zeros(num_envs, bool)
-        (obs,), (action,) = self.observations.leaves, self.check_actions.layout.leaves
-        self._obs_shape = (num_envs, *obs.shape)
-        self._action_shape, self._action_dtype = (num_envs, *action.shape), action.dtype
-        self._new_observation = recycler(self._obs_shape, obs.dtype)
-        self._new_pair = _pair_allocator(self._obs_shape, obs.dtype)
+    def __init__(self, plan: Plan, table: Table) -> None:
+        super().__init__(plan.spec())
+        self._simulator, self._table = plan.simulator, table
+        self.tolerates_faults = plan.tolerates_faults
+        table.write("max_episode_steps", plan.limits())
+        for name, default in plan.simulator.parameters.items():
+            table.write(name, [self._convert(name, each.get(name, default)) for each in plan.settings])
+        self._write_options(plan.simulator.options)
+        self._proven_options: dict[str, Any] = {}
+        self._live = np.zeros(plan.num_envs, bool)
+        self._can_fuse = False
+        """Every world is in an episode, and a failure need not be undone."""
+        (action,) = self.check_actions.layout.leaves
+        self._action_shape, self._action_dtype = (self.spec.rows, *action.shape), action.dtype
 
-        from gymbal.compiled.codegen.kernels import kernels_for  # Numba is slow to import
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        return self._move(lambda worlds: self._reset_with(seeds, worlds, options or {}), where, in_reset=True)
 
-        self._kernels = kernels_for(simulator)
-        self._step_some = threaded(self._kernels.step_some, len(self._table.array))
+    def _step(self, actions: list[Array], where: Array) -> Step:
+        chosen = np.require(actions[0], requirements=["C", "W"])
+        return self._move(
+            lambda worlds: self._step_worlds(chosen, worlds), where & self._live, in_reset=False
+        )
 
-    @cached_property
-    def _pair_kernel(self) -> Callable[..., int]:
-        return threaded(self._kernels.step_and_reset, len(self._table.array))
+    def _move(self, do: Callable[[Array], Step], where: Array, in_reset: bool) -> Step:
+        """`do` the worlds in `where`. A kernel stops at a fault, so to go on, it is undone and run again."""
+        before = self._table.array.copy() if self.tolerates_faults else None
+        failed = np.zeros_like(where)
+        while True:
+            try:
+                step = do(where & ~failed)
+                break
+            except SimulatorError as error:
+                if before is None or failed[error.world] or not where[error.world]:
+                    raise
+                self._table.array[...] = before
+                failed[error.world] = True
+                self._abandon(failed)
+                self.faults.append(Fault.of_one_world(error, in_reset))
+        self._note_live(~step.world_done)
+        return step
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+    def _note_live(self, live: Array) -> None:
+        self._live, self._can_fuse = live, has_all(live) and not self.tolerates_faults
+
+    def _reset_with(self, seeds: Seeds, where: Array, options: dict[str, Any]) -> Step:
         defaults = self._simulator.options
-        require_known("option", options or {}, defaults)
-        chosen = {name: check_number(name, value) for name, value in (options or {}).items()}
+        require_known("option", options, defaults)
+        chosen = {name: self._convert(name, value).tolist() for name, value in options.items()}
         before = self._table.array.copy() if chosen and chosen != self._proven_options else None
         for world, seed in enumerate(seeds or ()):
             if seed is not None and where[world]:
                 self._table.seed(world, seed)
-        observation = self._new_observation()
         try:
             self._write_options(chosen)
-            self._run("reset", self._kernels.reset_some, where, observation)
+            step = self._reset_worlds(where)
         except SimulatorError as error:
             if before is None:
                 raise
@@ -87,33 +126,23 @@ class CompiledBatch(BatchEnv):
             self._write_options({name: defaults[name] for name in chosen})
         if chosen and where.any():
             self._proven_options = chosen
-        self._live |= where
-        reward, flags = np.zeros(len(where), _FLOAT32), np.zeros((2, len(where)), bool)
-        return one_row_each(observation, reward, where, where.copy(), flags, self._live)
-
-    def _step(self, actions: list[Array], where: Array) -> Step:
-        moving, rows = where & self._live, len(where)
-        observation = self._new_observation()
-        reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
-        self._run("step", self._step_some, actions[0], moving, observation, reward, flags)
-        self._live &= ~(flags[0] | flags[1])
-        return one_row_each(observation, reward, moving, np.zeros(rows, bool), flags, self._live)
+        return step
 
     def step_and_reset(
         self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
     ) -> tuple[Step, Step | None]:
         # At 64 worlds the kernel takes half a microsecond, so each line here counts. It checks the actions'
-        # values itself, and afterwards every row acts, as before.
+        # values itself.
         status = self._call_status
         if (
             type(actions) is np.ndarray
             and actions.dtype is self._action_dtype
             and actions.shape == self._action_shape
             and actions.flags.carray
-            and self._all_act
+            and self._can_fuse
             and seed is None
             and options is None
-            and not (self._refusal or status.refusal or self.tolerates_faults)
+            and not (self._refusal or status.refusal)
         ):
             self._refusal = BROKEN
             try:
@@ -133,62 +162,25 @@ class CompiledBatch(BatchEnv):
     def _step_and_reset(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
     ) -> tuple[Step, Step | None] | None:
-        is_plain = self._all_act and seeds is None and options is None and not self.tolerates_faults
+        is_plain = self._can_fuse and seeds is None and options is None
         return self._run_pair(np.require(actions[0], requirements=["C", "W"])) if is_plain else None
 
-    def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
-        kernel = self._pair_kernel
-        step, start = _new_step(Step), _new_step(Step)  # keyword arguments would triple their cost
-        (final, first, rewards, flags), views = self._new_pair()
-        try:
-            outcome = kernel(self._table.array, actions, final, first, rewards, flags)
-        except Exception as error:
-            self._raise_for(error, "step or reset")
-        if outcome > 0:
-            self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
-            self._raise_for_results()
-        # fmt: off
-        (
-            step.observation, start.observation,
-            step.reward, step.raw_reward, start.reward, start.raw_reward,
-            step.valid, step.first, step.terminated, step.truncated, step.acting, step.world_done,
-            step.crashed,
-            start.valid, start.first, start.terminated, start.truncated, start.acting, start.world_done,
-            start.crashed,
-        ) = views
-        # fmt: on
-        step.legal, step.info, start.legal, start.info = None, {}, None, {}
-        return step, None if outcome else start  # below 0, no world has ended
-
-    def warm_up(self) -> None:
-        if not self.tolerates_faults:  # else it never takes the shortcut
-            _ = self._pair_kernel
-
-    def _run(self, doing: str, kernel: Callable[..., int], *arrays: Array) -> None:
-        try:
-            failed = kernel(self._table.array, *arrays)
-        except Exception as error:
-            self._raise_for(error, doing)
-        if failed:
-            self._raise_for_results()
+    def rebuild(self, where: Array) -> Array:
+        for name in self._simulator.state:
+            self._table.write(name, 0, where)
+        return where
 
     def _raise_for(self, error: Exception, doing: str) -> NoReturn:
+        """Blame the world in which a kernel raised `error`."""
         self._refusal = BROKEN
         world = int(self._table.read("_is_running").argmax())
-        self._table.write("_is_running", 0.0)
-        raise as_simulator_error(error, world, doing) from error
+        self._table.write("_is_running", 0)
+        raise self._explain(as_simulator_error(error, world, doing)) from error
 
-    def _raise_for_results(self) -> NoReturn:
-        self._refusal = BROKEN
-        worlds = np.arange(self.spec.num_envs)
-        obs = np.stack([self._table.read(name) for name in observation_columns(self._simulator)], axis=1)
-        rewards = self._table.read("_reward")
-        self._table.write("_reward", 0.0)
-        stack(self.observations.leaves[0], obs.reshape(self._obs_shape), worlds)
-        stack(REWARD, rewards, worlds)
-        raise SimulatorError("an observation is too large for a compiled simulator")
+    def _convert(self, name: str, value: Any) -> Array:
+        return self._simulator.fields[name].convert(name, value)
 
-    def _write_options(self, options: Mapping[str, float]) -> None:
+    def _write_options(self, options: Mapping[str, Any]) -> None:
         for name, value in options.items():
             self._table.write(name, value)
 
@@ -208,45 +200,56 @@ class CompiledBatch(BatchEnv):
             raise UsageError(f"a compiled simulator has no methods, only the attributes {', '.join(known)}")
         if name not in known:
             raise unknown("attribute", name, known)
-        if method == "get_attr" and name == "state":
-            return list(np.stack([self._table.read(part)[where] for part in state], axis=1))
         if method == "get_attr":
-            return list(self._table.read(name)[where].tolist())
-        if name == "state" and np.shape(args[1]) != (len(state),):
-            raise UsageError(f"state is ({', '.join(state)}), not {args[1]!r}")
-        given = zip(state, args[1], strict=True) if name == "state" else [(name, args[1])]
-        for part, value in [(part, check_number(part, value)) for part, value in given]:
+            return self._read_state(where) if name == "state" else self._read(name, where)
+        given = self._split_state(args[1]) if name == "state" else {name: args[1]}
+        for part, value in [(part, self._convert(part, value)) for part, value in given.items()]:
             self._table.write(part, value, where)
         return []
+
+    def _read(self, name: str, where: Array) -> list[Any]:
+        values = self._table.read(name, where)
+        return list(values if values.ndim > 1 else values.tolist())
+
+    def _read_state(self, where: Array) -> list[Any]:
+        """Each world's whole state: a dict if the simulator's is one, and else an array."""
+        names = list(self._simulator.state)
+        parts = [self._read(name, where) for name in names]
+        worlds = [[part[index] for part in parts] for index in range(np.count_nonzero(where))]
+        if self._simulator.is_typed:
+            return [dict(zip(names, values, strict=True)) for values in worlds]
+        return list(np.array(worlds))
+
+    def _split_state(self, value: Any) -> Mapping[str, Any]:
+        names = list(self._simulator.state)
+        if isinstance(value, Mapping) and set(value) == set(names):
+            return value
+        if self._simulator.is_typed or np.shape(value) != (len(names),):
+            kind = "a dict of " if self._simulator.is_typed else ""
+            raise UsageError(f"state is {kind}({', '.join(names)}), not {value!r}")
+        return dict(zip(names, value, strict=True))
 
     def _close(self) -> None:
         del self._table
 
+    @abstractmethod
+    def _reset_worlds(self, where: Array) -> Step: ...
 
-def _pair_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], tuple[Arrays, Arrays]]:
-    """A function that gives the blocks that `loops.step_and_reset` fills, and their rows for the Steps."""
-    outcome = ((4, shape[0]), _FLOAT32), ((14, shape[0]), _BOOL)
-    if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
-        return block_recycler(((1, *shape), dtype), ((1, *shape), dtype), *outcome)
-    # Large observations are recycled apart, so that a caller who keeps rewards does not pay for new ones.
-    new_obs, new_outcome = [recycler((1, *shape), dtype) for _ in range(2)], block_recycler(*outcome)
+    @abstractmethod
+    def _step_worlds(self, actions: Array, where: Array) -> Step:
+        """Step these worlds, all of which are in an episode."""
 
-    def new() -> tuple[Arrays, Arrays]:
-        (blocks, views), (final, first) = new_outcome(), [each() for each in new_obs]
-        return (final, first, *blocks), (final[0], first[0], *views)
+    @abstractmethod
+    def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
+        """Check the actions' values, step all worlds, and reset those that end."""
 
-    return new
+    def _abandon(self, where: Array) -> None:
+        """End the episodes of these worlds, without a last step."""
+        self._live &= ~where
 
-
-def _spec(simulator: Simulator, num_envs: int, max_episode_steps: int | None) -> Spec:
-    return Spec(
-        num_envs=num_envs,
-        observation_space=simulator.observation_space,
-        action_space=simulator.action_space,
-        reward_space=simulator.reward_space,
-        max_episode_steps=max_episode_steps,
-        render_fps=simulator.render_fps,
-    )
+    def _explain(self, error: SimulatorError) -> SimulatorError:
+        """`error`, with whatever else the table tells of it."""
+        return error
 
 
 def _check_settings(simulator: Simulator, settings: Mapping[str, Any]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,21 @@ from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
 from gymbal.batch.layout import Layout
+from gymbal.compiled.fields import FLOAT64, Field, declared_field, field_like
 from gymbal.core.arguments import check_int
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import UsageError, require_known
 
 _RESERVED = ("steps", "state", "uniform", "normal", "max_episode_steps", "render_mode")
+_RESERVED_IN_GAMES = ("reward", "terminated", "truncated", "turn")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Simulator:
-    """One world, as plain scalar Python. `gymbal.make(simulator, num_envs)` compiles it into a batch.
+    """One world, as plain Python. `gymbal.make(simulator, num_envs)` compiles it into a batch.
 
-    Each function takes `world`. It has a float64 attribute for each name in `state`, `parameters` and
-    `options`; `steps`, the steps since its reset; and a generator of its own, behind
-    `world.uniform(low, high)` and `world.normal(mean, deviation)`.
+    Each function takes `world`. It has an attribute for each name in `state`, `parameters` and `options`;
+    `steps`, the steps since its reset; and a generator of its own, behind `world.uniform`, `integers`,
+    `standard_normal`, `normal` and `shuffle`.
 
     >>> import gymbal
     >>> def reset(world):
@@ -50,15 +52,29 @@ class Simulator:
 
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
-    state: Sequence[str]
+    state: Sequence[str] | Mapping[str, Any]
+    """A dtype or `(dtype, shape)` for each name. With a list of names, every attribute is a float64."""
     reset: Callable[[Any], None]
-    step: Callable[[Any, Any], tuple[float, bool]]
-    """`(world, action) -> (reward, terminated)`. The action is a number, or a flat tuple of them."""
-    observe: Callable[[Any], Any]
-    """`world ->` a number, or a flat tuple of them."""
-    parameters: Mapping[str, float] = field(default_factory=dict)
-    """What `env_kwargs` may set, with the defaults."""
-    options: Mapping[str, float] = field(default_factory=dict)
+    step: Callable[[Any, Any], tuple[float, bool] | None]
+    """`(world, action) -> (reward, terminated)`. The action is a number, or a flat tuple of them.
+
+    With several agents it sets `world.reward[agent]` and `world.terminated[agent]` instead. It then gets an
+    array of all actions or, in turns, the action of `world.turn`, and sets the next `world.turn`.
+    """
+    observe: Callable[..., Any]
+    """`world ->` a number or a flat tuple of them. Or `(world, out)`, which fills an array of zeros, or one
+    for each key of a Dict. With several agents it is `(world, agent, out)`."""
+    legal: Callable[..., None] | None = None
+    """`(world, out)` or `(world, agent, out)`, which marks the legal actions in an array of False."""
+    agents: Sequence[str] = ("agent",)
+    turn_based: bool = False
+    info: Sequence[str] = ()
+    """The parts of the state that appear in each row's info."""
+    agent_info: Sequence[str] = ()
+    """Parts of the state with an entry for each agent, of which each row's info has its own."""
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    """What `env_kwargs` may set, with the defaults. If `state` is a dict, each has its default's type."""
+    options: Mapping[str, Any] = field(default_factory=dict)
     """What a reset's `options` may set for the length of that reset, with the defaults."""
     reward_space: spaces.Space[Any] = field(default_factory=lambda: spaces.Box(-np.inf, np.inf, ()))
     """What one step may pay: a Box of shape ()."""
@@ -66,33 +82,118 @@ class Simulator:
     render: Callable[[Any], Array] | None = None
     """`world ->` H x W x 3 uint8. It is not compiled."""
     render_fps: float | None = None
+    name: str | None = None
+    """What a snapshot calls this simulator, so that no other restores it."""
 
     def __post_init__(self) -> None:
-        for role, space in (("observation", self.observation_space), ("action", self.action_space)):
-            if not Layout(role, space).is_flat or space.dtype == np.float16:
-                raise UsageError(f"a compiled simulator's {role} must be one array, and not float16: {space}")
-        if not isinstance(self.reward_space, spaces.Box) or self.reward_space.shape != ():
-            raise UsageError(f"reward_space must be a Box of shape (), not {self.reward_space}")
-        if isinstance(self.state, str):
-            raise UsageError(f"state must be a list of names, not the one string {self.state!r}")
-        names = [*self.state, *self.parameters, *self.options]
-        for name in names:
-            if not str(name).isidentifier() or name[0] == "_" or name in _RESERVED or names.count(name) > 1:
-                raise UsageError(
-                    f"{name!r} cannot name an attribute of a world: it must be an identifier, be used once, "
-                    f"not start with '_', and be none of {', '.join(_RESERVED)}"
-                )
-        for name, value in (*self.parameters.items(), *self.options.items()):
-            check_number(name, value)
-        for role in ("reset", "step", "observe"):
-            function = getattr(self, role)
-            if not inspect.isfunction(getattr(function, "py_func", function)):
-                raise UsageError(f"{role} must be a plain function, not {type(function).__name__}")
+        for role in ("state", "agents", "info", "agent_info"):
+            if isinstance(names := getattr(self, role), str) or not hasattr(names, "__len__"):
+                raise UsageError(f"{role} must be a list of names, not {names!r}")
+        self._check_agents()
+        self._check_spaces()
+        self._check_names()
+        self._check_functions()
+        for name, default in (*self.parameters.items(), *self.options.items()):
+            self.fields[name].convert(name, default)
+        self._check_info()
         if self.max_episode_steps is not None:
             check_int("max_episode_steps", self.max_episode_steps, 1)
 
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """The dtype and shape of each part of the state, each parameter and each option."""
+        defaults = {**self.parameters, **self.options}
+        if not isinstance(self.state, Mapping):
+            return dict.fromkeys([*self.state, *defaults], FLOAT64)
+        state = {name: declared_field(name, kind) for name, kind in self.state.items()}
+        return state | {name: field_like(name, default) for name, default in defaults.items()}
 
-def check_number(name: str, value: Any) -> float:
-    if not isinstance(value, Real | np.bool_) or value != value:
-        raise UsageError(f"{name} must be a number, not {value!r}")
-    return float(value)
+    @property
+    def is_typed(self) -> bool:
+        """Whether `state` gives dtypes."""
+        return isinstance(self.state, Mapping)
+
+    @property
+    def is_game(self) -> bool:
+        return len(self.agents) > 1
+
+    @property
+    def fills_observation(self) -> bool:
+        """Whether `observe` takes `out`, rather than returning numbers."""
+        return not _takes(self.observe, 1)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether a world is only float64 numbers, so that one instruction can move several."""
+        return not (self.is_typed or self.is_game or self.fills_observation or self.legal or self.info)
+
+    def _check_agents(self) -> None:
+        names = self.agents
+        if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise UsageError(f"a simulator needs agents with different names, not {names}")
+        if not self.is_game and (self.turn_based or self.agent_info):
+            raise UsageError("turn_based and agent_info need several agents: name them in `agents`")
+
+    def _check_spaces(self) -> None:
+        actions, obs = Layout("action", self.action_space), Layout("observation", self.observation_space)
+        if not actions.is_flat:
+            raise UsageError(f"a compiled simulator's action must be one array, not {self.action_space}")
+        if obs.tuples or any(not str(key).isidentifier() for leaf in obs.leaves for key in leaf.path):
+            raise UsageError(
+                "a compiled simulator's observation must be one array, or a Dict whose keys are identifiers, "
+                f"not {self.observation_space}"
+            )
+        for leaf in (*actions.leaves, *obs.leaves):
+            declared_field(leaf.key, leaf.dtype)
+        if not isinstance(self.reward_space, spaces.Box) or self.reward_space.shape != ():
+            raise UsageError(f"reward_space must be a Box of shape (), not {self.reward_space}")
+        if self.legal and not isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete):
+            raise UsageError(f"legal needs a Discrete or MultiDiscrete action space, not {self.action_space}")
+
+    def _check_names(self) -> None:
+        reserved = [*_RESERVED, *(["truncated"] if self.is_typed else [])]
+        reserved += _RESERVED_IN_GAMES if self.is_game else ()
+        names = [*self.state, *self.parameters, *self.options]
+        for name in names:
+            if not str(name).isidentifier() or name[0] == "_" or name in reserved or names.count(name) > 1:
+                raise UsageError(
+                    f"{name!r} cannot name an attribute of a world: it must be an identifier, be used once, "
+                    f"not start with '_', and be none of {', '.join(dict.fromkeys(reserved))}"
+                )
+
+    def _check_functions(self) -> None:
+        filling = ["world", "agent", "out"] if self.is_game else ["world", "out"]
+        may_return = not (self.is_game or isinstance(self.observation_space, spaces.Dict))
+        forms = {"reset": [["world"]], "step": [["world", "action"]]}
+        forms["observe"] = [["world"], filling] if may_return else [filling]
+        if self.legal is not None:
+            forms["legal"] = [filling]
+        for role, allowed in forms.items():
+            function = getattr(self, role)
+            if not inspect.isfunction(plain := getattr(function, "py_func", function)):
+                raise UsageError(f"{role} must be a plain function, not {type(function).__name__}")
+            if not any(_takes(function, len(form)) for form in allowed):
+                wanted = " or ".join(f"({', '.join(form)})" for form in allowed)
+                place = f"{plain.__code__.co_filename}:{plain.__code__.co_firstlineno}"
+                raise UsageError(f"{role} must take {wanted} in this simulator ({place})")
+
+    def _check_info(self) -> None:
+        names = [*self.info, *self.agent_info]
+        require_known("part of the state for info", names, self.fields)
+        taken = ["crashed", "crash_reason", "move_reward"]
+        for name in names:
+            if name in taken:
+                raise UsageError(f"info cannot have {name!r}: it is there twice, or gymbal gives it itself")
+            taken.append(name)
+        for name in self.agent_info:
+            if (shape := self.fields[name].shape)[:1] != (len(self.agents),):
+                raise UsageError(f"{name} is in agent_info, so it needs an entry for each agent, not {shape}")
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    """Whether `function` can be called with this many arguments."""
+    try:
+        inspect.signature(getattr(function, "py_func", function)).bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -2,56 +2,55 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gymbal.arrays.backend import Array, aligned_zeros
 from gymbal.compiled.generator import GENERATOR, seeded_words, unseeded_words
-from gymbal.compiled.simulator import Simulator
 
 LANES = 64
-"""The worlds in a tile."""
-
-
-def observation_columns(simulator: Simulator) -> tuple[str, ...]:
-    return tuple(f"_obs_{index}" for index in range(math.prod(simulator.observation_space.shape or ())))
-
-
-def columns(simulator: Simulator) -> tuple[str, ...]:
-    own = ("steps", "_limit", "_reward", "_terminated", "_is_running")
-    named = (*simulator.state, *simulator.parameters, *simulator.options)
-    return (*GENERATOR, *observation_columns(simulator), *own, *named)
+"""The worlds in a tile of a scalar simulator."""
 
 
 class Table:
-    """The numbers of all worlds, as float64 `[tiles, columns, LANES]`.
+    """The memory of all worlds, as words of eight bytes: `[tiles, words, lanes]`. `dtype` is one world's.
 
-    A world's numbers lie at fixed distances from each other, and its neighbour's right beside them. So the
-    compiler can see that no two overlap, and step several worlds with one instruction.
+    With one lane, each world is a record. With more, a world's numbers lie at fixed distances from each
+    other, and its neighbour's right beside them. So the compiler can see that no two overlap, and step
+    several worlds with one instruction.
     """
 
-    def __init__(self, names: Sequence[str], num_envs: int) -> None:
-        self.array = aligned_zeros((-(-num_envs // LANES), len(names), LANES), np.dtype(float))
-        self._index = {name: index for index, name in enumerate(names)}
-        self._num_envs = num_envs
-        self._bits = self.array.view(np.uint64)[:, : len(GENERATOR)]
-        self._bits[...] = (
-            unseeded_words(len(self.array) * LANES).reshape(-1, LANES, len(GENERATOR)).swapaxes(1, 2)
-        )
+    def __init__(self, dtype: np.dtype[Any], num_envs: int, lanes: int) -> None:
+        self.dtype, self._num_envs, self._lanes = dtype, num_envs, lanes
+        self.array = aligned_zeros((-(-num_envs // lanes), dtype.itemsize // 8, lanes), np.dtype(float))
+        self._worlds = self.array.view(np.uint64).swapaxes(1, 2)
+        self._generators = self._worlds[..., : len(GENERATOR)]
+        self._generators[...] = unseeded_words(len(self.array) * lanes).reshape(self._generators.shape)
 
-    def read(self, name: str) -> Array:
-        """A copy of a column: `[num_envs]`."""
-        return self.array[:, self._index[name]].flatten()[: self._num_envs]
+    def field(self, name: str) -> Array:
+        """A view of one field of all worlds: `[tiles, lanes, ...]`."""
+        fields: Any = self.dtype.fields
+        (kind, offset), (tiles, _, lanes) = fields[name], self.array.shape
+        return np.ndarray((tiles, lanes), kind, self.array, offset * lanes, (self.array.strides[0], 8))
 
-    def read_world(self, world: int) -> dict[str, float]:
-        return dict(zip(self._index, self.array[world // LANES, :, world % LANES].tolist(), strict=True))
+    def read(self, name: str, where: Array | None = None) -> Array:
+        """A copy of a field: `[worlds, ...]`."""
+        return self.field(name)[self._places(where)]
 
-    def write(self, name: str, values: float | Sequence[float], where: Array | None = None) -> None:
-        worlds = np.arange(self._num_envs) if where is None else np.flatnonzero(where)
-        self.array[worlds // LANES, self._index[name], worlds % LANES] = values
+    def read_world(self, world: int) -> dict[str, Any]:
+        """The public fields of a world, as Python's numbers and as copies of arrays."""
+        names = [name for name in self.dtype.names or () if name[0] != "_"]
+        values = [self.field(name)[divmod(world, self._lanes)] for name in names]
+        return {name: x.copy() if x.ndim else x.item() for name, x in zip(names, values, strict=True)}
+
+    def write(self, name: str, values: Any, where: Array | None = None) -> None:
+        self.field(name)[self._places(where)] = values
 
     def seed(self, world: int, seed: int) -> None:
         """Give a world the generator that Gymnasium makes from this seed."""
-        self._bits[world // LANES, :, world % LANES] = seeded_words(seed)
+        self._generators[divmod(world, self._lanes)] = seeded_words(seed)
+
+    def _places(self, where: Array | None) -> tuple[Array, Array]:
+        """The tile and the lane of each chosen world."""
+        return np.divmod(np.arange(self._num_envs) if where is None else np.flatnonzero(where), self._lanes)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gymbal.compiled.simulator import Simulator
 from gymbal.compiled.worlds import SIMULATORS
 from gymbal.core.errors import unknown
 
+_BY_ID = {name: replace(simulator, name=f"compiled:{name}") for name, simulator in SIMULATORS.items()}
 IDS = [f"compiled:{name}" for name in SIMULATORS]
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Simulator:
     if name not in SIMULATORS:
         raise unknown("id", f"compiled:{name}", IDS)
-    return SIMULATORS[name]
+    return _BY_ID[name]

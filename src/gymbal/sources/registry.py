@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 
 from gymbal._utils.copying import copy_containers
 from gymbal.batch.base import BatchEnv
-from gymbal.compiled.batch import CompiledBatch
+from gymbal.compiled.batch import Plan
+from gymbal.compiled.build import build_batch
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
@@ -138,13 +139,12 @@ def build(make: Maker, options: Options) -> Part:
     before = random.getstate()
     with outside_inference_mode():
         simulator = make()
-        if isinstance(simulator, Env | Simulator):
+        if isinstance(simulator, Simulator):
+            options.require_only("hold_departed")
+            return build_batch(Plan(simulator, 1, holds_departed=options.hold_departed))
+        if isinstance(simulator, Env):
             options.require_only()
-            return (
-                CompiledBatch(simulator, 1, [{}])
-                if isinstance(simulator, Simulator)
-                else _checked(simulator, options)
-            )
+            return _checked(simulator, options)
         if (kind := kind_of(simulator)) is None:
             raise unsupported(simulator)
         if kind.seeds_global_random:

@@ -15,7 +15,7 @@ import numpy as np
 
 from gymbal.arrays.numba_cache import cached_njit
 from gymbal.compiled import trig
-from gymbal.compiled.codegen import world
+from gymbal.compiled.codegen import primitives
 from gymbal.compiled.codegen.fingerprint import (
     is_plain_function,
     is_plain_module,
@@ -58,7 +58,7 @@ class Cloner:
     def _adopt(self, value: Any, names: tuple[str, ...]) -> Any:
         """What a copy sees in place of `value`, which is a global, a default or part of a closure."""
         if value is trig.multiply_add:
-            return world.multiply_add
+            return primitives.multiply_add
         if is_plain_function(value):
             return self._clones.get(value) or self.compile(value, forceinline=True, no_cpython_wrapper=True)
         if is_plain_module(value):

@@ -1,4 +1,4 @@
-"""The loops over worlds. They are templates: `kernels` compiles a copy for each simulator.
+"""The loops over scalar worlds. They are templates: `kernels` compiles a copy for each simulator.
 
 They take arrays, and go on with flat pointers: Numba would count references to an array at every call.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.compiled.codegen.world import (
+from gymbal.compiled.codegen.primitives import (
     action_at,
     lowest_bit,
     obs_at,
@@ -115,7 +115,7 @@ def step_and_reset(
         ended = np.int64(0)  # a bit for each lane, since a branch for each would often be mispredicted
         for lane in range(lanes):
             world = world_at(WORLD, cells, tile, lane)
-            ended |= np.int64((world._terminated != 0.0) | (world.steps >= world._limit)) << lane
+            ended |= np.int64((world._terminated != 0.0) | (world.steps >= world.max_episode_steps)) << lane
         has_reset |= ended != 0
         if has_reset:
             for index in range(copied, (start + lanes) * OBS_SIZE):
@@ -189,7 +189,7 @@ def _step_lanes(cells: Any, tile: int, low: int, high: int, choices: Any, outcom
         world, row = world_at(WORLD, cells, tile, lane), tile * LANES + lane
         is_plain &= abs(world._reward) <= _LARGEST
         reward[row] = world._reward
-        terminated[row], truncated[row] = world._terminated != 0.0, world.steps >= world._limit
+        terminated[row], truncated[row] = world._terminated != 0.0, world.steps >= world.max_episode_steps
     if is_plain:
         return False
     for lane in range(low, high):

@@ -16,9 +16,10 @@ from numba import types
 from numba.core import analysis, compiler, ir, lowering, typed_passes, untyped_passes
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.imputils import force_error_model
-from numba.core.ir_utils import build_definitions
+from numba.core.ir_utils import build_definitions, get_definition, guard
 from numba.core.rewrites import Rewrite, register_rewrite
 
+from gymbal.compiled.codegen.world import RecordType, cannot_replace, is_number
 from gymbal.core.errors import UsageError
 
 _TO_INTEGER = (int, round, math.floor, math.ceil, math.trunc)
@@ -51,31 +52,48 @@ class CheckingCompiler(compiler.Compiler):
         return [pipeline]
 
 
-def is_number(kind: Any) -> bool:
-    """Whether a value of this Numba type is one real number."""
-    if isinstance(kind, types.Array) and kind.ndim == 0:  # as `np.where` gives for numbers
-        kind = kind.dtype
-    if isinstance(kind, types.Optional):  # a cast of None raises
-        return is_number(kind.type)
-    return isinstance(kind, types.Float | types.Integer | types.Boolean | types.IntEnumMember)
-
-
 @register_rewrite("after-inference")
 class _CheckStores(Rewrite):
-    """Refuses an array for an attribute that holds a number. Numba would store the array's first."""
+    """Refuses an array for an attribute that holds a number, and a new value for a world's array.
+
+    Numba would store the array's first number. And a world's array cannot be replaced, only written into.
+    """
 
     def match(self, function: Any, block: Any, kinds: Any, signatures: Any) -> bool:
         if _IS_CHECKING.get():
             for store in block.find_insts(ir.SetAttr):
-                given = kinds[store.value.name]
-                if is_number(signatures[store].args[1]) and not (is_number(given) or given is types.none):
+                (owner, held), given = signatures[store].args, kinds[store.value.name]
+                if is_number(held) and not (is_number(given) or given is types.none):
                     problem = f"the attribute {store.attr!r} holds one number, not {given}"
                     raise UsageError(f"{problem}, in {store.loc}")
+                if (
+                    isinstance(owner, RecordType)
+                    and not is_number(held)
+                    and not _is_in_place(function, store)
+                ):
+                    raise UsageError(f"{cannot_replace(f'{owner.title}.{store.attr}')}, in {store.loc}")
         return False
+
+
+def _is_in_place(function: Any, store: Any) -> bool:
+    """Whether a store is the last part of a statement such as `world.position += speed`."""
+    value = guard(get_definition, function, store.value)
+    left = guard(get_definition, function, value.lhs) if getattr(value, "op", "") == "inplace_binop" else None
+    return getattr(left, "op", "") == "getattr" and left.attr == store.attr
 
 
 class _Lower(lowering.Lower):
     """The translation of typed code to LLVM, with checks before some operations."""
+
+    def lower_inst(self, statement: Any) -> None:
+        owner = self.typeof(statement.target.name) if isinstance(statement, ir.SetAttr) else None
+        if isinstance(owner, RecordType):  # Numba would cast the value before the record could check it
+            record, value = self.loadvar(statement.target.name), self.loadvar(statement.value.name)
+            owner.store(
+                self.context, self.builder, record, statement.attr, value, self.typeof(statement.value.name)
+            )
+        else:
+            super().lower_inst(statement)
 
     def lower_binop(self, result: Any, expression: Any, op: Any) -> Any:
         operands = expression.lhs, expression.rhs

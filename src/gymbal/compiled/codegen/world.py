@@ -2,165 +2,171 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
-from gymbal.compiled.codegen.safety import is_number
-from gymbal.compiled.table import LANES
-from gymbal.core.errors import UsageError
+from gymbal.batch.layout import Leaf
 
-_WORD = ir.IntType(64)
+WORD, BYTE_POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
+_WIDE = ir.IntType(128)
 
 
-class WorldType(types.Type):
-    """The Numba type of a world whose table has these columns."""
+class RecordType(types.Type):
+    """The Numba type of a pointer to the fields of a structured dtype. `title` is what errors call it.
 
-    def __init__(self, columns: tuple[str, ...]) -> None:
-        self.columns = columns
-        super().__init__(f"World({', '.join(name for name in columns if name[0] != '_')})")
+    With several `lanes`, its fields lie that many times as far apart: see `Table`.
+    """
+
+    def __init__(self, title: str, dtype: np.dtype[Any], lanes: int = 1) -> None:
+        self.title, self.dtype, self.lanes = title, dtype, lanes
+        super().__init__(f"{title}({', '.join(name for name in dtype.names or () if name[0] != '_')})")
 
     @property
-    def key(self) -> tuple[str, ...]:
-        return self.columns
+    def key(self) -> tuple[Any, ...]:
+        return self.title, self.dtype, self.lanes
 
-    def cell(self, builder: Any, world: Any, name: str) -> Any:
-        return builder.gep(world, [_WORD(self.columns.index(name) * LANES)], inbounds=True)
+    @property
+    def mangling_args(self) -> tuple[str, tuple[Any, ...]]:
+        # Cached code finds its functions by name, so two layouts must never share one.
+        return f"Record{hashlib.sha256(repr(self.key).encode()).hexdigest()[:16]}", ()
+
+    def type_of(self, name: str) -> Any:
+        """The type in which a field is read. A number is read as wide as Python's, so that it cannot wrap."""
+        field = self.dtype[name]
+        if field.names is not None:
+            return RecordType("out" if name == "observation" else f"{self.title}.{name}", field)
+        if field.shape:
+            return types.Array(numba.from_dtype(field.base), len(field.shape), "C")
+        if field.kind == "b" or field == np.uint64:
+            return numba.from_dtype(field)
+        return types.float64 if field.kind == "f" else types.int64
+
+    def cell(self, builder: Any, record: Any, name: str) -> Any:
+        """The address of a field's first byte."""
+        fields: Any = self.dtype.fields
+        return builder.gep(record, [WORD(fields[name][1] * self.lanes)], inbounds=True)
+
+    def store(self, context: Any, builder: Any, record: Any, name: str, value: Any, given: Any) -> None:
+        """Store a value of the type `given` in a field. An array has been changed in place already."""
+        field = self.dtype[name]
+        if not field.shape and field.names is None:
+            put_number(
+                context,
+                builder,
+                self.cell(builder, record, name),
+                field,
+                value,
+                given,
+                f"{self.title}.{name}",
+            )
 
 
+class WorldType(RecordType):
+    """The Numba type of a world, which also has the methods of a generator."""
+
+    def __init__(self, dtype: np.dtype[Any], lanes: int = 1) -> None:
+        super().__init__("world", dtype, lanes)
+
+
+@register_model(RecordType)
 @register_model(WorldType)
 class _Model(models.PrimitiveModel):
-    """A world's representation: a pointer to its first column."""
+    """A record's representation: a pointer to its first byte."""
 
-    def __init__(self, manager: Any, kind: WorldType) -> None:
-        super().__init__(manager, kind, ir.DoubleType().as_pointer())
+    def __init__(self, manager: Any, kind: RecordType) -> None:
+        super().__init__(manager, kind, BYTE_POINTER)
 
 
 @infer_getattr
 class _Attributes(AttributeTemplate):
-    """The types of a world's attributes."""
+    """The types of a record's attributes."""
 
-    key = WorldType
+    key = RecordType
 
-    def generic_resolve(self, kind: WorldType, name: str) -> Any:
-        return types.float64 if name in kind.columns else None
-
-
-@lower_getattr_generic(WorldType)
-def _load(context: Any, builder: Any, kind: WorldType, world: Any, name: str) -> Any:
-    return builder.load(kind.cell(builder, world, name))
+    def generic_resolve(self, kind: RecordType, name: str) -> Any:
+        return kind.type_of(name) if name in (kind.dtype.names or ()) else None
 
 
-@lower_setattr_generic(WorldType)
+@lower_getattr_generic(RecordType)
+def _load(context: Any, builder: Any, kind: RecordType, record: Any, name: str) -> Any:
+    field, cell = kind.dtype[name], kind.cell(builder, record, name)
+    if field.names is not None:
+        return cell
+    number = numba.from_dtype(field.base)
+    cell = builder.bitcast(cell, context.get_data_type(number).as_pointer())
+    if not field.shape:
+        return context.cast(builder, context.unpack_value(builder, number, cell), number, kind.type_of(name))
+    # With a constant shape and no owner, LLVM drops many checks of indices and all counts of references.
+    shape, size = field.shape, field.base.itemsize
+    strides = [WORD(size * math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+    array = context.make_array(kind.type_of(name))(context, builder)
+    context.populate_array(
+        array, data=cell, shape=list(map(WORD, shape)), strides=strides, itemsize=size, meminfo=None
+    )
+    return array._getvalue()
+
+
+@lower_setattr_generic(RecordType)
 def _store(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
     kind, given = signature.args
-    builder.store(context.cast(builder, args[1], given, types.float64), kind.cell(builder, args[0], name))
+    kind.store(context, builder, args[0], name, args[1], given)
 
 
-@intrinsic
-def pointer(_: Any, array: Any) -> Any:
-    """A pointer to the numbers of a contiguous array, or the bytes of its bools."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return context.make_array(array)(context, builder, args[0]).data
-
-    return types.CPointer(types.uint8 if array.dtype == types.boolean else array.dtype)(array), generate
+def is_number(kind: Any) -> bool:
+    """Whether a value of this Numba type is one real number."""
+    return isinstance(_number_in(kind), types.Float | types.Integer | types.Boolean)
 
 
-@intrinsic
-def world_at(_: Any, kind: Any, table: Any, tile: Any, lane: Any) -> Any:
-    """The world in one lane of a tile."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        # The calling loop gets the widest vectors. On Intel, LLVM would keep to half their width.
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # its own `add` has a closed list
-        tile_start = builder.mul(args[2], _WORD(len(kind.instance_type.columns) * LANES))
-        return builder.gep(builder.gep(args[1], [tile_start], inbounds=True), [args[3]], inbounds=True)
-
-    return kind.instance_type(kind, table, types.int64, types.int64), generate
-
-
-@intrinsic
-def obs_at(_: Any, world: Any, index: Any) -> Any:
-    """One number of the world's latest observation."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = world.cell(builder, args[0], "_obs_0")
-        return builder.load(builder.gep(first, [builder.mul(args[1], _WORD(LANES))], inbounds=True))
-
-    return types.float64(world, types.int64), generate
+def put_number(context: Any, builder: Any, cell: Any, dtype: Any, value: Any, given: Any, name: str) -> None:
+    """Store a number at `cell`, or raise if `dtype` cannot hold it. Floats may be rounded."""
+    wanted = numba.from_dtype(dtype)
+    number = _number_in(given) if is_number(given) else wanted
+    value = context.cast(builder, value, given, number)
+    if not isinstance(number, types.Boolean) and number != wanted and wanted != types.float64:
+        with builder.if_then(builder.not_(_fits(context, builder, value, number, dtype)), likely=False):
+            context.call_conv.return_user_exc(builder, ValueError, (cannot_hold(name, dtype),))
+    cell = builder.bitcast(cell, context.get_data_type(wanted).as_pointer())
+    context.pack_value(builder, wanted, context.cast(builder, value, number, wanted), cell)
 
 
-@intrinsic
-def put_obs(_: Any, world: Any, observation: Any) -> Any:
-    """Store what `observe` returned in the world."""
-    names = [name for name in world.columns if name.startswith("_obs_")]
-    wanted = f"a tuple of {len(names)} numbers" if len(names) > 1 else "one number"
-    return _put(world, observation, names, f"observe must return {wanted}")
+def cannot_hold(name: str, dtype: np.dtype[Any]) -> str:
+    return f"{name} was given a number that its {dtype} cannot hold"
 
 
-@intrinsic
-def put_outcome(_: Any, world: Any, outcome: Any) -> Any:
-    """Store what `step` returned in the world."""
-    demand = "step must return (reward, terminated), a number and a bool"
-    parts = [types.unliteral(part) for part in outcome] if isinstance(outcome, types.BaseTuple) else []
-    if len(parts) == 2 and parts[0] == types.boolean and isinstance(parts[1], types.Float):
-        raise UsageError(f"{demand}, not (bool, {parts[1]}): swap them")
-    return _put(world, outcome, ["_reward", "_terminated"], demand)
+def cannot_replace(name: str) -> str:
+    return f"{name} is an array, which cannot be replaced: write into it, as in {name}[...] = values"
 
 
-def _put(world: Any, given: Any, names: list[str], demand: str) -> Any:
-    is_tuple = isinstance(given, types.BaseTuple)
-    kinds = list(given) if is_tuple else [given]
-    if len(kinds) != len(names) or not all(map(is_number, kinds)):
-        # Numba would bury an error of its own class under every call that led here.
-        listed = ", ".join(str(types.unliteral(kind)) for kind in kinds)
-        raise UsageError(f"{demand}, not {f'({listed})' if is_tuple else listed}")
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        for index, (kind, name) in enumerate(zip(kinds, names, strict=True)):
-            value = builder.extract_value(args[1], index) if is_tuple else args[1]
-            value = context.cast(builder, value, kind, types.float64)
-            builder.store(value, world.cell(builder, args[0], name))
-        return context.get_dummy_value()
-
-    return types.none(world, given), generate
-
-
-@intrinsic
-def action_at(_: Any, kind: Any, actions: Any, row: Any) -> Any:
-    """One row of `actions` as `kind`: a number, or a tuple of numbers."""
-    wanted = kind.instance_type
-    is_tuple = isinstance(wanted, types.UniTuple)
-    size, number = (wanted.count, wanted.dtype) if is_tuple else (1, wanted)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = builder.gep(args[1], [builder.mul(args[2], _WORD(size))], inbounds=True)
-        cells = [builder.gep(start, [_WORD(index)], inbounds=True) for index in range(size)]
-        values = [context.unpack_value(builder, actions.dtype, cell) for cell in cells]
-        values = [context.cast(builder, value, actions.dtype, number) for value in values]
-        return context.make_tuple(builder, wanted, values) if is_tuple else values[0]
-
-    return wanted(kind, actions, types.int64), generate
+def _fits(context: Any, builder: Any, value: Any, number: Any, dtype: np.dtype[Any]) -> Any:
+    low, high = Leaf("", (), None, (), dtype).limits
+    if isinstance(number, types.Integer) and dtype.kind != "f":
+        wide = (builder.sext if number.signed else builder.zext)(value, _WIDE)
+        return builder.icmp_unsigned("<=", builder.sub(wide, _WIDE(low)), _WIDE(high - low))
+    real = context.cast(builder, value, number, types.float64)
+    if dtype.kind == "f":
+        size = builder.call(builder.module.declare_intrinsic("llvm.fabs", [real.type]), [real])
+        is_finite = builder.fcmp_ordered("!=", size, real.type(math.inf))
+        return builder.not_(builder.and_(is_finite, builder.fcmp_ordered(">", size, real.type(high))))
+    whole = builder.call(builder.module.declare_intrinsic("llvm.floor", [real.type]), [real])
+    is_above, is_below = (
+        builder.fcmp_ordered(sign, real, real.type(float(bound)))
+        for sign, bound in ((">=", low), ("<", high + 1))
+    )
+    return builder.and_(builder.fcmp_ordered("==", whole, real), builder.and_(is_above, is_below))
 
 
-@intrinsic
-def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fma(*args)
-
-    return types.float64(types.float64, types.float64, types.float64), generate
-
-
-@intrinsic
-def lowest_bit(_: Any, bits: Any) -> Any:
-    """The place of the lowest bit that is set."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(True))
-
-    return types.int64(types.int64), generate
+def _number_in(kind: Any) -> Any:
+    """The type of the number that a value of this type stands for, if any."""
+    if isinstance(kind, types.Optional):  # a cast of None raises
+        return _number_in(kind.type)
+    is_boxed = isinstance(kind, types.Array) and kind.ndim == 0  # as `np.where` gives for numbers
+    return types.unliteral(kind.dtype if is_boxed or isinstance(kind, types.IntEnumMember) else kind)

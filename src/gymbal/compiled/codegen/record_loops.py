@@ -1,0 +1,83 @@
+"""The loop over the worlds of a batch of records. It is a template, as `loops` are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gymbal.arrays.backend import Array
+from gymbal.compiled.codegen.loops import BAD_ACTION, OK
+from gymbal.compiled.codegen.moves import idle_world, reset_world, step_world
+from gymbal.compiled.codegen.primitives import pointer, publish, row_at, world_at
+
+STEP, RESET, BOTH = range(3)
+_PART = 8
+"""The worlds that are stepped before their resets follow, so that both passes stay within the cache."""
+
+# Each copy has its own values for these: see `loops` and `moves`.
+WORLD: Any = None
+LOWEST: Any = None
+HIGHEST: Any = None
+AGENTS, IS_MASKED = 1, False
+
+
+def run(
+    begin: int,
+    end: int,
+    table: Array,
+    mode: int,
+    actions: Array,
+    where: Array,
+    step_observation: Array,
+    step_rest: Array,
+    start_observation: Array,
+    start_rest: Array,
+) -> int:
+    """Step or reset the worlds in `where`, in a range of them. The last four are the blocks of two Steps.
+
+    One kernel serves each mode, so that the user's functions are compiled once. `BOTH` steps, and resets the
+    worlds that end. Given all worlds or none, it first checks all actions. Given all, it writes no reset
+    unless a world ends.
+    """
+    cells, choices, chosen, worlds = pointer(table), pointer(actions), pointer(where), len(where)
+    final, outcome = pointer(step_observation), pointer(step_rest)
+    first, opening = pointer(start_observation), pointer(start_rest)
+    is_whole = end - begin == worlds
+    if mode == BOTH and (is_whole or begin == end) and not are_valid(cells, choices, worlds):
+        return BAD_ACTION
+    has_reset, written = mode == RESET or (mode == BOTH and not is_whole), begin
+    for start in range(begin, end, _PART):
+        stop = min(start + _PART, end)
+        for index in range(start, 0 if mode == RESET else stop):
+            world = world_at(WORLD, cells, index, 0)
+            if chosen[index]:
+                step_world(world, choices, index)
+            else:
+                idle_world(world)
+            publish(world, index, worlds, final, outcome)
+            has_reset |= (mode == BOTH) & world._done
+        while has_reset and written < stop:
+            world = world_at(WORLD, cells, written, 0)
+            if world._done if mode == BOTH else chosen[written] != 0:
+                reset_world(world)
+            else:
+                idle_world(world)
+            publish(world, written, worlds, first, opening)
+            written += 1
+    return OK
+
+
+def are_valid(cells: Any, choices: Any, worlds: int) -> bool:
+    """Whether the action of each acting row is within its space, and legal."""
+    for index in range(worlds):
+        world = world_at(WORLD, cells, index, 0)
+        for agent in range(AGENTS):
+            row, start = row_at(world, agent), 0
+            for part in range(len(LOWEST) if row.acting else 0):
+                action = choices[(index * AGENTS + agent) * len(LOWEST) + part]
+                if not LOWEST[part] <= action <= HIGHEST[part]:
+                    return False
+                if IS_MASKED:
+                    if not row.legal[start + int(int(action) - LOWEST[part])]:
+                        return False
+                    start += HIGHEST[part] - LOWEST[part] + 1
+    return True

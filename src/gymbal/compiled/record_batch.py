@@ -1,0 +1,89 @@
+"""The batch of any compiled simulator: arrays, masks, info and several agents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_all, has_any
+from gymbal.compiled.batch import CompiledBatch, Plan
+from gymbal.compiled.codegen.kernels import record_kernel
+from gymbal.compiled.codegen.loops import BAD_ACTION
+from gymbal.compiled.codegen.record_loops import BOTH, RESET, STEP
+from gymbal.compiled.layouts import record_dtype
+from gymbal.compiled.outputs import Outputs
+from gymbal.compiled.table import Table
+from gymbal.compiled.threads import threaded
+from gymbal.core.errors import SimulatorError
+from gymbal.core.step import Step
+
+
+class RecordBatch(CompiledBatch):
+    """The worlds of a simulator, each as one record, with any `extra` fields."""
+
+    def __init__(self, plan: Plan, extra: Sequence[Any] = ()) -> None:
+        dtype = record_dtype(plan.simulator, plan.holds_departed, extra)
+        super().__init__(plan, Table(dtype, plan.num_envs, 1))
+        self._everyone = np.ones(plan.num_envs, bool)
+        self._no_actions = np.zeros(self._action_shape, self._action_dtype)
+        self._steps, self._starts = Outputs(self.spec, dtype), Outputs(self.spec, dtype)
+        self._table.field("_rows")["exists"] = True
+        self._abandon(self._everyone)
+        self._kernel = self._load_kernel()
+
+    def _load_kernel(self) -> Callable[..., int]:
+        """`record_loops.run` for all worlds, so without its first two arguments."""
+        return threaded(record_kernel(self._simulator, self._table.dtype), self.spec.num_envs)
+
+    def _reset_worlds(self, where: Array) -> Step:
+        return self._run("reset", RESET, self._no_actions, where)
+
+    def _step_worlds(self, actions: Array, where: Array) -> Step:
+        return self._run("step", STEP, actions, where)
+
+    def _run(self, doing: str, mode: int, actions: Array, where: Array) -> Step:
+        step, *blocks = self._steps.new()
+        try:
+            self._kernel(self._table.array, mode, actions, where, *blocks, *blocks)
+        except Exception as error:
+            self._raise_for(error, doing)
+        if step.info and not has_any(where):  # info has no key that no row has
+            for name in (*self._simulator.info, *self._simulator.agent_info):
+                del step.info[name], step.info[f"_{name}"]
+        return step
+
+    def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
+        (step, final, outcome), (start, first, opening) = self._steps.new(), self._starts.new()
+        try:
+            result = self._kernel(
+                self._table.array, BOTH, actions, self._everyone, final, outcome, first, opening
+            )
+        except Exception as error:
+            self._raise_for(error, "step or reset")
+        if result == BAD_ACTION:  # the kernel has moved nothing
+            self.check_actions(actions, self._acting, self._legal)
+        # With threads there is always a second Step.
+        last = start if has_any(step.world_done) else step
+        if last.legal is not None:
+            self._legal = last.legal.copy()
+        if self._simulator.is_game:
+            self._acting = last.acting.copy()
+            self._all_act = has_all(self._acting)
+        return step, start if last is start else None
+
+    def _abandon(self, where: Array) -> None:
+        super()._abandon(where)
+        self._table.write("_done", True, where)
+        rows = self._table.field("_rows")
+        rows["acting"][where] = False
+        if self.spec.masked:
+            rows["legal"][where] = True
+
+    def _explain(self, error: SimulatorError) -> SimulatorError:
+        agent = self._table.field("_agent")[error.world, 0]
+        if not self._simulator.is_game or agent < 0:
+            return error
+        return SimulatorError(f"for {self.spec.agents[agent]}, {error.problem}", error.world, error.traceback)

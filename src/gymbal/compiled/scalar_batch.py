@@ -1,0 +1,116 @@
+"""The batch of a simulator of float64 scalars, whose kernels move several worlds with one instruction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gymbal.arrays.backend import Array
+from gymbal.arrays.buffer_pool import LEAST_BYTES, Arrays, block_recycler, recycler
+from gymbal.batch.results import REWARD, one_row_each, stack
+from gymbal.compiled.batch import CompiledBatch, Plan
+from gymbal.compiled.codegen.kernels import ScalarKernels
+from gymbal.compiled.layouts import observation_columns, scalar_dtype
+from gymbal.compiled.table import LANES, Table
+from gymbal.compiled.threads import threaded
+from gymbal.core.errors import SimulatorError
+from gymbal.core.status import BROKEN
+from gymbal.core.step import Step
+
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+_new_step = object.__new__
+
+
+class ScalarBatch(CompiledBatch):
+    """The worlds of a simulator that `is_scalar`, in tiles of `LANES`."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan, Table(scalar_dtype(plan.simulator), plan.num_envs, LANES))
+        (obs,) = self.observations.leaves
+        self._obs_shape = (plan.num_envs, *obs.shape)
+        self._new_observation = recycler(self._obs_shape, obs.dtype)
+        self._new_pair = _pair_allocator(self._obs_shape, obs.dtype)
+        self._kernels = ScalarKernels(plan.simulator)
+        self._step_some = threaded(self._kernels.step_some, len(self._table.array))
+
+    @cached_property
+    def _pair_kernel(self) -> Callable[..., int]:
+        return threaded(self._kernels.step_and_reset(), len(self._table.array))
+
+    def _reset_worlds(self, where: Array) -> Step:
+        observation = self._new_observation()
+        self._run("reset", self._kernels.reset_some, where, observation)
+        reward, flags = np.zeros(len(where), _FLOAT32), np.zeros((2, len(where)), bool)
+        return one_row_each(observation, reward, where, where.copy(), flags, self._live | where)
+
+    def _step_worlds(self, actions: Array, where: Array) -> Step:
+        observation, rows = self._new_observation(), len(where)
+        reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
+        self._run("step", self._step_some, actions, where, observation, reward, flags)
+        live = self._live & ~(flags[0] | flags[1])
+        return one_row_each(observation, reward, where, np.zeros(rows, bool), flags, live)
+
+    def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
+        kernel = self._pair_kernel
+        step, start = _new_step(Step), _new_step(Step)  # keyword arguments would triple their cost
+        (final, first, rewards, flags), views = self._new_pair()
+        try:
+            outcome = kernel(self._table.array, actions, final, first, rewards, flags)
+        except Exception as error:
+            self._raise_for(error, "step or reset")
+        if outcome > 0:
+            self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
+            self._raise_for_results()
+        # fmt: off
+        (
+            step.observation, start.observation,
+            step.reward, step.raw_reward, start.reward, start.raw_reward,
+            step.valid, step.first, step.terminated, step.truncated, step.acting, step.world_done,
+            step.crashed,
+            start.valid, start.first, start.terminated, start.truncated, start.acting, start.world_done,
+            start.crashed,
+        ) = views
+        # fmt: on
+        step.legal, step.info, start.legal, start.info = None, {}, None, {}
+        return step, None if outcome else start  # below 0, no world has ended
+
+    def warm_up(self) -> None:
+        if not self.tolerates_faults:  # else it never takes the shortcut
+            _ = self._pair_kernel
+
+    def _run(self, doing: str, kernel: Callable[..., int], *arrays: Array) -> None:
+        try:
+            failed = kernel(self._table.array, *arrays)
+        except Exception as error:
+            self._raise_for(error, doing)
+        if failed:
+            self._raise_for_results()
+
+    def _raise_for_results(self) -> NoReturn:
+        self._refusal = BROKEN
+        worlds = np.arange(self.spec.num_envs)
+        obs = np.stack([self._table.read(name) for name in observation_columns(self._simulator)], axis=1)
+        rewards = self._table.read("_reward")
+        self._table.write("_reward", 0.0)
+        stack(self.observations.leaves[0], obs.reshape(self._obs_shape), worlds)
+        stack(REWARD, rewards, worlds)
+        raise SimulatorError("an observation is too large for a compiled simulator")
+
+
+def _pair_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], tuple[Arrays, Arrays]]:
+    """A function that gives the blocks that `loops.step_and_reset` fills, and their rows for the Steps."""
+    outcome = ((4, shape[0]), _FLOAT32), ((14, shape[0]), _BOOL)
+    if math.prod(shape) * dtype.itemsize < LEAST_BYTES:
+        return block_recycler(((1, *shape), dtype), ((1, *shape), dtype), *outcome)
+    # Large observations are recycled apart, so that a caller who keeps rewards does not pay for new ones.
+    new_obs, new_outcome = [recycler((1, *shape), dtype) for _ in range(2)], block_recycler(*outcome)
+
+    def new() -> tuple[Arrays, Arrays]:
+        (blocks, views), (final, first) = new_outcome(), [each() for each in new_obs]
+        return (final, first, *blocks), (final[0], first[0], *views)
+
+    return new
