@@ -22,7 +22,8 @@ from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import close_all
 from gymbal.batch.results import picture
 from gymbal.core.arguments import ResetOptions, Seeds
-from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.core.errors import SnapshotError, UsageError, import_extra, unknown
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.options import BatchedFactory, Options
@@ -209,6 +210,24 @@ class EnvPoolEnv(VectorizedEnv):
         if name not in settings or name in _OURS:
             raise unknown("setting", name, [each for each in settings if each not in _OURS])
         return [copy_containers(settings[name]) for _ in np.flatnonzero(where)]
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        task = next(
+            (self._config[key] for key in ("task", "task_name", "xml_file") if key in self._config), ""
+        )
+        name = self._classes[0].__name__ + (f" {task!r}" if task else "")
+        return name, {"envpool": import_extra("envpool", "envpool").__version__}
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        if episodes:
+            raise SnapshotError(
+                "EnvPool has no call that gives the state of its worlds: make the simulator from its "
+                "Gymnasium, atari: or compiled: id, or pass episodes=False"
+            )
+        return {}
+
+    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        self._seed_next_resets(state, where, seeds)
 
     def _close(self) -> None:
         shares, self._shares = self._shares, []  # a pool's threads end only when it is freed

@@ -82,6 +82,8 @@ def _make(module: str, registered: Any, kwargs: Mapping[str, Any]) -> Any:
 class GymLayers(World):
     """The base of the adapters for simulators that are built of Gym's envs and wrappers."""
 
+    unsaved = (*World.unsaved, "_frame")
+
     def __init__(self, env: Any) -> None:
         layers = layers_of(env)
         spec = Spec(

@@ -8,16 +8,18 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import SimulatorError, UsageError, import_extra, unknown
 from gymbal.sources._common.game import Game
-from gymbal.sources._common.introspection import layers_to_unwrapped, offers_pictures
+from gymbal.sources._common.introspection import is_a, layers_to_unwrapped, offers_pictures
 from gymbal.sources._common.options import Maker, Options
 from gymbal.sources._common.timing import step_limit, steps_per_second
 
 _MASK = "action_mask"
+_OPEN_SPIEL = "shimmy.openspiel_compatibility:OpenSpielCompatibilityV0"
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
@@ -68,6 +70,8 @@ def _make(registered: Any, kwargs: Mapping[str, Any]) -> Any:
 class _Zoo(Game):
     """What the adapters of both forms share: spaces, masks, the critic's state and rendering."""
 
+    unsaved = (*Game.unsaved, "_painter", "_twin", "_views")
+
     def __init__(self, env: Any, options: Options, **facts: Any) -> None:
         if not hasattr(env, "possible_agents"):
             raise UsageError(f"{env} has no possible_agents, but a batch needs a fixed row for each agent")
@@ -75,6 +79,7 @@ class _Zoo(Game):
         action_spaces = [env.action_space(agent) for agent in agents]
         is_masked = all(isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in action_spaces)
         self._has_critic = options.critic
+        self._painter = getattr(env, "__dict__", {}).pop("_gymbal_painter", None)
         self._twin: Any = None
         state = _state_space(env) if options.critic else None
         self._views = {agent: _View(env.observation_space(agent), is_masked, state) for agent in agents}
@@ -93,9 +98,9 @@ class _Zoo(Game):
     def render(self) -> Any:
         core = self.env.unwrapped
         offered = offers_pictures(core)
-        mode, painter = getattr(core, "render_mode", None), vars(self.env).get("_gymbal_painter")
-        if painter and offered and mode is None:
-            return self._paint(painter)
+        mode = getattr(core, "render_mode", None)
+        if self._painter and offered and mode is None:
+            return self._paint(self._painter)
         if mode != "rgb_array":
             way_out = "make it with render_mode='rgb_array'" if offered else "use call('render')"
             raise UsageError(f"cannot render a simulator whose render_mode is {mode!r}: {way_out}")
@@ -136,8 +141,15 @@ class _Turns(_Zoo):
 
     def __init__(self, env: Any, options: Options) -> None:
         super().__init__(env, options, turn_based=True)
+        # OpenSpiel's games, such as Hanabi, take new entropy at each unseeded reset. So each gets a seed.
+        parts = env.unwrapped, *vars(env.unwrapped).values()
+        self._seeds = np.random.default_rng() if any(is_a(part, _OPEN_SPIEL) for part in parts) else None
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        if self._seeds is not None and seed is None:
+            seed = int(self._seeds.integers(2**31))
+        elif self._seeds is not None:
+            self._seeds = np.random.default_rng([seed, 1])
         self.env.reset(seed=seed, options=options)
         self._move_on()
 

@@ -40,7 +40,7 @@ def path_to(nodes: Sequence[Node], index: int, root: str) -> str:
             break
         for label, part in edges(nodes[holder]):
             if part not in paths:
-                path = paths[holder] + _describe_edge(nodes[holder], label)
+                path = (paths[holder] + _describe_edge(nodes[holder], label)).removeprefix(".")
                 paths[part] = path if len(path) < 200 else f"{path[:80]}...{path[-80:]}"
                 queue.append(part)
     return paths.get(index, root)

@@ -19,6 +19,7 @@ Write: TypeAlias = Callable[[], None]
 
 MODULES = {"gym": "gymnasium", "gymnasium": "gymnasium", "pygame": "pygame", "torch": "torch"}
 MODULES |= {"ale_py": "ale", "dm_control": "dm_control", "mujoco": "mujoco"}
+MODULES |= {"flatland": "flatland", "mani_skill": "mani_skill", "pyspiel": "pyspiel"}
 """For a top-level package, the module of `gymbal.state` whose `find_native(cls)` gives a Native or None."""
 
 

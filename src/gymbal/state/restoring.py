@@ -228,7 +228,7 @@ def _set_attributes(obj: Any, kind: Kind, attributes: dict[str, Any], vanished: 
         if name in kind.slots:
             kind.slots[name].__delete__(obj)
         else:
-            del vars_of(obj)[name]
+            vars_of(obj).pop(name, None)
     for name in kind.slots.keys() & attributes.keys():
         kind.slots[name].__set__(obj, attributes[name])
     if kind.has_dict:

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from gymbal.core.errors import UsageError
+import numpy as np
+
+from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.spec import Spec
-from gymbal.sources._common.introspection import layers_of
+from gymbal.sources._common.introspection import layers_of, name_of
+from gymbal.sources._common.seeding import IsolatedGenerators, make_lazy_generators
+from gymbal.sources._common.set_attr_log import SetAttrLog
+from gymbal.state import Encoded, get_state, prepare_state, reseed
 
 
 class Adapter:
-    """What stands for the simulator `env` in a batch. `spec` describes its one world."""
+    """What stands for the simulator `env` in a batch. `spec` describes its one world.
+
+    A snapshot holds the adapter's attributes, and so those of `env` and of all that it holds.
+    """
+
+    unsaved: tuple[str, ...] = ("spec", "simulator_name", "set_attr_log")
+    """The attributes that a snapshot leaves out, and a restore leaves alone."""
 
     def __init__(self, env: Any, spec: Spec) -> None:
         self.env, self.spec = env, spec
+        self.simulator_name, self.set_attr_log = name_of(env), SetAttrLog()
 
     @property
     def unwrapped(self) -> Any:
@@ -28,6 +41,35 @@ class Adapter:
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
+
+    def save_world(self, episodes: bool) -> Encoded:
+        """The state of the world. Without `episodes`, what cannot be saved is left out."""
+        make_lazy_generators(self.env)
+        return {
+            "name": self.simulator_name,
+            "set_attr": self.set_attr_log.get_state(),
+            "attributes": get_state(self, "", skip=self.unsaved, episodes=episodes),
+        }
+
+    def prepare_restore(self, state: Encoded) -> Callable[[], None]:
+        """Check what `save_world` gave, and return the function that writes it."""
+        if state["name"] != self.simulator_name:
+            raise SnapshotError(f"the snapshot is of {state['name']}, but this is {self.simulator_name}")
+        set_again = self.set_attr_log.prepare_state(state["set_attr"], self.env, self.unwrapped)
+        write_attributes = prepare_state(self, state["attributes"], "", skip=self.unsaved)
+
+        def write() -> None:
+            set_again()
+            write_attributes()
+
+        return write
+
+    def reseed_world(self, seed: int) -> None:
+        """Give the world a new random future, in the middle of its episode."""
+        reseed(self, seed, skip=self.unsaved)
+        for held in vars(self).values():
+            if isinstance(held, IsolatedGenerators):
+                held.seed(int(np.random.SeedSequence([seed, 1]).generate_state(1)[0]))
 
 
 class World(Adapter, ABC):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
@@ -16,9 +16,11 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
-from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.introspection import layers_of
+
+if TYPE_CHECKING:
+    from gymbal.sources._common.adapter import Adapter
 
 MISSING: Any = object()
 
@@ -106,7 +108,7 @@ def _set_all(
         if world not in holders and id(run(world, find_attribute, adapter.env, path)) in ids:
             raise UsageError(f"world {world} shares the object {path!r}, so it would get {name!r} too")
     for world, holder in holders.items():
-        run(world, setattr, holder, last, copy_containers(value))
+        run(world, adapters[world].set_attr_log.set, holder, name, value)
         if path and not run(world, _is_kept, adapters[world].env, name, holder):
             raise UsageError(f"the simulator's {path!r} is a new copy at each look: set it as a whole")
 

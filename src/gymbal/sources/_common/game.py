@@ -47,6 +47,8 @@ class Game(Adapter, ABC):
     `hold_departed`, an agent's last step waits until the world is over, so that it has all of its rewards.
     """
 
+    unsaved = (*Adapter.unsaved, "_ids", "_numbers", "_observations", "_actions", "turns", "move_rewards")
+
     def __init__(
         self,
         env: Any,

@@ -38,6 +38,25 @@ def wrappers_of(env: Any, wrapper: Any) -> Iterator[Any]:
         env = env.env
 
 
+def name_of(env: Any) -> str:
+    """The classes of the layers, and the id if there is one, as in `TimeLimit(CartPoleEnv 'CartPole-v1')`."""
+    layers = layers_of(env)
+    ids = [getattr(own_attribute(layers[-1], "spec"), "id", None)]
+    ids += [metadata_of(layer).get("name") for layer in reversed(layers)]  # PettingZoo's
+    label = next((f" {each!r}" for each in ids if isinstance(each, str)), "")
+    return "(".join(type(layer).__name__ for layer in layers) + label + ")" * (len(layers) - 1)
+
+
+def versions_of(env: Any) -> dict[str, str]:
+    """The versions of the packages that define the layers, and the objects that those hold."""
+    held = [x for layer in layers_of(env) for x in (layer, *getattr(layer, "__dict__", {}).values())]
+    classes = {base for each in held for base in type(each).__mro__}
+    packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in classes}
+    packages -= {"gymbal", "pygame", "__main__", *sys.stdlib_module_names}
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(packages)}
+    return {name: version for name, version in found.items() if isinstance(version, str)}
+
+
 def is_a(simulator: object, *classes: str) -> bool:
     """`isinstance` for classes named as `module:Class`. Only a loaded module can have instances."""
     places = (each.partition(":") for each in classes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import SCALARS, require_no_extra_parts, require_no_nan, stack
 from gymbal.core.errors import SimulatorError
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 
@@ -72,6 +73,16 @@ class Rows:
         for latest, leaf in zip(self.latest, leaves, strict=True):
             latest[rows] = leaf
 
+    def get_state(self) -> WorldState:
+        """Copies of `live` and of the latest observations, for a snapshot."""
+        return {name: array.copy() for name, array in self._state_arrays().items()}
+
+    def set_state(self, state: WorldState, where: Array) -> None:
+        copy_worlds(self._state_arrays(), state, where)
+
+    def _state_arrays(self) -> dict[str, Array]:
+        return {"live": self.live} | {f"latest.{n}": leaf for n, leaf in enumerate(self.latest)}
+
     def observation(self) -> Tree:
         """A copy of the latest observations."""
         return self._layout.build_copy(self.latest)
@@ -103,3 +114,10 @@ class Rows:
         step.valid, step.terminated, step.truncated, step.crashed = valid, ends[0], ends[1], flags[2]
         step.acting, step.world_done, step.legal, step.info = live.copy(), ~live, legal, info
         return step
+
+
+def copy_worlds(arrays: Mapping[str, Array], state: WorldState, where: Array) -> None:
+    """Copy the worlds in `where` from `state` into the `arrays` of its names, which go by world or by row."""
+    for name, array in arrays.items():
+        chosen = where.repeat(len(array) // len(where))
+        array[chosen] = np.asarray(state[name])[chosen]

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gymbal.sources._common.introspection import layers_of, own_attribute
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,13 @@ def fit_seed(seed: int, bits: int = 32) -> int:
 def report_lost_seed(env: Any, why: str) -> None:
     message = f"the seed did not reach {type(env).__name__}: {why}. Give it a method `seed(seed)`"
     warnings.warn(message, stacklevel=3)
+
+
+def make_lazy_generators(env: Any) -> None:
+    """Have Gym's and Gymnasium's `np_random` made now. A restored world would make it from new entropy."""
+    for layer in layers_of(env):
+        if getattr(type(layer), "_np_random", False) is None and own_attribute(layer, "_np_random") is None:
+            getattr(layer, "np_random", None)
 
 
 class IsolatedGenerators:

@@ -33,6 +33,8 @@ class Serial(SerialBase[World]):
         super().__init__(replace(spec, masked=legal_key is not None), worlds, remake)
         self._legal_key = legal_key
         self._masks = np.ones((len(worlds), spec.action_size), bool) if self.spec.masked else None
+        if self._masks is not None:
+            self._row_arrays = {"masks": self._masks}
         self._all = range(len(worlds))
         self._latest = [self._rows.latest[0][world, ...] for world in self._all]
         """A view of each world's latest observation, if that is one array."""

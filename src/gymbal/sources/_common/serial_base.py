@@ -18,15 +18,19 @@ from gymbal.batch.faults import Fault
 from gymbal.batch.results import SCALARS, picture
 from gymbal.batch.specs import require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
-from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.errors import SimulatorError, SnapshotError, UsageError, as_simulator_error
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard, outside_inference_mode
-from gymbal.sources._common.rows import Rows
+from gymbal.sources._common.introspection import versions_of
+from gymbal.sources._common.rows import Rows, copy_worlds
+from gymbal.state import note_built
 
 A = TypeVar("A", bound=Adapter)
+T = TypeVar("T")
 
 
 class SerialBase(BatchEnv, Generic[A]):
@@ -37,6 +41,10 @@ class SerialBase(BatchEnv, Generic[A]):
         self._adapters, self._rows = adapters, Rows(spec)
         self._remake, self.tolerates_faults = remake, remake is not None
         self._everyone = np.ones(spec.num_envs, bool)
+        self._row_arrays: dict[str, Array] = {}
+        """What a subclass keeps by row between calls, and so belongs in a snapshot."""
+        for adapter in adapters:
+            note_built(adapter.env)
 
     def _step_and_reset(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
@@ -48,11 +56,7 @@ class SerialBase(BatchEnv, Generic[A]):
 
     def rebuild(self, where: Array) -> Array:
         for world in np.flatnonzero(where).tolist():
-            self.running[0] = world
-            try:
-                guard("making the simulator", self._renew, world, world=world)
-            finally:
-                self.running[0] = -1
+            self._run(world, "making the simulator", self._renew, world, passes=())
         return where
 
     def _renew(self, world: int) -> None:
@@ -61,6 +65,7 @@ class SerialBase(BatchEnv, Generic[A]):
         with suppress(Exception):
             old.close()
         self._adapters[world] = new = self._remake(world)
+        note_built(new.env)
         require_fit(new.spec, old.spec, self.spec)
 
     def _move_each(
@@ -126,6 +131,45 @@ class SerialBase(BatchEnv, Generic[A]):
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         return answer(method, args, self._adapters, where, self.running)
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        first = self._adapters[0]  # the others may differ from it, so each checks its own name too
+        return first.simulator_name, versions_of(first.env)
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        worlds = [
+            self._run(w, "snapshot", each.save_world, episodes) for w, each in enumerate(self._adapters)
+        ]
+        arrays = {name: array.copy() for name, array in self._row_arrays.items()}
+        return {"simulator": worlds, **self._rows.get_state(), **arrays}
+
+    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        chosen = {world: self._adapters[world] for world in np.flatnonzero(where).tolist()}
+        writes = {
+            world: self._run(world, "restore", adapter.prepare_restore, state["simulator"][world])
+            for world, adapter in chosen.items()
+        }
+        for world, write in writes.items():
+            self._run(world, "restore", write, passes=())
+            if seeds and seeds[world] is not None:
+                self._run(world, "restore", chosen[world].reseed_world, seeds[world], passes=())
+        self._rows.set_state(state, where)
+        copy_worlds(self._row_arrays, state, where)
+
+    def _run(
+        self,
+        world: int,
+        doing: str,
+        do: Callable[..., T],
+        *args: Any,
+        passes: tuple[type[Exception], ...] = (SnapshotError,),
+    ) -> T:
+        """`guard`, with the world noted in `running`."""
+        self.running[0] = world
+        try:
+            return guard(doing, do, *args, world=world, passes=passes)
+        finally:
+            self.running[0] = -1
 
     def _close(self) -> None:
         close_all(enumerate(adapter.close for adapter in self._adapters))

@@ -34,6 +34,9 @@ class SerialMultiAgent(SerialBase[Game]):
         self._is_discrete = isinstance(spec.action_space, spaces.Discrete)
         self._acting_rows = bytearray(spec.rows)
         self._legal_rows = bytearray([True]) * (spec.rows * self._choices)
+        self._row_arrays = {"acting": np.frombuffer(self._acting_rows, bool)}
+        if self._choices:
+            self._row_arrays["masks"] = np.frombuffer(self._legal_rows, bool).reshape(spec.rows, -1)
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         def reset(game: Game, world: int) -> None:

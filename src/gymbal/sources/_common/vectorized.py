@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from gymbal.batch.layout import Leaf
 from gymbal.batch.results import REWARD, TERMINATED, TRUNCATED, require_no_extra_parts, stack
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.sources._common.rows import Rows
@@ -40,6 +42,8 @@ class VectorizedEnv(BatchEnv):
         self._everyone = np.ones(spec.num_envs, bool)
         self._idle_action = [nearest_zero(leaf.space) for leaf in self.check_actions.layout.leaves]
         """For a world that must be sent an action although its caller gave none."""
+        self._next_seeds: dict[int, int] = {}
+        """The seeds that a restore has left for these worlds' next resets."""
 
     @abstractmethod
     def _step_batch(self, actions: list[Array], moving: Array) -> BatchResult:
@@ -50,6 +54,9 @@ class VectorizedEnv(BatchEnv):
         """Restart the worlds in `where`, and give their observations to `self._rows.put_batch`."""
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        if self._next_seeds:
+            left = {world: self._next_seeds.pop(world, None) for world in np.flatnonzero(where).tolist()}
+            seeds = [left.get(w) if x is None else x for w, x in enumerate(seeds or [None] * len(where))]
         if seeds:
             read = [seed if chosen else None for seed, chosen in zip(seeds, where, strict=True)]
             seeds = read if any(seed is not None for seed in read) else None
@@ -76,6 +83,17 @@ class VectorizedEnv(BatchEnv):
             return None
         step = self._step(actions, self._everyone)
         return step, self._reset(None, step.world_done, None) if has_any(step.world_done) else None
+
+    def _seed_next_resets(self, state: WorldState, where: Array, seeds: Seeds) -> None:
+        """Restore worlds whose generators cannot be read, so that they do not repeat their first episodes.
+
+        Each gets a seed that follows from its latest one and its steps since then.
+        """
+        for world in np.flatnonzero(where).tolist():
+            given, latest = seeds[world] if seeds else None, state["batch.seed"][world]
+            entropy = [secrets.randbits(64) if latest is None else latest, int(state["batch.steps"][world])]
+            derived = int(np.random.SeedSequence(entropy, spawn_key=(2,)).generate_state(1)[0]) >> 1
+            self._next_seeds[world] = derived if given is None else given
 
     def _zeros(self) -> BatchResult:
         worlds = len(self._all)

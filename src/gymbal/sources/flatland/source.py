@@ -19,6 +19,7 @@ from gymbal.core.errors import SimulatorError, UsageError, import_extra, require
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.options import Options
 from gymbal.sources.flatland.trees import flatten_trees, split_trees, tree_space
+from gymbal.state import Encoded
 
 _ACTIONS = 5
 _PREDICTED_STEPS = 30
@@ -86,6 +87,8 @@ def _builder(tree: object, depth: int, conflicts: object) -> Any:
 class _Railway(Game):
     """The adapter of a RailEnv. It may pay a train after its arrival, so last steps wait for the end."""
 
+    unsaved = (*Game.unsaved, "_painter")
+
     def __init__(self, env: Any) -> None:
         from flatland.envs.observations import TreeObsForRailEnv
         from flatland.envs.step_utils.states import TrainState
@@ -109,6 +112,19 @@ class _Railway(Game):
 
     def close(self) -> None:
         """A RailEnv holds nothing open."""
+
+    def prepare_restore(self, state: Encoded) -> Callable[[], None]:
+        write = super().prepare_restore(state)
+
+        def write_and_drop_painter() -> None:
+            write()
+            self._painter = None  # it has drawn another map
+
+        return write_and_drop_painter
+
+    def reseed_world(self, seed: int) -> None:
+        super().reseed_world(seed)
+        self._random = random.Random(seed).getstate()
 
     def render(self) -> Any:
         from flatland.utils.rendertools import RenderTool

@@ -19,7 +19,6 @@ from gymbal.sources._common.adapter import World
 from gymbal.sources._common.introspection import (
     layers_to_unwrapped,
     offers_pictures,
-    own_attribute,
     with_inner_facts,
 )
 from gymbal.sources._common.options import Options
@@ -36,6 +35,8 @@ def adapt(simulator: gymnasium.Env[Any, Any], options: Options) -> GymnasiumWorl
 class GymnasiumWorld(World):
     """The adapter of one Gymnasium env."""
 
+    unsaved = (*World.unsaved, "step", "_is_from_id")
+
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         layers = layers_to_unwrapped(env)
         spec = Spec(
@@ -47,6 +48,7 @@ class GymnasiumWorld(World):
             render_fps=steps_per_second(layers),
         )
         super().__init__(env, with_inner_facts(spec, env))
+        self._is_from_id = getattr(env.unwrapped, "__dict__", {}).pop(_FROM_ID, False)
         if type(self).step is GymnasiumWorld.step:
             vars(self)["step"] = env.step  # one call fewer in every step
 
@@ -58,7 +60,7 @@ class GymnasiumWorld(World):
 
     def render(self) -> Any:
         env, offered = self.env, offers_pictures(self.env)
-        if offered and env.render_mode is None and own_attribute(env.unwrapped, _FROM_ID):
+        if offered and env.render_mode is None and self._is_from_id:
             env.unwrapped.render_mode = "rgb_array"
         if env.render_mode != "rgb_array":
             way_out = "make it with render_mode='rgb_array'" if offered else "it does not offer 'rgb_array'"

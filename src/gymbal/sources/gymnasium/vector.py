@@ -15,12 +15,11 @@ from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.results import picture, require_parts, stack
 from gymbal.core.arguments import ResetOptions, Seeds, world_seeds
-from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
-from gymbal.sources._common.adapter import Adapter
-from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard
-from gymbal.sources._common.introspection import with_inner_facts, wrappers_of
+from gymbal.sources._common.introspection import name_of, versions_of, with_inner_facts, wrappers_of
 from gymbal.sources._common.options import Options
 from gymbal.sources._common.seeding import fit_seed
 from gymbal.sources._common.serial import Serial
@@ -29,9 +28,12 @@ from gymbal.sources.gymnasium import vector_quirks as quirks
 from gymbal.sources.gymnasium.final_obs import FinalObsCheck
 from gymbal.sources.gymnasium.single import GymnasiumWorld
 from gymbal.sources.gymnasium.vector_quirks import IGNORES_MASK, OTHER_MODE
+from gymbal.sources.gymnasium.vector_state import VectorState
 from gymbal.sources.user_env import take_info
+from gymbal.state import decode, encode
 
 _FINAL = ("final_obs", "_final_obs", "final_info", "_final_info")
+_SAVED = ("_output", "_ended", "_is_ahead", "_held_info")
 
 
 def adapt(simulator: Any, options: Options) -> BatchEnv:
@@ -83,6 +85,7 @@ class VectorSource(VectorizedEnv):
         self._is_ahead = np.zeros(env.num_envs, bool)
         """These worlds have moved on from what the caller saw."""
         self._held_info: Info = {}
+        self._state = VectorState(env, self.spec)
         self._keeps_finals = not isinstance(self._core, AsyncVectorEnv)
         if isinstance(self._core, SyncVectorEnv):
             self._core._env_obs = quirks.CopyingList(self._core._env_obs)
@@ -240,14 +243,33 @@ class VectorSource(VectorizedEnv):
         return picture(guard("render", lambda: self.simulator.render()[world]), world)
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        if isinstance(self._core, SyncVectorEnv):
-            return answer(method, args, [Adapter(each, self.spec) for each in self._core.envs], where)
-        if not self._has_copies:
-            raise UsageError(
-                f"{type(self._core).__name__} has no simulator for each world, so {method} cannot "
-                "reach one: use the vector env itself"
-            )
-        return quirks.answer_async(self._core, method, args, where) if where.any() else []
+        return self._state.answer(method, args, where)
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        inner = [world.env for world in self._state.worlds[:1]]
+        name = " of ".join(map(name_of, [self.simulator, *inner]))
+        return name, {key: x for each in [self.simulator, *inner] for key, x in versions_of(each).items()}
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        state = self._state.get(episodes)
+        if self._state.is_opaque:
+            return state
+        own = encode({name: getattr(self, name) for name in _SAVED}, "the vector env's latest step")
+        return state | self._rows.get_state() | {"source": [own, *[None] * (len(self._all) - 1)]}
+
+    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        for write in guard("restore", self._state.prepare, state, where, passes=(SnapshotError,)):
+            guard("restore", write)
+        if given := [seed for seed in seeds or () if seed is not None]:
+            self._state.reseed(given)
+        if self._state.is_opaque:
+            self._seed_next_resets(state, where, seeds)
+            return
+        own = decode(state["source"][0])
+        vars(self).update({name: own[name] for name in _SAVED})
+        self._rows.set_state(state, where)
+        if given and not episodes:  # a start that is held back came from the old stream
+            self._ended[:] = False
 
     def _close(self) -> None:
         for check in reversed(self._checks):

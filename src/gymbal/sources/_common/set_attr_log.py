@@ -1,0 +1,80 @@
+"""The record of what `set_attr` has set on one simulator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gymbal._utils.copying import copy_containers
+from gymbal.core.errors import SnapshotError
+from gymbal.sources._common.attributes import MISSING, find_attribute, find_holder
+from gymbal.state import Encoded, decode, encode
+
+
+class SetAttrLog:
+    """The values that `set_attr` gave one simulator, by dotted name, the latest last.
+
+    A snapshot of the simulator's attributes misses those in a physics engine, and those that the
+    simulator's own `gymbal_get_state` leaves out. So a restore first sets them all again.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._originals: dict[str, Any] = {}
+        """What each name held before it was first set, for a snapshot that was taken before that."""
+
+    def set(self, holder: Any, name: str, value: Any) -> None:
+        last = name.rpartition(".")[2]
+        if name not in self._originals:
+            with suppress(Exception):  # it may be new, or a property that cannot be read yet
+                self._originals[name] = copy_containers(getattr(holder, last))
+            self._originals.setdefault(name, MISSING)
+        setattr(holder, last, copy_containers(value))
+        self._values.pop(name, None)
+        self._values[name] = copy_containers(value)
+
+    def get_state(self) -> Encoded:
+        """Each name with its value. Other values than plain data are left to the simulator's own state."""
+        entries: list[list[Encoded]] = []
+        for name, value in self._values.items():
+            entries.append([name])
+            with suppress(SnapshotError):
+                entries[-1].append(encode(value, name))
+        return entries
+
+    def prepare_state(self, state: Encoded, env: Any, unwrapped: Any) -> Callable[[], None]:
+        """Returns a function that sets the saved values on `env`, and takes back all others."""
+        names = {name for name, *_ in state}
+        for name in names:
+            _require_own_part(env, name)
+        saved = {name: decode(value[0]) for name, *value in state if value}
+
+        def write() -> None:
+            for name in [name for name in reversed(self._values) if name not in names]:
+                self._take_back(find_holder(env, name), name)
+            for name, value in saved.items():
+                if (holder := find_holder(env, name)) is MISSING:
+                    holder = find_attribute(env, path) if (path := name.rpartition(".")[0]) else unwrapped
+                if holder is not MISSING and holder is not None:  # else it was part of an episode
+                    self.set(holder, name, value)
+
+        return write
+
+    def _take_back(self, holder: Any, name: str) -> None:
+        del self._values[name]
+        original, last = self._originals.pop(name), name.rpartition(".")[2]
+        if original is MISSING:
+            getattr(holder, "__dict__", {}).pop(last, None)
+        elif holder is not MISSING:
+            setattr(holder, last, original)
+
+
+def _require_own_part(env: Any, name: str) -> None:
+    """Refuse a name that leads out of the simulator, since a file may have chosen it."""
+    for part in name.split("."):
+        if part.startswith("__") or inspect.ismodule(env) or inspect.isclass(env) or inspect.isframe(env):
+            raise SnapshotError(f"the snapshot sets {name!r}, which is no part of one world's simulator")
+        with suppress(Exception):
+            env = find_attribute(env, part)
