@@ -47,14 +47,20 @@ def make_array(cls: Any, live: Array | None, state: Encoded) -> Array:
     """`live` if the saved data can be written into it or is there already, and else a new array with it."""
     data = state["data"] if "data" in state else np.empty(state["shape"], object)
     axes = state.get("axes")
-    if live is not None and (live.shape, live.dtype) == (data.shape, data.dtype):
-        flags = live.flags
-        has_order = _axes(live) == axes if axes else flags.c_contiguous or live.ndim < 2
-        if has_order and flags.writeable != ("read_only" in state) and (flags.owndata or "is_view" in state):
-            if flags.writeable or ("data" in state and live.tobytes() == data.tobytes()):
-                return live
+    if live is not None and _can_hold(live, data, state):
+        return live
     made = data.transpose(axes).copy().transpose(np.argsort(axes)) if axes else data.copy()
     return made if cls is np.ndarray or cls is np.memmap else made.view(cls)
+
+
+def _can_hold(live: Array, data: Array, state: Encoded) -> bool:
+    flags = live.flags
+    has_order = _axes(live) == state["axes"] if "axes" in state else flags.c_contiguous or live.ndim < 2
+    if (live.shape, live.dtype) != (data.shape, data.dtype) or not has_order:
+        return False
+    if "read_only" in state:
+        return not flags.writeable and "data" in state and live.tobytes() == data.tobytes()
+    return flags.writeable and (flags.owndata or "is_view" in state)
 
 
 def is_foreign(array: Array) -> bool:

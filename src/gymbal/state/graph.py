@@ -43,7 +43,7 @@ def path_to(nodes: Sequence[Node], index: int, root: str) -> str:
                 path = (paths[holder] + _describe_edge(nodes[holder], label)).removeprefix(".")
                 paths[part] = path if len(path) < 200 else f"{path[:80]}...{path[-80:]}"
                 queue.append(part)
-    return paths.get(index, root)
+    return paths.get(index, root).removeprefix(".") or "the simulator"
 
 
 def _describe_edge(node: Node, label: str | int) -> str:

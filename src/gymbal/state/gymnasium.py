@@ -24,13 +24,14 @@ class Boxes(Native):
 
     def make(self, cls: Any, live: Any, state: Encoded, parts: list[Any]) -> Any:
         shape, low, high = state
-        if live is not None and (list(live.shape), live.dtype) == (shape, low.dtype):
-            if (
-                _compact(live.low).tobytes() == low.tobytes()
-                and _compact(live.high).tobytes() == high.tobytes()
-            ):
-                return live
+        if live is not None and _as_key(self.get_state(live, True)) == _as_key(state):
+            return live
         return cls(np.full(shape, low), np.full(shape, high), tuple(shape), low.dtype.type)
+
+
+def _as_key(state: Encoded) -> tuple[Any, ...]:
+    shape, low, high = state
+    return shape, low.dtype, low.tobytes(), high.tobytes()
 
 
 def _compact(bounds: NDArray[Any]) -> NDArray[Any]:

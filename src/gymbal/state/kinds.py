@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
 import logging
@@ -74,6 +75,7 @@ class Kind:
     native: Native
     slots: Mapping[str, Any]
     has_dict: bool
+    is_simulator: bool
     is_data: bool
     """Whether its instances are handed around as values, as arrays, containers and dataclasses are."""
     is_frozen: bool
@@ -144,7 +146,9 @@ def kind_of(cls: Any) -> Kind:
     if form is not Form.NATIVE:
         for each in filter(_is_python, cls.__mro__):
             slots |= {k: v for k, v in vars(each).items() if isinstance(v, types.MemberDescriptorType)}
-    is_record = dataclasses.is_dataclass(cls)
+    is_simulator = hasattr(cls, "step") and hasattr(cls, "reset")
+    is_record = dataclasses.is_dataclass(cls) or issubclass(cls, types.SimpleNamespace | argparse.Namespace)
+    is_data = native.is_data if native else form in CONTAINERS or form is Form.ARRAY or is_record
     has_own_hash = cls.__hash__ not in (None, object.__hash__)
     return Kind(
         cls=cls,
@@ -156,8 +160,9 @@ def kind_of(cls: Any) -> Kind:
         native=native or LEFT_OUT,
         slots=slots,
         has_dict=cls.__dictoffset__ != 0,
-        is_data=native.is_data if native else form in CONTAINERS or form is Form.ARRAY or is_record,
-        is_frozen=has_own_hash and (form is Form.OBJECT or form in CONTAINERS),
+        is_simulator=is_simulator,
+        is_data=is_data and not is_simulator and form is not Form.CUSTOM,
+        is_frozen=has_own_hash and not is_simulator and (form is Form.OBJECT or form in CONTAINERS),
     )
 
 

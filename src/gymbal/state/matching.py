@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from gymbal.core.errors import SnapshotError
 from gymbal.state.graph import CODE, LEFT, SKIPPED, TABLE, VIEW, Node, Part
 from gymbal.state.kinds import CONTAINERS, Form, Kind, kind_for, kind_of
-from gymbal.state.names import Finder
+from gymbal.state.names import Finder, is_same_function
 from gymbal.state.native import Encoded
-from gymbal.state.source_code import GLOBAL_GENERATORS, is_simulator, uses_of
+from gymbal.state.source_code import GLOBAL_GENERATORS, uses_of
 
 _SPECIAL = frozenset([CODE, LEFT, SKIPPED, TABLE, VIEW])
 _DONE = object()
@@ -84,7 +84,7 @@ class Matching:
             if name != kind.name and name != LEFT:
                 raise SnapshotError(f"is a {kind.name}, but the snapshot is of a {name}")
             live, part = kind.attributes(live).get("env"), attributes.get("env")
-            if not is_simulator(live) or type(part) is not list or part[0] in chain:
+            if not kind_for(live).is_simulator or type(part) is not list or part[0] in chain:
                 return
             self.at = part[0]
             chain.add(self.at)
@@ -98,6 +98,8 @@ class Matching:
             live = self._constants[self._constant_names[index]]
         kind = kind_for(live)
         fits = live is not None and (kind.name == name or name in _SPECIAL)
+        if fits and name == "function":
+            fits = is_same_function(live, state)
         if fits and index in self._incomplete and kind.form in CONTAINERS and name != LEFT:
             fits = len(kind.parts(live)) == len(parts)
         is_free = fits and id(live) not in self._taken and (is_constant or id(live) not in self._constant_ids)

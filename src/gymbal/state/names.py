@@ -31,9 +31,24 @@ def code_name(code: Any) -> str | None:
     return qualified(getattr(code, "__module__", None) or type(code).__module__, name) if name else None
 
 
+def is_same_function(live: Any, name: str) -> bool:
+    """Whether `live` has that name. Its checksum differs after an edit, or under another Python."""
+    return str(code_name(live)).partition("#")[0] == name.partition("#")[0]
+
+
 def is_global(function: types.FunctionType) -> bool:
     """Whether a function was defined at the top of a module or class, and so belongs to no world."""
-    return "<" not in function.__qualname__
+    if "<" not in function.__code__.co_qualname:
+        return True
+    return _defined_as(function.__module__, function.__qualname__) is function  # by a decorator
+
+
+def _defined_as(module: str, path: str) -> Any:
+    """What an imported module has at a dotted path, found without running any code."""
+    found: Any = sys.modules.get(module)
+    for step in filter(None, path.split(".")):
+        found = inspect.getattr_static(found, step, None)
+    return found.__func__ if isinstance(found, staticmethod) else found
 
 
 def _inner_name(code: types.CodeType, scope: dict[str, Any]) -> str:
@@ -89,10 +104,7 @@ class Finder:
 
     def _look_up(self, name: str) -> Any:
         module, _, path = name.partition(":")
-        found: Any = None if is_standard(module) else sys.modules.get(module)
-        for step in filter(None, path.split(".")):
-            found = inspect.getattr_static(found, step, None)
-        found = found.__func__ if isinstance(found, staticmethod) else found
+        found = None if is_standard(module) else _defined_as(module, path)
         if kind_of(type(found)).form not in (Form.CODE, Form.FUNCTION) or code_name(found) != name:
             return None
         if isinstance(found, type) and (self._root is None or kind_of(found).form is Form.NATIVE):

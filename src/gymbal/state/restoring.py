@@ -102,7 +102,7 @@ class _Restorer:
         if kind.form is Form.ARRAY:
             return arrays.make_array(kind.cls, live, state)
         if kind.form is Form.FUNCTION:
-            return self._make_function(match.live.get(index), state, tuple(self._parts(index)))
+            return self._make_function(index, state)
         if live is not None and (kind.base is not deque or live.maxlen == state):
             return live
         if kind.form is Form.CUSTOM and kind.base is not object:
@@ -136,20 +136,15 @@ class _Restorer:
             self._writes += [live.clear, partial(live.update if type(live) is dict else live.extend, table)]
         return live
 
-    def _make_function(self, live: Any, name: str, cells: tuple[types.CellType, ...]) -> Any:
-        if live is not None and code_name(live) == name:
-            code, scope = live.__code__, live.__globals__
-        elif found := self._match.finder.find_inner(name):
-            code, scope = found
-        elif live is not None and str(code_name(live)).partition("#")[0] == name.partition("#")[0]:
-            code, scope = live.__code__, live.__globals__  # edited since, or compiled by another Python
-        else:
-            raise SnapshotError(
-                f"was the function {name.partition('#')[0]}, which this simulator does not have"
-            )
-        if live is self._match.writable.get(self._match.at) and getattr(live, "__code__", None) is code:
-            if [*map(id, cells)] == [*map(id, live.__closure__ or ())]:
-                return live
+    def _make_function(self, index: int, name: str) -> Any:
+        cells, live = tuple(self._parts(index)), self._match.live.get(index)
+        found = None if live is not None and code_name(live) == name else self._match.finder.find_inner(name)
+        if found is None and live is None:
+            raise SnapshotError(f"was the function {name.partition('#')[0]}, which this simulator lacks")
+        has_same_cells = live is not None and [*map(id, cells)] == [*map(id, live.__closure__ or ())]
+        if found is None and has_same_cells and index in self._match.writable:
+            return live
+        code, scope = found or (live.__code__, live.__globals__)
         return types.FunctionType(code, scope, closure=cells)
 
     def _fill_all(self) -> None:
@@ -157,7 +152,7 @@ class _Restorer:
         # Attributes come before entries, since the hash of a key may depend on them.
         nodes = [(index, kind) for index in match.order if (kind := match.kinds.get(index))]
         for index, kind in sorted(nodes, key=lambda node: not node[1].is_frozen):
-            if (kind.has_dict or kind.slots) and not (kind.is_frozen and index in match.writable):
+            if kind.has_dict or kind.slots:
                 self._fill_attributes(index, kind)
         last: list[Write] = []
         for index, kind in nodes:

@@ -16,7 +16,7 @@ from gymbal.state.kinds import ATOMS, CONTAINERS, Form, Kind, kind_for, kind_of,
 from gymbal.state.names import code_name, is_global
 from gymbal.state.native import Encoded
 from gymbal.state.sets import get_layout
-from gymbal.state.source_code import GLOBAL_GENERATORS, is_simulator, uses_of
+from gymbal.state.source_code import GLOBAL_GENERATORS, uses_of
 from gymbal.state.tables import fingerprint
 
 _WAYS_OUT = (
@@ -61,7 +61,7 @@ class _Saver:
         self._tables: list[set[int]] = []
         self._unsaved: set[int] = set()
         own = kind_of(type(root)).attributes(root) if skip else {}
-        self._skipped = {id(own[key]): key for key in skip if not kind_of(type(own.get(key, []))).is_data}
+        self._skipped = {id(own[key]): key for key in skip if _is_object(own.get(key))}
 
         self._root = self._part(root)
         for index, obj in enumerate(self._objects):  # which grows meanwhile
@@ -163,7 +163,7 @@ class _Saver:
                 raise SnapshotError(f"is a {kind.cls.__name__}, which lacks the method `{method}`")
         # A wrapper's methods answer only for the wrapper.
         inner = kind.attributes(obj, () if index else self._skip).get("env")
-        attributes = {"env": self._part(inner)} if is_simulator(obj) and is_simulator(inner) else {}
+        attributes = {"env": self._part(inner)} if kind.is_simulator and kind_for(inner).is_simulator else {}
         self._classes.add(kind.cls)
         return [kind.name, None, [self._part(obj.gymbal_get_state())], attributes]
 
@@ -186,10 +186,11 @@ class _Saver:
             if self._nodes[i][0] == kind.name
         ]
         found = {index: obj for index, obj, kind in saved if kind.form is Form.ARRAY}
-        if all(array.flags.owndata for array in found.values()):
+        has_tensors = any(kind.native.is_data for _, _, kind in saved)
+        if not found or not (has_tensors or any(not array.flags.owndata for array in found.values())):
             return
         spans = [arrays.span_of(array, index) for index, array in found.items()]
-        if any(map(arrays.is_foreign, found.values())):
+        if has_tensors or any(map(arrays.is_foreign, found.values())):
             for index, obj, kind in saved:
                 spans += [
                     arrays.span_of(array, index, name) for name, array in kind.native.arrays(obj).items()
@@ -220,11 +221,10 @@ class _Saver:
                 entries = parts[state["keys"] :] if kind.form is Form.DICT else parts
                 if all(type(part) is list and part[0] in left for part in entries):
                     left.add(index)
-        for node in self._nodes:
-            for name, part in node[3].items():
-                if type(part) is list and name.endswith(_VIEWERS) and part[0]:
-                    if any(inner in left for _, inner in edges(self._nodes[part[0]])):
-                        left.add(part[0])
+        named = (pair for node in self._nodes for pair in node[3].items() if type(pair[1]) is list)
+        for viewer in [part[0] for name, part in named if name.endswith(_VIEWERS) and part[0]]:
+            if any(inner in left for _, inner in edges(self._nodes[viewer])):
+                left.add(viewer)
         for index in left:
             self._nodes[index] = [LEFT, None, [], {}]
 
@@ -246,6 +246,11 @@ class _Saver:
 
 
 _LEFT_SETTING = object()
+
+
+def _is_object(value: Any) -> bool:
+    kind = kind_for(value)
+    return value is not None and kind.form in (Form.OBJECT, Form.CUSTOM, Form.OPAQUE) and not kind.is_data
 
 
 def _container_state(obj: Any, kind: Kind) -> Encoded:

@@ -1,22 +1,22 @@
 """The layout of a set's hash table, which decides the order of its items, now and after later changes.
 
 A simulator that draws from `list(self.free_cells)` depends on that order, and the order depends on all that
-was ever added or removed. CPython has no call for the layout, so it is read from the set's C struct. It is
-built again by ordinary calls, so a wrong layout gives another order, but always the same items.
+was ever added or removed. CPython has no call for the layout, so it is read from the set's C struct. The
+table is filled by ordinary calls, so a wrong layout gives another order, but always the same items.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gymbal.state.native import Encoded
 
-_SMALLEST = 8
+_SMALLEST, _WORD = 8, ctypes.sizeof(ctypes.c_void_p)
 _REMOVED = -1
 """The hash that marks the slot of a removed item."""
 
@@ -49,7 +49,7 @@ class _Interrupter(_Placeholder):
 def get_layout(items: set[Any]) -> Encoded:
     header = _header(items)
     size = header.mask + 1
-    table = np.frombuffer(ctypes.string_at(header.table, 2 * size * np.intp().itemsize), np.intp)
+    table = np.frombuffer(ctypes.string_at(header.table, 2 * size * _WORD), np.intp)
     is_taken, is_removed = table[::2] != 0, table[1::2] == _REMOVED
     slots = np.where(is_removed, 2, is_taken).astype(np.uint8)  # 0 is empty, 1 an item and 2 a removed one
     return {"slots": slots, "finger": header.finger}
@@ -75,20 +75,12 @@ def fill_set(target: set[Any], items: Sequence[Any], layout: Encoded) -> None:
     _header(target).finger = layout["finger"]
 
 
-def ordered_frozenset(cls: Any, items: list[Any]) -> Any:
-    """A frozenset of `items`, in their order if one of the ways to build it gives that."""
-    for given in _orders(items):
-        made = frozenset.__new__(cls, given)
-        if all(one is other for one, other in zip(made, items, strict=False)):
-            break
+def make_frozenset(items: Sequence[Any], layout: Encoded) -> Any:
+    """A frozenset with that layout. No call builds one, so a new set is retyped: their struct is one."""
+    made: set[Any] = set()
+    fill_set(made, items, layout)
+    ctypes.c_void_p.from_address(id(made) + object.__basicsize__ - _WORD).value = id(frozenset)
     return made
-
-
-def _orders(items: list[Any]) -> Iterator[Any]:
-    rng = np.random.default_rng(0)
-    for _ in range(1 + 1024 // (1 + len(items))):
-        yield from (items, dict.fromkeys(items), set(items))
-        items = [items[index] for index in rng.permutation(len(items))]
 
 
 def _header(items: set[Any]) -> _Header:

@@ -44,7 +44,7 @@ class Uses:
         queue, found, seen = list(self.values.items()), {}, set()
         for path, value in islice(queue, _MOST_CONSTANTS):
             kind = kind_of(type(value))
-            if id(value) in seen or type(value) in ATOMS or kind.form in _NO_CONSTANTS or is_simulator(value):
+            if id(value) in seen or type(value) in ATOMS or kind.form in _NO_CONSTANTS or kind.is_simulator:
                 continue
             seen.add(id(value))
             if kind.form is not Form.NATIVE or not isinstance(kind.native, Value | Scalar):
@@ -60,10 +60,6 @@ class Uses:
 
 
 _NO_CONSTANTS = (Form.CODE, Form.LEFT_OUT, Form.OPAQUE, Form.CUSTOM)
-
-
-def is_simulator(value: object) -> bool:
-    return hasattr(type(value), "step") and hasattr(type(value), "reset")
 
 
 def is_standard(module: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -37,15 +37,20 @@ class Tensors(Native):
     def attributes(self, obj: Any) -> Iterable[str]:
         return vars(obj)
 
+    def arrays(self, obj: Any) -> Mapping[str, Any]:
+        if obj.device.type != "cpu" or _is_view(obj) or not obj.is_contiguous():
+            return {}
+        return {"data": obj.detach().flatten().view(torch.uint8).numpy()}
+
     def make(self, cls: Any, live: Any, state: Encoded, parts: list[Any]) -> Any:
         shape, strides = state["shape"], state["strides"]
         if "data" not in state:
             view = parts[0].as_strided(shape, strides, state["offset"])
             return live if live is not None and live.is_set_to(view) else view
         dtype = _dtype(state["dtype"])
-        if live is not None and live.is_leaf and live._base is None:
-            if (list(live.shape), live.dtype, live.requires_grad) == (shape, dtype, state["learns"]):
-                return live
+        is_own = live is not None and live.is_leaf and not _is_view(live)
+        if is_own and (list(live.shape), live.dtype, live.requires_grad) == (shape, dtype, state["learns"]):
+            return live
         # A world that is restored on another device keeps its tensors there.
         device = torch.device(state["device"]) if live is None else live.device
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():

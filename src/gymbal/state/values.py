@@ -27,7 +27,7 @@ import numpy as np
 
 from gymbal.core.errors import SnapshotError
 from gymbal.state.native import Encoded, Native, Write
-from gymbal.state.sets import ordered_frozenset
+from gymbal.state.sets import get_layout, make_frozenset
 
 
 @dataclass(frozen=True)
@@ -119,12 +119,14 @@ class Members(Native):
 class Frozensets(Native):
     """Frozen sets, in their order."""
 
+    def get_state(self, obj: Any, episodes: bool) -> Encoded:
+        return get_layout(obj)
+
     def parts(self, obj: Any) -> Sequence[Any]:
         return [*obj]
 
     def make(self, cls: type, live: Any, state: Encoded, parts: list[Any]) -> Any:
-        is_same = live is not None and [*map(id, live)] == [*map(id, parts)]
-        return live if is_same else ordered_frozenset(cls, parts)
+        return frozenset.__new__(cls, make_frozenset(parts, state))
 
 
 class Methods(Native):
