@@ -20,6 +20,7 @@ from benchmarks import (
     solve,
     stream,
     trainers,
+    twins,
 )
 from gymbal._utils.resources import cpu_count
 
@@ -42,6 +43,9 @@ PARTS = {
     "crowded": crowded.main,
     "restarts": faults.cost,
     "soak": faults.soak,
+    "start": twins.start,
+    "growth": twins.growth,
+    "twins": twins.main,  # last, since other parts fork, which JAX's threads do not survive
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -57,6 +61,7 @@ packages = (
     "gymnasium",
     "stable-baselines3",
     "envpool",
+    "pgx",
     "ale-py",
     "pettingzoo",
     "tianshou",

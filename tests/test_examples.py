@@ -1,6 +1,9 @@
 import importlib
+import inspect
 
 import pytest
+
+from tests.toys import ROOT
 
 pytestmark = pytest.mark.needs("torch")
 
@@ -25,3 +28,12 @@ def test_pusht_goes_from_demonstrations_to_a_graph_with_the_same_actions():
     results = importlib.import_module("examples.pusht").main("out", 4, updates=100, trials=2, steps=200)
     assert results["script"] > 0.5
     assert results["gap"] < 1e-5 * 512
+
+
+@pytest.mark.needs("sb3-contrib")
+def test_the_manuals_compiled_game_trains_through_sb3():
+    example = importlib.import_module("examples.compiled_plates")
+    source = inspect.getsource(example)
+    game = source[source.index("import numpy") : source.index("\n\ndef main")]
+    assert game in (ROOT / "docs/compiled.md").read_text()
+    assert 0 < example.main(steps=1, episodes=256) < 0.5
