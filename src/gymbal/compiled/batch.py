@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,10 +17,19 @@ from gymbal.arrays.tree import Tree
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault
 from gymbal.batch.results import picture
+from gymbal.compiled.layouts import layout_digest
 from gymbal.compiled.simulator import Simulator
 from gymbal.compiled.table import Table
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int
-from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error, require_known, unknown
+from gymbal.core.errors import (
+    SimulatorError,
+    SnapshotError,
+    UsageError,
+    as_simulator_error,
+    require_known,
+    unknown,
+)
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
@@ -72,6 +82,7 @@ class CompiledBatch(BatchEnv):
         """Every world is in an episode, and a failure need not be undone."""
         (action,) = self.check_actions.layout.leaves
         self._action_shape, self._action_dtype = (self.spec.rows, *action.shape), action.dtype
+        self._call_status.latest.copies = False  # until the first snapshot, which finds its Step in the table
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         return self._move(lambda worlds: self._reset_with(seeds, worlds, options or {}), where, in_reset=True)
@@ -156,6 +167,8 @@ class CompiledBatch(BatchEnv):
             self._replay.ticks += 1
             status.moves += 1
             self._refusal = None
+            if status.latest.copies:
+                self._keep(pair[1] or pair[0])
             return pair
         return super().step_and_reset(actions, seed=seed, options=options)
 
@@ -169,6 +182,40 @@ class CompiledBatch(BatchEnv):
         for name in self._simulator.state:
             self._table.write(name, 0, where)
         return where
+
+    def _keep(self, step: Step) -> Step:
+        return super()._keep(step) if self._call_status.latest.copies else step
+
+    def _latest_step(self) -> Step | None:
+        latest = self._call_status.latest
+        if not (latest.copies or latest.depth):
+            latest.copies = True
+            self._keep(self._recall_step())
+        return super()._latest_step()
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        simulator = self._simulator
+        functions = "+".join(each.__qualname__ for each in (simulator.reset, simulator.step))
+        return simulator.name or f"compiled:{functions}", {"numpy": np.__version__}
+
+    @cached_property
+    def _state_key(self) -> str:
+        """The name of the worlds' memory in a snapshot, which differs wherever its layout does."""
+        return f"worlds.{layout_digest(self._table.dtype)}"
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        return {self._state_key: self._table.get_words(), "live": self._live.copy()}
+
+    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        if self._state_key not in state:
+            raise SnapshotError(
+                "the snapshot's worlds have other fields than these: the simulator's state, parameters, options "
+                "and info must be the same, and so must hold_departed and NUMBA_DISABLE_JIT"
+            )
+        self._table.set_words(state[self._state_key], where)
+        if seeds is not None:
+            self._table.reseed(seeds, where)
+        self._note_live(np.where(where, state["live"], self._live))
 
     def _raise_for(self, error: Exception, doing: str) -> NoReturn:
         """Blame the world in which a kernel raised `error`."""
@@ -242,6 +289,10 @@ class CompiledBatch(BatchEnv):
     @abstractmethod
     def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
         """Check the actions' values, step all worlds, and reset those that end."""
+
+    @abstractmethod
+    def _recall_step(self) -> Step:
+        """The latest Step again, as it was before the caller could change it."""
 
     def _abandon(self, where: Array) -> None:
         """End the episodes of these worlds, without a last step."""

@@ -14,11 +14,23 @@ GENERATOR = ("_state_high", "_state_low", "_increment_high", "_increment_low", "
 HAS_SPARE = 2**32
 METHODS = ("uniform", "normal", "integers", "standard_normal", "shuffle")
 """The methods of a world that draw."""
+_ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 1, 1], np.uint64)
 
 
 def seeded_words(seed: int) -> Array:
     """The generator that Gymnasium makes from this seed: uint64 `[5]`."""
     return _words_of(np.random.PCG64(seed))
+
+
+def hashed_words(seeds: Array) -> Array:
+    """A generator for each of these uint64 seeds: `[count, 5]`. NumPy's seeding takes a thousand times as long."""
+    mixed = seeds + _ODD[0]
+    for shift, factor in ((30, _ODD[1]), (27, _ODD[2])):  # SplitMix64
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * factor
+    words = (mixed ^ mixed >> np.uint64(31)) * _ODD[:, None]
+    words[GENERATOR.index("_increment_low")] |= np.uint64(1)
+    words[GENERATOR.index("_spare")] = 0
+    return words.T
 
 
 def unseeded_words(count: int) -> Array:

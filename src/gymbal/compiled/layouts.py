@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -79,6 +80,13 @@ def least_bytes(simulator: Simulator, holds_departed: bool) -> int:
     row += spaces.flatdim(simulator.action_space) if simulator.legal else 0
     own = sum(field.nbytes for field in fields.values()) + 96
     return own + row * len(simulator.agents) * (2 if holds_departed else 1)
+
+
+def layout_digest(dtype: Dtype) -> str:
+    """A short text that differs among layouts. Their `repr` differs among versions of NumPy too."""
+    fields: Any = dtype.fields or {}
+    parts = [(name, offset, kind.shape, layout_digest(kind.base)) for name, (kind, offset) in fields.items()]
+    return hashlib.sha256(repr((dtype.str, parts)).encode()).hexdigest()[:16]
 
 
 def find_field(dtype: Any, path: Sequence[str]) -> tuple[Dtype, int]:

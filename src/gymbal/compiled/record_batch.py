@@ -33,6 +33,8 @@ class RecordBatch(CompiledBatch):
         self._table.field("_rows")["exists"] = True
         self._abandon(self._everyone)
         self._kernel = self._load_kernel()
+        self._latest_rest = b""
+        """The block of the latest Step that has all but its observation."""
 
     def _load_kernel(self) -> Callable[..., int]:
         """`record_loops.run` for all worlds, so without its first two arguments."""
@@ -50,7 +52,17 @@ class RecordBatch(CompiledBatch):
             self._kernel(self._table.array, mode, actions, where, *blocks, *blocks)
         except Exception as error:
             self._raise_for(error, doing)
-        if step.info and not has_any(where):  # info has no key that no row has
+        self._latest_rest = blocks[1].tobytes()
+        return self._drop_unused_info(step)
+
+    def _recall_step(self) -> Step:
+        step, *blocks = self._steps.new()
+        self._kernel(self._table.array, STEP, self._no_actions, ~self._everyone, *blocks, *blocks)
+        blocks[1][...] = np.frombuffer(self._latest_rest, np.uint8)
+        return self._drop_unused_info(step)
+
+    def _drop_unused_info(self, step: Step) -> Step:
+        if step.info and not has_any(step.valid):  # info has no key that no row has
             for name in (*self._simulator.info, *self._simulator.agent_info):
                 del step.info[name], step.info[f"_{name}"]
         return step
@@ -66,7 +78,8 @@ class RecordBatch(CompiledBatch):
         if result == BAD_ACTION:  # the kernel has moved nothing
             self.check_actions(actions, self._acting, self._legal)
         # With threads there is always a second Step.
-        last = start if has_any(step.world_done) else step
+        last, rest = (start, opening) if has_any(step.world_done) else (step, outcome)
+        self._latest_rest = rest.tobytes()
         if last.legal is not None:
             self._legal = last.legal.copy()
         if self._simulator.is_game:

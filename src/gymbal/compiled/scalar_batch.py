@@ -36,6 +36,8 @@ class ScalarBatch(CompiledBatch):
         self._new_pair = _pair_allocator(self._obs_shape, obs.dtype)
         self._kernels = ScalarKernels(plan.simulator)
         self._step_some = threaded(self._kernels.step_some, len(self._table.array))
+        self._last_call: tuple[bytes, bool] | None = None
+        """The worlds that the latest call moved, and whether it reset them. None after `step_and_reset`."""
 
     @cached_property
     def _pair_kernel(self) -> Callable[..., int]:
@@ -44,6 +46,7 @@ class ScalarBatch(CompiledBatch):
     def _reset_worlds(self, where: Array) -> Step:
         observation = self._new_observation()
         self._run("reset", self._kernels.reset_some, where, observation)
+        self._last_call = where.tobytes(), True
         reward, flags = np.zeros(len(where), _FLOAT32), np.zeros((2, len(where)), bool)
         return one_row_each(observation, reward, where, where.copy(), flags, self._live | where)
 
@@ -51,6 +54,7 @@ class ScalarBatch(CompiledBatch):
         observation, rows = self._new_observation(), len(where)
         reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
         self._run("step", self._step_some, actions, where, observation, reward, flags)
+        self._last_call = where.tobytes(), False
         live = self._live & ~(flags[0] | flags[1])
         return one_row_each(observation, reward, where, np.zeros(rows, bool), flags, live)
 
@@ -75,8 +79,21 @@ class ScalarBatch(CompiledBatch):
             start.crashed,
         ) = views
         # fmt: on
-        step.legal, step.info, start.legal, start.info = None, {}, None, {}
+        step.legal, step.info, start.legal, start.info, self._last_call = None, {}, None, {}, None
         return step, None if outcome else start  # below 0, no world has ended
+
+    def _recall_step(self) -> Step:
+        read, observation = self._table.read, self._new_observation()
+        if self._last_call is None:
+            is_new = read("steps") == 0
+            valid, is_reset = (is_new, True) if is_new.any() else (~is_new, False)
+        else:
+            valid, is_reset = np.frombuffer(self._last_call[0], bool), self._last_call[1]
+        self._run("reset", self._kernels.reset_some, np.zeros_like(valid), observation)
+        has_stepped = valid & (not is_reset)
+        ends = np.array([read("_terminated") != 0, read("steps") >= read("max_episode_steps")]) & has_stepped
+        reward = np.where(has_stepped, read("_reward"), 0).astype(_FLOAT32)
+        return one_row_each(observation, reward, valid, valid & is_reset, ends, self._live)
 
     def warm_up(self) -> None:
         if not self.tolerates_faults:  # else it never takes the shortcut

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gymbal.arrays.backend import Array, aligned_zeros
-from gymbal.compiled.generator import GENERATOR, seeded_words, unseeded_words
+from gymbal.arrays.masks import has_all
+from gymbal.compiled.generator import GENERATOR, hashed_words, seeded_words, unseeded_words
 
 LANES = 64
 """The worlds in a tile of a scalar simulator."""
@@ -51,6 +54,38 @@ class Table:
         """Give a world the generator that Gymnasium makes from this seed."""
         self._generators[divmod(world, self._lanes)] = seeded_words(seed)
 
+    def reseed(self, seeds: Sequence[int | None], where: Array) -> None:
+        """Give a new generator to each world in `where` that has a seed."""
+        try:
+            numbers = np.frombuffer(array("Q", seeds), np.uint64)  # type: ignore[type-var]
+        except (TypeError, OverflowError):  # some are None, or beyond 64 bits
+            where = where & [seed is not None for seed in seeds]
+            numbers = np.array([_fit_word(seed or 0) for seed in seeds], np.uint64)
+        _put(self._generators, hashed_words(numbers), where)
+
+    def get_words(self) -> Array:
+        """A copy of each world's memory: uint64 `[num_envs, words]`."""
+        return self._worlds.copy().reshape(-1, self.array.shape[1])[: self._num_envs]
+
+    def set_words(self, words: Array, where: Array) -> None:
+        """Write such a copy into the worlds of `where`."""
+        _put(self._worlds, words, where)
+
     def _places(self, where: Array | None) -> tuple[Array, Array]:
         """The tile and the lane of each chosen world."""
         return np.divmod(np.arange(self._num_envs) if where is None else np.flatnonzero(where), self._lanes)
+
+
+def _put(target: Array, words: Array, where: Array) -> None:
+    """Copy the chosen worlds of `words` (`[num_envs, words]`) into `target` (`[tiles, lanes, words]`)."""
+    lanes = target.shape[1]
+    if not has_all(where):
+        target[np.divmod(np.flatnonzero(where), lanes)] = words[where]
+        return
+    tiles, rest = divmod(len(words), lanes)
+    target[:tiles] = words[: tiles * lanes].reshape(target[:tiles].shape)
+    target[tiles:, :rest] = words[tiles * lanes :]
+
+
+def _fit_word(seed: int) -> int:
+    return seed if seed < 2**64 else int(seeded_words(seed)[0])

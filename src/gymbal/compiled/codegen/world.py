@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from typing import Any
 
@@ -15,6 +14,7 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model
 
 from gymbal.batch.layout import Leaf
+from gymbal.compiled.layouts import layout_digest
 
 WORD, BYTE_POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 _WIDE = ir.IntType(128)
@@ -37,7 +37,7 @@ class RecordType(types.Type):
     @property
     def mangling_args(self) -> tuple[str, tuple[Any, ...]]:
         # Cached code finds its functions by name, so two layouts must never share one.
-        return f"Record{hashlib.sha256(repr(self.key).encode()).hexdigest()[:16]}", ()
+        return f"{type(self).__name__}{layout_digest(self.dtype)}x{self.lanes}", ()
 
     def type_of(self, name: str) -> Any:
         """The type in which a field is read. A number is read as wide as Python's, so that it cannot wrap."""
