@@ -256,7 +256,7 @@ class BatchEnv(Env):
         if self._refusal == BROKEN and not request.where.all():
             raise UsageError(BROKEN)
         if index is not None:
-            state = {key: index.take(entries) for key, entries in state.items()}
+            state = {key: index.view(entries) for key, entries in state.items()}
         return partial(self.set_state_validated, state, request.where, request.seeds, request.episodes)
 
     def rebuild(self, where: Array) -> Array:

@@ -40,7 +40,7 @@ class ReplayInfo:
             self._steps[moved.nonzero()[0] // (len(moved) // len(self._steps))] += 1
 
     def get_state(self) -> WorldState:
-        return {"batch.seed": self.seeds.copy(), "batch.steps": self._steps + self.ticks}
+        return {"batch.seed": list(self.seeds), "batch.steps": self._steps + self.ticks}
 
     def set_state(self, state: WorldState, where: Array, seeds: Seeds) -> None:
         """Take the saved counts. A world that has a new seed is known by that."""
@@ -49,7 +49,7 @@ class ReplayInfo:
             saved = [old if new is None else new for old, new in zip(saved, seeds, strict=True)]
         elif seeds is not None:
             saved = seeds
-        self.seeds = list(saved) if has_all(where) else choose_worlds(where, saved, self.seeds)
+        self.seeds = saved.copy() if has_all(where) else choose_worlds(where, list(saved), list(self.seeds))
         np.copyto(self._steps, steps - self.ticks, where=where)
 
     def label(self, error: SimulatorError, is_step: bool) -> SimulatorError:

@@ -209,8 +209,8 @@ class CompiledBatch(BatchEnv):
     def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
         if self._state_key not in state:
             raise SnapshotError(
-                "the snapshot's worlds have other fields than these: the simulator's state, parameters, options "
-                "and info must be the same, and so must hold_departed and NUMBA_DISABLE_JIT"
+                "the snapshot's worlds have other fields than these: the simulator's state, parameters, "
+                "options and info must be the same, and so must hold_departed and NUMBA_DISABLE_JIT"
             )
         self._table.set_words(state[self._state_key], where)
         if seeds is not None:

@@ -23,7 +23,7 @@ def seeded_words(seed: int) -> Array:
 
 
 def hashed_words(seeds: Array) -> Array:
-    """A generator for each of these uint64 seeds: `[count, 5]`. NumPy's seeding takes a thousand times as long."""
+    """A generator for each of these uint64 seeds: `[count, 5]`. It is far quicker than NumPy's seeding."""
     mixed = seeds + _ODD[0]
     for shift, factor in ((30, _ODD[1]), (27, _ODD[2])):  # SplitMix64
         mixed = (mixed ^ mixed >> np.uint64(shift)) * factor

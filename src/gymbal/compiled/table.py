@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from gymbal.arrays.backend import Array, aligned_zeros
 from gymbal.arrays.masks import has_all
 from gymbal.compiled.generator import GENERATOR, hashed_words, seeded_words, unseeded_words
+from gymbal.core.arguments import SpreadSeeds
 
 LANES = 64
 """The worlds in a tile of a scalar simulator."""
@@ -57,7 +57,7 @@ class Table:
     def reseed(self, seeds: Sequence[int | None], where: Array) -> None:
         """Give a new generator to each world in `where` that has a seed."""
         try:
-            numbers = np.frombuffer(array("Q", seeds), np.uint64)  # type: ignore[type-var]
+            numbers = seeds.to_array() if isinstance(seeds, SpreadSeeds) else np.array(seeds, np.uint64)
         except (TypeError, OverflowError):  # some are None, or beyond 64 bits
             where = where & [seed is not None for seed in seeds]
             numbers = np.array([_fit_word(seed or 0) for seed in seeds], np.uint64)

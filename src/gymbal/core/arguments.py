@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections import UserList
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -57,13 +59,49 @@ def world_seeds(seed: Seed, num_envs: int) -> Seeds:
         return None
     given = seed.tolist() if isinstance(seed, np.ndarray) else seed
     if not isinstance(given, Sequence) or isinstance(given, str | bytes):
-        start = check_int("seed", given, 0)
-        high_bits = start - start % 2**31
-        lows = (start - high_bits + np.arange(num_envs, dtype=np.int64) * _SEED_STRIDE) % 2**31
-        return [high_bits + low for low in lows.tolist()] if high_bits else list(lows.tolist())
+        return SpreadSeeds(check_int("seed", given, 0), num_envs).data
     if len(given) != num_envs:
         raise UsageError(f"seed needs one entry for each of the {num_envs} worlds, but has {len(given)}")
     return [None if each is None else check_int("a seed", each, 0) for each in given]
+
+
+class SpreadSeeds(UserList[int]):
+    """The seed of each world, from one seed for all. The list is built only once it is read.
+
+    For thousands of compiled worlds, building it takes longer than a restore, which reads `to_array`.
+    """
+
+    def __init__(self, seed: int, num_envs: int) -> None:
+        self.seed, self._num_envs = seed, num_envs
+
+    @cached_property
+    def data(self) -> list[int]:  # type: ignore[override]
+        lows: list[int] = self._low_bits().tolist()
+        high_bits = self.seed - self.seed % 2**31
+        return [high_bits + low for low in lows] if high_bits else lows
+
+    def to_array(self) -> Array:
+        """The seeds as uint64, or OverflowError."""
+        return self._low_bits() + np.array(self.seed - self.seed % 2**31, np.uint64)
+
+    def __len__(self) -> int:
+        return self._num_envs
+
+    def __contains__(self, seed: object) -> bool:
+        return seed is not None and seed in self.data
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.data[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.data)
+
+    def copy(self) -> SpreadSeeds:
+        return SpreadSeeds(self.seed, self._num_envs)
+
+    def _low_bits(self) -> Array:
+        spread = np.arange(self._num_envs, dtype=np.uint64) * _SEED_STRIDE + self.seed % 2**31
+        return spread & 2**31 - 1
 
 
 def check_options(options: object) -> ResetOptions:

@@ -6,7 +6,7 @@ import reprlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 from gymnasium.vector.utils import create_empty_array
@@ -14,7 +14,7 @@ from gymnasium.vector.utils import create_empty_array
 from gymbal.arrays.backend import Array, to_host
 from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.tree import map_tree
-from gymbal.core.arguments import Seed, world_seeds
+from gymbal.core.arguments import Seed, Seeds, SpreadSeeds, world_seeds
 from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.latest import copied
 from gymbal.core.layers import Restore
@@ -117,7 +117,9 @@ def load_layers(env: Env, saved: Snapshot, request: Restore) -> None:
 
 def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> Restore:
     """The checked arguments of `restore`, for a batch of `num_envs` worlds."""
-    where, seeds, index = np.ones(num_envs, bool), world_seeds(seed, num_envs), None
+    where, index = np.ones(num_envs, bool), None
+    is_one = type(seed) is int and seed >= 0
+    seeds = cast(Seeds, SpreadSeeds(cast(int, seed), num_envs)) if is_one else world_seeds(seed, num_envs)
     if worlds is None and saved.num_envs != num_envs:
         raise SnapshotError(
             f"the snapshot has {saved.num_envs} worlds, and this batch has {num_envs}: to choose among them, "

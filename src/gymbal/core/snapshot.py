@@ -126,6 +126,17 @@ class WorldIndex:
         self.worlds, self.num_envs = worlds, num_envs
         self._only = int(worlds[0]) if len(worlds) and (worlds == worlds[0]).all() else None
 
+    def view(self, entries: Any) -> Any:
+        """As `take`, for a reader. Where all worlds become one, its entry of an array is not copied."""
+        if (
+            self._only is None
+            or type(entries) is not np.ndarray
+            or entries.ndim < 2
+            or len(entries) != self.num_envs
+        ):
+            return self.take(entries)
+        return np.broadcast_to(entries[self._only], (len(self.worlds), *entries.shape[1:]))
+
     def take(self, entries: Any) -> Any:
         """The chosen worlds' part of an array, tensor or list that has entries by world or by row."""
         size = len(entries) // self.num_envs
