@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+import gymbal
 from gymbal.core.errors import SnapshotError
 from gymbal.state import get_state, prepare_state, reseed
 from gymbal.state.file import pack, unpack
@@ -114,6 +115,42 @@ def test_a_restore_changes_neither_a_constant_nor_the_callers_array():
     walker.step(move)
     restore(walker, get_state(moved(), "env"))
     assert (move.tolist(), total.tolist(), walker.last.tolist()) == ([5, 5], [1, 1], [1, 1])
+
+
+class Drift(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(-99, 99, (1,)), gymnasium.spaces.Discrete(1)
+
+    def __init__(self, level):
+        self.level, self.bonus = level, Thing(size=0)
+
+    def reset(self, *, seed=None, options=None):
+        self.wind = (options or {}).get("wind", Thing(size=0))
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), self.level.size + self.bonus.size + self.wind.size, False, False, {}
+
+
+def test_a_branch_does_not_overwrite_what_several_worlds_were_built_with():
+    easy, hard = Thing(size=1), Thing(size=2)
+    with gymbal.make([functools.partial(Drift, level) for level in (easy, hard, easy)]) as env:
+        env.reset(seed=0)
+        env.restore(env.snapshot(), worlds=[1, None, 0])
+        assert env.step([0, 0, 0]).reward.tolist() == [2, 2, 1]
+        easy.size = 5  # still reaches the world that has it
+        assert env.step([0, 0, 0]).reward.tolist() == [2, 2, 5]
+
+
+def test_a_restore_does_not_overwrite_what_set_attr_or_a_reset_gave_to_all_worlds():
+    bonus, wind = Thing(size=10), Thing(size=20)
+    with gymbal.make(lambda: Drift(Thing(size=0)), 2) as env:
+        env.reset(seed=0)
+        env.set_attr("bonus", Thing(size=1), where=[True, False])
+        saved = env.snapshot()
+        env.set_attr("bonus", bonus)
+        env.reset(options={"wind": wind})
+        env.restore(saved)
+        assert (env.step([0, 0]).reward.tolist(), bonus.size, wind.size) == ([1, 0], 10, 20)
 
 
 def test_a_constant_is_restored_as_itself():

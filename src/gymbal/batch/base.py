@@ -257,6 +257,7 @@ class BatchEnv(Env):
             raise UsageError(BROKEN)
         if index is not None:
             state = {key: index.view(entries) for key, entries in state.items()}
+            state["batch.is_branch"] = np.ones(self.spec.num_envs, bool)
         return partial(self.set_state_validated, state, request.where, request.seeds, request.episodes)
 
     def rebuild(self, where: Array) -> Array:

@@ -13,6 +13,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gymbal.state.native import Encoded
 
 Part: TypeAlias = Any
@@ -30,6 +32,41 @@ def edges(node: Node) -> list[tuple[str | int, int]]:
     _, _, parts, attributes = node
     labelled = [*enumerate(parts if type(parts) is list else ()), *attributes.items()]
     return [(label, part[0]) for label, part in labelled if type(part) is list]
+
+
+def is_same_graph(nodes: Sequence[Node], part: Part, other_nodes: Sequence[Node], other_part: Part) -> bool:
+    """Whether two parts, each of its own graph, stand for equal objects."""
+    queue, seen = [(part, other_part)], set()
+    for one, other in queue:
+        if type(one) is not list or type(other) is not list:
+            if not _is_equal(one, other):
+                return False
+        elif (pair := (one[0], other[0])) not in seen:
+            seen.add(pair)
+            name, state, parts, attributes = nodes[one[0]]
+            other_name, other_state, other_parts, other_attributes = other_nodes[other[0]]
+            is_alike = (name, len(parts), attributes.keys()) == (
+                other_name,
+                len(other_parts),
+                other_attributes.keys(),
+            )
+            if not (is_alike and _is_equal(state, other_state)):
+                return False
+            queue += zip(parts, other_parts, strict=True) if type(parts) is list else [(parts, other_parts)]
+            queue += [(value, other_attributes[key]) for key, value in attributes.items()]
+    return True
+
+
+def _is_equal(one: Encoded, other: Encoded) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, np.ndarray):
+        return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
+    if isinstance(one, dict):
+        return _is_equal([*one], [*other]) and _is_equal([*one.values()], [*other.values()])
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(_is_equal, one, other))
+    return bool(one == other)
 
 
 def path_to(nodes: Sequence[Node], index: int, root: str) -> str:

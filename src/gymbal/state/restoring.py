@@ -27,24 +27,36 @@ _PENDING = object()
 
 def decode(encoded: Encoded, name: str = "the value") -> Any:
     """A new copy of the plain data that `encode` was given."""
-    restorer = _Restorer(encoded, None, name, ())
+    restorer = _Restorer(encoded, name, Matching(None, (), (), is_branch=False))
     restorer.write()
     return restorer.value(encoded["root"])
 
 
-def prepare_state(obj: Any, encoded: Encoded, name: str, *, skip: Collection[str] = ()) -> Write:
-    """Check that `encoded` fits `obj`, changing nothing, and return the function that writes it."""
-    return _Restorer(encoded, obj, name, skip).write
+def prepare_state(
+    obj: Any,
+    encoded: Encoded,
+    name: str,
+    *,
+    skip: Collection[str] = (),
+    rebound: Collection[str] = (),
+    is_branch: bool = False,
+) -> Write:
+    """Check that `encoded` fits `obj`, changing nothing, and return the function that writes it.
+
+    It writes into the live objects, but not into those that may be someone else's. `rebound` names the
+    attributes that were set from outside. With `is_branch`, the state is another world's, so what the
+    constructors were given is replaced if it differs.
+    """
+    return _Restorer(encoded, name, Matching(obj, skip, rebound, is_branch)).write
 
 
 class _Restorer:
     """One restore. It makes and fills new objects at once, and keeps the changes of live ones for `write`."""
 
-    def __init__(self, encoded: Encoded, root: Any, name: str, skip: Collection[str]) -> None:
-        self._root, self._skip = root, skip
+    def __init__(self, encoded: Encoded, name: str, match: Matching) -> None:
         self._values: dict[int, Any] = {}
         self._writes: list[Write] = []
-        self._match = match = Matching(root, skip)
+        self._match = match
         self._nodes = match.nodes
         try:
             match.run(encoded)
@@ -120,7 +132,7 @@ class _Restorer:
         if name == CODE:
             return live if live is not None and code_name(live) == state else match.finder.find(state)
         if name == SKIPPED:
-            return kind_of(type(self._root)).attributes(self._root).get(state)
+            return kind_for(match.live[0]).attributes(match.live[0]).get(state)
         if name == VIEW:
             (owner,) = self._parts(index)
             if state["field"] is not None:
@@ -172,13 +184,13 @@ class _Restorer:
     def _fill_attributes(self, index: int, kind: Kind) -> None:
         match = self._match
         obj, saved = self.value([index]), self._nodes[index][3]
-        skip = () if index else self._skip
+        skip = () if index else match.skip
         present = match.attributes.get(index, {})
         is_live = obj is match.writable.get(index)
         attributes = {
             name: self.value(part) if type(part) is list else part
             for name, part in saved.items()
-            if name not in skip and (name in present or not is_live or not match.is_kept(part))
+            if name not in skip and (name in present or not is_live or not self._is_kept(part))
         }
         for name, value in present.items():
             # What was drawn on since the snapshot stays open.
@@ -188,6 +200,9 @@ class _Restorer:
         vanished = present.keys() - attributes.keys() if is_live and kind.form is not Form.CUSTOM else ()
         if attributes or vanished:
             self._now_or_later(index, partial(_set_attributes, obj, kind, attributes, vanished))
+
+    def _is_kept(self, part: Part) -> bool:
+        return type(part) is list and part[0] in self._match.kept
 
     def _entries(self, index: int, kind: Kind) -> tuple[Any, Encoded]:
         entries: Any = self._parts(index)

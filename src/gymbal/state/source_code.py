@@ -34,6 +34,8 @@ class Uses:
 
     rebound: set[str] = field(default_factory=set)
     """The attributes that are assigned to after construction."""
+    given: set[str] = field(default_factory=set)
+    """The attributes that a constructor sets from its arguments."""
     values: dict[str, Any] = field(default_factory=dict)
     """The globals, class attributes and default arguments, by name."""
     imports: set[str] = field(default_factory=set)
@@ -79,6 +81,7 @@ def uses_of(owner: type | types.FunctionType) -> Uses:
                 uses.values[qualified(owner.__module__, f"{owner.__qualname__}.{name}")] = value
         for base in map(uses_of, owner.__bases__):
             uses.rebound |= base.rebound
+            uses.given |= base.given
             uses.values |= base.values
             uses.imports |= base.imports
     return uses
@@ -106,24 +109,38 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _read(function: types.FunctionType, uses: Uses) -> None:
-    module, scope = function.__globals__.get("__name__"), function.__globals__
+    module = function.__globals__.get("__name__")
     defaults = [*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
     uses.values |= {qualified(module, f"{function.__qualname__}({name})"): value for name, value in defaults}
     for code in codes_in(function.__code__):
-        path, value, previous = "", None, ""
-        for instruction in dis.get_instructions(code):
-            operation, name = instruction.opname, instruction.argval
-            if operation == "LOAD_GLOBAL" and name in scope:
-                path, value = qualified(module, name), scope[name]
-                uses.values[path] = value
-            elif operation in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType | type):
-                path, value = f"{path}.{name}", inspect.getattr_static(value, name, None)
-                uses.values[path] = value
-            else:
-                value = None
-            # `self.total += x` swaps just before it stores, and keeps its array.
-            if operation == "STORE_ATTR" and previous != "SWAP" and code.co_name not in _CONSTRUCTORS:
-                uses.rebound.add(name)
-            elif operation == "IMPORT_NAME":
-                uses.imports.add(package_of(name))
-            previous = operation
+        instructions = [(each.opname, each.argval) for each in dis.get_instructions(code)]
+        _read_globals(instructions, function.__globals__, uses)
+        _read_stores(instructions, code, uses)
+
+
+def _read_globals(instructions: list[tuple[str, Any]], scope: dict[str, Any], uses: Uses) -> None:
+    path, value = "", None
+    for operation, name in instructions:
+        if operation == "LOAD_GLOBAL" and name in scope:
+            path, value = qualified(scope.get("__name__"), name), scope[name]
+            uses.values[path] = value
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType | type):
+            path, value = f"{path}.{name}", inspect.getattr_static(value, name, None)
+            uses.values[path] = value
+        else:
+            value = None
+        if operation == "IMPORT_NAME":
+            uses.imports.add(package_of(name))
+
+
+def _read_stores(instructions: list[tuple[str, Any]], code: types.CodeType, uses: Uses) -> None:
+    variables = {*code.co_varnames, *code.co_cellvars} - {*code.co_varnames[:1]}
+    has_variable, previous = False, ""
+    for operation, name in instructions:
+        if operation.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            has_variable |= not variables.isdisjoint(name if isinstance(name, tuple) else [name])
+        elif operation == "STORE_ATTR" and code.co_name in _CONSTRUCTORS:
+            uses.given.update([name] if has_variable else [])
+        elif operation == "STORE_ATTR" and previous != "SWAP":  # `self.total += x` swaps, and keeps its array
+            uses.rebound.add(name)
+        has_variable, previous = has_variable and operation != "STORE_ATTR", operation

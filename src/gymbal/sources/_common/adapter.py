@@ -51,12 +51,19 @@ class Adapter:
             "attributes": get_state(self, "", skip=self.unsaved, episodes=episodes),
         }
 
-    def prepare_restore(self, state: Encoded) -> Callable[[], None]:
+    def prepare_restore(self, state: Encoded, is_branch: bool) -> Callable[[], None]:
         """Check what `save_world` gave, and return the function that writes it."""
         if state["name"] != self.simulator_name:
             raise SnapshotError(f"the snapshot is of {state['name']}, but this is {self.simulator_name}")
         set_again = self.set_attr_log.prepare_state(state["set_attr"], self.env, self.unwrapped)
-        write_attributes = prepare_state(self, state["attributes"], "", skip=self.unsaved)
+        write_attributes = prepare_state(
+            self,
+            state["attributes"],
+            "",
+            skip=self.unsaved,
+            rebound=self.set_attr_log.attributes(),
+            is_branch=is_branch,
+        )
 
         def write() -> None:
             set_again()

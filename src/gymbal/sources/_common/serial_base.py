@@ -145,8 +145,9 @@ class SerialBase(BatchEnv, Generic[A]):
 
     def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
         chosen = {world: self._adapters[world] for world in np.flatnonzero(where).tolist()}
+        is_branch = "batch.is_branch" in state
         writes = {
-            world: self._run(world, "restore", adapter.prepare_restore, state["simulator"][world])
+            world: self._run(world, "restore", adapter.prepare_restore, state["simulator"][world], is_branch)
             for world, adapter in chosen.items()
         }
         for world, write in writes.items():

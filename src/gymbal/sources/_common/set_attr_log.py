@@ -35,6 +35,10 @@ class SetAttrLog:
         self._values.pop(name, None)
         self._values[name] = copy_containers(value)
 
+    def attributes(self) -> list[str]:
+        """The last part of each name that has been set."""
+        return [name.rpartition(".")[2] for name in self._values]
+
     def get_state(self) -> Encoded:
         """Each name with its value. Other values than plain data are left to the simulator's own state."""
         entries: list[list[Encoded]] = []

@@ -113,8 +113,8 @@ class _Railway(Game):
     def close(self) -> None:
         """A RailEnv holds nothing open."""
 
-    def prepare_restore(self, state: Encoded) -> Callable[[], None]:
-        write = super().prepare_restore(state)
+    def prepare_restore(self, state: Encoded, is_branch: bool) -> Callable[[], None]:
+        write = super().prepare_restore(state, is_branch)
 
         def write_and_drop_painter() -> None:
             write()
