@@ -48,6 +48,25 @@ def test_the_preset_equals_gymnasiums_preprocessing(name, game):
     require_same_steps(env, FrameStackObservation(AtariPreprocessing(bare), 4))
 
 
+@pytest.mark.parametrize(
+    ("game", "on_life_loss"), [("Breakout", False), ("Breakout", True), ("Pooyan", False)]
+)
+def test_the_preset_equals_gymnasiums_at_a_games_end_and_on_a_taller_screen(game, on_life_loss):
+    bare = gymnasium.make(f"ale_py:ALE/{game}-v5", frameskip=1, obs_type="grayscale")
+    raw = FrameStackObservation(AtariPreprocessing(bare, terminal_on_life_loss=on_life_loss), 4)
+    with gymbal.make(f"atari:{game}-v5") as env, raw:
+        env.set_attr("terminal_on_life_loss", on_life_loss)
+        step, _ = env.reset(seed=3), raw.reset(seed=3)
+        for _ in range(200):
+            step, (*theirs, info) = env.step([1]), raw.step(1)
+            ours = step.observation[0], step.reward[0], step.terminated[0], step.truncated[0]
+            assert all(map(np.array_equal, ours, theirs))
+            assert {name: step.info[name][0] for name in info} == info
+            if step.world_done[0]:
+                break
+        assert step.terminated[0] or game == "Pooyan"
+
+
 def test_a_plain_ale_id_gives_the_raw_game():
     raw = gymnasium.make("ale_py:ALE/Pong-v5", render_mode="rgb_array", **SHORT)
     require_same_steps(gymbal.make("ale_py:ALE/Pong-v5", env_kwargs=SHORT), raw)

@@ -47,7 +47,7 @@ def _make(bare: GymnasiumId, limit: int | None) -> Any:
     return TimeLimit(preset, limit) if limit else preset
 
 
-class AtariPreset(AtariPreprocessing):  # type: ignore[type-arg]
+class AtariPreset(AtariPreprocessing):
     """Gymnasium's `AtariPreprocessing` and a stack of its frames, with a step that calls ALE directly."""
 
     def __init__(self, game: Any) -> None:

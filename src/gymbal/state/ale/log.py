@@ -35,7 +35,7 @@ _GENERATOR = re.compile(rb"(?:\d+ ){623,}\d+")
 """A Mersenne Twister as text. The last one in a state decides which actions stick."""
 
 
-class LoggedALE(ALEInterface):  # type: ignore[misc]
+class LoggedALE(ALEInterface):
     """A stand-in for the emulator `ale`, which logs the calls that change its game."""
 
     def __init__(self, ale: ALEInterface) -> None:
@@ -84,14 +84,14 @@ class LoggedALE(ALEInterface):  # type: ignore[misc]
         """The log as JSON values and arrays."""
         if not self._is_whole:
             raise SnapshotError("is an ALE game that has run for too long without a `reset_game`")
-        checkpoint, state = self._checkpoints[0] if len(self._checkpoints) == 2 else (0, b"")
+        frame, state = self._checkpoints[0] if len(self._checkpoints) == 2 else (0, ALEState())
         return {
             "settings": dict(self.settings),
             "start": np.frombuffer(self._start, np.uint8),
             "actions": np.array(self._actions, np.uint8),
             "strengths": np.array(self._strengths, np.float32),
             "calls": list(self._calls),
-            "checkpoint": [checkpoint, np.frombuffer(state, np.uint8)],
+            "checkpoint": [frame, np.frombuffer(state.serialize(), np.uint8)],
             "checksum": self._checksum(),
         }
 
@@ -108,12 +108,12 @@ class LoggedALE(ALEInterface):  # type: ignore[misc]
             raise SimulatorError("ALE's replay of the saved episode ended in another state")
 
     def _go_to_checkpoint(self, log: dict[str, Any]) -> None:
-        frame, state = log["checkpoint"][0], log["checkpoint"][1].tobytes()
+        frame, state = log["checkpoint"][0], ALEState(log["checkpoint"][1].tobytes())
         actions, strengths = log["actions"][:frame], log["strengths"][:frame]
-        self._ale.restoreState(ALEState(state))
+        self._ale.restoreState(state)
         for _ in range(4):  # so that the last action is held, as it most likely was
             self._ale.act(int(actions[-1]), float(strengths[-1]))
-        self._ale.restoreState(ALEState(state))
+        self._ale.restoreState(state)
         self._begin_log(log["start"].tobytes())
         self._actions.extend(actions.tobytes())
         self._strengths.frombytes(strengths.tobytes())
@@ -161,13 +161,13 @@ class LoggedALE(ALEInterface):  # type: ignore[misc]
         self._actions, self._strengths = bytearray(), array("f")
         self._calls: list[list[Any]] = []
         """The frame, name and arguments of each call but `act`."""
-        self._checkpoints: deque[tuple[int, bytes]] = deque(maxlen=2)
+        self._checkpoints: deque[tuple[int, ALEState]] = deque(maxlen=2)
         self._screens: deque[Array] = deque(maxlen=2)
 
     def _take_checkpoint(self) -> None:
         self._screens.append(self._ale.getScreen())
         if (frame := len(self._actions)) % _PERIOD == 0:
-            self._checkpoints.append((frame, self._state()))
+            self._checkpoints.append((frame, self._ale.cloneState(include_rng=True)))
             self._take_room(5 * _PERIOD)
 
     def _take_room(self, size: int) -> None:
@@ -180,7 +180,8 @@ class LoggedALE(ALEInterface):  # type: ignore[misc]
         return self._ale.cloneState(include_rng=True).serialize()
 
     def _checksum(self) -> int:
-        return zlib.crc32(b"".join([self._state(), self._ale.getScreen(), *self._screens]))
+        screens = np.stack([self._ale.getScreen(), *self._screens])
+        return zlib.crc32(self._state() + screens.tobytes())
 
 
 def _with_seed(state: bytes, seed: int) -> bytes:

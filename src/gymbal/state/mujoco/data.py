@@ -125,8 +125,9 @@ def _layout() -> _Layout:
 
 
 def _unfit(problem: str) -> SnapshotError:
-    return SnapshotError(f"is an MjData of MuJoCo {mujoco.__version__}, which gymbal cannot read ({problem})")
+    version = f"MuJoCo {mujoco.__version__}"
+    return SnapshotError(f"is an MjData of {version}, and gymbal can read those of 3.3 to 4.2 ({problem})")
 
 
 def _view(address: int, size: int) -> Array:
-    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import SnapshotError
@@ -15,6 +16,8 @@ from gymbal.state.native import Write
 
 _DERIVED = ("signature", "narena", "njmax", "nconmax")
 """Numbers that can be set, but only describe the memory and origin of one model."""
+_ALIGNMENT = 64
+"""MuJoCo begins each array at a multiple of this, so a smaller gap holds no other."""
 _PATHS: dict[type, tuple[list[str], list[str]]] = {}
 
 
@@ -29,16 +32,16 @@ class Fields:
         self._numbers, paths = _PATHS[type(struct)]
         self._read_numbers = attrgetter(*self._numbers)
         self.arrays = arrays_of(struct, paths)
-        self._packed = [array for name, array in self.arrays.items() if not skip(name, array)]
+        self._spans = _spans({name: array for name, array in self.arrays.items() if not skip(name, array)})
 
     def read(self, struct: Any) -> Array:
         """The bytes of all numbers, and of the arrays that are not skipped."""
         numbers = np.array(self._read_numbers(struct), np.float64)
-        return np.frombuffer(b"".join([numbers, *self._packed]), np.uint8)  # type: ignore[list-item]
+        return np.concatenate([numbers.view(np.uint8), *self._spans])
 
     def prepare(self, struct: Any, saved: Array) -> Write:
         """Check what `read` gave, and return the function that writes it."""
-        if len(saved) != 8 * len(self._numbers) + sum(array.nbytes for array in self._packed):
+        if len(saved) != 8 * len(self._numbers) + sum(map(len, self._spans)):
             raise SnapshotError(f"is an {type(struct).__name__} with other fields than the saved one")
         return partial(self._write, struct, saved)
 
@@ -51,14 +54,27 @@ class Fields:
             if old != new:
                 outer, _, name = path.rpartition(".")
                 setattr(attrgetter(outer)(struct) if outer else struct, name, type(old)(new))
-        for array in self._packed:
-            start, end = end, end + array.nbytes
-            array.reshape(-1).view(np.uint8)[:] = saved[start:end]
+        for span in self._spans:
+            start, end = end, end + len(span)
+            span[:] = saved[start:end]
 
 
 def arrays_of(struct: Any, paths: Collection[str]) -> dict[str, Array]:
     """The arrays at `paths` that are not empty."""
     return {path: array for path in paths if (array := attrgetter(path)(struct)).size}
+
+
+def _spans(arrays: dict[str, Array]) -> list[Array]:
+    """The bytes of `arrays`, with neighbours in memory joined: a model has hundreds of tiny ones."""
+    sizes: dict[str, int] = {}
+    first, start, end = "", 0, 0
+    for address, name in sorted((array.ctypes.data, name) for name, array in arrays.items()):
+        if address - end >= _ALIGNMENT:
+            first, start = name, address
+        end = address + arrays[name].nbytes
+        sizes[first] = end - start
+    # By name, since a model's buffer may lie before or after its struct.
+    return [as_strided(arrays[name].reshape(-1).view(np.uint8), (sizes[name],)) for name in sorted(sizes)]
 
 
 def _walk(struct: Any, prefix: str) -> Iterator[tuple[str, Any]]:

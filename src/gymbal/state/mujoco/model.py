@@ -1,6 +1,6 @@
 """Snapshots of an `MjModel`.
 
-Its parameters (masses, frictions, `opt` and so on) are always saved, in some 2 kB: a constructor may have
+Its parameters (masses, frictions, `opt` and so on) are always saved, in a few kB: a constructor may have
 drawn them at random, and nothing tells. Its assets (textures, meshes and the like) are nearly all of its
 size, and are saved only if they have changed since the simulator was built.
 """
@@ -87,7 +87,7 @@ class ModelNative(Native):
             for name, array in parts.assets.items()
         }
         parameters = _compress(parts.fields.read(obj).tobytes())
-        return {"kind": parts.kind, "parameters": np.frombuffer(parameters, np.uint8), "assets": assets}
+        return {"kind": parts.kind, "parameters": parameters, "assets": assets}
 
     def make(self, cls: type, live: Any, state: Encoded, parts: list[Any]) -> Any:
         if live is not None and _parts_of(live).kind == state["kind"]:
@@ -105,10 +105,7 @@ class ModelNative(Native):
             whole = _Parts(model := _load(state["binary"]))
             parameters, assets = whole.fields.read(model), whole.assets
         else:
-            parameters, assets = (
-                np.frombuffer(zlib.decompress(state["parameters"]), np.uint8),
-                state["assets"],
-            )
+            parameters, assets = _decompress(state["parameters"].tobytes()), state["assets"]
         write_parameters = parts.fields.prepare(obj, parameters)
         changes = [(array, _asset(parts, name, assets[name])) for name, array in parts.assets.items()]
 
@@ -146,10 +143,15 @@ def _asset(parts: _Parts, name: str, saved: Array | int) -> Array | None:
     return None
 
 
+# Most worlds have the parameters of the one before them.
 @lru_cache(1)
-def _compress(parameters: bytes) -> bytes:
-    """Most worlds have the parameters of the one before them, and then share its bytes."""
-    return zlib.compress(parameters, 1)
+def _compress(parameters: bytes) -> Array:
+    return np.frombuffer(zlib.compress(parameters, 1), np.uint8)
+
+
+@lru_cache(1)
+def _decompress(saved: bytes) -> Array:
+    return np.frombuffer(zlib.decompress(saved), np.uint8)
 
 
 def _load(binary: Array) -> Any:
