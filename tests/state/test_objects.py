@@ -1,5 +1,6 @@
 """`get_state` and `prepare_state` on live objects."""
 
+import ctypes
 import functools
 import logging
 import random
@@ -211,7 +212,14 @@ def test_what_is_skipped_is_left_alone_even_through_another_attribute():
 
 def test_what_has_state_in_c_is_refused_by_its_path_or_left_out_without_episodes():
     with socket.socket() as plug, tempfile.TemporaryFile() as file:
-        for value in (plug, file, threading.Lock(), iter([1]), random.SystemRandom()):
+        for value in (
+            plug,
+            file,
+            ctypes.pythonapi,
+            threading.Lock(),
+            iter([1]).__next__,
+            random.SystemRandom(),
+        ):
             thing = Thing(count=1, links=[Thing(handle=value)])
             with pytest.raises(
                 SnapshotError, match=r"save env\.links\[0\]\.handle.*_get_state.*episodes=False"

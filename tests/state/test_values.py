@@ -8,6 +8,7 @@ import decimal
 import enum
 import fractions
 import itertools
+import operator
 import pathlib
 import pickle
 import random
@@ -73,6 +74,7 @@ VALUES = [
     *(fractions.Fraction(1, 3), decimal.Decimal("0.10"), pathlib.Path("a/b"), range(1, 9, 2), slice(2)),
     *(bytearray(b"ab"), array.array("d", [1]), re.compile("a+"), types.SimpleNamespace(a=1), np.float32),
     *(datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), datetime.timedelta(1), itertools.count(3, 2)),
+    *({1: 2}.keys(), operator.itemgetter(1, 2), types.MappingProxyType({1: 2})),
     {state: {0: [(1.0, state, np.int64(1), False)]} for state in range(20)},
 ]
 
@@ -199,6 +201,11 @@ def test_the_encoding_shares_no_memory_with_the_value_or_with_its_copies():
     for each in (value, decode(saved)):
         each["a"][0] = each["b"][0] = each["c"][0][0] = 1
     assert repr(decode(saved)) == repr({"a": np.zeros(2), "b": bytearray(1), "c": [[0]] * 20})
+
+
+def test_what_could_not_be_decoded_is_refused_at_once():
+    with pytest.raises(SnapshotError, match=r"info\[0\].*lambda"):
+        encode([lambda: 0], "info")
 
 
 def test_an_error_has_the_path():

@@ -15,8 +15,8 @@
 """
 
 from gymbal.state.native import Encoded, Native
-from gymbal.state.restoring import decode, prepare_state
-from gymbal.state.saving import encode, get_state
+from gymbal.state.restoring import decode, encode, prepare_state
+from gymbal.state.saving import get_state
 from gymbal.state.walk import note_built, reseed
 
 __all__ = ["Encoded", "Native", "decode", "encode", "get_state", "note_built", "prepare_state", "reseed"]

@@ -15,12 +15,12 @@ Array: TypeAlias = NDArray[Any]
 
 
 class Span(NamedTuple):
-    """The addresses that an array covers. It is the node `index`, or else that Native's array `field`."""
+    """The addresses that an array covers. It is that `node`, or else its Native's array `field`."""
 
     low: int
     high: int
     array: Array
-    index: int
+    node: int
     field: str | None = None
 
 
@@ -93,7 +93,7 @@ def owner_of(group: Sequence[Span]) -> Span | None:
     """The array of a group that the others can be views of."""
     bounds = group[0].low, max(span.high for span in group)
     whole = [span for span in group if span[:2] == bounds and span.array.flags.forc]
-    return min(whole, key=lambda x: (x.field is None, not x.array.flags.owndata, x.index), default=None)
+    return min(whole, key=lambda x: (x.field is None, not x.array.flags.owndata, x.node), default=None)
 
 
 def joint_memory(group: Sequence[Span]) -> Array:

@@ -94,7 +94,7 @@ def _dtype_text(dtype: np.dtype[Any]) -> str:
 
 @lru_cache(maxsize=256)
 def _dtype_from(text: str) -> np.dtype[Any]:
-    return npy.descr_to_dtype(ast.literal_eval(text) if text.startswith("[") else text)
+    return npy.descr_to_dtype(ast.literal_eval(text)) if text.startswith("[") else np.dtype(text)
 
 
 def _checksum(*tensors: NDArray[Any]) -> str:

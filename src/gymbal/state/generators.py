@@ -104,7 +104,7 @@ class Randoms(Native):
         return np.array(random.Random.getstate(obj)[1], np.uint32)
 
     def attributes(self, obj: Any) -> Iterable[str]:
-        return vars(obj)
+        return [*vars(obj)]
 
     def make(self, cls: Any, live: Any, state: Encoded, parts: list[Any]) -> Any:
         return random.Random.__new__(cls) if live is None else live

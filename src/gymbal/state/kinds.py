@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import dataclasses
 import enum
 import logging
 import struct
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -21,7 +23,7 @@ from gymbal.state.native import LEFT_OUT, Native, find_native
 ATOMS = frozenset([type(None), bool, int, float, str])
 
 
-class Form(enum.Enum):
+class Form(enum.IntEnum):
     """The ways in which an instance is taken apart."""
 
     OBJECT = enum.auto()
@@ -54,7 +56,7 @@ _BUILTIN_SLOTS: dict[type, tuple[str, ...]] = {
 }
 _NATIVES = {**values.NATIVES, **generators.NATIVES}
 
-BUILTIN = {cls.__name__: cls for cls in (*_FORMS, *_NATIVES, *values.PLAIN_CLASSES)}
+BUILTIN: dict[str, type] = {cls.__name__: cls for cls in (*_FORMS, *_NATIVES, *values.PLAIN_CLASSES)}
 """The classes that any snapshot may name. Their names have no module, since Python and NumPy move them."""
 
 _NO_STATE = frozenset(["OpenGL", "glfw", "matplotlib", "pyglet", "tkinter", "tqdm", "typing"])
@@ -88,7 +90,7 @@ class Kind:
     def attributes(self, obj: Any, skip: Collection[str] = ()) -> dict[str, Any]:
         """The attributes that are saved, read without running any code of the class."""
         own = vars_of(obj) if self.has_dict else {}
-        if self.form is Form.NATIVE:
+        if own and self.form is Form.NATIVE:
             found = {name: own[name] for name in self.native.attributes(obj) if name in own}
         else:
             found = {} if own is obj else own.copy()
@@ -124,6 +126,10 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def is_standard(module: object) -> bool:
+    return package_of(module) in sys.stdlib_module_names
+
+
 def qualified(module: object, name: str) -> str:
     return f"{'__main__' if module == '__mp_main__' else module}:{name}"
 
@@ -131,13 +137,12 @@ def qualified(module: object, name: str) -> str:
 def kind_for(obj: Any) -> Kind:
     """The Kind of an object. A builtin such as `items.append` counts as a bound method."""
     cls = type(obj)
-    if cls is types.BuiltinMethodType and not isinstance(obj.__self__, types.ModuleType | type | None):
-        cls = types.MethodType
+    if cls is types.BuiltinMethodType or cls is types.MethodWrapperType:
+        cls = types.MethodType if hasattr(type(obj.__self__), obj.__name__) else cls
     return kind_of(cls)
 
 
-@lru_cache(maxsize=2048)
-def kind_of(cls: Any) -> Kind:
+def _describe(cls: Any) -> Kind:
     base = next(each for each in cls.__mro__ if not _is_python(each))
     builtin = next((_NATIVES[each] for each in cls.__mro__ if each in _NATIVES), None)
     native = values.MEMBERS if issubclass(cls, enum.Enum) else find_native(cls) or builtin
@@ -166,6 +171,9 @@ def kind_of(cls: Any) -> Kind:
     )
 
 
+kind_of: Callable[[Any], Kind] = lru_cache(maxsize=2048)(_describe)
+
+
 def _form_of(cls: type, base: type, native: Native | None) -> Form:
     if hasattr(cls, "gymbal_get_state") or hasattr(cls, "gymbal_set_state"):
         return Form.CUSTOM
@@ -173,12 +181,18 @@ def _form_of(cls: type, base: type, native: Native | None) -> Form:
         return Form.LEFT_OUT if native is LEFT_OUT else Form.NATIVE
     if package_of(cls.__module__) in _NO_STATE or issubclass(cls, logging.Logger | logging.LoggerAdapter):
         return Form.LEFT_OUT
-    if hasattr(cls, "thisown"):  # SWIG's proxies look like plain objects
+    if _has_handle(cls):
         return Form.OPAQUE
     if base in _FORMS:
         return _FORMS[base]
     is_code = issubclass(cls, types.ModuleType) or any("__call__" in vars(each) for each in base.__mro__)
     return Form.CODE if is_code else Form.OPAQUE
+
+
+def _has_handle(cls: type) -> bool:
+    """Whether a class looks plain, but stands for something outside Python, as a library or a pipe does."""
+    closes = any("__del__" in vars(base) and is_standard(base.__module__) for base in cls.__mro__)
+    return closes or hasattr(cls, "thisown") or issubclass(cls, ctypes.CDLL)  # SWIG's proxies have `thisown`
 
 
 def _is_python(cls: type) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 import sys
 import types
 import zlib
@@ -12,8 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from gymbal.core.errors import SnapshotError
-from gymbal.state.kinds import BUILTIN, Form, kind_of, package_of, qualified
-from gymbal.state.source_code import codes_in, functions_in, is_standard, uses_of
+from gymbal.state.kinds import BUILTIN, Form, is_standard, kind_of, package_of, qualified
+from gymbal.state.native import find_native
+from gymbal.state.source_code import codes_in, functions_in, uses_of
 from gymbal.state.walk import walk
 
 
@@ -25,8 +25,6 @@ def code_name(code: Any) -> str | None:
         return qualified(code.__name__, "")
     if isinstance(code, types.FunctionType) and not is_global(code):
         return _inner_name(code.__code__, code.__globals__)
-    if isinstance(code, operator.attrgetter | operator.itemgetter | operator.methodcaller):
-        return repr(code)
     name = getattr(code, "__qualname__", None) or getattr(code, "__name__", None)
     return qualified(getattr(code, "__module__", None) or type(code).__module__, name) if name else None
 
@@ -81,9 +79,11 @@ class Finder:
         found = self._known.get(name) or self._look_up(name)
         if found is None and self._root is not None:
             found = self._searched.get(name) or self._look_up(name)
+        if found is None and self._root is None:
+            raise SnapshotError(f"is of {name}, which is no class at the top of an imported module")
         if found is None:
             raise SnapshotError(
-                f"was of {name}, which is not imported, or is none of this simulator's own classes and "
+                f"was of {name}, which is not imported, or is none of the simulator's own classes and "
                 "functions. If the simulator imports it late, reset it once before the restore"
             )
         self._known[name] = found
@@ -107,7 +107,7 @@ class Finder:
         found = None if is_standard(module) else _defined_as(module, path)
         if kind_of(type(found)).form not in (Form.CODE, Form.FUNCTION) or code_name(found) != name:
             return None
-        if isinstance(found, type) and (self._root is None or kind_of(found).form is Form.NATIVE):
+        if isinstance(found, type) and (self._root is None or find_native(found) is not None):
             return None if hasattr(found, "__del__") else found
         return found if package_of(module) in self._packages else None
 

@@ -27,7 +27,7 @@ class Geometry(Native):
         return cls.__new__(cls) if live is None else live
 
     def prepare_state(self, obj: Any, state: Encoded) -> Write:
-        base = next(each for each in _GEOMETRY if isinstance(obj, each))
+        base: Any = next(each for each in _GEOMETRY if isinstance(obj, each))
         value = base(*state)
         return lambda: base.update(obj, value)
 

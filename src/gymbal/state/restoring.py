@@ -14,15 +14,24 @@ from gymbal.core.errors import FormatError, SnapshotError
 from gymbal.state import arrays
 from gymbal.state.file import unpack
 from gymbal.state.graph import CODE, LEFT, SETTINGS, SKIPPED, TABLE, VIEW, Part, path_to
-from gymbal.state.kinds import CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
+from gymbal.state.kinds import BUILTIN, CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
 from gymbal.state.matching import Matching
 from gymbal.state.names import code_name
 from gymbal.state.native import Encoded, Write
+from gymbal.state.saving import get_state
 from gymbal.state.sets import fill_set
 from gymbal.state.tables import fingerprint
 
 _MISFITS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, FormatError)
 _PENDING = object()
+
+
+def encode(value: Any, name: str) -> Encoded:
+    """Plain data as an Encoded. It refuses what `decode` could not make, such as a function."""
+    encoded = get_state(value, name)
+    if any(node[0] not in BUILTIN or node[0] == "function" for node in encoded["nodes"]):
+        decode(encoded, name)
+    return encoded
 
 
 def decode(encoded: Encoded, name: str = "the value") -> Any:
@@ -128,7 +137,7 @@ class _Restorer:
 
     def _make_special(self, index: int, name: str, state: Encoded) -> Any:
         match = self._match
-        live = match.live.get(index)
+        live: Any = match.live.get(index)
         if name == CODE:
             return live if live is not None and code_name(live) == state else match.finder.find(state)
         if name == SKIPPED:
@@ -149,7 +158,8 @@ class _Restorer:
         return live
 
     def _make_function(self, index: int, name: str) -> Any:
-        cells, live = tuple(self._parts(index)), self._match.live.get(index)
+        cells = tuple(self._parts(index))
+        live: Any = self._match.live.get(index)
         found = None if live is not None and code_name(live) == name else self._match.finder.find_inner(name)
         if found is None and live is None:
             raise SnapshotError(f"was the function {name.partition('#')[0]}, which this simulator lacks")

@@ -30,13 +30,8 @@ _packed_tables: dict[str, Encoded] = {}
 """The latest tables by their digests, so that all worlds and snapshots share one copy."""
 
 
-def encode(value: Any, name: str) -> Encoded:
-    """Plain data as an Encoded. `name` begins the path of an attribute in errors."""
-    return get_state(value, name)
-
-
 def get_state(obj: Any, name: str, *, skip: Collection[str] = (), episodes: bool = True) -> Encoded:
-    """All that `obj` holds, but for its attributes in `skip`.
+    """All that `obj` holds, but for its attributes in `skip`. `name` begins the paths in errors.
 
     What cannot be saved raises a SnapshotError. With `episodes=False`, it is left out instead.
     """
@@ -155,7 +150,7 @@ class _Saver:
         for name in SETTINGS.intersection(attributes):
             if type(attributes[name]) not in ATOMS:
                 attributes[name] = _LEFT_SETTING
-        return dict(zip(attributes, map(self._part, attributes.values()), strict=True))
+        return {name: self._part(value) for name, value in attributes.items()}
 
     def _custom(self, obj: Any, kind: Kind, index: int) -> Node:
         for method in ("gymbal_get_state", "gymbal_set_state"):
@@ -197,7 +192,7 @@ class _Saver:
                 ]
         for group in arrays.overlapping(spans):
             if owner := arrays.owner_of(group):
-                index, field = owner.index, owner.field
+                index, field = owner.node, owner.field
             else:
                 index, field = len(self._nodes), None
                 self._nodes.append(["ndarray", {"data": arrays.joint_memory(group)}, [], {}])
@@ -206,8 +201,8 @@ class _Saver:
                     try:
                         state = arrays.get_view(span.array, group[0].low, field)
                     except SnapshotError as error:
-                        raise self._refusal(span.index, error) from None
-                    self._nodes[span.index] = [VIEW, state, [[index]], {}]
+                        raise self._refusal(span.node, error) from None
+                    self._nodes[span.node] = [VIEW, state, [[index]], {}]
 
     def _leave_out_drawings(self) -> None:
         """Also leave out each container that has nothing else, and each viewer that has such a thing."""

@@ -6,12 +6,12 @@ A restore writes into live arrays, since others may refer to them. But after `se
 
 from __future__ import annotations
 
+import builtins
 import dis
 import inspect
 import random
-import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -19,8 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.state.kinds import ATOMS, Form, kind_of, package_of, qualified
+from gymbal.state.kinds import ATOMS, Form, is_standard, kind_for, package_of, qualified
 from gymbal.state.values import Scalar, Value
+from gymbal.state.walk import parts_of
 
 _MOST_CONSTANTS = 4096
 _CONSTRUCTORS = ("__init__", "__post_init__")
@@ -45,14 +46,14 @@ class Uses:
         """Those values and all that they hold, by path. Every world shares them."""
         queue, found, seen = list(self.values.items()), {}, set()
         for path, value in islice(queue, _MOST_CONSTANTS):
-            kind = kind_of(type(value))
+            kind = kind_for(value)
             if id(value) in seen or type(value) in ATOMS or kind.form in _NO_CONSTANTS or kind.is_simulator:
                 continue
             seen.add(id(value))
             if kind.form is not Form.NATIVE or not isinstance(kind.native, Value | Scalar):
                 found[path] = value
             if kind.form is not Form.FUNCTION and kind.form is not Form.SET:
-                parts = [*enumerate(kind.parts(value)), *kind.attributes(value).items()]
+                parts = [*enumerate(parts_of(value, kind)), *kind.attributes(value).items()]
                 queue += [(f"{path}.{name}", part) for name, part in parts if type(part) not in ATOMS]
         return found
 
@@ -64,12 +65,7 @@ class Uses:
 _NO_CONSTANTS = (Form.CODE, Form.LEFT_OUT, Form.OPAQUE, Form.CUSTOM)
 
 
-def is_standard(module: object) -> bool:
-    return package_of(module) in sys.stdlib_module_names
-
-
-@lru_cache(maxsize=2048)
-def uses_of(owner: type | types.FunctionType) -> Uses:
+def _find_uses(owner: type | types.FunctionType) -> Uses:
     uses = Uses()
     if isinstance(owner, types.FunctionType):
         _read(owner, uses)
@@ -85,6 +81,9 @@ def uses_of(owner: type | types.FunctionType) -> Uses:
             uses.values |= base.values
             uses.imports |= base.imports
     return uses
+
+
+uses_of: Callable[[Any], Uses] = lru_cache(maxsize=2048)(_find_uses)
 
 
 def functions_in(member: Any) -> list[types.FunctionType]:
@@ -121,8 +120,8 @@ def _read(function: types.FunctionType, uses: Uses) -> None:
 def _read_globals(instructions: list[tuple[str, Any]], scope: dict[str, Any], uses: Uses) -> None:
     path, value = "", None
     for operation, name in instructions:
-        if operation == "LOAD_GLOBAL" and name in scope:
-            path, value = qualified(scope.get("__name__"), name), scope[name]
+        if operation == "LOAD_GLOBAL":
+            path, value = qualified(scope.get("__name__"), name), scope.get(name, vars(builtins).get(name))
             uses.values[path] = value
         elif operation in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType | type):
             path, value = f"{path}.{name}", inspect.getattr_static(value, name, None)

@@ -23,7 +23,8 @@ class Fingerprint(NamedTuple):
     pickler: pickle.Pickler
 
     def inner_ids(self) -> set[int]:
-        return set(self.pickler.memo.copy())
+        """The ids of the table's lists and dicts."""
+        return {key for key, (_, obj) in self.pickler.memo.copy().items() if type(obj) in (list, dict)}
 
 
 class _PlainPickler(pickle.Pickler):

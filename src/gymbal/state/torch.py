@@ -35,7 +35,7 @@ class Tensors(Native):
         return [obj._base] if _is_view(obj) else []
 
     def attributes(self, obj: Any) -> Iterable[str]:
-        return vars(obj)
+        return [*vars(obj)]
 
     def arrays(self, obj: Any) -> Mapping[str, Any]:
         if obj.device.type != "cpu" or _is_view(obj) or not obj.is_contiguous():

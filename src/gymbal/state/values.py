@@ -20,7 +20,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -211,6 +211,9 @@ NATIVES: dict[type, Native] = {
     datetime.datetime: Value(attrgetter(*_DAY, *_TIME)),
     datetime.timedelta: Value(attrgetter("days", "seconds", "microseconds")),
     datetime.timezone: Value(lambda zone: [zone.utcoffset(None)]),
+    **dict.fromkeys([attrgetter, itemgetter], Value(lambda getter: getter.__reduce__()[1])),
+    type({}.keys()): Value(gc.get_referents, lambda cls, entries: dict.keys(entries)),
+    type({}.values()): Value(gc.get_referents, lambda cls, entries: dict.values(entries)),
     itertools.count: Value(_split_count),
     functools.partial: Value(attrgetter("func", "args", "keywords"), _join_partial),
     types.MethodType: METHODS,

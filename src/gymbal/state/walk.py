@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from gymbal.core.errors import SnapshotError
 from gymbal.state.graph import SETTINGS
 from gymbal.state.kinds import ATOMS, Form, Kind, kind_for, kind_of, vars_of
 from gymbal.state.tables import fingerprint
@@ -25,10 +26,18 @@ def walk(root: Any, skip: Collection[str] = ()) -> Iterator[tuple[Any, Kind]]:
         yield obj, kind
         if kind.form in (Form.CODE, Form.LEFT_OUT, Form.OPAQUE) or fingerprint(obj):
             continue
-        for part in (*kind.parts(obj), *kind.attributes(obj, SETTINGS).values()):
+        for part in (*parts_of(obj, kind), *kind.attributes(obj, SETTINGS).values()):
             if type(part) not in ATOMS and id(part) not in seen:
                 seen.add(id(part))
                 queue.append(part)
+
+
+def parts_of(obj: Any, kind: Kind) -> Sequence[Any]:
+    """The parts of an object, or none if it cannot be saved."""
+    try:
+        return kind.parts(obj)
+    except SnapshotError:
+        return ()
 
 
 def reseed(obj: Any, seed: int, *, skip: Collection[str] = ()) -> None:
