@@ -17,9 +17,11 @@ from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
-from gymbal.batch.faults import Fault, lost_worlds
+from gymbal.batch.backlog import Backlog, Owed, add_backlog, read_backlog
+from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
 from gymbal.batch.layout import Layout
 from gymbal.batch.replay import ReplayInfo
+from gymbal.batch.settings import Settings
 from gymbal.core.arguments import (
     ResetOptions,
     Seed,
@@ -33,7 +35,7 @@ from gymbal.core.arguments import (
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError, as_simulator_error
 from gymbal.core.layers import Restore
-from gymbal.core.snapshot import Layer, WorldState
+from gymbal.core.snapshot import Layer, WorldState, without_blanks
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN, Status
 from gymbal.core.step import Step
@@ -69,6 +71,8 @@ class BatchEnv(Env):
 
     tolerates_faults = False
     """A step or a reset goes on past a failure, and adds it to `faults`. `rebuild` must follow."""
+    holds_simulators = True
+    """It does not pass its calls on to other batches."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -88,6 +92,8 @@ class BatchEnv(Env):
         self._done = np.ones(spec.num_envs, bool)
         self._ready = np.zeros(spec.num_envs, bool)
         """Without `spec.can_reset`, only these worlds can restart while others go on."""
+        self._settings_log = Settings(spec.num_envs)
+        self._backlog: Backlog | None = None
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
@@ -110,7 +116,12 @@ class BatchEnv(Env):
             )
         before, self._refusal = self._refusal, BROKEN  # until it is through, be it stopped by Ctrl-C
         try:
-            step = self._reset(seeds, chosen, options)
+            if self._backlog is None:
+                step = self._reset(seeds, chosen, options)
+            else:
+                reset = partial(self._reset, seeds, options=options)
+                faults = self.faults if self.tolerates_faults else None
+                step = self._backlog.reset(reset, chosen, (seeds, options), faults)
         except UsageError:
             self._refusal = before
             raise
@@ -147,7 +158,7 @@ class BatchEnv(Env):
             raise UsageError(self._call_status.refusal)
         self._refusal = BROKEN
         try:
-            can_fuse = self.spec.can_reset or self._all_act
+            can_fuse = self._all_act or (self.spec.can_reset and self._backlog is None)
             pair = self._step_and_reset(actions, seeds, options) if can_fuse else None
         except UsageError:
             self._refusal = None
@@ -197,7 +208,10 @@ class BatchEnv(Env):
             raise UsageError(self._call_status.refusal)
         self._refusal = BROKEN
         try:
-            step = self._step(actions, where)
+            if self._backlog is None:
+                step = self._step(actions, where)
+            else:
+                step = self._backlog.step(partial(self._step, actions), where)
         except UsageError:
             self._refusal = None
             raise
@@ -213,32 +227,59 @@ class BatchEnv(Env):
 
     def get_state_validated(self, episodes: bool) -> WorldState:
         """The state of each world: that of `_get_state`, and what the next call is checked against."""
+        state = self._get_state(episodes) | self._replay.get_state()
+        if self._backlog and episodes:
+            state = add_backlog(state, self._backlog.owed, self.spec.num_envs)
         own = {"batch.acting": self._acting, "batch.done": self._done, "batch.ready": self._ready}
         own |= {} if self._legal is None else {"batch.legal": self._legal}
-        return (
-            self._get_state(episodes) | {key: x.copy() for key, x in own.items()} | self._replay.get_state()
-        )
+        return state | {key: x.copy() for key, x in own.items()}
 
-    def set_state_validated(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
-        """Take such a state, with an entry for each world of this batch, in the worlds of `where`."""
-        before, self._refusal = self._refusal, BROKEN
-        try:
-            self._set_state(state, where, seeds, episodes)
-        except UsageError:
-            self._refusal = before
-            raise
-        self._replay.set_state(state, where, seeds)
-        if not episodes:  # a reset follows
-            self._refusal = before
-            return
+    def prepare_state_validated(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        """Check such a state, with an entry for each world of this batch, and change nothing.
+
+        Returns the function that writes it into the worlds of `where`. So all shards agree before any writes.
+        """
+        owed = {}
+        if self.holds_simulators:
+            state, owed = without_blanks(state, where), read_backlog(state, where, seeds)
+        write_settings = self._settings_log.prepare_state(state, where, self._rpc)
+        write_worlds = self._prepare_state(state, where, seeds, episodes)
+
+        def write() -> None:
+            before, self._refusal = self._refusal, BROKEN
+            try:
+                write_worlds()
+                write_settings()
+            except (UsageError, WorkerLostError) as error:
+                if isinstance(error, UsageError) or self.tolerates_faults:  # which is restored again
+                    self._refusal = before
+                raise
+            self._replay.set_state(state, where, seeds)
+            self.replace_backlog(where, owed)
+            if episodes:
+                self._load_masks(state, where)
+                self._refusal = self._call_status.refusal = None
+            else:  # a reset follows
+                self._refusal = before
+
+        return write
+
+    def replace_backlog(self, where: Array, owed: dict[int, Owed]) -> None:
+        """Forget what the worlds in `where` owed since a restore, and have them owe this."""
+        if self._backlog:
+            owed = {world: own for world, own in self._backlog.owed.items() if not where[world]} | owed
+        self._backlog = Backlog(self.spec, owed) if owed else None
+
+    def _load_masks(self, state: WorldState, where: Array) -> None:
         saved = {name: state.get(f"batch.{name}") for name in ("acting", "legal", "done", "ready")}
         own = {"acting": self._acting, "legal": self._legal, "done": self._done, "ready": self._ready}
         masks = saved if has_all(where) else choose_worlds(where, saved, own)
         self._acting, self._legal, self._done, self._ready = (
             x if x is None else x.copy() for x in masks.values()
         )
-        self._all_act = has_all(self._acting)
-        self._refusal = self._call_status.refusal = None
+        self._all_act = self._backlog is None and has_all(self._acting)
 
     def _require_in_step(self) -> None:
         if self._refusal not in (None, NEW):
@@ -249,7 +290,7 @@ class BatchEnv(Env):
         return self.spec.settings
 
     def _save_layer(self, episodes: bool) -> Layer:
-        return Layer(self.identify()[0], self.get_state_validated(episodes))
+        return Layer(self.identify()[0], self.get_state_validated(episodes) | self._settings_log.get_state())
 
     def _prepare_layer(self, layer: Layer, request: Restore) -> Callable[[], None]:
         state, index = layer.by_world, request.index
@@ -258,7 +299,7 @@ class BatchEnv(Env):
         if index is not None:
             state = {key: index.view(entries) for key, entries in state.items()}
             state["batch.is_branch"] = np.ones(self.spec.num_envs, bool)
-        return partial(self.set_state_validated, state, request.where, request.seeds, request.episodes)
+        return self.prepare_state_validated(state, request.where, request.seeds, request.episodes)
 
     def rebuild(self, where: Array) -> Array:
         """Make the simulators of these worlds anew, and any that are missing. Returns a mask of all those."""
@@ -299,11 +340,14 @@ class BatchEnv(Env):
     def rpc_validated(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         """`call`, `get_attr` or `set_attr`, for arguments that have been checked: see `_rpc`."""
         try:
-            return self._rpc(method, args, where)
+            values = self._rpc(method, args, where)
         except KeyboardInterrupt:
             if method != "get_attr":  # some worlds may have done it, and others not
                 self._refusal = BROKEN
             raise
+        if method == "set_attr":
+            self._settings_log.record(args[0], args[1], where)
+        return values
 
     def close(self) -> None:
         if self._refusal != CLOSED:
@@ -335,7 +379,9 @@ class BatchEnv(Env):
             self._done = step.world_done.copy()
         self._acting = step.acting.copy()
         self._legal = None if step.legal is None else step.legal.copy()
-        self._all_act = has_all(self._acting)
+        if self._backlog is not None and not self._backlog.owed:
+            self._backlog = None
+        self._all_act = self._backlog is None and has_all(self._acting)
         status = self._call_status
         status.moves += 1
         if self.spec.counts_episodes:
@@ -371,6 +417,12 @@ class BatchEnv(Env):
                 "pass episodes=False"
             )
         return {}
+
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        """The function that does `_set_state`. A batch that may refuse a state does so here, in its place."""
+        return partial(self._set_state, state, where, seeds, episodes)
 
     def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
         """Write `state` into the worlds of `where`, be they new or broken, and reseed those with a seed.

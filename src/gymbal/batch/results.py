@@ -13,12 +13,13 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.info import Info, merge_info
 from gymbal.arrays.masks import has_all
-from gymbal.arrays.tree import Tree
+from gymbal.arrays.tree import Tree, copy_tree
 from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout, Leaf, lies_within
 from gymbal.core.errors import SimulatorError
-from gymbal.core.step import Step
+from gymbal.core.step import MOVE_REWARD, Step
 
 SCALARS = frozenset({bool, int, float, str, type(None), *(np.dtype(code).type for code in "?bhilqBHILQefd")})
 """The usual types whose values cannot change, and so need no copy."""
@@ -162,3 +163,27 @@ def one_row_each(
         world_done=~live,
         **more,
     )
+
+
+def idle_step(latest: Step) -> Step:
+    """The Step of worlds to which nothing has happened since `latest`."""
+    valid, first, terminated, truncated = np.zeros((4, len(latest.valid)), bool)
+    return Step(
+        observation=copy_tree(latest.observation),
+        reward=np.zeros(len(valid), np.float32),
+        valid=valid,
+        first=first,
+        terminated=terminated,
+        truncated=truncated,
+        acting=latest.acting.copy(),
+        world_done=latest.world_done.copy(),
+        legal=None if latest.legal is None else latest.legal.copy(),
+    )
+
+
+def merge_parts(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows: int) -> Info:
+    """`merge_info` for the parts of one Step. A game's move reward is there for all rows, idle ones too."""
+    info = merge_info(parts, rows)
+    if f"_{MOVE_REWARD}" in info:
+        info[f"_{MOVE_REWARD}"].fill(True)
+    return info

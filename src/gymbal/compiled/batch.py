@@ -206,12 +206,17 @@ class CompiledBatch(BatchEnv):
     def _get_state(self, episodes: bool) -> WorldState:
         return {self._state_key: self._table.get_words(), "live": self._live.copy()}
 
-    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
         if self._state_key not in state:
             raise SnapshotError(
                 "the snapshot's worlds have other fields than these: the simulator's state, parameters, "
                 "options and info must be the same, and so must hold_departed and NUMBA_DISABLE_JIT"
             )
+        return super()._prepare_state(state, where, seeds, episodes)
+
+    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
         self._table.set_words(state[self._state_key], where)
         if seeds is not None:
             self._table.reseed(seeds, where)

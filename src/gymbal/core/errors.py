@@ -32,6 +32,12 @@ class TransferError(UsageError):
 class SnapshotError(UsageError):
     """A state cannot be saved exactly, or a snapshot does not fit. Nothing has changed."""
 
+    world: int | None = None
+    """The world whose simulator is at fault, if one is."""
+
+    def __str__(self) -> str:
+        return super().__str__() if self.world is None else f"world {self.world}: {super().__str__()}"
+
 
 class FormatError(GymbalError):
     """A file is not what it should be."""

@@ -36,6 +36,8 @@ class Restore:
     """`[num_envs]` bool: the worlds that are replaced."""
     seeds: Seeds
     episodes: bool
+    moves_copy: bool = False
+    """A branch of a batch of copies replaces all worlds of this one by those of another, in their order."""
 
 
 def save_layer(env: Env, episodes: bool) -> Layer:
@@ -47,8 +49,11 @@ def save_layer(env: Env, episodes: bool) -> Layer:
 
 def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None]:
     """Check that `layer` can be restored, changing nothing. Returns the function that does it."""
-    if restore.index is None:
-        write_attributes = prepare_state(env, layer.shared["attributes"], layer.name, skip=_unsaved(env))
+    # What the worlds of one copy share moves with them. A wrapper's `shared_attributes` may reach further.
+    is_moved = restore.moves_copy and not (env._depth and _listed(env, "shared_attributes"))
+    if takes_attributes := restore.index is None or is_moved:
+        attributes, unsaved = layer.shared["attributes"], _unsaved(env)
+        write_attributes = prepare_state(env, attributes, layer.name, skip=unsaved, is_branch=is_moved)
     else:
         _require_declared(env, layer.shared["lengths"])
     live, states = _declared(env), copy.deepcopy(_declared(env))
@@ -60,7 +65,7 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
             setattr(states, kind, choose_worlds(restore.where, state, getattr(live, kind)))
 
     def write() -> None:
-        if restore.index is None:
+        if takes_attributes:
             write_attributes()
         for kind, state in vars(states).items():
             _write_into(getattr(env, kind), state)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -67,10 +67,10 @@ def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
     if not saved.episodes:
         if is_partial and not env.spec.can_reset:
             raise UsageError("with can_reset=False, new episodes can begin only in all worlds at once")
-        load_layers(env, saved, replace(request, seeds=None))
+        prepare_layers(env, saved, replace(request, seeds=None))()
         return env.reset(seed=request.seeds, where=request.where if is_partial else None)
     others = env._latest_step() if is_partial else None
-    load_layers(env, saved, request)
+    prepare_layers(env, saved, request)()
     if saved.step is None or (is_partial and others is None):
         return _step_nobody(env)
     fields = step_fields(saved.step)
@@ -95,24 +95,28 @@ def save_layers(env: Env, episodes: bool) -> Snapshot:
     )
 
 
-def load_layers(env: Env, saved: Snapshot, request: Restore) -> None:
-    """Restore every layer of `env`, or raise UsageError and change none."""
+def prepare_layers(env: Env, saved: Snapshot, request: Restore) -> Callable[[], None]:
+    """Check that every layer of `env` can be restored, changing none. Returns the function that does it."""
     stack, status = env._stack(), env._call_status
     _require_same_stack(stack, saved)
     writers = [each._prepare_layer(layer, request) for each, layer in zip(stack, saved.layers, strict=True)]
-    moves = status.moves
-    try:
-        for each, write in zip(stack, writers, strict=True):
-            write()
-            status.moves, status.refusal = status.moves + 1, None
-            each.on_restore(request.where, request.seeds)
-    except BaseException as error:
-        if status.moves != moves or not isinstance(error, UsageError):
-            status.stop(BROKEN)
-        raise
-    status.resets, status.world_done = status.resets + 1, None
-    for each in stack:
-        each._note_restore()
+
+    def write_all() -> None:
+        moves = status.moves
+        try:
+            for each, write in zip(stack, writers, strict=True):
+                write()
+                status.moves, status.refusal = status.moves + 1, None
+                each.on_restore(request.where, request.seeds)
+        except BaseException as error:
+            if status.moves != moves or not isinstance(error, UsageError):
+                status.stop(BROKEN)
+            raise
+        status.resets, status.world_done = status.resets + 1, None
+        for each in stack:
+            each._note_restore()
+
+    return write_all
 
 
 def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> Restore:
@@ -154,6 +158,13 @@ def _check_worlds(worlds: Any, num_envs: int, saved_envs: int) -> tuple[Array, A
         if not 0 <= extreme < saved_envs:
             raise UsageError(f"there is no saved world {extreme}: the snapshot has 0 to {saved_envs - 1}")
     return numbers.astype(np.intp, copy=False), where
+
+
+def identify_stack(env: Env) -> tuple[str, dict[str, str]]:
+    """`identify` for a source whose simulator is `env`, with all of its wrappers."""
+    innermost, *wrappers = env._stack()
+    name, versions = innermost.identify()
+    return name_stack([name, *(type(each).__name__ for each in wrappers)]), versions
 
 
 def _require_same_stack(stack: list[Env], saved: Snapshot) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +17,8 @@ from gymbal.state.file import read_file, write_file
 
 WorldState: TypeAlias = dict[str, Any]
 """Arrays, or lists of `Encoded`, with one entry for each world or for each row."""
+
+_BLANK = "blank."
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +72,14 @@ class Snapshot:
     def to_tree(self) -> Encoded:
         """The snapshot as JSON values and arrays, which another snapshot may hold."""
         step = None if self.step is None else encode(step_fields(self.step), "step")
-        return vars(self) | {"layers": [dict(vars(layer)) for layer in self.layers], "step": step}
+        layers = [vars(each) | {"by_world": _pack_repeats(each.by_world)} for each in self.layers]
+        return vars(self) | {"layers": layers, "step": step}
 
     @classmethod
     def from_tree(cls, tree: Encoded) -> Snapshot:
-        layers = tuple(Layer(**layer) for layer in tree["layers"])
+        layers = tuple(
+            Layer(**each | {"by_world": _unpack_repeats(each["by_world"])}) for each in tree["layers"]
+        )
         step = None if tree["step"] is None else Step(**decode(tree["step"]))
         return cls(**tree | {"layers": layers, "step": step})
 
@@ -100,6 +104,25 @@ class Snapshot:
         return f"Snapshot({self.stack}, {worlds}{'' if self.episodes else ', episodes=False'})"
 
 
+def _pack_repeats(state: WorldState) -> Encoded:
+    """`state`, with each dict once that several worlds share. A file would have it for each of them."""
+    packed = dict(state)
+    for key, entries in state.items():
+        if isinstance(entries, list) and any(isinstance(entry, dict) for entry in entries):
+            distinct = {id(entry): entry for entry in entries}
+            if len(distinct) < len(entries):
+                places = {name: place for place, name in enumerate(distinct)}
+                packed[key] = {"entries": [*distinct.values()], "places": [places[id(x)] for x in entries]}
+    return packed
+
+
+def _unpack_repeats(packed: Encoded) -> WorldState:
+    return {
+        key: [value["entries"][place] for place in value["places"]] if isinstance(value, dict) else value
+        for key, value in packed.items()
+    }
+
+
 def name_stack(names: Sequence[str]) -> str:
     return "(".join(reversed(names)) + ")" * (len(names) - 1)
 
@@ -110,13 +133,34 @@ def take_worlds(state: WorldState, num_envs: int, index: Array | Sequence[int]) 
     return {key: worlds.take(entries) for key, entries in state.items()}
 
 
-def join_worlds(states: Sequence[WorldState]) -> WorldState:
-    """The state of several batches as that of one. They must have the same keys."""
+def join_worlds(states: Sequence[WorldState], sizes: Sequence[int]) -> WorldState:
+    """The state of batches of these sizes as that of one.
+
+    Where a batch lacks a key, its worlds get None in a list. In an array they get zeros, marked as blank.
+    """
     joined: WorldState = {}
-    for key, first in states[0].items():
-        parts = [state[key] for state in states]
-        joined[key] = list(chain.from_iterable(parts)) if isinstance(first, list) else np.concatenate(parts)
+    parts = list(zip(states, sizes, strict=True))
+    for key in dict.fromkeys(key for state in states for key in state if not key.startswith(_BLANK)):
+        like, own_size = next((state[key], size) for state, size in parts if key in state)
+        each = len(like) // own_size
+        if isinstance(like, list):
+            joined[key] = [entry for state, size in parts for entry in state.get(key, [None] * each * size)]
+            continue
+        blank = np.zeros((1, *like.shape[1:]), like.dtype)
+        joined[key] = np.concatenate([s[key] if key in s else blank.repeat(each * n, 0) for s, n in parts])
+        if any(key not in state or _BLANK + key in state for state in states):
+            marks = [state.get(_BLANK + key, np.full(size, key not in state)) for state, size in parts]
+            joined[_BLANK + key] = np.concatenate(marks)
     return joined
+
+
+def without_blanks(state: WorldState, where: Array) -> WorldState:
+    """`state`, less the arrays that `join_worlds` has filled up for any world in `where`."""
+    return {
+        key: x
+        for key, x in state.items()
+        if _BLANK + key not in state or not state[_BLANK + key][where].any()
+    }
 
 
 class WorldIndex:

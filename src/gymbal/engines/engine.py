@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,11 +16,11 @@ from gymbal.batch.faults import Fault
 from gymbal.batch.specs import join_specs, require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, TransferError, UsageError
+from gymbal.core.snapshot import WorldState, join_worlds, take_worlds
 from gymbal.core.step import Step
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.info_codec import PackedInfo, join_infos
 from gymbal.engines.pool import Pool
-from gymbal.engines.settings import Settings
 from gymbal.engines.shard_server import STEP_AND_RESET, Request
 
 
@@ -31,13 +31,15 @@ class Engine(BatchEnv):
     else in the requests and their answers.
     """
 
+    holds_simulators = False
+
     def __init__(self, pool: Pool, copies: Sequence[range], copy_size: int, tolerates_faults: bool) -> None:
         self._pool, self._copies, self._copy_size = pool, copies, copy_size
         self._shards = range(len(copies))
         first = copies[0].start * copy_size
         self._ranges = [range(at.start * copy_size - first, at.stop * copy_size - first) for at in copies]
         pool.assign(self._ranges)
-        self._specs, self._is_tolerant = zip(*self._build(self._shards), strict=True)
+        self._specs, self._is_tolerant, self._identities = zip(*self._build(self._shards), strict=True)
         super().__init__(join_specs(self._specs, first))
         spec, agents, self.tolerates_faults = self.spec, len(self.spec.agents), tolerates_faults
         self._worlds = [slice(at.start, at.stop) for at in self._ranges]
@@ -51,7 +53,7 @@ class Engine(BatchEnv):
         # Inline shards may share a pipeline, which must learn from all steps before any start. And a shard
         # that fails as a whole in its reset would lose the step before it.
         self._needs_plain_calls = spec.learns or (tolerates_faults and not all(self._is_tolerant))
-        self._settings = Settings(spec.num_envs)
+        self._settings_log.copies_objects = not tolerates_faults  # else `Restarts` sets them again
         self._names_of_all: set[str] = set()
         """The attributes that every simulator is known to have."""
         self._unready: set[int] = set()
@@ -103,7 +105,7 @@ class Engine(BatchEnv):
             return self._reset_shards(seeds, where, options)
         self._replace_lost_workers()
         step = self._reset_shards(seeds, where, options)
-        if has_any(self._settings.restore_late(self._rpc_shards, where)):
+        if has_any(self._settings_log.restore_late(self._rpc_shards, where)):
             step = self._reset_shards(seeds, where, options)  # so that the episode begins with the setting
         return step
 
@@ -123,12 +125,9 @@ class Engine(BatchEnv):
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         if method == "set_attr":
-            name, value, create = args
+            name, _, create = args
             self._require_settable(name, create, where)
-        values = self._rpc_shards(method, args, where)
-        if method == "set_attr" and not self.tolerates_faults:  # else `Restarts` keeps the log
-            self._settings.record(name, value, where)
-        return values
+        return self._rpc_shards(method, args, where)
 
     def _require_settable(self, name: str, create: bool, where: Array) -> None:
         """Refuse a name that one shard lacks, before another has set it."""
@@ -141,6 +140,34 @@ class Engine(BatchEnv):
     def _rpc_shards(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         requests = {s: ("rpc", method, args, where[self._worlds[s]]) for s in self._shards_of(where)}
         return [value for values in self._call(requests) for value in values]
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        name, versions = self._identities[0]  # each shard checks its own worlds too
+        return name, versions
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        states = self._call(dict.fromkeys(self._shards, ("get_state", episodes)))
+        return join_worlds(states, [len(worlds) for worlds in self._ranges])
+
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        if has_all(where) and not self.tolerates_faults:
+            self._replace_lost_workers()
+        requests = {}
+        for shard in self._shards_of(where):
+            worlds, own = self._worlds[shard], take_worlds(state, len(where), self._ranges[shard])
+            requests[shard] = "prepare_state", own, where[worlds], seeds and seeds[worlds], episodes
+        self._call(requests)
+
+        def write() -> None:
+            try:
+                self._call(dict.fromkeys(requests, ("write_state", episodes)))
+            except UsageError as error:
+                problem = f"it refused a restore that other worlds may have taken: {error}"
+                raise SimulatorError(problem, int(where.argmax())) from error
+
+        return write
 
     def _close(self) -> None:
         error = self._pool.close()
@@ -214,9 +241,9 @@ class Engine(BatchEnv):
 
     def _replace_lost_workers(self) -> None:
         self._pool.reap()
-        self._settings.mark_new(self._worlds_of(self._missing()))
+        self._settings_log.mark_new(self._worlds_of(self._missing()))
         self._replace(self._missing())
-        self._settings.restore_early(self._rpc_shards)
+        self._settings_log.restore_early(self._rpc_shards)
 
     def _replace(self, shards: Sequence[int]) -> None:
         self._unready.update(shards)
@@ -224,7 +251,7 @@ class Engine(BatchEnv):
             for shard in shards:
                 self._pool.kill(shard)
             self._pool.launch(shards)
-            for shard, (spec, _) in zip(shards, self._build(shards), strict=True):
+            for shard, (spec, *_) in zip(shards, self._build(shards), strict=True):
                 require_fit(spec, self._specs[shard], self.spec)
             self._attach(shards)
         except BaseException:

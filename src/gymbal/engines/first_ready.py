@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
+from gymbal.batch.backlog import Start, add_backlog, digest_options, one_world
 from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.snapshot import WorldState
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
 from gymbal.engines.backends.messages import dump
@@ -40,6 +43,14 @@ class _ResetArguments(NamedTuple):
         pairs = zip(self.seeds or unseeded, other.seeds or unseeded, strict=True)
         same: Array = worlds & [ours == theirs and self.options == other.options for ours, theirs in pairs]
         return same
+
+    def starts(self, step: Step, worlds: Array) -> dict[int, Start]:
+        """For a snapshot: the `step` that this reset gave, by world."""
+        options = digest_options(pickle.loads(self.options) if self.options else None)
+        return {
+            world: Start(one_world(step, world), self.seeds[world] if self.seeds else None, options)
+            for world in np.flatnonzero(worlds).tolist()
+        }
 
 
 class FirstReady(Engine):
@@ -71,13 +82,17 @@ class FirstReady(Engine):
     def rebuild(self, where: Array) -> Array:
         self._collect(self._shards_of(where))
         rebuilt = super().rebuild(where)
-        self.faults = [fault for fault in self.faults if not rebuilt[fault.worlds.start]]
-        self._start_faults = [fault for fault in self._start_faults if not rebuilt[fault.worlds.start]]
-        self._starts = without(self._starts, rebuilt)
-        self._pending.discard(rebuilt)
+        self._drop_results(rebuilt)
         self._pending.stop_acting(rebuilt)
         self._pending.done |= rebuilt
         return rebuilt
+
+    def _drop_results(self, worlds: Array) -> None:
+        """Forget the Steps and faults of these worlds that the caller has yet to get."""
+        self.faults = [fault for fault in self.faults if not worlds[fault.worlds.start]]
+        self._start_faults = [fault for fault in self._start_faults if not worlds[fault.worlds.start]]
+        self._starts = without(self._starts, worlds)
+        self._pending.discard(worlds)
 
     def _step_and_reset(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
@@ -126,14 +141,49 @@ class FirstReady(Engine):
         return self._pending.deliver(where)
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        self._recover(where)
+        return super()._reset(seeds, where, options)
+
+    def _recover(self, where: Array) -> None:
+        """Before a reset or a restore of all worlds, wait for the answers in flight, or give them up."""
         if self._has_lost_answers and has_all(where):
             self._requests.clear()  # the pool drops their answers
             self._in_flight[:], self._starts, self._start_faults = False, [], []
-            self._has_lost_answers = False
+            self._has_lost_answers, self._refusal = False, BROKEN
         self._require_all_answers()
         if has_all(where):
             self._collect(list(self._shards))
-        return super()._reset(seeds, where, options)
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        self._require_all_answers()
+        state = super()._get_state(episodes)  # which waits for the steps in flight
+        if not episodes:
+            return state
+        starts: dict[int, Start] = {}
+        for (step, arguments), worlds in self._starts:
+            starts |= arguments.starts(step, worlds)
+        for fault in self._start_faults:
+            for world in starts.keys() & fault.worlds:
+                starts[world] = replace(starts[world], step=None, problem=fault.error.problem)
+        owed = self._pending.owed(np.isin(np.arange(self.spec.num_envs), list(starts)))
+        for world, start in starts.items():
+            owed[world].start = start
+        return add_backlog(state | self._pending.get_state(), owed, self.spec.num_envs)
+
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        self._recover(where)
+        write_shards = super()._prepare_state(state, where, seeds, episodes)
+
+        def write() -> None:
+            write_shards()
+            self._drop_results(where)
+            if episodes:  # a reset of no world shows each as it is
+                shown = self._reset_at_rest(self._shards_of(where), None, np.zeros_like(where), None)
+                self._pending.set_state(state, shown, where)
+
+        return write
 
     def _replace(self, shards: Sequence[int]) -> None:
         self._starts = without(self._starts, self._worlds_of(shards))
@@ -150,14 +200,18 @@ class FirstReady(Engine):
         self._start_faults = [fault for fault in self._start_faults if not where[fault.worlds.start]]
         rest = self._bring_to_rest(rest)
         if shards := self._shards_of(rest):
-            for shard in shards:
-                self._parts[shard].where[...] = rest[self._worlds[shard]]
-            info, _ = self._move(self._seeded("reset", shards, seeds, options), rest)
-            starts.append((self._buffers.step.read(info), rest))
+            starts.append((self._reset_at_rest(shards, seeds, rest, options), rest))
         self._starts = without(self._starts, where)
         for start, worlds in starts:
             self._pending.put(start, worlds)
         return self._pending.deliver(where)
+
+    def _reset_at_rest(self, shards: list[int], seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        """Reset the worlds in `where`, whose shards are not in flight. Only those shards' rows are valid."""
+        for shard in shards:
+            self._parts[shard].where[...] = where[self._worlds[shard]]
+        info, _ = self._move(self._seeded("reset", shards, seeds, options), where)
+        return self._buffers.step.read(info)
 
     def _call(self, requests: Mapping[int, Request]) -> list[Any]:
         self._collect(list(requests))
@@ -188,10 +242,10 @@ class FirstReady(Engine):
             self._replay.label(error, is_step=True)
             raise
         if replies:
-            self._keep(replies)
+            self._make_pending(replies)
         self._has_lost_answers = False
 
-    def _keep(self, replies: Mapping[int, Any]) -> None:
+    def _make_pending(self, replies: Mapping[int, Any]) -> None:
         """Make the Steps of these answers pending. Only the rows of their shards are read from them."""
         known, answered = len(self.faults), self._worlds_of(replies)
         info, start_info = self._read_replies(replies, self._requests)

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.info import Info, merge_info
-from gymbal.core.step import MOVE_REWARD
+from gymbal.arrays.info import Info
+from gymbal.batch.results import merge_parts
 
 Form: TypeAlias = tuple[np.dtype[Any], tuple[int, ...]] | None
 """The dtype of a column of numbers and the shape of one row, or None for any other column."""
@@ -50,14 +50,6 @@ def join_infos(parts: Sequence[PackedInfo | None], places: Sequence[slice], rows
             return dict(zip(names[0], map(_numbers, forms, chunks), strict=False))
     placed = [(part, at) for part, at in zip(parts, places, strict=True) if part]
     return merge_parts([(_unpack(*part), slice(0, at.stop - at.start), at) for part, at in placed], rows)
-
-
-def merge_parts(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows: int) -> Info:
-    """`merge_info` for the parts of one Step. A game's move reward is there for all rows, idle ones too."""
-    info = merge_info(parts, rows)
-    if f"_{MOVE_REWARD}" in info:
-        info[f"_{MOVE_REWARD}"].fill(True)
-    return info
 
 
 @lru_cache(256)

@@ -8,11 +8,13 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any, rows_of
+from gymbal.batch.backlog import Owed, one_world
 from gymbal.batch.faults import CRASH_REASON
 from gymbal.batch.layout import Layout
+from gymbal.batch.results import merge_parts
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
-from gymbal.engines.info_codec import merge_parts
 
 T = TypeVar("T")
 
@@ -128,6 +130,31 @@ class PendingSteps:
         )
         self._track_episodes(delivered)
         return delivered
+
+    def get_state(self) -> WorldState:
+        return {"in_episode": self._in_episode.copy()}
+
+    def owed(self, worlds: Array) -> dict[int, Owed]:
+        """What the caller sees of these worlds and of those that have a pending Step, with that Step."""
+        if not has_any(worlds := worlds | self.waiting):
+            return {}
+        shown = self.deliver(np.zeros_like(worlds))
+        owed = {world: Owed(one_world(shown, world)) for world in np.flatnonzero(worlds).tolist()}
+        for step, held in self._steps:
+            for world in np.flatnonzero(held).tolist():
+                owed[world].step = one_world(step, world)
+        return owed
+
+    def set_state(self, state: WorldState, shown: Step, where: Array) -> None:
+        """Forget all about the worlds in `where`, which have been restored, and which now show `shown`."""
+        self.discard(where)
+        rows = where.repeat(self._agents)
+        for obs, leaf in zip(self._obs, self._layout.flatten(shown.observation), strict=True):
+            obs[rows] = leaf[rows]
+        self._acting[rows], self.done[where] = shown.acting[rows], shown.world_done[where]
+        if self._legal is not None and shown.legal is not None:
+            self._legal[rows] = shown.legal[rows]
+        self._in_episode[rows] = state.get("in_episode", shown.acting)[rows]
 
     def _track_episodes(self, step: Step) -> None:
         ended = step.terminated | step.truncated | step.world_done.repeat(self._agents)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gymbal.batch.faults import WorkerLostError, shift_error
-from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
 from gymbal.engines.backends.base import Backend, WorkerHandle
 from gymbal.engines.shard_server import Builder, Request
 from gymbal.engines.shutdown import Workers, close_workers
@@ -22,6 +22,7 @@ _SECONDS_TO_REPORT = 5.0
 _MILLISECONDS_BETWEEN_CHECKS = 100
 
 _STEPS = {"step", "step_and_reset"}
+_NEVER_COMPILE = {"rpc", "get_state", "prepare_state", "write_state"}
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ class Pool:
 
     def _first_limit(self, method: str) -> float:
         """The seconds for a request that a worker has not answered before, in which it may compile."""
-        if method == "rpc":
+        if method in _NEVER_COMPILE:
             return self._timeouts.call
         return max(self._timeouts.startup, _SECONDS_TO_BOOT) if method == "load" else self._timeouts.startup
 
@@ -201,10 +202,14 @@ class Pool:
             worker.warm |= _STEPS if method in _STEPS else {method}
         worker.pending, worker.is_interrupted = "", False
         answer = self.backend.decode(message)
-        if answer is not None and isinstance(answer, SimulatorError):
+        if answer is None:
+            return None
+        if isinstance(answer, SimulatorError):
             if self._timeouts.is_nested:  # it may have workers to replace
                 worker.warm.clear()
             return shift_error(answer, worker.worlds.start)
+        if type(answer) is SnapshotError:
+            answer.world = worker.worlds.start + (answer.world or 0)
         return answer
 
     def _settle(self, index: int) -> None:
@@ -222,7 +227,7 @@ class Pool:
         worker = self._workers[index]
         if is_late:
             fault = "did not start" if worker.pending == "load" else "gave no answer"
-            limit = "timeout" if worker.pending in {"rpc", *worker.warm} else "startup_timeout"
+            limit = "timeout" if worker.pending in _NEVER_COMPILE | worker.warm else "startup_timeout"
             reason = f"{fault} within the {limit} of {worker.seconds:g} s, and was killed"
         else:
             reason = worker.exit_reason() or "broke its connection"

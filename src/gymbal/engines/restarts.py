@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
+from gymbal.batch.backlog import Backlog, Start, add_backlog, read_backlog
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.snapshot import WorldState
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
 from gymbal.engines.pending import PendingSteps
-from gymbal.engines.settings import Settings
+
+T = TypeVar("T")
 
 _log = logging.getLogger("gymbal")
 
@@ -29,11 +33,13 @@ class Restarts(BatchEnv):
     world is pending until a `step` includes it, since a world outside `where` must not move.
     """
 
+    holds_simulators = False
+
     def __init__(self, batch: BatchEnv, budget: int) -> None:
         super().__init__(batch.spec)
         num_envs = batch.spec.num_envs
         self._batch, self._budget = batch, budget
-        self._pending, self._settings = PendingSteps(batch.spec), Settings(num_envs)
+        self._pending, self._settings_log.copies_objects = PendingSteps(batch.spec), True
         self._restarts = np.zeros(num_envs, int)
         self._is_new = np.zeros(num_envs, bool)
         """The worlds that have been rebuilt, and not reset since."""
@@ -76,12 +82,16 @@ class Restarts(BatchEnv):
         return self._pending.deliver(where | ~self._is_new)
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
+        self._recover(where)
+        return self._start(seeds, where, where, options)
+
+    def _recover(self, where: Array) -> None:
+        """Before a reset or a restore, finish what a last error or Ctrl-C has left."""
         if has_all(where) and self._restarts.max() > self._budget:
             self._restarts[:] = 0
         if self._rebuilding is not None:  # Ctrl-C stopped it, so any simulator may be new
-            self._settings.mark_new(where)
+            self._settings_log.mark_new(where)
             self._rebuild([], self._rebuilding)
-        return self._start(seeds, where, where, options)
 
     def _start(self, seeds: Seeds, where: Array, due: Array, options: ResetOptions) -> Step:
         """Reset the worlds in `due` until that succeeds, and return the first Step of all in `where`."""
@@ -119,16 +129,70 @@ class Restarts(BatchEnv):
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         while True:
             try:
-                values = self._batch.rpc_validated(method, args, where)
-                break
+                return self._batch.rpc_validated(method, args, where)
             except WorkerLostError as error:
                 self._rebuild_after(error)
                 if method == "call":  # other worlds may have run it, so it cannot be made again
                     raise
-        if method == "set_attr":
-            name, value, _ = args
-            self._settings.record(name, value, where)
-        return values
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        return self._batch.identify()
+
+    def get_state_validated(self, episodes: bool) -> WorldState:
+        # The seeds that restarts have drawn are known only further in.
+        return super().get_state_validated(episodes) | self._batch._replay.get_state()
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        state = self._despite_faults(partial(self._batch.get_state_validated, episodes))
+        state |= {name: array.copy() for name, array in self._counts().items()} | self._pending.get_state()
+        if not episodes:
+            return state
+        owed = self._pending.owed(self._is_new | self._is_blank.reshape(len(self._is_new), -1).any(axis=1))
+        for world in np.flatnonzero(self._is_new).tolist():
+            owed[world].start = Start()
+        return add_backlog(state, owed, len(self._is_new))
+
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        self._recover(where)
+        prepare = partial(self._batch.prepare_state_validated, state, where, seeds, episodes)
+        prepared = [self._despite_faults(prepare)]
+
+        def write_batch() -> Step | None:
+            (prepared.pop() if prepared else prepare())()  # after a fault, it starts again
+            return self._batch.reset(where=np.zeros_like(where)) if episodes else None
+
+        def write() -> None:
+            shown = self._despite_faults(write_batch)
+            for name, array in self._counts().items():
+                np.copyto(array, state.get(name, False), where=where.repeat(len(array) // len(where)))
+            if shown is not None:
+                self._pending.set_state(state, shown, where)
+                self._take_crashes(state, shown, where & self._is_new)
+
+        return write
+
+    def _counts(self) -> dict[str, Array]:
+        return {"restarts": self._restarts, "restarts.new": self._is_new, "restarts.blank": self._is_blank}
+
+    def _take_crashes(self, state: WorldState, shown: Step, new: Array) -> None:
+        """Make the saved crashed steps pending, since `batch` is not asked to step a world that is new."""
+        if owed := {world: own for world, own in read_backlog(state, new, None).items() if own.step}:
+            crashed = np.isin(np.arange(len(new)), list(owed))
+            self._pending.put(Backlog(self.spec, owed).step(lambda _: shown, crashed), crashed)
+
+    def _despite_faults(self, call: Callable[[], T]) -> T:
+        """The result of `call`, which is made again until it finds no worker lost and no step failed."""
+        while True:
+            try:
+                result = call()
+            except WorkerLostError as error:
+                faults = self._batch.take_faults() or [Fault.of_one_world(error, in_reset=True)]
+            else:
+                if not (faults := self._batch.take_faults()):
+                    return result
+            self._rebuild(faults, lost_worlds(faults, len(self._is_new)))
 
     def _close(self) -> None:
         self._batch.close()
@@ -154,9 +218,10 @@ class Restarts(BatchEnv):
                 self._charge(fault.error, is_step=not fault.in_reset)
             self._rebuilding = lost
             try:
+                self._batch.replace_backlog(lost, {})
                 lost = lost | self._batch.rebuild(lost)
-                self._settings.mark_new(lost)
-                self._settings.restore_early(self._batch.rpc_validated)
+                self._settings_log.mark_new(lost)
+                self._settings_log.restore_early(self._batch.rpc_validated)
                 break
             except SimulatorError as error:
                 failure = error
@@ -174,7 +239,7 @@ class Restarts(BatchEnv):
         """Set what new simulators took only after a reset. Returns all lost worlds, and the restored ones."""
         while True:
             try:
-                return lost, self._settings.restore_late(self._batch.rpc_validated, started & ~lost)
+                return lost, self._settings_log.restore_late(self._batch.rpc_validated, started & ~lost)
             except SimulatorError as error:
                 lost = lost | self._rebuild_after(error)
 

@@ -12,6 +12,7 @@ from gymbal.batch.faults import Fault
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.engines.buffers import StepBuffers
@@ -68,12 +69,12 @@ class ShardServer:
     def probe(self) -> tuple[int, int]:
         return self._builder.probe()
 
-    def build(self, copies: range, copy_size: int) -> tuple[Spec, bool]:
-        """The new shard's spec, and whether it `tolerates_faults`."""
+    def build(self, copies: range, copy_size: int) -> tuple[Spec, bool, tuple[str, dict[str, str]]]:
+        """The new shard's spec, whether it `tolerates_faults`, and the result of its `identify`."""
         self.shard = shard = self._builder.build(copies, copy_size, self._running)
         shard.running = self._running
         shard.warm_up()
-        return shard.spec, shard.tolerates_faults
+        return shard.spec, shard.tolerates_faults, shard.identify()
 
     def attach(self, map_buffers: Callable[[], StepBuffers], spec: Spec, workers: int) -> None:
         """Take the buffers, which are laid out by `spec`, the whole batch's."""
@@ -112,7 +113,20 @@ class ShardServer:
         return self.shard.rpc_validated(method, args, where)
 
     def rebuild(self, where: Array) -> Array:
+        self.shard.replace_backlog(where, {})
         return self.shard.rebuild(where)
+
+    def get_state(self, episodes: bool) -> WorldState:
+        return self.shard.get_state_validated(episodes)
+
+    def prepare_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        """Check a state, which `write_state` then writes if all shards have agreed."""
+        self._write_state = self.shard.prepare_state_validated(state, where, seeds, episodes)
+
+    def write_state(self, episodes: bool) -> None:
+        self._write_state()
+        del self._write_state
+        self._is_new &= not episodes
 
     def close(self) -> SimulatorError | None:
         """Close the simulators, and return the error if one of them raised."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array, cast, dtype_of, to_host
+from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import ActionCheck, check_nesting
@@ -19,10 +20,13 @@ from gymbal.batch.results import REWARD, flag, stack
 from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
+from gymbal.core.layers import Restore
+from gymbal.core.restoring import identify_stack, prepare_layers, save_layers
+from gymbal.core.snapshot import Layer, Snapshot
 from gymbal.core.status import BROKEN, Status
 from gymbal.core.step import Step, map_result
 from gymbal.core.wrapper import Wrapper
-from gymbal.sources._common.calls import outside_inference_mode
+from gymbal.sources._common.calls import guard, outside_inference_mode
 
 
 class DeviceEnv(Wrapper):
@@ -35,6 +39,7 @@ class DeviceEnv(Wrapper):
     def __init__(self, env: Env, check_values: bool, is_ours: bool = False) -> None:
         super().__init__(env)
         self._call_status = Status(validates=True)
+        env._call_status.latest.copies = False  # this layer keeps the copy
         self._is_ours, self._replay = is_ours, ReplayInfo(env.spec.num_envs)
         self._checks_values, self._check = check_values, ActionCheck(env.spec)
         self._seen = Layout("observation", env.spec.observation_space)
@@ -79,6 +84,40 @@ class DeviceEnv(Wrapper):
         if self._refusal != CLOSED:
             self._refusal = CLOSED
             self.env.close()
+
+    def identify(self) -> tuple[str, dict[str, str]]:
+        if self._refusal == CLOSED:
+            raise UsageError(CLOSED)
+        return identify_stack(self.env)
+
+    def _stack(self) -> list[Env]:
+        return [self]  # as a source, it holds the whole of `env` in one layer
+
+    def _require_in_step(self) -> None:
+        if self._refusal not in (None, NEW):
+            raise UsageError(self._refusal)
+        super()._require_in_step()
+
+    def _save_layer(self, episodes: bool) -> Layer:
+        name = self.identify()[0]
+        saved = guard("snapshot", save_layers, self.env, episodes, passes=(UsageError,))
+        own = {"acting": self._acting.copy()} | ({} if self._legal is None else {"legal": self._legal.copy()})
+        return Layer(name, self._replay.get_state() | own, shared=saved.to_tree())
+
+    def _prepare_layer(self, layer: Layer, request: Restore) -> Callable[[], None]:
+        saved, index = Snapshot.from_tree(layer.shared), request.index
+        write_env = guard("restore", prepare_layers, self.env, saved, request, passes=(UsageError,))
+        state = {key: index.take(x) for key, x in layer.by_world.items()} if index else layer.by_world
+
+        def write() -> None:
+            self._refusal = BROKEN
+            guard("restore", write_env)
+            self._replay.set_state(state, request.where, request.seeds)
+            self._acting = choose_worlds(request.where, state["acting"], self._acting)
+            self._legal = choose_worlds(request.where, state.get("legal"), self._legal)
+            self._refusal = None
+
+        return write
 
     def _take(self, leaf: Leaf, given: Any) -> Any:
         try:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,26 @@ import numpy as np
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
 from gymbal.arrays.info import Info
-from gymbal.arrays.masks import has_any
+from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.layout import Leaf
-from gymbal.batch.results import REWARD, flag, require_a_legal_action, require_no_extra_parts, stack
+from gymbal.batch.results import (
+    REWARD,
+    flag,
+    idle_step,
+    require_a_legal_action,
+    require_no_extra_parts,
+    stack,
+)
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.env import Env
-from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
+from gymbal.core.layers import Restore
+from gymbal.core.restoring import identify_stack, prepare_layers, save_layers
+from gymbal.core.snapshot import Snapshot, WorldIndex, WorldState
 from gymbal.core.step import Step
 from gymbal.sources._common.calls import guard
+from gymbal.sources._common.rows import copy_worlds
 
 _OURS = UsageError, SimulatorError
 """A user's Env may raise gymbal's errors itself."""
@@ -40,7 +52,7 @@ class UserEnv(BatchEnv):
         self.env = env
         # Between two plain calls, the first Step must be copied.
         self._is_fused = (
-            type(env.unwrapped).step_and_reset is not Env.step_and_reset or env._call_status.validates
+            unwrap(type(env.unwrapped).step_and_reset) is not Env.step_and_reset or env._call_status.validates
         )
         self._world_of_row = np.arange(env.spec.rows) // len(env.spec.agents)
 
@@ -49,6 +61,8 @@ class UserEnv(BatchEnv):
         return self.env.unwrapped
 
     def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+        if not has_any(where) and seeds is None and options is None and (shown := self._shown()):
+            return shown  # an engine asks so after a restore, and no hook may count that
         mask, options = _mask_or_none(where), copy_containers(options)
         step = guard("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options), passes=_OURS)
         return self._copy(step)
@@ -83,6 +97,61 @@ class UserEnv(BatchEnv):
             or []
         )
 
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        return identify_stack(self.env)
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        """Each world's entry is the snapshot of the whole Env, which a file holds once."""
+        count, saved = self.spec.num_envs, guard("snapshot", save_layers, self.env, episodes, passes=_OURS)
+        state = {"env": [saved.to_tree()] * count, "env.world": np.arange(count)}
+        return state | {key: array.copy() for key, array in self._arrays(self._shown()).items()}
+
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        prepares = [
+            partial(guard, "restore", prepare_layers, self.env, saved, request, passes=_OURS)
+            for saved, request in _plan(state, where, seeds, episodes)
+        ]
+        writes = [prepare() for prepare in prepares]
+
+        def write() -> None:
+            shown = (None if has_all(where) else self._shown()) or self._blank()  # a broken Env shows nothing
+            for number, prepare in enumerate(prepares):  # each must keep what those before it have written
+                guard("restore", prepare() if number else writes[0])
+            copy_worlds(self._arrays(shown), state, where)
+            self.env._keep(shown)
+
+        return write
+
+    def _shown(self) -> Step | None:
+        """The Step of a call that moves no world, or None before the first reset."""
+        latest = self.env._call_status.latest.step and self.env._latest_step()
+        return latest and idle_step(self._copy(latest))
+
+    def _blank(self) -> Step:
+        """The Step of worlds that have never been reset."""
+        rows = self.spec.rows
+        valid, first, terminated, truncated, acting = np.zeros((5, rows), bool)
+        return Step(
+            observation=self.observations.build(self.observations.zeros(rows)),
+            reward=np.zeros(rows, np.float32),
+            valid=valid,
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            acting=acting,
+            world_done=np.ones(self.spec.num_envs, bool),
+            legal=np.ones((rows, self.spec.action_size), bool) if self.spec.masked else None,
+        )
+
+    def _arrays(self, shown: Step | None) -> dict[str, Array]:
+        """What lasts of a Step until its world moves, by its keys in a snapshot."""
+        shown = shown or self._blank()
+        arrays = {f"latest.{n}": x for n, x in enumerate(self.observations.flatten(shown.observation))}
+        arrays |= {} if shown.legal is None else {"masks": shown.legal}
+        return arrays | {"acting": shown.acting, "done": shown.world_done}
+
     def _close(self) -> None:
         close_all([(0, self.env.close)])
 
@@ -114,6 +183,26 @@ class UserEnv(BatchEnv):
             info=take_info("info", step.info, self.spec.rows),
             **flags,
         )
+
+
+def _plan(state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> list[tuple[Snapshot, Restore]]:
+    """Each saved Env that worlds come from, with its restore."""
+    worlds_by_source: dict[int, list[int]] = {}
+    trees = state.get("env") or [None] * len(where)
+    for world in np.flatnonzero(where).tolist():
+        if trees[world] is None:
+            raise SnapshotError("the saved world is of another kind of simulator")
+        worlds_by_source.setdefault(id(trees[world]), []).append(world)
+    plan = []
+    for worlds in worlds_by_source.values():
+        saved, chosen = Snapshot.from_tree(trees[worlds[0]]), np.zeros_like(where)
+        chosen[worlds] = True
+        places = np.where(chosen, state["env.world"], 0)
+        is_whole = chosen.all() and places.tolist() == list(range(saved.num_envs))
+        own_seeds = seeds and [seed if is_own else None for seed, is_own in zip(seeds, chosen, strict=True)]
+        index = None if is_whole and "batch.is_branch" not in state else WorldIndex(places, saved.num_envs)
+        plan.append((saved, Restore(index, chosen, own_seeds, episodes, is_whole and index is not None)))
+    return plan
 
 
 def _take(leaf: Leaf, array: Any, worlds: Array) -> Array:

@@ -53,6 +53,8 @@ class Adapter:
 
     def prepare_restore(self, state: Encoded, is_branch: bool) -> Callable[[], None]:
         """Check what `save_world` gave, and return the function that writes it."""
+        if state is None:
+            raise SnapshotError(f"the saved world is of another kind of simulator than {self.simulator_name}")
         if state["name"] != self.simulator_name:
             raise SnapshotError(f"the snapshot is of {state['name']}, but this is {self.simulator_name}")
         set_again = self.set_attr_log.prepare_state(state["set_attr"], self.env, self.unwrapped)

@@ -143,19 +143,25 @@ class SerialBase(BatchEnv, Generic[A]):
         arrays = {name: array.copy() for name, array in self._row_arrays.items()}
         return {"simulator": worlds, **self._rows.get_state(), **arrays}
 
-    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
         chosen = {world: self._adapters[world] for world in np.flatnonzero(where).tolist()}
         is_branch = "batch.is_branch" in state
         writes = {
             world: self._run(world, "restore", adapter.prepare_restore, state["simulator"][world], is_branch)
             for world, adapter in chosen.items()
         }
-        for world, write in writes.items():
-            self._run(world, "restore", write, passes=())
-            if seeds and seeds[world] is not None:
-                self._run(world, "restore", chosen[world].reseed_world, seeds[world], passes=())
-        self._rows.set_state(state, where)
-        copy_worlds(self._row_arrays, state, where)
+
+        def write_all() -> None:
+            for world, write in writes.items():
+                self._run(world, "restore", write, passes=())
+                if seeds and seeds[world] is not None:
+                    self._run(world, "restore", chosen[world].reseed_world, seeds[world], passes=())
+            self._rows.set_state(state, where)
+            copy_worlds(self._row_arrays, state, where)
+
+        return write_all
 
     def _run(
         self,
@@ -169,6 +175,9 @@ class SerialBase(BatchEnv, Generic[A]):
         self.running[0] = world
         try:
             return guard(doing, do, *args, world=world, passes=passes)
+        except SnapshotError as error:
+            error.world = world
+            raise
         finally:
             self.running[0] = -1
 

@@ -16,6 +16,7 @@ from gymbal.batch.results import stack_masks
 from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
+from gymbal.core.snapshot import WorldState
 from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.serial_base import SerialBase, copy_info
@@ -49,6 +50,11 @@ class SerialMultiAgent(SerialBase[Game]):
         return self._play(
             where & self._rows.live, "step", lambda game, world: game.step(by_row, world * agents)
         )
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        # A batch with restarts must know whose episodes a crash cuts short.
+        in_episode = np.array([game.in_episode() for game in self._adapters]).ravel()
+        return super()._get_state(episodes) | {"in_episode": in_episode}
 
     def _play(self, where: Array, doing: str, do: Callable[[Game, int], None]) -> Step:
         """`do` the game of each world in `where`, and gather its turns into a Step."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -257,8 +258,16 @@ class VectorSource(VectorizedEnv):
         own = encode({name: getattr(self, name) for name in _SAVED}, "the vector env's latest step")
         return state | self._rows.get_state() | {"source": [own, *[None] * (len(self._all) - 1)]}
 
-    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
-        for write in guard("restore", self._state.prepare, state, where, passes=(SnapshotError,)):
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        writes = guard("restore", self._state.prepare, state, where, passes=(SnapshotError,))
+        return partial(self._write_state, writes, state, where, seeds, episodes)
+
+    def _write_state(
+        self, writes: list[Callable[[], None]], state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> None:
+        for write in writes:
             guard("restore", write)
         if given := [seed for seed in seeds or () if seed is not None]:
             self._state.reseed(given)

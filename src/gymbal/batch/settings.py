@@ -1,0 +1,155 @@
+"""The log of `set_attr` calls, from which a new simulator gets what the one before it had."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import has_any
+from gymbal.batch.faults import WorkerLostError
+from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
+from gymbal.core.snapshot import WorldState
+from gymbal.state import Encoded, decode, encode
+
+Rpc: TypeAlias = Callable[[str, tuple[Any, ...], Array], list[Any]]
+"""A batch's `rpc_validated`."""
+
+_SET, _LACKING = "batch.set.", "batch.lacks."
+_PLAIN = (type(None), bool, int, float, str, bytes)
+_UNKNOWN = object()
+"""A value that is no plain data, in a batch that needs only to know that it was set."""
+
+
+@dataclass(eq=False)
+class _Value:
+    """The value of one call of `set_attr`. As an object of its own, it is one entry of an array."""
+
+    value: Any
+
+    def encode(self, name: str) -> Encoded:
+        return {"value": encode(self.value, name)} if _is_plain(self.value) else {}
+
+
+class Settings:
+    """The latest value of each name in each world, and the worlds whose new simulators still lack it."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._num_envs = num_envs
+        self.copies_objects = False
+        """It keeps a copy of each whole value, and not only of its containers, to set on new simulators."""
+        self._values: dict[str, Array] = {}
+        """For each name, the latest set last: a `_Value` or None for each world."""
+        self._lacking: dict[str, Array] = {}
+
+    def record(self, name: str, value: Any, where: Array) -> None:
+        for other, values in self._values.items():
+            if other.startswith(f"{name}."):  # it was set on the object that this call has replaced
+                values[where] = None
+        self._column(name)[where] = self._keep(value)
+
+    def get_state(self) -> WorldState:
+        """For each name, the value in each world, and the worlds that lack it."""
+        state: WorldState = {}
+        for name, values in self._values.items():
+            saved = {entry: entry and entry.encode(name) for entry in set(values)}
+            state[_SET + name] = [saved[entry] for entry in values]
+        return state | {_LACKING + name: worlds.copy() for name, worlds in self._lacking.items()}
+
+    def prepare_state(self, state: WorldState, where: Array, rpc: Rpc) -> Callable[[], None]:
+        """Check a saved log. The function takes it for the worlds in `where`, once those are restored."""
+        names = [key.removeprefix(_SET) for key in state if key.startswith(_SET)]
+        for name in names:
+            if any(part.startswith("__") for part in name.split(".")):  # a file may have chosen it
+                raise SnapshotError(f"the snapshot sets {name!r}, which is no part of a simulator")
+
+        def write() -> None:
+            for values in self._values.values():
+                values[where] = None
+            for name in names:
+                np.copyto(self._column(name), self._read(name, state[_SET + name], where, rpc), where=where)
+            lacking = {
+                name: np.where(where, state.get(_LACKING + name, False), self._lacking.get(name, False))
+                for name in self._values
+            }
+            self._lacking = {name: worlds for name, worlds in lacking.items() if has_any(worlds)}
+
+        return write
+
+    def mark_new(self, worlds: Array) -> None:
+        """These worlds get new simulators."""
+        if has_any(worlds):
+            self._lacking = {name: worlds | self._lacking.get(name, False) for name in self._values}
+
+    def restore_early(self, rpc: Rpc) -> None:
+        """Set what new simulators lack. One that fails may need what a reset builds, so it stays lacking."""
+        for name, worlds in list(self._lacking.items()):
+            try:
+                self._restore(rpc, name, worlds)
+            except WorkerLostError:
+                raise
+            except SimulatorError:
+                continue
+
+    def restore_late(self, rpc: Rpc, where: Array) -> Array:
+        """Set what the worlds in `where` still lack after their reset, and return a mask of those worlds."""
+        restored = np.zeros_like(where)
+        for name, worlds in list(self._lacking.items()):
+            restored |= self._restore(rpc, name, worlds & where)
+        return restored
+
+    def _column(self, name: str) -> Array:
+        """The values of a name, which now counts as the latest set."""
+        self._values[name] = self._values.pop(name) if name in self._values else np.full(self._num_envs, None)
+        return self._values[name]
+
+    def _keep(self, value: Any) -> _Value:
+        if self.copies_objects:  # the caller may change an object, and set it for another world
+            with suppress(Exception):  # an open file, say, which only a simulator in this process can have
+                return _Value(copy.deepcopy(value))
+        return _Value(copy_containers(value))
+
+    def _read(self, name: str, saved: list[Encoded], where: Array, rpc: Rpc) -> Array:
+        """The saved values of a name. One that is no plain data is read from a restored simulator."""
+        _, numbers = np.unique(np.fromiter(map(id, saved), np.intp, len(saved)), return_inverse=True)
+        values = np.full(numbers.max() + 1, None)
+        holders = dict(zip(numbers[where].tolist(), np.flatnonzero(where).tolist(), strict=True))
+        for number, world in holders.items():
+            if saved[world]:
+                values[number] = _Value(decode(saved[world]["value"], name))
+            elif saved[world] is not None and not self.copies_objects:
+                values[number] = _Value(_UNKNOWN)
+            elif saved[world] is not None:
+                with suppress(UsageError):  # it lacks the name, or cannot send the value
+                    values[number] = self._keep(rpc("get_attr", (name,), np.arange(len(where)) == world)[0])
+        return values[numbers]
+
+    def _restore(self, rpc: Rpc, name: str, worlds: Array) -> Array:
+        values = self._values[name]
+        restored: Array = worlds & values.astype(bool)
+        for entry in dict.fromkeys(values[restored]):
+            holders = restored & (values == entry)
+            try:
+                # The name was checked when it was first set. A new simulator may get it only in a reset.
+                rpc("set_attr", (name, entry.value, True), holders)
+            except UsageError as error:
+                problem = f"its new simulator refused set_attr({name!r}): {error}"
+                raise SimulatorError(problem, int(holders.argmax())) from error
+        self._lacking[name] = self._lacking[name] & ~worlds
+        if not has_any(self._lacking[name]):
+            del self._lacking[name]
+        return restored
+
+
+def _is_plain(value: Any, depth: int = 16) -> bool:
+    """Whether a value can be made again without any class of a simulator's."""
+    if type(value) in (dict, list, tuple) and depth:
+        return all(_is_plain(part, depth - 1) for part in (value.items() if type(value) is dict else value))
+    is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
+    return not value.dtype.hasobject if is_numpy else type(value) in _PLAIN
