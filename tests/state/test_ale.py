@@ -42,16 +42,18 @@ class Rewinding(gymnasium.Wrapper):
 
 def test_games_go_on_exactly_in_a_fresh_process():
     preset = partial(gymbal.make, "atari:Pong-v5", env_kwargs={"max_num_frames_per_episode": 350})
-    often = partial(Case, points=tuple(range(200, 240, 3)), calls=6, limit=0, renders=True)
+    often = partial(Case, points=tuple(range(200, 320, 9)), calls=12, limit=0, renders=True)
+    sticky = partial(game, "Breakout", obs_type="ram")
     require_exact(
         {
             "the preset": Case(preset, points=(0, 61), renders=True),
             "a held action and its strength": often(
-                game("Pong", continuous=True, repeat_action_probability=0.7)
+                sticky(continuous=True, frameskip=3, repeat_action_probability=0.7),
+                points=tuple(range(70, 400, 33)),  # at some, the replay from the checkpoint goes wrong
             ),
-            "an action held for long": often(game("Pong", repeat_action_probability=0.98, sound_obs=True)),
+            "an action held for long": often(sticky(repeat_action_probability=0.9, sound_obs=True)),
             "sprites' masks": often(game("YarsRevenge")),
-            "half-drawn frames": often(game("TicTacToe3D"), points=(0, 59, 66, 83, 256, 283, 334)),
+            "half-drawn frames": often(game("TicTacToe3D"), points=tuple(range(40, 130, 4)), calls=3),
             "a start in mid-frame": Case(
                 game("Qbert", frameskip=(2, 5), max_num_frames_per_episode=99), calls=40
             ),
@@ -93,3 +95,15 @@ def test_another_game_or_other_sticking_is_refused():
             other.restore(pong.snapshot())
         with pytest.raises(SnapshotError, match=r"repeat_action_probability is 0.5, but it was 0.25"):
             stickier.restore(pong.snapshot())
+
+
+def test_a_log_that_has_grown_too_long_is_refused_until_the_next_reset():
+    with game("Pong")() as env:
+        env.reset()
+        states = env.call("clone_state", [True])
+        for _ in range(2**24 // len(states[0].serialize())):
+            env.call("restore_state", states)
+        with pytest.raises(SnapshotError, match="too long without a `reset_game`"):
+            env.snapshot()
+        start = env.reset()
+        assert digest(env.restore(env.snapshot())) == digest(start)
