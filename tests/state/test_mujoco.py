@@ -12,6 +12,8 @@ import gymbal
 from gymbal import SnapshotError
 from tests.snapshots import Case, digest, require_exact, require_exact_here
 
+pytestmark = pytest.mark.slow
+
 TASKS = """Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedDoublePendulum InvertedPendulum Pusher
 Reacher Swimmer Walker2d""".split()  # noqa: SIM905
 SCENE = """<mujoco><option timestep="0.01"/>
@@ -107,7 +109,6 @@ def edited(edit):
     return env
 
 
-@pytest.mark.slow
 def test_every_task_and_a_users_env_go_on_exactly_in_a_fresh_process():
     short = {"max_episode_steps": 40}
     tasks = {
@@ -166,7 +167,6 @@ def test_a_spec_is_accepted_only_if_it_is_the_same():
             other.restore(one.snapshot())
 
 
-@pytest.mark.slow
 @pytest.mark.needs("dm-control")  # for a stack that can render
 def test_an_env_that_has_rendered_is_saved_and_shows_the_restored_world():
     small = partial(gymbal.make, "Reacher-v5", env_kwargs={"width": 48, "height": 48})
