@@ -76,6 +76,18 @@ def test_a_fresh_object_gets_the_classes_methods_and_closures_that_came_later():
     assert walker.mode.__self__ is walker
 
 
+def test_a_class_that_no_module_has_is_found_in_a_table_of_the_simulators():
+    class Boss:  # as in a worker, which gets a script's classes by value
+        pass
+
+    class Arena:
+        kinds = (("boss", Boss),)
+
+    arena = Arena()
+    arena.enemy = Boss()
+    assert type(restore(Arena(), get_state(arena, "env")).enemy) is Boss
+
+
 def test_two_lambdas_of_one_method_are_told_apart():
     other = Walker()
     other.reset(0)

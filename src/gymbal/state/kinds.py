@@ -157,9 +157,7 @@ def _describe(cls: Any) -> Kind:
     has_own_hash = cls.__hash__ not in (None, object.__hash__)
     return Kind(
         cls=cls,
-        name=cls.__name__
-        if BUILTIN.get(cls.__name__) is cls
-        else qualified(cls.__module__, cls.__qualname__),
+        name=cls.__name__ if cls in BUILTIN.values() else qualified(cls.__module__, cls.__qualname__),
         form=form,
         base=base,
         native=native or LEFT_OUT,

@@ -6,15 +6,15 @@ import inspect
 import sys
 import types
 import zlib
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any
 
 from gymbal.core.errors import SnapshotError
-from gymbal.state.kinds import BUILTIN, Form, is_standard, kind_of, package_of, qualified
+from gymbal.state.kinds import BUILTIN, Form, is_standard, kind_for, kind_of, package_of, qualified
 from gymbal.state.native import find_native
 from gymbal.state.source_code import codes_in, functions_in, uses_of
-from gymbal.state.walk import walk
+from gymbal.state.walk import parts_of, walk
 
 
 def code_name(code: Any) -> str | None:
@@ -65,10 +65,10 @@ class Finder:
     """
 
     def __init__(self, root: Any, skip: Collection[str]) -> None:
-        self._root, self._skip = root, skip
+        self._root = root
         self._known: dict[str, Any] = dict(BUILTIN)
         self._packages = {"__main__"}
-        self._inner: dict[str, tuple[types.CodeType, dict[str, Any]]] = {}
+        self._unsearched = iter(()) if root is None else _own_code(root, skip, self._packages)
 
     def note(self, cls: type) -> None:
         """Take note of a class in the live graph, which may save the search of all of it."""
@@ -77,8 +77,8 @@ class Finder:
 
     def find(self, name: str) -> Any:
         found = self._known.get(name) or self._look_up(name)
-        if found is None and self._root is not None:
-            found = self._searched.get(name) or self._look_up(name)
+        if found is None:
+            found = next((code for each, code in self._search() if each == name), None) or self._look_up(name)
         if found is None and self._root is None:
             raise SnapshotError(f"is of {name}, which is no class at the top of an imported module")
         if found is None:
@@ -91,49 +91,54 @@ class Finder:
 
     def find_inner(self, name: str) -> tuple[types.CodeType, dict[str, Any]] | None:
         """The code and the globals of a lambda or an inner function."""
-        if name not in self._inner and self._root is not None:
-            for function in self._searched.values():
-                self._note_inner(function)
-            self._note_inner(self._look_up(name.partition(".<")[0]))
-        return self._inner.get(name)
+        outer = name.partition(".<")[0]
+        searched = (code for _, code in self._search())
+        for member in chain([*self._known.values()], searched, map(self._look_up, [outer])):
+            for function in functions_in(member):
+                for code in codes_in(function.__code__):
+                    if code.co_qualname in name and _inner_name(code, function.__globals__) == name:
+                        return code, function.__globals__
+        return None
 
-    def _note_inner(self, member: Any) -> None:
-        for function in functions_in(member):
-            for code in codes_in(function.__code__):
-                self._inner[_inner_name(code, function.__globals__)] = code, function.__globals__
+    def _search(self) -> Iterator[tuple[str, Any]]:
+        for name, code in self._unsearched:
+            yield name, self._known.setdefault(name, code)
 
     def _look_up(self, name: str) -> Any:
         module, _, path = name.partition(":")
         found = None if is_standard(module) else _defined_as(module, path)
-        if kind_of(type(found)).form not in (Form.CODE, Form.FUNCTION) or code_name(found) != name:
+        if not _is_code(found) or code_name(found) != name:
             return None
         if isinstance(found, type) and (self._root is None or find_native(found) is not None):
             return None if hasattr(found, "__del__") else found
-        return found if package_of(module) in self._packages else None
-
-    @cached_property
-    def _searched(self) -> dict[str, Any]:
-        """All the code that the live graph holds or mentions, by name."""
-        queue = [each for obj, kind in walk(self._root, self._skip) for each in (obj, kind.cls)]
-        queue = [each for each in queue if kind_of(type(each)).form in (Form.CODE, Form.FUNCTION)]
-        own = {package_of(getattr(each, "__module__", None)) for each in queue} | self._packages
-        found: dict[str, Any] = {}
-        for each in queue:
-            is_code = kind_of(type(each)).form in (Form.CODE, Form.FUNCTION)
-            if not is_code or not (name := code_name(each)) or name in found:
-                continue
-            found[name], package = each, package_of(name.partition(":")[0])
-            self._packages.add(package)
-            if package in own and not is_standard(package) and isinstance(each, type | types.FunctionType):
-                queue += _mentioned_by(each)
-                self._packages |= uses_of(each).imports
-        return found
+        return found if self._root is not None and package_of(module) in self._packages else None
 
 
-def _mentioned_by(owner: type | types.FunctionType) -> list[Any]:
+def _own_code(root: Any, skip: Collection[str], packages: set[str]) -> Iterator[tuple[str, Any]]:
+    """The code that the graph of `root` holds or mentions, by name. Its packages are added to `packages`."""
+    queue = [each for obj, kind in walk(root, skip) for each in (obj, kind.cls) if _is_code(each)]
+    own, seen = packages | {package_of(getattr(each, "__module__", None)) for each in queue}, set()
+    for code in queue:
+        if (name := code_name(code)) and name not in seen:
+            seen.add(name)
+            packages.add(package := package_of(name.partition(":")[0]))
+            if package in own and not is_standard(package) and isinstance(code, type | types.FunctionType):
+                queue += filter(_is_code, _mentioned_by(code))
+                packages |= uses_of(code).imports
+            yield name, code
+
+
+def _mentioned_by(owner: type | types.FunctionType) -> Iterator[Any]:
     uses = uses_of(owner)
-    values = [*uses.values.values(), *uses.constants.values(), *map(type, uses.constants.values())]
+    yield from uses.values.values()
     if isinstance(owner, type):
-        return [*values, *owner.__bases__, *(f for each in vars(owner).values() for f in functions_in(each))]
-    cells = (kind_of(types.CellType).attributes(cell) for cell in owner.__closure__ or ())
-    return [*values, *(value for cell in cells for value in cell.values())]
+        yield from owner.__bases__
+        yield from (function for member in vars(owner).values() for function in functions_in(member))
+    cells = getattr(owner, "__closure__", None) or ()
+    for holder in (*uses.constants.values(), *cells):
+        kind = kind_for(holder)
+        yield from (kind.cls, *parts_of(holder, kind), *kind.attributes(holder).values())
+
+
+def _is_code(value: Any) -> bool:
+    return kind_for(value).form in (Form.CODE, Form.FUNCTION)

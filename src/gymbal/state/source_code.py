@@ -50,8 +50,7 @@ class Uses:
             if id(value) in seen or type(value) in ATOMS or kind.form in _NO_CONSTANTS or kind.is_simulator:
                 continue
             seen.add(id(value))
-            if kind.form is not Form.NATIVE or not isinstance(kind.native, Value | Scalar):
-                found[path] = value
+            found[path] = value
             if kind.form is not Form.FUNCTION and kind.form is not Form.SET:
                 parts = [*enumerate(parts_of(value, kind)), *kind.attributes(value).items()]
                 queue += [(f"{path}.{name}", part) for name, part in parts if type(part) not in ATOMS]
@@ -59,7 +58,9 @@ class Uses:
 
     @cached_property
     def constant_names(self) -> dict[int, str]:
-        return {id(value): path for path, value in self.constants.items()}
+        """The paths of those that a restore could change, by id."""
+        values = ((path, value, kind_for(value).native) for path, value in self.constants.items())
+        return {id(value): path for path, value, native in values if not isinstance(native, Value | Scalar)}
 
 
 _NO_CONSTANTS = (Form.CODE, Form.LEFT_OUT, Form.OPAQUE, Form.CUSTOM)
