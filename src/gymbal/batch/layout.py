@@ -61,12 +61,17 @@ class Layout:
         self.row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
         if not self.leaves:
             raise UsageError(f"the {root} space {space} is empty")
+        parts = space.spaces if isinstance(space, spaces.Dict) else {}
+        self._keys = list(parts) if all(isinstance(part, _ARRAY_SPACES) for part in parts.values()) else []
+        """The keys of a Dict of arrays, which is built without a walk of the space."""
 
     def flatten(self, tree: Tree) -> list[Any]:
         return [tree] if self.is_flat else [leaf.pick(tree) for leaf in self.leaves]
 
     def build(self, values: Sequence[Any]) -> Tree:
-        return values[0] if self.is_flat else _build(self.space, iter(values))
+        if self.is_flat:
+            return values[0]
+        return dict(zip(self._keys, values, strict=False)) if self._keys else _build(self.space, iter(values))
 
     def build_copy(self, arrays: Sequence[Array]) -> Tree:
         return arrays[0].copy() if self.is_flat else self.build([array.copy() for array in arrays])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, namespace
+from gymbal.arrays.backend import Array, Tensor, namespace
 from gymbal.core.step import Step
 
 
@@ -25,9 +25,9 @@ class PendingReward:
         reward, raw_reward, first = step.reward, step.raw_reward, step.first
         is_numpy = type(first) is np.ndarray
         if is_numpy and not self.row_state:
-            zeros = self._zeros
             if 1 not in first.tobytes() or (
-                reward.tobytes() == zeros and (raw_reward is reward or raw_reward.tobytes() == zeros)
+                self._is_unpaid(reward, first)
+                and (raw_reward is reward or self._is_unpaid(raw_reward, first))
             ):
                 return reward, raw_reward
         xp, settled, pending = namespace(reward), [], {}
@@ -38,3 +38,7 @@ class PendingReward:
             pending[name] = xp.where(first, earned, xp.where(step.valid, zero, owed))
         self.row_state = {} if is_numpy and not any(owed.any() for owed in pending.values()) else pending
         return settled[0], settled[1]
+
+    def _is_unpaid(self, reward: Array, rows: Array) -> bool:
+        """Whether these rows earn nothing. In turns, most steps have a first row and pay some other."""
+        return reward.tobytes() == self._zeros or self._zeros.startswith(reward[rows].tobytes())
