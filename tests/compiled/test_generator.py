@@ -4,9 +4,6 @@ from gymnasium import spaces
 
 import gymbal
 from gymbal.compiled import Simulator
-from gymbal.compiled.generator import PlainGenerator, seeded_words
-
-pytestmark = pytest.mark.both
 
 # Each of NumPy's ways to draw an integer, and ranges that often reject a draw.
 RANGES = np.array([(3, 4), (-5, 2), (0, 3 * 2**30), (1, 2**32 + 1), (0, 2**32 + 1), (-(2**62), 2**63 - 1)])
@@ -49,19 +46,20 @@ DRAWS = Simulator(
 )
 
 
-@pytest.mark.slow
-def test_any_mix_of_draws_is_numpys_compiled_or_not():
+def check_draws():
     seeds = list(range(16))
-    numpys, plain = (
-        [np.random.default_rng(s) for s in seeds],
-        [PlainGenerator(seeded_words(s)) for s in seeds],
-    )
+    numpys = [np.random.default_rng(seed) for seed in seeds]
     with gymbal.make(DRAWS, len(seeds)) as env:
         env.reset()
         env.step([1] * len(seeds))  # a seed must also drop the half word that this leaves
         env.reset(seed=seeds)
         for _ in range(2):  # 80,000 normal numbers, of which about 20 come from the far tail
-            expected = [draw(each, 100) for each in numpys]
-            assert env.step([1] * len(seeds)).observation.tolist() == expected
-            assert [draw(each, 100) for each in plain] == expected
-        assert env.step([0] * len(seeds)).observation.tolist() == [each.normal(1.0, 2.0) for each in plain]
+            assert env.step([1] * len(seeds)).observation.tolist() == [draw(each, 100) for each in numpys]
+        radii, turns = np.array([each.random(2) for each in numpys]).T
+        box_and_mullers = 1 + 2 * np.sqrt(-2 * np.log(1 - radii)) * np.cos(2 * np.pi * turns)
+        assert env.step([0] * len(seeds)).observation == pytest.approx(box_and_mullers, abs=1e-14)
+
+
+@pytest.mark.slow
+def test_any_mix_of_draws_is_numpys():
+    check_draws()  # test_twins.py calls it in plain Python too

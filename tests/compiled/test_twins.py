@@ -10,6 +10,8 @@ from gymnasium.wrappers import FilterObservation
 
 import gymbal
 from gymbal.compiled.worlds import SIMULATORS
+from gymbal.testing import conformance
+from tests.compiled.test_generator import check_draws
 from tests.toys import python
 
 pytestmark = pytest.mark.slow
@@ -125,6 +127,11 @@ def test_a_grid_world_gives_minigrids_steps(name, max_steps):
         assert set(cells[cells[:, 0] == DOOR, 2]) == {0, 1, 2}
 
 
+@pytest.mark.parametrize("name", [*GAMES, "MiniGrid-DoorKey-8x8-v0"])
+def test_it_conforms(name):
+    conformance(lambda: gymbal.make(f"compiled:{name}", 5, env_kwargs={"max_episode_steps": 13}))
+
+
 @pytest.mark.parametrize("name", [*GAMES, *GRIDS])
 def test_a_picture_follows_its_own_world(name):
     with gymbal.make(f"compiled:{name}", 2) as env:
@@ -155,6 +162,7 @@ def play_as_plain_python():
     for name in (*GRIDS, *OTHER_GRIDS):
         limits = [gymbal.make(each).get_attr("max_steps") for each in (f"compiled:{name}", original(name))]
         assert limits[0] == limits[1]
+    check_draws()
     print(*map(digest, ONE_OF_EACH))
 
 

@@ -138,7 +138,7 @@ def _sight() -> Array:
     for _ in range(VIEW):
         passing = reached & clear
         reached = (passing | passing << 1 | passing >> 1) % 2**VIEW
-    return reached
+    return np.asarray(reached)
 
 
 SIGHT = _sight()
