@@ -17,7 +17,7 @@ import gymbal
 from examples.loopback import for_a_node, surroundings
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
-from tests.engines.runs import NESTED, crashes, play, play_freely, story, wait_for_the_end
+from tests.engines.runs import NESTED, Run, crashes, play, play_freely, story, wait_for_the_end
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
 from tests.toys import ROOT, Echo, Says, Scripted
 
@@ -159,6 +159,20 @@ def test_a_failure_names_its_world_and_a_full_reset_recovers():
                 env.step([0] * 4)
             assert (caught.value.world, caught.value.seed, caught.value.steps) == (3, 8, 1)
     assert markers() == []
+
+
+def test_a_snapshot_goes_from_actors_of_processes_to_actors_and_back_here():
+    def limited():
+        return gymbal.TimeLimit(gymbal.make(ArmedWalk), 5)
+
+    with gymbal.make(limited, 4) as here, on_ray(limited, on_error="restart") as plain:
+        expected = Run(here).stories(12)
+        with on_ray(limited, **NESTED, wait_for=1) as nested:
+            run = Run(nested)
+            run.stories(4, is_fused=True)
+            run = run.moved_to(plain, nested.snapshot())
+        run.stories(8)
+        assert run.moved_to(here, plain.snapshot()).stories(12) == expected
 
 
 def test_a_killed_actor_is_a_lost_shard():

@@ -1,11 +1,13 @@
 """Runs that a referee watches, what each row saw in them, and what they leave running."""
 
+import copy
 import time
 from contextlib import suppress
 
 import numpy as np
 import psutil
 
+from gymbal.testing.compare import require_equal
 from gymbal.testing.referee import Referee
 
 NESTED = {"engine": "ray", "workers": 2, "processes_per_actor": 2}
@@ -60,6 +62,44 @@ def play_freely(env, length, share=1):
         )
         step = note(env.step(choices, where=where), where)
     return steps
+
+
+class Run:
+    """A run that a referee watches, and that a copy can continue in another env."""
+
+    def __init__(self, env, seed=7):
+        self.env, self.referee, self.steps = env, Referee(env.spec), []
+        self.everywhere = np.ones(env.spec.num_envs, bool)
+        self.note(env.reset(seed=seed), self.everywhere, True)
+
+    def note(self, step, where, is_reset=False):
+        self.referee.watch(step, where, is_reset)
+        self.steps.append(step)
+
+    def call(self, is_fused=False):
+        """One reset of the worlds that are done, or else one step."""
+        latest = self.steps[-1]
+        if latest.world_done.any():
+            return self.note(self.env.reset(where=latest.world_done), latest.world_done, True)
+        actions = (
+            (latest.observation[:, 0] > 0).astype(int) if latest.legal is None else latest.legal.argmax(1)
+        )
+        if not is_fused:
+            return self.note(self.env.step(actions), self.everywhere)
+        step, start = self.env.step_and_reset(actions)
+        self.note(step, self.everywhere)
+        return start and self.note(start, step.world_done, True)
+
+    def stories(self, length, is_fused=False):
+        while sum(step.valid.astype(int) for step in self.steps).min() < length:
+            self.call(is_fused)
+        return [story(self.steps, row)[:length] for row in range(self.env.spec.rows)]
+
+    def moved_to(self, env, saved):
+        other = copy.copy(self)
+        other.env, other.referee, other.steps = env, copy.deepcopy(self.referee), [*self.steps]
+        require_equal(env.restore(saved), self.steps[-1], "a restore gives the latest Step")
+        return other
 
 
 def story(steps, row):

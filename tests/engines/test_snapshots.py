@@ -1,20 +1,19 @@
 """A snapshot is the same on every engine, and holds what only an engine knows."""
 
-import copy
 import threading
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pytest
+from gymnasium.vector import SyncVectorEnv
 
 import gymbal
 from gymbal import transforms as T
 from gymbal.core.errors import SnapshotError
 from gymbal.testing import Nim, Respawn
 from gymbal.testing.compare import require_equal
-from gymbal.testing.referee import Referee
-from tests.engines.runs import NESTED, crashes, story
+from tests.engines.runs import NESTED, Run, crashes
 from tests.engines.scripted import crash, freeze
 from tests.engines.traps import Armed, ArmedCounter, ArmedWalk, Walk, arm, die, fall, only
 from tests.snapshots import Case, require_exact, require_exact_here
@@ -52,44 +51,6 @@ def limited_walk(count=1):
 
 
 two_limited_walks = partial(limited_walk, 2)
-
-
-class Run:
-    """A run that a referee watches, and that a copy can continue in another env."""
-
-    def __init__(self, env, seed=7):
-        self.env, self.referee, self.steps = env, Referee(env.spec), []
-        self.everywhere = np.ones(env.spec.num_envs, bool)
-        self.note(env.reset(seed=seed), self.everywhere, True)
-
-    def note(self, step, where, is_reset=False):
-        self.referee.watch(step, where, is_reset)
-        self.steps.append(step)
-
-    def call(self, is_fused=False):
-        """One reset of the worlds that are done, or else one step."""
-        latest = self.steps[-1]
-        if latest.world_done.any():
-            return self.note(self.env.reset(where=latest.world_done), latest.world_done, True)
-        actions = (
-            (latest.observation[:, 0] > 0).astype(int) if latest.legal is None else latest.legal.argmax(1)
-        )
-        if not is_fused:
-            return self.note(self.env.step(actions), self.everywhere)
-        step, start = self.env.step_and_reset(actions)
-        self.note(step, self.everywhere)
-        return start and self.note(start, step.world_done, True)
-
-    def stories(self, length, is_fused=False):
-        while sum(step.valid.astype(int) for step in self.steps).min() < length:
-            self.call(is_fused)
-        return [story(self.steps, row)[:length] for row in range(self.env.spec.rows)]
-
-    def moved_to(self, env, saved):
-        other = copy.copy(self)
-        other.env, other.referee, other.steps = env, copy.deepcopy(self.referee), [*self.steps]
-        require_equal(env.restore(saved), self.steps[-1], "a restore gives the latest Step")
-        return other
 
 
 def through_a_file(saved, folder):
@@ -194,6 +155,10 @@ def test_a_world_is_not_restored_from_another_kind_of_simulator():
         (two_limited_walks, {}, {**NESTED, **RESTART}),
         (partial(Nim, stones=3), {}, {"workers": 3, "wait_for": 1, **RESTART}),
         (Respawn, RESTART, {"workers": 2}),
+        (TICTACTOE, {}, RESTART),
+        ("compiled:CartPole-v1", RESTART, {}),
+        (lambda: gymbal.make("compiled:CartPole-v1", 2), {}, {"workers": 2}),
+        (lambda: gymbal.Monitor(gymbal.make("compiled:CartPole-v1", 2)), {}, RESTART),
     ],
 )
 def test_no_step_in_flight_is_lost_or_given_twice(schedule, source, ours, theirs, is_fused):
@@ -395,6 +360,20 @@ def test_a_name_in_a_file_cannot_lead_out_of_the_simulator():
         saved.layers[0].by_world["batch.set.__class__.length"] = [{}]
         with pytest.raises(SnapshotError, match="no part of a simulator"):
             env.restore(saved)
+
+
+def armed_vector():
+    return SyncVectorEnv([ArmedWalk] * 2)
+
+
+def test_a_crashed_simulator_that_cannot_pause_is_saved(schedule):
+    make = partial(gymbal.make, armed_vector, 4, **RESTART)
+    with make() as env, make(workers=2) as new:
+        run = Run(env)
+        arm(env, 3, "step", fall)
+        run.call()
+        assert crashes(run.steps) == [[2, 3]]
+        assert run.moved_to(new, env.snapshot()).stories(15) == run.stories(15)
 
 
 # Refusals and failures

@@ -63,3 +63,36 @@ def test_actions_may_be_bfloat16():
         for kind in (torch.bfloat16, torch.float32)
     ]
     assert torch.equal(steps[0].observation, steps[1].observation)
+
+
+@pytest.mark.parametrize("check_values", [False, True])
+def test_it_is_restored_in_inference_mode_and_after_a_failure(check_values):
+    import torch
+
+    env, other = (gymbal.make(lambda: gymbal.Wrapper(Reuses()), check_values=check_values) for _ in "ab")
+    env.reset(), env.step([0])
+    saved = env.snapshot()
+    assert saved.stack == "Wrapper(Reuses)"
+    env.set_attr("faults", {"terminated": None})
+    with pytest.raises(gymbal.SimulatorError):
+        env.step([0])
+    with pytest.raises(gymbal.UsageError, match="failed part of the way"):
+        env.snapshot()
+    for each in (env, other):
+        with torch.inference_mode():
+            assert each.restore(saved).observation == 1
+        if check_values:
+            with pytest.raises(gymbal.UsageError, match="action"):
+                each.step([2])
+        assert each.step([0]).terminated
+    assert other.restore(env.snapshot(episodes=False)).observation == 0
+
+
+def test_its_worlds_branch():
+    def walks(count):
+        return gymbal.make(lambda: gymbal.ToTorch(gymbal.make("CartPole-v1", count)))
+
+    real, plans = walks(2), walks(3)
+    real.reset(seed=0)
+    plans.restore(real.snapshot(), worlds=[1, 1, 0])
+    assert plans.step([0, 0, 0]).observation.tolist() == real.step([0, 0]).observation[[1, 1, 0]].tolist()

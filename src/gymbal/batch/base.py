@@ -231,7 +231,11 @@ class BatchEnv(Env):
         if self._backlog and episodes:
             state = add_backlog(state, self._backlog.owed, self.spec.num_envs)
         own = {"batch.acting": self._acting, "batch.done": self._done, "batch.ready": self._ready}
-        own |= {} if self._legal is None else {"batch.legal": self._legal}
+        if self.spec.masked:
+            anything = self._legal is None  # it was never reset
+            own["batch.legal"] = (
+                np.ones((self.spec.rows, self.spec.action_size), bool) if anything else self._legal
+            )
         return state | {key: x.copy() for key, x in own.items()}
 
     def prepare_state_validated(

@@ -14,6 +14,7 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all
 from gymbal.arrays.tree import Tree
+from gymbal.batch.backlog import Owed
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault
 from gymbal.batch.results import picture
@@ -112,7 +113,12 @@ class CompiledBatch(BatchEnv):
         return step
 
     def _note_live(self, live: Array) -> None:
-        self._live, self._can_fuse = live, has_all(live) and not self.tolerates_faults
+        self._live = live
+        self._can_fuse = has_all(live) and not self.tolerates_faults and self._backlog is None
+
+    def replace_backlog(self, where: Array, owed: dict[int, Owed]) -> None:
+        super().replace_backlog(where, owed)
+        self._can_fuse &= self._backlog is None
 
     def _reset_with(self, seeds: Seeds, where: Array, options: dict[str, Any]) -> Step:
         defaults = self._simulator.options

@@ -161,6 +161,7 @@ class Engine(BatchEnv):
         self._call(requests)
 
         def write() -> None:
+            self._names_of_all.clear()
             try:
                 self._call(dict.fromkeys(requests, ("write_state", episodes)))
             except UsageError as error:

@@ -120,6 +120,7 @@ class UserEnv(BatchEnv):
             for number, prepare in enumerate(prepares):  # each must keep what those before it have written
                 guard("restore", prepare() if number else writes[0])
             copy_worlds(self._arrays(shown), state, where)
+            self.env._call_status.latest.copies = True
             self.env._keep(shown)
 
         return write
@@ -198,7 +199,7 @@ def _plan(state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> list
         saved, chosen = Snapshot.from_tree(trees[worlds[0]]), np.zeros_like(where)
         chosen[worlds] = True
         places = np.where(chosen, state["env.world"], 0)
-        is_whole = chosen.all() and places.tolist() == list(range(saved.num_envs))
+        is_whole = has_all(chosen) and places.tolist() == list(range(saved.num_envs))
         own_seeds = seeds and [seed if is_own else None for seed, is_own in zip(seeds, chosen, strict=True)]
         index = None if is_whole and "batch.is_branch" not in state else WorldIndex(places, saved.num_envs)
         plan.append((saved, Restore(index, chosen, own_seeds, episodes, is_whole and index is not None)))
