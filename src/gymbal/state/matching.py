@@ -13,6 +13,7 @@ from gymbal.state.names import Finder, is_same_function
 from gymbal.state.native import Encoded
 from gymbal.state.saving import get_state
 from gymbal.state.source_code import GLOBAL_GENERATORS, uses_of
+from gymbal.state.tables import fingerprint
 from gymbal.state.walk import walk
 
 _SPECIAL = frozenset([CODE, LEFT, SKIPPED, TABLE, VIEW])
@@ -167,6 +168,9 @@ class Matching:
         kind = kind_for(given)
         if not (kind.is_data or kind.form in (Form.OBJECT, Form.FUNCTION)) or part[0] in self._seen:
             return False
+        name, state, _, _ = self.nodes[part[0]]
+        if name == TABLE:
+            return (found := fingerprint(given)) is None or found.digest != state[0]
         if any(inner.is_simulator for _, inner in walk(given)):  # so it belongs to this world
             return False
         nodes = get_state([given], "", episodes=False)["nodes"]
