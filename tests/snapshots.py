@@ -72,7 +72,7 @@ def require_exact(cases):
             env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])},
             timeout=900,
         )
-    assert done.returncode == 0, done.stderr.decode()[-6000:]
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
 
 
 def require_exact_here(cases):

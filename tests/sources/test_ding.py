@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import gymbal
 from gymbal.testing import conformance
+from tests.snapshots import Case, require_exact_here
 
 pytestmark = [pytest.mark.needs("di-engine"), pytest.mark.filterwarnings("ignore")]
 
@@ -150,3 +152,21 @@ def test_a_mistake_is_refused_with_the_way_out(source, message):
 def test_the_command_prints_only_its_own_output():
     command = [sys.executable, "-m", "gymbal", "run", "ding:mountain_car", "--episodes", "1", "--json"]
     assert json.loads(subprocess.check_output(command))["length_mean"] == 200
+
+
+def test_a_snapshot_holds_each_worlds_global_generators():
+    require_exact_here(
+        {
+            "dice": Case(partial(gymbal.make, dice, 2), calls=40),
+            "cartpole": Case(partial(gymbal.make, "ding:cartpole", 2), renders=True),
+            "pendulum": Case(partial(gymbal.make, "ding:pendulum", 1), calls=40, limit=0),
+        }
+    )
+    with gymbal.make(dice, 2) as env:
+        env.reset(seed=0)
+        saved, futures = env.snapshot(), []
+        for seed in (None, 1):
+            env.restore(saved, worlds=[0, 0], seed=seed)
+            futures.append(env.step([0, 0]).observation)
+    assert (futures[0][0] == futures[0][1]).all()
+    assert (futures[1][0] != futures[1][1]).all()

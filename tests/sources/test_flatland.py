@@ -144,11 +144,14 @@ def test_the_library_convention_is_flatlands_normaliser_and_worlds_may_share_a_b
         np.testing.assert_allclose(one.observation, other.observation, atol=1e-7)
 
 
-def test_it_renders_each_episodes_map():
+def test_it_renders_each_episodes_map_and_a_restored_one():
     env = gymbal.make("flatland:sparse")
-    pictures = [(env.reset(seed=seed), env.render())[1] for seed in (1, 2, 1)]
-    assert (pictures[0] != pictures[1]).any()
-    np.testing.assert_array_equal(pictures[0], pictures[2])
+    env.reset(seed=1)
+    saved, first = env.snapshot(), env.render()
+    env.reset(seed=2)
+    assert (env.render() != first).any()
+    env.restore(saved)
+    np.testing.assert_array_equal(env.render(), first)
 
 
 def test_mistakes_are_named():

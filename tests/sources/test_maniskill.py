@@ -11,6 +11,7 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.batch.layout import Layout
 from gymbal.testing import conformance
+from tests.snapshots import digest
 from tests.toys import ROOT, frames, python
 from tests.transforms.test_libraries import devices, without_synchronisation
 
@@ -250,3 +251,17 @@ def test_one_world_takes_the_gpu_where_there_is_one(robots, monkeypatch):
     monkeypatch.setattr(gymnasium, "make", lambda _, **given: asked.append(given) or robots.sliders(1))
     gymbal.make("maniskill:PickCube-v1").close()
     assert asked[0]["sim_backend"] == "physx_cuda"
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_a_snapshot_is_refused_but_a_run_resumes_with_its_next_episodes(robots, is_batch):
+    make = robots.sliders if is_batch else robots.pick_cube
+    with gymbal.make(make) as env, gymbal.make(make) as resumed:
+        env.step(gymbal.random_policy(env.spec, 0)(env.reset(seed=0)))
+        env.set_attr("goal_thresh", 0.5, create=True)
+        with pytest.raises(gymbal.SnapshotError, match=r"`scene`.*episodes=False"):
+            env.snapshot()
+        env.snapshot(episodes=False).save("run.safetensors")
+        start = resumed.restore(gymbal.Snapshot.load("run.safetensors"))
+        assert digest(start) == digest(env.reset())
+        assert resumed.get_attr("goal_thresh") == [0.5]

@@ -3,6 +3,7 @@
 import random
 import socket
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,9 +12,10 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode
 
 import gymbal
+from gymbal import SnapshotError
 from tests.snapshots import Case, digest, require_exact, require_exact_here
 from tests.sources.games import Knockout, Market
-from tests.toys import TAXI
+from tests.toys import TAXI, zeros
 
 START = np.zeros(2)
 
@@ -130,7 +132,7 @@ def test_pettingzoos_games_go_on_exactly_in_a_fresh_process():
     cases |= {
         "chess": case("pettingzoo:classic/chess", 1, points=(60,), limit=0),
         "go": case("pettingzoo:classic/go", 1, {"board_size": 5}, points=(9,)),
-        "hanabi": case("pettingzoo:classic/hanabi", 1, {"random_start_player": True}, points=(2,)),
+        "hanabi": case("pettingzoo:classic/hanabi", 1, points=(2,)),
         "reference": case("pettingzoo:mpe/simple_reference", 1, options={"critic": True}, points=(3,)),
         "crypto in turns": case(partial(in_turns, "mpe/simple_crypto-v3"), 1, points=(4,)),
         "pictures": case("pettingzoo:classic/tictactoe", 2, points=(3,), calls=5, renders=True),
@@ -144,3 +146,128 @@ def test_agents_who_have_left_or_are_held_back_stay_so():
     require_exact_here(
         {"turns": case(Knockout, options=held, calls=20), "parallel": case(partial(Market, True), calls=20)}
     )
+
+
+def test_a_branch_takes_what_set_attr_set_and_a_restore_takes_back_what_it_set_later():
+    with gymbal.make(SavesItself, 3) as env:
+        env.reset(seed=0)
+        env.set_attr("wind", 0.5, where=[False, True, False])
+        saved = env.snapshot()
+        env.set_attr("wind", 2.0)
+        env.restore(saved, worlds=[1, 0, None])
+        assert env.get_attr("wind") == [0.5, 0.0, 2.0]
+    assert not START.any()
+
+
+@pytest.mark.parametrize("source", ["FrozenLake-v1", Field, "pettingzoo:classic/leduc_holdem"], ids=str)
+def test_branches_share_their_future_unless_they_get_seeds(source):
+    def futures(seed):
+        step, seen = env.restore(saved, worlds=[0, 0], seed=seed), []
+        for _ in range(15):
+            actions = np.ones(env.spec.rows, int) if step.legal is None else step.legal.argmax(axis=1)
+            last, start = env.step_and_reset(actions)
+            step = start or last
+            seen.append(step.observation.reshape(2, -1))
+        return np.stack(seen, axis=1).tolist()
+
+    with gymbal.make(source, 2) as env:
+        env.reset(seed=0)
+        saved = env.snapshot()
+        (one, other), seeded = futures(None), futures(5)
+        assert one == other != seeded[0] != seeded[1]
+        assert futures(5) == seeded
+
+
+@pytest.mark.parametrize(
+    ("saved_from", "other", "difference"),
+    [
+        ("CartPole-v1", "CartPole-v0", "CartPole-v1.*CartPole-v0"),
+        (Field, SavesItself, "Field.*SavesItself"),
+        (Field, lambda: wrappers.ClipReward(Field(), 0, 1), r"Field.*ClipReward\(Field\)"),
+        (Field, [Field, lambda: wrappers.ClipReward(Field(), 0, 1)], r"Field.*ClipReward\(Field\)"),
+    ],
+    ids=["id", "class", "wrapper", "second world"],
+)
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_a_snapshot_of_another_simulator_is_refused_and_changes_nothing(saved_from, other, difference):
+    with gymbal.make(saved_from, 2) as env:
+        env.reset(seed=0)
+        saved = env.snapshot()
+    with gymbal.make(other, 2) as env, gymbal.make(other, 2) as untouched:
+        env.reset(seed=1)
+        untouched.reset(seed=1)
+        with pytest.raises(SnapshotError, match=difference):
+            env.restore(saved)
+        assert run(env, 3) == run(untouched, 3)
+
+
+def test_the_worlds_of_a_wrapped_vector_env_are_not_split():
+    with gymbal.make(partial(wrapped_vector, AutoresetMode.NEXT_STEP), 4) as env:
+        first = env.reset(seed=0).observation
+        saved = env.snapshot()
+        assert env.restore(saved, worlds=[2, 3, 0, 1]).observation.tolist() == first[[2, 3, 0, 1]].tolist()
+        for worlds in ([1, 0, 2, 3], [0, 3, 2, 3], [0, None, 2, 3]):
+            with pytest.raises(SnapshotError, match="only together and in their order"):
+                env.restore(saved, worlds=worlds)
+
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause", "setting"),
+    [
+        (Connected, r"env\.link: it is a socket.*gymbal_get_state", ("wind", 0.5)),
+        slow("LunarLander-v3", r"env\.env\.world: it is a Box2D.*gymbal_get_state", ("gravity", -3.0)),
+        slow("BipedalWalker-v3", r"env\.env\.world: it is a Box2D", ("world.warmStarting", False)),
+        slow("envpool:CartPole-v1", "EnvPool has no call", None),
+        slow(partial(vector, AutoresetMode.NEXT_STEP, "async"), "AsyncVectorEnv.*workers", ("gravity", 3.0)),
+    ],
+    ids=["socket", "LunarLander", "BipedalWalker", "EnvPool", "AsyncVectorEnv"],
+)
+def test_what_cannot_be_exact_is_refused_but_resumes_with_new_episodes(source, cause, setting):
+    with gymbal.make(source, 2) as env:
+        first = env.reset(seed=0)
+        if setting:
+            env.set_attr(*setting, where=[False, True])
+            values = env.get_attr(setting[0])
+        env.step(gymbal.random_policy(env.spec, 0)(first))
+        with pytest.raises(SnapshotError, match=f"{cause}.*episodes=False"):
+            env.snapshot()
+        env.snapshot(episodes=False).save("run.safetensors")
+        used = env.restore(gymbal.Snapshot.load("run.safetensors"))
+    with gymbal.make(source, 2) as env:
+        start = env.restore(gymbal.Snapshot.load("run.safetensors"))
+        assert start.first.all()
+        assert not setting or env.get_attr(setting[0]) == values
+        assert np.array_equal(start.observation, used.observation)
+        if source is Connected:
+            assert start.info["episodes"].tolist() == [2, 2]
+        else:
+            assert (start.observation != first.observation).any(axis=1).all()
+        env.step(gymbal.random_policy(env.spec, 0)(start))
+
+
+@pytest.mark.needs("flatland-rl")
+def test_flatland_goes_on_exactly_in_a_fresh_process():
+    faulty = {"malfunction_rate": 0.02, "trains": 3, "size": 25}
+    require_exact(
+        {
+            "compiled": case("flatland:sparse", 1, {**faulty, "conflicts": True}, points=(30,)),
+            "library": case("flatland:sparse", 1, {**faulty, "tree": "library"}, points=(30,), limit=0),
+        }
+    )
+
+
+@pytest.mark.needs("flatland-rl")
+def test_a_seed_gives_flatland_other_malfunctions_and_their_numbers_are_not_saved():
+    def malfunctions(seed):
+        step = env.restore(saved, seed=seed)
+        return [env.step(zeros(step)).info["malfunction"].tolist() for _ in range(10)]
+
+    with gymbal.make("flatland:sparse", 1, env_kwargs={"malfunction_rate": 0.1, "tree": "library"}) as env:
+        env.step(zeros(env.reset(seed=0)))
+        saved = env.snapshot()
+        saved.save("run.safetensors")
+        assert Path("run.safetensors").stat().st_size < 1e6  # it keeps a million random numbers of 8 bytes
+        assert malfunctions(None) != malfunctions(1) == malfunctions(1) != malfunctions(2)

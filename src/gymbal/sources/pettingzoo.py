@@ -19,6 +19,7 @@ from gymbal.sources._common.options import Maker, Options
 from gymbal.sources._common.timing import step_limit, steps_per_second
 
 _MASK = "action_mask"
+_CHESS = "pettingzoo.classic.chess.chess:raw_env"
 _OPEN_SPIEL = "shimmy.openspiel_compatibility:OpenSpielCompatibilityV0"
 
 
@@ -157,6 +158,11 @@ class _Turns(_Zoo):
         (action,) = actions.values()
         self.env.step(action)
         self._move_on()
+
+    def after_restore(self) -> None:
+        # Chess knows an action's move only once it has been in a mask, and keeps that in its module.
+        if is_a(core := self.env.unwrapped, _CHESS) and not self.is_over:
+            core.observe(core.agent_selection)
 
     def _move_on(self) -> None:
         """Play on up to the next turn of a living agent."""

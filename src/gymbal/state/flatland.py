@@ -1,8 +1,8 @@
-"""Flatland's generator of malfunctions, whose million numbers are drawn again and not saved."""
+"""The Natives of Flatland: its Cython classes, and its generator of malfunctions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,28 @@ _DRAWN = ("_cached_rand", "_cached_broken")
 
 
 def find_native(cls: type) -> Native | None:
+    if cls.__name__ in ("TrainStateMachine", "StateTransitionSignals") and not cls.__dictoffset__:
+        return _Compiled()
     return _Malfunctions() if any(base.__name__ == "ParamMalfunctionGen" for base in cls.__mro__) else None
 
 
+class _Compiled(Native):
+    """A Cython class whose `__getstate__` gives its fields by name. A restore makes a new instance."""
+
+    def get_state(self, obj: Any, episodes: bool) -> Encoded:
+        return list(obj.__getstate__())
+
+    def parts(self, obj: Any) -> Sequence[Any]:
+        return list(obj.__getstate__().values())
+
+    def make(self, cls: Any, live: Any, state: Encoded, parts: list[Any]) -> Any:
+        made = cls.__new__(cls)
+        made.__setstate__(dict(zip(state, parts, strict=True)))
+        return made
+
+
 class _Malfunctions(Native):
-    """A `ParamMalfunctionGen`. Before 4.3 it keeps no numbers, and then all of its attributes are saved."""
+    """A `ParamMalfunctionGen`. It keeps a million random numbers, which a restore draws again."""
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return _can_draw_again(obj)

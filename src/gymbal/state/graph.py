@@ -23,7 +23,9 @@ Node: TypeAlias = list[Encoded]
 CODE, LEFT, SKIPPED, TABLE, VIEW = "<code>", "<left out>", "<skipped>", "<table>", "<view>"
 """The names of the nodes that are not named after a class."""
 
-SETTINGS = frozenset(["render_mode", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"])
+SETTINGS = frozenset(
+    ["render_mode", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "env_fns"]
+)
 """The attributes that say how a simulator was built. A restore keeps the live ones."""
 
 

@@ -70,8 +70,12 @@ class Adapter:
         def write() -> None:
             set_again()
             write_attributes()
+            self.after_restore()
 
         return write
+
+    def after_restore(self) -> None:
+        """Bring up to date what a snapshot does not hold, such as a renderer or a cache."""
 
     def reseed_world(self, seed: int) -> None:
         """Give the world a new random future, in the middle of its episode."""

@@ -19,7 +19,6 @@ from gymbal.core.errors import SimulatorError, UsageError, import_extra, require
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.options import Options
 from gymbal.sources.flatland.trees import flatten_trees, split_trees, tree_space
-from gymbal.state import Encoded
 
 _ACTIONS = 5
 _PREDICTED_STEPS = 30
@@ -113,14 +112,9 @@ class _Railway(Game):
     def close(self) -> None:
         """A RailEnv holds nothing open."""
 
-    def prepare_restore(self, state: Encoded, is_branch: bool) -> Callable[[], None]:
-        write = super().prepare_restore(state, is_branch)
-
-        def write_and_drop_painter() -> None:
-            write()
-            self._painter = None  # it has drawn another map
-
-        return write_and_drop_painter
+    def after_restore(self) -> None:
+        if self._painter is not None:
+            self._painter.reset()
 
     def reseed_world(self, seed: int) -> None:
         super().reseed_world(seed)
