@@ -135,6 +135,7 @@ def test_pettingzoos_games_go_on_exactly_in_a_fresh_process():
         "hanabi": case("pettingzoo:classic/hanabi", 1, points=(2,)),
         "reference": case("pettingzoo:mpe/simple_reference", 1, options={"critic": True}, points=(3,)),
         "crypto in turns": case(partial(in_turns, "mpe/simple_crypto-v3"), 1, points=(4,)),
+        "a screen made at a reset": case("pettingzoo:butterfly/cooperative_pong", 1, calls=3, limit=0),
         "pictures": case("pettingzoo:classic/tictactoe", 2, points=(3,), calls=5, renders=True),
         "MPE's pictures": case("pettingzoo:mpe/simple_tag", 1, points=(3,), calls=5, renders=True),
     }
@@ -201,6 +202,14 @@ def test_a_snapshot_of_another_simulator_is_refused_and_changes_nothing(saved_fr
         assert run(env, 3) == run(untouched, 3)
 
 
+def test_a_refusal_leaves_a_new_env_as_it_was():
+    with gymbal.make([Field, Field]) as env, gymbal.make([Field, SavesItself]) as other:
+        env.reset(seed=0)
+        with pytest.raises(SnapshotError, match="SavesItself"):
+            other.restore(env.snapshot())
+        assert other.get_attr("episodes") == [0, 0]
+
+
 def test_the_worlds_of_a_wrapped_vector_env_are_not_split():
     with gymbal.make(partial(wrapped_vector, AutoresetMode.NEXT_STEP), 4) as env:
         first = env.reset(seed=0).observation
@@ -220,10 +229,11 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
         (Connected, r"env\.link: it is a socket.*gymbal_get_state", ("wind", 0.5)),
         slow("LunarLander-v3", r"env\.env\.world: it is a Box2D.*gymbal_get_state", ("gravity", -3.0)),
         slow("BipedalWalker-v3", r"env\.env\.world: it is a Box2D", ("world.warmStarting", False)),
+        slow("pettingzoo:butterfly/pistonball", "space.*_cffi_backend", None),
         slow("envpool:CartPole-v1", "EnvPool has no call", None),
         slow(partial(vector, AutoresetMode.NEXT_STEP, "async"), "AsyncVectorEnv.*workers", ("gravity", 3.0)),
     ],
-    ids=["socket", "LunarLander", "BipedalWalker", "EnvPool", "AsyncVectorEnv"],
+    ids=["socket", "LunarLander", "BipedalWalker", "Pymunk", "EnvPool", "AsyncVectorEnv"],
 )
 def test_what_cannot_be_exact_is_refused_but_resumes_with_new_episodes(source, cause, setting):
     with gymbal.make(source, 2) as env:
@@ -244,7 +254,7 @@ def test_what_cannot_be_exact_is_refused_but_resumes_with_new_episodes(source, c
         if source is Connected:
             assert start.info["episodes"].tolist() == [2, 2]
         else:
-            assert (start.observation != first.observation).any(axis=1).all()
+            assert (start.observation != first.observation).reshape(2, -1).any(axis=1).all()
         env.step(gymbal.random_policy(env.spec, 0)(start))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard, outside_inference_mode
 from gymbal.sources._common.introspection import versions_of
 from gymbal.sources._common.rows import Rows, copy_worlds
-from gymbal.state import note_built
+from gymbal.state import Encoded, note_built
 
 A = TypeVar("A", bound=Adapter)
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class SerialBase(BatchEnv, Generic[A]):
         self._everyone = np.ones(spec.num_envs, bool)
         self._row_arrays: dict[str, Array] = {}
         """What a subclass keeps by row between calls, and so belongs in a snapshot."""
+        self._never_reset = set(range(spec.num_envs))
         for adapter in adapters:
             note_built(adapter.env)
 
@@ -65,6 +67,7 @@ class SerialBase(BatchEnv, Generic[A]):
         with suppress(Exception):
             old.close()
         self._adapters[world] = new = self._remake(world)
+        self._never_reset.add(world)
         note_built(new.env)
         require_fit(new.spec, old.spec, self.spec)
 
@@ -81,6 +84,8 @@ class SerialBase(BatchEnv, Generic[A]):
         worlds may share an array or a dict. If the batch `tolerates_faults`, it goes on after a failure, and
         `build_step` runs again whenever it finds another world's data bad.
         """
+        if self._never_reset:
+            self._never_reset.difference_update(worlds)
         running, remaining = self.running, iter(worlds)
         faults: dict[int, SimulatorError] = {}
         try:
@@ -148,12 +153,14 @@ class SerialBase(BatchEnv, Generic[A]):
     ) -> Callable[[], None]:
         chosen = {world: self._adapters[world] for world in np.flatnonzero(where).tolist()}
         is_branch = "batch.is_branch" in state
-        writes = {
-            world: self._run(world, "restore", adapter.prepare_restore, state["simulator"][world], is_branch)
-            for world, adapter in chosen.items()
-        }
+        writes = {}
+        for world, adapter in chosen.items():
+            is_new = episodes and world in self._never_reset
+            prepare = partial(_prepare_new_world, adapter) if is_new else adapter.prepare_restore
+            writes[world] = self._run(world, "restore", prepare, state["simulator"][world], is_branch)
 
         def write_all() -> None:
+            self._never_reset -= chosen.keys()
             for world, write in writes.items():
                 self._run(world, "restore", write, passes=())
                 if seeds and seeds[world] is not None:
@@ -183,6 +190,28 @@ class SerialBase(BatchEnv, Generic[A]):
 
     def _close(self) -> None:
         close_all(enumerate(adapter.close for adapter in self._adapters))
+
+
+def _prepare_new_world(adapter: Any, state: Encoded, is_branch: bool) -> Callable[[], None]:
+    """`prepare_restore` for a world that was never reset.
+
+    The restore resets it first, since many simulators build a screen or import a class only then.
+    """
+
+    def reset_and_prepare() -> Any:
+        with suppress(Exception):  # it may need options, and the restore may do without
+            adapter.reset(None, None)
+        return adapter.prepare_restore(state, is_branch)
+
+    try:
+        adapter.prepare_restore(state, is_branch)
+    except SnapshotError:  # it may fit after a reset, which is taken back, since a check changes nothing
+        before = adapter.save_world(episodes=False)
+        try:
+            reset_and_prepare()
+        finally:
+            adapter.prepare_restore(before, is_branch=False)()
+    return lambda: reset_and_prepare()()
 
 
 def copy_info(info: Any) -> Info:
