@@ -92,7 +92,7 @@ def record(case):
         if case.begin:
             case.begin(env)
         policy, call = gymbal.random_policy(env.spec, 0), ("reset", {"seed": 1})
-        while not has_ended or len(run.calls) <= max(points) + case.calls:
+        while not has_ended or len(run.calls) <= max(points, default=0) + case.calls:
             now, step = len(run.calls), getattr(env, call[0])(**call[1])
             run.calls.append(call)
             run.digests.append(digest(step, case.ignore))

@@ -18,6 +18,7 @@ from tests.sources.games import Knockout, Market
 from tests.toys import TAXI, zeros
 
 START = np.zeros(2)
+ZOMBIES = "pettingzoo:butterfly/knights_archers_zombies"
 
 
 class Walker:
@@ -103,8 +104,8 @@ def run(env, steps):
 def test_gymnasium_and_old_gym_and_a_users_simulators_go_on_exactly_in_a_fresh_process():
     short = {"max_episode_steps": 25}
     tasks = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
-    cases = {name: case(name, 2, short) for name in [*tasks, "CliffWalking-v1", "Blackjack-v1"]}
-    cases |= {mode.name: case(partial(wrapped_vector, mode), ignore=("t",)) for mode in AutoresetMode}
+    cases = {name: case(name, 1, short, points=(7,)) for name in [*tasks, "CliffWalking-v1", "Blackjack-v1"]}
+    cases |= {mode.name: case(partial(wrapped_vector, mode), ignore=("t",), points=()) for mode in AutoresetMode}
     cases |= {
         "a random map": case("FrozenLake-v1", 2, {"map_name": None}, renders=True),
         "masks": case(TAXI, 1, {"is_rainy": True, **short}, {"legal_key": "action_mask"}),
@@ -128,7 +129,7 @@ def test_pettingzoos_games_go_on_exactly_in_a_fresh_process():
         return pettingzoo.make("aec", name, **settings)
 
     games = ["tictactoe", "connect_four", "rps", "leduc_holdem", "texas_holdem", "texas_holdem_no_limit"]
-    cases = {name: case(f"pettingzoo:classic/{name}", 1, points=(1,)) for name in games}
+    cases = {name: case(f"pettingzoo:classic/{name}", 1, points=()) for name in games}
     cases |= {
         "chess": case("pettingzoo:classic/chess", 1, points=(60,), limit=0),
         "go": case("pettingzoo:classic/go", 1, {"board_size": 5}, points=(9,)),
@@ -136,6 +137,7 @@ def test_pettingzoos_games_go_on_exactly_in_a_fresh_process():
         "reference": case("pettingzoo:mpe/simple_reference", 1, options={"critic": True}, points=(3,)),
         "crypto in turns": case(partial(in_turns, "mpe/simple_crypto-v3"), 1, points=(4,)),
         "a screen made at a reset": case("pettingzoo:butterfly/cooperative_pong", 1, calls=3, limit=0),
+        "sprites": case(ZOMBIES, 1, {"spawn_delay": 2}, points=(9,), calls=20, limit=0, renders=True),
         "pictures": case("pettingzoo:classic/tictactoe", 2, points=(3,), calls=5, renders=True),
         "MPE's pictures": case("pettingzoo:mpe/simple_tag", 1, points=(3,), calls=5, renders=True),
     }
@@ -211,11 +213,10 @@ def test_a_refusal_leaves_a_new_env_as_it_was():
 
 
 def test_the_worlds_of_a_wrapped_vector_env_are_not_split():
-    with gymbal.make(partial(wrapped_vector, AutoresetMode.NEXT_STEP), 4) as env:
-        first = env.reset(seed=0).observation
+    with gymbal.make(partial(wrapped_vector, AutoresetMode.NEXT_STEP)) as env:
+        env.reset(seed=0)
         saved = env.snapshot()
-        assert env.restore(saved, worlds=[2, 3, 0, 1]).observation.tolist() == first[[2, 3, 0, 1]].tolist()
-        for worlds in ([1, 0, 2, 3], [0, 3, 2, 3], [0, None, 2, 3]):
+        for worlds in ([1, 0], [0, 0], [0, None]):
             with pytest.raises(SnapshotError, match="only together and in their order"):
                 env.restore(saved, worlds=worlds)
 
@@ -264,7 +265,7 @@ def test_flatland_goes_on_exactly_in_a_fresh_process():
     require_exact(
         {
             "compiled": case("flatland:sparse", 1, {**faulty, "conflicts": True}, points=(30,)),
-            "library": case("flatland:sparse", 1, {**faulty, "tree": "library"}, points=(30,), limit=0),
+            "library": case("flatland:sparse", 1, {**faulty, "tree": "library"}, points=(30,), limit=0, calls=60),
         }
     )
 

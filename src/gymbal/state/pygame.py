@@ -1,9 +1,10 @@
-"""The Natives of pygame: its geometry is state, and what it draws with is left out."""
+"""The Natives of pygame: its geometry and sprites are state, and what it draws with is left out."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pygame
 
 from gymbal.state.native import LEFT_OUT, Encoded, Native, Write
@@ -32,8 +33,38 @@ class Geometry(Native):
         return lambda: base.update(obj, value)
 
 
+class Sprites(Native):
+    """Sprites, which come and go during an episode, and so are saved with the pixels of their pictures."""
+
+    def get_state(self, obj: Any, episodes: bool) -> Encoded:
+        return {
+            name: [
+                list(x.get_size()),
+                np.frombuffer(pygame.image.tobytes(x, "RGBA"), np.uint8),
+                x.get_alpha(),
+            ]
+            for name, x in vars(obj).items()
+            if isinstance(x, pygame.Surface)
+        }
+
+    def attributes(self, obj: Any) -> Any:
+        return [name for name, x in vars(obj).items() if not isinstance(x, pygame.Surface)]
+
+    def make(self, cls: Any, live: Any, state: Encoded, parts: list[Any]) -> Any:
+        return object.__new__(cls) if live is None else live
+
+    def prepare_state(self, obj: Any, state: Encoded) -> Write:
+        pictures = {}
+        for name, (size, pixels, alpha) in state.items():
+            pictures[name] = pygame.image.frombytes(pixels.tobytes(), size, "RGBA")
+            pictures[name].set_alpha(255 if alpha is None else alpha)
+        return lambda: vars(obj).update(pictures)
+
+
 def find_native(cls: type) -> Native | None:
     if issubclass(cls, _GEOMETRY):
         return Geometry()
+    if issubclass(cls, pygame.sprite.Sprite):
+        return Sprites()
     names = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("pygame"))
     return None if _DRAWING.isdisjoint(names) else LEFT_OUT

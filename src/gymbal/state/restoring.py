@@ -76,7 +76,9 @@ class _Restorer:
             ) from None
         except _MISFITS as error:
             problem = f"{type(error).__name__}: {error}"
-            raise SnapshotError(f"cannot restore {name or 'it'}: its saved state is damaged ({problem})") from error
+            raise SnapshotError(
+                f"cannot restore {name or 'it'}: its saved state is damaged ({problem})"
+            ) from error
 
     def write(self) -> None:
         for write in self._writes:
