@@ -105,7 +105,9 @@ def test_gymnasium_and_old_gym_and_a_users_simulators_go_on_exactly_in_a_fresh_p
     short = {"max_episode_steps": 25}
     tasks = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
     cases = {name: case(name, 1, short, points=(7,)) for name in [*tasks, "CliffWalking-v1", "Blackjack-v1"]}
-    cases |= {mode.name: case(partial(wrapped_vector, mode), ignore=("t",), points=()) for mode in AutoresetMode}
+    cases |= {
+        mode.name: case(partial(wrapped_vector, mode), ignore=("t",), points=()) for mode in AutoresetMode
+    }
     cases |= {
         "a random map": case("FrozenLake-v1", 2, {"map_name": None}, renders=True),
         "masks": case(TAXI, 1, {"is_rainy": True, **short}, {"legal_key": "action_mask"}),
@@ -213,10 +215,11 @@ def test_a_refusal_leaves_a_new_env_as_it_was():
 
 
 def test_the_worlds_of_a_wrapped_vector_env_are_not_split():
-    with gymbal.make(partial(wrapped_vector, AutoresetMode.NEXT_STEP)) as env:
-        env.reset(seed=0)
+    with gymbal.make(partial(wrapped_vector, AutoresetMode.NEXT_STEP), 4) as env:
+        first = env.reset(seed=0).observation
         saved = env.snapshot()
-        for worlds in ([1, 0], [0, 0], [0, None]):
+        assert env.restore(saved, worlds=[2, 3, 0, 1]).observation.tolist() == first[[2, 3, 0, 1]].tolist()
+        for worlds in ([1, 0, 2, 3], [0, 3, 2, 3], [0, None, 2, 3]):
             with pytest.raises(SnapshotError, match="only together and in their order"):
                 env.restore(saved, worlds=worlds)
 
@@ -265,7 +268,9 @@ def test_flatland_goes_on_exactly_in_a_fresh_process():
     require_exact(
         {
             "compiled": case("flatland:sparse", 1, {**faulty, "conflicts": True}, points=(30,)),
-            "library": case("flatland:sparse", 1, {**faulty, "tree": "library"}, points=(30,), limit=0, calls=60),
+            "library": case(
+                "flatland:sparse", 1, {**faulty, "tree": "library"}, points=(30,), limit=0, calls=60
+            ),
         }
     )
 

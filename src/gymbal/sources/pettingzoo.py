@@ -149,7 +149,7 @@ class _Turns(_Zoo):
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         if self._seeds is not None and seed is None:
             seed = int(self._seeds.integers(2**31))
-        elif self._seeds is not None:
+        elif self._seeds is not None and seed is not None:
             self._seeds = np.random.default_rng([seed, 1])
         self.env.reset(seed=seed, options=options)
         self._move_on()

@@ -190,7 +190,8 @@ def _form_of(cls: type, base: type, native: Native | None) -> Form:
 def _has_handle(cls: type) -> bool:
     """Whether a class looks plain, but stands for something outside Python, as a library or a pipe does."""
     closes = any("__del__" in vars(base) and is_standard(base.__module__) for base in cls.__mro__)
-    return closes or hasattr(cls, "thisown") or issubclass(cls, ctypes.CDLL)  # SWIG's proxies have `thisown`
+    is_pointer = hasattr(cls, "thisown") or cls.__module__ == "_cffi_backend"  # SWIG's and cffi's
+    return closes or is_pointer or issubclass(cls, ctypes.CDLL)
 
 
 def _is_python(cls: type) -> bool:
