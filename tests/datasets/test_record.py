@@ -530,3 +530,23 @@ def test_the_first_releases_recordings_of_pictures_still_open_whole(format):
         else:
             film = np.array(frames(folder / f"videos/observation.top/chunk-000/file-{number:03}.mp4"), float)
             assert np.abs(film - [picture((64, 96, 3), number, t) for t in times]).mean() < 3
+
+
+@each_format
+def test_a_restore_records_no_jump_and_no_episode_twice(format):
+    with gymbal.AutoReset(gymbal.Record(counters(2), "set", format=format, unfinished="drop")) as env:
+        env.reset()
+        at_start = env.snapshot()
+        env.step([0])
+        midway = env.snapshot()
+        for saved, actions in (
+            (midway, [1, 0, 0]),
+            (at_start, [0] * 4),
+            (at_start, [0, 0]),
+            (at_start, [1, 0]),
+        ):
+            env.restore(saved)
+            for action in actions:
+                env.step([action])
+    assert column("action") == [[0, 0], [0, 0], [1, 0]]
+    assert [frames[:2] for frames in column("observation")] == [[100, 101], [0, 1], [0, 1]]

@@ -139,3 +139,17 @@ def test_memory_stays_flat():
     count, growth = map(int, python(code).split())
     assert count == 201 * 4 + 5000
     assert growth < 50e6
+
+
+def test_a_restore_films_no_jump_and_no_episode_twice(tmp_path):
+    with gymbal.AutoReset(gymbal.Video(counters(3), tmp_path)) as env:
+        env.reset()
+        at_start = env.snapshot()
+        env.step([0])
+        midway = env.snapshot()
+        for saved, steps in ((at_start, 3), (midway, 5), (at_start, 6)):
+            env.restore(saved)
+            for _ in range(steps):
+                env.step([0])
+    whole = {f"world-0-episode-{episode}.mp4": [0, 1, 2, 3] for episode in (0, 1)}
+    assert greys(tmp_path) == whole | {"world-0-episode-0-unfinished.mp4": [0, 1]}

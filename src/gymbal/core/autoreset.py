@@ -104,7 +104,7 @@ class AutoReset:
             return self._begin(step, step.info)
         nobody, no_reward = false_like(first), namespace(first).zeros_like(step.reward)
         flags = {name: copy(nobody) for name in ("valid", "first", "terminated", "truncated", "crashed")}
-        return self._begin(replace(step, reward=no_reward, raw_reward=None, **flags), {}, first)
+        return self._begin(replace(step, reward=no_reward, raw_reward=no_reward, **flags), {}, first)
 
     def close(self) -> None:
         self.env.close()

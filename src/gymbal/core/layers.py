@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import re
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SnapshotError
 from gymbal.core.snapshot import Layer, WorldIndex
+from gymbal.core.undeclared import find_lengths, length_of, require_declared
 from gymbal.state import get_state, prepare_state, reseed
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def save_layer(env: Env, episodes: bool) -> Layer:
     name = type(env).__name__
     attributes = get_state(env, name, skip=_unsaved(env), episodes=episodes)
     declared = get_state(_declared(env), name, episodes=episodes)
-    return Layer(name, shared={"attributes": attributes, "lengths": _undeclared(env)}, declared=declared)
+    return Layer(name, shared={"attributes": attributes, "lengths": _lengths(env)}, declared=declared)
 
 
 def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None]:
@@ -55,7 +55,7 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
         attributes, unsaved = layer.shared["attributes"], _unsaved(env)
         write_attributes = prepare_state(env, attributes, layer.name, skip=unsaved, is_branch=is_moved)
     else:
-        _require_declared(env, layer.shared["lengths"])
+        require_declared(layer.name, layer.shared["lengths"], _lengths(env))
     live, states = _declared(env), copy.deepcopy(_declared(env))
     prepare_state(states, layer.declared, layer.name)()
     for kind, state in vars(states).items() if restore.index else ():
@@ -102,7 +102,7 @@ def _branch(saved: Any, path: str, restore: Restore) -> Any:
     def take(entries: Any) -> Any:
         if entries is None:
             return None
-        if not _length(entries) or len(entries) % index.num_envs:
+        if not length_of(entries) or len(entries) % index.num_envs:
             raise SnapshotError(f"{path} cannot branch, since it has no entry for each world or row")
         taken = index.take(entries)
         for place in range(len(taken)) if _holds_objects(taken) else ():
@@ -117,11 +117,11 @@ def _write_into(state: dict[str, Any], new: dict[str, Any]) -> None:
     for key in state.keys() - new.keys():
         del state[key]
     for key, value in new.items():
-        old = state.get(key)
-        is_array = type(old) is type(value) is np.ndarray and old.flags.writeable
-        if (is_array and (old.shape, old.dtype) == (value.shape, value.dtype)) or type(old) is type(
-            value
-        ) is list:
+        old: Any = state.get(key)
+        fits = type(old) is type(value) is list
+        if type(old) is type(value) is np.ndarray:
+            fits = old.flags.writeable and (old.shape, old.dtype) == (value.shape, value.dtype)
+        if fits:
             old[:] = value
         else:
             state[key] = value
@@ -132,64 +132,25 @@ def _reseed(env: Env, seeds: list[int | None]) -> None:
     salt = (env._depth + 1) << 96  # keeps the streams of two layers apart
     if None not in seeds:
         reseed(env, (seeds[0] or 0) + 2 * salt, skip=[*_unsaved(env), *_DECLARED])
-    columns: list[Any] = []
-    map_tree(columns.append, vars(_declared(env)))
-    columns = list(filter(_holds_objects, columns))
+    columns = list(filter(_holds_objects, _columns(env)))
     for world, seed in enumerate(seeds) if columns else ():
         if seed is not None:
             own = WorldIndex(np.array([world]), len(seeds))
             reseed(SimpleNamespace(entries=[list(own.take(column)) for column in columns]), seed + salt)
 
 
-def _require_declared(env: Env, saved: dict[str, bool]) -> None:
-    """Refuse an undeclared array whose length is that of the batch, in the snapshot and here alike."""
-    live = _undeclared(env)
-    for path in sorted(saved.keys() | live.keys()):
-        if saved.get(path, True) and live.get(path, True):
-            raise SnapshotError(
-                f"{type(env).__name__}.{path} has an entry for each row or world, which a branch would leave "
-                "behind: keep it in `row_state` or `world_state`. If all worlds share it, list "
-                f"{path.split('.')[0].split('[')[0]!r} in the class's `shared_attributes`"
-            )
-
-
-def _undeclared(env: Env) -> dict[str, bool]:
-    """Whether each array or list outside the declared state is as long as the batch, by its path."""
+def _lengths(env: Env) -> dict[str, bool]:
     sizes = {size for layer in env._stack()[-2:] for size in (layer.spec.rows, layer.spec.num_envs)}
-    seen: set[int] = set()
-    map_tree(lambda entries: seen.add(id(entries)), vars(_declared(env)))
     left_out = {*_unsaved(env), *_listed(env, "shared_attributes"), *_DECLARED}
-    return {
-        path: length in sizes
-        for name, value in vars(env).items()
-        if name not in left_out
-        for path, length in _lengths(value, name, seen)
-    }
+    attributes = {name: value for name, value in vars(env).items() if name not in left_out}
+    return find_lengths(attributes, _columns(env), sizes)
 
 
-def _lengths(value: Any, path: str, seen: set[int], depth: int = 4) -> Iterator[tuple[str, int]]:
-    if id(value) in seen or not depth or isinstance(value, type | ModuleType) or callable(value):
-        return
-    seen.add(id(value))
-    if _length(value) or (isinstance(value, dict) and value and all(type(key) is int for key in value)):
-        yield path, len(value)
-        if isinstance(value, list | deque) and _length(value[0]):  # as a history of batches is
-            yield f"{path}[0]", len(value[0])
-    elif isinstance(value, dict | tuple | deque):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _lengths(part, f"{path}[{key!r}]", seen, depth - 1)
-    elif not hasattr(value, "sample"):  # a space is constant
-        for name, part in getattr(value, "__dict__", {}).items():
-            yield from _lengths(part, f"{path}.{name}", seen, depth - 1)
-
-
-def _length(value: Any) -> int:
-    """The length of a list, array or tensor, and 0 for anything else."""
-    return (
-        len(value)
-        if isinstance(value, list) or (hasattr(value, "dtype") and getattr(value, "ndim", 0))
-        else 0
-    )
+def _columns(env: Env) -> list[Any]:
+    """Each array and list of the declared state."""
+    columns: list[Any] = []
+    map_tree(columns.append, vars(_declared(env)))
+    return columns
 
 
 def _holds_objects(entries: Any) -> bool:

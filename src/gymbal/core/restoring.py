@@ -6,6 +6,7 @@ import reprlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
@@ -21,6 +22,7 @@ from gymbal.core.layers import Restore
 from gymbal.core.snapshot import Snapshot, WorldIndex, name_stack
 from gymbal.core.status import BROKEN, EVALUATED
 from gymbal.core.step import Step, step_fields
+from gymbal.core.undeclared import length_of
 
 if TYPE_CHECKING:
     from gymbal.core.env import Env
@@ -73,13 +75,10 @@ def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
     prepare_layers(env, saved, request)()
     if saved.step is None or (is_partial and others is None):
         return _step_nobody(env)
-    fields = step_fields(saved.step)
-    if request.index is not None:
-        fields = map_tree(lambda entries: _take(entries, request.index), fields)
+    take = copied if request.index is None else partial(_take, index=request.index)
+    fields = map_tree(take, step_fields(saved.step))
     if others is not None:
         fields = choose_worlds(request.where, fields, step_fields(others))
-    if request.index is None:
-        fields = map_tree(copied, fields)
     status.latest.copies = True
     status.latest.keep(step := Step(**fields), env._depth)
     return step
@@ -190,12 +189,11 @@ def _require_same_stack(stack: list[Env], saved: Snapshot) -> None:
         )
 
 
-def _take(entries: Any, index: WorldIndex | None) -> Any:
-    is_by_row = index is not None and getattr(entries, "ndim", 0) and len(entries) % index.num_envs == 0
-    if not (index and is_by_row):
+def _take(entries: Any, index: WorldIndex) -> Any:
+    if not length_of(entries) or len(entries) % index.num_envs:
         return copied(entries)
     taken = index.take(entries)
-    return np.fromiter(map(copied, taken), object) if taken.dtype == object and taken.ndim == 1 else taken
+    return copied(taken) if isinstance(taken, list) or taken.dtype == object else taken
 
 
 def _step_nobody(env: Env) -> Step:

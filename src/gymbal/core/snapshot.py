@@ -39,11 +39,12 @@ class Snapshot:
     """The state of an Env and all of its wrappers, from `Env.snapshot`. It can be restored many times.
 
     >>> import gymbal
-    >>> with gymbal.make("CartPole-v1", 2) as env:
+    >>> from gymbal.testing import Nim
+    >>> with gymbal.Monitor(Nim(2)) as env:
     ...     step = env.reset(seed=0)
     ...     saved = env.snapshot()
     >>> saved
-    Snapshot(CartPole-v1, 2 worlds)
+    Snapshot(Monitor(Nim), 2 worlds)
     """
 
     layers: tuple[Layer, ...]
@@ -96,7 +97,7 @@ class Snapshot:
 
     @property
     def stack(self) -> str:
-        """The names of the layers, as in `Monitor(CartPole-v1)`."""
+        """The names of the layers, as in `Monitor(Nim)`."""
         return name_stack([layer.name for layer in self.layers])
 
     def __repr__(self) -> str:

@@ -56,7 +56,9 @@ _BUILTIN_SLOTS: dict[type, tuple[str, ...]] = {
 }
 _NATIVES = {**values.NATIVES, **generators.NATIVES}
 
-BUILTIN: dict[str, type] = {cls.__name__: cls for cls in (*_FORMS, *_NATIVES, *values.PLAIN_CLASSES)}
+_BUILTIN_NAMES: dict[type, str] = {cls: cls.__name__ for cls in (*_FORMS, *_NATIVES, *values.PLAIN_CLASSES)}
+_BUILTIN_NAMES[np.bool_] = "bool_"  # NumPy 2 gives it the name of Python's
+BUILTIN = {name: cls for cls, name in _BUILTIN_NAMES.items()}
 """The classes that any snapshot may name. Their names have no module, since Python and NumPy move them."""
 
 _NO_STATE = frozenset(["OpenGL", "glfw", "matplotlib", "pyglet", "tkinter", "tqdm", "typing"])
@@ -157,7 +159,7 @@ def _describe(cls: Any) -> Kind:
     has_own_hash = cls.__hash__ not in (None, object.__hash__)
     return Kind(
         cls=cls,
-        name=cls.__name__ if cls in BUILTIN.values() else qualified(cls.__module__, cls.__qualname__),
+        name=_BUILTIN_NAMES.get(cls) or qualified(cls.__module__, cls.__qualname__),
         form=form,
         base=base,
         native=native or LEFT_OUT,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ class MultiStep(Wrapper):
     """
 
     fixed_attributes = ("_n",)
-    unsaved_attributes = ("_agents", "_observations")
+    unsaved_attributes: Sequence[str] = ("_agents", "_observations")
 
     def __init__(self, env: Env, player: Env, n: int) -> None:
         super().__init__(env)
