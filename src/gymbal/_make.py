@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal, cast
 
 from gymbal._builders import BatchedBuilder, CompiledBuilder, PerWorldBuilder
@@ -127,7 +128,7 @@ def _choose_builder(
             "a live simulator cannot be copied, given env_kwargs, restarted or moved to a worker: "
             "pass its id, or a function that makes it"
         )
-    makers = [find_maker(*pair) for pair in pairs]
+    makers = _find_makers(pairs)
     if isinstance(makers[0], Simulator) and all(maker is makers[0] for maker in makers):
         options.require_only("hold_departed")
         return CompiledBuilder(
@@ -152,6 +153,20 @@ def pair_up(source: Any, env_kwargs: Any, num_envs: int | None = None) -> list[t
     sources, settings = _listed(source), [_check_kwargs(kwargs) for kwargs in _listed(env_kwargs)]
     entries = range(max(len(sources), len(settings)))
     return [(sources[index % len(sources)], settings[index % len(settings)]) for index in entries]
+
+
+def _find_makers(pairs: list[tuple[Any, Kwargs]]) -> list[Maker | BatchedFactory | Simulator]:
+    """The maker of each pair. Neighbours share a compiled simulator that their id builds in the same way."""
+    makers = [find_maker(*pairs[0])]
+    for (before, earlier), (source, kwargs) in pairwise(pairs):
+        last = makers[-1]
+        is_same = (
+            isinstance(last, Simulator)
+            and source == before
+            and all(repr(kwargs.get(name)) == repr(earlier.get(name)) for name in last.built_from)
+        )
+        makers.append(last if is_same else find_maker(source, kwargs))
+    return makers
 
 
 def _of_one_world(maker: Maker | BatchedFactory | Simulator, kwargs: Kwargs) -> Maker:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.ccallback import CFunc
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,6 +20,15 @@ def cached_njit(function: Function, **options: Any) -> Function:
     with suppress(RuntimeError, OSError):  # Numba finds no folder that it may write to
         compiled._cache = _Cache(function)
     return cast(Function, compiled)
+
+
+def cached_cfunc(function: Callable[..., int | None], signature: Any) -> Any:
+    """`numba.cfunc(signature, cache=True)(function)`, with the same cache."""
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options={})
+    with suppress(RuntimeError, OSError):
+        compiled._cache = _Cache(function)
+    compiled.compile()
+    return compiled
 
 
 def entry_point(function: Function, *examples: Any) -> Function:

@@ -19,7 +19,7 @@ from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault
 from gymbal.batch.results import picture
 from gymbal.compiled.layouts import layout_digest
-from gymbal.compiled.simulator import Simulator
+from gymbal.compiled.simulator import RENDER_ARGUMENTS, Simulator
 from gymbal.compiled.table import Table
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int
 from gymbal.core.errors import (
@@ -316,7 +316,8 @@ class CompiledBatch(BatchEnv):
 
 def _check_settings(simulator: Simulator, settings: Mapping[str, Any]) -> float:
     """The limit on an episode's steps. As in `gymnasium.make`, None keeps it and -1 lifts it."""
-    known = [*simulator.parameters, "max_episode_steps", "render_mode"]
+    known = [*simulator.parameters, *simulator.built_from, "max_episode_steps", "render_mode"]
+    known += RENDER_ARGUMENTS if simulator.model else ()
     require_known("argument of a compiled simulator", settings, known)
     if settings.get("render_mode") not in (None, "rgb_array"):
         raise UsageError(f"a compiled simulator renders only 'rgb_array', not {settings['render_mode']!r}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gymbal._utils.resources import available_memory
 from gymbal.batch.memory import array_bytes, require_memory
 from gymbal.compiled.batch import CompiledBatch, Plan
@@ -19,6 +21,10 @@ def build_batch(plan: Plan) -> CompiledBatch:
     from gymbal.compiled.record_batch import RecordBatch
     from gymbal.compiled.scalar_batch import ScalarBatch
 
+    if plan.simulator.model:
+        from gymbal.compiled.mujoco.batch import MujocoBatch
+
+        return MujocoBatch(plan)
     return (ScalarBatch if plan.simulator.is_scalar and not numba.config.DISABLE_JIT else RecordBatch)(plan)
 
 
@@ -32,6 +38,10 @@ def check_plan(plan: Plan) -> None:
         if simulator.is_scalar
         else least_bytes(simulator, plan.holds_departed)
     )
+    if simulator.model:
+        from gymbal.compiled.mujoco.fields import kept_fields, record_fields
+
+        size += np.dtype(record_fields(simulator.model, kept_fields(simulator))).itemsize
     copies = 2 if plan.tolerates_faults else 1
     each = copies * size + array_bytes(plan.spec()) + seeds_and_masks
     if plan.num_envs * each > _SURELY_FITS:

@@ -33,8 +33,11 @@ class RecordBatch(CompiledBatch):
         self._table.field("_rows")["exists"] = True
         self._abandon(self._everyone)
         self._kernel = self._load_kernel()
-        self._latest_rest = b""
-        """The block of the latest Step that has all but its observation."""
+        self._latest_rest, self._latest_is_reset = b"", False
+        """The block of the latest Step that has all but its observation, and whether a reset gave it."""
+        simulator, given = plan.simulator, plan.simulator.reset_info
+        self._info = (*simulator.info, *simulator.agent_info)
+        self._step_info = [] if given is None else [name for name in self._info if name not in given]
 
     def _load_kernel(self) -> Callable[..., int]:
         """`record_loops.run` for all worlds, so without its first two arguments."""
@@ -52,7 +55,7 @@ class RecordBatch(CompiledBatch):
             self._kernel(self._table.array, mode, actions, where, *blocks, *blocks)
         except Exception as error:
             self._raise_for(error, doing)
-        self._latest_rest = blocks[1].tobytes()
+        self._latest_rest, self._latest_is_reset = blocks[1].tobytes(), mode == RESET
         return self._drop_unused_info(step)
 
     def _recall_step(self) -> Step:
@@ -62,8 +65,10 @@ class RecordBatch(CompiledBatch):
         return self._drop_unused_info(step)
 
     def _drop_unused_info(self, step: Step) -> Step:
-        if step.info and not has_any(step.valid):  # info has no key that no row has
-            for name in (*self._simulator.info, *self._simulator.agent_info):
+        """Remove from the latest Step's info the keys that no row has."""
+        if step.info:
+            unused = self._step_info if self._latest_is_reset else ()
+            for name in unused if has_any(step.valid) else self._info:
                 del step.info[name], step.info[f"_{name}"]
         return step
 
@@ -79,7 +84,9 @@ class RecordBatch(CompiledBatch):
             self.check_actions(actions, self._acting, self._legal)
         # With threads there is always a second Step.
         last, rest = (start, opening) if has_any(step.world_done) else (step, outcome)
-        self._latest_rest = rest.tobytes()
+        self._latest_rest, self._latest_is_reset = rest.tobytes(), last is start
+        if self._step_info and last is start:
+            self._drop_unused_info(start)
         if last.legal is not None:
             self._legal = last.legal.copy()
         if self._simulator.is_game:

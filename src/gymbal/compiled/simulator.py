@@ -19,6 +19,16 @@ from gymbal.core.errors import UsageError, require_known
 
 _RESERVED = ("steps", "state", "uniform", "normal", "max_episode_steps", "render_mode")
 _RESERVED_IN_GAMES = ("reward", "terminated", "truncated", "turn")
+RENDER_ARGUMENTS = (
+    "width",
+    "height",
+    "camera_name",
+    "camera_id",
+    "default_camera_config",
+    "max_geom",
+    "visual_options",
+)
+"""The `env_kwargs` of a simulator with a model that say how it is drawn, as in Gymnasium's MuJoCo envs."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,7 +62,7 @@ class Simulator:
 
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
-    state: Sequence[str] | Mapping[str, Any]
+    state: Sequence[str] | Mapping[str, Any] = field(default_factory=dict)
     """A dtype or `(dtype, shape)` for each name. With a list of names, every attribute is a float64."""
     reset: Callable[[Any], None]
     step: Callable[[Any, Any], tuple[float, bool] | None]
@@ -72,6 +82,8 @@ class Simulator:
     """The parts of the state that appear in each row's info."""
     agent_info: Sequence[str] = ()
     """Parts of the state with an entry for each agent, of which each row's info has its own."""
+    reset_info: Sequence[str] | None = None
+    """The parts of `info` that a reset gives too. By default it gives all."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """What `env_kwargs` may set, with the defaults. If `state` is a dict, each has its default's type."""
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -84,9 +96,18 @@ class Simulator:
     render_fps: float | None = None
     name: str | None = None
     """What a snapshot calls this simulator, so that no other restores it."""
+    model: Any = None
+    """An XML file's path or a `mujoco.MjModel`, of which the simulator keeps a copy. Each world then has
+    `world.data`, `world.model`, `world.simulate(steps)` and `world.forward()`."""
+    model_fields: Sequence[str] = ()
+    """The fields of the model that each world has for itself, such as "body_mass" and "opt.gravity"."""
+    camera: str | Mapping[str, Any] | None = None
+    """The name of the model's camera that `render` uses, or the settings of MuJoCo's free camera."""
+    built_from: Sequence[str] = ()
+    """The `env_kwargs` from which an id has made this simulator, so that its batch need not apply them."""
 
     def __post_init__(self) -> None:
-        for role in ("state", "agents", "info", "agent_info"):
+        for role in ("state", "agents", "info", "agent_info", "model_fields"):
             if isinstance(names := getattr(self, role), str) or not hasattr(names, "__len__"):
                 raise UsageError(f"{role} must be a list of names, not {names!r}")
         self._check_agents()
@@ -96,6 +117,7 @@ class Simulator:
         for name, default in (*self.parameters.items(), *self.options.items()):
             self.fields[name].convert(name, default)
         self._check_info()
+        self._load_model()
         if self.max_episode_steps is not None:
             check_int("max_episode_steps", self.max_episode_steps, 1)
 
@@ -125,7 +147,19 @@ class Simulator:
     @property
     def is_scalar(self) -> bool:
         """Whether a world is only float64 numbers, so that one instruction can move several."""
-        return not (self.is_typed or self.is_game or self.fills_observation or self.legal or self.info)
+        return not (
+            self.is_typed or self.is_game or self.fills_observation or self.legal or self.info or self.model
+        )
+
+    def _load_model(self) -> None:
+        if self.model is None:
+            if self.model_fields or self.camera is not None:
+                raise UsageError("model_fields and camera need a model")
+            return
+        from gymbal.compiled.mujoco import fields, library  # they import MuJoCo
+
+        object.__setattr__(self, "model", library.load_model(self.model))
+        fields.check_model_fields(self.model, self.model_fields)
 
     def _check_agents(self) -> None:
         names = self.agents
@@ -153,6 +187,7 @@ class Simulator:
     def _check_names(self) -> None:
         reserved = [*_RESERVED, *(["truncated"] if self.is_typed else [])]
         reserved += _RESERVED_IN_GAMES if self.is_game else ()
+        reserved += ("data", "model", "simulate", "forward", *RENDER_ARGUMENTS) if self.model else ()
         names = [*self.state, *self.parameters, *self.options]
         for name in names:
             if not str(name).isidentifier() or name[0] == "_" or name in reserved or names.count(name) > 1:
@@ -180,6 +215,7 @@ class Simulator:
     def _check_info(self) -> None:
         names = [*self.info, *self.agent_info]
         require_known("part of the state for info", names, self.fields)
+        require_known("part of info for reset_info", self.reset_info or (), names)
         taken = ["crashed", "crash_reason", "move_reward"]
         for name in names:
             if name in taken:

@@ -32,7 +32,7 @@ class _Threads:
         kernel, tiles = self._kernel, self._tiles
         threads = int(min(self._seconds, self._before) / SECONDS_PER_THREAD)
         self._before, began = self._seconds, perf_counter()
-        if threads < 2 or (threads := min(threads, tiles, _most_threads())) < 2:
+        if threads < 2 or (threads := min(threads, tiles, most_threads())) < 2:
             fault = kernel(0, tiles, *arrays)
             self._seconds = perf_counter() - began
             return fault
@@ -64,7 +64,7 @@ def _start(work: Callable[[], int]) -> Future[int]:
 
 
 @cache
-def _most_threads() -> int:
+def most_threads() -> int:
     import numba
 
     return min(int(numba.config.NUMBA_NUM_THREADS), cpu_count())
@@ -73,4 +73,4 @@ def _most_threads() -> int:
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """The pool of one process. A forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_most_threads() - 1, "gymbal")
+    return ThreadPoolExecutor(most_threads() - 1, "gymbal")

@@ -40,6 +40,14 @@ def fingerprint(*values: Any) -> tuple[str, bool]:
     return hasher.hexdigest()[:24], is_whole
 
 
+def attribute_names(*functions: Any) -> set[str]:
+    """The globals and attributes that these functions name, and all that they reach."""
+    visited: list[Any] = []
+    for _ in _describe((functions, [each._overload_func for each in foreign_overloads()]), (), visited):
+        pass
+    return {name for function in visited for name in names_in(_python_of(function).__code__)}
+
+
 def is_plain_function(value: Any) -> bool:
     """Whether Numba would compile the user's own Python for `value`, and not an `@overload` of it."""
     return _is_users(_python_of(value)) and not any(value is named for named, _ in builtin_registry.globals)

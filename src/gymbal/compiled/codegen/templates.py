@@ -84,10 +84,16 @@ class Templates:
             )
         return kernel
 
+    def address(self, name: str, *signature: Any) -> int:
+        """The address of a kernel's machine code, which takes its arguments as Numba passes them."""
+        self.compile(name, *signature)
+        compiled = self._loops[name].overloads[signature]
+        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
 
 @cache
 def _kit_digest() -> str:
     """A digest of the kit's own source, since an edit there changes the machine code too."""
     here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    files = sorted([*here.glob("*.py"), *here.parent.glob("*.py"), *here.parent.glob("mujoco/*.py")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

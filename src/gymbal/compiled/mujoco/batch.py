@@ -1,0 +1,107 @@
+"""The batch of a compiled simulator that has a MuJoCo model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property, reduce
+from operator import getitem
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from gymbal.arrays.backend import Array
+from gymbal.batch.results import picture
+from gymbal.compiled.batch import Plan
+from gymbal.compiled.codegen import moves, record_loops
+from gymbal.compiled.codegen.kernels import record_constants
+from gymbal.compiled.codegen.templates import fill_templates
+from gymbal.compiled.fields import Field
+from gymbal.compiled.mujoco.fields import kept_fields, model_digest, record_fields
+from gymbal.compiled.mujoco.library import mujoco
+from gymbal.compiled.mujoco.physics import Scratch
+from gymbal.compiled.mujoco.rendering import Renderer, camera_settings
+from gymbal.compiled.mujoco.threads import ARGUMENTS, Threads, in_turn
+from gymbal.compiled.mujoco.world import plain_world_at, with_physics
+from gymbal.compiled.record_batch import RecordBatch
+from gymbal.compiled.threads import most_threads
+from gymbal.core.arguments import Seeds
+from gymbal.core.errors import SnapshotError, UsageError, as_simulator_error, unknown
+from gymbal.core.snapshot import WorldState
+
+
+class MujocoBatch(RecordBatch):
+    """The worlds of a simulator with a `model`. Each record also holds its part of MuJoCo's structs."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._kept = kept_fields(plan.simulator)
+        self._cameras = [camera_settings(plan.simulator, each) for each in plan.settings]
+        self._renderer: Renderer | None = None
+        super().__init__(plan, record_fields(plan.simulator.model, self._kept))
+
+    def _load_kernel(self) -> Callable[..., int]:
+        simulator, table, is_plain = self._simulator, self._table, numba.config.DISABLE_JIT
+        threads = 1 if is_plain else min(most_threads(), self.spec.num_envs)
+        scratches = [Scratch(simulator.model, self._kept, table.dtype) for _ in range(threads)]
+        scratches[0].fill(self._records())
+        constants = record_constants(simulator, table.dtype) | {"reset": with_physics(simulator.reset)}
+        if is_plain:
+            constants["world_at"] = plain_world_at
+        templates = fill_templates([moves, record_loops], constants, ["run"])
+        if is_plain:
+            return in_turn(templates.compile("run"), table, scratches[0])
+        signature = [types.int64, types.int64, *ARGUMENTS]
+        signature[4] = numba.from_dtype(self._action_dtype)[::1]
+        return Threads(templates.address("run", *signature), table, scratches)
+
+    def _records(self) -> Array:
+        return self._table.array.reshape(self.spec.num_envs, -1).view(np.uint8)
+
+    def _identify(self) -> tuple[str, dict[str, str]]:
+        name, versions = super()._identify()
+        return name, versions | {"mujoco": mujoco.__version__}
+
+    @cached_property
+    def _model_digest(self) -> int:
+        return model_digest(self._simulator.model)
+
+    def _get_state(self, episodes: bool) -> WorldState:
+        return super()._get_state(episodes) | {"model": np.full(self.spec.num_envs, self._model_digest)}
+
+    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+        if "model" not in state or (np.asarray(state["model"])[where] != self._model_digest).any():
+            raise SnapshotError("the snapshot's worlds have another MuJoCo model than these")
+        super()._set_state(state, where, seeds, episodes)
+
+    def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
+        name, kept = args[0], self._kept
+        if method == "call" or not name.startswith(("data.", "model.")):
+            return super()._rpc(method, args, where)
+        parts = (kept.data, kept.own, kept.read_only) if method == "get_attr" else (kept.data, kept.own)
+        known = [f"{part.home}.{path}" for part in parts for path in part.paths]
+        if name not in known:
+            rule = "a world has its state, the derived fields that its functions read, and its model_fields"
+            raise UsageError(f"{unknown('attribute', name, known)} ({rule})")
+        home, *path = name.split(".")
+        column = reduce(getitem, path, self._table.field(home))[:, 0]
+        if method == "get_attr":
+            return list(column[where] if column.ndim > 1 else column[where].tolist())
+        column[where] = Field(column.dtype, column.shape[1:]).convert(name, args[1])
+        return []
+
+    def _render(self, world: int) -> Array:
+        if self._renderer is None:
+            self._renderer = Renderer(self._simulator, self._kept, self._table.dtype)
+        camera = self._cameras[world % len(self._cameras)]
+        try:
+            frame = self._renderer.render(self._records()[world], self._table.read_world(world), camera)
+        except Exception as error:
+            raise as_simulator_error(error, world, "render") from error
+        return picture(frame, world)
+
+    def _close(self) -> None:
+        if self._renderer is not None:
+            self._renderer.close()
+        del self._kernel, self._renderer
+        super()._close()

@@ -1,0 +1,86 @@
+"""`world.simulate` and `world.forward`, in compiled code and in plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+from numba.extending import overload_method
+
+from gymbal.arrays.backend import Array
+from gymbal.compiled.codegen.plain import PlainWorld
+from gymbal.compiled.codegen.world import WorldType
+from gymbal.compiled.mujoco.machine import ADDRESS, c_function
+from gymbal.compiled.mujoco.physics import FORWARD, RESTART, compiled_request
+
+
+class PhysicsError(Exception):
+    """A request to MuJoCo failed. The thread's `Scratch` can say why."""
+
+
+_request = (
+    compiled_request().ctypes
+    if numba.config.DISABLE_JIT
+    else c_function("gymbal_mujoco_request", types.int64(ADDRESS, types.int64), compiled_request().address)
+)
+
+
+def simulate(world: Any, steps: Any = 1) -> Any:
+    """Take so many of MuJoCo's steps."""
+    if not (steps >= 0 and steps == int(steps)):
+        raise ValueError("simulate takes a whole number of steps, which is not negative")
+    if steps and _request(world._job, int(steps)):
+        raise PhysicsError
+
+
+def forward(world: Any) -> Any:
+    """Compute all that follows from the state, without taking a step."""
+    if _request(world._job, FORWARD):
+        raise PhysicsError
+
+
+def _restart(world: Any) -> Any:
+    if _request(world._job, RESTART):
+        raise PhysicsError
+
+
+def with_physics(reset: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A reset that begins at the model's initial state, and ends with the derived fields up to date."""
+
+    def reset_simulation(world: Any) -> None:
+        world._restart()
+        reset(world)
+        world.forward()
+
+    return reset_simulation
+
+
+def _has_model(world: WorldType) -> bool:
+    return "_job" in (world.dtype.names or ())
+
+
+@overload_method(WorldType, "simulate")
+def _simulate(world: Any, steps: Any = 1) -> Any:
+    return simulate if _has_model(world) else None
+
+
+@overload_method(WorldType, "forward")
+def _forward(world: Any) -> Any:
+    return forward if _has_model(world) else None
+
+
+@overload_method(WorldType, "_restart")
+def _restart_world(world: Any) -> Any:
+    return _restart
+
+
+class _PlainWorld(PlainWorld):
+    """A world with a model, in plain Python."""
+
+    simulate, forward, _restart = simulate, forward, _restart
+
+
+def plain_world_at(kind: Any, table: Array, tile: int, lane: int) -> PlainWorld:
+    return _PlainWorld(table.reshape(-1, kind.dtype.itemsize // 8)[tile], kind.dtype)
