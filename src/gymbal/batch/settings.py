@@ -1,4 +1,7 @@
-"""The log of `set_attr` calls, from which a new simulator gets what the one before it had."""
+"""The log of `set_attr` calls, from which a new simulator gets what the one before it had.
+
+Every batch keeps one, since its snapshot may be restored into a batch that replaces simulators.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,15 @@ import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
+from operator import is_
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
-from gymbal.arrays.masks import has_any
+from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.faults import WorkerLostError
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
 from gymbal.core.snapshot import WorldState
@@ -70,13 +75,14 @@ class Settings:
                 raise SnapshotError(f"the snapshot sets {name!r}, which is no part of a simulator")
 
         def write() -> None:
-            for values in self._values.values():
-                values[where] = None
+            for name in self._values.keys() - names:
+                self._values[name][where] = None
             for name in names:
                 np.copyto(self._column(name), self._read(name, state[_SET + name], where, rpc), where=where)
             lacking = {
                 name: np.where(where, state.get(_LACKING + name, False), self._lacking.get(name, False))
                 for name in self._values
+                if name in self._lacking or _LACKING + name in state
             }
             self._lacking = {name: worlds for name, worlds in lacking.items() if has_any(worlds)}
 
@@ -116,19 +122,28 @@ class Settings:
         return _Value(copy_containers(value))
 
     def _read(self, name: str, saved: list[Encoded], where: Array, rpc: Rpc) -> Array:
-        """The saved values of a name. One that is no plain data is read from a restored simulator."""
-        _, numbers = np.unique(np.fromiter(map(id, saved), np.intp, len(saved)), return_inverse=True)
-        values = np.full(numbers.max() + 1, None)
-        holders = dict(zip(numbers[where].tolist(), np.flatnonzero(where).tolist(), strict=True))
-        for number, world in holders.items():
-            if saved[world]:
-                values[number] = _Value(decode(saved[world]["value"], name))
-            elif saved[world] is not None and not self.copies_objects:
-                values[number] = _Value(_UNKNOWN)
-            elif saved[world] is not None:
-                with suppress(UsageError):  # it lacks the name, or cannot send the value
-                    values[number] = self._keep(rpc("get_attr", (name,), np.arange(len(where)) == world)[0])
-        return values[numbers]
+        """The saved values of a name, for the worlds in `where`. Those that shared one do so again."""
+        if has_all(where) and all(map(is_, saved, repeat(saved[0]))):  # a planner's usual case
+            return np.array([self._decode(name, saved[0], 0, rpc)])
+        values, decoded = np.full(len(where), None), {}
+        for world in np.flatnonzero(where).tolist():
+            if id(saved[world]) not in decoded:
+                decoded[id(saved[world])] = self._decode(name, saved[world], world, rpc)
+            values[world] = decoded[id(saved[world])]
+        return values
+
+    def _decode(self, name: str, saved: Encoded, world: int, rpc: Rpc) -> _Value | None:
+        """One saved value. One that is no plain data is read from the restored simulator of `world`."""
+        if saved is None:
+            return None
+        if "value" in saved:
+            return _Value(decode(saved["value"], name))
+        if not self.copies_objects:
+            return _Value(_UNKNOWN)
+        try:
+            return self._keep(rpc("get_attr", (name,), np.arange(self._num_envs) == world)[0])
+        except UsageError:  # it lacks the name, or cannot send the value
+            return None
 
     def _restore(self, rpc: Rpc, name: str, worlds: Array) -> Array:
         values = self._values[name]

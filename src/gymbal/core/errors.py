@@ -44,7 +44,7 @@ class FormatError(GymbalError):
 
 
 class SimulatorError(GymbalError):
-    """A simulator failed or gave bad data. Only a full reset or `close` may follow.
+    """A simulator failed or gave bad data. Only a full reset or restore, or `close`, may follow.
 
     `world` is the world at fault, `problem` what went wrong, and `traceback` the simulator's own, as text.
     `seed` is that world's latest, if it had one, and `steps` are those that it has completed since.
