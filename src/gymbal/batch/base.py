@@ -230,12 +230,10 @@ class BatchEnv(Env):
         state = self._get_state(episodes) | self._replay.get_state()
         if self._backlog and episodes:
             state = add_backlog(state, self._backlog.owed, self.spec.num_envs)
-        own = {"batch.acting": self._acting, "batch.done": self._done, "batch.ready": self._ready}
-        if self.spec.masked:
-            anything = self._legal is None  # it was never reset
-            own["batch.legal"] = (
-                np.ones((self.spec.rows, self.spec.action_size), bool) if anything else self._legal
-            )
+        own: WorldState = {"batch.acting": self._acting, "batch.done": self._done, "batch.ready": self._ready}
+        if self.spec.masked:  # a shard that was never reset has no masks yet
+            shape = self.spec.rows, self.spec.action_size
+            own["batch.legal"] = np.ones(shape, bool) if self._legal is None else self._legal
         return state | {key: x.copy() for key, x in own.items()}
 
     def prepare_state_validated(
@@ -279,7 +277,7 @@ class BatchEnv(Env):
     def _load_masks(self, state: WorldState, where: Array) -> None:
         saved = {name: state.get(f"batch.{name}") for name in ("acting", "legal", "done", "ready")}
         own = {"acting": self._acting, "legal": self._legal, "done": self._done, "ready": self._ready}
-        masks = saved if has_all(where) else choose_worlds(where, saved, own)
+        masks: WorldState = saved if has_all(where) else choose_worlds(where, saved, own)
         self._acting, self._legal, self._done, self._ready = (
             x if x is None else x.copy() for x in masks.values()
         )
