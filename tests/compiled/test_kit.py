@@ -121,8 +121,11 @@ def test_the_kernel_refuses_a_bad_action_before_any_world_moves():
         ({"state": ["x", "steps"]}, "'steps' cannot name"),
         ({"parameters": {"stride": "far"}}, "stride must be a number"),
         ({"observation_space": spaces.Tuple([spaces.Discrete(2)])}, "must be one array"),
-        ({"observe": lambda world: world.x}, "^observe must return a tuple of 2 numbers, not float64$"),
-        ({"step": lambda world, action: 1.0}, r"^step must return \(reward, terminated\).*, not float64$"),
+        (
+            {"observe": lambda world: world.x},
+            "^observe must return a tuple of 2 numbers, not float64, in .*test_kit",
+        ),
+        ({"step": lambda world, action: 1.0}, r"^step must return \(reward, terminated\).*, not float64, in"),
         ({"reset": lambda world: world.z}, "(?s)Numba cannot compile.*'z'"),
     ],
 )

@@ -233,7 +233,10 @@ class CompiledBatch(BatchEnv):
         self._refusal = BROKEN
         world = int(self._table.read("_is_running").argmax())
         self._table.write("_is_running", 0)
-        raise self._explain(as_simulator_error(error, world, doing)) from error
+        blamed = as_simulator_error(error, world, doing)
+        if not runs_as_python():  # the traceback would show nothing of the user's
+            blamed = SimulatorError(blamed.problem, blamed.world)
+        raise self._explain(blamed) from error
 
     def _convert(self, name: str, value: Any) -> Array:
         return self._simulator.fields[name].convert(name, value)
@@ -312,6 +315,13 @@ class CompiledBatch(BatchEnv):
     def _explain(self, error: SimulatorError) -> SimulatorError:
         """`error`, with whatever else the table tells of it."""
         return error
+
+
+def runs_as_python() -> bool:
+    """Whether NUMBA_DISABLE_JIT is set."""
+    import numba  # it is slow to import
+
+    return bool(numba.config.DISABLE_JIT)
 
 
 def _check_settings(simulator: Simulator, settings: Mapping[str, Any]) -> float:

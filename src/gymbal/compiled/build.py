@@ -6,7 +6,7 @@ import numpy as np
 
 from gymbal._utils.resources import available_memory
 from gymbal.batch.memory import array_bytes, require_memory
-from gymbal.compiled.batch import CompiledBatch, Plan
+from gymbal.compiled.batch import CompiledBatch, Plan, runs_as_python
 from gymbal.compiled.layouts import least_bytes, scalar_dtype
 from gymbal.core.errors import UsageError
 
@@ -16,8 +16,7 @@ _SURELY_FITS = 2**24
 
 def build_batch(plan: Plan) -> CompiledBatch:
     check_plan(plan)
-    import numba  # it is slow to import, and so are the modules below
-
+    # These import Numba, which is slow.
     from gymbal.compiled.record_batch import RecordBatch
     from gymbal.compiled.scalar_batch import ScalarBatch
 
@@ -25,7 +24,7 @@ def build_batch(plan: Plan) -> CompiledBatch:
         from gymbal.compiled.mujoco.batch import MujocoBatch
 
         return MujocoBatch(plan)
-    return (ScalarBatch if plan.simulator.is_scalar and not numba.config.DISABLE_JIT else RecordBatch)(plan)
+    return (ScalarBatch if plan.simulator.is_scalar and not runs_as_python() else RecordBatch)(plan)
 
 
 def check_plan(plan: Plan) -> None:

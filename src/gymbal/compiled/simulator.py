@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -209,8 +211,11 @@ class Simulator:
                 raise UsageError(f"{role} must be a plain function, not {type(function).__name__}")
             if not any(_takes(function, len(form)) for form in allowed):
                 wanted = " or ".join(f"({', '.join(form)})" for form in allowed)
-                place = f"{plain.__code__.co_filename}:{plain.__code__.co_firstlineno}"
-                raise UsageError(f"{role} must take {wanted} in this simulator ({place})")
+                raise UsageError(f"this simulator's {role} must take {wanted}, in {place_of(function)}")
+            if filling in allowed and _takes(function, len(filling)) and _discards(plain, len(filling) - 1):
+                raise UsageError(
+                    f"{role} must write into `out`, and not assign to it, in {place_of(function)}"
+                )
 
     def _check_info(self) -> None:
         names = [*self.info, *self.agent_info]
@@ -224,6 +229,20 @@ class Simulator:
         for name in self.agent_info:
             if (shape := self.fields[name].shape)[:1] != (len(self.agents),):
                 raise UsageError(f"{name} is in agent_info, so it needs an entry for each agent, not {shape}")
+
+
+def place_of(function: Callable[..., Any]) -> str:
+    code = getattr(function, "py_func", function).__code__
+    return f"{code.co_filename}, line {code.co_firstlineno}"
+
+
+def _discards(function: FunctionType, index: int) -> bool:
+    """Whether a function replaces this argument before it has read it."""
+    name = function.__code__.co_varnames[index : index + 1]
+    for each in dis.get_instructions(function):
+        if each.opcode in (*dis.haslocal, *dis.hasfree) and set(np.ravel(each.argval)) & set(name):
+            return each.opname == "STORE_FAST"
+    return False
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:

@@ -79,7 +79,7 @@ def is_plain_module(value: Any) -> bool:
     """Whether `value` is a module other than those of Python, NumPy and Numba."""
     if not isinstance(value, ModuleType):
         return False
-    return not _is_library_file(getattr(vars(value).get("__spec__"), "origin", None) or "")
+    return not is_library_file(getattr(vars(value).get("__spec__"), "origin", None) or "")
 
 
 def names_in(code: CodeType) -> tuple[str, ...]:
@@ -97,7 +97,7 @@ def _python_of(value: Any) -> Any:
 
 
 def _is_users(function: Any) -> bool:
-    return isinstance(function, FunctionType) and not _is_library_file(function.__code__.co_filename)
+    return isinstance(function, FunctionType) and not is_library_file(function.__code__.co_filename)
 
 
 def _is_gymbals(function: Any) -> bool:
@@ -105,7 +105,7 @@ def _is_gymbals(function: Any) -> bool:
 
 
 @cache
-def _is_library_file(origin: str) -> bool:
+def is_library_file(origin: str) -> bool:
     """Whether a file is part of Python, NumPy or Numba. A name cannot tell: a user's module may be `wave`."""
     if origin in ("built-in", "frozen") or origin.startswith("<frozen "):
         return True
@@ -126,6 +126,7 @@ def _describe(value: Any, names: tuple[str, ...], visited: list[Any]) -> Iterato
     elif isinstance(value, CodeType):
         variables = value.co_names, value.co_varnames, value.co_freevars, value.co_argcount, value.co_flags
         yield marshal.dumps((value.co_code, value.co_exceptiontable, variables), 0)
+        yield repr((value.co_filename, value.co_firstlineno, value.co_linetable))  # its errors name these
         yield from _describe(value.co_consts, (), visited)
         if any("random" in name for name in value.co_names):
             yield _OPAQUE

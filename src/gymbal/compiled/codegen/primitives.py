@@ -21,6 +21,14 @@ from gymbal.core.errors import SimulatorError, UsageError
 OUTCOME = "step must return (reward, terminated), a number and a bool"
 
 
+class ResultError(UsageError):
+    """The user's function `role` returns the wrong thing. Numba would bury an error of its own class."""
+
+    def __init__(self, role: str, problem: str) -> None:
+        super().__init__(problem)
+        self.role = role
+
+
 def demand_numbers(count: int) -> str:
     wanted = f"a tuple of {count} numbers" if count > 1 else "one number"
     return f"observe must return {wanted}"
@@ -105,7 +113,7 @@ def put_obs(_: Any, record: Any, observation: Any) -> Any:
         places = [(name, 0) for name in record.dtype.names if name.startswith("_obs_")]
     else:
         places = [(WHOLE, index) for index in range(math.prod(record.dtype[WHOLE].shape))]
-    return _put(record, observation, places, demand_numbers(len(places)))
+    return _put(record, observation, places, "observe", demand_numbers(len(places)))
 
 
 @intrinsic
@@ -113,18 +121,17 @@ def put_outcome(_: Any, world: Any, outcome: Any) -> Any:
     """Store what the `step` of one agent returned in the world."""
     parts = [types.unliteral(part) for part in outcome] if isinstance(outcome, types.BaseTuple) else []
     if len(parts) == 2 and parts[0] == types.boolean and isinstance(parts[1], types.Float):
-        raise UsageError(f"{OUTCOME}, not (bool, {parts[1]}): swap them")
-    return _put(world, outcome, [("_reward", 0), ("_terminated", 0)], OUTCOME)
+        raise ResultError("step", f"{OUTCOME}, not (bool, {parts[1]}): swap them")
+    return _put(world, outcome, [("_reward", 0), ("_terminated", 0)], "step", OUTCOME)
 
 
-def _put(record: Any, given: Any, places: list[tuple[str, int]], demand: str) -> Any:
+def _put(record: Any, given: Any, places: list[tuple[str, int]], role: str, demand: str) -> Any:
     """The storing of a number or a tuple of them. A place is a field's name and an index into it."""
     is_tuple = isinstance(given, types.BaseTuple)
     kinds = list(given) if is_tuple else [given]
     if len(kinds) != len(places) or not all(map(is_number, kinds)):
-        # Numba would bury an error of its own class under every call that led here.
         listed = ", ".join(str(types.unliteral(kind)) for kind in kinds)
-        raise UsageError(f"{demand}, not {f'({listed})' if is_tuple else listed}")
+        raise ResultError(role, f"{demand}, not {f'({listed})' if is_tuple else listed}")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         for position, (kind, (name, index)) in enumerate(zip(kinds, places, strict=True)):
@@ -145,7 +152,9 @@ def _put(record: Any, given: Any, places: list[tuple[str, int]], demand: str) ->
 def require_none(_: Any, result: Any, role: Any) -> Any:
     """Refuse the result of a function that must write its results, since nothing would read it."""
     if result != types.none:
-        raise UsageError(f"{demand_nothing(role.literal_value)}, not {types.unliteral(result)}")
+        raise ResultError(
+            role.literal_value, f"{demand_nothing(role.literal_value)}, not {types.unliteral(result)}"
+        )
     return types.none(result, role), lambda *_: None
 
 

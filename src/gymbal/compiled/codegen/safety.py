@@ -15,10 +15,12 @@ import numba
 from numba import types
 from numba.core import analysis, compiler, ir, lowering, typed_passes, untyped_passes
 from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.imputils import force_error_model
 from numba.core.ir_utils import build_definitions, get_definition, guard
 from numba.core.rewrites import Rewrite, register_rewrite
 
+from gymbal.compiled.codegen.messages import locate_errors, suspect_line
 from gymbal.compiled.codegen.world import RecordType, cannot_replace, is_number
 from gymbal.core.errors import UsageError
 
@@ -37,6 +39,10 @@ class CheckingCompiler(compiler.Compiler):
             numba.config.BOUNDSCHECK = self.state.flags.boundscheck
         try:
             return super().compile_extra(function)
+        except (NumbaError, UnsupportedBytecodeError) as error:  # some of these name no place
+            place = f"{function.__code__.co_filename} ({suspect_line(function)})"
+            error.args = (f"{error}\nDuring: the function at {place}",)
+            raise
         finally:
             numba.config.BOUNDSCHECK = before
             _IS_CHECKING.reset(token)
@@ -63,15 +69,16 @@ class _CheckStores(Rewrite):
         if _IS_CHECKING.get():
             for store in block.find_insts(ir.SetAttr):
                 (owner, held), given = signatures[store].args, kinds[store.value.name]
+                place = f"in {store.loc.filename}, line {store.loc.line}"
                 if is_number(held) and not (is_number(given) or given is types.none):
                     problem = f"the attribute {store.attr!r} holds one number, not {given}"
-                    raise UsageError(f"{problem}, in {store.loc}")
+                    raise UsageError(f"{problem}, {place}")
                 if (
                     isinstance(owner, RecordType)
                     and not is_number(held)
                     and not _is_in_place(function, store)
                 ):
-                    raise UsageError(f"{cannot_replace(f'{owner.title}.{store.attr}')}, in {store.loc}")
+                    raise UsageError(f"{cannot_replace(f'{owner.title}.{store.attr}')}, {place}")
         return False
 
 
@@ -85,7 +92,12 @@ def _is_in_place(function: Any, store: Any) -> bool:
 class _Lower(lowering.Lower):
     """The translation of typed code to LLVM, with checks before some operations."""
 
+    def init(self) -> None:
+        super().init()
+        locate_errors(self)
+
     def lower_inst(self, statement: Any) -> None:
+        self.loc = statement.loc
         owner = self.typeof(statement.target.name) if isinstance(statement, ir.SetAttr) else None
         if isinstance(owner, RecordType):  # Numba would cast the value before the record could check it
             record, value = self.loadvar(statement.target.name), self.loadvar(statement.value.name)

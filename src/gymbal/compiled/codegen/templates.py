@@ -19,6 +19,7 @@ from gymbal.compiled.codegen import generator, plain, primitives  # noqa: F401
 from gymbal.compiled.codegen.cloning import Cloner
 from gymbal.compiled.codegen.fingerprint import fingerprint, foreign_overloads
 from gymbal.compiled.codegen.messages import shorten
+from gymbal.compiled.simulator import place_of
 from gymbal.core.errors import UsageError
 
 _BY_DIGEST: dict[str, Templates] = {}
@@ -74,6 +75,8 @@ class Templates:
         loop = self._loops[name]
         try:
             kernel = loop.compile(signature)
+        except primitives.ResultError as error:
+            raise UsageError(f"{error}, in {place_of(self._scope[error.role])}") from None
         except (NumbaError, UnsupportedBytecodeError, AttributeError) as error:
             raise UsageError(f"Numba cannot compile this simulator: {shorten(str(error))}") from None
         # Code that may reach such a generator is never cached, so Numba has its source to show.
@@ -94,6 +97,6 @@ class Templates:
 @cache
 def _kit_digest() -> str:
     """A digest of the kit's own source, since an edit there changes the machine code too."""
-    here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.parent.glob("*.py"), *here.parent.glob("mujoco/*.py")])
+    kit = Path(__file__).parent.parent
+    files = sorted(file for file in kit.rglob("*.py") if not file.is_relative_to(kit / "worlds"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
