@@ -20,6 +20,7 @@ def _compile(function: Function, fastmath: Any = False) -> Function:
 
 def _working_zero(x: Any) -> Any:
     """0, in the `working_dtype` for `x` and float32."""
+    return 0.0 if x.dtype == np.float64 else np.float32(0)  # for NUMBA_DISABLE_JIT=1
 
 
 @numba.extending.overload(_working_zero, jit_options={"_nrt": False})

@@ -36,6 +36,8 @@ def entry_point(function: Function, *examples: Any) -> Function:
 
     For a small batch, Numba's look at the types of a call takes longer than the work.
     """
+    if numba.config.DISABLE_JIT:
+        return function
     return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, examples))))
 
 

@@ -72,7 +72,7 @@ class CompiledBatch(BatchEnv):
     def __init__(self, plan: Plan, table: Table) -> None:
         super().__init__(plan.spec())
         self._simulator, self._table = plan.simulator, table
-        self.tolerates_faults = plan.tolerates_faults
+        self.tolerates_faults, self._is_compiled = plan.tolerates_faults, not runs_as_python()
         table.write("max_episode_steps", plan.limits())
         for name, default in plan.simulator.parameters.items():
             table.write(name, [self._convert(name, each.get(name, default)) for each in plan.settings])
@@ -234,7 +234,7 @@ class CompiledBatch(BatchEnv):
         world = int(self._table.read("_is_running").argmax())
         self._table.write("_is_running", 0)
         blamed = as_simulator_error(error, world, doing)
-        if not runs_as_python():  # the traceback would show nothing of the user's
+        if self._is_compiled:  # the traceback would show nothing of the user's
             blamed = SimulatorError(blamed.problem, blamed.world)
         raise self._explain(blamed) from error
 

@@ -67,7 +67,7 @@ def _start(work: Callable[[], int]) -> Future[int]:
 def most_threads() -> int:
     import numba
 
-    return min(int(numba.config.NUMBA_NUM_THREADS), cpu_count())
+    return 1 if numba.config.DISABLE_JIT else min(int(numba.config.NUMBA_NUM_THREADS), cpu_count())
 
 
 @cache
