@@ -278,9 +278,8 @@ class BatchEnv(Env):
         saved = {name: state.get(f"batch.{name}") for name in ("acting", "legal", "done", "ready")}
         own = {"acting": self._acting, "legal": self._legal, "done": self._done, "ready": self._ready}
         masks: WorldState = saved if has_all(where) else choose_worlds(where, saved, own)
-        self._acting, self._legal, self._done, self._ready = (
-            x if x is None else x.copy() for x in masks.values()
-        )
+        self._acting, self._done, self._ready = (masks[name].copy() for name in ("acting", "done", "ready"))
+        self._legal = None if masks["legal"] is None else masks["legal"].copy()
         self._all_act = self._backlog is None and has_all(self._acting)
 
     def _require_in_step(self) -> None:
