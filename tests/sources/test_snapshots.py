@@ -2,6 +2,7 @@
 
 import random
 import socket
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -204,6 +205,22 @@ def test_a_snapshot_of_another_simulator_is_refused_and_changes_nothing(saved_fr
         with pytest.raises(SnapshotError, match=difference):
             env.restore(saved)
         assert run(env, 3) == run(untouched, 3)
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_drawing_from_a_global_generator_is_refused_but_only_seeding_it_is_not(draws):
+    class Careless(Field):
+        def reset(self, *, seed=None, options=None):
+            np.random.seed(seed)  # noqa: NPY002
+            self.wind = np.random.rand() if draws else 0.0  # noqa: NPY002
+            return super().reset(seed=seed)
+
+    with gymbal.make(Careless) as env:
+        for seed in range(8):
+            env.reset(seed=seed)
+        env.snapshot(episodes=False)
+        with pytest.raises(SnapshotError, match=r"global np\.random.*own") if draws else nullcontext():
+            env.snapshot()
 
 
 def test_a_refusal_leaves_a_new_env_as_it_was():

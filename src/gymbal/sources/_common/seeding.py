@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import random
+import sys
+import threading
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +15,9 @@ import numpy as np
 from gymbal.sources._common.introspection import layers_of, own_attribute
 
 T = TypeVar("T")
+
+_JUST_SEEDED = 624
+"""A Mersenne Twister's position before its first draw."""
 
 
 def fit_seed(seed: int, bits: int = 32) -> int:
@@ -51,6 +57,35 @@ class IsolatedGenerators:
     def were_used(self) -> bool:
         """Whether anything has drawn from them since `seed`."""
         return self._states != self._seeded
+
+
+class GlobalDraws:
+    """The global generators that a batch's simulators were seen to draw from, which no snapshot can hold."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def watch(self, function: Callable[..., None], *args: Any) -> None:
+        """Call `function`, and note its draws. Those of an import or of another thread do not count."""
+        modules, others = len(sys.modules), _time_of_other_threads()
+        before = _positions()
+        function(*args)
+        after = _positions()
+        was_alone = threading.active_count() == 1 or _time_of_other_threads() - others < 4e-6
+        if was_alone and len(sys.modules) == modules:
+            self.names |= {name for name, x in after.items() if x != before[name] and x[-1] != _JUST_SEEDED}
+
+
+def _positions() -> dict[str, tuple[int, int]]:
+    """A word of the state of each global generator, and its position in that."""
+    numpy: Any = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
+    python = random.getstate()[1]
+    found = {"random": (python[1], python[-1])}
+    return found | {"np.random": (int(numpy["key"][1]), numpy["pos"])} if "pos" in numpy else found
+
+
+def _time_of_other_threads() -> float:
+    return time.process_time() - time.thread_time()
 
 
 def _swap(states: tuple[Any, Any]) -> tuple[Any, Any]:

@@ -26,8 +26,9 @@ from gymbal.core.step import Step
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard, outside_inference_mode
-from gymbal.sources._common.introspection import versions_of
+from gymbal.sources._common.introspection import layers_of, versions_of
 from gymbal.sources._common.rows import Rows, copy_worlds
+from gymbal.sources._common.seeding import GlobalDraws
 from gymbal.state import Encoded, note_built
 
 A = TypeVar("A", bound=Adapter)
@@ -44,6 +45,7 @@ class SerialBase(BatchEnv, Generic[A]):
         self._everyone = np.ones(spec.num_envs, bool)
         self._row_arrays: dict[str, Array] = {}
         """What a subclass keeps by row between calls, and so belongs in a snapshot."""
+        self._calls, self._global_draws = {"reset": 0, "step": 0}, GlobalDraws()
         self._never_reset = set(range(spec.num_envs))
         for adapter in adapters:
             note_built(adapter.env)
@@ -86,6 +88,9 @@ class SerialBase(BatchEnv, Generic[A]):
         """
         if self._never_reset:
             self._never_reset.difference_update(worlds)
+        self._calls[doing] = calls = self._calls[doing] + 1
+        if not calls & (calls - 1):  # a look costs more than a step, so only powers of two get one
+            move = partial(self._global_draws.watch, move)
         running, remaining = self.running, iter(worlds)
         faults: dict[int, SimulatorError] = {}
         try:
@@ -142,6 +147,13 @@ class SerialBase(BatchEnv, Generic[A]):
         return first.simulator_name, versions_of(first.env)
 
     def _get_state(self, episodes: bool) -> WorldState:
+        drawn_from = " and ".join(sorted(self._global_draws.names))
+        if episodes and drawn_from and not all(map(_saves_itself, self._adapters)):
+            raise SnapshotError(
+                f"cannot save the global {drawn_from}, which the simulator draws from and shares with all "
+                "other code. Give it a generator of its own, such as `self.np_random`, or the methods "
+                "`gymbal_get_state()` and `gymbal_set_state(state)`, or call `snapshot(episodes=False)`"
+            )
         worlds = [
             self._run(w, "snapshot", each.save_world, episodes) for w, each in enumerate(self._adapters)
         ]
@@ -190,6 +202,10 @@ class SerialBase(BatchEnv, Generic[A]):
 
     def _close(self) -> None:
         close_all(enumerate(adapter.close for adapter in self._adapters))
+
+
+def _saves_itself(adapter: Adapter) -> bool:
+    return any(hasattr(type(layer), "gymbal_get_state") for layer in (adapter, *layers_of(adapter.env)))
 
 
 def _prepare_new_world(adapter: Any, state: Encoded, is_branch: bool) -> Callable[[], None]:
