@@ -309,7 +309,7 @@ def test_calls_out_of_order_are_refused():
         env.restore(saved)
 
 
-def test_a_restore_mends_a_broken_stack_which_cannot_be_saved():
+def test_a_restore_recovers_a_broken_stack_which_cannot_be_saved():
     with Noisy(poles()) as env:
         step, saved = env.reset(seed=0), env.snapshot()
         expected = play(env, step, 3)
