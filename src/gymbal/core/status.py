@@ -9,6 +9,8 @@ from gymbal.arrays.masks import FrozenMask
 from gymbal.core.errors import UsageError
 from gymbal.core.latest import LatestStep
 
+NEW = "step came before reset: call reset() first"
+CLOSED = "this env is closed"
 BROKEN = "the last call failed part of the way: only a reset of all worlds or close() may follow"
 EVALUATED = "`evaluate` has ended the episodes of these worlds: reset them, or evaluate on an env of its own"
 BYPASSED = "only an inner env has been reset: reset the outermost layer"

@@ -13,7 +13,6 @@ from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import ActionCheck, check_nesting
-from gymbal.batch.base import CLOSED, NEW
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.batch.replay import ReplayInfo
 from gymbal.batch.results import REWARD, flag, stack
@@ -23,7 +22,7 @@ from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.layers import Restore
 from gymbal.core.restoring import identify_stack, prepare_layers, save_layers
 from gymbal.core.snapshot import Layer, Snapshot
-from gymbal.core.status import BROKEN, Status
+from gymbal.core.status import BROKEN, CLOSED, NEW, Status
 from gymbal.core.step import Step, map_result
 from gymbal.core.wrapper import Wrapper
 from gymbal.sources._common.calls import guard, outside_inference_mode

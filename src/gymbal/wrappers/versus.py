@@ -14,12 +14,12 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.info import merge_info
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck
-from gymbal.batch.base import NEW
 from gymbal.batch.layout import Layout
 from gymbal.batch.specs import require_host
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import ActionError, SimulatorError, UsageError
+from gymbal.core.status import NEW
 from gymbal.core.step import MOVE_REWARD, Policy, Step, step_fields
 from gymbal.core.wrapper import Wrapper
 from gymbal.wrappers.folding import EVENTS, REWARDS, Fold
