@@ -189,7 +189,8 @@ def test_without_the_jit_a_simulator_can_print_under_wrappers_too():
         import dataclasses, gymbal
         from gymbal import transforms as T
         env = gymbal.make("compiled:CartPole-v1", 2)
-        env = gymbal.Transformed(gymbal.Monitor(env), gymbal.Pipeline([T.RunningNormalize("observation")]))
+        pipeline = gymbal.Pipeline([T.RunningNormalize("observation")])
+        env = gymbal.Transformed(gymbal.Monitor(env), pipeline, learn=True)
         env.reset(), env.step_and_reset([0, 1])
         from gymbal.compiled.worlds import CART_POLE
         gymbal.make(dataclasses.replace(CART_POLE, reset=lambda world: print(f"{world.low:.3f}"))).reset()

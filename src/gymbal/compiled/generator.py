@@ -27,7 +27,7 @@ def hashed_words(seeds: Array) -> Array:
     mixed = seeds + _ODD[0]
     for shift, factor in ((30, _ODD[1]), (27, _ODD[2])):  # SplitMix64
         mixed = (mixed ^ mixed >> np.uint64(shift)) * factor
-    words = (mixed ^ mixed >> np.uint64(31)) * _ODD[:, None]
+    words: Array = (mixed ^ mixed >> np.uint64(31)) * _ODD[:, None]
     words[GENERATOR.index("_increment_low")] |= np.uint64(1)
     words[GENERATOR.index("_spare")] = 0
     return words.T

@@ -23,11 +23,11 @@ _new_step = object.__new__
 
 
 class Column(NamedTuple):
-    """One array of a Step, and where a world's record has its entries: `count` of them, `stride` apart."""
+    """One array of a Step, and where a world's record has its `entries`, which lie `stride` apart."""
 
     dtype: np.dtype[Any]
     offset: int
-    count: int
+    entries: int
     stride: int
 
 
@@ -50,7 +50,7 @@ def columns_of(world: np.dtype[Any]) -> Columns:
     rest = [column("outcome", name) for name in ("reward", "valid", "first", "terminated", "truncated")]
     rest += [column("outcome", "crashed"), column("acting"), Column(*find_field(world, ("_done",)), 1, 0)]
     rest += [column("legal")] if "legal" in (row.names or ()) else []
-    info = {}
+    info: dict[str, Column] = {}
     for name in row["outcome"]["info"].names or ():
         info |= {name: column("outcome", "info", name), f"_{name}": column("outcome", "valid")}
     if agents > 1:
@@ -61,26 +61,27 @@ def columns_of(world: np.dtype[Any]) -> Columns:
 
 def column_starts(columns: Sequence[Column], num_envs: int) -> list[int]:
     """The byte at which each column begins in its block, and then the block's size."""
-    sizes = [num_envs * column.count * column.dtype.itemsize for column in columns]
+    sizes = [num_envs * column.entries * column.dtype.itemsize for column in columns]
     return list(accumulate((size + -size % CACHE_LINE for size in sizes), initial=0))
 
 
 class Outputs:
-    """A pool of blocks, which hands them out together with the Step whose arrays they are."""
+    """A pool of the blocks that a kernel fills, and the Steps whose arrays they are."""
 
     def __init__(self, spec: Spec, world: np.dtype[Any]) -> None:
-        columns = columns_of(world)
-        self._layout = Layout("observation", spec.observation_space)
-        self._is_masked, self._info_keys = spec.masked, columns.info
-        shapes = [leaf.shape for leaf in self._layout.leaves]
+        columns, layout = columns_of(world), Layout("observation", spec.observation_space)
+        self._layout, self._is_masked, self._info_keys = layout, spec.masked, columns.info
+        paths = [leaf.path for leaf in layout.leaves]
+        self._keys = [path[0] for path in paths] if all(len(path) == 1 for path in paths) else None
+        """The keys of a Dict that does not nest. `Layout.build` would take as long as the rest of `new`."""
+        shapes = [leaf.shape for leaf in layout.leaves]
         self._new_observation = view_recycler(partial(_carve, columns.observation, shapes, spec.num_envs))
         shapes = [column.dtype.shape for column in columns.rest]
         self._new_rest = view_recycler(partial(_carve, columns.rest, shapes, spec.num_envs))
 
     def new(self) -> tuple[Step, Array, Array]:
         """A Step that is not filled in yet, and its two blocks."""
-        (observation,), leaves = self._new_observation()
-        (rest,), views = self._new_rest()
+        ((observation,), leaves), ((rest,), views) = self._new_observation(), self._new_rest()
         step = _new_step(Step)  # keyword arguments would triple its cost
         # fmt: off
         (
@@ -88,9 +89,9 @@ class Outputs:
             step.crashed, step.acting, step.world_done, *others,
         ) = views
         # fmt: on
-        step.observation, step.raw_reward = self._layout.build(leaves), step.reward
-        step.legal = others.pop(0) if self._is_masked else None
-        step.info = dict(zip(self._info_keys, others, strict=True)) if others else {}
+        step.observation = dict(zip(self._keys, leaves)) if self._keys else self._layout.build(leaves)  # noqa: B905
+        step.raw_reward, step.legal = step.reward, others.pop(0) if self._is_masked else None
+        step.info = dict(zip(self._info_keys, others)) if others else {}  # noqa: B905
         return step, observation, rest
 
 
@@ -99,7 +100,7 @@ def _carve(columns: list[Column], shapes: list[tuple[int, ...]], num_envs: int) 
     *starts, size = column_starts(columns, num_envs)
     block = empty_block((size,), np.dtype(np.uint8))
     views = [
-        np.ndarray((num_envs * column.count, *shape), column.dtype.base, block, start)
+        np.ndarray((num_envs * column.entries, *shape), column.dtype.base, block, start)
         for column, shape, start in zip(columns, shapes, starts, strict=True)
     ]
     return (block,), tuple(views)

@@ -59,7 +59,7 @@ def world_seeds(seed: Seed, num_envs: int) -> Seeds:
         return None
     given = seed.tolist() if isinstance(seed, np.ndarray) else seed
     if not isinstance(given, Sequence) or isinstance(given, str | bytes):
-        return SpreadSeeds(check_int("seed", given, 0), num_envs).data
+        return list(SpreadSeeds(check_int("seed", given, 0), num_envs))
     if len(given) != num_envs:
         raise UsageError(f"seed needs one entry for each of the {num_envs} worlds, but has {len(given)}")
     return [None if each is None else check_int("a seed", each, 0) for each in given]

@@ -6,7 +6,6 @@ import math
 import reprlib
 from functools import reduce
 from numbers import Real
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -109,7 +108,7 @@ def require_none(result: Any, role: str) -> None:
 
 def require_no_nan(observation: PlainRecord) -> None:
     for path in leaf_paths(observation._record.dtype):
-        if np.isnan(reduce(getitem, path, observation._record)).any():
+        if np.isnan(reduce(lambda record, name: record[name], path, observation._record)).any():
             raise SimulatorError(nan_in(path))
 
 

@@ -86,7 +86,7 @@ def _is_in_place(function: Any, store: Any) -> bool:
     """Whether a store is the last part of a statement such as `world.position += speed`."""
     value = guard(get_definition, function, store.value)
     left = guard(get_definition, function, value.lhs) if getattr(value, "op", "") == "inplace_binop" else None
-    return getattr(left, "op", "") == "getattr" and left.attr == store.attr
+    return getattr(left, "op", "") == "getattr" and getattr(left, "attr", "") == store.attr
 
 
 class _Lower(lowering.Lower):

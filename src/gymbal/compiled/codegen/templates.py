@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -69,12 +69,11 @@ class Templates:
 
     def compile(self, name: str, *signature: Any) -> Callable[..., Any]:
         """The machine code of a kernel, which does not check the types of its arguments."""
-        kernel: Callable[..., Any] = self._scope[name]
         if numba.config.DISABLE_JIT:
-            return kernel
+            return cast(Callable[..., Any], self._scope[name])
         loop = self._loops[name]
         try:
-            kernel = loop.compile(signature)
+            kernel: Callable[..., Any] = loop.compile(signature)
         except primitives.ResultError as error:
             raise UsageError(f"{error}, in {place_of(self._scope[error.role])}") from None
         except (NumbaError, UnsupportedBytecodeError, AttributeError) as error:

@@ -8,7 +8,11 @@ from typing import Any, TypeAlias
 
 from gymbal.core.errors import UsageError
 
-_TAKERS = {"legal_key": "single Gymnasium and Gym", "critic": "PettingZoo", "hold_departed": "PettingZoo"}
+_TAKERS = {
+    "legal_key": "single Gymnasium and Gym",
+    "critic": "PettingZoo",
+    "hold_departed": "PettingZoo and compiled",
+}
 
 
 Maker: TypeAlias = Callable[[], Any]
