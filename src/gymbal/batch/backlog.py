@@ -22,9 +22,9 @@ from gymbal.batch.layout import Layout
 from gymbal.batch.results import idle_step, merge_parts
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step, step_fields
+from gymbal.core.world_state import WorldState
 from gymbal.state import Encoded, decode, encode, get_state
 from gymbal.state.file import pack
 

@@ -9,7 +9,7 @@ from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.masks import has_all
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.snapshot import WorldState
+from gymbal.core.world_state import WorldState
 
 
 class ReplayInfo:

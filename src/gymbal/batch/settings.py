@@ -20,7 +20,7 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.faults import WorkerLostError
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
-from gymbal.core.snapshot import WorldState
+from gymbal.core.world_state import WorldState
 from gymbal.state import Encoded, decode, encode
 
 Rpc: TypeAlias = Callable[[str, tuple[Any, ...], Array], list[Any]]

@@ -22,9 +22,10 @@ from gymbal.core.arguments import (
 from gymbal.core.env import Env
 from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.layers import Restore
-from gymbal.core.snapshot import Layer, WorldState, without_blanks
+from gymbal.core.snapshot import Layer
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN, CLOSED, NEW, Status
+from gymbal.core.world_state import WorldState, without_blanks
 
 
 class BatchState(Env):

@@ -30,10 +30,10 @@ from gymbal.core.errors import (
     require_known,
     unknown,
 )
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 
 
 class Plan(NamedTuple):
@@ -83,7 +83,8 @@ class CompiledBatch(BatchEnv):
         """Every world is in an episode, and a failure need not be undone."""
         (action,) = self.check_actions.layout.leaves
         self._action_shape, self._action_dtype = (self.spec.rows, *action.shape), action.dtype
-        self._call_status.latest.copies = False  # until the first snapshot, which finds its Step in the table
+        self._call_status.latest.copies = False
+        self._kept_at, self._has_owed = -1, False
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         return self._move(lambda worlds: self._reset_with(seeds, worlds, options or {}), where, in_reset=True)
@@ -173,8 +174,6 @@ class CompiledBatch(BatchEnv):
             self._replay.ticks += 1
             status.moves += 1
             self._refusal = None
-            if status.latest.copies:
-                self._keep(pair[1] or pair[0])
             return pair
         return super().step_and_reset(actions, seed=seed, options=options)
 
@@ -190,14 +189,22 @@ class CompiledBatch(BatchEnv):
         return where
 
     def _keep(self, step: Step) -> Step:
-        return super()._keep(step) if self._call_status.latest.copies else step
+        """Keep no Step that the table can give again. It lacks those that a restored backlog gave."""
+        if self._has_owed or self._call_status.latest.step is None:
+            self._kept_at = self._call_status.moves if self._has_owed else -1
+            super()._keep(step)
+        return step
 
     def _latest_step(self) -> Step | None:
-        latest = self._call_status.latest
-        if not (latest.copies or latest.depth):
-            latest.copies = True
-            self._keep(self._recall_step())
-        return super()._latest_step()
+        status = self._call_status
+        return (
+            super()._latest_step()
+            if status.latest.depth or self._kept_at == status.moves
+            else self._recall_step()
+        )
+
+    def _note_restore(self) -> None:
+        self._kept_at, self._has_owed = self._call_status.moves, self._backlog is not None
 
     def _identify(self) -> tuple[str, dict[str, str]]:
         simulator = self._simulator

@@ -74,11 +74,9 @@ def _guard_plain_step(method: Method) -> Method:
 
 def _keep(env: Any, result: Any) -> Any:
     """Keep the last Step of a call's result. What is no Step is left for a check further out."""
-    latest = env._call_status.latest
-    if env._depth >= latest.depth:
-        step = (result[1] or result[0]) if type(result) is tuple and len(result) == 2 else result
-        if type(step) is Step:
-            latest.keep(step, env._depth)
+    step = (result[1] or result[0]) if type(result) is tuple and len(result) == 2 else result
+    if type(step) is Step:
+        env._keep(step)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ class LatestStep:
         self.copies = True
         self.depth = 0
         """The number of wrappers in the layer that gave it. Layers further in keep nothing."""
-        self.step: Step | None = None
+        self.step: Step | Callable[[], Step] | None = None
         self._bytes: Any = None
         self._parts: tuple[Any, ...] | None = None
 
@@ -55,9 +56,15 @@ class LatestStep:
         )
         # fmt: on
 
+    def keep_recipe(self, make: Callable[[], Step], depth: int) -> None:
+        """Keep a function that makes the Step anew, as a restore has one."""
+        self.step, self.depth, self.copies = make, depth, True
+
     def copy(self) -> Step:
         """The Step as it was given out, in arrays of its own. From now on, each Step is copied."""
         assert self.step is not None
+        if not isinstance(self.step, Step):
+            return self.step()
         fields = step_fields(self.step)
         if self._parts is not None:
             fields["observation"], fields["legal"], fields["info"], events = self._parts

@@ -16,8 +16,9 @@ from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SnapshotError
-from gymbal.core.snapshot import Layer, WorldIndex
+from gymbal.core.snapshot import Layer
 from gymbal.core.undeclared import find_lengths, length_of, require_declared
+from gymbal.core.world_state import WorldIndex
 from gymbal.state import get_state, prepare_state, reseed
 
 if TYPE_CHECKING:

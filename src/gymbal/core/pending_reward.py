@@ -24,12 +24,15 @@ class PendingReward:
         """The step's `reward` and `raw_reward`: 0 on a first step, whose own is added to the row's next."""
         reward, raw_reward, first = step.reward, step.raw_reward, step.first
         is_numpy = type(first) is np.ndarray
-        if is_numpy and not self.row_state:
-            if 1 not in first.tobytes() or (
+        is_clear = is_numpy and not self.row_state
+        if is_clear and (
+            1 not in first.tobytes()
+            or (
                 self._is_unpaid(reward, first)
                 and (raw_reward is reward or self._is_unpaid(raw_reward, first))
-            ):
-                return reward, raw_reward
+            )
+        ):
+            return reward, raw_reward
         xp, settled, pending = namespace(reward), [], {}
         for name, earned in (("reward", reward), ("raw_reward", raw_reward)):
             zero = xp.zeros_like(earned)

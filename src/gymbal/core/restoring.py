@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
@@ -14,15 +16,17 @@ from gymnasium.vector.utils import create_empty_array
 
 from gymbal.arrays.backend import Array, to_host
 from gymbal.arrays.branching import choose_worlds
+from gymbal.arrays.masks import has_all
 from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seed, Seeds, SpreadSeeds, world_seeds
 from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.latest import copied
 from gymbal.core.layers import Restore
-from gymbal.core.snapshot import Snapshot, WorldIndex, name_stack
+from gymbal.core.snapshot import Snapshot, name_stack
 from gymbal.core.status import BROKEN, EVALUATED
 from gymbal.core.step import Step, step_fields
 from gymbal.core.undeclared import length_of
+from gymbal.core.world_state import WorldIndex
 
 if TYPE_CHECKING:
     from gymbal.core.env import Env
@@ -51,16 +55,12 @@ def take_snapshot(env: Env, episodes: bool) -> Snapshot:
 
 def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
     if not isinstance(saved, Snapshot):
-        way_out = (
-            ": read a file with gymbal.Snapshot.load"
-            if hasattr(saved, "__fspath__") or isinstance(saved, str)
-            else ""
-        )
+        way_out = ": read a file with gymbal.Snapshot.load" if isinstance(saved, str | os.PathLike) else ""
         raise UsageError(f"restore takes a Snapshot, not {type(saved).__name__}{way_out}")
     if saved.layers[-1].name == AUTO_RESET:
         saved, _ = saved.pop_layer(AUTO_RESET)
     request = plan_restore(saved, env.spec.num_envs, worlds, seed)
-    is_partial, status = not request.where.all(), env._call_status
+    is_partial, status = not has_all(request.where), env._call_status
     status.check_reset(request.where)
     if is_partial and status.latest.step is None:
         raise UsageError("only a world that has been reset can be left alone: call reset() first")
@@ -75,13 +75,9 @@ def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
     prepare_layers(env, saved, request)()
     if saved.step is None or (is_partial and others is None):
         return _step_nobody(env)
-    take = copied if request.index is None else partial(_take, index=request.index)
-    fields = map_tree(take, step_fields(saved.step))
-    if others is not None:
-        fields = choose_worlds(request.where, fields, step_fields(others))
-    status.latest.copies = True
-    status.latest.keep(step := Step(**fields), env._depth)
-    return step
+    make = partial(_restored_step, saved.step, request, others)
+    status.latest.keep_recipe(make, env._depth)
+    return make()
 
 
 def save_layers(env: Env, episodes: bool) -> Snapshot:
@@ -120,7 +116,6 @@ def prepare_layers(env: Env, saved: Snapshot, request: Restore) -> Callable[[], 
 
 def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> Restore:
     """The checked arguments of `restore`, for a batch of `num_envs` worlds."""
-    where, index = np.ones(num_envs, bool), None
     is_one = type(seed) is int and seed >= 0
     seeds = cast(Seeds, SpreadSeeds(cast(int, seed), num_envs)) if is_one else world_seeds(seed, num_envs)
     if worlds is None and saved.num_envs != num_envs:
@@ -128,26 +123,27 @@ def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> 
             f"the snapshot has {saved.num_envs} worlds, and this batch has {num_envs}: to choose among them, "
             f"pass `worlds`, such as [0] * {num_envs}"
         )
-    if worlds is not None:
-        numbers, where = _check_worlds(worlds, num_envs, saved.num_envs)
-        index = WorldIndex(numbers, saved.num_envs)
-    if seeds is not None and not where.all():
+    index, where = (None, None) if worlds is None else _check_worlds(worlds, num_envs, saved.num_envs)
+    where = np.frombuffer(bytearray(b"\1") * num_envs, bool) if where is None else where
+    if seeds is not None and not has_all(where):
         seeds = [each if is_chosen else None for each, is_chosen in zip(seeds, where.tolist(), strict=True)]
     return Restore(index, where, seeds, saved.episodes)
 
 
-def _check_worlds(worlds: Any, num_envs: int, saved_envs: int) -> tuple[Array, Array]:
-    """The number of each world's saved one, which is 0 for None, and the mask of those that have one."""
-    where = np.ones(num_envs, bool)
+def _check_worlds(worlds: Any, num_envs: int, saved_envs: int) -> tuple[WorldIndex, Array | None]:
+    """The saved world for each world, which is 0 for None, and the mask of the others if there is a None."""
+    only, where = worlds[0] if type(worlds) is list and len(worlds) == num_envs else None, None
+    if type(only) is int and 0 <= only < saved_envs and worlds.count(only) == num_envs:
+        return WorldIndex.all_from(only, num_envs, saved_envs), None  # NumPy is slow to read a list
     if hasattr(worlds, "dtype") and worlds.dtype != object:
         numbers = to_host(worlds)
-    elif not isinstance(worlds, Sequence | np.ndarray) or isinstance(worlds, str | bytes):
-        numbers = np.array(None)
-    elif (given := list(worlds)) and type(given[0]) is int and given.count(given[0]) == len(given):
-        numbers = np.full(len(given), given[0])  # NumPy would take longer over the list than the restore does
+    elif isinstance(worlds, Sequence | np.ndarray) and not isinstance(worlds, str | bytes):
+        where = np.array([each is not None for each in worlds], bool)
+        kinds = set(map(type, worlds))
+        are_numbers = bool not in kinds and all(issubclass(kind, Integral | None) for kind in kinds)
+        numbers = np.array([each or 0 for each in worlds] if are_numbers else None)
     else:
-        where = np.array([each is not None for each in given], bool)
-        numbers = np.array([0 if each is None else each if np.ndim(each) == 0 else "" for each in given])
+        numbers = np.array(None)
     if numbers.shape != (num_envs,) or numbers.dtype.kind not in "iu":
         raise UsageError(
             f"worlds must list a saved world's number, or None, for each of the {num_envs} worlds, not "
@@ -156,7 +152,7 @@ def _check_worlds(worlds: Any, num_envs: int, saved_envs: int) -> tuple[Array, A
     for extreme in (numbers.min(), numbers.max()):
         if not 0 <= extreme < saved_envs:
             raise UsageError(f"there is no saved world {extreme}: the snapshot has 0 to {saved_envs - 1}")
-    return numbers.astype(np.intp, copy=False), where
+    return WorldIndex(numbers.astype(np.intp), saved_envs), where
 
 
 def identify_stack(env: Env) -> tuple[str, dict[str, str]]:
@@ -189,11 +185,19 @@ def _require_same_stack(stack: list[Env], saved: Snapshot) -> None:
         )
 
 
-def _take(entries: Any, index: WorldIndex) -> Any:
-    if not length_of(entries) or len(entries) % index.num_envs:
-        return copied(entries)
-    taken = index.take(entries)
-    return copied(taken) if isinstance(taken, list) or taken.dtype == object else taken
+def _restored_step(saved: Step, request: Restore, others: Step | None) -> Step:
+    """A new Step of the chosen worlds of `saved`, and of `others` in those that were left alone."""
+    take = copied if request.index is None else partial(_take, request.index)
+    fields = {name: map_tree(take, value) for name, value in step_fields(saved).items()}
+    if others is not None:
+        fields = choose_worlds(request.where, fields, map_tree(copied, step_fields(others)))
+    return Step(**fields)
+
+
+def _take(index: WorldIndex, entries: Any) -> Any:
+    if type(entries) is np.ndarray and entries.ndim and not entries.dtype.hasobject:
+        return index.take(entries)
+    return copied(index.take(entries) if length_of(entries) else entries)
 
 
 def _step_nobody(env: Env) -> Step:

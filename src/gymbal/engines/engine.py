@@ -16,8 +16,8 @@ from gymbal.batch.faults import Fault
 from gymbal.batch.specs import join_specs, require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, TransferError, UsageError
-from gymbal.core.snapshot import WorldState, join_worlds, take_worlds
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState, join_worlds, take_worlds
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.info_codec import PackedInfo, join_infos
 from gymbal.engines.pool import Pool

@@ -15,9 +15,9 @@ from gymbal.batch.backlog import Start, add_backlog, digest_options, one_world
 from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 from gymbal.engines.backends.messages import dump
 from gymbal.engines.engine import Engine
 from gymbal.engines.pending import PendingSteps, without

@@ -12,9 +12,9 @@ from gymbal.batch.backlog import Owed, one_world
 from gymbal.batch.faults import CRASH_REASON
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import merge_parts
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 
 T = TypeVar("T")
 

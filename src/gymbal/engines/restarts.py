@@ -16,9 +16,9 @@ from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 from gymbal.engines.pending import PendingSteps
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from gymbal.batch.faults import Fault
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.info_codec import PackedInfo, pack_info
 

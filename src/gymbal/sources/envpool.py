@@ -23,8 +23,8 @@ from gymbal.batch.base import close_all
 from gymbal.batch.results import picture
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SnapshotError, UsageError, import_extra, unknown
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
+from gymbal.core.world_state import WorldState
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.options import BatchedFactory, Options
 from gymbal.sources._common.seeding import fit_seed

@@ -30,8 +30,9 @@ from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
 from gymbal.core.layers import Restore
 from gymbal.core.restoring import identify_stack, prepare_layers, save_layers
-from gymbal.core.snapshot import Snapshot, WorldIndex, WorldState
+from gymbal.core.snapshot import Snapshot
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldIndex, WorldState
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.rows import copy_worlds
 

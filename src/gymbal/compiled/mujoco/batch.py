@@ -28,7 +28,7 @@ from gymbal.compiled.record_batch import RecordBatch
 from gymbal.compiled.threads import most_threads
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SnapshotError, UsageError, as_simulator_error, unknown
-from gymbal.core.snapshot import WorldState
+from gymbal.core.world_state import WorldState
 
 
 class MujocoBatch(RecordBatch):

@@ -14,9 +14,9 @@ from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import SCALARS, require_no_extra_parts, require_no_nan, stack
 from gymbal.core.errors import SimulatorError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 
 
 class Rows:

@@ -20,9 +20,9 @@ from gymbal.batch.results import SCALARS, picture
 from gymbal.batch.specs import require_fit
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError, as_simulator_error
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard, outside_inference_mode

@@ -16,8 +16,8 @@ from gymbal.batch.results import stack_masks
 from gymbal.batch.specs import join_specs
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.step import MOVE_REWARD, Step
+from gymbal.core.world_state import WorldState
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.serial_base import SerialBase, copy_info
 

@@ -16,9 +16,9 @@ from gymbal.batch.layout import Leaf
 from gymbal.batch.results import REWARD, TERMINATED, TRUNCATED, require_no_extra_parts, stack
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.core.world_state import WorldState
 from gymbal.sources._common.rows import Rows
 from gymbal.transforms.spaces import nearest_zero
 

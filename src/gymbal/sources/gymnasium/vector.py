@@ -17,8 +17,8 @@ from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.results import picture, require_parts, stack
 from gymbal.core.arguments import ResetOptions, Seeds, world_seeds
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
+from gymbal.core.world_state import WorldState
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.introspection import name_of, versions_of, with_inner_facts, wrappers_of
 from gymbal.sources._common.options import Options

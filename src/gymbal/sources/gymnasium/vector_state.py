@@ -12,8 +12,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import SnapshotError, UsageError
-from gymbal.core.snapshot import WorldState
 from gymbal.core.spec import Spec
+from gymbal.core.world_state import WorldState
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.introspection import wrappers_of
