@@ -30,7 +30,7 @@ def hashed_words(seeds: Array) -> Array:
     words: Array = (mixed ^ mixed >> np.uint64(31)) * _ODD[:, None]
     words[GENERATOR.index("_increment_low")] |= np.uint64(1)
     words[GENERATOR.index("_spare")] = 0
-    return words.T
+    return words.transpose()
 
 
 def unseeded_words(count: int) -> Array:
