@@ -10,7 +10,7 @@ from benchmarks.contest import FASTEST, read_results
 
 CHART = Path("docs/speed.svg")
 _NUMPY, _POOL = "Gymnasium's NumPy CartPole", "EnvPool, 2 threads"
-_CHEETAH, _PONG = "HalfCheetah-v5, 16 worlds, workers=2", "atari:Pong-v5, 16 worlds, workers=2"
+_CHEETAH, _PONG = "compiled:HalfCheetah-v5, 16 worlds", "atari:Pong-v5, 16 worlds, workers=2"
 _CART_POLE = "CartPole-v1, 64 worlds, workers=2"
 _FLATLAND = "Flatland, 50 trains on 60 x 60 at depth 2, without resets"
 
@@ -32,8 +32,9 @@ BARS = [
     (_PONG, FASTEST, "Pong, 2 workers", "Gymnasium"),
     (_PONG, "ALE's vector env, 2 threads", "Pong, 2 workers", "ALE's vector env"),
     (_PONG, _POOL, "Pong, 2 workers", "EnvPool"),
-    (_CHEETAH, FASTEST, "HalfCheetah, 2 workers", "SB3 or Gymnasium"),
-    (_CHEETAH, _POOL, "HalfCheetah, 2 workers", "EnvPool"),
+    (_CHEETAH, "Gymnasium Sync", "compiled HalfCheetah", "Gymnasium Sync"),
+    (_CHEETAH, _POOL, "compiled HalfCheetah", "EnvPool"),
+    ("compiled:Humanoid-v5, 16 worlds", _POOL, "compiled Humanoid", "EnvPool"),
     (_CART_POLE, FASTEST, "Python CartPole, 2 workers", "SB3 or Gymnasium"),
     (_CART_POLE, _POOL, "Python CartPole, 2 workers", "EnvPool"),
 ]

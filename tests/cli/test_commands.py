@@ -223,7 +223,10 @@ def test_bench_times_the_peers_and_names_a_worker_count():
     names = {"gymbal, workers=0", "gymbal, workers=1", "Gymnasium Sync", "Gymnasium Async"}
     assert names <= said["steps_per_second"].keys()
     assert f"gymbal, workers={said['workers']}" in said["steps_per_second"]
-    assert command("bench", "Pendulum-v1", "--envs", "1").stdout.splitlines()[-1].startswith("Use workers=")
+    assert said["twin"] is None
+    *table, advice = command("bench", "Pendulum-v1", "--envs", "1").stdout.splitlines()
+    assert any(line.split()[:1] == ["compiled:Pendulum-v1"] for line in table)
+    assert advice.startswith("Use workers=")
 
 
 def test_many_agents_are_reported_by_agent_and_by_team():

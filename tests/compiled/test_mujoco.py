@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import gymbal
+from gymbal.compiled import Simulator
 from gymbal.testing.compare import require_equal
 
 pytestmark = pytest.mark.needs("mujoco")
@@ -187,6 +189,42 @@ def test_a_wrong_simulator_is_refused(robot, tmp_path, changes, message):
     (tmp_path / "sleepy.xml").write_text('<mujoco><option><flag sleep="enable"/></option></mujoco>')
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.make(replace(robot.PUCK, **changes))
+
+
+@pytest.mark.parametrize(
+    ("read", "message"),
+    [
+        (lambda world: world.data.site_xpoz[0, 0], "close matches: site_xpos"),
+        (lambda world: world.model.opt.gravty[2], "close matches: gravity"),
+        (lambda world: world.data.body("puck").xpos[0], r"model\.body\(NAME\)\.id"),
+        (lambda world: world.data.contact[0], "read cfrc_ext"),
+    ],
+)
+def test_a_field_that_is_not_there_is_refused_with_the_way_out_and_the_line(robot, read, message):
+    wrong = replace(robot.PUCK, step=lambda world, action: (read(world), False))
+    with pytest.raises(gymbal.UsageError, match=f"(?s){message}.*line {read.__code__.co_firstlineno}"):
+        gymbal.make(wrong)
+
+
+def test_a_simulator_without_a_model_may_have_a_field_named_like_a_method(robot):
+    gymbal.make(robot.PUCK).close()
+    plain = Simulator(
+        observation_space=spaces.Box(0, 9, (1,)),
+        action_space=spaces.Discrete(2),
+        state=[],
+        parameters={"forward": 3.0},
+        reset=lambda world: None,
+        step=lambda world, action: (0.0, False),
+        observe=lambda world: world.forward,
+    )
+    assert gymbal.make(plain).reset().observation.tolist() == [[3.0]]
+
+
+@pytest.mark.needs("rsl-rl-lib")
+def test_the_example_trains_and_scores_its_robot(monkeypatch):
+    example = importlib.import_module("examples.crawler")
+    monkeypatch.setattr(example, "WORLDS", 8)
+    assert abs(example.main(iterations=1, episodes=2)) < 1  # metres, which an untrained robot does not cover
 
 
 def test_a_layout_that_does_not_fit_the_installed_mujoco_is_refused(robot):

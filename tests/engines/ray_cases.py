@@ -17,6 +17,7 @@ import gymbal
 from examples.loopback import for_a_node, surroundings
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
+from tests.compiled.robot import PUCK
 from tests.engines.runs import NESTED, Run, crashes, play, play_freely, story, wait_for_the_end
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
 from tests.toys import ROOT, Echo, Says, Scripted
@@ -80,7 +81,9 @@ def test_it_conforms(source):
     conformance(lambda: on_ray(source, 3), steps=30)
 
 
-@pytest.mark.parametrize("source", ["CartPole-v1", lambda: Echo(spaces.Box(0, 255, (300, 300), np.uint8))])
+@pytest.mark.parametrize(
+    "source", ["CartPole-v1", lambda: Echo(spaces.Box(0, 255, (300, 300), np.uint8)), PUCK]
+)
 def test_a_seed_gives_the_steps_of_the_serial_engine(source):
     with gymbal.AutoReset(gymbal.make(source, 5)) as serial, gymbal.AutoReset(on_ray(source, 5)) as remote:
         policy, now, ends = gymbal.random_policy(serial.spec, 0), serial.reset(seed=4), 0

@@ -45,6 +45,8 @@ class Cloner:
         copy.__qualname__ = f"{function.__name__}_{self._tag}_{len(self._clones)}"
         vars(copy)["error_model"] = own_options.get("error_model", "numpy")  # for `/` of floats
         options = {"boundscheck": True, "error_model": "python", **options, **own_options}
+        # A C wrapper is a second copy to optimise. Only a function that is passed as a value needs one.
+        options.setdefault("no_cfunc_wrapper", str(function.__module__).startswith("gymbal."))
         jit: Any = cached_njit if cache else numba.njit
         self._clones[original] = clone = jit(copy, pipeline_class=CheckingCompiler, **options)
         scope.update({name: self._adopt(value, names) for name, value in used(function.__globals__, names)})

@@ -55,6 +55,10 @@ def _cause(text: str) -> str:
 
 
 def _unknown_attribute(name: str, owner: str, fields: str) -> str:
+    if owner.startswith(("world.data", "world.model")):
+        from gymbal.compiled.mujoco.fields import describe_missing
+
+        return describe_missing(owner, name)
     known = [*fields.split(", "), *(METHODS if owner == "world" else ())]
     return str(unknown(f"attribute of {owner}", name, known))
 

@@ -79,7 +79,7 @@ class WorldType(RecordType):
 
 @register_model(RecordType)
 @register_model(WorldType)
-class _Model(models.PrimitiveModel):
+class RecordModel(models.PrimitiveModel):
     """A record's representation: a pointer to its first byte."""
 
     def __init__(self, manager: Any, kind: RecordType) -> None:

@@ -23,7 +23,7 @@ from gymbal.compiled.mujoco.library import mujoco
 from gymbal.compiled.mujoco.physics import Scratch
 from gymbal.compiled.mujoco.rendering import Renderer, camera_settings
 from gymbal.compiled.mujoco.threads import ARGUMENTS, Threads, in_turn
-from gymbal.compiled.mujoco.world import plain_world_at, with_physics
+from gymbal.compiled.mujoco.world import SimulationType, plain_world_at, with_physics
 from gymbal.compiled.record_batch import RecordBatch
 from gymbal.compiled.threads import most_threads
 from gymbal.core.arguments import Seeds
@@ -45,7 +45,8 @@ class MujocoBatch(RecordBatch):
         threads = 1 if is_plain else min(most_threads(), self.spec.num_envs)
         scratches = [Scratch(simulator.model, self._kept, table.dtype) for _ in range(threads)]
         scratches[0].fill(self._records())
-        constants = record_constants(simulator, table.dtype) | {"reset": with_physics(simulator.reset)}
+        constants = record_constants(simulator, table.dtype)
+        constants |= {"WORLD": SimulationType(table.dtype), "reset": with_physics(simulator.reset)}
         if is_plain:
             constants["world_at"] = plain_world_at
         templates = fill_templates([moves, record_loops], constants, ["run"])

@@ -19,7 +19,7 @@ from gymbal.compiled.mujoco.library import (
     unfit,
 )
 from gymbal.compiled.simulator import Simulator
-from gymbal.core.errors import UsageError, require_known
+from gymbal.core.errors import UsageError, require_known, unknown
 
 STATE = (
     *("time", "qpos", "qvel", "act", "history", "plastic", "qacc_warmstart", "plugin_state"),
@@ -64,7 +64,7 @@ def kept_fields(simulator: Simulator) -> Kept:
         raise unfit("its state has parts that gymbal does not know")
     own, (inputs, outputs) = sorted(set(simulator.model_fields)), constants()
     applied = [path for path in own if path in inputs or path.startswith("opt.")]
-    named = {path for path in READABLE_MODEL if all(name in names for name in path.split("."))}
+    named = {path for path in READABLE_MODEL if names.issuperset(path.split("."))} | {"opt.timestep"}
     return Kept(
         data=Part("data", [*STATE, *sorted(READABLE_DATA.intersection(names).difference(STATE))]),
         own=Part("model", own),
@@ -82,6 +82,24 @@ def check_model_fields(model: Any, model_fields: Sequence[str]) -> None:
             raise UsageError(f"MuJoCo derives {path} from other fields: name those in model_fields")
         if field_of(model, path).dtype.kind != "f" and not path.endswith(_SAFE_INTEGERS):
             raise UsageError(f"{path} is part of the model's structure, so it cannot differ among worlds")
+
+
+def describe_missing(owner: str, name: str) -> str:
+    """Why `owner`, which is "world.data", "world.model" or "world.model.opt", has no attribute `name`."""
+    is_data, prefix = owner == "world.data", "opt." if owner.endswith(".opt") else ""
+    theirs = None if prefix else getattr(mujoco.MjData if is_data else mujoco.MjModel, name, None)
+    if theirs is None:
+        known = [path.removeprefix(prefix) for path in (READABLE_DATA if is_data else READABLE_MODEL)]
+        return str(unknown(f"attribute of {owner}", name, sorted(known), "see MuJoCo's reference"))
+    if callable(theirs):
+        advice = (
+            f"find an id outside the functions, as in `model.{name}(NAME).id`, and index an array with it"
+        )
+    elif is_data:
+        advice = "only arrays of a fixed size are there. For contacts, read cfrc_ext, or a contact sensor"
+    else:
+        advice = "read it from your MjModel into a global"
+    return f"{owner} has no {name}: {advice}"
 
 
 def source_of(model: Any, data: Any, part: Part, path: str) -> Array:

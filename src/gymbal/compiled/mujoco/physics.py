@@ -95,7 +95,7 @@ class Scratch:
 
     def load(self, record: Array) -> None:
         """Give the model and the data the values of one world, whose record is uint8 `[bytes]`."""
-        for _, source, offset in self._fields:
+        for _, source, offset in reversed(self._fields):  # so that `own` replaces `applied`
             source[...] = np.ndarray(source.shape, source.dtype, record, offset)
 
     def describe_problem(self) -> str:
@@ -169,7 +169,8 @@ def _find_change(job: Any, part: int) -> int:
 @always_compiled
 def _has_warned(job: Any) -> bool:
     for kind in range(_FIRST_FATAL, _WARNINGS):
-        if words_at(job.warnings)[kind] >> 32 not in (0, _QUIET):  # the count is the second of two ints
+        count = words_at(job.warnings)[kind] >> 32  # the second of two ints
+        if count and count != _QUIET:
             job.problem, job.detail = _WARNING, kind
             return True
     return False

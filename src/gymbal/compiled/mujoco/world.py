@@ -7,11 +7,11 @@ from typing import Any
 
 import numba
 from numba import types
-from numba.extending import overload_method
+from numba.extending import overload_method, register_model
 
 from gymbal.arrays.backend import Array
 from gymbal.compiled.codegen.plain import PlainWorld
-from gymbal.compiled.codegen.world import WorldType
+from gymbal.compiled.codegen.world import RecordModel, WorldType
 from gymbal.compiled.mujoco.machine import ADDRESS, c_function
 from gymbal.compiled.mujoco.physics import FORWARD, RESTART, compiled_request
 
@@ -27,7 +27,7 @@ _request = (
 )
 
 
-def simulate(world: Any, steps: Any = 1) -> Any:
+def simulate(world: Any, steps: float = 1) -> None:
     """Take so many of MuJoCo's steps."""
     if not (steps >= 0 and steps == int(steps)):
         raise ValueError("simulate takes a whole number of steps, which is not negative")
@@ -35,13 +35,13 @@ def simulate(world: Any, steps: Any = 1) -> Any:
         raise PhysicsError
 
 
-def forward(world: Any) -> Any:
+def forward(world: Any) -> None:
     """Compute all that follows from the state, without taking a step."""
     if _request(world._job, FORWARD):
         raise PhysicsError
 
 
-def _restart(world: Any) -> Any:
+def _restart(world: Any) -> None:
     if _request(world._job, RESTART):
         raise PhysicsError
 
@@ -57,23 +57,14 @@ def with_physics(reset: Callable[[Any], None]) -> Callable[[Any], None]:
     return reset_simulation
 
 
-def _has_model(world: WorldType) -> bool:
-    return "_job" in (world.dtype.names or ())
+class SimulationType(WorldType):
+    """The Numba type of a world with a model. Other worlds may have fields with its methods' names."""
 
 
-@overload_method(WorldType, "simulate")
-def _simulate(world: Any, steps: Any = 1) -> Any:
-    return simulate if _has_model(world) else None
-
-
-@overload_method(WorldType, "forward")
-def _forward(world: Any) -> Any:
-    return forward if _has_model(world) else None
-
-
-@overload_method(WorldType, "_restart")
-def _restart_world(world: Any) -> Any:
-    return _restart
+register_model(SimulationType)(RecordModel)
+overload_method(SimulationType, "simulate", strict=False)(lambda world, steps=1: simulate)
+overload_method(SimulationType, "forward", strict=False)(lambda world: forward)
+overload_method(SimulationType, "_restart", strict=False)(lambda world: _restart)
 
 
 class _PlainWorld(PlainWorld):
