@@ -53,10 +53,14 @@ def take_snapshot(env: Env, episodes: bool) -> Snapshot:
     return replace(saved, step=step)
 
 
-def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
+def require_snapshot(saved: object) -> None:
     if not isinstance(saved, Snapshot):
         way_out = ": read a file with gymbal.Snapshot.load" if isinstance(saved, str | os.PathLike) else ""
         raise UsageError(f"restore takes a Snapshot, not {type(saved).__name__}{way_out}")
+
+
+def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
+    require_snapshot(saved)
     if saved.layers[-1].name == AUTO_RESET:
         saved, _ = saved.pop_layer(AUTO_RESET)
     request = plan_restore(saved, env.spec.num_envs, worlds, seed)

@@ -51,6 +51,9 @@ class DenseRows(Wrapper):
     Only `read` waits for that. So there a row without an action is not passed over, but refused by `read`.
     """
 
+    fixed_attributes = ("_dead",)
+    unsaved_attributes = ("_user", "_agents", "_pads", "_layout", "_pending", "_stepped", "_xp", "episodes")
+
     def __init__(self, env: Env, user: str, dead: Dead = "refuse", keep_device: bool = False) -> None:
         require_env(env, user)
         check_dead(dead)
@@ -65,7 +68,7 @@ class DenseRows(Wrapper):
         self._user, self._agents, rows = user, len(env.spec.agents), env.spec.rows
         device = env.spec.device if keep_device and self._agents == 1 else None
         super().__init__(SkipEmptyEpisodes(on_host(env)) if device is None else env)
-        self._pads = dead == "pad" and device is None
+        self._dead, self._pads = dead, dead == "pad" and device is None
         self._layout, self._pending = Layout("observation", env.spec.observation_space), PendingReward(rows)
         self.changes_rewards = "reward" in env.spec.changed_keys
         """The spec says so, or a step on the host has had another `reward` than `raw_reward`."""
@@ -94,6 +97,7 @@ class DenseRows(Wrapper):
         else:
             self._require_present(step, begun, begun & ~step.acting)
         step.reward, step.raw_reward = self._pending.settle(step)
+        state["owed"] = self._pending.row_state
         return step
 
     def on_step(self, step: Step) -> Step:
@@ -113,11 +117,15 @@ class DenseRows(Wrapper):
             self._require_present(step, None, moved & ~(step.acting | ended))
             step.valid = moved
         step.reward, step.raw_reward = self._pending.settle(step)
+        state["owed"] = self._pending.row_state
         if self._pads:  # to the learner, an agent who joins late has been there all along
             step.first = false_like(moved)
         state["returns"] = state["returns"] + detach(step.raw_reward)
         self.episodes = Episodes(ended & ~step.crashed, state["returns"], state["lengths"])
         return step
+
+    def on_restore(self, where: Array, seeds: Seeds) -> None:
+        self._pending.row_state = self.row_state["owed"]
 
     def read(self, *masks: Tensor) -> list[Array]:
         """These `[rows]` masks as NumPy arrays, for one wait."""

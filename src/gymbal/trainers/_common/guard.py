@@ -24,12 +24,20 @@ class Guard:
         self._status = env._call_status
         self._moves: int | None = None
 
+    def is_current(self) -> bool:
+        """Whether the adapter has seen everything that its Env did."""
+        return self._moves is None or (self._status.moves == self._moves and not self._status.refusal)
+
+    def check(self) -> None:
+        if not self.is_current():
+            raise UsageError(self._status.refusal or _MOVED)
+
     @contextmanager
     def call(self, resets_all: bool = False) -> Iterator[None]:
-        """Enclose one step or reset."""
+        """Enclose one step, reset or restore."""
         status, moves = self._status, self._status.moves
-        if not resets_all and self._moves is not None and (status.refusal or moves != self._moves):
-            raise UsageError(status.refusal or _MOVED)
+        if not resets_all and (status.refusal or moves != self._moves):
+            self.check()
         try:
             yield
         except BaseException as error:

@@ -9,8 +9,10 @@ import gymnasium
 from gymbal.arrays.info import Info
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
-from gymbal.core.arguments import check_int
+from gymbal.core.arguments import Seed, check_int
 from gymbal.core.errors import UsageError
+from gymbal.core.restoring import Worlds
+from gymbal.core.snapshot import Snapshot
 from gymbal.trainers._common.choices import LegalDiscrete, LegalMultiDiscrete, legal_space
 from gymbal.trainers._common.indexing import as_one_row, take_row
 from gymbal.trainers._common.infos import plain_infos
@@ -23,9 +25,9 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
     def __init__(self, vector: GymbalVectorEnv) -> None:
         self._vector, self.gymbal_spec = vector, vector.gymbal_spec
         self.observation_space = vector.single_observation_space
-        self.action_space = vector.single_action_space
         if vector.is_masked:
-            self.action_space = legal_space(self.action_space)
+            vector.single_action_space = legal_space(vector.single_action_space)
+        self.action_space = vector.single_action_space
         self._observations = Layout("observation", self.observation_space)
         self._actions = Layout("action", self.action_space)
         self.render_mode = vector.render_mode
@@ -49,6 +51,17 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
             truncated,
             self._own_info(info),
         )
+
+    def snapshot(self, *, episodes: bool = True) -> Snapshot:
+        """`Env.snapshot`, with the return so far, and the generators of this env and its action space."""
+        self._vector.np_random = self.np_random
+        return self._vector.snapshot(episodes=episodes)
+
+    def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> tuple[Tree, Info]:
+        """`Env.restore`, but it gives the observation and the info. Call it in place of `reset`."""
+        self._vector.np_random = self.np_random
+        observations, info = self._vector.restore(saved, worlds=worlds, seed=seed)
+        return take_row(self._observations, observations, 0), self._own_info(info)
 
     def render(self) -> Any:
         return self._vector.render()[0]

@@ -19,6 +19,8 @@ from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seed, check_int
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
+from gymbal.core.restoring import Worlds
+from gymbal.core.snapshot import Snapshot
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.trainers._common.attributes import describe_rendering
@@ -26,6 +28,7 @@ from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.indexing import take_row
 from gymbal.trainers._common.infos import RAW_EPISODE
+from gymbal.trainers._common.snapshots import Snapshots
 from gymbal.trainers._common.subsets import whole_worlds
 from gymbal.trainers.gymnasium.info import gymnasium_info, with_mask
 
@@ -51,6 +54,9 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
             )
         self.gymbal_spec = spec = env.spec
         self._guard, self._always_raw = Guard(env), always_raw
+        # In the other two modes a world may wait for its reset, which same-step mode could not take up.
+        name = "to_gymnasium[same_step]" if mode is AutoresetMode.SAME_STEP else "to_gymnasium"
+        self._snapshots = Snapshots(self._env, self._guard, name)
         self._worlds, self._agents = spec.num_envs, len(spec.agents)
         self._layout = Layout("observation", spec.observation_space)
         self.is_over = np.zeros(spec.num_envs, bool)
@@ -87,6 +93,20 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
             info = gymnasium_info(step.info)
             return self._report(step, start or step, self._with_finals(step, start, info) if start else info)
 
+    def snapshot(self, *, episodes: bool = True) -> Snapshot:
+        """`Env.snapshot`, with the returns so far, and the generators of this env and its action spaces."""
+        states = {name: each.np_random.bit_generator.state for name, each in self._samplers().items()}
+        return self._snapshots.take(episodes, {}, **states)
+
+    def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> tuple[Tree, Info]:
+        """`Env.restore`, but it gives the observations and the info. Call it in place of `reset`."""
+        step, _, _, states = self._snapshots.restore(saved, worlds, seed, {})
+        for name, each in self._samplers().items():
+            if states and name in states:
+                each.np_random.bit_generator.state = states[name]
+        self.is_over = step.world_done
+        return step.observation, with_mask(gymnasium_info(step.info), step)
+
     def render(self) -> tuple[Any, ...]:
         return self._for_each_row([self._env.render(world) for world in range(self._worlds)])
 
@@ -121,6 +141,12 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """Gymnasium 1.2 would close the Env here, though the caller may still be using it."""
+
+    def _samplers(self) -> dict[str, Any]:
+        """All that has an `np_random` from which a learner or a wrapper may draw, by name."""
+        spaces = {"action": self.action_space, "single_action": self.single_action_space}
+        leaves = [leaf for root, space in spaces.items() for leaf in Layout(root, space).leaves]
+        return {"env": self, **{leaf.key: leaf.space for leaf in leaves}}
 
     def _step_or_restart(self, actions: Tree) -> Outcome:
         """Step the live worlds, and in next-step mode restart those that ended in the step before."""

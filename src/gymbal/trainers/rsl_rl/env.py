@@ -17,11 +17,14 @@ from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import Seed
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
+from gymbal.core.restoring import Worlds
+from gymbal.core.snapshot import Snapshot
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.refusals import declares_mask, refuse_mask
+from gymbal.trainers._common.snapshots import Snapshots
 from gymbal.trainers._common.tensors import learner_device, to_actions, to_float32
 from gymbal.trainers.rsl_rl.groups import Groups
 
@@ -38,6 +41,7 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
     def __init__(self, env: Env, seed: Seed, device: Any, dead: Dead) -> None:
         self._dense = DenseRows(env, "to_rsl_rl", dead, keep_device=True)
         self.device, self._guard = learner_device(env, device), Guard(env)
+        self._snapshots = Snapshots(self._dense, self._guard, "to_rsl_rl")
         self._spec = spec = self._dense.spec
         _require_box(spec)
         self.num_envs, self.num_actions = spec.rows, spec.action_size
@@ -59,8 +63,22 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
             self._clocks = np.zeros(self._spec.num_envs, np.int64)
             self._is_ahead = np.zeros(self._spec.num_envs, bool)
             """The worlds whose clock was set forward. Their simulator knows nothing of that."""
+            self._is_resumed = False
+            """Open episodes have been restored, and no step has followed."""
             self._observations = self._groups(self._dense.reset(seed=seed).observation)
             return self._observations
+
+    def snapshot(self, *, episodes: bool = True) -> Snapshot:
+        """`Env.snapshot`, with the returns so far and `episode_length_buf`."""
+        return self._snapshots.take(episodes, self._by_world())
+
+    def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Any:
+        """`Env.restore`, but it gives the observations, as `get_observations` then does."""
+        step, _, by_world, _ = self._snapshots.restore(saved, worlds, seed, self._by_world())
+        self._clocks, self._is_ahead = by_world["clocks"], by_world["is_ahead"]
+        self._is_resumed = saved.episodes and bool(self._clocks.any())
+        self.info, self._observations = step.info, self._groups(step.observation)
+        return self._observations
 
     @property
     def unwrapped(self) -> RslRlEnv:
@@ -91,7 +109,7 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
         shaped = torch.as_tensor(actions).reshape(self.num_envs, *(self._spec.action_space.shape or ()))
         with self._guard.call():
             step, start, done, counted = self._step_and_reset(to_actions(shaped, self._dense))
-            self.info = step.info
+            self.info, self._is_resumed = step.info, False
             extras = {"final_obs": self._groups(step.observation), "log": self._log(counted)}
             dones = self._send(step.terminated | step.truncated)
             time_outs = self._send(step.truncated & ~step.terminated)
@@ -105,6 +123,9 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
 
     def close(self) -> None:
         self._dense.close()
+
+    def _by_world(self) -> dict[str, Array]:
+        return {"clocks": self._clocks, "is_ahead": self._is_ahead}
 
     def _step_and_reset(self, actions: Tree) -> tuple[Step, Step | None, Array, Array]:
         """The two Steps, and on the host the worlds that ended and the rows whose episode counts."""
@@ -137,6 +158,8 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
     def _require_cuts(self) -> None:
         if not self._spec.can_reset:
             cause = "these worlds cannot restart at any time"
+        elif self._is_resumed:
+            cause = "they have just been restored, to go on as they were"
         elif self._pads:
             cause = "a padded agent would lose its last step"
         elif self.max_episode_length == _NO_LIMIT:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -17,17 +17,22 @@ from stable_baselines3.common.vec_env import VecEnv
 from gymbal.arrays.backend import Array, as_numbers
 from gymbal.arrays.info import Info, split_info
 from gymbal.arrays.masks import has_all, has_any
-from gymbal.arrays.tree import Tree, map_tree
+from gymbal.arrays.tree import Tree, copy_tree, map_tree
 from gymbal.batch.actions import ActionCheck
+from gymbal.core.arguments import Seed
 from gymbal.core.env import Env
-from gymbal.core.errors import ActionError, UsageError
+from gymbal.core.errors import ActionError, SnapshotError, UsageError
+from gymbal.core.restoring import Worlds
+from gymbal.core.snapshot import Snapshot
 from gymbal.core.step import Step
+from gymbal.state import decode, encode
 from gymbal.trainers._common.attributes import MissingAttribute, ask_rows, worlds_of
 from gymbal.trainers._common.choices import from_zero, start_of
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.infos import set_aside
 from gymbal.trainers._common.refusals import with_advice
+from gymbal.trainers._common.snapshots import Snapshots
 from gymbal.trainers.sb3.resets import group_options
 
 Indices: TypeAlias = int | Iterable[int] | None
@@ -47,6 +52,9 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
     def __init__(self, env: Env, dead: Dead) -> None:
         self._env = DenseRows(env, "to_sb3", dead)
         self._given, self._guard, self._check = env, Guard(env), ActionCheck(env.spec)
+        self._snapshots = Snapshots(self._env, self._guard, "to_sb3")
+        self._restored: Tree = None
+        """The observation of a restore, until a reset or a step has taken it up."""
         self._legal: Array | None = None
         self._actions: Tree = None
         self._began = time.time()
@@ -64,7 +72,15 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
             seed = super().seed()[0] % (2**31 - self.num_envs)
         return list(super().seed(seed))
 
+    def set_options(self, options: list[Info] | Info | None = None) -> None:
+        super().set_options(options)
+        self._restored = None  # options ask for new episodes
+
     def reset(self) -> Tree:
+        """Start new episodes. Straight after `restore`, it gives the restored ones, since `learn` resets."""
+        restored, self._restored = self._restored, None
+        if restored is not None and self._guard.is_current():
+            return restored
         agents = len(self._env.spec.agents)
         with self._guard.call(resets_all=True):
             for options, where in group_options(self._env.spec, self._options, self._seeds):
@@ -89,13 +105,36 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
                 step, start = self._env.step_and_reset(actions)
             except ActionError as error:
                 raise with_advice(error, _USE_MASKS) from None
-            latest, done = start or step, step.terminated | step.truncated
+            latest, done, self._restored = start or step, step.terminated | step.truncated, None
             self._legal, infos = latest.legal, _sb3_infos(step.info, self.num_envs)
             if has_any(done):
                 rows = done.nonzero()[0].tolist()
                 self._note_ends(step, rows, infos)
                 self._note_starts(latest.info, rows)
             return latest.observation, step.reward, done, infos
+
+    def snapshot(self, *, episodes: bool = True) -> Snapshot:
+        """`Env.snapshot`, with the returns so far, and the seeds and options that wait for a reset."""
+        by_row = {"reset_infos": self._encoded_infos() if episodes else []}
+        return self._snapshots.take(episodes, by_row, seeds=self._seeds, options=self._options)
+
+    def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Tree:
+        """`Env.restore`, but it gives the observation. So does a `reset` that comes before any step."""
+        blank = {"reset_infos": [None] * self.num_envs}
+        step, where, by_row, shared = self._snapshots.restore(saved, worlds, seed, blank)
+        rows = np.flatnonzero(where.repeat(len(self._env.spec.agents))).tolist()
+        self._note_starts({} if saved.episodes else step.info, rows)
+        for row in rows:
+            if (info := by_row["reset_infos"][row]) is not None:
+                self.reset_infos[row] = decode(info)
+        if shared:
+            self._seeds, self._options = shared["seeds"], shared["options"]
+        self._legal, self._actions, self._restored = step.legal, None, copy_tree(step.observation)
+        return step.observation
+
+    def getattr_recursive(self, name: str) -> Any:
+        """An attribute that a VecEnvWrapper around this env lacks. SB3 asks for it by this method."""
+        return _refuse_wrapper if name in ("snapshot", "restore") else getattr(self, name)
 
     def action_masks(self) -> Array:
         """The `[rows, choices]` mask to act on: `legal`, or else the simulator's own, or else all true."""
@@ -158,6 +197,9 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
             rows = rows[list(indices) if isinstance(indices, Iterable) else [indices]]
         return list(rows.tolist())
 
+    def _encoded_infos(self) -> list[Any]:
+        return [encode(info, "reset_infos") if info else None for info in self.reset_infos]
+
     def _own_masks(self, choices: int) -> Array:
         rows = np.arange(self.num_envs)
         masks = np.array(ask_rows(self._env, rows.tolist(), partial(self._env.call, _MASKS)), bool)
@@ -190,6 +232,14 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
             if episodes.counted[row]:
                 total, length = float(episodes.returns[row]), int(episodes.lengths[row])
                 info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
+
+
+def _refuse_wrapper(*_: Any, **__: Any) -> NoReturn:
+    raise SnapshotError(
+        "a snapshot would leave out the state of the VecEnvWrapper around this env. Use gymbal's own inside "
+        "to_sb3, such as T.RunningNormalize and T.Stack. Or call this on `.unwrapped`, if the wrapper has no "
+        "state or you save that yourself"
+    )
 
 
 def _sb3_infos(info: Info, rows: int) -> list[Info]:

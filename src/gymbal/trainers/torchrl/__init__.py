@@ -25,9 +25,8 @@ def to_torchrl(env: Env, *, device: Any = None, dead: Dead = "refuse") -> EnvBas
         after = env.rollout(100, break_when_any_done=False)["next"]
         returns = after["episode_reward"][after["done"]]
     """
-    envs = import_extra("torchrl.envs", "torchrl")
-    from gymbal.trainers.torchrl.env import TorchRLEnv
+    import_extra("torchrl.envs", "torchrl")
+    from gymbal.trainers.torchrl.env import TorchRLEnv, with_action_mask
 
     base = TorchRLEnv(env, device, dead)
-    # A `rand_action` of our own would make every TransformedEnv that changes the action spec raise.
-    return envs.TransformedEnv(base, envs.ActionMask()) if env.spec.masked else base
+    return with_action_mask(base) if env.spec.masked else base
