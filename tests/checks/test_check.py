@@ -64,7 +64,7 @@ def test_it_closes_the_copies_that_it_built_and_leaves_a_live_one_open():
     assert codes(closing(), steps=100) == []
     assert not closed
     assert codes(closing, steps=100) == []
-    assert len(closed) == 2
+    assert len(closed) == len(set(closed)) == 4
 
 
 def test_a_factory_that_gives_one_simulator_twice_is_found():

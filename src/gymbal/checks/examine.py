@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from gymbal.checks.autoreset import follow_autoreset
+from gymbal.checks.compare import first_difference
 from gymbal.checks.copies import Copy
 from gymbal.checks.endings import check_last_observations
 from gymbal.checks.findings import Finding, Notes, Stop
@@ -14,13 +16,18 @@ from gymbal.checks.limits import check_limit
 from gymbal.checks.play import SEEDS, play
 from gymbal.checks.restarts import check_restarts
 from gymbal.checks.seeds import Script, check_repeats, check_variety
+from gymbal.checks.snapshots import find_lost_state
 from gymbal.checks.sources import Source, entries
 from gymbal.checks.vector import VectorCopy
 from gymbal.core.arguments import check_int
+from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.step import Step
 from gymbal.sources._common.options import Options
 
 STEPS = 3000
 """Enough for three episodes of 1,000 steps, the longest that are usual."""
+_SNAPSHOT_STEPS = 1100
+"""Enough for one of them."""
 
 
 def check(
@@ -88,6 +95,22 @@ def _examine(source: Source, steps: int, notes: Notes, closing: ExitStack) -> No
         notes.skip("state that copies share", "there is only this live one; pass a function that makes it")
     check_last_observations(copy, long_run, notes)
     check_limit(copy, long_run, notes)
+    if source.is_live:
+        notes.skip("snapshots", "there is no second copy to restore one into")
+    elif not (notes.findings or notes.generators.used):  # any other fault would show here again
+        _check_snapshots(source, min(steps, _SNAPSHOT_STEPS), notes)
+
+
+def _check_snapshots(source: Source, steps: int, notes: Notes) -> None:
+    def compare(one: Step, other: Step) -> str | None:  # info may hold the time of day
+        return first_difference(replace(one, info={}), replace(other, info={}))
+
+    try:
+        with source.build_env() as env, source.build_env() as new:
+            if seen := find_lost_state(env, new, steps, SEEDS[0], compare):
+                notes.find("lost-state", seen)
+    except (UsageError, SimulatorError) as error:  # a refusal is honest, and `make` is stricter than a Copy
+        notes.skip("snapshots", str(error))
 
 
 def _build(source: Source, notes: Notes, closing: ExitStack) -> tuple[Copy, Copy | None, list[str]]:

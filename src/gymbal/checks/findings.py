@@ -73,6 +73,11 @@ _ADVICE = {
         "A softmax over no actions is NaN, or else the agent is made to break the rules.",
         "End the episode there, skip that agent's turn, or add an action that passes.",
     ),
+    "lost-state": (
+        "A run that is resumed from a snapshot, or a plan that is tried on one, goes on from another state.",
+        "Keep all state in the simulator's attributes: none in a class, a global or a closure. If it has "
+        "gymbal_get_state, return everything that changes, and set all of it in gymbal_set_state.",
+    ),
     "bad-result": (
         "A learner stops at it, or misreads it.",
         "Return what the simulator's interface asks for.",

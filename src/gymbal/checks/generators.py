@@ -59,7 +59,7 @@ def held_by(simulator: object) -> dict[str, Any]:
         if is_generator(holder):
             found[path.lstrip(".")] = holder
             continue
-        for name, part in _parts(holder):
+        for name, part in parts_of(holder):
             if id(part) not in visited and not isinstance(part, int | float | str):
                 visited.add(id(part))
                 queue.append((path + name, part))
@@ -116,7 +116,7 @@ def set_state(generator: Any, state: Any) -> None:
         (getattr(generator, "set_state", None) or generator.setstate)(state)
 
 
-def _parts(holder: Any) -> list[tuple[str, Any]]:
+def parts_of(holder: Any) -> list[tuple[str, Any]]:
     if isinstance(holder, dict):
         return [(f"[{key!r}]", part) for key, part in islice(holder.items(), _MOST_ENTRIES)]
     if isinstance(holder, list | tuple):

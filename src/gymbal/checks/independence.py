@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
-from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -15,16 +12,15 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.checks.copies import Copy, Turn
 from gymbal.checks.findings import Notes
-from gymbal.checks.generators import digest, held_by, is_generator, set_state, state_of
+from gymbal.checks.generators import digest, held_by, set_state, state_of
 from gymbal.checks.play import SEEDS, Player, difference, play
 
 _STEPS = 60
 _INTERRUPTED_AT = 2
-_PLAIN_DATA = (int, float, list, dict, deque, np.ndarray, np.number)
 
 
 def check_copies(copy: Copy, twin: Copy, shared: list[str], notes: Notes) -> None:
-    """Play a copy alone, and beside its twin. `shared` are the class attributes known to change."""
+    """Play a copy alone, and beside its twin. `shared` names the shared data known to change."""
     neighbour = Player(twin, 2)
 
     def disturb() -> None:
@@ -54,19 +50,6 @@ def check_rows(copy: Copy, notes: Notes) -> None:
                 seen = f"World {kept} is not independent of the rest of its batch: when they {doing}"
                 notes.find("dependent-worlds", f"{seen}, {mismatch}")
                 return
-
-
-def class_state(copy: Copy) -> dict[str, bytes]:
-    """The plain data in the simulator's classes, which all copies share."""
-    state = {}
-    for owner in type(copy.unwrapped).__mro__:
-        for name, value in vars(owner).items():
-            if is_generator(value):
-                state[f"{owner.__name__}.{name}"] = digest(value)
-            elif not name.startswith("__") and isinstance(value, _PLAIN_DATA):
-                with suppress(Exception):  # it holds more than plain data
-                    state[f"{owner.__name__}.{name}"] = pickle.dumps(value)
-    return state
 
 
 class _Trial:

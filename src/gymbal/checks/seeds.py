@@ -8,8 +8,8 @@ from typing import TypeAlias
 from gymbal.checks.copies import Copy, Run
 from gymbal.checks.findings import Notes
 from gymbal.checks.generators import digest, held_by, was_drawn_from
-from gymbal.checks.independence import class_state
 from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing, difference, play
+from gymbal.checks.state import shared_state
 
 Opening: TypeAlias = tuple[Run, Run]
 """The first steps after a seeded reset, and after an unseeded one that follows."""
@@ -23,10 +23,11 @@ class Script:
 
     def __init__(self, copy: Copy) -> None:
         self.copy = copy
-        before = class_state(copy)
+        cls = type(copy.unwrapped)
+        before = shared_state(cls)
         self.openings = [self.open(index) for index in range(_ROUNDS + 1)]
-        self.shared = [name for name, now in class_state(copy).items() if before.get(name) != now]
-        """The class attributes that changed meanwhile."""
+        self.shared = [name for name, now in shared_state(cls).items() if before.get(name) != now]
+        """The class attributes, globals and closure variables that changed meanwhile."""
 
     def open(self, index: int) -> Opening:
         """Play one opening. That of index 0 is long, to meet what is rare."""
@@ -57,7 +58,7 @@ def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str
             "seed-ignored", f"{seen}, which is identical in every copy" if twin and not apart else seen
         )
     elif apart and script.shared:
-        notes.find("dependent-worlds", f"{copied}. They share the class attribute {script.shared[0]}")
+        notes.find("dependent-worlds", f"{copied}. They share {script.shared[0]}")
     elif apart and not again and drew_when_built:
         notes.find("global-generator", f"{copied}. Building one uses the global {drew_when_built[0]}")
     elif not apart and (twin or _follows_history(script)):

@@ -47,6 +47,13 @@ class Source:
         except (Exception, SystemExit) as error:
             raise stop_for(error, "When it was built") from error
 
+    def build_env(self) -> Env:
+        """The simulator as `make` gives it."""
+        given = self._options
+        return make(
+            self._make, legal_key=given.legal_key, critic=given.critic, hold_departed=given.hold_departed
+        )
+
     def _adapt(self, simulator: Any, notes: Notes, closing: ExitStack) -> Copy:
         options, owner = self._options, [simulator]
         if not self.is_live:

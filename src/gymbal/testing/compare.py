@@ -1,14 +1,12 @@
-"""Looking into Steps and Transitions, array by array."""
+"""The assertions of the conformance suite."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from gymbal.core.step import Step, Transition
+from gymbal.checks.compare import arrays, first_difference
 
 
 def require(holds: Any, rule: str) -> None:
@@ -18,25 +16,9 @@ def require(holds: Any, rule: str) -> None:
         raise AssertionError(f"{rule}{at}")
 
 
-def arrays(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Every array in a Step, a Transition or a tree, by dotted name."""
-    if isinstance(value, Step | Transition):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, Mapping | tuple):
-        for name, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from arrays(part, f"{key}.{name}" if key else str(name))
-    elif value is not None:
-        yield key, value
-
-
 def require_equal(one: Any, other: Any, rule: str) -> None:
-    ours, theirs = dict(arrays(one)), dict(arrays(other))
-    require(ours.keys() == theirs.keys(), f"{rule}: only one has {sorted(ours.keys() ^ theirs.keys())}")
-    for key, array in ours.items():
-        require(array.dtype == theirs[key].dtype, f"{rule}: {key} is {array.dtype} and {theirs[key].dtype}")
-        if array.dtype != object:  # an object need not equal its own copy
-            is_equal = np.array_equal(array, theirs[key], equal_nan=array.dtype.kind in "fcmM")
-            require(is_equal, f"{rule}: {key} differs")
+    if difference := first_difference(one, other):
+        raise AssertionError(f"{rule}: {difference}")
 
 
 def spoil(value: Any) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout
+from gymbal.checks.compare import arrays
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
-from gymbal.testing.compare import arrays, require
+from gymbal.testing.compare import require
 
 
 class Referee:

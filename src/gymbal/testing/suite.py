@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -13,10 +14,12 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.specs import require_every_row
+from gymbal.checks.compare import first_difference
+from gymbal.checks.snapshots import find_lost_state
 from gymbal.core.arguments import Seeds, world_seeds
 from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env, require_env
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
@@ -30,9 +33,10 @@ _MOST_SILENT_CALLS = 1000
 
 
 def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -> None:
-    """Check the contract on two Envs from `factory`, and raise AssertionError at the first broken rule.
+    """Check the contract on Envs from `factory`, and raise AssertionError at the first broken rule.
 
-    The two must agree when they are seeded alike. `steps` should be enough for episodes to end.
+    Two of them must agree when they are seeded alike, and a third must go on from a snapshot of the first as
+    that one did, unless the snapshot is refused. `steps` should be enough for episodes to end.
 
     >>> import gymbal
     >>> conformance(lambda: gymbal.make("CartPole-v1", 3))
@@ -57,6 +61,9 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
             _check_independence(env, twin, steps, seed)
         check_seeding(env, seed)
         _check_render(env)
+        twin.close()
+        with factory() as new:
+            _check_snapshots(given, new, steps // 2, seed)
     env.close()
     require_refusal("a step after close", lambda: env.step(nothing))
     require_refusal("a reset after close", env.reset)
@@ -193,6 +200,15 @@ def _check_autoreset(env: Env, twin: Env, steps: int, seed: int) -> None:
         spoiled = copy.deepcopy(before)
         now, echo = fused.step(actions), plain.step(actions)
         require_equal(before, spoiled, "no later call changes a returned array")
+
+
+def _check_snapshots(env: Env, new: Env, steps: int, seed: int) -> None:
+    try:
+        seen = find_lost_state(env, new, steps, seed, first_difference)
+    except SnapshotError as refusal:
+        logging.getLogger("gymbal").info("conformance has not tested snapshots: %s", refusal)
+    else:
+        require(seen is None, f"a snapshot holds all of the state. {seen}")
 
 
 def _check_render(env: Env) -> None:

@@ -1,0 +1,40 @@
+"""The comparison of Steps and Transitions, array by array."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from gymbal.arrays.convert import to_numpy
+from gymbal.core.step import Step, Transition
+
+
+def arrays(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every array in a Step, a Transition or a tree, by dotted name."""
+    if isinstance(value, Step | Transition):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping | tuple):
+        for name, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from arrays(part, f"{key}.{name}" if key else str(name))
+    elif value is not None:
+        yield key, value
+
+
+def first_difference(one: Any, other: Any) -> str | None:
+    """The first difference between two Steps, Transitions or trees, in words. Returns None if they agree."""
+    ours, theirs = dict(arrays(one)), dict(arrays(other))
+    if ours.keys() != theirs.keys():
+        return f"only one has {sorted(ours.keys() ^ theirs.keys())}"
+    for key in ours:
+        a, b = to_numpy(ours[key]), to_numpy(theirs[key])
+        if a.dtype != b.dtype:
+            return f"{key} is {a.dtype} and {b.dtype}"
+        # An object need not equal its own copy.
+        if a.dtype == object or (a.shape == b.shape and a.tobytes() == b.tobytes()):
+            continue
+        if not np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"):
+            return f"{key} differs"
+    return None
