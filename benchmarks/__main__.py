@@ -18,6 +18,7 @@ from benchmarks import (
     python_worlds,
     robots,
     scaling,
+    snapshots,
     solve,
     stream,
     trainers,
@@ -51,6 +52,7 @@ PARTS = {
     "start": twins.start,
     "growth": twins.growth,
     "twins": twins.main,  # last, since other parts fork, which JAX's threads do not survive
+    "snapshots": snapshots.main,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

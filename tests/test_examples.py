@@ -1,9 +1,12 @@
 import importlib
 import inspect
+import os
+import signal
+from pathlib import Path
 
 import pytest
 
-from tests.toys import ROOT
+from tests.toys import ROOT, python
 
 pytestmark = pytest.mark.needs("torch")
 
@@ -37,3 +40,47 @@ def test_the_manuals_compiled_game_trains_through_sb3():
     game = source[source.index("import numpy") : source.index("\n\ndef main")]
     assert game in (ROOT / "docs/compiled.md").read_text()
     assert 0 < example.main(steps=1, episodes=256) < 0.5
+
+
+def test_mppi_swings_the_pendulum_up():
+    score, random = importlib.import_module("examples.plan").main(episodes=2)
+    assert random < -800 < -400 < score
+
+
+SMALL = {"updates": 4, "horizon": 16, "episodes": 1}
+
+
+def kill_resume_twice():
+    """Kill two runs in a row: between the two files of a checkpoint, and before the old one is removed."""
+    resume, replace = importlib.import_module("examples.resume"), os.replace
+    importlib.import_module("torch._dynamo")  # once, and not in each run's Adam
+
+    def run(update, is_replaced):
+        def dying(old, new):
+            is_due = Path(new).name == "learner.safetensors" and any(Path().rglob(f"env-{update}.*"))
+            if is_replaced or not is_due:
+                replace(old, new)
+            if is_due:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        os.replace = dying
+        resume.main(**SMALL)
+
+    for moment in (2, False), (3, True):
+        if not (child := os.fork()):
+            run(*moment)
+            os._exit(0)
+        print("status", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
+@pytest.mark.posix
+@pytest.mark.needs("mujoco")
+def test_ppo_that_is_killed_and_started_again_ends_with_the_same_weights(capsys):
+    resume = importlib.import_module("examples.resume")
+    never_stopped = resume.main(**SMALL)
+    Path("out").rename("never_stopped")
+    printed = python("from tests.test_examples import kill_resume_twice; kill_resume_twice()")
+    assert printed.count(f"status {-signal.SIGKILL}") == 2
+    assert resume.main(**SMALL) == never_stopped
+    assert "resumed after update 3 of 4" in capsys.readouterr().out
+    assert sorted(os.listdir("out/resume/seed-0")) == ["env-4.safetensors", "learner.safetensors"]
