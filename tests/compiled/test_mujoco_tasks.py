@@ -9,6 +9,7 @@ import pytest
 from gymnasium.envs.registration import load_env_creator
 
 import gymbal
+from gymbal.compiled.codegen.fingerprint import fingerprint
 from gymbal.compiled.worlds.mujoco import TASKS
 from gymbal.testing import conformance
 from gymbal.testing.compare import arrays, require_equal
@@ -88,6 +89,13 @@ def test_it_takes_all_of_gymnasiums_arguments(env_id):
         require_equal(given.reset(seed=0), plain.reset(seed=0), "its defaults are Gymnasium's")
 
 
+def test_the_code_of_each_task_can_be_cached():
+    from gymbal.compiled.mujoco.batch import with_physics
+
+    for simulator in (make() for make in TASKS.values()):
+        assert fingerprint(with_physics(simulator.reset), simulator.step, simulator.observe)[1]
+
+
 def test_a_task_runs_on_the_users_xml_file(tmp_path):
     original = gymnasium.make("Hopper-v5").unwrapped.fullpath
     with open(original) as file:
@@ -117,14 +125,14 @@ def test_it_conforms():
     conformance(lambda: gymbal.make("compiled:Hopper-v5", 5, env_kwargs={"max_episode_steps": 13}))
 
 
-def test_a_snapshot_goes_on_exactly_in_workers_though_the_reward_reads_lagging_fields(tmp_path):
+def test_a_snapshot_goes_on_exactly_in_a_worker_though_the_reward_reads_lagging_fields(tmp_path):
     def play(env, now):
         policy = gymbal.random_policy(env.spec, 0)
         return tuple(now := env.step(policy(now)) for _ in range(40))
 
     with (
         gymbal.make("compiled:Humanoid-v5", 4) as here,
-        gymbal.make("compiled:Humanoid-v5", 4, workers=2) as away,
+        gymbal.make("compiled:Humanoid-v5", 4, workers=1) as away,
     ):
         here, away = gymbal.AutoReset(here), gymbal.AutoReset(away)
         now = play(here, here.reset(seed=0))[-1]

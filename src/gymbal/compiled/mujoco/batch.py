@@ -23,12 +23,23 @@ from gymbal.compiled.mujoco.library import mujoco
 from gymbal.compiled.mujoco.physics import Scratch
 from gymbal.compiled.mujoco.rendering import Renderer, camera_settings
 from gymbal.compiled.mujoco.threads import ARGUMENTS, Threads, in_turn
-from gymbal.compiled.mujoco.world import SimulationType, plain_world_at, with_physics
+from gymbal.compiled.mujoco.world import SimulationType, plain_world_at
 from gymbal.compiled.record_batch import RecordBatch
 from gymbal.compiled.threads import most_threads
 from gymbal.core.arguments import Seeds
 from gymbal.core.errors import SnapshotError, UsageError, as_simulator_error, unknown
 from gymbal.core.world_state import WorldState
+
+
+def with_physics(reset: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A reset that begins at the model's initial state, and ends with the derived fields up to date."""
+
+    def reset_simulation(world: Any) -> None:
+        world._restart()
+        reset(world)
+        world.forward()
+
+    return reset_simulation
 
 
 class MujocoBatch(RecordBatch):

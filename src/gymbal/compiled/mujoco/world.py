@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -44,17 +43,6 @@ def forward(world: Any) -> None:
 def _restart(world: Any) -> None:
     if _request(world._job, RESTART):
         raise PhysicsError
-
-
-def with_physics(reset: Callable[[Any], None]) -> Callable[[Any], None]:
-    """A reset that begins at the model's initial state, and ends with the derived fields up to date."""
-
-    def reset_simulation(world: Any) -> None:
-        world._restart()
-        reset(world)
-        world.forward()
-
-    return reset_simulation
 
 
 class SimulationType(WorldType):
