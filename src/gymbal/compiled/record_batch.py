@@ -10,8 +10,8 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.compiled.batch import CompiledBatch, Plan
+from gymbal.compiled.codegen.actions import NO_MASK, action_test
 from gymbal.compiled.codegen.kernels import record_kernel
-from gymbal.compiled.codegen.loops import BAD_ACTION
 from gymbal.compiled.codegen.record_loops import BOTH, RESET, STEP
 from gymbal.compiled.layouts import record_dtype
 from gymbal.compiled.outputs import Outputs
@@ -32,7 +32,7 @@ class RecordBatch(CompiledBatch):
         self._steps, self._starts = Outputs(self.spec, dtype), Outputs(self.spec, dtype)
         self._table.field("_rows")["exists"] = True
         self._abandon(self._everyone)
-        self._kernel = self._load_kernel()
+        self._kernel, self._are_valid = self._load_kernel(), action_test(self.spec.action_space)
         self._latest_rest, self._latest_is_reset = b"", False
         """The block of the latest Step that has all but its observation, and whether a reset gave it."""
         simulator, given = plan.simulator, plan.simulator.reset_info
@@ -73,15 +73,15 @@ class RecordBatch(CompiledBatch):
         return step
 
     def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
+        if not self._are_valid(
+            actions.ravel(), self._acting, NO_MASK if self._legal is None else self._legal
+        ):
+            self.check_actions(actions, self._acting, self._legal)
         (step, final, outcome), (start, first, opening) = self._steps.new(), self._starts.new()
         try:
-            result = self._kernel(
-                self._table.array, BOTH, actions, self._everyone, final, outcome, first, opening
-            )
+            self._kernel(self._table.array, BOTH, actions, self._everyone, final, outcome, first, opening)
         except Exception as error:
             self._raise_for(error, "step or reset")
-        if result == BAD_ACTION:  # the kernel has moved nothing
-            self.check_actions(actions, self._acting, self._legal)
         # With threads there is always a second Step.
         last, rest = (start, opening) if has_any(step.world_done) else (step, outcome)
         self._latest_rest, self._latest_is_reset = rest.tobytes(), last is start

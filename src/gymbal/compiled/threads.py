@@ -36,7 +36,7 @@ class _Threads:
             fault = kernel(0, tiles, *arrays)
             self._seconds = perf_counter() - began
             return fault
-        if fault := kernel(0, 0, *arrays):  # it checks the actions, before any world moves
+        if fault := kernel(0, 0, *arrays):  # a scalar kernel checks the actions, before any world moves
             return fault
         own, *others = pairwise(tiles * part // threads for part in range(threads + 1))
         futures = [_start(partial(kernel, *part, *arrays)) for part in others]

@@ -11,9 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from numba import types
 
-from gymbal.batch.actions import integer_bounds, mask_sizes
+from gymbal.batch.actions import mask_sizes
 from gymbal.batch.layout import Layout
 from gymbal.compiled.codegen import loops, moves, record_loops
+from gymbal.compiled.codegen.actions import action_bounds
 from gymbal.compiled.codegen.templates import fill_templates
 from gymbal.compiled.codegen.world import WorldType
 from gymbal.compiled.layouts import observation_columns, scalar_dtype
@@ -30,7 +31,10 @@ class ScalarKernels:
     def __init__(self, simulator: Simulator) -> None:
         (obs,) = Layout("observation", simulator.observation_space).leaves
         self._actions, self._observations = _rows_of(simulator.action_space), _rows_of(obs.space)
+        lowest, highest = action_bounds(simulator.action_space)
         constants = _constants(simulator, WorldType(scalar_dtype(simulator), LANES)) | {
+            "LOWEST": tuple(lowest.tolist()),
+            "HIGHEST": tuple(highest.tolist()),
             "OBS_SIZE": len(observation_columns(simulator)),
             "OBS_TYPE": numba.from_dtype(obs.dtype),
             "OBS_IS_FLOAT": obs.dtype.kind == "f",
@@ -75,16 +79,12 @@ def record_constants(simulator: Simulator, dtype: np.dtype[Any]) -> dict[str, An
 def _constants(simulator: Simulator, world: WorldType) -> dict[str, Any]:
     space = simulator.action_space
     number = types.float64 if np.dtype(space.dtype).kind == "f" else types.int64
-    bounds = integer_bounds(space) or (-math.inf, math.inf)
-    lowest, highest = (tuple(np.broadcast_to(side, space.shape or ()).ravel().tolist()) for side in bounds)
     return {
         "reset": simulator.reset,
         "step": simulator.step,
         "observe": simulator.observe,
         "WORLD": world,
-        "ACTION": types.UniTuple(number, len(lowest)) if space.shape else number,
-        "LOWEST": lowest,
-        "HIGHEST": highest,
+        "ACTION": types.UniTuple(number, math.prod(space.shape)) if space.shape else number,
     }
 
 

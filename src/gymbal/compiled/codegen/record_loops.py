@@ -5,19 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from gymbal.arrays.backend import Array
-from gymbal.compiled.codegen.loops import BAD_ACTION, OK
+from gymbal.compiled.codegen.loops import OK
 from gymbal.compiled.codegen.moves import idle_world, reset_world, step_world
-from gymbal.compiled.codegen.primitives import pointer, publish, row_at, world_at
+from gymbal.compiled.codegen.primitives import pointer, publish, world_at
 
 STEP, RESET, BOTH = range(3)
 _PART = 8
 """The worlds that are stepped before their resets follow, so that both passes stay within the cache."""
 
-# Each copy has its own values for these: see `loops` and `moves`.
 WORLD: Any = None
-LOWEST: Any = None
-HIGHEST: Any = None
-AGENTS, IS_MASKED = 1, False
+"""The type of a world, which each copy has its own value for."""
 
 
 def run(
@@ -35,16 +32,12 @@ def run(
     """Step or reset the worlds in `where`, in a range of them. The last four are the blocks of two Steps.
 
     One kernel serves each mode, so that the user's functions are compiled once. `BOTH` steps, and resets the
-    worlds that end. Given all worlds or none, it first checks all actions. Given all, it writes no reset
-    unless a world ends.
+    worlds that end. Given all worlds, it writes no reset unless one ends.
     """
     cells, choices, chosen, worlds = pointer(table), pointer(actions), pointer(where), len(where)
     final, outcome = pointer(step_observation), pointer(step_rest)
     first, opening = pointer(start_observation), pointer(start_rest)
-    is_whole = end - begin == worlds
-    if mode == BOTH and (is_whole or begin == end) and not are_valid(cells, choices, worlds):
-        return BAD_ACTION
-    has_reset, written = mode == RESET or (mode == BOTH and not is_whole), begin
+    has_reset, written = mode == RESET or (mode == BOTH and end - begin < worlds), begin
     for start in range(begin, end, _PART):
         stop = min(start + _PART, end)
         for index in range(start, 0 if mode == RESET else stop):
@@ -64,20 +57,3 @@ def run(
             publish(world, written, worlds, first, opening)
             written += 1
     return OK
-
-
-def are_valid(cells: Any, choices: Any, worlds: int) -> bool:
-    """Whether the action of each acting row is within its space, and legal."""
-    for index in range(worlds):
-        world = world_at(WORLD, cells, index, 0)
-        for agent in range(AGENTS):
-            row, start = row_at(world, agent), 0
-            for part in range(len(LOWEST) if row.acting else 0):
-                action = choices[(index * AGENTS + agent) * len(LOWEST) + part]
-                if not LOWEST[part] <= action <= HIGHEST[part]:
-                    return False
-                if IS_MASKED:
-                    if not row.legal[start + int(int(action) - LOWEST[part])]:
-                        return False
-                    start += HIGHEST[part] - LOWEST[part] + 1
-    return True

@@ -74,8 +74,6 @@ def in_turn(kernel: Callable[..., int], table: Table, scratch: Scratch) -> Calla
     """What `Threads` does, for a kernel in plain Python."""
 
     def run(*arguments: Any) -> int:
-        if refusal := kernel(0, 0, *arguments):
-            return refusal
         for index, record in enumerate(table.array):
             scratch.job["world"], table.field("_job")[index] = record.ctypes.data, scratch.job.ctypes.data
             try:
@@ -94,9 +92,6 @@ def _run(
 ) -> int:
     pool = record_at(_POOL, address)
     pool.arguments, pool.next_world = on_stack((table, mode, actions, where, a, b, c, d)), 0
-    refusal: int = call_kernel(_TUPLE, pool.kernel, 0, 0, pool.arguments)[0]  # it checks the actions
-    if refusal:
-        return refusal
     mjb_apply(pool.batch, 0, 0, pool.work, address, 0)
     # Worlds are taken in order, so the first that failed is the one that a single thread would have met.
     first = pool.worlds
