@@ -137,7 +137,9 @@ def _choose_builder(
     require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
     if len(makers) == 1 and isinstance(makers[0], BatchedFactory):
         return BatchedBuilder(makers[0], num_envs or 1, options, in_workers)
-    singles = [_of_one_world(maker, kwargs) for maker, (_, kwargs) in zip(makers, pairs, strict=True)]
+    singles = [
+        _of_one_world(maker, kwargs, options) for maker, (_, kwargs) in zip(makers, pairs, strict=True)
+    ]
     return PerWorldBuilder(singles, num_envs, options, in_workers, config.ray_options is not None)
 
 
@@ -169,9 +171,9 @@ def _find_makers(pairs: list[tuple[Any, Kwargs]]) -> list[Maker | BatchedFactory
     return makers
 
 
-def _of_one_world(maker: Maker | BatchedFactory | Simulator, kwargs: Kwargs) -> Maker:
+def _of_one_world(maker: Maker | BatchedFactory | Simulator, kwargs: Kwargs, options: Options) -> Maker:
     if isinstance(maker, Simulator):
-        return partial(build_batch, Plan(maker, 1, [kwargs]))
+        return partial(build_batch, Plan(maker, 1, [kwargs], holds_departed=options.hold_departed))
     return partial(maker.make, 1) if isinstance(maker, BatchedFactory) else maker
 
 

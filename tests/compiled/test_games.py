@@ -137,6 +137,11 @@ def test_a_game_conforms(simulator, options):
     conformance(lambda: gymbal.make(simulator, 5, **options), steps=30)
 
 
+def test_different_games_in_one_batch_hold_last_steps_too():
+    ours = gymbal.make([KNOCKOUT, replace(KNOCKOUT)], hold_departed=True)
+    assert_same_steps(ours, gymbal.make(Knockout, 2, hold_departed=True))
+
+
 def test_the_action_of_an_agent_who_is_not_in_play_is_not_read(make):
     env = make(SCRIPT)
     env.reset()

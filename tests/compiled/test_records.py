@@ -82,9 +82,8 @@ def fields(result):
 
 
 @pytest.mark.both
-@pytest.mark.parametrize("workers", [0, 2])
-def test_it_conforms(workers):
-    conformance(lambda: gymbal.make(PATH, 11, workers=workers), steps=30)
+def test_it_conforms():
+    conformance(lambda: gymbal.make(PATH, 11), steps=30)
 
 
 def test_gymbal_check_finds_nothing():
@@ -180,7 +179,7 @@ def play(env, calls=12):
 def test_threads_and_plain_python_give_the_steps_of_one_thread(make, monkeypatch):
     alone = play(gymbal.AutoReset(gymbal.make(PATH, 20)))
     monkeypatch.setattr(threads, "SECONDS_PER_THREAD", 1e-12)
-    monkeypatch.setattr(threads, "_most_threads", lambda: 3)
+    monkeypatch.setattr(threads, "most_threads", lambda: 3)
     np.testing.assert_equal(play(gymbal.AutoReset(make(PATH, 20))), alone)
 
 

@@ -18,7 +18,7 @@ WORLDS = 200
 def threaded(monkeypatch):
     """From its third call on, any batch is worth three threads."""
     monkeypatch.setattr(threads, "SECONDS_PER_THREAD", 1e-12)
-    monkeypatch.setattr(threads, "_most_threads", lambda: 3)
+    monkeypatch.setattr(threads, "most_threads", lambda: 3)
 
 
 def play(is_fused):
@@ -70,7 +70,7 @@ def test_a_bad_action_for_the_last_thread_moves_no_world(threaded):
 TWO_THREADS = """
 import gymbal
 from gymbal.compiled import threads
-threads.SECONDS_PER_THREAD, threads._most_threads = 1e-12, lambda: 2
+threads.SECONDS_PER_THREAD, threads.most_threads = 1e-12, lambda: 2
 env = gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", 128))
 env.reset()
 """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -87,31 +87,29 @@ class CompiledBatch(BatchEnv):
         self._kept_at, self._has_owed = -1, False
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
-        return self._move(lambda worlds: self._reset_with(seeds, worlds, options or {}), where, in_reset=True)
+        if self.tolerates_faults:
+            return self._despite_faults(partial(self._reset_with, seeds, options), where, in_reset=True)
+        return self._reset_with(seeds, options, where)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        chosen = np.require(actions[0], requirements=["C", "W"])
-        return self._move(
-            lambda worlds: self._step_worlds(chosen, worlds), where & self._live, in_reset=False
-        )
+        chosen, moving = _plain_array(actions[0]), where & self._live
+        if self.tolerates_faults:
+            return self._despite_faults(partial(self._step_worlds, chosen), moving, in_reset=False)
+        return self._step_worlds(chosen, moving)
 
-    def _move(self, do: Callable[[Array], Step], where: Array, in_reset: bool) -> Step:
-        """`do` the worlds in `where`. A kernel stops at a fault, so to go on, it is undone and run again."""
-        before = self._table.array.copy() if self.tolerates_faults else None
-        failed = np.zeros_like(where)
+    def _despite_faults(self, do: Callable[[Array], Step], where: Array, in_reset: bool) -> Step:
+        """`do` the worlds in `where`. A kernel stops at a fault, so it is undone and run again without it."""
+        before, rest = self._table.array.copy(), where.copy()
         while True:
             try:
-                step = do(where & ~failed)
-                break
+                return do(rest.copy())
             except SimulatorError as error:
-                if before is None or failed[error.world] or not where[error.world]:
+                if not rest[error.world]:
                     raise
                 self._table.array[...] = before
-                failed[error.world] = True
-                self._abandon(failed)
+                rest[error.world] = False
+                self._abandon(where & ~rest)
                 self.faults.append(Fault.of_one_world(error, in_reset))
-        self._note_live(~step.world_done)
-        return step
 
     def _note_live(self, live: Array) -> None:
         self._live = live
@@ -121,14 +119,15 @@ class CompiledBatch(BatchEnv):
         super().replace_backlog(where, owed)
         self._can_fuse &= self._backlog is None
 
-    def _reset_with(self, seeds: Seeds, where: Array, options: dict[str, Any]) -> Step:
+    def _reset_with(self, seeds: Seeds, options: ResetOptions, where: Array) -> Step:
+        if not options:
+            self._table.seed(seeds, where)
+            return self._reset_worlds(where)
         defaults = self._simulator.options
         require_known("option", options, defaults)
         chosen = {name: self._convert(name, value).tolist() for name, value in options.items()}
-        before = self._table.array.copy() if chosen and chosen != self._proven_options else None
-        for world, seed in enumerate(seeds or ()):
-            if seed is not None and where[world]:
-                self._table.seed(world, seed)
+        before = self._table.array.copy() if chosen != self._proven_options else None
+        self._table.seed(seeds, where)
         try:
             self._write_options(chosen)
             step = self._reset_worlds(where)
@@ -142,7 +141,7 @@ class CompiledBatch(BatchEnv):
             raise UsageError(problem) from error
         finally:
             self._write_options({name: defaults[name] for name in chosen})
-        if chosen and where.any():
+        if where.any():
             self._proven_options = chosen
         return step
 
@@ -181,7 +180,7 @@ class CompiledBatch(BatchEnv):
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
     ) -> tuple[Step, Step | None] | None:
         is_plain = self._can_fuse and seeds is None and options is None
-        return self._run_pair(np.require(actions[0], requirements=["C", "W"])) if is_plain else None
+        return self._run_pair(_plain_array(actions[0])) if is_plain else None
 
     def rebuild(self, where: Array) -> Array:
         for name in self._simulator.state:
@@ -301,11 +300,12 @@ class CompiledBatch(BatchEnv):
         del self._table
 
     @abstractmethod
-    def _reset_worlds(self, where: Array) -> Step: ...
+    def _reset_worlds(self, where: Array) -> Step:
+        """Reset these worlds, and `_note_live`."""
 
     @abstractmethod
     def _step_worlds(self, actions: Array, where: Array) -> Step:
-        """Step these worlds, all of which are in an episode."""
+        """Step these worlds, all of which are in an episode, and `_note_live`."""
 
     @abstractmethod
     def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
@@ -322,6 +322,11 @@ class CompiledBatch(BatchEnv):
     def _explain(self, error: SimulatorError) -> SimulatorError:
         """`error`, with whatever else the table tells of it."""
         return error
+
+
+def _plain_array(actions: Array) -> Array:
+    """`actions` as a kernel takes them: contiguous, aligned and writable."""
+    return actions if actions.flags.carray else actions.copy()
 
 
 def runs_as_python() -> bool:

@@ -56,6 +56,7 @@ class RecordBatch(CompiledBatch):
         except Exception as error:
             self._raise_for(error, doing)
         self._latest_rest, self._latest_is_reset = blocks[1].tobytes(), mode == RESET
+        self._note_live(~step.world_done)
         return self._drop_unused_info(step)
 
     def _recall_step(self) -> Step:

@@ -48,15 +48,16 @@ class ScalarBatch(CompiledBatch):
         self._run("reset", self._kernels.reset_some, where, observation)
         self._last_call = where.tobytes(), True
         reward, flags = np.zeros(len(where), _FLOAT32), np.zeros((2, len(where)), bool)
-        return one_row_each(observation, reward, where, where.copy(), flags, self._live | where)
+        self._note_live(self._live | where)
+        return one_row_each(observation, reward, where, where.copy(), flags, self._live)
 
     def _step_worlds(self, actions: Array, where: Array) -> Step:
         observation, rows = self._new_observation(), len(where)
         reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
         self._run("step", self._step_some, actions, where, observation, reward, flags)
         self._last_call = where.tobytes(), False
-        live = self._live & ~(flags[0] | flags[1])
-        return one_row_each(observation, reward, where, np.zeros(rows, bool), flags, live)
+        self._note_live(self._live & ~(flags[0] | flags[1]))
+        return one_row_each(observation, reward, where, np.zeros(rows, bool), flags, self._live)
 
     def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
         kernel = self._pair_kernel

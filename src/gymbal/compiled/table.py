@@ -10,7 +10,7 @@ import numpy as np
 from gymbal.arrays.backend import Array, aligned_zeros
 from gymbal.arrays.masks import has_all
 from gymbal.compiled.generator import GENERATOR, hashed_words, seeded_words, unseeded_words
-from gymbal.core.arguments import SpreadSeeds
+from gymbal.core.arguments import Seeds, SpreadSeeds
 
 LANES = 64
 """The worlds in a tile of a scalar simulator."""
@@ -50,12 +50,14 @@ class Table:
     def write(self, name: str, values: Any, where: Array | None = None) -> None:
         self.field(name)[self._places(where)] = values
 
-    def seed(self, world: int, seed: int) -> None:
-        """Give a world the generator that Gymnasium makes from this seed."""
-        self._generators[divmod(world, self._lanes)] = seeded_words(seed)
+    def seed(self, seeds: Seeds, where: Array) -> None:
+        """Give each world in `where` that has a seed the generator that Gymnasium makes from it."""
+        for world, seed in enumerate(seeds or ()):
+            if seed is not None and where[world]:
+                self._generators[divmod(world, self._lanes)] = seeded_words(seed)
 
     def reseed(self, seeds: Sequence[int | None], where: Array) -> None:
-        """Give a new generator to each world in `where` that has a seed."""
+        """The same for a restore, where any generator will do that depends only on the seed."""
         try:
             numbers = seeds.to_array() if isinstance(seeds, SpreadSeeds) else np.array(seeds, np.uint64)
         except (TypeError, OverflowError):  # some are None, or beyond 64 bits

@@ -143,7 +143,8 @@ def build(make: Maker, options: Options) -> Part:
             options.require_only("hold_departed")
             return build_batch(Plan(simulator, 1, holds_departed=options.hold_departed))
         if isinstance(simulator, Env):
-            options.require_only()
+            spec = getattr(simulator, "spec", None)
+            options.require_only(*(["hold_departed"] if getattr(spec, "holds_departed", False) else []))
             return _checked(simulator, options)
         if (kind := kind_of(simulator)) is None:
             raise unsupported(simulator)
