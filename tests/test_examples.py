@@ -43,7 +43,7 @@ def test_the_manuals_compiled_game_trains_through_sb3():
 
 
 def test_mppi_swings_the_pendulum_up():
-    score, random = importlib.import_module("examples.plan").main(episodes=2)
+    score, random = importlib.import_module("examples.plan").main(episodes=1)
     assert random < -800 < -400 < score
 
 

@@ -109,8 +109,10 @@ def _check_snapshots(source: Source, steps: int, notes: Notes) -> None:
         with source.build_env() as env, source.build_env() as new:
             if seen := find_lost_state(env, new, steps, SEEDS[0], compare):
                 notes.find("lost-state", seen)
-    except (UsageError, SimulatorError) as error:  # a refusal is honest, and `make` is stricter than a Copy
-        notes.skip("snapshots", str(error))
+    except UsageError as refusal:
+        notes.skip("snapshots", str(refusal))
+    except SimulatorError as error:  # unlike a Copy, `make` follows no mask that was not declared
+        notes.skip("snapshots", f"under `make`, {error.problem}. If it has a mask in info, pass legal_key")
 
 
 def _build(source: Source, notes: Notes, closing: ExitStack) -> tuple[Copy, Copy | None, list[str]]:
