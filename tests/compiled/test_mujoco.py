@@ -116,7 +116,7 @@ def test_a_branch_takes_its_worlds_masses_along_and_another_model_is_refused(rob
         env.restore(saved)
 
 
-def test_a_worker_needs_no_file_and_gives_the_same_steps(robot, tmp_path):
+def test_a_worker_needs_no_file_and_gives_the_same_steps_also_from_a_snapshot(robot, tmp_path):
     (tmp_path / "puck.xml").write_text(robot.XML)
     simulator = replace(robot.PUCK, model=tmp_path / "puck.xml")
     (tmp_path / "puck.xml").unlink()
@@ -124,6 +124,9 @@ def test_a_worker_needs_no_file_and_gives_the_same_steps(robot, tmp_path):
         require_equal(
             *((env.reset(seed=0), env.step(PUSH)) for env in (away, here)), "a worker changes nothing"
         )
+        here.reset(seed=1)
+        away.restore(here.snapshot())
+        require_equal(away.step(PUSH), here.step(PUSH), "a snapshot is independent of the engine")
 
 
 @pytest.mark.posix

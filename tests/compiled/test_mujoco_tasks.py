@@ -125,14 +125,14 @@ def test_it_conforms():
     conformance(lambda: gymbal.make("compiled:Hopper-v5", 5, env_kwargs={"max_episode_steps": 13}))
 
 
-def test_a_snapshot_goes_on_exactly_in_a_worker_though_the_reward_reads_lagging_fields(tmp_path):
+def test_a_snapshot_goes_on_exactly_from_a_file_though_the_reward_reads_lagging_fields(tmp_path):
     def play(env, now):
         policy = gymbal.random_policy(env.spec, 0)
         return tuple(now := env.step(policy(now)) for _ in range(40))
 
     with (
         gymbal.make("compiled:Humanoid-v5", 4) as here,
-        gymbal.make("compiled:Humanoid-v5", 4, workers=1) as away,
+        gymbal.make("compiled:Humanoid-v5", 4) as away,
     ):
         here, away = gymbal.AutoReset(here), gymbal.AutoReset(away)
         now = play(here, here.reset(seed=0))[-1]
