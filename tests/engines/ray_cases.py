@@ -91,7 +91,7 @@ def test_a_seed_gives_the_steps_of_the_serial_engine(source):
         for _ in range(40):
             actions = policy(now)
             require_equal(now := serial.step(actions), remote.step(actions), "the engines agree")
-            ends += now.terminated.sum()
+            ends += now.world_done.sum()
     assert ends
 
 

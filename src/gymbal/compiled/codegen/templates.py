@@ -33,7 +33,9 @@ def fill_templates(
     if numba.config.DISABLE_JIT:
         return Templates(modules, constants, (), "", is_cached=False)
     settings = np.__version__, os.environ.get("NUMBA_BOUNDSCHECK")
-    tag, is_whole = fingerprint(constants, constants["WORLD"].key, list(kernels), _kit_digest(), settings)
+    tag, is_whole = fingerprint(
+        constants, constants["WORLD"].mangling_args, list(kernels), _kit_digest(), settings
+    )
     if tag not in _BY_DIGEST:
         for template in foreign_overloads():  # or Numba would keep the constants of an earlier `make`
             template._impl_cache.clear()
