@@ -1,5 +1,6 @@
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,11 +55,13 @@ class Drift(T.Transform):
 
     def __init__(self):
         super().__init__("observation")
-        self.generator, self.calls = np.random.default_rng(), 0
+        self.generator, self.calls, self.helper = np.random.default_rng(), (0,), SimpleNamespace(seen=set())
+        self.draw = lambda: self.generator.random()
 
     def forward(self, x, key):
-        self.calls += 1
-        return x + np.float32(self.calls + self.generator.random())
+        self.calls = (self.calls[0] + 1,)
+        self.helper.seen.add(self.calls)
+        return x + np.float32(self.calls[0] + len(self.helper.seen) + self.draw())
 
 
 class Jitter(T.Transform):
@@ -243,7 +246,7 @@ def test_tensors_and_their_state_come_back():
     [
         (poles, r"of TimeLimit\((.*CartPole-v1.*)\), but this env is \1"),
         (lambda: gymbal.TimeLimit(swings(), 4), r"CartPole-v1.* but this env is .*Pendulum-v1"),
-        (lambda: gymbal.TimeLimit(poles(), 3), "TimeLimit: limit is 4 in the snapshot, but 3 here"),
+        (lambda: gymbal.TimeLimit(poles(), 3), "TimeLimit: .* is 4 in the snapshot, but 3 here"),
         (lambda: gymbal.TimeLimit(poles(2), 4), r"has 3 worlds, and this batch has 2: .* \[0\] \* 2"),
     ],
 )
@@ -337,7 +340,13 @@ class Keeps(gymbal.Wrapper):
 
 @pytest.mark.parametrize(
     "make_value",
-    [np.zeros, lambda rows: [[] for _ in range(rows)], lambda rows: {"a": (np.zeros((rows, 2)),)}],
+    [
+        np.zeros,
+        lambda rows: np.zeros((5, rows)),
+        lambda rows: dict.fromkeys(np.arange(rows)),
+        lambda rows: [[] for _ in range(rows)],
+        lambda rows: {"a": (np.zeros((rows, 2)),)},
+    ],
 )
 def test_an_undeclared_array_by_row_is_restored_but_refuses_to_branch(make_value):
     with Keeps(poles(1), make_value) as real, Keeps(poles(2), make_value) as plans:
@@ -435,3 +444,28 @@ def test_compiled_worlds_under_a_wrapper_never_save_an_observation_that_the_call
             step = env.reset(seed=0)
             spoil(step)
         np.testing.assert_array_equal(env.restore(env.snapshot()).observation, expected)
+
+
+def test_another_time_limit_or_another_seed_for_restarts_is_refused():
+    with gymbal.AutoReset(poles()) as env, gymbal.make("CartPole-v1", 3) as longer:
+        env.reset()
+        with pytest.raises(SnapshotError, match="max_episode_steps is 5 in the snapshot, but 500 here"):
+            longer.restore(env.snapshot())
+        with pytest.raises(SnapshotError, match=r"AutoReset: seed is None in the snapshot, but \[1, "):
+            gymbal.AutoReset(poles(), seed=1).restore(env.snapshot())
+
+
+@pytest.mark.slow
+def test_a_transform_that_cannot_be_saved_is_refused_and_loses_no_moments_without_episodes():
+    def make(log):
+        drift, moments = Drift(), T.RunningNormalize("observation")
+        drift.log = log
+        return gymbal.Transformed(poles(1), [moments, drift], learn=True), moments, drift
+
+    with open("log", "w") as log:
+        (env, _, _), (fresh, moments, drift) = make(log), make(log)
+        env.reset()
+        with pytest.raises(SnapshotError, match="log"):
+            env.snapshot()
+        fresh.restore(env.snapshot(episodes=False))
+        assert (moments.stats["observation"]["count"], drift.calls, drift.log) == (2, (2,), log)

@@ -8,7 +8,7 @@ from gymbal._utils.files import as_path, read_tensors
 from gymbal.cli.options import Import, argument, import_transforms
 from gymbal.cli.terminal import count, say
 from gymbal.core.snapshot import Snapshot
-from gymbal.state.file import FORMAT, read_file
+from gymbal.state.file import FORMAT
 from gymbal.transforms.pipeline import Pipeline
 
 
@@ -20,8 +20,7 @@ def show(
     import_transforms(module)
     _, metadata = read_tensors(as_path(file))
     if metadata.get("format") == FORMAT:
-        # The latest Step is left out, since its info may have classes that only the simulator imports.
-        _show_snapshot(Snapshot.from_tree(read_file(file) | {"step": None}))
+        _show_snapshot(Snapshot.load(file))
     else:
         say(str(Pipeline.load(file)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from dataclasses import replace
 from typing import Self
 
@@ -48,6 +49,9 @@ class AutoReset:
             raise UsageError(
                 "these worlds cannot be seeded one by one at their restarts: give `reset` the seed"
             )
+        self._settings = {
+            "seed": reprlib.repr(self._seeds),
+        }
         self._pending = PendingReward(env.spec.rows)
         self._status = env._call_status
         self._token: object = None
@@ -87,10 +91,13 @@ class AutoReset:
         is_joined = self._first is not None and self._first[0] == self._status.moves
         first = self._first[1] if self._first and is_joined else _opened(saved.step)
         state = self._pending.row_state | {"first": first}
-        return saved.with_layer(Layer(AUTO_RESET, {name: to_host(x) for name, x in state.items()}))
+        by_world = {name: to_host(x) for name, x in state.items()}
+        return saved.with_layer(Layer(AUTO_RESET, by_world, settings=self._settings))
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Transition:
         """`Env.restore`, but it gives the Transition to act on. As after a reset, no row of that is valid."""
+        if worlds is None and isinstance(saved, Snapshot) and saved.layers[-1].name == AUTO_RESET:
+            saved.layers[-1].require_settings(self._settings)
         step, owed = self.env.restore(saved, worlds=worlds, seed=seed), self._pending.row_state
         request, layer = plan_restore(saved, self.spec.num_envs, worlds, None), saved.layers[-1]
         state = layer.by_world if layer.name == AUTO_RESET else {"first": _opened(step)}

@@ -50,7 +50,7 @@ def take_snapshot(env: Env, episodes: bool) -> Snapshot:
     step = env._latest_step()
     if step is None and not env.spec.can_pause:
         raise SnapshotError(f"a wrapper has the latest Step of this {type(env).__name__}: snapshot that")
-    return replace(saved, step=step)
+    return replace(saved, latest=step)
 
 
 def require_snapshot(saved: object) -> None:
@@ -61,6 +61,7 @@ def require_snapshot(saved: object) -> None:
 
 def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
     require_snapshot(saved)
+    latest = saved.step
     if saved.layers[-1].name == AUTO_RESET:
         saved, _ = saved.pop_layer(AUTO_RESET)
     request = plan_restore(saved, env.spec.num_envs, worlds, seed)
@@ -77,9 +78,9 @@ def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
         return env.reset(seed=request.seeds, where=request.where if is_partial else None)
     others = env._latest_step() if is_partial else None
     prepare_layers(env, saved, request)()
-    if saved.step is None or (is_partial and others is None):
+    if latest is None or (is_partial and others is None):
         return _step_nobody(env)
-    make = partial(_restored_step, saved.step, request, others)
+    make = partial(_restored_step, latest, request, others)
     status.latest.keep_recipe(make, env._depth)
     return make()
 
@@ -90,14 +91,14 @@ def save_layers(env: Env, episodes: bool) -> Snapshot:
     layers = tuple(replace(each._save_layer(episodes), settings=each._settings()) for each in stack)
     versions = stack[0].identify()[1]
     return Snapshot(
-        layers=layers, num_envs=env.spec.num_envs, episodes=episodes, step=None, versions=versions
+        layers=layers, num_envs=env.spec.num_envs, episodes=episodes, latest=None, versions=versions
     )
 
 
 def prepare_layers(env: Env, saved: Snapshot, request: Restore) -> Callable[[], None]:
     """Check that every layer of `env` can be restored, changing none. Returns the function that does it."""
     stack, status = env._stack(), env._call_status
-    _require_same_stack(stack, saved)
+    _require_same_stack(stack, saved, is_branch=request.index is not None)
     writers = [each._prepare_layer(layer, request) for each, layer in zip(stack, saved.layers, strict=True)]
 
     def write_all() -> None:
@@ -166,18 +167,15 @@ def identify_stack(env: Env) -> tuple[str, dict[str, str]]:
     return name_stack([name, *(type(each).__name__ for each in wrappers)]), versions
 
 
-def _require_same_stack(stack: list[Env], saved: Snapshot) -> None:
+def _require_same_stack(stack: list[Env], saved: Snapshot, is_branch: bool) -> None:
     (simulator, versions), names = stack[0].identify(), [type(each).__name__ for each in stack[1:]]
     if [simulator, *names] != [layer.name for layer in saved.layers]:
         raise SnapshotError(
             f"the snapshot is of {saved.stack}, but this env is {name_stack([simulator, *names])}"
         )
     for each, layer in zip(stack, saved.layers, strict=True):
-        for name, value in each._settings().items():
-            if layer.settings.get(name, value) != value:
-                raise SnapshotError(
-                    f"{layer.name}: {name} is {layer.settings[name]} in the snapshot, but {value} here"
-                )
+        # A branch takes its world's own time limit along.
+        layer.require_settings(each._settings(), but="max_episode_steps" if is_branch else "")
     if changes := [
         f"{package} {version} (now {versions[package]})"
         for package, version in saved.versions.items()

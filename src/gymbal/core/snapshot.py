@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from gymbal.core.errors import FormatError, SnapshotError
 from gymbal.core.step import Step, step_fields
 from gymbal.core.world_state import WorldState
 from gymbal.state import Encoded, decode, encode
 from gymbal.state.file import read_file, write_file
+
+_FACTS = ("num_envs", "episodes", "versions")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,11 @@ class Layer:
     """The `row_state` and `world_state` of a wrapper or of a plain Env."""
     settings: dict[str, str] = field(default_factory=dict)
     """What must be equal in the layer that it is restored into, such as the spaces."""
+
+    def require_settings(self, live: Mapping[str, str], but: str = "") -> None:
+        for name, value in live.items():
+            if name != but and (saved := self.settings.get(name, value)) != value:
+                raise SnapshotError(f"{self.name}: {name} is {saved} in the snapshot, but {value} here")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,10 +52,16 @@ class Snapshot:
     num_envs: int
     episodes: bool
     """It holds the open episodes, and not only what outlives them."""
-    step: Step | None
-    """The latest Step, if this layer gave it to the caller."""
+    latest: Step | Encoded
+    """The latest Step, or None if it went to a wrapper. One from a file is decoded at its first use, since
+    its info may have classes that only the simulator imports."""
     versions: dict[str, str]
     """The versions of the simulator's packages."""
+
+    @cached_property
+    def step(self) -> Step | None:
+        is_encoded = isinstance(self.latest, dict)
+        return Step(**decode(self.latest, "the latest Step")) if is_encoded else self.latest
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. After a kill or a power cut, `path` is the old file or the new one."""
@@ -59,22 +73,21 @@ class Snapshot:
         tree = read_file(path)
         try:
             return cls.from_tree(tree)
-        except (TypeError, KeyError, SnapshotError) as error:
+        except (TypeError, LookupError) as error:
             raise FormatError(f"{os.fspath(path)} is not a whole snapshot: {error}") from error
 
     def to_tree(self) -> Encoded:
         """The snapshot as JSON values and arrays, which another snapshot may hold."""
-        step = None if self.step is None else encode(step_fields(self.step), "step")
+        step = encode(step_fields(self.latest), "step") if isinstance(self.latest, Step) else self.latest
         layers = [vars(each) | {"by_world": _pack_repeats(each.by_world)} for each in self.layers]
-        return vars(self) | {"layers": layers, "step": step}
+        return {name: getattr(self, name) for name in _FACTS} | {"layers": layers, "step": step}
 
     @classmethod
     def from_tree(cls, tree: Encoded) -> Snapshot:
         layers = tuple(
             Layer(**each | {"by_world": _unpack_repeats(each["by_world"])}) for each in tree["layers"]
         )
-        step = None if tree["step"] is None else Step(**decode(tree["step"]))
-        return cls(**tree | {"layers": layers, "step": step})
+        return cls(layers=layers, latest=tree["step"], **{name: tree[name] for name in _FACTS})
 
     def with_layer(self, layer: Layer) -> Snapshot:
         """This snapshot with one more layer around it."""

@@ -103,6 +103,7 @@ class Spec:
             "observation_space": _describe(self.observation_space),
             "action_space": _describe(self.action_space),
             "agents": str(list(self.agents)),
+            "max_episode_steps": str(self.max_episode_steps),
             "masked": str(bool(self.masked)),
             "turn_based": str(bool(self.turn_based)),
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from numbers import Integral
 from types import ModuleType
 from typing import Any
 
@@ -50,8 +51,10 @@ def _lengths(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tupl
         yield path, len(value)
         if isinstance(value, list) and length_of(value[0]):  # a history of batches
             yield f"{path}[0]", len(value[0])
-    elif isinstance(value, dict) and value and all(type(key) is int for key in value):
-        yield path, max(value) + 1  # by the numbers of rows
+        elif getattr(value, "ndim", 0) > 1:
+            yield f"{path}[0]", value.shape[1]
+    elif isinstance(value, dict) and value and all(isinstance(key, Integral) for key in value):
+        yield path, int(max(value)) + 1  # by the numbers of rows
     elif isinstance(value, dict | tuple | deque):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _lengths(part, f"{path}[{key!r}]", seen, depth - 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ MODULES |= {"flatland": "flatland", "mani_skill": "mani_skill", "pyspiel": "pysp
 """For a top-level package, the module of `gymbal.state` whose `find_native(cls)` gives a Native or None."""
 
 
-class Native(Protocol):
+class Native:
     """How the instances of one class are saved. A subclass overrides only what it needs.
 
     A method refuses with `SnapshotError("is a ..., which ...")`. The caller puts the attribute's path first.
@@ -79,6 +79,8 @@ LEFT_OUT = LeftOut()
 
 def find_native(cls: type) -> Native | None:
     """The Native that the package of `cls`, or of one of its bases, has for it."""
+    if isinstance(own := getattr(cls, "_native", None), Native):  # gymbal's layers above this one name theirs
+        return own
     for package in dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__):
         if package in MODULES:
             native: Native | None = importlib.import_module(f"gymbal.state.{MODULES[package]}").find_native(

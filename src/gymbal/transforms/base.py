@@ -6,18 +6,19 @@ import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Tensor, dtype_of
 from gymbal.arrays.portable import ArrayFunction
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
+from gymbal.state import Native
 from gymbal.transforms.arguments import as_plain, brief, by_name
 from gymbal.transforms.context import Context
 from gymbal.transforms.plan import Plan, cast_to_space
 from gymbal.transforms.samples import Sample, as_array
-from gymbal.transforms.saving import restore_stage, save_stage
+from gymbal.transforms.saving import StageState
 from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, all_under, flatten_spaces, require_same, under
 
 Keys: TypeAlias = str | Sequence[str]
@@ -45,6 +46,9 @@ class Transform:
     linear_gain: float | None = None
     """The factor, if all that it does is to multiply by one. Adapters scale parts of a reward by it."""
 
+    has_fixed_attributes = False
+    """Whether a snapshot may leave its attributes out, as it would a large table. It is not inherited."""
+
     keys: tuple[str, ...] = ()
     extra_keys: tuple[str, ...] = ()
     """The keys that it reads beside `keys`, and leaves as they are."""
@@ -53,6 +57,7 @@ class Transform:
     spaces: Spaces | None = None
     """The space of each array under `keys`, once it is bound."""
 
+    _native: ClassVar[Native] = StageState()
     _call_arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -123,13 +128,6 @@ class Transform:
         """Take what `get_state` gave. A file's state comes before binding, or after it if this `learns`."""
         if state is not None:
             raise UsageError(f"{self!r} has a `get_state`, so it needs a `set_state`")
-
-    def gymbal_get_state(self) -> Any:
-        """What a snapshot holds: what it has learned, and its attributes of plain data."""
-        return save_stage(self)
-
-    def gymbal_set_state(self, state: Any) -> None:
-        restore_stage(self, state)
 
     def merge_state(self, other: Self) -> None:
         """Take in what an equal transform has learned."""

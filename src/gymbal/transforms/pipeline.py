@@ -25,6 +25,7 @@ from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.plan import Link, Plan
 from gymbal.transforms.route import Route
 from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.saving import PipelineState
 from gymbal.transforms.spaces import ANY_REWARD, Spaces, all_under, describe
 from gymbal.transforms.stream import Stream, forward_one
 
@@ -40,6 +41,8 @@ class Pipeline(Transform):
     >>> pipeline.inverse({"action": [-0.5]})["action"].tolist()
     [2.5]
     """
+
+    _native = PipelineState()
 
     def __init__(
         self, transforms: Transform | Iterable[Transform], spaces: Mapping[str, Any] | None = None
@@ -160,14 +163,6 @@ class Pipeline(Transform):
             if ours.learns:
                 ours.merge_state(theirs)
         return merged
-
-    def gymbal_get_state(self) -> list[Any]:
-        return [stage.gymbal_get_state() for stage in self.transforms]
-
-    def gymbal_set_state(self, state: list[Any]) -> None:
-        forget_traces(self.transforms)
-        for stage, own in zip(self.transforms, state, strict=True):
-            stage.gymbal_set_state(own)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe, the spaces and all that was learned to one file, whole or not at all."""

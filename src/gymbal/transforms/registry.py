@@ -26,6 +26,8 @@ KINDS: dict[str, type[Transform]] = {
     )
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}
+for _kind in _NAMES:
+    _kind.has_fixed_attributes = True
 
 
 def register(name: str) -> Callable[[Kind], Kind]:

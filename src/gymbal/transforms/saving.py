@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import random
 import zlib
-from collections import deque
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from array_api_compat import is_torch_array
 
 from gymbal.arrays.backend import as_numbers
-from gymbal.state import get_state, prepare_state
+from gymbal.state import Encoded, Native, decode, encode
+from gymbal.state.native import Write
 from gymbal.transforms.arguments import are_equal, brief, defaults_of
+from gymbal.transforms.guards import forget_traces
 
 if TYPE_CHECKING:
     from gymbal.transforms.base import Transform
 
-_DATA = (int, float, np.ndarray, np.generic, np.random.Generator, np.random.RandomState, random.Random)
-_SETTINGS = ("arguments", "spaces")
+_SIMPLE = (int, float, np.generic, np.random.Generator, np.random.RandomState, random.Random)
+_SETTINGS = frozenset(
+    ["arguments", "keys", "extra_keys", "out_keys", "spaces", "_call_arguments", "_cleared_keys", "_plan"]
+)
 
 
 def recipe(stage: Transform) -> str:
@@ -39,25 +40,35 @@ def recipe(stage: Transform) -> str:
     return f"{type(stage).__name__}({', '.join(parts)})"
 
 
-def save_stage(stage: Transform) -> dict[str, Any]:
-    """What a stage has learned, and its attributes of plain data, such as a counter or a generator."""
-    attributes = {name: x for name, x in vars(stage).items() if _is_data(x) and name not in _SETTINGS}
-    return {"learned": stage.get_state() if stage.learns else None, "attributes": attributes}
+class StageState(Native):
+    """How a transform is saved: what it has learned, and its own attributes."""
+
+    def get_state(self, obj: Transform, episodes: bool) -> Encoded:
+        return encode(obj.get_state(), "what it has learned") if obj.learns else None
+
+    def prepare_state(self, obj: Transform, state: Encoded) -> Write:
+        learned = decode(state) if obj.learns else None
+
+        def write() -> None:
+            if obj.learns:
+                forget_traces([obj])
+                obj.set_state(learned)
+
+        return write
+
+    def attributes(self, obj: Transform) -> list[str]:
+        if vars(type(obj)).get("has_fixed_attributes"):
+            return []
+        # The `get_state` of one that learns stands for all but the simplest.
+        own = (name for name, x in vars(obj).items() if not obj.learns or isinstance(x, _SIMPLE))
+        return [name for name in own if name not in _SETTINGS]
 
 
-def restore_stage(stage: Transform, state: dict[str, Any]) -> None:
-    if stage.learns:
-        stage.set_state(state["learned"])
-    # They are written in place, since a function from `prepare` may hold them.
-    live, name = SimpleNamespace(**save_stage(stage)["attributes"]), type(stage).__name__
-    prepare_state(live, get_state(SimpleNamespace(**state["attributes"]), name), name)()
-    vars(stage).update(vars(live))
+class PipelineState(Native):
+    """How a pipeline is saved: as its stages."""
 
-
-def _is_data(value: Any) -> bool:
-    if isinstance(value, dict | list | deque):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, _DATA) or hasattr(value, "manual_seed") or is_torch_array(value)
+    def attributes(self, obj: Transform) -> list[str]:
+        return ["transforms"]
 
 
 def _numbers(value: Any) -> Iterator[Any]:
