@@ -12,8 +12,8 @@ from typing import Any, cast
 from gymbal._utils.resources import available_memory
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.memory import GrowthWatch, array_bytes, require_memory
-from gymbal.compiled.batch import Plan
 from gymbal.compiled.build import build_batch, check_plan
+from gymbal.compiled.plan import Plan
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.engines.backends.inline import Inline
 from gymbal.engines.engine import Engine

@@ -13,8 +13,8 @@ from gymbal._builders import BatchedBuilder, CompiledBuilder, PerWorldBuilder
 from gymbal._utils.resources import available_memory
 from gymbal.batch.base import BatchEnv, new_marker
 from gymbal.batch.memory import LEAST_BYTES_PER_WORLD, require_memory
-from gymbal.compiled.batch import Plan
 from gymbal.compiled.build import build_batch
+from gymbal.compiled.plan import Plan
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.arguments import check_int
 from gymbal.core.env import Env, require_env

@@ -6,8 +6,9 @@ import numpy as np
 
 from gymbal._utils.resources import available_memory
 from gymbal.batch.memory import array_bytes, require_memory
-from gymbal.compiled.batch import CompiledBatch, Plan, runs_as_python
+from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.layouts import least_bytes, scalar_dtype
+from gymbal.compiled.plan import Plan, runs_as_python
 from gymbal.core.errors import UsageError
 
 _SURELY_FITS = 2**24

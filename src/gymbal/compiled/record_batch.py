@@ -9,12 +9,13 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
-from gymbal.compiled.batch import CompiledBatch, Plan
+from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.codegen.actions import NO_MASK, action_test
 from gymbal.compiled.codegen.kernels import record_kernel
 from gymbal.compiled.codegen.record_loops import BOTH, RESET, STEP
 from gymbal.compiled.layouts import record_dtype
 from gymbal.compiled.outputs import Outputs
+from gymbal.compiled.plan import Plan
 from gymbal.compiled.table import Table
 from gymbal.compiled.threads import threaded
 from gymbal.core.errors import SimulatorError

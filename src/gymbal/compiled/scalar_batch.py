@@ -12,9 +12,10 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.arrays.buffer_pool import LEAST_BYTES, Arrays, block_recycler, recycler
 from gymbal.batch.results import REWARD, one_row_each, stack
-from gymbal.compiled.batch import CompiledBatch, Plan
+from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.codegen.kernels import ScalarKernels
 from gymbal.compiled.layouts import observation_columns, scalar_dtype
+from gymbal.compiled.plan import Plan
 from gymbal.compiled.table import LANES, Table
 from gymbal.compiled.threads import threaded
 from gymbal.core.errors import SimulatorError

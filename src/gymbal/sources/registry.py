@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 from gymbal._utils.copying import copy_containers
 from gymbal.batch.base import BatchEnv
-from gymbal.compiled.batch import Plan
 from gymbal.compiled.build import build_batch
+from gymbal.compiled.plan import Plan
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError

@@ -13,7 +13,6 @@ from numba import types
 
 from gymbal.arrays.backend import Array
 from gymbal.batch.results import picture
-from gymbal.compiled.batch import Plan
 from gymbal.compiled.codegen import moves, record_loops
 from gymbal.compiled.codegen.kernels import record_constants
 from gymbal.compiled.codegen.templates import fill_templates
@@ -24,6 +23,7 @@ from gymbal.compiled.mujoco.physics import Scratch
 from gymbal.compiled.mujoco.rendering import Renderer, camera_settings
 from gymbal.compiled.mujoco.threads import ARGUMENTS, Threads, in_turn
 from gymbal.compiled.mujoco.world import SimulationType, plain_world_at
+from gymbal.compiled.plan import Plan
 from gymbal.compiled.record_batch import RecordBatch
 from gymbal.compiled.threads import most_threads
 from gymbal.core.arguments import Seeds
