@@ -184,12 +184,12 @@ def test_a_generator_that_no_seed_reaches_is_refused_every_time(observe):
 
 
 @pytest.mark.slow
-def test_an_attribute_may_be_called_random():
+def test_an_attribute_may_be_called_random_or_shuffle():
     def observe(world):
-        return np.sqrt(world.random), 0.0
+        return np.sqrt(world.random), world.shuffle
 
-    simulator = replace(WALK, parameters={**WALK.parameters, "random": 9}, observe=observe)
-    assert gymbal.make(simulator).reset().observation.tolist() == [[3, 0]]
+    simulator = replace(WALK, parameters={**WALK.parameters, "random": 9, "shuffle": 4}, observe=observe)
+    assert gymbal.make(simulator).reset().observation.tolist() == [[3, 4]]
 
 
 def test_unknown_names_are_refused():

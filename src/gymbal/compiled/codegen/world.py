@@ -96,6 +96,13 @@ class _Attributes(AttributeTemplate):
         return kind.type_of(name) if name in (kind.dtype.names or ()) else None
 
 
+@infer_getattr
+class _WorldAttributes(_Attributes):
+    """The same for a world, ahead of the generator's methods, since a field may be called `shuffle`."""
+
+    key = WorldType
+
+
 @lower_getattr_generic(RecordType)
 def _load(context: Any, builder: Any, kind: RecordType, record: Any, name: str) -> Any:
     field, cell = kind.dtype[name], kind.cell(builder, record, name)
