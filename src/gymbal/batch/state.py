@@ -41,6 +41,7 @@ class BatchState(Env):
         self._replay = ReplayInfo(spec.num_envs)
         self._refusal: str | None = NEW
         self._call_status = Status(validates=True)
+        self._call_status.latest.copy_all()
         self._acting = np.zeros(spec.rows, bool)
         self._legal: Array | None = None
         self._all_act = False

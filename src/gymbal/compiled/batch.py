@@ -51,7 +51,7 @@ class CompiledBatch(BatchEnv):
         """Every world is in an episode, and a failure need not be undone."""
         (action,) = self.check_actions.layout.leaves
         self._action_shape, self._action_dtype = (self.spec.rows, *action.shape), action.dtype
-        self._call_status.latest.copies = False
+        self._call_status.latest.copy_least()
         self._kept_at, self._has_owed = -1, False
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:

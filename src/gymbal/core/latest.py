@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gymbal._utils.copying import copy_containers
-from gymbal.arrays.backend import copy, detach
+from gymbal.arrays.backend import Array, Tensor, copy, detach
 from gymbal.arrays.tree import map_tree
 from gymbal.core.errors import SnapshotError
 from gymbal.core.step import Step, step_fields
 
-_WATCHED_BYTES = 4096
+_FEW_BYTES = 8192
 _REWARDS = ("reward", "raw_reward")
 _FLAGS = ("valid", "first", "terminated", "truncated", "crashed", "acting", "world_done")
 
@@ -21,34 +23,49 @@ _FLAGS = ("valid", "first", "terminated", "truncated", "crashed", "acting", "wor
 class LatestStep:
     """A copy of the outermost layer's latest Step, whose arrays the caller may change meanwhile.
 
-    A compiled step can be quicker than that copy. So until the first snapshot, such a stack keeps the Step
-    itself, and the bytes of its observation, or of the first rows of a large one.
+    A simulator that is a batch itself can step sooner than a large observation is copied. So until the first
+    snapshot, only the first rows of one are kept, which show whether it has been changed.
     """
 
-    __slots__ = ("_bytes", "_parts", "copies", "depth", "step")
+    __slots__ = ("_bytes", "_obs", "_rest", "copies_rest", "depth", "most_bytes", "step")
 
     def __init__(self) -> None:
-        self.copies = True
+        self.most_bytes = _FEW_BYTES
+        """How much of each array of the observation is copied."""
+        self.copies_rest = True
+        """Whether the other fields are, which takes as long as a small compiled step."""
         self.depth = 0
         """The number of wrappers in the layer that gave it. Layers further in keep nothing."""
         self.step: Step | Callable[[], Step] | None = None
-        self._bytes: Any = None
-        self._parts: tuple[Any, ...] | None = None
+        self._obs: Any = None
+        self._bytes = b""
+        self._rest: tuple[Any, ...] | None = None
+
+    def copy_all(self) -> None:
+        """Keep all of each later Step."""
+        self.most_bytes, self.copies_rest = sys.maxsize, True
+
+    def copy_least(self) -> None:
+        self.most_bytes, self.copies_rest = _FEW_BYTES, False
 
     def keep(self, step: Step, depth: int) -> None:
         self.step, self.depth = step, depth
-        obs = step.observation
-        if not self.copies:
-            is_small = type(obs) is np.ndarray and obs.nbytes <= _WATCHED_BYTES
-            self._bytes = obs.tobytes() if is_small else map_tree(_first_bytes, obs)
+        self._obs = obs = step.observation
+        if type(obs) is not np.ndarray:
+            self._obs = map_tree(self._keep_leaf, obs)
+        elif obs.nbytes <= self.most_bytes:
+            self._bytes = obs.tobytes()
+        else:
+            self._bytes = _first_rows(obs)
+        if not self.copies_rest:
+            self._rest = None
             return
         # fmt: off
-        self._parts = (
-            obs.copy() if type(obs) is np.ndarray else map_tree(copied, obs),
+        self._rest = (
             None if step.legal is None else copied(step.legal),
             map_tree(copied, step.info) if step.info else {},
             # Bytes take a third of the time of arrays. On a device, each copy would be a kernel.
-            None if type(step.reward) is not np.ndarray else (
+            () if type(step.reward) is not np.ndarray else (
                 step.reward.tobytes(), step.raw_reward.tobytes(), step.valid.tobytes(), step.first.tobytes(),
                 step.terminated.tobytes(), step.truncated.tobytes(), step.crashed.tobytes(),
                 step.acting.tobytes(), step.world_done.tobytes(),
@@ -58,35 +75,35 @@ class LatestStep:
 
     def keep_recipe(self, make: Callable[[], Step], depth: int) -> None:
         """Keep a function that makes the Step anew, as a restore has one."""
-        self.step, self.depth, self.copies = make, depth, True
+        self.step, self.depth = make, depth
+        self.copy_all()
 
     def copy(self) -> Step:
-        """The Step as it was given out, in arrays of its own. From now on, each Step is copied."""
+        """The Step as it was given out, in arrays of its own."""
         assert self.step is not None
+        self.copy_all()
         if not isinstance(self.step, Step):
             return self.step()
-        fields = step_fields(self.step)
-        if self._parts is not None:
-            fields["observation"], fields["legal"], fields["info"], events = self._parts
-            for name, data in zip(_REWARDS + _FLAGS, events or (), strict=False):
-                fields[name] = np.frombuffer(
-                    data, f"f{len(data) // len(fields[name])}" if name in _REWARDS else bool
-                )
-        elif self._bytes is not None:
-            fields["observation"] = self._observation(fields["observation"])
-        self.copies = True
+        fields, is_flat = step_fields(self.step), type(self._obs) is np.ndarray
+        fields["observation"] = (
+            _as_it_was(self._obs, self._bytes) if is_flat else map_tree(operator.call, self._obs)
+        )
+        if self._rest is not None:
+            fields["legal"], fields["info"], events = self._rest
+            for name, data in zip(_REWARDS + _FLAGS, events, strict=False):
+                dtype = f"f{len(data) // len(fields['valid'])}" if name in _REWARDS else "bool"
+                fields[name] = np.frombuffer(data, dtype)
         return Step(**map_tree(copied, fields))
 
-    def _observation(self, obs: Any) -> Any:
-        if type(obs) is np.ndarray and isinstance(self._bytes, bytes) and obs.nbytes == len(self._bytes):
-            return np.frombuffer(self._bytes, obs.dtype).reshape(obs.shape)
-        if map_tree(_first_bytes, obs) != self._bytes:
-            self.copies = True
-            raise SnapshotError(
-                "the latest observation has been changed in place, and these compiled worlds keep no copy of "
-                "it before their first snapshot: take one snapshot right after reset()"
-            )
-        return obs
+    def _keep_leaf(self, x: Tensor) -> Callable[[], Tensor]:
+        """A function that gives `x` as it is now. It never waits for a device."""
+        if not hasattr(x, "nbytes"):  # a check further out refuses it
+            return lambda: x
+        if x.nbytes <= self.most_bytes:
+            kept = copied(x)
+            return lambda: kept
+        mark = _first_rows(x)
+        return lambda: _as_it_was(x, mark)
 
 
 def copied(x: Any) -> Any:
@@ -96,8 +113,19 @@ def copied(x: Any) -> Any:
     return copy(detach(x)) if hasattr(x, "dtype") else copy_containers(x)
 
 
-def _first_bytes(x: Any) -> bytes | int:
-    """A value that changes when all of `x` is written. It does not wait for a device."""
-    if type(x) is np.ndarray:
-        return x[: _WATCHED_BYTES * len(x) // (x.nbytes or 1) or 1].tobytes()
-    return 0 if x.is_inference() else int(x._version)
+def _first_rows(x: Tensor) -> Any:
+    """The bytes of an array's first rows, or torch's count of the changes to a tensor."""
+    if isinstance(x, np.ndarray):
+        return x[: _FEW_BYTES * len(x) // x.nbytes or 1].tobytes()
+    return 0 if x.is_inference() else x._version
+
+
+def _as_it_was(x: Array, kept: Any) -> Array:
+    if isinstance(kept, bytes) and len(kept) == x.nbytes:
+        return np.frombuffer(kept, x.dtype).reshape(x.shape)
+    if _first_rows(x) != kept:
+        raise SnapshotError(
+            "the latest observation has been changed in place, and this batch keeps no copy of so large "
+            "a one before its first snapshot: take one snapshot right after reset()"
+        )
+    return x

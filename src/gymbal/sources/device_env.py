@@ -38,7 +38,7 @@ class DeviceEnv(Wrapper):
     def __init__(self, env: Env, check_values: bool, is_ours: bool = False) -> None:
         super().__init__(env)
         self._call_status = Status(validates=True)
-        env._call_status.latest.copies = False  # this layer keeps the copy
+        env._call_status.latest.copy_least()  # this layer keeps the copy
         self._is_ours, self._replay = is_ours, ReplayInfo(env.spec.num_envs)
         self._checks_values, self._check = check_values, ActionCheck(env.spec)
         self._seen = Layout("observation", env.spec.observation_space)

@@ -121,7 +121,7 @@ class UserEnv(BatchEnv):
             for number, prepare in enumerate(prepares):  # each must keep what those before it have written
                 guard("restore", prepare() if number else writes[0])
             copy_worlds(self._arrays(shown), state, where)
-            self.env._call_status.latest.copies = True
+            self.env._call_status.latest.copy_all()
             self.env._keep(shown)
 
         return write
