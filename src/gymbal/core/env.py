@@ -229,7 +229,12 @@ class Env(ABC):
         nearest = next(vars(base) for base in cls.__mro__ if names & vars(base).keys())
         if "step_and_reset" not in nearest and cls.step_and_reset is not Env.step_and_reset:
             cls.step_and_reset = Env.step_and_reset  # type: ignore[method-assign]
-        guard_env(cls, is_wrapper=hasattr(cls, "_cut_worlds"), is_batch=hasattr(cls, "get_state_validated"))
+        guard_env(
+            cls,
+            is_wrapper=hasattr(cls, "_cut_worlds"),
+            is_batch=hasattr(cls, "get_state_validated"),
+            is_fused=cls.step_and_reset is not Env.step_and_reset,
+        )
 
 
 def require_env(env: object, user: str) -> None:

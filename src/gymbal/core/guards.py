@@ -19,14 +19,16 @@ from gymbal.core.step import Step
 Method: TypeAlias = Callable[..., Any]
 
 
-def guard_env(cls: type, is_wrapper: bool, is_batch: bool) -> None:
+def guard_env(cls: type, is_wrapper: bool, is_batch: bool, is_fused: bool) -> None:
     """Make an Env refuse to answer a wrapper's hook, keep its latest Step, and lift a refusal at a reset."""
     for name in ("render", "call", "get_attr", "set_attr"):
         _install(cls, name, _guard_query)
     if not is_wrapper:
         _install(cls, "reset", _guard_plain_reset)
-        for name in ("step", "step_and_reset") if not is_batch else ():
-            _install(cls, name, _guard_plain_step)
+    if not (is_wrapper or is_batch):  # those two keep their Steps themselves
+        _install(cls, "step", _guard_plain_step)
+        if is_fused:
+            _install(cls, "step_and_reset", _guard_plain_step)
 
 
 def guard_wrapper(cls: type, hooks: frozenset[str]) -> None:
@@ -56,18 +58,22 @@ def _guard_query(method: Method) -> Method:
 
 def _guard_plain_reset(method: Method) -> Method:
     def reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        step, status = method(self, *args, **kwargs), self._call_status
+        status = self._call_status
+        if status.refusal is IN_HOOK:
+            raise UsageError(IN_HOOK)
+        step = method(self, *args, **kwargs)
         status.refusal, status.resets = None, status.resets + 1
         if kwargs.get("where") is None:  # each wrapper that is still in use will raise it again
             status.latest.depth = 0
-        return _keep(self, step)
+        return step if status.latest.depth else _keep(self, step)
 
-    return _guard_query(reset)
+    return reset
 
 
 def _guard_plain_step(method: Method) -> Method:
     def step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _keep(self, method(self, *args, **kwargs))
+        result = method(self, *args, **kwargs)
+        return result if self._call_status.latest.depth else _keep(self, result)
 
     return step
 
@@ -101,7 +107,7 @@ def _guard_step(method: Method) -> Method:
             if self.spec.counts_episodes and isinstance(result, Step):
                 _note_cuts(self, result, status.moves != moves)
             status.moves, self._resets_known = status.moves + 1, status.resets
-            return _keep(self, result)
+            return _keep(self, result) if self._depth >= status.latest.depth else result
         except BaseException as error:
             status.note_failure(error, moves)
             raise

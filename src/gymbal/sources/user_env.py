@@ -6,7 +6,6 @@ import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ class UserEnv(BatchEnv):
         self.env = env
         # Between two plain calls, the first Step must be copied.
         self._is_fused = (
-            unwrap(type(env.unwrapped).step_and_reset) is not Env.step_and_reset or env._call_status.validates
+            type(env.unwrapped).step_and_reset is not Env.step_and_reset or env._call_status.validates
         )
         self._world_of_row = np.arange(env.spec.rows) // len(env.spec.agents)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -49,7 +50,17 @@ def reseed(obj: Any, seed: int, *, skip: Collection[str] = ()) -> None:
 
 def note_built(obj: Any) -> None:
     """Show a simulator that has just been built to the Natives of the objects in it."""
-    found = list(islice(walk(obj), _MOST_NOTED))
-    stand_ins = {id(each): new for each, kind in found if (new := kind.native.note_built(each)) is not None}
-    for holder in [vars_of(each) for each, kind in found if kind.has_dict] if stand_ins else ():
+    queue, seen, stand_ins = [obj], {id(obj)}, {}
+    for each in islice(queue, _MOST_NOTED):
+        kind = kind_for(each)
+        if (stand_in := kind.native.note_built(each)) is not None:
+            stand_ins[id(each)] = stand_in
+        if kind.form not in (Form.CODE, Form.LEFT_OUT, Form.OPAQUE):
+            # Once its `__dict__` has been asked for, CPython reads each attribute of an object more slowly.
+            parts = parts_of(each, kind) if kind.form is Form.FUNCTION else gc.get_referents(each)
+            new = {id(x): x for x in parts if type(x) not in ATOMS and id(x) not in seen}
+            queue += new.values()
+            seen.update(new)
+    for each, kind in islice(walk(obj), _MOST_NOTED) if stand_ins else ():
+        holder = vars_of(each) if kind.has_dict else {}
         holder.update({name: stand_ins[id(old)] for name, old in holder.items() if id(old) in stand_ins})

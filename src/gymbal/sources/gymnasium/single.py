@@ -19,6 +19,7 @@ from gymbal.sources._common.adapter import World
 from gymbal.sources._common.introspection import (
     layers_to_unwrapped,
     offers_pictures,
+    own_attribute,
     with_inner_facts,
 )
 from gymbal.sources._common.options import Options
@@ -48,7 +49,9 @@ class GymnasiumWorld(World):
             render_fps=steps_per_second(layers),
         )
         super().__init__(env, with_inner_facts(spec, env))
-        self._is_from_id = getattr(env.unwrapped, "__dict__", {}).pop(_FROM_ID, False)
+        self._is_from_id = bool(own_attribute(env.unwrapped, _FROM_ID))
+        if self._is_from_id:  # it is no state of the simulator's
+            delattr(env.unwrapped, _FROM_ID)
         if type(self).step is GymnasiumWorld.step:
             vars(self)["step"] = env.step  # one call fewer in every step
 
