@@ -324,6 +324,7 @@ class Windy(ArmedCounter):
 
     def lock_up(self):
         self.lock = threading.Lock()
+        self.lock.acquire()
 
 
 def set_some(env):

@@ -108,26 +108,26 @@ def test_attributes_that_came_since_go_and_those_that_went_come_back():
     )
 
 
-def test_a_restore_writes_into_the_live_objects():
+def test_a_restore_writes_into_the_objects_that_nothing_else_holds():
     def build(number):
         rng = np.random.default_rng(number)
         return Thing(array=np.full(2, number), items=[Thing(n=number)], table={"a": number}, rng=rng)
 
     thing = build(0)
-    array, items, (item,), table, rng = thing.array, thing.items, thing.items, thing.table, thing.rng
+    item, array = weakref.ref(thing.items[0]), weakref.ref(thing.array)
     restore(thing, get_state(build(1), "env"))
-    assert (array.tolist(), items, item.n, table) == ([1, 1], [item], 1, {"a": 1})
-    assert rng.random() == np.random.default_rng(1).random()
+    assert (array().tolist(), thing.items, item().n, thing.table) == ([1, 1], [item()], 1, {"a": 1})
+    assert thing.rng.random() == np.random.default_rng(1).random()
 
 
 def test_a_restore_changes_neither_a_constant_nor_the_callers_array():
     walker, move = Walker(), np.full(2, 5.0)
-    total = walker.total
+    part_of_total = walker.total[:1]
     restore(walker, get_state(moved(), "env"))
     assert (START.tolist(), LEVELS[0].size, walker.position.tolist()) == ([0, 0], 1, [1, 1])
     walker.step(move)
     restore(walker, get_state(moved(), "env"))
-    assert (move.tolist(), total.tolist(), walker.last.tolist()) == ([5, 5], [1, 1], [1, 1])
+    assert (move.tolist(), part_of_total.tolist(), walker.last.tolist()) == ([5, 5], [0], [1, 1])
 
 
 class Drift(gymnasium.Env):
@@ -223,13 +223,13 @@ def test_what_is_skipped_is_left_alone_even_through_another_attribute():
 
 
 def test_what_has_state_in_c_is_refused_by_its_path_or_left_out_without_episodes():
-    with socket.socket() as plug, tempfile.TemporaryFile() as file:
+    with socket.socket() as plug, tempfile.TemporaryFile() as file, (held := threading.Lock()):
         for value in (
             plug,
             file,
             ctypes.pythonapi,
-            threading.Lock(),
-            iter([1]).__next__,
+            held,
+            (x for x in "ab").__next__,
             random.SystemRandom(),
         ):
             thing = Thing(count=1, links=[Thing(handle=value)])
@@ -348,9 +348,9 @@ def test_a_torch_module_goes_on_learning_and_tensors_keep_their_views():
     learn(thing)
     thing.state, thing.half = torch.zeros(2, 3), torch.tensor(1.5, dtype=torch.bfloat16)
     thing.column, thing.array, thing.empty = thing.state[:, 1], thing.state.numpy(), torch.zeros(0, 2)
-    weight = other.net[0].weight
+    weight = weakref.ref(other.net[0].weight)
     restore(other, get_state(thing, "env"))
     assert learn(other) == learn(thing)
-    assert other.net[0].weight is weight
+    assert other.net[0].weight is weight()
     other.state[1, 1] = 7
     assert (other.column.tolist(), other.array[1, 1], other.half.dtype) == ([0, 7], 7, torch.bfloat16)

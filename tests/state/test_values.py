@@ -11,6 +11,7 @@ import itertools
 import operator
 import pathlib
 import pickle
+import queue
 import random
 import re
 import struct
@@ -185,6 +186,61 @@ def test_the_older_generators_keep_the_second_of_two_normal_draws():
     numpy_copy, python_copy = again([numpy, python])
     assert numpy_copy.normal(size=3).tolist() == numpy.normal(size=3).tolist()
     assert [python_copy.gauss(), python_copy.random()] == [python.gauss(), python.random()]
+
+
+def test_an_iterator_goes_on_from_where_it_was():
+    for steps in (0, 2, 4):
+        ending = [
+            iter([1, 2, 3]),
+            iter(range(3)),
+            iter("abc"),
+            enumerate((4, 5, 6)),
+            zip("ab", [1, 2], strict=False),
+        ]
+        for iterator in [*ending, itertools.cycle([1, 2, 3]), itertools.count(0.5, 0.1)]:
+            list(itertools.islice(iterator, steps))
+            copy = again(again(iterator))
+            assert list(itertools.islice(copy, 7)) == list(itertools.islice(iterator, 7))
+
+
+def test_a_queue_keeps_its_items_and_its_lock():
+    events = queue.PriorityQueue()
+    events.put((2, "b")), events.put((1, "a"))
+    copy = again(events)
+    assert (copy.get(), copy.get(), copy.empty()) == ((1, "a"), (2, "b"), True)
+    with copy.not_empty:
+        assert copy.mutex.locked()
+        assert not events.mutex.locked()
+
+
+@pytest.mark.slow
+@pytest.mark.needs("pandas")
+def test_pandas_tables_keep_their_types_and_indexes():
+    import pandas as pd
+
+    days = pd.date_range("2020-03-28", periods=3, tz="Europe/Paris", name="day")
+    columns = {
+        "price": [1.5, np.nan, 2],
+        "name": ["a", "é", ""],
+        "mixed": [None, days[0], pd.NaT],
+        "at": days,
+    }
+    columns |= {"kind": pd.Categorical(list("bab")), "count": pd.array([1, None, 3], "Int64")}
+    table = pd.DataFrame(columns, days)
+    for frame in (table, table[:0], table.set_index(["name", "kind"]), pd.DataFrame(np.eye(2))):
+        pd.testing.assert_frame_equal(again(frame), frame, check_exact=True)
+    for series in (table["price"], table.iloc[1]):
+        pd.testing.assert_series_equal(again(series), series, check_exact=True)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("jax")
+def test_jax_arrays_and_keys_come_back():
+    import jax
+    from jax import numpy as jnp
+
+    for value in (jnp.ones((2, 1), jnp.bfloat16), jnp.asarray(0.5), jax.random.key(3), jax.random.PRNGKey(3)):
+        assert repr(again(value)) == repr(value)
 
 
 def test_a_space_samples_on():

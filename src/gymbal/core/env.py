@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -57,9 +58,13 @@ class Env(ABC):
     """Settings. A snapshot that has other values for them is refused."""
     shared_attributes: Sequence[str] = ()
     """State that all worlds share, though it may look as if it had an entry for each."""
-    unsaved_attributes: Sequence[str] = ("spec", "_call_status")
+    unsaved_attributes: Sequence[str] = ("spec", "_call_status", "_given")
     """What is no part of the run, such as a log file."""
+    policy_attributes: Sequence[str] = ()
+    """Policies. Their plain state is saved, but a torch module, or an object with one, is left alone."""
 
+    _given: Mapping[str, Any] = MappingProxyType({})
+    """The objects that the constructor has left in the attributes, by their paths."""
     _depth = 0
     """The number of wrappers from the innermost Env to this one."""
 

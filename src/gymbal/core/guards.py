@@ -13,6 +13,7 @@ from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.masks import freeze, is_unchanged, thaw
 from gymbal.core.arguments import check_where
 from gymbal.core.errors import UsageError
+from gymbal.core.layers import find_given
 from gymbal.core.status import IN_HOOK
 from gymbal.core.step import Step
 
@@ -23,6 +24,8 @@ def guard_env(cls: type, is_wrapper: bool, is_batch: bool, is_fused: bool) -> No
     """Make an Env refuse to answer a wrapper's hook, keep its latest Step, and lift a refusal at a reset."""
     for name in ("render", "call", "get_attr", "set_attr"):
         _install(cls, name, _guard_query)
+    if "__init__" in vars(cls) and not is_batch:
+        _install(cls, "__init__", _note_given)
     if not is_wrapper:
         _install(cls, "reset", _guard_plain_reset)
     if not (is_wrapper or is_batch):  # those two keep their Steps themselves
@@ -45,6 +48,15 @@ def _install(cls: type, name: str, guard: Callable[[Method], Method]) -> None:
         guarded = wraps(method)(guard(method))
         vars(guarded)["guard"] = guard
         setattr(cls, name, guarded)
+
+
+def _note_given(method: Method) -> Method:
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        if getattr(type(self).__init__, "__wrapped__", None) is method:  # and not a base's constructor
+            self._given = find_given(self)
+
+    return init
 
 
 def _guard_query(method: Method) -> Method:

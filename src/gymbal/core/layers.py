@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from gymbal.core.errors import SnapshotError
 from gymbal.core.snapshot import Layer
 from gymbal.core.undeclared import find_lengths, length_of, require_declared
 from gymbal.core.world_state import WorldIndex
-from gymbal.state import get_state, prepare_state, reseed
+from gymbal.state import get_state, name_parts, prepare_state, reseed
+from gymbal.state.ownership import find_own
+from gymbal.state.walk import find_learners
 
 if TYPE_CHECKING:
     from gymbal.core.env import Env
@@ -41,9 +44,22 @@ class Restore:
     """A branch of a batch of copies replaces all worlds of this one by those of another, in their order."""
 
 
+def find_given(env: Env) -> dict[str, Any]:
+    """The objects that a layer has been built with. A restore puts them back, and writes into them."""
+    return name_parts(env, _unsaved(env), _learners(env))
+
+
 def save_layer(env: Env, episodes: bool) -> Layer:
     name = type(env).__name__
-    attributes = get_state(env, name, skip=_unsaved(env), episodes=episodes)
+    attributes = get_state(
+        env,
+        name,
+        skip=_unsaved(env),
+        episodes=episodes,
+        leave=_learners(env),
+        given=env._given,
+        refuses_draws=not _listed(env, "policy_attributes"),  # a policy's draws are its learner's
+    )
     declared = get_state(_declared(env), name, episodes=episodes)
     return Layer(name, shared={"attributes": attributes, "lengths": _lengths(env)}, declared=declared)
 
@@ -54,7 +70,9 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
     is_moved = restore.moves_copy and not (env._depth and _listed(env, "shared_attributes"))
     if takes_attributes := restore.index is None or is_moved:
         attributes, unsaved = layer.shared["attributes"], _unsaved(env)
-        write_attributes = prepare_state(env, attributes, layer.name, skip=unsaved, is_branch=is_moved)
+        write_attributes = prepare_state(
+            env, attributes, layer.name, skip=unsaved, given=env._given, is_branch=is_moved
+        )
     else:
         require_declared(layer.name, layer.shared["lengths"], _lengths(env))
     live, states = _declared(env), copy.deepcopy(_declared(env))
@@ -68,8 +86,9 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
     def write() -> None:
         if takes_attributes:
             write_attributes()
+        own = find_own(env, _unsaved(env)).union(map(id, env._given.values()))
         for kind, state in vars(states).items():
-            _write_into(getattr(env, kind), state)
+            _write_into(getattr(env, kind), state, own)
         if restore.seeds:
             _reseed(env, restore.seeds)
 
@@ -90,6 +109,11 @@ def _listed(env: Env, kind: str) -> list[str]:
 def _unsaved(env: Env) -> list[str]:
     layers = [name for name, value in list(vars(env).items()) if env._shares_stack(value)]
     return [*layers, *_listed(env, "unsaved_attributes"), *_listed(env, "fixed_attributes")]
+
+
+def _learners(env: Env) -> list[Any]:
+    policies = (getattr(env, name, None) for name in _listed(env, "policy_attributes"))
+    return [learner for policy in policies for learner in find_learners(policy)]
 
 
 def _declared(env: Env) -> SimpleNamespace:
@@ -113,8 +137,8 @@ def _branch(saved: Any, path: str, restore: Restore) -> Any:
     return map_tree(take, saved)
 
 
-def _write_into(state: dict[str, Any], new: dict[str, Any]) -> None:
-    """Fill the dict, and those of its arrays that fit, in place: other attributes may refer to them."""
+def _write_into(state: dict[str, Any], new: dict[str, Any], own: set[int]) -> None:
+    """Fill the dict, and those of its `own` arrays that fit, in place: other attributes may refer to them."""
     for key in state.keys() - new.keys():
         del state[key]
     for key, value in new.items():
@@ -122,7 +146,7 @@ def _write_into(state: dict[str, Any], new: dict[str, Any]) -> None:
         fits = type(old) is type(value) is list
         if type(old) is type(value) is np.ndarray:
             fits = old.flags.writeable and (old.shape, old.dtype) == (value.shape, value.dtype)
-        if fits:
+        if fits and id(old) in own:
             old[:] = value
         else:
             state[key] = value
@@ -132,7 +156,7 @@ def _reseed(env: Env, seeds: list[int | None]) -> None:
     """Reseed each world's generators. Those that all worlds share are reseeded only with all of them."""
     salt = (env._depth + 1) << 96  # keeps the streams of two layers apart
     if None not in seeds:
-        reseed(env, (seeds[0] or 0) + 2 * salt, skip=[*_unsaved(env), *_DECLARED])
+        reseed(env, (seeds[0] or 0) + 2 * salt, skip=[*_unsaved(env), *_DECLARED], leave=_learners(env))
     columns = list(filter(_holds_objects, _columns(env)))
     for world, seed in enumerate(seeds) if columns else ():
         if seed is not None:
@@ -144,7 +168,21 @@ def _lengths(env: Env) -> dict[str, bool]:
     sizes = {size for layer in env._stack()[-2:] for size in (layer.spec.rows, layer.spec.num_envs)}
     left_out = {*_unsaved(env), *_listed(env, "shared_attributes"), *_DECLARED}
     attributes = {name: value for name, value in vars(env).items() if name not in left_out}
+    for name in attributes.keys() & _listed(env, "policy_attributes"):
+        attributes[name] = _memory_of(attributes[name], find_learners(attributes[name]))
     return find_lengths(attributes, _columns(env), sizes)
+
+
+def _memory_of(policy: Any, learners: list[Any]) -> SimpleNamespace:
+    """The variables of a policy's closure or the attributes of its object, but for the learners."""
+    owner = getattr(policy, "__self__", policy)
+    found = (
+        inspect.getclosurevars(owner).nonlocals
+        if inspect.isfunction(owner)
+        else getattr(owner, "__dict__", {})
+    )
+    left_out = set(map(id, learners))
+    return SimpleNamespace(**{name: value for name, value in found.items() if id(value) not in left_out})
 
 
 def _columns(env: Env) -> list[Any]:

@@ -15,8 +15,19 @@
 """
 
 from gymbal.state.native import Encoded, Native
+from gymbal.state.ownership import name_parts
 from gymbal.state.restoring import decode, encode, prepare_state
 from gymbal.state.saving import get_state
 from gymbal.state.walk import note_built, reseed
 
-__all__ = ["Encoded", "Native", "decode", "encode", "get_state", "note_built", "prepare_state", "reseed"]
+__all__ = [
+    "Encoded",
+    "Native",
+    "decode",
+    "encode",
+    "get_state",
+    "name_parts",
+    "note_built",
+    "prepare_state",
+    "reseed",
+]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,9 @@ from gymbal.core.errors import SnapshotError
 from gymbal.state.native import Encoded
 
 Array: TypeAlias = NDArray[Any]
+
+_LEAST_SHARED_BYTES = 2**16
+_copies: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
 
 
 class Span(NamedTuple):
@@ -24,6 +28,25 @@ class Span(NamedTuple):
     field: str | None = None
 
 
+def copy_of(array: Array) -> Array:
+    """A copy for a snapshot. A large one is shared with the other worlds and snapshots that have its data."""
+    if array.nbytes < _LEAST_SHARED_BYTES:
+        return np.array(array, order="C")
+    array = np.asarray(array)
+    key = (array.shape, array.dtype, array.flat[:: array.size // 256 + 1].tobytes())
+    if (copy := _copies.get(key)) is None or not has_same_bytes(copy, array):
+        copy = _copies[key] = np.array(array, order="C")
+    return copy
+
+
+def has_same_bytes(one: Array, other: Array) -> bool:
+    if one is other or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return one is other
+    if one.nbytes < _LEAST_SHARED_BYTES or one.itemsize not in (1, 2, 4, 8):
+        return one.tobytes() == other.tobytes()
+    return np.array_equal(one.view(f"u{one.itemsize}"), other.view(f"u{one.itemsize}"))
+
+
 def get_array(array: Array) -> Encoded:
     """The state of an array. The entries of an array of objects are its node's parts."""
     state: dict[str, Encoded] = {}
@@ -32,7 +55,7 @@ def get_array(array: Array) -> Encoded:
     elif array.dtype.hasobject:
         raise SnapshotError(f"is an array of {array.dtype}, whose entries are kept outside it")
     else:
-        state["data"] = np.array(array, order="C")
+        state["data"] = copy_of(array)
     flags = array.flags
     if not flags.c_contiguous and array.ndim > 1:  # the order in memory decides the rounding of a sum
         state["axes"] = _axes(array)

@@ -26,6 +26,8 @@ def find_native(cls: type) -> Native | None:
 class _PhysicsNative(Native):
     """The Native of a `Physics`: its `MjData`, and the attributes that a subclass adds."""
 
+    is_resource = True
+
     def parts(self, obj: Any) -> list[Any]:
         return [obj.data.ptr]
 

@@ -21,6 +21,8 @@ def find_native(cls: type) -> Native | None:
 class _Compiled(Native):
     """A Cython class whose `__getstate__` gives its fields by name. A restore makes a new instance."""
 
+    is_immutable = True
+
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return list(obj.__getstate__())
 
@@ -35,6 +37,8 @@ class _Compiled(Native):
 
 class _Malfunctions(Native):
     """A `ParamMalfunctionGen`. It keeps a million random numbers, which a restore draws again."""
+
+    is_resource = True
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return _can_draw_again(obj)

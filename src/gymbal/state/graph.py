@@ -1,6 +1,7 @@
 """The encoding of an object graph: a flat list of nodes, so that neither cycles nor depth matter.
 
-An encoded graph is `{"root": part, "nodes": [node, ...]}`, and may have `constants` and `incomplete`.
+An encoded graph is `{"root": part, "nodes": [node, ...]}`, and may have `constants`, `common` and
+`incomplete`.
 A part is a JSON scalar, or `[index]` for a node. A node is `[class name, state, parts, attributes]`:
 
 - `state` is whatever its class needs besides, such as the data of an array.
@@ -10,11 +11,12 @@ A part is a JSON scalar, or `[index]` for a node. A node is `[class name, state,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gymbal.state.arrays import has_same_bytes
 from gymbal.state.native import Encoded
 
 Part: TypeAlias = Any
@@ -36,39 +38,45 @@ def edges(node: Node) -> list[tuple[str | int, int]]:
     return [(label, part[0]) for label, part in labelled if type(part) is list]
 
 
-def is_same_graph(nodes: Sequence[Node], part: Part, other_nodes: Sequence[Node], other_part: Part) -> bool:
-    """Whether two parts, each of its own graph, stand for equal objects."""
-    queue, seen = [(part, other_part)], set()
-    for one, other in queue:
-        if type(one) is not list or type(other) is not list:
-            if not _is_equal(one, other):
-                return False
-        elif (pair := (one[0], other[0])) not in seen:
-            seen.add(pair)
-            name, state, parts, attributes = nodes[one[0]]
-            other_name, other_state, other_parts, other_attributes = other_nodes[other[0]]
-            is_alike = (name, len(parts), attributes.keys()) == (
-                other_name,
-                len(other_parts),
-                other_attributes.keys(),
-            )
-            if not (is_alike and _is_equal(state, other_state)):
-                return False
-            queue += zip(parts, other_parts, strict=True) if type(parts) is list else [(parts, other_parts)]
-            queue += [(value, other_attributes[key]) for key, value in attributes.items()]
-    return True
+def pair_equal(
+    nodes: Sequence[Node],
+    others: Sequence[Node],
+    first: tuple[int, int],
+    unequal: Collection[tuple[int, int]],
+) -> list[tuple[int, int]] | None:
+    """The pairs of nodes that the `first` pair leads to in two graphs. Returns None if any pair differs."""
+    pairs, seen = [first], {first}
+    for pair in pairs:
+        name, state, parts, attributes = nodes[pair[0]]
+        other_name, other_state, other_parts, other_attributes = others[pair[1]]
+        if name == LEFT or other_name == SKIPPED:
+            continue
+        is_alike = (name, type(parts), len(parts)) == (other_name, type(other_parts), len(other_parts))
+        is_alike = is_alike and attributes.keys() == other_attributes.keys()
+        if pair in unequal or not (is_alike and is_equal(state, other_state)):
+            return None
+        inner = [*zip(parts, other_parts, strict=True)] if type(parts) is list else [(parts, other_parts)]
+        for one, other in inner + [(part, other_attributes[key]) for key, part in attributes.items()]:
+            if type(one) is not list or type(other) is not list:
+                if not is_equal(one, other):
+                    return None
+            elif (next_pair := (one[0], other[0])) not in seen:
+                seen.add(next_pair)
+                pairs.append(next_pair)
+    return pairs
 
 
-def _is_equal(one: Encoded, other: Encoded) -> bool:
+def is_equal(one: Encoded, other: Encoded) -> bool:
+    """Whether two trees are the same, bit for bit."""
     if type(one) is not type(other):
         return False
     if isinstance(one, np.ndarray):
-        return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
+        return has_same_bytes(one, other)
     if isinstance(one, dict):
-        return _is_equal([*one], [*other]) and _is_equal([*one.values()], [*other.values()])
+        return is_equal([*one], [*other]) and is_equal([*one.values()], [*other.values()])
     if isinstance(one, list):
-        return len(one) == len(other) and all(map(_is_equal, one, other))
-    return bool(one == other)
+        return len(one) == len(other) and all(map(is_equal, one, other))
+    return one.hex() == other.hex() if type(one) is float else bool(one == other)
 
 
 def path_to(nodes: Sequence[Node], index: int, root: str) -> str:

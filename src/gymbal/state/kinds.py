@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import ctypes
 import dataclasses
 import enum
@@ -17,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.state import generators, values
+from gymbal.state import generators, iterators, values
 from gymbal.state.native import LEFT_OUT, Native, find_native
 
 ATOMS = frozenset([type(None), bool, int, float, str])
@@ -54,7 +53,7 @@ _BUILTIN_SLOTS: dict[type, tuple[str, ...]] = {
     types.FunctionType: ("__defaults__", "__kwdefaults__"),
     defaultdict: ("default_factory",),
 }
-_NATIVES = {**values.NATIVES, **generators.NATIVES}
+_NATIVES = {**values.NATIVES, **generators.NATIVES, **iterators.NATIVES}
 
 _BUILTIN_NAMES: dict[type, str] = {cls: cls.__name__ for cls in (*_FORMS, *_NATIVES, *values.PLAIN_CLASSES)}
 _BUILTIN_NAMES[np.bool_] = "bool_"  # NumPy 2 gives it the name of Python's
@@ -80,10 +79,15 @@ class Kind:
     slots: Mapping[str, Any]
     has_dict: bool
     is_simulator: bool
-    is_data: bool
-    """Whether its instances are handed around as values, as arrays, containers and dataclasses are."""
+    is_resource: bool
+    """Whether a restore writes into an instance whoever else holds it, since no copy could stand for it."""
     is_frozen: bool
     """Whether its instances must never be written into, since their hash depends on their attributes."""
+
+    @property
+    def is_mutable(self) -> bool:
+        """Whether a restore could change an instance, and could make a copy of it instead."""
+        return not (self.is_resource or self.native.is_immutable or self.form >= Form.CODE)
 
     @property
     def draws(self) -> bool:
@@ -154,8 +158,7 @@ def _describe(cls: Any) -> Kind:
         for each in filter(_is_python, cls.__mro__):
             slots |= {k: v for k, v in vars(each).items() if isinstance(v, types.MemberDescriptorType)}
     is_simulator = hasattr(cls, "step") and hasattr(cls, "reset")
-    is_record = dataclasses.is_dataclass(cls) or issubclass(cls, types.SimpleNamespace | argparse.Namespace)
-    is_data = native.is_data if native else form in CONTAINERS or form is Form.ARRAY or is_record
+    cannot_make = native is not None and (native.is_resource or type(native).make is Native.make)
     has_own_hash = cls.__hash__ not in (None, object.__hash__)
     return Kind(
         cls=cls,
@@ -166,7 +169,7 @@ def _describe(cls: Any) -> Kind:
         slots=slots,
         has_dict=cls.__dictoffset__ != 0,
         is_simulator=is_simulator,
-        is_data=is_data and not is_simulator and form is not Form.CUSTOM,
+        is_resource=is_simulator or cannot_make or form is Form.CUSTOM or hasattr(cls, "__del__"),
         is_frozen=has_own_hash and not is_simulator and (form is Form.OBJECT or form in CONTAINERS),
     )
 

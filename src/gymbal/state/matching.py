@@ -2,45 +2,48 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from gymbal.core.errors import SnapshotError
-from gymbal.state.graph import CODE, LEFT, SKIPPED, TABLE, VIEW, Node, Part, is_same_graph
+from gymbal.state.graph import CODE, LEFT, SKIPPED, TABLE, VIEW, Node, Part, pair_equal
 from gymbal.state.kinds import CONTAINERS, Form, Kind, kind_for, kind_of
-from gymbal.state.names import Finder, is_same_function
+from gymbal.state.names import Finder, code_name
 from gymbal.state.native import Encoded
-from gymbal.state.saving import get_state
+from gymbal.state.ownership import find_own
+from gymbal.state.saving import describe
 from gymbal.state.source_code import GLOBAL_GENERATORS, uses_of
-from gymbal.state.tables import fingerprint
-from gymbal.state.walk import walk
+from gymbal.state.walk import inner_layers, parts_of
 
 _SPECIAL = frozenset([CODE, LEFT, SKIPPED, TABLE, VIEW])
+_DONE = object()
 
+_Visit: TypeAlias = tuple[int, Any]
+"""A node and the live object in its place, or `_DONE` once all that the node holds has been visited."""
 
-class Place(enum.Enum):
-    """Where a live object is held, which tells whether it may be someone else's."""
-
-    OWN = enum.auto()  # in an attribute that has had this one object from the start
-    ENTRY = enum.auto()  # in a container, where data may be the caller's, as a kept observation is
-    BORROWED = enum.auto()  # in or under an attribute that gets rebound, where any object may be
-
-
-_Visit: TypeAlias = tuple[int, Any, Place | None]
-"""A node, the live object in its place, and that place. Without a place, it marks that the node is done."""
+Restored: TypeAlias = dict[str | int, Any]
+"""What the earlier worlds of one restore hold: the shared objects by their marks, and the kept ones by id."""
 
 
 class Matching:
     """The pairs of saved nodes and live objects, found by walking both graphs side by side.
 
-    A live object of the right class is written into, since others may refer to it. A new one is made if
-    another node has taken it, if it is a constant, or if its `Place` says that it may be someone else's.
+    A live object is written into if it is the graph's own, or a resource. One that anything outside holds is
+    kept if it equals the saved one, and else replaced by a copy. Only a constant, which the code mentions or
+    the root was built with, is found by its name and then written into, unless the restore is a branch.
     """
 
-    def __init__(self, root: Any, skip: Collection[str], rebound: Collection[str], is_branch: bool) -> None:
-        self._root, self.skip, self._is_branch = root, skip, is_branch
-        self.finder = Finder(root, skip)
+    def __init__(
+        self,
+        root: Any,
+        skip: Collection[str],
+        given: Mapping[str, Any],
+        is_branch: bool,
+        restored: Restored | None,
+    ) -> None:
+        self._own = set() if root is None else find_own(root, skip)
+        self._root, self.skip, self._is_branch, self._restored = root, skip, is_branch, restored
+        self.finder = Finder(root, inner_layers(root, skip))
         self.nodes: list[Node] = []
         self.at = 0
         """The node that is being worked on, for errors."""
@@ -51,25 +54,33 @@ class Matching:
         """What is in each node's place now, with its `attributes`. Only some of that is `writable`."""
         self.attributes: dict[int, dict[str, Any]] = {}
         self.writable: dict[int, Any] = {}
+        self.equal: dict[int, Any] = {}
+        """The objects that need no restoring."""
         self.kept: set[int] = set()
-        """The nodes that are not restored, so that what is in their place stays."""
+        """The nodes that were not saved, so that what is in their place stays."""
         self._seen: set[int] = set()
         self._taken: set[int] = set()
         self._classes: set[type] = set()
-        self._rebound = set(rebound)
-        self._constants: dict[str, Any] = dict(GLOBAL_GENERATORS)
+        self._constants: dict[str, Any] = {**given, **GLOBAL_GENERATORS}
         self._constant_ids = {*map(id, GLOBAL_GENERATORS.values())}
+        self._described: dict[int, tuple[list[Node], list[Any], int, set[tuple[int, int]]]] = {}
 
     def run(self, encoded: Encoded) -> None:
         self.nodes += encoded["nodes"]
         self._constant_names = dict(encoded.get("constants", ()))
         self._incomplete = set(encoded.get("incomplete", ()))
+        self.marks = {int(index): mark for index, mark in encoded.get("common", {}).items()}
+        named = (self._constants.get(name) for name in self._constant_names.values())
+        self._constant_ids.update(id(constant) for constant in named if constant is not None)
         if self._root is not None:
             self._require_same_layers()
         # A node with nothing to write into waits, since another path to it may have something.
-        paired, waiting = self._walk([(0, self._root, Place.OWN)] if self.nodes else [], may_wait=True)
+        paired, waiting = self._walk([(0, self._root)] if self.nodes else [], may_wait=True)
         unpaired, _ = self._walk(waiting[::-1], may_wait=False)
         self.order = unpaired + paired
+
+    def has_seen(self, index: int) -> bool:
+        return index in self._seen
 
     def _require_same_layers(self) -> None:
         """Refuse another class at the root, or in the chain of wrappers that `env` links."""
@@ -89,28 +100,41 @@ class Matching:
         """Visit all that `stack` leads to. Returns the nodes that are done, and the visits that wait."""
         done, waiting = [], []
         while stack:
-            index, live, place = visit = stack.pop()
-            if place is None:
+            index, live = visit = stack.pop()
+            if live is _DONE:
                 done.append(index)
-            elif index not in self._seen and not self._visit(index, live, place, may_wait, stack):
+            elif index not in self._seen and not self._visit(index, live, may_wait, stack):
                 waiting.append(visit)
         return done, waiting
 
-    def _visit(self, index: int, live: Any, place: Place, may_wait: bool, stack: list[_Visit]) -> bool:
+    def _visit(self, index: int, live: Any, may_wait: bool, stack: list[_Visit]) -> bool:
         """Pair a node with `live`, and push what it holds. Returns False if the node waits instead."""
         name, state, parts, _ = self.nodes[index]
         self.at = index
+        if self._restored and self.marks.get(index, "") in self._restored:
+            self._seen.add(index)
+            self.equal[index] = self._restored[self.marks[index]]
+            return True
         if is_constant := self._constant_names.get(index) in self._constants:
             live = self._constants[self._constant_names[index]]
         kind = kind_for(live)
         fits = live is not None and (kind.name == name or name in _SPECIAL)
         if fits and name == "function":
-            fits = is_same_function(live, state)
+            fits = code_name(live) == state
         if fits and index in self._incomplete and kind.form in CONTAINERS and name != LEFT:
             fits = len(kind.parts(live)) == len(parts)
         is_free = fits and id(live) not in self._taken and (is_constant or id(live) not in self._constant_ids)
-        is_writable = is_free and (is_constant or not index or self._may_write(index, kind, place))
-        if may_wait and not (is_writable or (is_free and place is not Place.BORROWED)):
+        is_writable = is_free and (
+            (is_constant and not self._is_branch) or not kind.is_mutable or self._may_write(index, live, kind)
+        )
+        if (
+            is_free
+            and not is_writable
+            and name not in (LEFT, SKIPPED, VIEW)
+            and self._keep(index, live, stack)
+        ):
+            return True
+        if may_wait and not is_writable:
             return False
 
         self._seen.add(index)
@@ -123,58 +147,58 @@ class Matching:
         if is_writable:
             self.writable[index] = live
             self._taken.add(id(live))
-        stack.append((index, None, None))
+        stack.append((index, _DONE))
         if name in _SPECIAL:
-            stack += [(part[0], None, place) for part in parts]
+            stack += [(part[0], None) for part in parts]
             return True
         kind = self.kinds[index] = kind if fits else self._find_kind(name)
         if kind.has_dict or kind.slots:
-            stack += self._visits_of_attributes(index, kind, live if fits else None, place)
+            stack += self._visits_of_attributes(index, kind, live if fits else None)
         if type(parts) is list and parts:
-            stack += _visits_of_parts(self.nodes[index], kind, kind.parts(live) if fits else (), place)
+            stack += _visits_of_parts(self.nodes[index], kind, parts_of(live, kind) if fits else ())
         return True
 
-    def _may_write(self, index: int, kind: Kind, place: Place) -> bool:
-        if kind.is_frozen or (kind.is_data and place is not Place.OWN):
-            return False
-        if place is not Place.BORROWED or kind.form not in (Form.OBJECT, Form.FUNCTION):
+    def _may_write(self, index: int, live: Any, kind: Kind) -> bool:
+        if not index or index in self._incomplete:  # a copy would lack what was left out
             return True
-        # A copy of these would be incomplete, or would let the original close what both hold.
-        return kind.is_simulator or index in self._incomplete or hasattr(kind.cls, "__del__")
+        return id(live) in self._own and not (kind.is_frozen or kind.native.is_data)
 
-    def _visits_of_attributes(self, index: int, kind: Kind, live: Any, place: Place) -> list[_Visit]:
-        uses = uses_of(kind.cls)
+    def _keep(self, index: int, live: Any, stack: list[_Visit]) -> bool:
+        """Keep `live` and all that it holds, if they equal the saved ones. Resources are visited instead."""
+        if self._restored and id(live) in self._restored:
+            return False  # an earlier world keeps it, but did not share it with this one
+        if id(live) not in self._described:
+            (nodes, objects), unequal = describe(live), set[tuple[int, int]]()
+            self._described |= {id(obj): (nodes, objects, at, unequal) for at, obj in enumerate(objects)}
+        nodes, objects, at, unequal = self._described[id(live)]
+        if (pairs := pair_equal(self.nodes, nodes, (index, at), unequal)) is None:
+            unequal.add((index, at))
+            return False
+        found = [(each, objects[at]) for each, at in pairs if at < len(objects)]
+        changeable = [(each, obj) for each, obj in found if kind_for(obj).is_mutable]
+        for each, obj in changeable:
+            is_paired = each in self._seen or id(obj) in self._taken
+            if is_paired and self.equal.get(each, self.writable.get(each)) is not obj:
+                return False
+        for each, obj in changeable:
+            if each not in self._seen:
+                self._seen.add(each)
+                self._taken.add(id(obj))
+                self.equal[each] = obj
+        stack += [(each, obj) for each, obj in found if kind_for(obj).is_resource]
+        return True
+
+    def _visits_of_attributes(self, index: int, kind: Kind, live: Any) -> list[_Visit]:
         if kind.cls not in self._classes:
             self._classes.add(kind.cls)
             self.finder.note(kind.cls)
-            self._rebound |= uses.rebound
-            self._constants |= uses.constants
-            self._constant_ids |= uses.constant_names.keys()
-        now = {} if live is None else kind.attributes(live, () if index else self.skip)
-        self.attributes[index] = now
-        usual = Place.OWN if index in self.writable else Place.ENTRY if place is Place.OWN else place
-        visits: list[_Visit] = []
-        for name, part in reversed(self.nodes[index][3].items()):
-            if type(part) is list:
-                value = now.get(name)
-                is_borrowed = name in self._rebound or (
-                    self._is_branch and name in uses.given and self._would_change(value, part)
-                )
-                visits.append((part[0], value, Place.BORROWED if is_borrowed else usual))
-        return visits
-
-    def _would_change(self, given: Any, part: Part) -> bool:
-        """Whether a branch would overwrite what a constructor was given, and other worlds may have too."""
-        kind = kind_for(given)
-        if not (kind.is_data or kind.form in (Form.OBJECT, Form.FUNCTION)) or part[0] in self._seen:
-            return False
-        name, state, _, _ = self.nodes[part[0]]
-        if name == TABLE:
-            return (found := fingerprint(given)) is None or found.digest != state[0]
-        if any(inner.is_simulator for _, inner in walk(given)):  # so it belongs to this world
-            return False
-        nodes = get_state([given], "", episodes=False)["nodes"]
-        return not is_same_graph(self.nodes, part, nodes, nodes[0][2][0])
+            self._constants |= uses_of(kind.cls).constants
+            self._constant_ids |= uses_of(kind.cls).constant_names.keys()
+        now = self.attributes[index] = (
+            {} if live is None else kind.attributes(live, () if index else self.skip)
+        )
+        saved = reversed(self.nodes[index][3].items())
+        return [(part[0], now.get(name)) for name, part in saved if type(part) is list]
 
     def _find_kind(self, name: str) -> Kind:
         cls = self.finder.find(name)
@@ -183,14 +207,12 @@ class Matching:
         return kind_of(cls)
 
 
-def _visits_of_parts(node: Node, kind: Kind, now: Sequence[Any], place: Place) -> list[_Visit]:
+def _visits_of_parts(node: Node, kind: Kind, now: Sequence[Any]) -> list[_Visit]:
     _, state, parts, _ = node
     if kind.form is Form.DICT:
         now = _values_by_key(parts[: state["keys"]], now)
-    if place is Place.OWN and kind.form not in (Form.NATIVE, Form.FUNCTION):
-        place = Place.ENTRY
     return [
-        (parts[at][0], now[at] if at < len(now) else None, place)
+        (parts[at][0], now[at] if at < len(now) else None)
         for at in reversed(range(len(parts)))
         if type(parts[at]) is list
     ]

@@ -7,14 +7,20 @@ import sys
 import types
 import zlib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 from gymbal.core.errors import SnapshotError
 from gymbal.state.kinds import BUILTIN, Form, is_standard, kind_for, kind_of, package_of, qualified
 from gymbal.state.native import find_native
 from gymbal.state.source_code import codes_in, functions_in, uses_of
 from gymbal.state.walk import parts_of, walk
+
+_Source: TypeAlias = tuple[types.CodeType, dict[str, Any]]
+
+SAVED_SOURCES: dict[str, _Source] = {}
+"""The code and globals of each inner function that this process has saved, which may be gone since."""
 
 
 def code_name(code: Any) -> str | None:
@@ -27,11 +33,6 @@ def code_name(code: Any) -> str | None:
         return _inner_name(code.__code__, code.__globals__)
     name = getattr(code, "__qualname__", None) or getattr(code, "__name__", None)
     return qualified(getattr(code, "__module__", None) or type(code).__module__, name) if name else None
-
-
-def is_same_function(live: Any, name: str) -> bool:
-    """Whether `live` has that name. Its checksum differs after an edit, or under another Python."""
-    return str(code_name(live)).partition("#")[0] == name.partition("#")[0]
 
 
 def is_global(function: types.FunctionType) -> bool:
@@ -51,8 +52,12 @@ def _defined_as(module: str, path: str) -> Any:
 
 def _inner_name(code: types.CodeType, scope: dict[str, Any]) -> str:
     """The name of a lambda or an inner function. A checksum tells the lambdas of one function apart."""
-    constants = [each for each in code.co_consts if not isinstance(each, types.CodeType | frozenset)]
-    checksum = zlib.crc32(code.co_code + repr((constants, code.co_names, code.co_freevars)).encode())
+    checksum = 0
+    for part in codes_in(code):
+        constants = [each for each in part.co_consts if not isinstance(each, types.CodeType)]
+        constants = [sorted(map(repr, each)) if type(each) is frozenset else each for each in constants]
+        text = repr((constants, part.co_names, part.co_freevars))
+        checksum = zlib.crc32(part.co_code + text.encode(), checksum)
     return f"{qualified(scope.get('__name__'), code.co_qualname)}#{checksum:08x}"
 
 
@@ -64,11 +69,11 @@ class Finder:
     Without a `root`, they are the classes of any imported package.
     """
 
-    def __init__(self, root: Any, skip: Collection[str]) -> None:
+    def __init__(self, root: Any, leave: Collection[Any]) -> None:
         self._root = root
         self._known: dict[str, Any] = dict(BUILTIN)
         self._packages = {"__main__"}
-        self._unsearched = iter(()) if root is None else _own_code(root, skip, self._packages)
+        self._unsearched = iter(()) if root is None else _own_code(root, leave, self._packages)
 
     def note(self, cls: type) -> None:
         """Take note of a class in the live graph, which may save the search of all of it."""
@@ -89,16 +94,24 @@ class Finder:
         self._known[name] = found
         return found
 
-    def find_inner(self, name: str) -> tuple[types.CodeType, dict[str, Any]] | None:
+    def find_inner(self, name: str) -> _Source | None:
         """The code and the globals of a lambda or an inner function."""
-        outer = name.partition(".<")[0]
-        searched = (code for _, code in self._search())
-        for member in chain([*self._known.values()], searched, map(self._look_up, [outer])):
+        for member in chain(
+            [*self._known.values()], (code for _, code in self._search()), self._around(name)
+        ):
             for function in functions_in(member):
                 for code in codes_in(function.__code__):
                     if code.co_qualname in name and _inner_name(code, function.__globals__) == name:
                         return code, function.__globals__
         return None
+
+    def _around(self, name: str) -> Iterator[Any]:
+        """What may hold an inner function in its module: the function around it, a global, or its entry."""
+        yield self._look_up(name.partition(".<")[0])
+        module = name.partition(":")[0]
+        if package_of(module) in self._packages and not is_standard(module):
+            for value in list(getattr(sys.modules.get(module), "__dict__", {}).values()):
+                yield from kind_for(value).parts(value) if type(value) in (list, tuple, dict) else [value]
 
     def _search(self) -> Iterator[tuple[str, Any]]:
         for name, code in self._unsearched:
@@ -114,9 +127,26 @@ class Finder:
         return found if self._root is not None and package_of(module) in self._packages else None
 
 
-def _own_code(root: Any, skip: Collection[str], packages: set[str]) -> Iterator[tuple[str, Any]]:
+def require_known_code(value: Any, name: str, root: Any, leave: Collection[Any]) -> None:
+    """Refuse a function in `value` that a restore could not find in `root` without `leave`."""
+    finder = Finder(root, leave)
+    for obj, kind in walk(value, (), [root]):
+        if kind.form is not Form.FUNCTION:
+            continue
+        text = str(code_name(obj))
+        with suppress(SnapshotError):
+            if finder.find_inner(text) if "#" in text else finder.find(text):
+                continue
+        raise SnapshotError(
+            f"cannot save {name}: `set_attr` gave it {text.partition('#')[0]}, which a restore could not "
+            "find. Define that at the top of a module of the simulator's package (for workers, not in the "
+            "main script), or set plain data, such as its name, or call `snapshot(episodes=False)`"
+        )
+
+
+def _own_code(root: Any, leave: Collection[Any], packages: set[str]) -> Iterator[tuple[str, Any]]:
     """The code that the graph of `root` holds or mentions, by name. Its packages are added to `packages`."""
-    queue = [each for obj, kind in walk(root, skip) for each in (obj, kind.cls) if _is_code(each)]
+    queue = [each for obj, kind in walk(root, (), leave) for each in (obj, kind.cls) if _is_code(each)]
     own, seen = packages | {package_of(getattr(each, "__module__", None)) for each in queue}, set()
     for code in queue:
         if (name := code_name(code)) and name not in seen:

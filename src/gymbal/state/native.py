@@ -18,6 +18,7 @@ Write: TypeAlias = Callable[[], None]
 """The second half of a restore, which changes the live objects once everything has been checked."""
 
 MODULES = {"gym": "gymnasium", "gymnasium": "gymnasium", "pygame": "pygame", "torch": "torch"}
+MODULES |= {"jax": "jax", "jaxlib": "jax", "pandas": "pandas"}
 MODULES |= {"ale_py": "ale", "dm_control": "dm_control", "mujoco": "mujoco"}
 MODULES |= {"flatland": "flatland", "mani_skill": "mani_skill", "pyspiel": "pyspiel"}
 """For a top-level package, the module of `gymbal.state` whose `find_native(cls)` gives a Native or None."""
@@ -29,8 +30,14 @@ class Native:
     A method refuses with `SnapshotError("is a ..., which ...")`. The caller puts the attribute's path first.
     """
 
-    is_data: bool = False
-    """Whether an instance is handed around as an array is, so that a restore may have to replace it."""
+    is_immutable = False
+    """A restore always makes a new instance, as it does of a tuple."""
+    is_data = False
+    """A restore replaces an instance that differs, since it cannot be written or may share memory unseen."""
+    is_resource = False
+    """An instance is written into whoever else holds it, as MuJoCo's model is. So is one without `make`."""
+    is_drawing = False
+    """An instance is left out, unless the simulator's code reads pixels."""
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         """A copy of what `obj` holds outside `attributes` and `parts`."""

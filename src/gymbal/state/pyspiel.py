@@ -18,6 +18,8 @@ def find_native(cls: type) -> Native | None:
 class _Game(Native):
     """A game, by its name and parameters."""
 
+    is_resource = True
+
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return str(obj)
 
@@ -30,6 +32,8 @@ class _Game(Native):
 
 class _State(Native):
     """A state, by all moves since the start, those of chance included."""
+
+    is_immutable = True
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         state = {"moves": obj.history(), "text": str(obj)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,8 @@ from gymbal.state import arrays
 from gymbal.state.file import unpack
 from gymbal.state.graph import CODE, LEFT, SETTINGS, SKIPPED, TABLE, VIEW, Part, path_to
 from gymbal.state.kinds import BUILTIN, CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
-from gymbal.state.matching import Matching
-from gymbal.state.names import code_name
+from gymbal.state.matching import Matching, Restored
+from gymbal.state.names import SAVED_SOURCES, code_name
 from gymbal.state.native import Encoded, Write
 from gymbal.state.saving import get_state
 from gymbal.state.sets import fill_set
@@ -29,14 +29,17 @@ _PENDING = object()
 def encode(value: Any, name: str) -> Encoded:
     """Plain data as an Encoded. It refuses what `decode` could not make, such as a function."""
     encoded = get_state(value, name)
-    if any(node[0] not in BUILTIN or node[0] == "function" for node in encoded["nodes"]):
+    for index, node in enumerate(encoded["nodes"]):
+        if node[0] == "function":
+            raise SnapshotError(f"cannot save {path_to(encoded['nodes'], index, name)}: it is {node[1]}")
+    if any(node[0] not in BUILTIN for node in encoded["nodes"]):
         decode(encoded, name)
     return encoded
 
 
 def decode(encoded: Encoded, name: str = "the value") -> Any:
     """A new copy of the plain data that `encode` was given."""
-    restorer = _Restorer(encoded, name, Matching(None, (), (), is_branch=False))
+    restorer = _Restorer(encoded, name, Matching(None, (), {}, False, None))
     restorer.write()
     return restorer.value(encoded["root"])
 
@@ -47,16 +50,21 @@ def prepare_state(
     name: str,
     *,
     skip: Collection[str] = (),
-    rebound: Collection[str] = (),
+    given: Mapping[str, Any] | None = None,
     is_branch: bool = False,
+    restored: Restored | None = None,
 ) -> Write:
     """Check that `encoded` fits `obj`, changing nothing, and return the function that writes it.
 
-    It writes into the live objects, but not into those that may be someone else's. `rebound` names the
-    attributes that were set from outside. With `is_branch`, the state is another world's, so what the
-    constructors were given is replaced if it differs.
+    `Matching` says which live objects are written into, and `given` is as in `get_state`. The worlds of one
+    whole restore pass one `restored`, so that they share again just what they shared when they were saved.
     """
-    return _Restorer(encoded, name, Matching(obj, skip, rebound, is_branch)).write
+    match = Matching(obj, skip, given or {}, is_branch, restored)
+    restorer = _Restorer(encoded, name, match)
+    if restored is not None:
+        restored |= {id(kept): kept for kept in match.equal.values()}
+        restored |= {mark: restorer.value([at]) for at, mark in match.marks.items() if match.has_seen(at)}
+    return restorer.write
 
 
 class _Restorer:
@@ -69,6 +77,7 @@ class _Restorer:
         self._nodes = match.nodes
         try:
             match.run(encoded)
+            self._values |= match.equal
             self._fill_all()
         except SnapshotError as error:
             raise SnapshotError(
@@ -162,14 +171,17 @@ class _Restorer:
     def _make_function(self, index: int, name: str) -> Any:
         cells = tuple(self._parts(index))
         live: Any = self._match.live.get(index)
-        found = None if live is not None and code_name(live) == name else self._match.finder.find_inner(name)
-        if found is None and live is None:
-            raise SnapshotError(f"was the function {name.partition('#')[0]}, which this simulator lacks")
-        has_same_cells = live is not None and [*map(id, cells)] == [*map(id, live.__closure__ or ())]
-        if found is None and has_same_cells and index in self._match.writable:
-            return live
-        code, scope = found or (live.__code__, live.__globals__)
-        return types.FunctionType(code, scope, closure=cells)
+        if live is not None:
+            has_same_cells = [*map(id, cells)] == [*map(id, live.__closure__ or ())]
+            if has_same_cells and index in self._match.writable:
+                return live
+            return types.FunctionType(live.__code__, live.__globals__, closure=cells)
+        if (found := self._match.finder.find_inner(name) or SAVED_SOURCES.get(name)) is None:
+            raise SnapshotError(
+                f"was the function {name.partition('#')[0]}, which this simulator lacks or has with other "
+                "code. Build it with the same function, under the same version of Python"
+            )
+        return types.FunctionType(*found, closure=cells)
 
     def _fill_all(self) -> None:
         match = self._match
@@ -206,8 +218,9 @@ class _Restorer:
         }
         for name, value in present.items():
             # What was drawn on since the snapshot stays open.
-            is_drawing = attributes.get(name) is None and kind_of(type(value)).form is Form.LEFT_OUT
-            if is_drawing or name in SETTINGS:
+            now = kind_of(type(value))
+            is_drawing = now.form is Form.LEFT_OUT or now.native.is_drawing
+            if (is_drawing and attributes.get(name) is None) or name in SETTINGS:
                 attributes[name] = value
         vanished = present.keys() - attributes.keys() if is_live and kind.form is not Form.CUSTOM else ()
         if attributes or vanished:

@@ -1,7 +1,6 @@
-"""What the code of a class says about its instances: the attributes it rebinds, and the globals it uses.
+"""The globals that the code of a class uses.
 
-A restore writes into live arrays, since others may refer to them. But after `self.last = observation` or
-`self.position = START`, that would change the caller's array or a constant. Only the code tells these apart.
+After `self.level = LEVELS[0]`, an attribute holds a constant, which a restore must put back as itself.
 """
 
 from __future__ import annotations
@@ -20,11 +19,9 @@ from typing import Any
 import numpy as np
 
 from gymbal.state.kinds import ATOMS, Form, is_standard, kind_for, package_of, qualified
-from gymbal.state.values import Scalar, Value
 from gymbal.state.walk import parts_of
 
 _MOST_CONSTANTS = 4096
-_CONSTRUCTORS = ("__init__", "__post_init__")
 
 GLOBAL_GENERATORS = {"np.random": np.random.mtrand._rand, "random": random._inst}
 
@@ -33,10 +30,6 @@ GLOBAL_GENERATORS = {"np.random": np.random.mtrand._rand, "random": random._inst
 class Uses:
     """What the methods of a class, or one function, use."""
 
-    rebound: set[str] = field(default_factory=set)
-    """The attributes that are assigned to after construction."""
-    given: set[str] = field(default_factory=set)
-    """The attributes that a constructor sets from its arguments."""
     values: dict[str, Any] = field(default_factory=dict)
     """The globals, class attributes and default arguments, by name."""
     imports: set[str] = field(default_factory=set)
@@ -59,8 +52,11 @@ class Uses:
     @cached_property
     def constant_names(self) -> dict[int, str]:
         """The paths of those that a restore could change, by id."""
-        values = ((path, value, kind_for(value).native) for path, value in self.constants.items())
-        return {id(value): path for path, value, native in values if not isinstance(native, Value | Scalar)}
+        return {
+            id(value): path
+            for path, value in self.constants.items()
+            if not kind_for(value).native.is_immutable
+        }
 
 
 _NO_CONSTANTS = (Form.CODE, Form.LEFT_OUT, Form.OPAQUE, Form.CUSTOM)
@@ -77,8 +73,6 @@ def _find_uses(owner: type | types.FunctionType) -> Uses:
             if not name.startswith("__") and not hasattr(type(value), "__get__"):
                 uses.values[qualified(owner.__module__, f"{owner.__qualname__}.{name}")] = value
         for base in map(uses_of, owner.__bases__):
-            uses.rebound |= base.rebound
-            uses.given |= base.given
             uses.values |= base.values
             uses.imports |= base.imports
     return uses
@@ -115,7 +109,6 @@ def _read(function: types.FunctionType, uses: Uses) -> None:
     for code in codes_in(function.__code__):
         instructions = [(each.opname, each.argval) for each in dis.get_instructions(code)]
         _read_globals(instructions, function.__globals__, uses)
-        _read_stores(instructions, code, uses)
 
 
 def _read_globals(instructions: list[tuple[str, Any]], scope: dict[str, Any], uses: Uses) -> None:
@@ -131,16 +124,3 @@ def _read_globals(instructions: list[tuple[str, Any]], scope: dict[str, Any], us
             value = None
         if operation == "IMPORT_NAME":
             uses.imports.add(package_of(name))
-
-
-def _read_stores(instructions: list[tuple[str, Any]], code: types.CodeType, uses: Uses) -> None:
-    variables = {*code.co_varnames, *code.co_cellvars} - {*code.co_varnames[:1]}
-    has_variable, previous = False, ""
-    for operation, name in instructions:
-        if operation.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            has_variable |= not variables.isdisjoint(name if isinstance(name, tuple) else [name])
-        elif operation == "STORE_ATTR" and code.co_name in _CONSTRUCTORS:
-            uses.given.update([name] if has_variable else [])
-        elif operation == "STORE_ATTR" and previous != "SWAP":  # `self.total += x` swaps, and keeps its array
-            uses.rebound.add(name)
-        has_variable, previous = has_variable and operation != "STORE_ATTR", operation

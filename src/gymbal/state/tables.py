@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import io
 import pickle
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +39,17 @@ class _PlainPickler(pickle.Pickler):
         raise pickle.PicklingError
 
 
+def is_large_nest(value: Any) -> bool:
+    """Whether a value may be a table, by a look at its first entries."""
+    if type(value) not in (list, dict) or len(value) < _FEWEST_ENTRIES:
+        return False
+    entries = islice(value.values() if type(value) is dict else value, _FEWEST_ENTRIES)
+    return all(type(entry) in _NESTS for entry in entries)
+
+
 def fingerprint(value: Any) -> Fingerprint | None:
     """The fingerprint of a table. Returns None for any other value."""
-    if type(value) not in (list, dict) or len(value) < _FEWEST_ENTRIES:
-        return None
-    if type(next(iter(value.values() if type(value) is dict else value))) not in _NESTS:
+    if not is_large_nest(value):
         return None
     # In protocol 3, sets and bytearrays go through `reducer_override` too.
     pickler = _PlainPickler(written := io.BytesIO(), protocol=3)

@@ -73,7 +73,7 @@ class Tensors(Native):
 
 
 class Parameters(Tensors):
-    """Parameters, which are always written in place, since an optimiser refers to them."""
+    """Parameters, which are written in place, since an optimiser refers to them."""
 
     is_data = False
 

@@ -12,10 +12,11 @@ import fractions
 import functools
 import gc
 import inspect
-import itertools
 import pathlib
+import queue
 import re
 import struct
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -34,6 +35,8 @@ from gymbal.state.sets import get_layout, make_frozenset
 class Value(Native):
     """An immutable class, with the function that takes an instance apart and the one that makes it again."""
 
+    is_immutable = True
+
     split: Callable[[Any], Sequence[Any]]
     join: Callable[..., Any] = lambda cls, *parts: cls(*parts)
 
@@ -50,6 +53,8 @@ class Value(Native):
 @dataclass(frozen=True)
 class Scalar(Native):
     """A number, a text or bytes that JSON cannot hold as it is, or an instance of a subclass of those."""
+
+    is_immutable = True
 
     base: Any
     dump: Callable[[Any], Encoded]
@@ -68,6 +73,8 @@ class Scalar(Native):
 class NumpyScalars(Native):
     """NumPy's scalars, as JSON numbers where those are exact."""
 
+    is_immutable = True
+
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         if obj.dtype.hasobject:
             raise SnapshotError("is a NumPy record with objects in it")
@@ -81,6 +88,8 @@ class NumpyScalars(Native):
 class Dtypes(Native):
     """NumPy's dtypes, by their text, or as an empty array if they have fields."""
 
+    is_immutable = True
+
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return obj.str if obj.kind != "V" else np.empty(0, obj)
 
@@ -90,8 +99,6 @@ class Dtypes(Native):
 
 class Buffers(Native):
     """`bytearray` and `array.array`."""
-
-    is_data = True
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return [getattr(obj, "typecode", None), np.frombuffer(bytes(obj), np.uint8)]
@@ -109,6 +116,8 @@ class Buffers(Native):
 class Members(Native):
     """The members of an enum, by name, and the combinations of flags, by value."""
 
+    is_immutable = True
+
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return obj.value if isinstance(obj, enum.Flag) else obj.name
 
@@ -118,6 +127,8 @@ class Members(Native):
 
 class Frozensets(Native):
     """Frozen sets, in their order."""
+
+    is_immutable = True
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return get_layout(obj)
@@ -131,6 +142,8 @@ class Frozensets(Native):
 
 class Methods(Native):
     """Bound methods, as their object and their name."""
+
+    is_immutable = True
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         name = getattr(obj, "__name__", "")
@@ -164,13 +177,6 @@ def _split_proxy(proxy: Any) -> list[Any]:
         return [proxy.__init__.__self__]
     except ReferenceError:
         return [None]
-
-
-def _split_count(counter: Any) -> list[Any]:
-    numbers = repr(counter).removeprefix("count(").removesuffix(")").split(", ")
-    if not all(number.removeprefix("-").isdigit() for number in numbers):
-        raise SnapshotError("is a count that is not of integers")
-    return [*map(int, numbers)]
 
 
 def _join_partial(cls: Any, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -214,7 +220,6 @@ NATIVES: dict[type, Native] = {
     **dict.fromkeys([attrgetter, itemgetter], Value(lambda getter: getter.__reduce__()[1])),
     type({}.keys()): Value(gc.get_referents, lambda cls, entries: dict.keys(entries)),
     type({}.values()): Value(gc.get_referents, lambda cls, entries: dict.values(entries)),
-    itertools.count: Value(_split_count),
     functools.partial: Value(attrgetter("func", "args", "keywords"), _join_partial),
     types.MethodType: METHODS,
     weakref.ref: Value(lambda reference: [reference()], _join_reference),
@@ -223,6 +228,7 @@ NATIVES: dict[type, Native] = {
 
 PLAIN_CLASSES = (
     *(bool, argparse.Namespace, collections.Counter, fractions.Fraction),
+    *(queue.Queue, queue.LifoQueue, queue.PriorityQueue, threading.Condition, threading.Event),
     *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
     *(type(np.dtype(code)) for code in np.typecodes["All"]),
 )

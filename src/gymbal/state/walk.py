@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import sys
+import types
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -18,10 +20,13 @@ _MOST_NOTED = 2000
 """Natives are near the top of a simulator, and building one must not wait for a walk of its data set."""
 
 
-def walk(root: Any, skip: Collection[str] = ()) -> Iterator[tuple[Any, Kind]]:
-    """Each object in the graph of `root` with its Kind, the nearest first. Tables are not entered."""
+def walk(root: Any, skip: Collection[str] = (), leave: Collection[Any] = ()) -> Iterator[tuple[Any, Kind]]:
+    """Each object in the graph of `root` with its Kind, the nearest first.
+
+    Tables are not entered, nor its attributes in `skip`, nor the objects in `leave`.
+    """
     skipped = [part for name, part in kind_of(type(root)).attributes(root).items() if name in skip]
-    queue, seen = [root], {id(root), *map(id, skipped)}
+    queue, seen = [root], {id(root), *map(id, skipped), *map(id, leave)}
     for obj in queue:
         kind = kind_for(obj)
         yield obj, kind
@@ -33,6 +38,28 @@ def walk(root: Any, skip: Collection[str] = ()) -> Iterator[tuple[Any, Kind]]:
                 queue.append(part)
 
 
+def inner_layers(root: Any, skip: Collection[str]) -> list[Any]:
+    """The envs among the attributes in `skip`, whose graphs are none of `root`'s."""
+    attributes = kind_of(type(root)).attributes(root)
+    return [attributes[name] for name in skip if kind_for(attributes.get(name)).is_simulator]
+
+
+def find_learners(policy: Any) -> list[Any]:
+    """The torch modules that a policy reaches, each within the outermost object that holds it."""
+    module = getattr(sys.modules.get("torch.nn"), "Module", None)
+    learners, queue, seen = [], [policy] if module else [], {id(policy)}
+    for obj in queue:
+        kind = kind_for(obj)
+        if kind.form in (Form.OBJECT, Form.CUSTOM) and kind.base is not types.CellType:
+            if module and any(issubclass(inner.cls, module) for _, inner in walk(obj)):
+                learners.append(obj)
+        elif kind.form < Form.CODE:
+            inner = {id(part): part for part in (*parts_of(obj, kind), *kind.attributes(obj).values())}
+            queue += [part for key, part in inner.items() if key not in seen and type(part) not in ATOMS]
+            seen.update(inner)
+    return learners
+
+
 def parts_of(obj: Any, kind: Kind) -> Sequence[Any]:
     """The parts of an object, or none if it cannot be saved."""
     try:
@@ -41,9 +68,9 @@ def parts_of(obj: Any, kind: Kind) -> Sequence[Any]:
         return ()
 
 
-def reseed(obj: Any, seed: int, *, skip: Collection[str] = ()) -> None:
+def reseed(obj: Any, seed: int, *, skip: Collection[str] = (), leave: Collection[Any] = ()) -> None:
     """Give each generator in the graph of `obj` a stream of its own, which depends only on `seed`."""
-    natives = [(each, kind.native) for each, kind in walk(obj, skip) if kind.draws]
+    natives = [(each, kind.native) for each, kind in walk(obj, skip, leave) if kind.draws]
     for number, (each, native) in enumerate(natives):
         native.reseed(each, np.random.SeedSequence(int(seed), spawn_key=(number,)))
 

@@ -13,7 +13,7 @@ from gymbal.arrays.backend import Tensor, copy, dtype_of, is_numpy, namespace, t
 from gymbal.arrays.tracing import is_traced
 from gymbal.core.arguments import Seed, check_int, world_seeds
 from gymbal.core.errors import UsageError
-from gymbal.state import get_state, prepare_state
+from gymbal.state import get_state, name_parts, prepare_state
 from gymbal.transforms.base import Transform, plan_of
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.numbers import NAN_FLAGS, nan_error
@@ -87,13 +87,13 @@ class Stream:
 
     def gymbal_get_state(self) -> dict[str, Any]:
         """What a snapshot holds of a stream that a wrapper or a simulator owns."""
-        pipeline = get_state(self._pipeline, "pipeline")
+        pipeline = get_state(self._pipeline, "pipeline", given=name_parts(self._pipeline))
         return {"pipeline": pipeline, "rows": self._context.state, "latest": self._latest}
 
     def gymbal_set_state(self, state: dict[str, Any]) -> None:
         rows = dict(state["rows"])
         self.reset()
-        prepare_state(self._pipeline, state["pipeline"], "pipeline")()
+        prepare_state(self._pipeline, state["pipeline"], "pipeline", given=name_parts(self._pipeline))()
         self._context.state.clear()
         self._context.state |= rows
         self._latest = state["latest"]

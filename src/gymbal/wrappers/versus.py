@@ -42,7 +42,7 @@ class Versus(Wrapper):
     """
 
     fixed_attributes = ("_seat",)
-    shared_attributes = ("opponent",)
+    policy_attributes = ("opponent",)
     unsaved_attributes = ("_agents", "_layout", "_check", "_check_opponent")
 
     def __init__(self, env: Env, opponent: Policy, *, seat: str | int = "random") -> None:

@@ -14,6 +14,8 @@ from gymbal.sources._common.introspection import layers_of, name_of
 from gymbal.sources._common.seeding import IsolatedGenerators, make_lazy_generators
 from gymbal.sources._common.set_attr_log import SetAttrLog
 from gymbal.state import Encoded, get_state, prepare_state, reseed
+from gymbal.state.matching import Restored
+from gymbal.state.saving import Common
 
 
 class Adapter:
@@ -42,16 +44,29 @@ class Adapter:
         if hasattr(self.env, "close"):
             self.env.close()
 
-    def save_world(self, episodes: bool) -> Encoded:
+    def save_world(self, episodes: bool, common: Common | None = None) -> Encoded:
         """The state of the world. Without `episodes`, what cannot be saved is left out."""
         make_lazy_generators(self.env)
+        if episodes:
+            self.set_attr_log.require_known_code(self)
+        is_isolated = any(isinstance(held, IsolatedGenerators) for held in vars(self).values())
+        refuses_draws = not (is_isolated or self.saves_itself)
+        attributes = get_state(
+            self, "", skip=self.unsaved, episodes=episodes, common=common, refuses_draws=refuses_draws
+        )
         return {
             "name": self.simulator_name,
             "set_attr": self.set_attr_log.get_state(),
-            "attributes": get_state(self, "", skip=self.unsaved, episodes=episodes),
+            "attributes": attributes,
         }
 
-    def prepare_restore(self, state: Encoded, is_branch: bool) -> Callable[[], None]:
+    @property
+    def saves_itself(self) -> bool:
+        return any(hasattr(type(layer), "gymbal_get_state") for layer in (self, *layers_of(self.env)))
+
+    def prepare_restore(
+        self, state: Encoded, is_branch: bool, restored: Restored | None = None
+    ) -> Callable[[], None]:
         """Check what `save_world` gave, and return the function that writes it."""
         if state is None:
             raise SnapshotError(f"the saved world is of another kind of simulator than {self.simulator_name}")
@@ -59,12 +74,7 @@ class Adapter:
             raise SnapshotError(f"the snapshot is of {state['name']}, but this is {self.simulator_name}")
         set_again = self.set_attr_log.prepare_state(state["set_attr"], self.env, self.unwrapped)
         write_attributes = prepare_state(
-            self,
-            state["attributes"],
-            "",
-            skip=self.unsaved,
-            rebound=self.set_attr_log.attributes(),
-            is_branch=is_branch,
+            self, state["attributes"], "", skip=self.unsaved, is_branch=is_branch, restored=restored
         )
 
         def write() -> None:

@@ -68,12 +68,16 @@ class GlobalDraws:
     def watch(self, function: Callable[..., None], *args: Any) -> None:
         """Call `function`, and note its draws. Those of an import or of another thread do not count."""
         modules, others = len(sys.modules), _time_of_other_threads()
-        before = _positions()
+        generator = getattr(sys.modules.get("torch"), "default_generator", None)
+        before, torch_before = _positions(), generator and generator.get_state()
         function(*args)
         after = _positions()
         was_alone = threading.active_count() == 1 or _time_of_other_threads() - others < 4e-6
         if was_alone and len(sys.modules) == modules:
             self.names |= {name for name, x in after.items() if x != before[name] and x[-1] != _JUST_SEEDED}
+            if generator and not (now := generator.get_state()).equal(torch_before):
+                just_seeded = type(generator)().manual_seed(generator.initial_seed()).get_state()
+                self.names |= set() if now.equal(just_seeded) else {"torch"}
 
 
 def _positions() -> dict[str, tuple[int, int]]:

@@ -26,10 +26,12 @@ from gymbal.core.world_state import WorldState
 from gymbal.sources._common.adapter import Adapter
 from gymbal.sources._common.attributes import answer
 from gymbal.sources._common.calls import guard, outside_inference_mode
-from gymbal.sources._common.introspection import layers_of, versions_of
+from gymbal.sources._common.introspection import versions_of
 from gymbal.sources._common.rows import Rows, copy_worlds
 from gymbal.sources._common.seeding import GlobalDraws
 from gymbal.state import Encoded, note_built
+from gymbal.state.matching import Restored
+from gymbal.state.saving import Common, refuse_draws
 
 A = TypeVar("A", bound=Adapter)
 T = TypeVar("T")
@@ -148,14 +150,12 @@ class SerialBase(BatchEnv, Generic[A]):
 
     def _get_state(self, episodes: bool) -> WorldState:
         drawn_from = " and ".join(sorted(self._global_draws.names))
-        if episodes and drawn_from and not all(map(_saves_itself, self._adapters)):
-            raise SnapshotError(
-                f"cannot save the global {drawn_from}, which the simulator draws from and shares with all "
-                "other code. Give it a generator of its own, such as `self.np_random`, or the methods "
-                "`gymbal_get_state()` and `gymbal_set_state(state)`, or call `snapshot(episodes=False)`"
-            )
+        if episodes and drawn_from and not all(each.saves_itself for each in self._adapters):
+            raise refuse_draws(drawn_from, "the simulator")
+        common: Common = {}
         worlds = [
-            self._run(w, "snapshot", each.save_world, episodes) for w, each in enumerate(self._adapters)
+            self._run(world, "snapshot", each.save_world, episodes, common)
+            for world, each in enumerate(self._adapters)
         ]
         arrays = {name: array.copy() for name, array in self._row_arrays.items()}
         return {"simulator": worlds, **self._rows.get_state(), **arrays}
@@ -165,11 +165,14 @@ class SerialBase(BatchEnv, Generic[A]):
     ) -> Callable[[], None]:
         chosen = {world: self._adapters[world] for world in np.flatnonzero(where).tolist()}
         is_branch = "batch.is_branch" in state
+        restored: Restored | None = None if is_branch else {}
         writes = {}
         for world, adapter in chosen.items():
             is_new = episodes and world in self._never_reset
             prepare = partial(_prepare_new_world, adapter) if is_new else adapter.prepare_restore
-            writes[world] = self._run(world, "restore", prepare, state["simulator"][world], is_branch)
+            writes[world] = self._run(
+                world, "restore", prepare, state["simulator"][world], is_branch, restored
+            )
 
         def write_all() -> None:
             self._never_reset -= chosen.keys()
@@ -204,20 +207,18 @@ class SerialBase(BatchEnv, Generic[A]):
         close_all(enumerate(adapter.close for adapter in self._adapters))
 
 
-def _saves_itself(adapter: Adapter) -> bool:
-    return any(hasattr(type(layer), "gymbal_get_state") for layer in (adapter, *layers_of(adapter.env)))
-
-
-def _prepare_new_world(adapter: Any, state: Encoded, is_branch: bool) -> Callable[[], None]:
+def _prepare_new_world(
+    adapter: Any, state: Encoded, is_branch: bool, restored: Restored | None
+) -> Callable[[], None]:
     """`prepare_restore` for a world that was never reset.
 
     The restore resets it first, since many simulators build a screen or import a class only then.
     """
 
-    def reset_and_prepare() -> Any:
+    def reset_and_prepare(restored: Restored | None = None) -> Any:
         with suppress(Exception):  # it may need options, and the restore may do without
             adapter.reset(None, None)
-        return adapter.prepare_restore(state, is_branch)
+        return adapter.prepare_restore(state, is_branch, restored)
 
     try:
         adapter.prepare_restore(state, is_branch)
@@ -227,7 +228,7 @@ def _prepare_new_world(adapter: Any, state: Encoded, is_branch: bool) -> Callabl
             reset_and_prepare()
         finally:
             adapter.prepare_restore(before, is_branch=False)()
-    return lambda: reset_and_prepare()()
+    return lambda: reset_and_prepare(restored)()
 
 
 def copy_info(info: Any) -> Info:

@@ -11,6 +11,7 @@ from gymbal._utils.copying import copy_containers
 from gymbal.core.errors import SnapshotError
 from gymbal.sources._common.attributes import MISSING, find_attribute, find_holder
 from gymbal.state import Encoded, decode, encode
+from gymbal.state.names import require_known_code
 
 
 class SetAttrLog:
@@ -35,9 +36,14 @@ class SetAttrLog:
         self._values.pop(name, None)
         self._values[name] = copy_containers(value)
 
-    def attributes(self) -> list[str]:
-        """The last part of each name that has been set."""
-        return [name.rpartition(".")[2] for name in self._values]
+    def require_known_code(self, adapter: Any) -> None:
+        """Refuse a function that was set, if a restore into a new copy of the simulator could not find it."""
+        built_with = set(map(id, self._originals.values()))
+        new = {name: value for name, value in self._values.items() if id(value) not in built_with}
+        for name, value in new.items():
+            live = find_attribute(adapter.env, name, None)  # whose containers are copies
+            if live is value or not callable(value):
+                require_known_code(value, name, adapter, [*new.values(), live])
 
     def get_state(self) -> Encoded:
         """Each name with its value. Other values than plain data are left to the simulator's own state."""

@@ -65,7 +65,10 @@ class VectorState:
             raise SnapshotError(_OPAQUE.format(type(self._core).__name__))
         for simulator in [self._env, *(world.env for world in self.worlds)]:
             make_lazy_generators(simulator)
-        parts = [get_state(x, type(x).__name__, skip=skip, episodes=episodes) for x, skip in self._parts()]
+        parts = [
+            get_state(x, type(x).__name__, skip=skip, episodes=episodes, refuses_draws=True)
+            for x, skip in self._parts()
+        ]
         group = secrets.token_hex(8) if parts else None
         return {
             "vector": [parts, *[None] * (self._count - 1)] if parts else [[]] * self._count,

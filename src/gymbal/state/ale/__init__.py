@@ -42,7 +42,7 @@ class _EmulatorNative(Native):
 class _StateNative(Native):
     """The Native of an `ALEState` that a simulator keeps, such as a start for its episodes."""
 
-    is_data = True
+    is_immutable = True
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return np.frombuffer(obj.serialize(), np.uint8)

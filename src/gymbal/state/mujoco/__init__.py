@@ -44,6 +44,8 @@ def find_native(cls: type) -> Native | None:
 class _ViewNative(Native):
     """The Native of what `data.body("torso")` and the like give. A task may pick another in each episode."""
 
+    is_immutable = True
+
     def __init__(self, owners: Iterable[Any], method: str) -> None:
         self._owners, self._method = owners, method
 
@@ -68,6 +70,8 @@ class _ViewNative(Native):
 class _StructNative(Native):
     """The Native of a struct of numbers, such as a camera."""
 
+    is_resource = True
+
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return Fields(obj).read(obj)
 
@@ -80,6 +84,8 @@ class _StructNative(Native):
 
 class _EnumNative(Native):
     """The Native of a constant such as `mjtObj.mjOBJ_BODY`."""
+
+    is_immutable = True
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         return int(obj)

@@ -72,6 +72,8 @@ DATA: WeakKeyDictionary[Any, _Memory | None] = WeakKeyDictionary()
 class DataNative(Native):
     """The Native of an `MjData`."""
 
+    is_resource = True
+
     def parts(self, obj: Any) -> list[Any]:
         DATA.setdefault(obj)
         return [getattr(obj, "model", None)]  # MuJoCo 2 lacks it, and is refused only at a snapshot

@@ -67,6 +67,8 @@ _ORIGINALS: WeakValueDictionary[int, _Original] = WeakValueDictionary()
 class ModelNative(Native):
     """The Native of an `MjModel`. One that the simulator has compiled since it was built is saved whole."""
 
+    is_resource = True
+
     def note_built(self, obj: Any) -> None:
         parts = _parts_of(obj)
         if parts.original is None:
