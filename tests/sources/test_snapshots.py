@@ -212,7 +212,7 @@ def test_drawing_from_a_global_generator_is_refused_but_only_seeding_it_is_not(d
     class Careless(Field):
         def reset(self, *, seed=None, options=None):
             np.random.seed(seed)  # noqa: NPY002
-            self.wind = np.random.rand() if draws else 0.0  # noqa: NPY002
+            self.wind = vars(np.random)["rand"]() if draws else 0.0  # which only a run shows
             return super().reset(seed=seed)
 
     with gymbal.make(Careless) as env:

@@ -77,11 +77,11 @@ class Kind:
     """Its first base that is written in C, whose methods are used in place of any that override them."""
     native: Native
     slots: Mapping[str, Any]
-    has_dict: bool
-    is_simulator: bool
-    is_resource: bool
+    has_dict: bool = False
+    is_simulator: bool = False
+    is_resource: bool = False
     """Whether a restore writes into an instance whoever else holds it, since no copy could stand for it."""
-    is_frozen: bool
+    is_frozen: bool = False
     """Whether its instances must never be written into, since their hash depends on their attributes."""
 
     @property
@@ -149,6 +149,8 @@ def kind_for(obj: Any) -> Kind:
 
 
 def _describe(cls: Any) -> Kind:
+    if not all(hasattr(each, "__module__") for each in cls.__mro__):  # SWIG's pointers
+        return Kind(cls, cls.__name__, Form.OPAQUE, cls, LEFT_OUT, {})
     base = next(each for each in cls.__mro__ if not _is_python(each))
     builtin = next((_NATIVES[each] for each in cls.__mro__ if each in _NATIVES), None)
     native = values.MEMBERS if issubclass(cls, enum.Enum) else find_native(cls) or builtin
@@ -158,7 +160,8 @@ def _describe(cls: Any) -> Kind:
         for each in filter(_is_python, cls.__mro__):
             slots |= {k: v for k, v in vars(each).items() if isinstance(v, types.MemberDescriptorType)}
     is_simulator = hasattr(cls, "step") and hasattr(cls, "reset")
-    cannot_make = native is not None and (native.is_resource or type(native).make is Native.make)
+    closes = hasattr(cls, "__del__")  # the original would close what its copy holds too
+    cannot_make = (native.is_resource or type(native).make is Native.make) if native else closes
     has_own_hash = cls.__hash__ not in (None, object.__hash__)
     return Kind(
         cls=cls,
@@ -169,7 +172,7 @@ def _describe(cls: Any) -> Kind:
         slots=slots,
         has_dict=cls.__dictoffset__ != 0,
         is_simulator=is_simulator,
-        is_resource=is_simulator or cannot_make or form is Form.CUSTOM or hasattr(cls, "__del__"),
+        is_resource=is_simulator or cannot_make or form is Form.CUSTOM,
         is_frozen=has_own_hash and not is_simulator and (form is Form.OBJECT or form in CONTAINERS),
     )
 

@@ -19,6 +19,9 @@ from gymbal.state.walk import parts_of, walk
 
 _Source: TypeAlias = tuple[types.CodeType, dict[str, Any]]
 
+_LARGE_PACKAGES = frozenset(["gymbal", "jax", "numpy", "pandas", "torch"])
+"""Their code is found by its name alone, since a search of it would take seconds."""
+
 SAVED_SOURCES: dict[str, _Source] = {}
 """The code and globals of each inner function that this process has saved, which may be gone since."""
 
@@ -96,9 +99,8 @@ class Finder:
 
     def find_inner(self, name: str) -> _Source | None:
         """The code and the globals of a lambda or an inner function."""
-        for member in chain(
-            [*self._known.values()], (code for _, code in self._search()), self._around(name)
-        ):
+        searched = (code for _, code in self._search())
+        for member in chain([*self._known.values()], self._around(name), searched, self._around(name)):
             for function in functions_in(member):
                 for code in codes_in(function.__code__):
                     if code.co_qualname in name and _inner_name(code, function.__globals__) == name:
@@ -123,16 +125,17 @@ class Finder:
         if not _is_code(found) or code_name(found) != name:
             return None
         if isinstance(found, type) and (self._root is None or find_native(found) is not None):
-            return None if hasattr(found, "__del__") else found
+            return None if hasattr(found, "__del__") and not kind_of(found).native.is_immutable else found
         return found if self._root is not None and package_of(module) in self._packages else None
 
 
 def require_known_code(value: Any, name: str, root: Any, leave: Collection[Any]) -> None:
     """Refuse a function in `value` that a restore could not find in `root` without `leave`."""
+    functions = [obj for obj, kind in walk(value, (), [root]) if kind.form is Form.FUNCTION]
     finder = Finder(root, leave)
-    for obj, kind in walk(value, (), [root]):
-        if kind.form is not Form.FUNCTION:
-            continue
+    for _, kind in walk(root, (), leave) if functions else ():
+        finder.note(kind.cls)
+    for obj in functions:
         text = str(code_name(obj))
         with suppress(SnapshotError):
             if finder.find_inner(text) if "#" in text else finder.find(text):
@@ -148,6 +151,7 @@ def _own_code(root: Any, leave: Collection[Any], packages: set[str]) -> Iterator
     """The code that the graph of `root` holds or mentions, by name. Its packages are added to `packages`."""
     queue = [each for obj, kind in walk(root, (), leave) for each in (obj, kind.cls) if _is_code(each)]
     own, seen = packages | {package_of(getattr(each, "__module__", None)) for each in queue}, set()
+    own -= _LARGE_PACKAGES
     for code in queue:
         if (name := code_name(code)) and name not in seen:
             seen.add(name)
