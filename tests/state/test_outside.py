@@ -100,6 +100,18 @@ def test_a_wrapper_gets_back_the_object_that_it_was_built_with_and_no_other_is_w
         assert levels[0] == {"seen": 1}
 
 
+def test_the_copies_of_a_stack_branch_with_the_arrays_that_their_helpers_hold():
+    def make():
+        return gymbal.Monitor(gymbal.TimeLimit(gymbal.make(lambda: Task(lambda sim: 1)), 3))
+
+    with gymbal.make(make, 2) as env:
+        env.reset(seed=0)
+        env.step([0, 0], where=[True, False])
+        env.restore(env.snapshot(), worlds=[0, 0])
+        env.step([0, 0])
+        assert env.step([0, 0]).info["episode"]["return"].tolist() == [3, 3]
+
+
 def test_a_large_table_is_copied_once_and_is_kept_while_it_is_unchanged():
     prices = np.arange(20_000.0)
     one, other = (get_state(SimpleNamespace(prices=prices), "env")["nodes"][1][1]["data"] for _ in range(2))

@@ -86,7 +86,7 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
     def write() -> None:
         if takes_attributes:
             write_attributes()
-        own = find_own(env, _unsaved(env)).union(map(id, env._given.values()))
+        own = find_own(env, _unsaved(env), env._given).union(map(id, env._given.values()))
         for kind, state in vars(states).items():
             _write_into(getattr(env, kind), state, own)
         if restore.seeds:

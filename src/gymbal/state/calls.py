@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gymbal.state.kinds import is_standard, kind_for, package_of
+from gymbal.state.kinds import Kind, is_standard, package_of
 from gymbal.state.source_code import GLOBAL_GENERATORS, codes_in, functions_in, uses_of
 
 _ENTRIES = ("step", "reset", "__call__", "__next__", "__getitem__", "forward", "apply")
@@ -127,9 +127,9 @@ def _generators_of(function: types.FunctionType, names: set[str], constants: set
         yield "np.random"
 
 
-def generator_behind(obj: Any) -> str | None:
+def generator_behind(obj: Any, kind: Kind) -> str | None:
     """The global generator that an object in a graph stands for, as in `self.rng = rng or np.random`."""
-    if isinstance(obj, types.ModuleType):
+    if kind.cls is types.ModuleType:
         return {"numpy.random": "np.random", "random": "random"}.get(obj.__name__)
-    is_dropout = kind_for(obj).name.startswith("torch.nn.modules.dropout:")
+    is_dropout = kind.name.startswith("torch.nn.modules.dropout:")
     return "torch" if is_dropout and obj.training and obj.p else None

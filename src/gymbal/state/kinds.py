@@ -81,13 +81,10 @@ class Kind:
     is_simulator: bool = False
     is_resource: bool = False
     """Whether a restore writes into an instance whoever else holds it, since no copy could stand for it."""
+    is_mutable: bool = False
+    """Whether a restore could change an instance, and could make a copy of it instead."""
     is_frozen: bool = False
     """Whether its instances must never be written into, since their hash depends on their attributes."""
-
-    @property
-    def is_mutable(self) -> bool:
-        """Whether a restore could change an instance, and could make a copy of it instead."""
-        return not (self.is_resource or self.native.is_immutable or self.form >= Form.CODE)
 
     @property
     def draws(self) -> bool:
@@ -162,6 +159,7 @@ def _describe(cls: Any) -> Kind:
     is_simulator = hasattr(cls, "step") and hasattr(cls, "reset")
     closes = hasattr(cls, "__del__")  # the original would close what its copy holds too
     cannot_make = (native.is_resource or type(native).make is Native.make) if native else closes
+    is_resource = is_simulator or cannot_make or form is Form.CUSTOM
     has_own_hash = cls.__hash__ not in (None, object.__hash__)
     return Kind(
         cls=cls,
@@ -172,7 +170,8 @@ def _describe(cls: Any) -> Kind:
         slots=slots,
         has_dict=cls.__dictoffset__ != 0,
         is_simulator=is_simulator,
-        is_resource=is_simulator or cannot_make or form is Form.CUSTOM,
+        is_resource=is_resource,
+        is_mutable=not (is_resource or form >= Form.CODE or (native and native.is_immutable)),
         is_frozen=has_own_hash and not is_simulator and (form is Form.OBJECT or form in CONTAINERS),
     )
 

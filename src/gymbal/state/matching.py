@@ -41,7 +41,7 @@ class Matching:
         is_branch: bool,
         restored: Restored | None,
     ) -> None:
-        self._own = set() if root is None else find_own(root, skip)
+        self._own = set() if root is None else find_own(root, skip, given)
         self._root, self.skip, self._is_branch, self._restored = root, skip, is_branch, restored
         self.finder = Finder(root, inner_layers(root, skip))
         self.nodes: list[Node] = []

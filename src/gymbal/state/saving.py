@@ -174,8 +174,8 @@ class _Saver:
     def _refuse_draws(self) -> None:
         """Refuse code that draws from a global generator, unless the graph holds that generator."""
         draws = self._calls().draws.copy()
-        for index, obj in enumerate(self.objects):
-            if generator := generator_behind(obj):
+        for index, (obj, kind) in enumerate(zip(self.objects, self._kinds, strict=True)):
+            if generator := generator_behind(obj, kind):
                 draws.setdefault(generator, path_to(self.nodes, index, self._name))
         for generator, who in sorted(draws.items()):
             if id(GLOBAL_GENERATORS.get(generator)) not in self._indices:
