@@ -101,15 +101,24 @@ def test_a_wrapper_gets_back_the_object_that_it_was_built_with_and_no_other_is_w
 
 
 def test_the_copies_of_a_stack_branch_with_the_arrays_that_their_helpers_hold():
-    def make():
-        return gymbal.Monitor(gymbal.TimeLimit(gymbal.make(lambda: Task(lambda sim: 1)), 3))
+    class Summed(gymbal.Wrapper):
+        unsaved_attributes = ("add",)
 
-    with gymbal.make(make, 2) as env:
+        def __init__(self, env):
+            super().__init__(env)
+            self.total = np.zeros(1, np.float32)
+            self.add = self.total.__iadd__
+
+        def on_step(self, step):
+            self.add(step.reward)
+            step.reward = self.total * step.valid
+            return step
+
+    with gymbal.make(lambda: Summed(gymbal.make(lambda: Task(lambda sim: 1))), 2) as env:
         env.reset(seed=0)
         env.step([0, 0], where=[True, False])
         env.restore(env.snapshot(), worlds=[0, 0])
-        env.step([0, 0])
-        assert env.step([0, 0]).info["episode"]["return"].tolist() == [3, 3]
+        assert rewards(env) == [2, 2]
 
 
 def test_a_large_table_is_copied_once_and_is_kept_while_it_is_unchanged():

@@ -20,7 +20,7 @@ class _Arrays(Native):
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         if obj.is_deleted():
             raise SnapshotError("is a JAX array that has been deleted or donated")
-        if jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(obj.dtype, jax.dtypes.prng_key):
             return {"key": np.array(jax.random.key_data(obj)), "kind": str(jax.random.key_impl(obj))}
         data = copy_of(np.asarray(obj).ravel().view(np.uint8))
         return {"data": data, "dtype": obj.dtype.name, "shape": list(obj.shape), "is_weak": obj.weak_type}

@@ -81,7 +81,7 @@ def _referents(obj: Any, kind: Kind) -> Iterable[Any]:
 def name_parts(root: Any, skip: Collection[str] = (), leave: Collection[Any] = ()) -> dict[str, Any]:
     """The objects near the top of a graph, each under a name that tells all the places that hold it."""
     found = list(islice(walk(root, skip, leave), _MOST_NAMED))
-    places: dict[int, list[tuple[int, str | int]]] = {id(obj): [] for obj, _ in found}
+    places: dict[int, list[tuple[int, object]]] = {id(obj): [] for obj, _ in found}
     for obj, kind in found:
         parts = () if is_large_nest(obj) or kind.form is Form.SET else parts_of(obj, kind)
         for label, part in (*enumerate(parts), *kind.attributes(obj, skip if obj is root else ()).items()):

@@ -56,7 +56,7 @@ def get_state(
     one `common`, so that what they share is marked. `refuses_draws` is about the global generators.
     """
     for finds_tables in (True, False):
-        saver = _Saver(obj, name, skip, episodes, finds_tables, {*map(id, leave)})
+        saver = _Saver(obj, name, skip, episodes, finds_tables, {*map(id, leave)}, common)
         if not saver.has_way_into_table():
             break
     encoded = saver.finish(given or {}, refuses_draws and episodes)
@@ -92,10 +92,11 @@ class _Saver:
         episodes: bool,
         finds_tables: bool,
         leave: Collection[int] = (),
+        common: Common | None = None,
         skips_resources: bool = False,
     ) -> None:
         self._name, self._skip, self._episodes, self._finds_tables = name, skip, episodes, finds_tables
-        self._leave, self._skips_resources = leave, skips_resources
+        self._leave, self._common, self._skips_resources = leave, common or {}, skips_resources
         self.objects: list[Any] = []
         self._kinds: list[Kind] = []
         self.nodes: list[Node] = []
@@ -210,7 +211,10 @@ class _Saver:
             return [LEFT, None, [], {}]
         if self._skips_resources and kind.is_resource:
             return [SKIPPED, None, [], {}]
-        if form is Form.NATIVE:
+        if form is Form.NATIVE and id(obj) in self._common:  # a large table is read once
+            _, first, place = self._common[id(obj)]
+            state = first["nodes"][place][1]
+        elif form is Form.NATIVE:
             state = kind.native.get_state(obj, self._episodes)
         elif form is Form.ARRAY:
             state = arrays.get_array(obj)
