@@ -29,7 +29,7 @@ XML = """
 </mujoco>
 """
 MODEL = mujoco.MjModel.from_xml_string(XML)
-NONE, EXPLODE, BAD_CONTROL, SHARED_FIELD, ENGINE_ERROR, OUT_OF_RANGE = range(6)
+NONE, EXPLODE, BAD_CONTROL, SHARED_FIELD, ENGINE_ERROR, OUT_OF_RANGE, LATE_WRITE = range(7)
 
 
 def reset(world):
@@ -55,6 +55,8 @@ def step(world, action):
     elif trick == OUT_OF_RANGE:
         data.ctrl[world.steps] = 0.0
     world.simulate(5)
+    if trick == LATE_WRITE:
+        world.model.dof_damping[0] = 1.0
     return data.site_xpos[0, 0] - before, data.qpos[0] < -0.2
 
 
@@ -68,7 +70,7 @@ def observe(world, out):
 
 PUCK = Simulator(
     model=MODEL,
-    model_fields=["body_mass", "body_ipos", "geom_friction", "opt.gravity", "opt.timestep"],
+    model_fields=["body_mass", "body_ipos", "geom_friction", "geom_pos", "opt.gravity", "opt.timestep"],
     observation_space=spaces.Box(-np.inf, np.inf, (11,), np.float64),
     action_space=spaces.Box(-1.0, 1.0, (1,)),
     parameters={"draws": True, "trick": NONE},

@@ -50,6 +50,8 @@ def test_set_attr_gives_one_world_a_mass_that_lasts_and_constants_to_match(robot
     original.model.body_mass[1] = 7.0
     with gymbal.make(robot.PUCK, 2, env_kwargs={"draws": False}) as env:
         env.set_attr("model.body_mass", original.model.body_mass, where=[False, True])
+        masses = [each[1] for each in env.get_attr("model.body_subtreemass")]
+        assert masses == [robot.MODEL.body_mass[1], 7.0]
         env.reset(seed=[1, 1])
         original.start()
         for _ in range(5):
@@ -61,7 +63,7 @@ def test_set_attr_gives_one_world_a_mass_that_lasts_and_constants_to_match(robot
         assert env.get_attr("model.opt.timestep") == [0.002, 0.002]
         with pytest.raises(gymbal.UsageError, match=r"close matches: data\.qpos"):
             env.get_attr("data.qposs")
-        with pytest.raises(gymbal.UsageError, match="its model_fields"):
+        with pytest.raises(gymbal.UsageError, match="with 'dof_damping' in model_fields"):
             env.set_attr("model.dof_damping", [1.0, 1.0])
         with pytest.raises(gymbal.UsageError, match="shape"):
             env.set_attr("model.body_mass", [1.0])
@@ -86,6 +88,26 @@ def test_a_failure_names_the_first_world_at_fault_and_prints_nothing(robot, tric
             auto.step(PUSH)
     assert capfd.readouterr() == ("", "")
     assert not os.listdir()
+
+
+def test_a_change_to_a_shared_field_at_an_episodes_end_fails_one_reset(robot):
+    settings = {"trick": robot.LATE_WRITE, "max_episode_steps": 3}
+    with gymbal.make(robot.PUCK, env_kwargs=settings) as env:
+        start = env.reset(seed=0)
+        assert [env.step(PUSH[:1]).world_done[0] for _ in range(3)] == [False, False, True]
+        with pytest.raises(gymbal.SimulatorError, match="needs 'dof_damping'"):
+            env.reset()
+        require_equal(env.reset(seed=0), start, "the change is taken back")
+
+
+@pytest.mark.parametrize("limit", [3, 30])
+def test_a_world_that_has_changed_a_shared_field_can_be_restarted(robot, limit):
+    settings = {"trick": robot.LATE_WRITE, "max_episode_steps": limit}
+    with gymbal.AutoReset(gymbal.make(robot.PUCK, env_kwargs=settings, on_error="restart")) as env:
+        env.reset(seed=0)
+        for _ in range(5):
+            now = env.step(PUSH[:1])
+    assert now.observation[0, 3] == pytest.approx(0.02 if limit == 3 else 0.01)  # the time
 
 
 def test_a_world_that_diverges_is_restarted_and_the_others_go_on(robot):
@@ -160,15 +182,33 @@ def test_each_world_is_drawn_as_it_is_from_the_chosen_camera(robot):
     assert not len(sky)
 
 
-def test_a_users_render_gets_the_worlds_model_and_data(robot):
+def test_a_users_render_gets_all_that_follows_from_its_world_and_nothing_from_another(robot):
+    def look(world):
+        data, force = world.data, np.zeros(6)
+        robot.mujoco.mj_contactForce(world.model, data, 0, force)
+        fields = data.sensordata, data.cvel, data.cfrc_ext, data.subtree_linvel, data.geom_xpos, force
+        shared = world.model.geom_rgba, data.qfrc_inverse
+        return [np.array(each) for each in (*fields, world.model.body_mass, *shared, world.steps)]
+
     def render(world):
-        drawn.append((world.model.body("puck").mass[0], world.data.body("puck").xpos[0], world.steps))
+        drawn.append(look(world))
+        world.model.geom_rgba[:] = world.data.qfrc_inverse[:] = 0.5
         return np.zeros((2, 2, 3), np.uint8)
 
+    original, drawn = robot.Original(1), []
+    original.start()
+    robot.step(original, PUSH[0])
+    original.model.geom_pos[0, 2] = 0.01
+    robot.mujoco.mj_setConst(original.model, robot.mujoco.MjData(original.model))
+    for compute in ("mj_forward", "mj_rnePostConstraint", "mj_subtreeVel"):
+        getattr(robot.mujoco, compute)(original.model, original.data)
     with gymbal.make(replace(robot.PUCK, render=render), 2) as env:
-        drawn, step = [], env.reset(seed=0)
-        env.render(1)
-        assert drawn == [(env.get_attr("model.body_mass")[1][1], step.observation[1, 0], 0)]
+        env.reset(seed=[0, 1])
+        env.step(PUSH[:2])
+        env.set_attr("model.geom_pos", original.model.geom_pos, where=[False, True])
+        env.render(0), env.render(1)
+    assert all(each.any() for each in drawn[1][:6])
+    np.testing.assert_equal(drawn[1], look(original))
 
 
 @pytest.mark.parametrize(
@@ -177,6 +217,7 @@ def test_a_users_render_gets_the_worlds_model_and_data(robot):
         ({"model": "bad.xml"}, "unrecognized attribute: 'sise'"),
         ({"model": "sleepy.xml"}, "the flag 'sleep'"),
         ({"model": 3}, "path or a mujoco.MjModel"),
+        ({"model": "\n<mujoco/>"}, "from_xml_string"),
         ({"model": None}, "need a model"),
         ({"model_fields": ["body_mas"]}, "close matches: body_mass"),
         ({"model_fields": ["gravity"]}, r"close matches: opt\.gravity"),

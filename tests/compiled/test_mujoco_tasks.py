@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import subprocess
@@ -74,8 +75,21 @@ def compare_other_observations():
             assert compare(env_id, 8, settings | {"max_episode_steps": 5}) >= 2
 
 
+def compare_other_damping():
+    observations = []
+    for source, settings in (("compiled:Hopper-v5", {"model_fields": ["dof_damping"]}), ("Hopper-v5", {})):
+        with gymbal.make(source, env_kwargs=settings) as env:
+            if settings:
+                env.set_attr("model.dof_damping", np.full(6, 9.0))
+            else:
+                env.get_attr("model")[0].dof_damping[:] = 9.0
+            env.reset(seed=0)
+            observations.append(env.step(np.ones((1, 3), np.float32)).observation)
+    np.testing.assert_array_equal(*observations)
+
+
 def test_the_arguments_that_change_an_observation_are_gymnasiums_and_plain_python_agrees():
-    code = "from tests.compiled.test_mujoco_tasks import *; compare_other_observations()"
+    code = f"from {__name__} import *; compare_other_observations(); compare_other_damping()"
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1", "PYTHONPATH": paths}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
@@ -114,11 +128,24 @@ def test_a_task_runs_on_the_users_xml_file(tmp_path):
         ({"camera_name": "trak"}, "close matches: track"),
         ({"camera_id": 7}, "has 1 cameras"),
         ({"default_camera_config": {"distanc": 1.0}}, "close matches: distance"),
+        ({"visual_options": {"contact_force": True}}, "mjVIS_CONTACTFORCE"),
+        ({"visual_options": {99: True}}, "mjVIS_CONTACTFORCE"),
+        ({"model_fields": ["body_mas"]}, "close matches: body_mass"),
     ],
 )
 def test_a_wrong_argument_is_refused(settings, message):
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.make("compiled:Ant-v5", env_kwargs=settings)
+
+
+def test_get_attr_reads_the_model_and_dt_and_set_attr_says_how_to_change_a_field():
+    theirs = gymnasium.make("Hopper-v5").unwrapped
+    with gymbal.make("compiled:Hopper-v5", 2) as env:
+        assert env.get_attr("dt") == [theirs.dt] * 2
+        for name in ("body_mass", "nq", "mesh_vert"):
+            np.testing.assert_equal(env.get_attr(f"model.{name}"), [getattr(theirs.model, name)] * 2)
+        with pytest.raises(gymbal.UsageError, match=r"env_kwargs={'model_fields': \['body_mass'\]}"):
+            env.set_attr("model.body_mass", np.ones(5))
 
 
 def test_it_conforms():
@@ -142,15 +169,22 @@ def test_a_snapshot_goes_on_exactly_from_a_file_though_the_reward_reads_lagging_
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"camera_name": "track"}, {"default_camera_config": {"distance": 9.0}}]
+    ("prefixes", "settings"),
+    [
+        (("compiled:", ""), {"camera_name": "track"}),
+        (("", "compiled:"), {"default_camera_config": {"distance": 9.0}}),
+        (("", "compiled:"), {}),
+    ],
 )
-def test_its_picture_is_gymnasiums(settings):
+def test_its_picture_is_gymnasiums_also_once_another_env_is_dropped_unclosed(prefixes, settings):
     settings = settings | {"width": 48, "height": 32, "render_mode": "rgb_array"}
-    frames = []
-    for source in ("compiled:Hopper-v5", "Hopper-v5"):
-        with gymbal.make(source, 2, env_kwargs=settings) as env:
-            env.reset(seed=0)
-            frames.append(env.render(1))
-    assert frames[0].shape == (32, 48, 3)
-    assert frames[0].std() > 0
-    np.testing.assert_array_equal(*frames)
+    other, env = (gymbal.make(f"{prefix}Hopper-v5", 2, env_kwargs=settings) for prefix in prefixes)
+    with env:
+        other.reset(seed=0), env.reset(seed=0)
+        expected = other.render(1)
+        assert expected.shape == (32, 48, 3)
+        assert expected.std() > 0
+        np.testing.assert_array_equal(env.render(1), expected)
+        del other
+        gc.collect()
+        np.testing.assert_array_equal(env.render(1), expected)

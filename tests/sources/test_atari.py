@@ -67,6 +67,12 @@ def test_the_preset_equals_gymnasiums_at_a_games_end_and_on_a_taller_screen(game
         assert step.terminated[0] or game == "Pooyan"
 
 
+def test_a_game_without_a_no_op_starts_without_any():
+    with gymbal.make("atari:Backgammon-v5") as env:
+        _, info = gymnasium.make("ale_py:ALE/Backgammon-v5").reset()
+        assert env.reset().info["episode_frame_number"].tolist() == [info["episode_frame_number"]]
+
+
 def test_a_plain_ale_id_gives_the_raw_game():
     raw = gymnasium.make("ale_py:ALE/Pong-v5", render_mode="rgb_array", **SHORT)
     require_same_steps(gymbal.make("ale_py:ALE/Pong-v5", env_kwargs=SHORT), raw)

@@ -51,7 +51,8 @@ class AtariPreset(AtariPreprocessing):
     """Gymnasium's `AtariPreprocessing` and a stack of its frames, with a step that calls ALE directly."""
 
     def __init__(self, game: Any) -> None:
-        super().__init__(game, noop_max=30, frame_skip=_SKIP, screen_size=_SIZE)
+        can_wait = game.unwrapped.get_action_meanings()[0] == "NOOP"
+        super().__init__(game, noop_max=30 if can_wait else 0, frame_skip=_SKIP, screen_size=_SIZE)
         self.observation_space = gymnasium.spaces.Box(0, 255, (_STACK, _SIZE, _SIZE), np.uint8)
         self._frames = np.zeros((_STACK, _SIZE, _SIZE), np.uint8)
 

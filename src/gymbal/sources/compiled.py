@@ -20,7 +20,8 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Simulator:
     if name in TASKS:
         names = list(inspect.signature(TASKS[name]).parameters)
         simulator = TASKS[name](**{each: kwargs[each] for each in names if each in kwargs})
-        return replace(simulator, name=f"compiled:{name}", built_from=names)
+        own, names = kwargs.get("model_fields", ()), [*names, "model_fields"]
+        return replace(simulator, name=f"compiled:{name}", model_fields=own, built_from=names)
     if name not in SIMULATORS:
         raise unknown("id", f"compiled:{name}", IDS)
     return _BY_ID[name]

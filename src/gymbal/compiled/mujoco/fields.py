@@ -29,7 +29,10 @@ STATE = (
 READABLE_DATA = DATA_FIELDS - {"plugin", "plugin_data"}  # these belong to one MjData
 READABLE_MODEL = MODEL_FIELDS | model_numbers()
 # Other integers are sizes, addresses and ids, and with a wrong one MuJoCo would leave its memory.
-_SAFE_INTEGERS = ("limited", "group", "contype", "conaffinity", "priority", "active", "active0", "iterations")
+_SAFE_INTEGERS = (
+    *("limited", "group", "contype", "conaffinity", "priority"),
+    *("active", "active0", "iterations", "disableactuator"),
+)
 
 
 class Part(NamedTuple):

@@ -18,8 +18,6 @@ from gymbal.core.errors import UsageError, import_extra
 
 mujoco = import_extra("mujoco", "mujoco")
 _FOLDER = Path(mujoco.__path__[0])
-_C_TYPES = {"mjtNum": "f8", "float": "f4", "int": "i4", "mjtSize": "i8", "mjtBool": "?", "uint64_t": "u8"}
-_C_TYPES |= {"size_t": "P", "uintptr_t": "P"}
 _PROBE = """<mujoco><worldbody><body><joint name="a"/><geom size="1"/><site/></body></worldbody>
 <actuator><motor joint="a"/></actuator><sensor><jointpos joint="a"/></sensor></mujoco>"""
 
@@ -33,7 +31,9 @@ def unfit(problem: str) -> UsageError:
 
 try:
     from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
-    from mujoco.introspect import ast_nodes, structs
+    from mujoco.introspect import structs
+
+    from gymbal.state.mujoco.layout import layout_of
 except ImportError as error:
     raise unfit(str(error)) from error
 
@@ -44,6 +44,8 @@ def load_model(source: Any) -> Any:
     """A new `MjModel`, from an XML file or as a copy of one."""
     if isinstance(source, mujoco.MjModel):
         model = copy.copy(source)
+    elif isinstance(source, str) and source.lstrip().startswith("<"):
+        raise UsageError("a model's path is needed, not XML text: give mujoco.MjModel.from_xml_string(text)")
     elif isinstance(source, str | os.PathLike):
         try:
             model = mujoco.MjModel.from_xml_path(os.fspath(source))
@@ -60,6 +62,11 @@ def load_model(source: Any) -> Any:
     return model
 
 
+def copy_model(target: Any, source: Any) -> None:
+    """Overwrite a copy of a model with the original. Its arrays stay where they are."""
+    c_library().mj_copyModel(ctypes.c_void_p(target._address), ctypes.c_void_p(source._address))
+
+
 def field_of(struct: Any, path: str) -> Array:
     """A writable view of a field of an `MjModel` or an `MjData`, such as "qpos" or "opt.timestep"."""
     value = reduce(getattr, path.split("."), struct)
@@ -67,18 +74,6 @@ def field_of(struct: Any, path: str) -> Array:
         return value
     whole = _view(struct, _layouts()[type(struct)])
     return reduce(lambda outer, name: outer[name], path.split("."), whole)
-
-
-def layout_of(declaration: Any) -> np.dtype[Any]:
-    """The dtype of a C type that `mujoco.introspect` declares."""
-    if isinstance(declaration, ast_nodes.PointerType):
-        return np.dtype("P")
-    if isinstance(declaration, ast_nodes.ArrayType):
-        return np.dtype((layout_of(declaration.inner_type), declaration.extents))
-    if isinstance(declaration, ast_nodes.ValueType):
-        name = declaration.name
-        return np.dtype(_C_TYPES[name]) if name in _C_TYPES else layout_of(structs.STRUCTS[name])
-    return np.dtype([(each.name, layout_of(each.type)) for each in declaration.fields], align=True)
 
 
 def check_layout(struct: Any, layout: np.dtype[Any]) -> None:

@@ -93,10 +93,10 @@ class Scratch:
         for _, source, offset in self._fields:
             records[:, offset : offset + source.nbytes] = np.frombuffer(source.tobytes(), np.uint8)
 
-    def load(self, record: Array) -> None:
-        """Give the model and the data the values of one world, whose record is uint8 `[bytes]`."""
-        for _, source, offset in reversed(self._fields):  # so that `own` replaces `applied`
-            source[...] = np.ndarray(source.shape, source.dtype, record, offset)
+    def serve(self, record: Array, request: int) -> bool:
+        """Serve a request for the world with this record, which is uint8 `[bytes]`. False means a problem."""
+        self.job["world"] = record.ctypes.data
+        return not compiled_request().ctypes(self.job.ctypes.data, request)
 
     def describe_problem(self) -> str:
         """Why the latest request failed."""
@@ -114,13 +114,14 @@ def _perform(_model: int, _data: int, _index: int, address: int) -> None:
     job = record_at(JOB, address)
     _copy_parts(job, _OWN, _OWN, _LOAD)
     _copy_parts(job, _DERIVED, _DERIVED, _LOAD)
-    if job.request == RESTART:
-        _reset_data(job.model, job.data)
-        _copy_parts(job, _DATA, _READ_ONLY, _STORE)
-        return
     changed = _find_change(job, _READ_ONLY)
     if changed >= 0:
         job.problem, job.detail = _WRITE, changed
+        _copy_parts(job, _READ_ONLY, _READ_ONLY, _STORE)  # so that the world can be reset
+        return
+    if job.request == RESTART:
+        _reset_data(job.model, job.data)
+        _copy_parts(job, _DATA, _DATA, _STORE)
         return
     if _find_change(job, _APPLIED) >= 0:
         _reset_data(job.model, job.data)

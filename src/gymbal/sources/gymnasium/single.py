@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from gymbal._utils.copying import copy_containers
+from gymbal._utils.opengl import draw_with
 from gymbal.core.errors import UsageError, require_known, unknown
 from gymbal.core.spec import Spec
 from gymbal.sources._common.adapter import World
@@ -69,7 +70,7 @@ class GymnasiumWorld(World):
             way_out = "make it with render_mode='rgb_array'" if offered else "it does not offer 'rgb_array'"
             raise UsageError(f"cannot render a simulator whose render_mode is {env.render_mode!r}: {way_out}")
         try:
-            return env.render()
+            return draw_with(getattr(env.unwrapped, "mujoco_renderer", None), env.render)
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"cannot render: {error}") from error
 
