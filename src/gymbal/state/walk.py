@@ -88,6 +88,6 @@ def note_built(obj: Any) -> None:
             new = {id(x): x for x in parts if type(x) not in ATOMS and id(x) not in seen}
             queue += new.values()
             seen.update(new)
-    for each, kind in islice(walk(obj), _MOST_NOTED) if stand_ins else ():
+    for each, kind in list(islice(walk(obj), _MOST_NOTED)) if stand_ins else ():
         holder = vars_of(each) if kind.has_dict else {}
         holder.update({name: stand_ins[id(old)] for name, old in holder.items() if id(old) in stand_ins})
