@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -48,6 +49,7 @@ def _root(
 
 
 def main() -> None:
+    gc.freeze()  # looking for garbage in the modules imported so far would only delay the exit
     sys.path.append(os.getcwd())  # for `module:id` and `module:NAME`
     try:
         app(prog_name="gymbal")

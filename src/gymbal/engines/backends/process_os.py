@@ -33,10 +33,12 @@ _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA")
 _ORPHAN_SECONDS = 2.0
 
 # Ctrl-C is the caller's to handle. A simulator's programs would inherit SIG_IGN. `-c` keeps `__main__` out.
+# gymbal's modules live as long as the worker, so looking for garbage in them only delays its start and end.
 _BOOT = (
-    "import signal, sys; signal.signal(signal.SIGINT, lambda *_: None); "
+    "import gc, signal, sys; signal.signal(signal.SIGINT, lambda *_: None); "
     "_, descriptor, cores, *sys.path[:] = sys.argv; del sys.argv[1:]; "
-    "from gymbal.engines.backends.worker_main import main; main(descriptor, int(cores))"
+    "gc.disable(); from gymbal.engines.backends.worker_main import main; gc.freeze(); gc.enable(); "
+    "main(descriptor, int(cores))"
 )
 
 
