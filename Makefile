@@ -4,17 +4,19 @@ PYTHON ?= python3
 LEROBOT_PYTHON ?= $(or $(shell pyenv prefix 3.12 2> /dev/null),3.12)
 UV := .venvs/uv/bin/uv
 LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
-INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(@D) $(LINKS)
+INSTALL = $(UV) pip install --quiet --python $(@D) $(LINKS)
 EXTRAS := --extra video --extra plot --extra classic-control --extra mujoco --extra pettingzoo
 EGL := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libopengl0
 PYTEST := --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 DRAW := import mujoco; context = mujoco.GLContext(8, 8); context.make_current(); context.free()
 WINDOWS ?= $(CURDIR)/.venvs/windows
-# Without bytecode each worker would be slow to start. The overrides keep Wine from fetching Mono and Gecko.
-WINE = PYTHONDONTWRITEBYTECODE= WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' \
+# The overrides keep Wine from fetching Mono and Gecko.
+WINE = WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' \
 	WINEPATH='Z:$(WINDOWS)/python;Z:$(WINDOWS)/python/Library/bin' wine
 FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-windows-msvc --python-version 3.11 \
 	--target $(@D)/venv/Lib/site-packages
+# Python compiles the few modules that are imported, and must keep them. Compiling all at install takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-quick lint test-current test-oldest test-lerobot test-windows bench bench-flatland bench-scale lock
 
@@ -22,10 +24,12 @@ run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
 		--policy examples/mountain_car.py:push --video out/video --plot out/returns.png
 
-test: lint test-current test-oldest
+# Linting and installing each keep about one core busy, so they run side by side.
+test:
+	$(MAKE) --no-print-directory -j2 lint .venvs/oldest/ready
+	$(MAKE) --no-print-directory -j1 test-current test-oldest
 
 test-quick: .venvs/current/ready
-	.venvs/current/bin/python -m compileall -q src tests
 	.venvs/current/bin/pytest $(PYTEST)
 
 lint: .venvs/current/ready
@@ -34,11 +38,9 @@ lint: .venvs/current/ready
 	.venvs/current/bin/mypy
 	.venvs/current/bin/lint-imports
 
-# The tests start many interpreters. With PYTHONDONTWRITEBYTECODE, each would compile the source anew.
 test-current test-oldest: test-%: .venvs/%/ready
 	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
 		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
-	.venvs/$*/bin/python -m compileall -q src tests
 	.venvs/$*/bin/pytest $(PYTEST) --stack $* --durations 10
 
 # Every file that has a test against real LeRobot, and of those only the tests that are named after it.

@@ -1,5 +1,6 @@
 """Which tests run in which stack. A stack is a lock file in requirements/."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,14 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 if sys.platform == "linux":
     os.environ.setdefault("MUJOCO_GL", "egl")
+# The tests run side by side, and the idle threads of BLAS and torch would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# They start many interpreters. With PYTHONDONTWRITEBYTECODE, each would compile all that it imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Imports and Numba make millions of lasting objects, which the collector would search every 700 new ones.
+gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -40,8 +49,13 @@ def pytest_collection_modifyitems(config, items):
             homes.append("windows")
         belongs = chosen in homes if chosen else not (needs or item.get_closest_marker("slow"))
         (kept if belongs else left).append(item)
-    items[:] = kept
+    # The tests on Ray are by far the longest. Started last, they would leave the other cores idle.
+    items[:] = sorted(kept, key=lambda item: all("ray" not in m.args for m in item.iter_markers("needs")))
     config.hook.pytest_deselected(items=left)
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # the exit need not search all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

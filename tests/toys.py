@@ -133,6 +133,14 @@ def frames(path):
         return [frame.to_ndarray(format="rgb24") for frame in film.decode(video=0)]
 
 
+BRIEF_COMMAND = [
+    sys.executable,
+    "-c",
+    "import sys, gymbal.cli; sys.modules['gymbal.cli.bench']._SECONDS = 0.005; gymbal.cli.main()",
+]
+"""The `gymbal` command with short rounds in `bench`, for a test that has many contenders."""
+
+
 def python(code, **environment):
     """What `code` prints in a new interpreter."""
     done = subprocess.run(

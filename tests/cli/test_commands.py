@@ -16,19 +16,19 @@ import gymbal
 from gymbal.cli import app
 from gymbal.cli.plot import Plot, plot_run
 from gymbal.cli.policies import load_policy, only_actions
-from tests.toys import ROOT, Echo, Says, frames, python, zeros
+from tests.toys import BRIEF_COMMAND, ROOT, Echo, Says, frames, python, zeros
 
 pytestmark = pytest.mark.slow  # each starts processes
 
 COMMAND = [sys.executable, "-m", "gymbal"]
 
 
-def command(*arguments):
-    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=240)
+def command(*arguments, program=COMMAND):
+    return subprocess.run([*program, *arguments], capture_output=True, text=True, timeout=240)
 
 
-def facts(*arguments):
-    done = command(*arguments, "--json")
+def facts(*arguments, program=COMMAND):
+    done = command(*arguments, "--json", program=program)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -219,12 +219,12 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def test_bench_times_the_peers_and_names_a_worker_count():
-    said = facts("bench", "compiled:CartPole-v1", "--envs", "2")
+    said = facts("bench", "compiled:CartPole-v1", "--envs", "2", program=BRIEF_COMMAND)
     names = {"gymbal, workers=0", "gymbal, workers=1", "Gymnasium Sync", "Gymnasium Async"}
     assert names <= said["steps_per_second"].keys()
     assert f"gymbal, workers={said['workers']}" in said["steps_per_second"]
     assert said["twin"] is None
-    *table, advice = command("bench", "Pendulum-v1", "--envs", "1").stdout.splitlines()
+    *table, advice = command("bench", "Pendulum-v1", "--envs", "1", program=BRIEF_COMMAND).stdout.splitlines()
     assert any(line.split()[:1] == ["compiled:Pendulum-v1"] for line in table)
     assert advice.startswith("Use workers=")
 

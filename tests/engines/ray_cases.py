@@ -20,7 +20,7 @@ from gymbal.testing.compare import require_equal
 from tests.compiled.robot import PUCK
 from tests.engines.runs import NESTED, Run, crashes, play, play_freely, story, wait_for_the_end
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
-from tests.toys import ROOT, Echo, Says, Scripted
+from tests.toys import BRIEF_COMMAND, ROOT, Echo, Says, Scripted
 
 LIGHT = {"num_cpus": 0.01}
 """By default an actor starts only on a node with a whole CPU free, and each of these nodes has just one."""
@@ -243,9 +243,7 @@ def test_a_recording_in_an_actor_is_finished_when_the_caller_ends_without_close(
 
 def test_the_commands_join_a_cluster(cluster):
     def command(*words):
-        done = subprocess.run(
-            [sys.executable, "-m", "gymbal", *words, "--json"], capture_output=True, text=True
-        )
+        done = subprocess.run([*BRIEF_COMMAND, *words, "--json"], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 

@@ -102,7 +102,8 @@ def test_auto_counts_the_cores_that_this_process_may_use():
     assert python(code) == "1\n"
 
 
-def test_workers_have_one_thread_and_their_own_global_stream():
+def test_workers_have_one_thread_and_their_own_global_stream(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
     with gymbal.make(Scripted, 2, workers=2) as env:
         assert env.call("do", [lambda: os.environ["OMP_NUM_THREADS"]]) == ["1", "1"]
         assert len(set(env.call("do", [lambda: np.random.random()]))) == 2  # noqa: NPY002
