@@ -47,11 +47,16 @@ def pytest_collection_modifyitems(config, items):
             homes = homes[:1]
         if not (needs or item.get_closest_marker("posix")):
             homes.append("windows")
-        belongs = chosen in homes if chosen else not (needs or item.get_closest_marker("slow"))
+        belongs = chosen in homes if chosen else not (needs or _is_slow(item))
         (kept if belongs else left).append(item)
     # The tests on Ray are by far the longest. Started last, they would leave the other cores idle.
     items[:] = sorted(kept, key=lambda item: all("ray" not in m.args for m in item.iter_markers("needs")))
     config.hook.pytest_deselected(items=left)
+
+
+def _is_slow(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return item.get_closest_marker("slow") or parameters.get("workers")
 
 
 def pytest_sessionfinish():

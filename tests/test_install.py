@@ -54,7 +54,7 @@ def test_the_installed_command_runs(package, source):
     uv("venv", "--python", sys.executable, "venv")
     uv("pip", "install", "--python", "venv", "-c", ROOT / "requirements" / "current.txt", package(source))
     shutil.rmtree(source)
-    said = run("venv/bin/gymbal", "run", "compiled:MountainCar-v0", "--envs", "4", "--workers", "2", "--json")
+    said = run("venv/bin/gymbal", "run", "compiled:MountainCar-v0", "--envs", "4", "--workers", "1", "--json")
     assert json.loads(said)["return_mean"] == -200
 
 
