@@ -57,6 +57,7 @@ def test_check_finds_and_names_what_a_snapshot_loses(source, name):
     (finding,) = gymbal.check(source, steps=100)
     assert finding.code == "lost-state"
     assert name in finding.seen
+    assert "_np_random_seed" not in finding.seen
 
 
 @pytest.mark.slow

@@ -304,3 +304,68 @@ def test_a_seed_gives_flatland_other_malfunctions_and_their_numbers_are_not_save
         saved.save("run.safetensors")
         assert Path("run.safetensors").stat().st_size < 1e6  # it keeps a million random numbers of 8 bytes
         assert malfunctions(None) != malfunctions(1) == malfunctions(1) != malfunctions(2)
+
+
+class Graded(Field):
+    def __init__(self, curriculum):
+        super().__init__()
+        self.curriculum = curriculum
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.curriculum["level"], *rest
+
+
+class Teacher(gymbal.Wrapper):
+    def __init__(self, env, curriculum):
+        super().__init__(env)
+        self.curriculum = curriculum
+
+    def on_step(self, step):
+        self.curriculum["level"] += int(not step.first.any())
+        return step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda one: gymbal.make(one, 2),
+        lambda one: gymbal.make(lambda: gymbal.Monitor(gymbal.make(one)), 2),
+        lambda one: gymbal.make(wrappers.vector.ClipReward(gymnasium.vector.SyncVectorEnv([one] * 2), 0, 9)),
+    ],
+)
+def test_simulators_still_share_a_curriculum_with_their_wrapper_after_a_restore(make):
+    def taught():
+        curriculum = {"level": 0}
+        return Teacher(make(lambda: Graded(curriculum)), curriculum)
+
+    with taught() as env, taught() as new:
+        env.reset(seed=0)
+        env.step([0, 0])
+        saved = env.snapshot()
+        env.step([0, 0])
+        for each in env, new:
+            each.restore(saved)
+            assert [each.step([0, 0]).reward.tolist() for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]
+
+
+class SavesItsSocket(Connected):
+    def gymbal_get_state(self):
+        return {"link": self.link, "episodes": self.episodes, "walkers": self.walkers}
+
+    def gymbal_set_state(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.slow
+def test_without_episodes_the_part_of_a_simulators_own_state_that_cannot_be_saved_stays():
+    with gymbal.make(SavesItsSocket) as env, gymbal.make(SavesItsSocket) as new:
+        for _ in range(3):
+            env.reset()
+        saved = env.snapshot(episodes=False)
+        for each in env, new:
+            each.restore(saved)
+            assert each.get_attr("episodes") == [4]
+            assert each.get_attr("link")[0].send(b"x") == 1
+            assert each.get_attr("far_end")[0].recv(1) == b"x"

@@ -103,4 +103,6 @@ def _not_restored(env: Env, new: Env, steps: int, seed: int, index: int) -> list
     except (SnapshotError, SimulatorError):
         return []
     after = reachable_state(new)
-    return list(dict.fromkeys(datum.name for path, datum in before.items() if after.get(path) != datum))
+    names = dict.fromkeys(datum.name for path, datum in before.items() if after.get(path) != datum)
+    # Gymnasium only notes the seed there, so it is never the cause.
+    return [name for name in names if not name.endswith("._np_random_seed")]

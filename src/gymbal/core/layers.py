@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
 
 _DECLARED = ("row_state", "world_state")
 
+WRAPPERS_OBJECTS: ContextVar[Mapping[str, Any]] = ContextVar("wrappers_objects", default=MappingProxyType({}))
+"""During a snapshot or a restore, the objects that the wrappers were built with, by name."""
+
 
 @dataclass(frozen=True)
 class Restore:
@@ -47,6 +52,19 @@ class Restore:
 def find_given(env: Env) -> dict[str, Any]:
     """The objects that a layer has been built with. A restore puts them back, and writes into them."""
     return name_parts(env, _unsaved(env), _learners(env))
+
+
+@contextmanager
+def naming_objects_of(wrappers: list[Env]) -> Iterator[None]:
+    """Set `WRAPPERS_OBJECTS`, so that a simulator still shares them with its wrappers after a restore."""
+    named = {f"outer {name}": obj for name, obj in WRAPPERS_OBJECTS.get().items()}
+    for number, wrapper in enumerate(wrappers):
+        named |= {f"wrapper {number}{name}": obj for name, obj in wrapper._given.items()}
+    token = WRAPPERS_OBJECTS.set(named)
+    try:
+        yield
+    finally:
+        WRAPPERS_OBJECTS.reset(token)
 
 
 def save_layer(env: Env, episodes: bool) -> Layer:

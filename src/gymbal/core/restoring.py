@@ -21,7 +21,7 @@ from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seed, Seeds, SpreadSeeds, world_seeds
 from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.latest import copied
-from gymbal.core.layers import Restore
+from gymbal.core.layers import Restore, naming_objects_of
 from gymbal.core.snapshot import Snapshot, name_stack
 from gymbal.core.status import BROKEN, EVALUATED
 from gymbal.core.step import Step, step_fields
@@ -88,7 +88,8 @@ def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
 def save_layers(env: Env, episodes: bool) -> Snapshot:
     """The snapshot of `env`, but for its latest Step."""
     stack = env._stack()
-    layers = tuple(replace(each._save_layer(episodes), settings=each._settings()) for each in stack)
+    with naming_objects_of(stack[1:]):
+        layers = tuple(replace(each._save_layer(episodes), settings=each._settings()) for each in stack)
     versions = stack[0].identify()[1]
     return Snapshot(
         layers=layers, num_envs=env.spec.num_envs, episodes=episodes, latest=None, versions=versions
@@ -99,13 +100,18 @@ def prepare_layers(env: Env, saved: Snapshot, request: Restore) -> Callable[[], 
     """Check that every layer of `env` can be restored, changing none. Returns the function that does it."""
     stack, status = env._stack(), env._call_status
     _require_same_stack(stack, saved, is_branch=request.index is not None)
-    writers = [each._prepare_layer(layer, request) for each, layer in zip(stack, saved.layers, strict=True)]
+    # A branch writes only into what nothing else holds, and the names would hold the wrappers' objects.
+    named = stack[1:] if request.index is None else []
+    with naming_objects_of(named):
+        pairs = zip(stack, saved.layers, strict=True)
+        writers = [each._prepare_layer(layer, request) for each, layer in pairs]
 
     def write_all() -> None:
         moves = status.moves
         try:
             for each, write in zip(stack, writers, strict=True):
-                write()
+                with naming_objects_of(named):  # a world that was never reset is prepared again
+                    write()
                 status.moves, status.refusal = status.moves + 1, None
                 each.on_restore(request.where, request.seeds)
         except BaseException as error:

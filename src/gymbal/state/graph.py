@@ -38,6 +38,15 @@ def edges(node: Node) -> list[tuple[str | int, int]]:
     return [(label, part[0]) for label, part in labelled if type(part) is list]
 
 
+def reaches_left_out(nodes: Sequence[Node], index: int) -> bool:
+    """Whether a node is one that was not saved, or holds one, however indirectly."""
+    queue, seen = [index], {index}
+    for holder in queue:
+        queue += (new := {part for _, part in edges(nodes[holder])} - seen)
+        seen |= new
+    return any(nodes[each][0] == LEFT for each in seen)
+
+
 def pair_equal(
     nodes: Sequence[Node],
     others: Sequence[Node],

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from gymbal.core.errors import SnapshotError
-from gymbal.state.graph import CODE, LEFT, SKIPPED, TABLE, VIEW, Node, Part, pair_equal
+from gymbal.state.graph import CODE, LEFT, SKIPPED, TABLE, VIEW, Node, Part, pair_equal, reaches_left_out
 from gymbal.state.kinds import CONTAINERS, Form, Kind, kind_for, kind_of
 from gymbal.state.names import Finder, code_name
 from gymbal.state.native import Encoded
@@ -155,8 +155,15 @@ class Matching:
         if kind.has_dict or kind.slots:
             stack += self._visits_of_attributes(index, kind, live if fits else None)
         if type(parts) is list and parts:
-            stack += _visits_of_parts(self.nodes[index], kind, parts_of(live, kind) if fits else ())
+            stack += _visits_of_parts(self.nodes[index], kind, self._parts_now(parts, live) if fits else ())
         return True
+
+    def _parts_now(self, saved: list[Part], live: Any) -> Sequence[Any]:
+        """The parts of `live`. What its own method gave but was not saved, the method must give again."""
+        kind = kind_for(live)
+        if kind.form is Form.CUSTOM and type(saved[0]) is list and reaches_left_out(self.nodes, saved[0][0]):
+            return [live.gymbal_get_state()]
+        return parts_of(live, kind)
 
     def _may_write(self, index: int, live: Any, kind: Kind) -> bool:
         if not index or index in self._incomplete:  # a copy would lack what was left out

@@ -61,7 +61,7 @@ def get_state(
             break
     encoded = saver.finish(given or {}, refuses_draws and episodes)
     if common is not None:
-        saver.mark_common(encoded, common)
+        saver.mark_common(encoded, common, given or {})
     return encoded
 
 
@@ -144,9 +144,9 @@ class _Saver:
             encoded["incomplete"] = sorted(self._holders(self._unsaved))
         return encoded
 
-    def mark_common(self, encoded: Encoded, common: Common) -> None:
+    def mark_common(self, encoded: Encoded, common: Common, given: Collection[str]) -> None:
         """Give each object that an earlier world holds too the same mark in both graphs."""
-        constants = dict(encoded.get("constants", ()))
+        constants = {index for index, name in encoded.get("constants", ()) if name not in given}
         for index, (obj, kind) in enumerate(zip(self.objects, self._kinds, strict=True)):
             if kind.is_mutable and self.nodes[index][0] != LEFT and index not in constants:
                 _, first, place = common.setdefault(id(obj), (obj, encoded, index))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.core.errors import SnapshotError, UsageError
+from gymbal.core.layers import WRAPPERS_OBJECTS
 from gymbal.core.spec import Spec
 from gymbal.sources._common.introspection import layers_of, name_of
 from gymbal.sources._common.seeding import IsolatedGenerators, make_lazy_generators
@@ -52,7 +53,13 @@ class Adapter:
         is_isolated = any(isinstance(held, IsolatedGenerators) for held in vars(self).values())
         refuses_draws = not (is_isolated or self.saves_itself)
         attributes = get_state(
-            self, "", skip=self.unsaved, episodes=episodes, common=common, refuses_draws=refuses_draws
+            self,
+            "",
+            skip=self.unsaved,
+            episodes=episodes,
+            given=WRAPPERS_OBJECTS.get(),
+            common=common,
+            refuses_draws=refuses_draws,
         )
         return {
             "name": self.simulator_name,
@@ -73,8 +80,15 @@ class Adapter:
         if state["name"] != self.simulator_name:
             raise SnapshotError(f"the snapshot is of {state['name']}, but this is {self.simulator_name}")
         set_again = self.set_attr_log.prepare_state(state["set_attr"], self.env, self.unwrapped)
+        given = None if is_branch else WRAPPERS_OBJECTS.get()
         write_attributes = prepare_state(
-            self, state["attributes"], "", skip=self.unsaved, is_branch=is_branch, restored=restored
+            self,
+            state["attributes"],
+            "",
+            skip=self.unsaved,
+            given=given,
+            is_branch=is_branch,
+            restored=restored,
         )
 
         def write() -> None:

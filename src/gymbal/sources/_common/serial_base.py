@@ -168,7 +168,7 @@ class SerialBase(BatchEnv, Generic[A]):
         restored: Restored | None = None if is_branch else {}
         writes = {}
         for world, adapter in chosen.items():
-            is_new = episodes and world in self._never_reset
+            is_new = world in self._never_reset and (episodes or adapter.saves_itself)
             prepare = partial(_prepare_new_world, adapter) if is_new else adapter.prepare_restore
             writes[world] = self._run(
                 world, "restore", prepare, state["simulator"][world], is_branch, restored
@@ -223,11 +223,14 @@ def _prepare_new_world(
     try:
         adapter.prepare_restore(state, is_branch)
     except SnapshotError:  # it may fit after a reset, which is taken back, since a check changes nothing
-        before = adapter.save_world(episodes=False)
+        before = None
+        with suppress(Exception):  # its own `gymbal_get_state` may need a reset too
+            before = adapter.save_world(episodes=False)
         try:
             reset_and_prepare()
         finally:
-            adapter.prepare_restore(before, is_branch=False)()
+            if before is not None:
+                adapter.prepare_restore(before, is_branch=False)()
     return lambda: reset_and_prepare(restored)()
 
 

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import SnapshotError, UsageError
+from gymbal.core.layers import WRAPPERS_OBJECTS
 from gymbal.core.spec import Spec
 from gymbal.core.world_state import WorldState
 from gymbal.sources._common.adapter import Adapter
@@ -65,8 +66,9 @@ class VectorState:
             raise SnapshotError(_OPAQUE.format(type(self._core).__name__))
         for simulator in [self._env, *(world.env for world in self.worlds)]:
             make_lazy_generators(simulator)
+        given = WRAPPERS_OBJECTS.get()
         parts = [
-            get_state(x, type(x).__name__, skip=skip, episodes=episodes, refuses_draws=True)
+            get_state(x, type(x).__name__, skip=skip, episodes=episodes, given=given, refuses_draws=True)
             for x, skip in self._parts()
         ]
         group = secrets.token_hex(8) if parts else None
@@ -91,8 +93,9 @@ class VectorState:
         ]
         if isinstance(self._core, AsyncVectorEnv):
             writes.append(lambda: self._write_all(state["set_attr"], where))
+        given = None if "batch.is_branch" in state else WRAPPERS_OBJECTS.get()
         return writes + [
-            prepare_state(part, saved, type(part).__name__, skip=skip)
+            prepare_state(part, saved, type(part).__name__, skip=skip, given=given)
             for (part, skip), saved in zip(parts, state["vector"][0], strict=True)
         ]
 
