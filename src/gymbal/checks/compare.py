@@ -18,7 +18,8 @@ def arrays(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping | tuple):
         for name, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from arrays(part, f"{key}.{name}" if key else str(name))
+            path = f"{key}.{name}" if key else str(name)
+            yield from [(path, part)] if isinstance(part, np.ndarray) else arrays(part, path)
     elif value is not None:
         yield key, value
 

@@ -11,7 +11,7 @@ from gymbal.checks.compare import arrays, first_difference
 
 def require(holds: Any, rule: str) -> None:
     """`holds` is a bool, or an array of them. It is no `assert`, which `python -O` would drop."""
-    if not np.all(holds):
+    if holds is not True and not np.asarray(holds).all():
         at = f" (at index {np.argwhere(~holds)[0].tolist()})" if np.ndim(holds) else ""
         raise AssertionError(f"{rule}{at}")
 
