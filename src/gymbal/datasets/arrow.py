@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+# PyArrow imports this at its first array. That may be in a flush at the exit, when Python refuses the import.
+import concurrent.futures.thread  # noqa: F401
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
