@@ -1,6 +1,7 @@
 """The cache never serves old code."""
 
 import math
+import pickle
 import random
 from collections import namedtuple
 from dataclasses import replace
@@ -15,6 +16,7 @@ from numpy.random import rand
 import gymbal
 from gymbal.compiled import sin
 from gymbal.compiled.codegen.fingerprint import fingerprint
+from gymbal.engines.backends.messages import dump
 from tests.compiled.test_kit import WALK, Die
 from tests.toys import python
 
@@ -40,6 +42,13 @@ def test_a_fingerprint_is_whole_only_if_it_sees_all_that_is_reached():
     assert [value for value in opaque if reaching(value)[1]] == []
     assert reaching(numba.vectorize(lambda x: x)) != reaching(opaque[2])
     assert reaching(numba.njit(boundscheck=False)(sin)) != reaching(numba.njit(sin))
+
+
+def test_a_closure_keeps_its_file_and_so_its_fingerprint_on_the_way_to_a_worker():
+    def step(world, action):
+        return 1.0, False
+
+    assert fingerprint(pickle.loads(dump(step, "step"))) == fingerprint(step)
 
 
 def test_a_fingerprint_tells_apart_closures_that_come_twice():

@@ -6,8 +6,11 @@ because setting cloudpickle up takes longer than a cheap step.
 
 from __future__ import annotations
 
+import io
+import marshal
 import pickle
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -19,9 +22,19 @@ from gymbal.engines.info_codec import is_numeric
 from gymbal.engines.shard_server import MOVES, STEP_AND_RESET, Request, ShardServer
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, but code keeps the name of its file, which errors and Numba's cache need."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def dump(value: Any, what: str) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value))
+        _Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
     except Exception as error:
         raise TransferError(f"{what} cannot be sent to a worker: {error}") from error
 
