@@ -79,6 +79,12 @@ def add_up(count):
     return last
 
 
+def keep_byte(count):
+    cells = np.zeros(1, np.uint8)
+    cells[0] = 100 * count
+    return cells[0]
+
+
 # Each is sound for `n == 2`, with this value, and raises for `n == 3`.
 CASES = {
     "index": (lambda n: PAY[n], 3, "IndexError"),
@@ -103,6 +109,8 @@ CASES = {
     "default argument": (lambda n: pay_next(n - 1), 3, "IndexError"),
     "int of NaN": (lambda n: int((3.0 - n) / (3.0 - n)), 1, "ValueError"),
     "floor of infinity": (lambda n: math.floor(1.5 / (3.0 - n)), 1, "OverflowError"),
+    "a number beyond an array's dtype": (keep_byte, 200, "ValueError"),
+    "negative uint64": (lambda n: np.uint64(2) - np.uint64(n), 0, "OverflowError"),
     "unset variable": (forget, 1, "UnboundLocalError"),
     "empty loop": (add_up, 1, "UnboundLocalError"),
 }

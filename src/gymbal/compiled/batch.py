@@ -17,7 +17,7 @@ from gymbal.batch.backlog import Owed
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault
 from gymbal.batch.results import picture
-from gymbal.compiled.layouts import layout_digest
+from gymbal.compiled.layouts import MASKING, OBSERVING, layout_digest
 from gymbal.compiled.plan import Plan, runs_as_python
 from gymbal.compiled.table import Table
 from gymbal.core.arguments import ResetOptions, Seed, Seeds
@@ -205,7 +205,9 @@ class CompiledBatch(BatchEnv):
     def _raise_for(self, error: Exception, doing: str) -> NoReturn:
         """Blame the world in which a kernel raised `error`."""
         self._refusal = BROKEN
-        world = int(self._table.read("_is_running").argmax())
+        running = self._table.read("_is_running")
+        world = int(running.argmax())
+        doing = {OBSERVING: "observe", MASKING: "legal"}.get(running[world], doing)
         self._table.write("_is_running", 0)
         blamed = as_simulator_error(error, world, doing)
         if self._is_compiled:  # the traceback would show nothing of the user's

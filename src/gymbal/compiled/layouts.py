@@ -18,6 +18,8 @@ from gymbal.core.step import MOVE_REWARD
 
 Dtype: TypeAlias = np.dtype[Any]
 
+MOVING, OBSERVING, MASKING = 1, 2, 3
+"""A world's `_is_running` while its `reset` or `step`, its `observe`, or its `legal` runs."""
 WHOLE = "_whole"
 """The one field of the observation in a row, if its space is no Dict."""
 _GENERATOR = [(name, np.uint64) for name in GENERATOR]
@@ -55,7 +57,7 @@ def record_dtype(simulator: Simulator, holds_departed: bool, extra: Sequence[Any
         ("_terminated", bool, (agents,)),
         ("_truncated", bool, (agents,)),
         ("_done", bool),
-        ("_is_running", bool),
+        ("_is_running", np.uint8),
     ]
     if simulator.turn_based:
         fields.append(("turn", np.int64))

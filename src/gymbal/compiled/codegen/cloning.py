@@ -29,8 +29,8 @@ from gymbal.compiled.codegen.safety import CheckingCompiler
 class Cloner:
     """Compiles copies of functions, each with `tag` in its name and with the checks of `safety`."""
 
-    def __init__(self, tag: str) -> None:
-        self._tag = tag
+    def __init__(self, tag: str, is_scalar: bool) -> None:
+        self._tag, self._is_scalar = tag, is_scalar
         self._clones: dict[Any, Any] = {}
 
     def compile(self, original: Any, *, cache: bool = False, **options: Any) -> Any:
@@ -44,8 +44,9 @@ class Cloner:
         copy = FunctionType(function.__code__, scope, function.__name__, defaults, cells)
         copy.__qualname__ = f"{function.__name__}_{self._tag}_{len(self._clones)}"
         vars(copy)["error_model"] = own_options.get("error_model", "numpy")  # for `/` of floats
+        vars(copy)["is_scalar"] = self._is_scalar
         options = {"boundscheck": True, "error_model": "python", **options, **own_options}
-        # A C wrapper is a second copy to optimise. Only a function that is passed as a value needs one.
+        # Only a function that is passed as a value needs a C wrapper.
         options.setdefault("no_cfunc_wrapper", str(function.__module__).startswith("gymbal."))
         jit: Any = cached_njit if cache else numba.njit
         self._clones[original] = clone = jit(copy, pipeline_class=CheckingCompiler, **options)
@@ -71,6 +72,8 @@ class Cloner:
             return module
         if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
             return tuple.__new__(type(value), [self._adopt(part, names) for part in value])
+        if type(value) is list:  # Numba has no constant lists
+            return self._adopt(tuple(value), names)
         if isinstance(value, np.ndarray):  # some code is compiled later, when the array may have changed
             return value.copy("K")
         return value

@@ -15,12 +15,14 @@ from numba.extending import intrinsic, overload, overload_method, register_jitab
 from numba.np.random import distributions
 from numba.np.random.generator_core import next_double, next_uint64
 
+from gymbal.compiled.codegen.linking import LinkingCompiler
 from gymbal.compiled.codegen.world import WorldType
 from gymbal.compiled.generator import GENERATOR, HAS_SPARE, normal
 from gymbal.core.errors import UsageError
 
 _PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _WORD, _WIDE = ir.IntType(64), ir.IntType(128)
+_INNER = {"pipeline_class": LinkingCompiler}
 
 
 def _cells(builder: Any, kind: WorldType, world: Any) -> list[Any]:
@@ -70,17 +72,17 @@ def _high_product(_: Any, a: Any, b: Any) -> Any:
     return types.uint64(types.uint64, types.uint64), generate
 
 
-@overload(next_uint64, strict=False)
+@overload(next_uint64, strict=False, jit_options=_INNER)
 def _next_uint64(bitgen: Any) -> Any:
     return (lambda bitgen: _advance(bitgen)) if isinstance(bitgen, WorldType) else None
 
 
-@overload(next_double, strict=False)
+@overload(next_double, strict=False, jit_options=_INNER)
 def _next_double(bitgen: Any) -> Any:
     return (lambda bitgen: bitgen.uniform()) if isinstance(bitgen, WorldType) else None
 
 
-@overload_method(WorldType, "uniform")
+@overload_method(WorldType, "uniform", jit_options=_INNER | {"forceinline": True})
 def _uniform(world: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
     def one(world: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         span = np.float64(high) - np.float64(low)
@@ -98,7 +100,7 @@ def _uniform(world: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> A
     return one if _is_none(size) else many
 
 
-@overload_method(WorldType, "integers")
+@overload_method(WorldType, "integers", jit_options=_INNER)
 def _integers(world: Any, low: Any, high: Any = None, size: Any = None) -> Any:
     def from_zero(world: Any, low: Any, high: Any = None, size: Any = None) -> Any:
         return world.integers(0, low)
@@ -127,7 +129,7 @@ def _integers(world: Any, low: Any, high: Any = None, size: Any = None) -> Any:
     return of_floats if isinstance(low, types.Float) or isinstance(high, types.Float) else one
 
 
-@overload_method(WorldType, "standard_normal")
+@overload_method(WorldType, "standard_normal", jit_options=_INNER)
 def _standard_normal(world: Any, size: Any = None) -> Any:
     def one(world: Any, size: Any = None) -> Any:
         return distributions.random_standard_normal(world)
@@ -141,13 +143,13 @@ def _standard_normal(world: Any, size: Any = None) -> Any:
     return one if _is_none(size) else many
 
 
-@overload_method(WorldType, "normal", strict=False)
+@overload_method(WorldType, "normal", strict=False, jit_options=_INNER)
 def _normal(world: Any, mean: Any = 0.0, deviation: Any = 1.0) -> Any:
     _require_numbers("normal", mean, deviation)
     return normal
 
 
-@overload_method(WorldType, "shuffle")
+@overload_method(WorldType, "shuffle", jit_options=_INNER)
 def _shuffle(world: Any, values: Any) -> Any:
     def shuffle_items(world: Any, values: Any) -> None:
         for i in range(len(values) - 1, 0, -1):
@@ -165,7 +167,7 @@ def _shuffle(world: Any, values: Any) -> Any:
     return shuffle_rows if getattr(values, "ndim", 1) > 1 else shuffle_items
 
 
-@register_jitable
+@register_jitable(**_INNER)
 def _next_half(world: Any) -> Any:
     """The next 32 bits, as a uint64."""
     bits = _swap_spare(world, 0)
@@ -175,7 +177,7 @@ def _next_half(world: Any) -> Any:
     return np.uint64(np.uint32(bits))
 
 
-@register_jitable
+@register_jitable(**_INNER)
 def _below(world: Any, span: Any) -> Any:
     """A uint64 below `span`, as NumPy's `integers` draws it. A `span` of 0 stands for 2**64."""
     if span <= 1:
@@ -189,7 +191,7 @@ def _below(world: Any, span: Any) -> Any:
             return _high_product(bits, span)
 
 
-@register_jitable
+@register_jitable(**_INNER)
 def _place_up_to(world: Any, last: int) -> Any:
     """A number from 0 to `last`, as NumPy's `shuffle` draws it: it takes the fewest bits until they fit."""
     mask = 1

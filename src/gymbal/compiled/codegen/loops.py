@@ -20,6 +20,7 @@ from gymbal.compiled.codegen.primitives import (
     put_outcome,
     world_at,
 )
+from gymbal.compiled.layouts import MOVING, OBSERVING
 from gymbal.compiled.table import LANES
 
 FLAGS = VALID, FIRST, TERMINATED, TRUNCATED, ACTING, DONE, CRASHED = tuple(range(7))
@@ -168,9 +169,10 @@ def _fill(mask: Any, low: int, high: int, value: int) -> None:
 
 
 def _reset_world(world: Any) -> None:
-    world._is_running = 1.0  # after an exception, this tells whose it was
+    world._is_running = MOVING  # after an exception, this tells whose it was
     world.steps = 0.0
     reset(world)
+    world._is_running = OBSERVING
     put_obs(world, observe(world))
     world._is_running = 0.0
 
@@ -179,9 +181,10 @@ def _step_lanes(cells: Any, tile: int, low: int, high: int, choices: Any, outcom
     """Step some lanes, write out the outcome, and say whether a reward is NaN or overflows."""
     for lane in range(low, high):  # with the writes below, it would not become vector instructions
         world = world_at(WORLD, cells, tile, lane)
-        world._is_running = 1.0
+        world._is_running = MOVING
         put_outcome(world, step(world, action_at(ACTION, choices, tile * LANES + lane)))
         world.steps += 1.0
+        world._is_running = OBSERVING
         put_obs(world, observe(world))
         world._is_running = 0.0
     (reward, terminated, truncated), is_plain = outcome, True

@@ -23,6 +23,7 @@ from gymbal.compiled.codegen.primitives import (
     require_none,
     row_at,
 )
+from gymbal.compiled.layouts import MASKING, MOVING, OBSERVING
 from gymbal.core.errors import SimulatorError
 
 ABSENT, WAITING, PLAYING, HELD, GONE = range(5)
@@ -61,7 +62,7 @@ def reset_world(world: Any) -> None:
     _end_move(world)
     if world._done:
         raise SimulatorError("reset left no agent in play")
-    world._is_running = False
+    world._is_running = 0
 
 
 def step_world(world: Any, actions: Any, index: int) -> None:
@@ -82,11 +83,11 @@ def step_world(world: Any, actions: Any, index: int) -> None:
         require_none(step(world, world._actions), "step")
     world.steps += 1
     _end_move(world)
-    world._is_running = False
+    world._is_running = 0
 
 
 def _begin_move(world: Any) -> None:
-    world._is_running, world._agent = True, -1  # after an exception, these tell whose it was
+    world._is_running, world._agent = MOVING, -1  # after an exception, these tell whose it was
     for agent in range(AGENTS):
         clear(row_at(world, agent).outcome)
         world._reward[agent] = 0.0
@@ -129,6 +130,7 @@ def _give_step(world: Any, agent: int, row: Any, is_first: bool, terminated: boo
     outcome.valid, outcome.first = True, is_first
     outcome.terminated, outcome.truncated = terminated, truncated
     clear(out)
+    world._is_running = OBSERVING
     if IS_DICT:
         _fill_observation(world, agent, out)
     elif FILLS_OBSERVATION:
@@ -152,6 +154,7 @@ def _write_mask(world: Any, agent: int, row: Any) -> None:
         mask[choice] = is_free
     if is_free:
         return
+    world._is_running = MASKING
     if IS_GAME:
         require_none(legal(world, agent, mask), "legal")
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from functools import reduce
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,39 @@ from gymbal.compiled.generator import GENERATOR, METHODS, PlainGenerator
 from gymbal.compiled.layouts import WHOLE, leaf_paths
 from gymbal.compiled.outputs import column_starts, columns_of
 from gymbal.core.errors import SimulatorError, unknown
+
+
+class _SmallIntegers(np.ndarray[Any, Any]):
+    """An array whose elements are read as ints, so that their sums do not wrap."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return part.item() if isinstance(part, np.generic) and _is_small_integer(part) else part
+
+    def __array_wrap__(self, array: Any, *_: Any) -> Any:
+        return array.view(type(self)) if array.ndim else array[()]
+
+
+class _Action(tuple[Any, ...]):
+    """A tuple of numbers, which is an array in arithmetic with one number."""
+
+    def __neg__(self) -> Array:
+        return -np.array(self)
+
+
+def _with_number(name: str) -> Any:
+    def operate(self: _Action, other: Any) -> Any:
+        if isinstance(other, Real | np.bool_) and not ("mul" in name and isinstance(other, Integral)):
+            return getattr(np.array(self), name)(other)
+        if isinstance(other, np.ndarray) or not hasattr(tuple, name):
+            return NotImplemented
+        return getattr(tuple, name)(self, other)
+
+    return operate
+
+
+for _name in (f"__{side}{op}__" for side in ("", "r") for op in ("add", "sub", "mul", "truediv", "pow")):
+    setattr(_Action, _name, _with_number(_name))
 
 
 class PlainRecord:
@@ -39,7 +72,9 @@ class PlainRecord:
         field = self._field(name)
         if field.dtype.names is not None:
             return PlainRecord("out" if name == "observation" else f"{self._title}.{name}", field)
-        return field if field.ndim else field[()] if field.dtype == np.uint64 else field.item()
+        if not field.ndim:
+            return field.item()
+        return field.view(_SmallIntegers) if _is_small_integer(field) else field
 
     def __setattr__(self, name: str, value: Any) -> None:
         field, title = self._field(name), f"{self._title}.{name}"
@@ -85,7 +120,7 @@ def row_at(world: PlainWorld, index: int) -> PlainRecord:
 
 def action_at(kind: Any, actions: Array, row: int) -> Any:
     is_tuple, number = hasattr(kind, "count"), float if actions.dtype.kind == "f" else int
-    return tuple(map(number, actions.reshape(-1, kind.count)[row])) if is_tuple else number(actions[row])
+    return _Action(map(number, actions.reshape(-1, kind.count)[row])) if is_tuple else number(actions[row])
 
 
 def put_obs(observation: PlainRecord, given: Any) -> None:
@@ -134,6 +169,10 @@ def publish(world: PlainWorld, index: int, num_envs: int, *blocks: Array) -> Non
             for entry in range(count):
                 target = block[start + (index * count + entry) * dtype.itemsize :]
                 target[: dtype.itemsize] = world._bytes[offset + entry * stride :][: dtype.itemsize]
+
+
+def _is_small_integer(values: Any) -> bool:
+    return bool(values.dtype.kind in "iu" and values.itemsize < 8)
 
 
 def _is_number(value: Any) -> bool:

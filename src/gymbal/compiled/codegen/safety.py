@@ -8,28 +8,37 @@ from __future__ import annotations
 import math
 import operator
 import os
+import random
 from contextvars import ContextVar
 from typing import Any
 
 import numba
+import numpy as np
 from numba import types
-from numba.core import analysis, compiler, ir, lowering, typed_passes, untyped_passes
+from numba.core import analysis, ir, typed_passes, untyped_passes
 from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.core.errors import LoweringError, NumbaError, UnsupportedBytecodeError
 from numba.core.imputils import force_error_model
 from numba.core.ir_utils import build_definitions, get_definition, guard
 from numba.core.rewrites import Rewrite, register_rewrite
 
+from gymbal.compiled.codegen.arrays import ArrayLower
+from gymbal.compiled.codegen.linking import DeferredLowering, LinkingCompiler
 from gymbal.compiled.codegen.messages import locate_errors, suspect_line
+from gymbal.compiled.codegen.operands import ConvertOperands
 from gymbal.compiled.codegen.world import RecordType, cannot_replace, is_number
 from gymbal.core.errors import UsageError
 
+GLOBAL_DRAW = (
+    "a compiled simulator cannot use np.random or random, which no seed reaches: draw from "
+    "the world's own generator, with world.uniform, integers, standard_normal or shuffle"
+)
 _TO_INTEGER = (int, round, math.floor, math.ceil, math.trunc)
 _SHIFTS = (operator.lshift, operator.ilshift, operator.rshift, operator.irshift)
 _IS_CHECKING = ContextVar("is_checking", default=False)
 
 
-class CheckingCompiler(compiler.Compiler):
+class CheckingCompiler(LinkingCompiler):
     """Numba's compiler with the passes below. What a function calls inherits its bounds checks."""
 
     def compile_extra(self, function: Any) -> Any:
@@ -39,9 +48,14 @@ class CheckingCompiler(compiler.Compiler):
             numba.config.BOUNDSCHECK = self.state.flags.boundscheck
         try:
             return super().compile_extra(function)
-        except (NumbaError, UnsupportedBytecodeError) as error:  # some of these name no place
+        except UsageError:
+            raise
+        except Exception as error:  # some of these name no place
             place = f"{function.__code__.co_filename} ({suspect_line(function)})"
-            error.args = (f"{error}\nDuring: the function at {place}",)
+            text = f"{error}\nDuring: the function at {place}"
+            if not isinstance(error, NumbaError | UnsupportedBytecodeError):
+                raise NumbaError(text) from error
+            error.args = (text,)
             raise
         finally:
             numba.config.BOUNDSCHECK = before
@@ -50,12 +64,14 @@ class CheckingCompiler(compiler.Compiler):
     def define_pipelines(self) -> Any:
         (pipeline,) = super().define_pipelines()
         pipeline.add_pass_after(_CheckUnboundLocals, untyped_passes.IRProcessing)
-        pipeline.passes = [
-            (_CheckedLowering if each is typed_passes.NativeLowering else each, title)
-            for each, title in pipeline.passes
-        ]
         pipeline.finalize()
         return [pipeline]
+
+    def replaced_passes(self) -> dict[type, type]:
+        return {
+            typed_passes.NopythonTypeInference: ConvertOperands,
+            typed_passes.NativeLowering: _CheckedLowering,
+        }
 
 
 @register_rewrite("after-inference")
@@ -89,7 +105,7 @@ def _is_in_place(function: Any, store: Any) -> bool:
     return getattr(left, "op", "") == "getattr" and getattr(left, "attr", "") == store.attr
 
 
-class _Lower(lowering.Lower):
+class _Lower(ArrayLower):
     """The translation of typed code to LLVM, with checks before some operations."""
 
     def init(self) -> None:
@@ -104,14 +120,30 @@ class _Lower(lowering.Lower):
             owner.store(
                 self.context, self.builder, record, statement.attr, value, self.typeof(statement.value.name)
             )
-        else:
+            return
+        try:
             super().lower_inst(statement)
+        except (NumbaError, UsageError):
+            raise
+        except Exception as error:
+            raise LoweringError(f"{type(error).__name__}: {error}\nat {self.loc}", self.loc) from error
+
+    def lower_expr(self, result: Any, expression: Any) -> Any:
+        if expression.op == "unary" and expression.fn is operator.invert:
+            self._refuse_flags([expression.value], "~ of a bool is -1 or -2 in Python: write `not`")
+        return super().lower_expr(result, expression)
 
     def lower_binop(self, result: Any, expression: Any, op: Any) -> Any:
         operands = expression.lhs, expression.rhs
         are_integers = all(isinstance(self.typeof(x.name), types.Integer | types.Boolean) for x in operands)
         if op in (operator.pow, operator.ipow) and are_integers:
             self._call(_check_power, *operands)
+        if op in (operator.add, operator.iadd):
+            self._refuse_flags(operands, "the sum of two bools is a bool in NumPy: write int(a) + int(b)")
+        if op in (operator.sub, operator.isub) and result == types.uint64:
+            left, right = (self._cast_var(each, types.uint64) for each in operands)
+            problem = "a difference of uint64 numbers is negative: write int(a) - int(b)"
+            self._require(self.builder.icmp_unsigned(">=", left, right), OverflowError, problem)
         if op in _SHIFTS and are_integers:
             self._call(_check_shift, expression.rhs)
         if op in (operator.truediv, operator.itruediv) and not are_integers and self._divides_as_numpy():
@@ -124,6 +156,8 @@ class _Lower(lowering.Lower):
         signature = self.fndesc.calltypes[expression]
         kind = self.typeof(expression.func.name)
         function = getattr(kind, "typing_key", None)
+        if isinstance(getattr(function, "__self__", None), np.random.RandomState | random.Random):
+            raise UsageError(f"{GLOBAL_DRAW}, in {self._place}")
         if expression.args and isinstance(signature.return_type, types.Integer):
             is_cast = function in _TO_INTEGER or isinstance(kind, types.NumberClass)
             if is_cast and isinstance(signature.args[0], types.Float):
@@ -142,6 +176,16 @@ class _Lower(lowering.Lower):
             self._call(_check_flat_index, target, index)
         return super().lower_setitem(target, index, value, signature)
 
+    @property
+    def _place(self) -> str:
+        return f"{self.loc.filename}, line {self.loc.line}"
+
+    def _refuse_flags(self, operands: Any, problem: str) -> None:
+        """Refuse what Python's bools and NumPy's do differently, unless the simulator has no arrays."""
+        are_flags = all(isinstance(self.typeof(each.name), types.Boolean) for each in operands)
+        if are_flags and not getattr(self.func_ir.func_id.func, "is_scalar", True):
+            raise UsageError(f"{problem}, in {self._place}")
+
     def _divides_as_numpy(self) -> bool:
         """False if the user asked for Python's rule with `@njit(error_model="python")`."""
         return getattr(self.func_ir.func_id.func, "error_model", "numpy") == "numpy"
@@ -153,7 +197,7 @@ class _Lower(lowering.Lower):
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
-class _CheckedLowering(typed_passes.NativeLowering):
+class _CheckedLowering(DeferredLowering):
     """The pass that runs `_Lower`."""
 
     _name = "gymbal_lowering"

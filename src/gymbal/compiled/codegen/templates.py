@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -19,6 +21,7 @@ from gymbal.compiled.codegen import generator, plain, primitives  # noqa: F401
 from gymbal.compiled.codegen.cloning import Cloner
 from gymbal.compiled.codegen.fingerprint import fingerprint, foreign_overloads
 from gymbal.compiled.codegen.messages import shorten
+from gymbal.compiled.codegen.safety import GLOBAL_DRAW
 from gymbal.compiled.simulator import place_of
 from gymbal.core.errors import UsageError
 
@@ -62,7 +65,7 @@ class Templates:
             elif numba.config.DISABLE_JIT and value is vars(primitives).get(name):
                 scope[name] = vars(plain).get(name, value)
         scope.update(constants)
-        self._is_cached, cloner = is_cached, Cloner(tag)
+        self._is_cached, cloner = is_cached, Cloner(tag, constants["WORLD"].lanes > 1)
         # Cloning fixes every constant as the digest saw it.
         self._loops = {
             name: cloner.compile(scope[name], cache=is_cached, nogil=True, boundscheck=False)
@@ -75,17 +78,15 @@ class Templates:
             return cast(Callable[..., Any], self._scope[name])
         loop = self._loops[name]
         try:
-            kernel: Callable[..., Any] = loop.compile(signature)
+            with _pause_collector():
+                kernel: Callable[..., Any] = loop.compile(signature)
         except primitives.ResultError as error:
             raise UsageError(f"{error}, in {place_of(self._scope[error.role])}") from None
-        except (NumbaError, UnsupportedBytecodeError, AttributeError) as error:
+        except (NumbaError, UnsupportedBytecodeError) as error:
             raise UsageError(f"Numba cannot compile this simulator: {shorten(str(error))}") from None
         # Code that may reach such a generator is never cached, so Numba has its source to show.
         if not self._is_cached and _GLOBAL_GENERATOR.search(loop.inspect_llvm(signature)):
-            raise UsageError(
-                "a compiled simulator cannot use np.random or random, which no seed reaches: draw from "
-                "the world's own generator, with world.uniform, integers, standard_normal or shuffle"
-            )
+            raise UsageError(GLOBAL_DRAW)
         return kernel
 
     def address(self, name: str, *signature: Any) -> int:
@@ -93,6 +94,18 @@ class Templates:
         self.compile(name, *signature)
         compiled = self._loops[name].overloads[signature]
         return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+@contextmanager
+def _pause_collector() -> Iterator[None]:
+    """Collect no garbage meanwhile. Numba makes so many objects that it would take much of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache

@@ -90,7 +90,7 @@ class RecordModel(models.PrimitiveModel):
 class _Attributes(AttributeTemplate):
     """The types of a record's attributes."""
 
-    key = RecordType
+    key: type = RecordType
 
     def generic_resolve(self, kind: RecordType, name: str) -> Any:
         return kind.type_of(name) if name in (kind.dtype.names or ()) else None
@@ -139,7 +139,7 @@ def put_number(context: Any, builder: Any, cell: Any, dtype: Any, value: Any, gi
     number = _number_in(given) if is_number(given) else wanted
     value = context.cast(builder, value, given, number)
     if not isinstance(number, types.Boolean) and number != wanted and wanted != types.float64:
-        with builder.if_then(builder.not_(_fits(context, builder, value, number, dtype)), likely=False):
+        with builder.if_then(builder.not_(fits(context, builder, value, number, dtype)), likely=False):
             context.call_conv.return_user_exc(builder, ValueError, (cannot_hold(name, dtype),))
     cell = builder.bitcast(cell, context.get_data_type(wanted).as_pointer())
     context.pack_value(builder, wanted, context.cast(builder, value, number, wanted), cell)
@@ -153,7 +153,8 @@ def cannot_replace(name: str) -> str:
     return f"{name} is an array, which cannot be replaced: write into it, as in {name}[...] = values"
 
 
-def _fits(context: Any, builder: Any, value: Any, number: Any, dtype: np.dtype[Any]) -> Any:
+def fits(context: Any, builder: Any, value: Any, number: Any, dtype: np.dtype[Any]) -> Any:
+    """Whether `dtype` can hold a value of the type `number`."""
     low, high = Leaf("", (), None, (), dtype).limits
     if isinstance(number, types.Integer) and dtype.kind != "f":
         wide = (builder.sext if number.signed else builder.zext)(value, _WIDE)
