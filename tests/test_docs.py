@@ -23,7 +23,7 @@ from tests.toys import ROOT
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
-MODULES = [path for path in sorted(ROOT.glob("src/**/*.py")) if ">>>" in path.read_text()]
+MODULES = [path for path in sorted(ROOT.glob("src/**/*.py")) if re.search(r"^ *>>> ", path.read_text(), re.M)]
 EXTRAS = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
 MAKEFILE = (ROOT / "Makefile").read_text()
 FENCE_OR_HEADING = re.compile(r"^```([^\n]*)\n(.*?)^```$|^#+ ([^\n]*)", re.DOTALL | re.MULTILINE)

@@ -469,3 +469,14 @@ def test_a_transform_that_cannot_be_saved_is_refused_and_loses_no_moments_withou
             env.snapshot()
         fresh.restore(env.snapshot(episodes=False))
         assert (moments.stats["observation"]["count"], drift.calls, drift.log) == (2, (2,), log)
+
+
+def test_a_class_that_has_gained_the_two_methods_refuses_an_older_snapshot():
+    def make(**methods):
+        return type("Mine", (gymbal.Wrapper,), methods)(Nim())
+
+    old, new = make(), make(gymbal_get_state=lambda _: 0, gymbal_set_state=lambda *_: None)
+    for env, other in ((old, new), (new, old)):
+        env.reset()
+        with pytest.raises(SnapshotError, match="either now or in the snapshot"):
+            other.restore(env.snapshot())

@@ -25,6 +25,9 @@ Node: TypeAlias = list[Encoded]
 CODE, LEFT, SKIPPED, TABLE, VIEW = "<code>", "<left out>", "<skipped>", "<table>", "<view>"
 """The names of the nodes that are not named after a class."""
 
+BY_METHODS = "<gymbal_get_state>"
+"""The state of a node whose one part is what that method gave."""
+
 SETTINGS = frozenset(
     ["render_mode", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "env_fns"]
 )

@@ -6,7 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from gymbal.core.errors import SnapshotError
-from gymbal.state.graph import CODE, LEFT, SKIPPED, TABLE, VIEW, Node, Part, pair_equal, reaches_left_out
+from gymbal.state.graph import (
+    BY_METHODS,
+    CODE,
+    LEFT,
+    SKIPPED,
+    TABLE,
+    VIEW,
+    Node,
+    Part,
+    pair_equal,
+    reaches_left_out,
+)
 from gymbal.state.kinds import CONTAINERS, Form, Kind, kind_for, kind_of
 from gymbal.state.names import Finder, code_name
 from gymbal.state.native import Encoded
@@ -119,6 +130,14 @@ class Matching:
             live = self._constants[self._constant_names[index]]
         kind = kind_for(live)
         fits = live is not None and (kind.name == name or name in _SPECIAL)
+        if (
+            fits
+            and name == kind.name
+            and (kind.form is Form.CUSTOM) != (type(state) is str and state == BY_METHODS)
+        ):
+            raise SnapshotError(
+                "has the method `gymbal_get_state` either now or in the snapshot, but not both"
+            )
         if fits and name == "function":
             fits = code_name(live) == state
         if fits and index in self._incomplete and kind.form in CONTAINERS and name != LEFT:

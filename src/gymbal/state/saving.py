@@ -15,7 +15,19 @@ from gymbal.core.errors import SnapshotError
 from gymbal.state import arrays
 from gymbal.state.calls import Calls, find_calls, generator_behind
 from gymbal.state.file import pack
-from gymbal.state.graph import CODE, LEFT, SETTINGS, SKIPPED, TABLE, VIEW, Node, Part, edges, path_to
+from gymbal.state.graph import (
+    BY_METHODS,
+    CODE,
+    LEFT,
+    SETTINGS,
+    SKIPPED,
+    TABLE,
+    VIEW,
+    Node,
+    Part,
+    edges,
+    path_to,
+)
 from gymbal.state.kinds import ATOMS, CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
 from gymbal.state.names import SAVED_SOURCES, code_name, is_global
 from gymbal.state.native import Encoded
@@ -254,7 +266,7 @@ class _Saver:
         inner = kind.attributes(obj, () if index else self._skip).get("env")
         attributes = {"env": self._part(inner)} if kind.is_simulator and kind_for(inner).is_simulator else {}
         self._classes.add(kind.cls)
-        return [kind.name, None, [self._part(obj.gymbal_get_state())], attributes]
+        return [kind.name, BY_METHODS, [self._part(obj.gymbal_get_state())], attributes]
 
     def _table(self, obj: Any) -> Node | None:
         if (found := fingerprint(obj)) is None:
