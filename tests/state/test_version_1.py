@@ -1,4 +1,4 @@
-"""A snapshot in format version 1, which every later gymbal must restore. Never write its file again."""
+"""Snapshots in format version 1, which every later gymbal must restore. Never write their files again."""
 
 from pathlib import Path
 
@@ -9,30 +9,46 @@ import gymbal
 from gymbal import transforms as T
 from tests.snapshots import digest
 
-FIXTURE = Path(__file__).parent / "fixtures" / "version-1.safetensors"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def build():
+def lake():
     pipeline = [T.OneHot("observation"), T.Stack("observation", 2), T.NormalizeReward()]
-    lake = gymbal.make("FrozenLake-v1", 2, env_kwargs={"reward_schedule": (1, -2, -1)})
-    return gymbal.AutoReset(gymbal.Transformed(gymbal.Monitor(lake), pipeline, learn=True))
+    env = gymbal.make("FrozenLake-v1", 2, env_kwargs={"reward_schedule": (1, -2, -1)})
+    return gymbal.Transformed(gymbal.Monitor(env), pipeline, learn=True)
 
 
-def play(env, steps):
-    actions = np.arange(2 * steps).reshape(steps, 2) % 3
-    return [digest(env.step(each), ignore=("seconds",)) for each in actions]
+def first_legal(step):
+    return step.legal.argmax(axis=1)
+
+
+def game():
+    env = gymbal.make("compiled:tictactoe-v3", 2)
+    return gymbal.Versus(env, first_legal)
+
+
+def car():
+    return gymbal.ActionRepeat(gymbal.TimeLimit(gymbal.make("compiled:MountainCar-v0", 2), 50), 3)
+
+
+def play(env, now, steps):
+    """The digests of some transitions, and the last of them."""
+    digests = []
+    for time in range(steps):
+        actions = (2 * time + np.arange(2)) % 3 if now.legal is None else first_legal(now)
+        digests.append(digest(now := env.step(actions), ignore=("seconds",)))
+    return digests, now
 
 
 def begin(env):
-    """What the fixture's env had done when it was saved."""
-    env.reset(seed=0)
-    play(env, 23)
-    return env
+    """What a fixture's env had done when it was saved."""
+    return play(env, env.reset(seed=0), 23)[1]
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the snapshot was taken with")
-def test_a_version_1_file_goes_on_as_a_run_that_was_never_stopped():
-    with build() as restored, begin(build()) as unstopped:
-        restored.restore(gymbal.Snapshot.load(FIXTURE))
-        assert play(restored, 100) == play(unstopped, 100)
+@pytest.mark.parametrize("build", [lake, game, car])
+def test_a_version_1_file_goes_on_as_a_run_that_was_never_stopped(build):
+    with gymbal.AutoReset(build()) as restored, gymbal.AutoReset(build()) as unstopped:
+        now = restored.restore(gymbal.Snapshot.load(FIXTURES / f"version-1-{build.__name__}.safetensors"))
+        assert play(restored, now, 100)[0] == play(unstopped, begin(unstopped), 100)[0]
