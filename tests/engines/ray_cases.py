@@ -1,5 +1,6 @@
 """The Ray engine on a cluster of two nodes. `test_ray.py` runs these, in a process of their own."""
 
+import importlib
 import json
 import os
 import signal
@@ -112,6 +113,13 @@ def test_only_large_observations_go_through_the_object_store(monkeypatch):
         env.get_attr("length")
     assert 120_000 < sizes[0] < 122_000
     assert sizes[1] == 0
+
+
+def test_a_large_request_arrives_though_flatland_has_patched_msgpack():
+    importlib.import_module("flatland.envs.persistence")
+    with on_ray(Scripted, 1) as env:
+        env.set_attr("at", np.ones(10**5))
+        assert env.get_attr("at")[0].sum() == 10**5
 
 
 def test_the_actors_are_spread_and_take_attribute_calls_and_leave_nothing():

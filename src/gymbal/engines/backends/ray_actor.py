@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import mmap
 import os
+import pickle
 import sys
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from gymbal.core.errors import SimulatorError
 from gymbal.engines.backends.messages import answer_message
@@ -46,8 +45,11 @@ class ShardActor:
 
 
 def for_the_store(payload: bytes) -> Any:
-    """The payload in its best form. Ray sends bytes fastest, but reads only arrays without a copy."""
-    return payload if len(payload) < _LARGE else np.frombuffer(payload, np.uint8)
+    """The payload in its best form. Ray sends bytes fastest, but reads only a buffer without a copy.
+
+    An array would do too, but Flatland patches msgpack, through which it would arrive as a dict.
+    """
+    return payload if len(payload) < _LARGE else pickle.PickleBuffer(payload)
 
 
 def map_running(name: str) -> memoryview:
