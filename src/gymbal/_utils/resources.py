@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -21,3 +24,15 @@ def cpu_count() -> int:
     import loky
 
     return int(loky.cpu_count())
+
+
+@contextmanager
+def pause_collector() -> Iterator[None]:
+    """Collect no garbage meanwhile. Where many lasting objects are made, that would take much of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from gymbal._utils.files import MOST_TENSOR_BYTES, as_path, read_tensors, write_whole
+from gymbal._utils.resources import pause_collector
 from gymbal.core.errors import FormatError, SnapshotError
 from gymbal.state.native import Encoded
 
@@ -25,6 +26,7 @@ FORMAT, VERSION = "gymbal.snapshot", 1
 _ARRAY, _ALIGNMENT = "$array", 16
 
 
+@pause_collector()
 def write_file(path: str | os.PathLike[str], tree: Encoded) -> None:
     """Write a tree so that, whatever happens, the path holds the old file or the new one."""
     text, memory = pack(tree)
@@ -32,6 +34,7 @@ def write_file(path: str | os.PathLike[str], tree: Encoded) -> None:
     write_whole(as_path(path), safetensors.numpy.save({"tree": text, "arrays": memory}, metadata))
 
 
+@pause_collector()
 def read_file(given: str | os.PathLike[str]) -> Encoded:
     """The tree in a file. Its arrays are read-only."""
     path = as_path(given)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -17,6 +15,7 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
+from gymbal._utils.resources import pause_collector
 from gymbal.compiled.codegen import generator, plain, primitives  # noqa: F401
 from gymbal.compiled.codegen.cloning import Cloner
 from gymbal.compiled.codegen.fingerprint import fingerprint, foreign_overloads
@@ -78,7 +77,7 @@ class Templates:
             return cast(Callable[..., Any], self._scope[name])
         loop = self._loops[name]
         try:
-            with _pause_collector():
+            with pause_collector():
                 kernel: Callable[..., Any] = loop.compile(signature)
         except primitives.ResultError as error:
             raise UsageError(f"{error}, in {place_of(self._scope[error.role])}") from None
@@ -94,18 +93,6 @@ class Templates:
         self.compile(name, *signature)
         compiled = self._loops[name].overloads[signature]
         return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
-
-
-@contextmanager
-def _pause_collector() -> Iterator[None]:
-    """Collect no garbage meanwhile. Numba makes so many objects that it would take much of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @cache

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from gymbal._utils.copying import copy_containers
+from gymbal._utils.resources import pause_collector
 from gymbal.arrays.backend import Array
 from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_any
@@ -148,6 +149,7 @@ class SerialBase(BatchEnv, Generic[A]):
         first = self._adapters[0]  # the others may differ from it, so each checks its own name too
         return first.simulator_name, versions_of(first.env)
 
+    @pause_collector()
     def _get_state(self, episodes: bool) -> WorldState:
         drawn_from = " and ".join(sorted(self._global_draws.names))
         if episodes and drawn_from and not all(each.saves_itself for each in self._adapters):
@@ -160,6 +162,7 @@ class SerialBase(BatchEnv, Generic[A]):
         arrays = {name: array.copy() for name, array in self._row_arrays.items()}
         return {"simulator": worlds, **self._rows.get_state(), **arrays}
 
+    @pause_collector()
     def _prepare_state(
         self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
     ) -> Callable[[], None]:
