@@ -129,7 +129,7 @@ class Backlog:
         arguments: tuple[Seeds, ResetOptions],
         faults: list[Fault] | None,
     ) -> Step:
-        """The same for a reset. One that had failed is added to `faults`, or without those is made again."""
+        """The Step of a reset. One that had failed is added to `faults`, or without those is made again."""
         seeds, options = arguments[0], digest_options(arguments[1])
         given, problems = {}, {}
         for world in self._worlds_in(where):

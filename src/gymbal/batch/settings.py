@@ -60,7 +60,7 @@ class Settings:
         self._column(name)[where] = self._keep(value)
 
     def get_state(self) -> WorldState:
-        """For each name, the value in each world, and the worlds that lack it."""
+        """The value of each name in each world, and the worlds that lack it."""
         state: WorldState = {}
         for name, values in self._values.items():
             saved = {entry: entry and entry.encode(name) for entry in set(values)}

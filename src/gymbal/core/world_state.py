@@ -66,7 +66,7 @@ class WorldIndex:
         return cls(np.ndarray(count, np.intp, np.array(world, np.intp), strides=(0,)), num_envs, world)
 
     def view(self, entries: Any) -> Any:
-        """As `take`, for a reader. Where all worlds become one, its entry of an array is not copied."""
+        """The chosen worlds' part, to be read only. One world's entry for all is not copied."""
         is_wide = type(entries) is np.ndarray and entries.ndim > 1 and len(entries) == self.num_envs
         if self._only is None or not is_wide:
             return self.take(entries)

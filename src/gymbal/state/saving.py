@@ -309,7 +309,7 @@ class _Saver:
                     self.nodes[span.node] = [VIEW, state, [[index]], {}]
 
     def _leave_out_drawings(self) -> None:
-        """Also leave out each container that has nothing else, and each viewer that has such a thing."""
+        """Leave out each container that holds only drawings, and each viewer that holds one."""
         left = {index for index, node in enumerate(self.nodes) if node[0] == LEFT}
         if not left:
             return
