@@ -18,7 +18,7 @@ from gymbal.core.arguments import ResetOptions, Seed, world_seeds
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.pending_reward import PendingReward
-from gymbal.core.restoring import AUTO_RESET, Worlds, plan_restore
+from gymbal.core.restoring import AUTO_RESET, Worlds, plan_restore, require_snapshot
 from gymbal.core.snapshot import Layer, Snapshot
 from gymbal.core.step import Step, Transition
 
@@ -49,14 +49,12 @@ class AutoReset:
             raise UsageError(
                 "these worlds cannot be seeded one by one at their restarts: give `reset` the seed"
             )
-        self._settings = {
-            "seed": reprlib.repr(self._seeds),
-        }
+        self._settings = {"seed": reprlib.repr(self._seeds)}
         self._pending = PendingReward(env.spec.rows)
         self._status = env._call_status
         self._token: object = None
         self._stops_at_reset: int | None = None
-        self._first: tuple[int, Tensor] | None = None
+        self._first: tuple[int, Tensor] = -1, None
         """The count of moves and the `first` of a Transition that has joined several Steps."""
         rows = env.spec.rows
         self._nobody, self._everybody, self._no_reward = bytes(rows), b"\1" * rows, bytes(4 * rows)
@@ -88,20 +86,23 @@ class AutoReset:
         saved = self.env.snapshot(episodes=episodes)
         if saved.step is None:
             return saved
-        is_joined = self._first is not None and self._first[0] == self._status.moves
-        first = self._first[1] if self._first and is_joined else _opened(saved.step)
+        moves, first = self._first
+        if moves != self._status.moves:
+            first = _opened(saved.step)
         state = self._pending.row_state | {"first": first}
         by_world = {name: to_host(x) for name, x in state.items()}
         return saved.with_layer(Layer(AUTO_RESET, by_world, settings=self._settings))
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Transition:
         """`Env.restore`, but it gives the Transition to act on. As after a reset, no row of that is valid."""
-        if worlds is None and isinstance(saved, Snapshot) and saved.layers[-1].name == AUTO_RESET:
-            saved.layers[-1].require_settings(self._settings)
+        require_snapshot(saved)
+        own = saved.layers[-1] if saved.layers[-1].name == AUTO_RESET else None
+        if own and worlds is None:
+            own.require_settings(self._settings)
         step, owed = self.env.restore(saved, worlds=worlds, seed=seed), self._pending.row_state
-        request, layer = plan_restore(saved, self.spec.num_envs, worlds, None), saved.layers[-1]
-        state = layer.by_world if layer.name == AUTO_RESET else {"first": _opened(step)}
-        if request.index is not None and layer.name == AUTO_RESET:
+        request = plan_restore(saved, self.spec.num_envs, worlds, None)
+        state = own.by_world if own else {"first": _opened(step)}
+        if own and request.index:
             state = {name: request.index.take(x) for name, x in state.items()}
         state = {name: copy(to_device_of(x, step.first)) for name, x in state.items()}
         if not request.where.all():

@@ -86,10 +86,10 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
     """Check that `layer` can be restored, changing nothing. Returns the function that does it."""
     # What the worlds of one copy share moves with them. A wrapper's `shared_attributes` may reach further.
     is_moved = restore.moves_copy and not (env._depth and _listed(env, "shared_attributes"))
+    unsaved = _unsaved(env)
     if takes_attributes := restore.index is None or is_moved:
-        attributes, unsaved = layer.shared["attributes"], _unsaved(env)
         write_attributes = prepare_state(
-            env, attributes, layer.name, skip=unsaved, given=env._given, is_branch=is_moved
+            env, layer.shared["attributes"], layer.name, skip=unsaved, given=env._given, is_branch=is_moved
         )
     else:
         require_declared(layer.name, layer.shared["lengths"], _lengths(env))
@@ -104,7 +104,7 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
     def write() -> None:
         if takes_attributes:
             write_attributes()
-        own = find_own(env, _unsaved(env), env._given).union(map(id, env._given.values()))
+        own = find_own(env, unsaved, env._given).union(map(id, env._given.values()))
         for kind, state in vars(states).items():
             _write_into(getattr(env, kind), state, own)
         if restore.seeds:

@@ -90,7 +90,7 @@ def save_layers(env: Env, episodes: bool) -> Snapshot:
     stack = env._stack()
     with naming_objects_of(stack[1:]):
         layers = tuple(replace(each._save_layer(episodes), settings=each._settings()) for each in stack)
-    versions = stack[0].identify()[1]
+    _, versions = stack[0].identify()
     return Snapshot(
         layers=layers, num_envs=env.spec.num_envs, episodes=episodes, latest=None, versions=versions
     )

@@ -98,7 +98,7 @@ class Spec:
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        """As text, the facts that a snapshot and the batch that it is restored into must share."""
+        """The facts that a snapshot and the batch that it is restored into must share, as text."""
         return {
             "observation_space": _describe(self.observation_space),
             "action_space": _describe(self.action_space),

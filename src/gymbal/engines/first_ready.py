@@ -45,7 +45,7 @@ class _ResetArguments(NamedTuple):
         return same
 
     def starts(self, step: Step, worlds: Array) -> dict[int, Start]:
-        """For a snapshot: the `step` that this reset gave, by world."""
+        """Each world's part of the `step` that this reset gave, as a snapshot holds it."""
         options = digest_options(pickle.loads(self.options) if self.options else None)
         return {
             world: Start(one_world(step, world), self.seeds[world] if self.seeds else None, options)

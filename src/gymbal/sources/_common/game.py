@@ -110,7 +110,7 @@ class Game(Adapter, ABC):
         self._finish_move()
 
     def in_episode(self) -> list[bool]:
-        """For each agent, whether it has had a first step and no last one."""
+        """Whether each agent has had a first step and no last one."""
         return [not self.is_over and self._status[n] in (_PLAYING, _HELD) for n in range(len(self._ids))]
 
     def add_rewards(self, rewards: Mapping[Any, Any], *, pending: bool = True) -> None:
