@@ -18,7 +18,7 @@ FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-win
 # Python compiles the few modules that are imported, and must keep them. Compiling all at install takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick lint test-current test-oldest test-lerobot test-windows bench bench-flatland bench-scale lock
+.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-lerobot test-windows bench bench-flatland bench-scale lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -26,8 +26,8 @@ run: .venvs/run/ready
 
 # Linting and installing each keep about one core busy, so they run side by side.
 test:
-	$(MAKE) --no-print-directory -j2 lint .venvs/oldest/ready
-	$(MAKE) --no-print-directory -j1 test-current test-oldest
+	$(MAKE) --no-print-directory -j2 lint .venvs/oldest/ready .venvs/accelerated/ready
+	$(MAKE) --no-print-directory -j1 test-current test-oldest test-accelerated
 
 test-quick: .venvs/current/ready
 	.venvs/current/bin/pytest $(PYTEST)
@@ -38,7 +38,7 @@ lint: .venvs/current/ready
 	.venvs/current/bin/mypy
 	.venvs/current/bin/lint-imports
 
-test-current test-oldest: test-%: .venvs/%/ready
+test-current test-oldest test-accelerated: test-%: .venvs/%/ready
 	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
 		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
 	.venvs/$*/bin/pytest $(PYTEST) --stack $* --durations 10
@@ -71,7 +71,7 @@ bench-scale: .venvs/oldest/ready
 
 # A local version such as +cpu names one machine's build, so it is left out.
 lock: $(UV)
-	for stack in current oldest bench; do \
+	for stack in current oldest accelerated bench; do \
 		$(UV) pip compile pyproject.toml $(EXTRAS) --group $$stack $(LINKS) --python-version 3.11 \
 			--quiet --no-header --no-annotate > .venvs/lock.txt || exit; \
 		sed 's/+.*//' .venvs/lock.txt > requirements/$$stack.txt; \

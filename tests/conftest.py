@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 ROOT = Path(__file__).parent.parent
-STACKS = ("current", "oldest")
+STACKS = ("current", "oldest", "accelerated")
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -43,8 +43,8 @@ def pytest_collection_modifyitems(config, items):
         homes = [stack for stack in STACKS if needs <= packages[stack]]
         if not homes:
             raise pytest.UsageError(f"{item.nodeid} would run nowhere: no stack has {sorted(needs)}")
-        if not item.get_closest_marker("both"):
-            homes = homes[:1]
+        in_both = item.get_closest_marker("both") and homes[:2] == ["current", "oldest"]
+        homes = homes[: 2 if in_both else 1]
         if not (needs or item.get_closest_marker("posix")):
             homes.append("windows")
         belongs = chosen in homes if chosen else not (needs or _is_slow(item))
