@@ -91,3 +91,19 @@ def test_the_policy_gets_each_rows_info_and_what_has_no_rows():
     gymbal.evaluate(Chatty(counters(1, 3)), policy, 3)
     assert infos[1]["at"].tolist() == [0, 1]
     assert (infos[1]["level"], infos[1]["log"], infos[1]["contacts"]) == ("easy", {"loss": 1}, [[1], [1, 2]])
+
+
+def test_a_policy_is_told_the_rows_that_begin_an_episode_before_it_acts_for_them():
+    calls = []
+
+    class Queued:
+        def reset_rows(self, mask):
+            calls.append(mask.tolist())
+
+        def __call__(self, step):
+            calls.append("act")
+            return zeros(step)
+
+    with counters(2, 3) as env:
+        gymbal.evaluate(env, Queued(), 4)
+    assert calls == [[True, True], "act", "act", [True, False], "act", [False, True], "act", "act", "act"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gymbal._utils.resources import available_memory
-from gymbal.arrays.backend import Array, is_numpy, namespace, to_device_of
+from gymbal.arrays.backend import Array, copy, is_numpy, namespace, to_device_of
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.info import Info, overlay_info
 from gymbal.arrays.masks import has_all, has_any
@@ -61,7 +61,8 @@ def evaluate(
 
     `seed` goes to one full reset. Episode `k` comes from world `k % num_envs`: taking the first to
     finish would favour short episodes. No pipeline in `env` learns meanwhile. Afterwards, `env` must be
-    reset before it steps again.
+    reset before it steps again. A policy that has `reset_rows(mask)` is told the rows that begin an episode,
+    before it acts for them.
 
     >>> import gymbal
     >>> with gymbal.make("MountainCar-v0", 2) as env:
@@ -107,6 +108,8 @@ def _play(
             step = env.reset(where=again)
             latest = _lay_over(latest, step, again.repeat(len(env.spec.agents)))
         else:
+            if hasattr(policy, "reset_rows") and has_any(to_numpy(latest.first)):
+                policy.reset_rows(copy(latest.first))
             step = latest = env.step(policy(latest), where=None if has_all(wanted) else wanted)
 
 
