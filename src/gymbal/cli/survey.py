@@ -11,7 +11,8 @@ from gymbal.cli import terminal
 from gymbal.cli.plot import MOST_PANELS, Plot, plot_dataset
 from gymbal.core.errors import FormatError, GymbalError
 from gymbal.datasets.compute import summarise
-from gymbal.datasets.dataset import Dataset, read_object, write_object
+from gymbal.datasets.dataset import Dataset
+from gymbal.datasets.files import read_object, write_object
 from gymbal.stats.compare import find_differences
 from gymbal.stats.entries import Stats
 from gymbal.stats.layouts import in_lerobot_layout

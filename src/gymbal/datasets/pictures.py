@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -29,9 +28,3 @@ def encode_png(picture: Array) -> bytes:
     file = io.BytesIO()
     pillow().fromarray(picture).save(file, "PNG", compress_level=1)
     return file.getvalue()
-
-
-def decode_pictures(files: Iterable[bytes], shape: tuple[int, ...]) -> Array:
-    """The pictures `[time, *shape]` in the contents of PNG or JPEG files."""
-    pictures = [np.asarray(pillow().open(io.BytesIO(file), formats=("JPEG", "PNG"))) for file in files]
-    return np.array(pictures).reshape(len(pictures), *shape)

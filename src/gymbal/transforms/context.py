@@ -39,6 +39,8 @@ class Context:
         """Whether a transform that learns should do so from this sample."""
         self.is_training = False
         """Whether the call learns, or would but for `evaluate`."""
+        self.is_training_data = False
+        """Whether the sample is a dataset's, read for training. Nothing learns from it."""
         self.is_episode = False
         """Whether the first axis is time, along which one key may be longer than another."""
         self.first: Tensor | None = None
@@ -51,6 +53,11 @@ class Context:
         """The plan's name for the stage that is running."""
         self._numba_axes = numba_axes
         self._empty: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty
+
+    @property
+    def augments(self) -> bool:
+        """Whether a transform that augments, such as a random crop, should do so now."""
+        return self.learns or self.is_training_data
 
     def recall(self, name: str, initial: Tensor, *, copy: bool = True) -> Tensor:
         """A copy of what this transform last remembered under `name`, in each row's current episode.

@@ -96,15 +96,22 @@ class Pipeline(Transform):
         """
         return Stream(self, rows, seed)
 
-    def replay(self, episode: Mapping[str, Any], first: Any = None, *, seed: int | None = None) -> Sample:
+    def replay(
+        self,
+        episode: Mapping[str, Any],
+        first: Any = None,
+        *,
+        seed: int | None = None,
+        training: bool = False,
+    ) -> Sample:
         """What a stream gives for arrays of shape `[time, ...]`. `first` marks where further episodes begin.
 
         A key may be longer than the others, as observations are with their last one. Actions may be
-        windows `[time, n, ...]`.
+        windows `[time, n, ...]`. With `training`, the stages that augment act, but none learns.
         """
         plan = plan_of(self)
         result = plan.inputs.check(episode)
-        if first is None and seed is None and not self.history:
+        if first is None and seed is None and not self.history and not training:
             whole = Context()
             whole.is_episode = True
             plan.forward(result, whole)
@@ -116,6 +123,7 @@ class Pipeline(Transform):
                 f"first must be bool of shape ({len(samples)},), not {begins.dtype} of {begins.shape}"
             )
         context, columns = StreamContext(None), dict[str, list[Any]]()
+        context.is_training_data = training
         if seeds := world_seeds(seed, 1):
             context.seed(seeds, plan.salt)
         route = Route()

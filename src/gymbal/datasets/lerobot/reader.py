@@ -15,9 +15,11 @@ import numpy as np
 from gymbal._utils.files import read_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
-from gymbal.datasets.arrow import Table, pyarrow, read_batches, to_array
-from gymbal.datasets.dataset import Dataset, read_object, reading, require_file, whole_number
-from gymbal.datasets.pictures import decode_pictures
+from gymbal.datasets.arrow import Table, pyarrow
+from gymbal.datasets.dataset import Dataset
+from gymbal.datasets.decoding import decode_pictures
+from gymbal.datasets.files import read_object, reading, require_file, whole_number
+from gymbal.datasets.parquet import read_batches, to_array
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of
 

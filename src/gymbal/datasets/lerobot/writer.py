@@ -16,7 +16,7 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.datasets.arrow import Column, Table, pyarrow, to_column
-from gymbal.datasets.dataset import write_object
+from gymbal.datasets.files import write_object
 from gymbal.datasets.lerobot.cameras import Cameras
 from gymbal.datasets.lerobot.reader import BOOKKEEPING
 from gymbal.datasets.lerobot.stats import Statistics

@@ -13,9 +13,11 @@ import numpy as np
 from gymbal._utils.files import parse_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, import_extra
-from gymbal.datasets.arrow import Table, pyarrow, to_array
-from gymbal.datasets.dataset import Dataset, read_object, reading, require_file, whole_number
-from gymbal.datasets.pictures import decode_pictures
+from gymbal.datasets.arrow import Table, pyarrow
+from gymbal.datasets.dataset import Dataset
+from gymbal.datasets.decoding import decode_pictures
+from gymbal.datasets.files import read_object, reading, require_file, whole_number
+from gymbal.datasets.parquet import to_array
 from gymbal.transforms.samples import Sample
 
 _OUTCOMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}

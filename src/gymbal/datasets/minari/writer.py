@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymbal.batch.layout import Layout
 from gymbal.core.spec import Spec
 from gymbal.datasets.arrow import Column, Table, pyarrow, to_column
-from gymbal.datasets.dataset import write_object
+from gymbal.datasets.files import write_object
 from gymbal.datasets.pictures import encode_png, has_byte_range, pillow
 from gymbal.datasets.spool import Episode, Spool
 from gymbal.stats.summary import LEAST_SIDE
