@@ -20,7 +20,7 @@ from gymbal.arrays.tree import map_tree
 from gymbal.batch.faults import Fault
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import idle_step, merge_parts
-from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.arguments import ResetOptions, Seeds, WorldOptions, options_of
 from gymbal.core.errors import SimulatorError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step, step_fields
@@ -98,7 +98,7 @@ def one_world(step: Step, world: int) -> Step:
     return Step(**map_tree(take, step_fields(step)))
 
 
-def digest_options(options: ResetOptions) -> str:
+def digest_options(options: WorldOptions) -> str:
     """Text by which the options of two resets can be compared, also in another process."""
     tree, arrays = pack(get_state(options, "options", episodes=False))
     return hashlib.sha256(tree.tobytes() + arrays.tobytes()).hexdigest()
@@ -130,11 +130,14 @@ class Backlog:
         faults: list[Fault] | None,
     ) -> Step:
         """The Step of a reset. One that had failed is added to `faults`, or without those is made again."""
-        seeds, options = arguments[0], digest_options(arguments[1])
+        seeds, options = arguments
         given, problems = {}, {}
         for world in self._worlds_in(where):
             start, seed = self.owed[world].start, seeds[world] if seeds else None
-            if start is None or (start.seed, start.options) != (seed, options):
+            if start is None or (start.seed, start.options) != (
+                seed,
+                digest_options(options_of(options, world)),
+            ):
                 continue
             if start.step is not None:
                 given[world] = start.step

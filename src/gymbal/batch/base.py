@@ -29,6 +29,7 @@ from gymbal.core.arguments import (
     check_world,
     world_seeds,
 )
+from gymbal.core.each import only_world
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.spec import Spec
 from gymbal.core.status import BROKEN, CLOSED, NEW
@@ -77,7 +78,7 @@ class BatchEnv(BatchState):
         self._require_open()
         chosen = check_where(where, self.spec.num_envs)
         seeds = world_seeds(seed, self.spec.num_envs)
-        options = check_options(options)
+        options = check_options(options, self.spec.num_envs)
         self._call_status.check_reset(chosen)
         if self._refusal == BROKEN and not chosen.all():
             raise UsageError(BROKEN)
@@ -122,7 +123,8 @@ class BatchEnv(BatchState):
             raise UsageError(refusal)
         seeds = None if seed is None else world_seeds(seed, self.spec.num_envs)
         leaves = self.check_actions(actions, None if self._all_act else self._acting, self._legal)
-        step, start = self.step_and_reset_validated(leaves, seeds, check_options(options))
+        options = None if options is None else check_options(options, self.spec.num_envs)
+        step, start = self.step_and_reset_validated(leaves, seeds, options)
         self._keep(start or step)
         return step, start
 
@@ -135,6 +137,8 @@ class BatchEnv(BatchState):
         self._refusal = BROKEN
         try:
             can_fuse = self._all_act or (self.spec.can_reset and self._backlog is None)
+            if type(options) is list:
+                can_fuse &= self.takes_options_list
             pair = self._step_and_reset(actions, seeds, options) if can_fuse else None
         except UsageError:
             self._refusal = None
@@ -229,20 +233,29 @@ class BatchEnv(BatchState):
         return self.rpc_validated("get_attr", (name,), self._choose(name, where))
 
     def set_attr(
-        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+        self,
+        name: str,
+        value: Any,
+        *,
+        where: ArrayLike | None = None,
+        create: bool = False,
+        each: bool = False,
     ) -> None:
-        self.rpc_validated("set_attr", (name, value, bool(create)), self._choose(name, where))
+        method = "set_each" if each else "set_attr"
+        self.rpc_validated(method, (name, value, bool(create)), self._choose(name, where))
 
     def rpc_validated(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        """`call`, `get_attr` or `set_attr`, for arguments that have been checked: see `_rpc`."""
+        """`call`, `get_attr` or `set_attr`, for checked arguments: see `_rpc` and `_set_each`."""
         try:
-            values = self._rpc(method, args, where)
+            values = self._set_each(args, where) if method == "set_each" else self._rpc(method, args, where)
         except KeyboardInterrupt:
             if method != "get_attr":  # some worlds may have done it, and others not
                 self._refusal = BROKEN
             raise
         if method == "set_attr":
             self._settings_log.record(args[0], args[1], where)
+        elif method == "set_each":
+            self._settings_log.record_each(args[0], args[1], where)
         return values
 
     def close(self) -> None:
@@ -297,6 +310,13 @@ class BatchEnv(BatchState):
         None, with nothing moved, asks for those two instead.
         """
         return None
+
+    def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
+        """Do `set_attr(each=True)`. `args` are the name, a list with a value for each world, and `create`."""
+        name, values, create = args
+        for world in np.flatnonzero(where).tolist():
+            self._rpc("set_attr", (name, values[world], create), only_world(world, len(where)))
+        return []
 
     @abstractmethod
     def _render(self, world: int) -> Array: ...

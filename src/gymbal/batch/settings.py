@@ -37,9 +37,13 @@ class _Value:
     """The value of one call of `set_attr`. As an object of its own, it is one entry of an array."""
 
     value: Any
+    is_own: bool = False
+    """It was one world's value under `each=True`."""
 
     def encode(self, name: str) -> Encoded:
-        return {"value": encode(self.value, name)} if _is_plain(self.value) else {}
+        return {"is_own": self.is_own} | (
+            {"value": encode(self.value, name)} if _is_plain(self.value) else {}
+        )
 
 
 class Settings:
@@ -54,10 +58,11 @@ class Settings:
         self._lacking: dict[str, Array] = {}
 
     def record(self, name: str, value: Any, where: Array) -> None:
-        for other, values in self._values.items():
-            if other.startswith(f"{name}."):  # it was set on the object that this call has replaced
-                values[where] = None
-        self._column(name)[where] = self._keep(value)
+        self._replace(name, where)[where] = self._keep(value)
+
+    def record_each(self, name: str, values: list[Any], where: Array) -> None:
+        worlds = where.nonzero()[0].tolist()
+        self._replace(name, where)[worlds] = [self._keep(values[world], True) for world in worlds]
 
     def get_state(self) -> WorldState:
         """The value of each name in each world, and the worlds that lack it."""
@@ -110,16 +115,23 @@ class Settings:
             restored |= self._restore(rpc, name, worlds & where)
         return restored
 
+    def _replace(self, name: str, where: Array) -> Array:
+        """The values of a name, once the log has dropped what was set inside its old values."""
+        for other, values in self._values.items():
+            if other.startswith(f"{name}."):
+                values[where] = None
+        return self._column(name)
+
     def _column(self, name: str) -> Array:
         """The values of a name, which now counts as the latest set."""
         self._values[name] = self._values.pop(name) if name in self._values else np.full(self._num_envs, None)
         return self._values[name]
 
-    def _keep(self, value: Any) -> _Value:
+    def _keep(self, value: Any, is_own: bool = False) -> _Value:
         if self.copies_objects:  # the caller may change an object, and set it for another world
             with suppress(Exception):  # an open file, say, which only a simulator in this process can have
-                return _Value(copy.deepcopy(value))
-        return _Value(copy_containers(value))
+                return _Value(copy.deepcopy(value), is_own)
+        return _Value(copy_containers(value), is_own)
 
     def _read(self, name: str, saved: list[Encoded], where: Array, rpc: Rpc) -> Array:
         """The saved values of a name, for the worlds in `where`. Those that shared one do so again."""
@@ -137,7 +149,7 @@ class Settings:
         if saved is None:
             return None
         if "value" in saved:
-            return _Value(decode(saved["value"], name))
+            return _Value(decode(saved["value"], name), saved["is_own"])
         if not self.copies_objects:
             return _Value(_UNKNOWN)
         try:
@@ -148,11 +160,16 @@ class Settings:
     def _restore(self, rpc: Rpc, name: str, worlds: Array) -> Array:
         values = self._values[name]
         restored: Array = worlds & values.astype(bool)
-        for entry in dict.fromkeys(values[restored]):
-            holders = restored & (values == entry)
+        own = restored & [bool(entry and entry.is_own) for entry in values]
+        calls = [
+            ("set_attr", x.value, restored & (values == x)) for x in dict.fromkeys(values[restored & ~own])
+        ]
+        if has_any(own):
+            calls.append(("set_each", [entry and entry.value for entry in values], own))
+        for method, value, holders in calls:
             try:
                 # The name was checked when it was first set. A new simulator may get it only in a reset.
-                rpc("set_attr", (name, entry.value, True), holders)
+                rpc(method, (name, value, True), holders)
             except UsageError as error:
                 problem = f"its new simulator refused set_attr({name!r}): {error}"
                 raise SimulatorError(problem, int(holders.argmax())) from error

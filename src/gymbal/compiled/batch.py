@@ -244,6 +244,13 @@ class CompiledBatch(BatchEnv):
             self._table.write(part, value, where)
         return []
 
+    def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
+        name, values, _ = args
+        if name not in self._simulator.parameters and name not in self._simulator.state:
+            return super()._set_each(args, where)
+        self._table.write(name, self._simulator.fields[name].convert_each(name, values, where), where)
+        return []
+
     def _read(self, name: str, where: Array) -> list[Any]:
         values = self._table.read(name, where)
         return list(values if values.ndim > 1 else values.tolist())

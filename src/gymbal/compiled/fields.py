@@ -37,6 +37,13 @@ class Field(NamedTuple):
         except SimulatorError as error:
             raise UsageError(error.problem) from None
 
+    def convert_each(self, name: str, values: list[Any], where: Array) -> Array:
+        """The values of the worlds in `where`, as one array."""
+        chosen = [values[world] for world in where.nonzero()[0].tolist()]
+        if self == FLOAT64 and all(isinstance(x, float) and math.isfinite(x) for x in chosen):
+            return np.array(chosen)  # the usual draws, which `convert` would take far longer to check
+        return np.array([self.convert(name, x) for x in chosen], self.dtype).reshape(len(chosen), *self.shape)
+
 
 FLOAT64 = Field(np.dtype(np.float64))
 

@@ -18,8 +18,10 @@ from gymbal.core.errors import UsageError
 Seed: TypeAlias = int | Sequence[int | None] | Array | None
 Seeds: TypeAlias = list[int | None] | None
 """One seed for each world, or None if no world has one."""
-ResetOptions: TypeAlias = dict[str, Any] | None
-"""What a reset passes on to the simulator."""
+WorldOptions: TypeAlias = dict[str, Any] | None
+"""What a reset passes on to one simulator."""
+ResetOptions: TypeAlias = WorldOptions | list[WorldOptions]
+"""The same options for all worlds, or a list with those of each."""
 
 # Odd, so that no two worlds of a run share a seed, and large, so that runs with nearby seeds do not.
 _SEED_STRIDE = 2654435761
@@ -104,12 +106,38 @@ class SpreadSeeds(UserList[int]):
         return spread & 2**31 - 1
 
 
-def check_options(options: object) -> ResetOptions:
+def check_options(options: object, num_envs: int) -> ResetOptions:
+    if not isinstance(options, list | tuple):
+        return _check_world_options(options)
+    if len(options) != num_envs:
+        raise UsageError(f"options must be a dict, or {num_envs} of them, one a world, not {len(options)}")
+    return list(map(_check_world_options, options))
+
+
+def _check_world_options(options: object) -> WorldOptions:
     if options is None or isinstance(options, dict):
         return options
     if not isinstance(options, Mapping):
         raise UsageError(f"options must be a dict, not {type(options).__name__}")
     return dict(options)
+
+
+def options_of(options: ResetOptions, world: int) -> WorldOptions:
+    """The options of one world."""
+    return options[world] if isinstance(options, list) else options
+
+
+def check_each(values: Any, where: Array) -> list[Any]:
+    """The `values` of `set_attr(each=True)`, as a list with an entry for each world."""
+    is_listed = isinstance(values, Sequence) and not isinstance(values, str | bytes)
+    if not (is_listed or getattr(values, "ndim", 0)):
+        raise UsageError(f"with each=True, set_attr takes a list or an array, not {reprlib.repr(values)}")
+    if len(values) == len(where):
+        return list(values)
+    if len(values) != np.count_nonzero(where):
+        raise UsageError(f"set_attr needs a value for each of the {len(where)} worlds, not {len(values)}")
+    remaining = iter(values)
+    return [next(remaining) if is_chosen else None for is_chosen in where.tolist()]
 
 
 def check_call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:

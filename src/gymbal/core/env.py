@@ -24,6 +24,7 @@ from gymbal.core.arguments import (
     check_where,
     world_seeds,
 )
+from gymbal.core.each import write_entries
 from gymbal.core.errors import UsageError
 from gymbal.core.guards import guard_env
 from gymbal.core.layers import Restore, fixed_settings, prepare_layer, save_layer
@@ -52,6 +53,8 @@ class Env(ABC):
     """
 
     spec: Spec
+    takes_options_list = False
+    """Whether `reset` takes a list of options. If not, it is called for each group of worlds that agree."""
 
     # A snapshot saves every attribute of a subclass. These list the exceptions, with those of its bases.
     fixed_attributes: Sequence[str] = ()
@@ -76,7 +79,7 @@ class Env(ABC):
 
         `seed` is an int or None for each world (also under `where`), or one int `s`, which gives world
         `i` the seed `(s + i * 2654435761) % 2**31`, plus the bits of `s` above those. An unseeded world
-        keeps its random stream.
+        keeps its random stream. `options` is one dict for all worlds, or a list with a dict or None for each.
         """
 
     @abstractmethod
@@ -96,7 +99,7 @@ class Env(ABC):
             raise UsageError(status.refusal)
         if seed is not None or options is not None:  # a bad one is refused before any world moves
             world_seeds(seed, self.spec.num_envs)
-            options = check_options(options)
+            options = check_options(options, self.spec.num_envs)
         moves = status.moves
         try:
             step = self.step(actions)
@@ -108,6 +111,8 @@ class Env(ABC):
         except BaseException as error:
             status.note_failure(error, moves)
             raise
+
+    _two_calls = step_and_reset
 
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
         """The state of the simulators and of every wrapper. It changes nothing.
@@ -166,12 +171,27 @@ class Env(ABC):
         return [getattr(holder, last)] if check_where(where, self.spec.num_envs).any() else []
 
     def set_attr(
-        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+        self,
+        name: str,
+        value: Any,
+        *,
+        where: ArrayLike | None = None,
+        create: bool = False,
+        each: bool = False,
     ) -> None:
-        """Set an attribute of each simulator to the same `value`. Only with `create` may it be a new one."""
+        """Set an attribute of each simulator to `value`. Only with `create` may it be a new one.
+
+        With `each`, `value` has an entry for each world, or for each world in `where`. An override always
+        gets the former, and one without the argument `each` is called once for each world.
+        """
         chosen, (holder, last) = check_where(where, self.spec.num_envs), resolve_attribute(self, name, create)
-        if chosen.all():
-            setattr(holder, last, value)
+        column = getattr(holder, last, None) if each else None
+        if each and (
+            len(chosen) > 1 or getattr(column, "shape", None) == (1, *getattr(value[0], "shape", ()))
+        ):
+            write_entries(column, name, value, chosen)
+        elif chosen.all():
+            setattr(holder, last, value[0] if each else value)
         elif chosen.any():
             raise UsageError(f"the worlds of {type(self).__name__} share {name!r}: set it for all of them")
 

@@ -5,13 +5,15 @@ They give a user's class the guarantees of the base classes, with no code of its
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeAlias
 
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.masks import freeze, is_unchanged, thaw
-from gymbal.core.arguments import check_where
+from gymbal.core.arguments import check_each, check_where
+from gymbal.core.each import only_world, reset_in_groups
 from gymbal.core.errors import UsageError
 from gymbal.core.layers import find_given
 from gymbal.core.status import IN_HOOK
@@ -22,8 +24,9 @@ Method: TypeAlias = Callable[..., Any]
 
 def guard_env(cls: type, is_wrapper: bool, is_batch: bool, is_fused: bool) -> None:
     """Make an Env refuse to answer a wrapper's hook, keep its latest Step, and lift a refusal at a reset."""
-    for name in ("render", "call", "get_attr", "set_attr"):
+    for name in ("render", "call", "get_attr"):
         _install(cls, name, _guard_query)
+    _install(cls, "set_attr", _guard_set_attr)
     if "__init__" in vars(cls) and not is_batch:
         _install(cls, "__init__", _note_given)
     if not is_wrapper:
@@ -31,7 +34,7 @@ def guard_env(cls: type, is_wrapper: bool, is_batch: bool, is_fused: bool) -> No
     if not (is_wrapper or is_batch):  # those two keep their Steps themselves
         _install(cls, "step", _guard_plain_step)
         if is_fused:
-            _install(cls, "step_and_reset", _guard_plain_step)
+            _install(cls, "step_and_reset", _guard_plain_pair)
 
 
 def guard_wrapper(cls: type, hooks: frozenset[str]) -> None:
@@ -68,12 +71,34 @@ def _guard_query(method: Method) -> Method:
     return query
 
 
+def _guard_set_attr(method: Method) -> Method:
+    """Check the values of `each=True`. A `set_attr` without that argument is called once for each world."""
+    takes_each = "each" in inspect.signature(method).parameters
+
+    def set_each(self: Any, name: str, value: Any, *, where: Any = None, **kwargs: Any) -> None:
+        chosen = check_where(where, self.spec.num_envs)
+        values = check_each(value, chosen)
+        if takes_each:
+            method(self, name, values, where=where, each=True, **kwargs)
+            return
+        for world in chosen.nonzero()[0].tolist():
+            method(self, name, values[world], where=only_world(world, len(chosen)), **kwargs)
+
+    def set_attr(self: Any, /, *args: Any, each: bool = False, **kwargs: Any) -> Any:
+        return (set_each if each else method)(self, *args, **kwargs)
+
+    return _guard_query(set_attr)
+
+
 def _guard_plain_reset(method: Method) -> Method:
     def reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         status = self._call_status
         if status.refusal is IN_HOOK:
             raise UsageError(IN_HOOK)
-        step = method(self, *args, **kwargs)
+        if isinstance(kwargs.get("options"), list | tuple) and not self.takes_options_list:
+            step = reset_in_groups(self, partial(method, self), **kwargs)
+        else:
+            step = method(self, *args, **kwargs)
         status.refusal, status.resets = None, status.resets + 1
         if kwargs.get("where") is None:  # each wrapper that is still in use will raise it again
             status.latest.depth = 0
@@ -88,6 +113,15 @@ def _guard_plain_step(method: Method) -> Method:
         return result if self._call_status.latest.depth else _keep(self, result)
 
     return step
+
+
+def _guard_plain_pair(method: Method) -> Method:
+    def step_and_reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_split = isinstance(kwargs.get("options"), list | tuple) and not self.takes_options_list
+        result = self._two_calls(*args, **kwargs) if is_split else method(self, *args, **kwargs)
+        return result if self._call_status.latest.depth else _keep(self, result)
+
+    return step_and_reset
 
 
 def _keep(env: Any, result: Any) -> Any:

@@ -151,10 +151,16 @@ class Wrapper(Env):
         return self.env.get_attr(name, where=where)
 
     def set_attr(
-        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+        self,
+        name: str,
+        value: Any,
+        *,
+        where: ArrayLike | None = None,
+        create: bool = False,
+        each: bool = False,
     ) -> None:
         # An Env whose own `set_attr` has no `create` can still set what exists.
-        self.env.set_attr(name, value, where=where, **({"create": True} if create else {}))
+        self.env.set_attr(name, value, where=where, each=each, **({"create": True} if create else {}))
 
     def close(self) -> None:
         self.env.close()

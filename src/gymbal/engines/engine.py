@@ -32,6 +32,7 @@ class Engine(BatchEnv):
     """
 
     holds_simulators = False
+    takes_options_list = True
 
     def __init__(self, pool: Pool, copies: Sequence[range], copy_size: int, tolerates_faults: bool) -> None:
         self._pool, self._copies, self._copy_size = pool, copies, copy_size
@@ -54,8 +55,8 @@ class Engine(BatchEnv):
         # that fails as a whole in its reset would lose the step before it.
         self._needs_plain_calls = spec.learns or (tolerates_faults and not all(self._is_tolerant))
         self._settings_log.copies_objects = not tolerates_faults  # else `Restarts` sets them again
-        self._names_of_all: set[str] = set()
-        """The attributes that every simulator is known to have."""
+        self._known_names: dict[str, Array] = {}
+        """For each attribute that has been set, the worlds that are known to have it."""
         self._unready: set[int] = set()
         """The shards whose replacement has begun and not ended."""
         self._rebuilt = np.zeros(spec.num_envs, bool)
@@ -125,20 +126,27 @@ class Engine(BatchEnv):
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         if method == "set_attr":
-            name, _, create = args
-            self._require_settable(name, create, where)
+            self._require_settable(args[0], args[2], where)
         return self._rpc_shards(method, args, where)
+
+    def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
+        self._require_settable(args[0], args[2], where)
+        return self._rpc_shards("set_each", args, where)
 
     def _require_settable(self, name: str, create: bool, where: Array) -> None:
         """Refuse a name that one shard lacks, before another has set it."""
-        if not create and name not in self._names_of_all and len(self._shards_of(where)) > 1:
+        known = self._known_names.get(name, np.False_)
+        if not create and has_any(where & ~known) and len(self._shards_of(where)) > 1:
             with suppress(TransferError):  # it is there, but cannot be pickled
                 self._rpc_shards("get_attr", (name,), where)
-            if has_all(where):
-                self._names_of_all.add(name)
+            self._known_names[name] = where | known
 
     def _rpc_shards(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        requests = {s: ("rpc", method, args, where[self._worlds[s]]) for s in self._shards_of(where)}
+        requests = {}
+        for shard in self._shards_of(where):
+            worlds = self._worlds[shard]
+            own = (args[0], args[1][worlds], args[2]) if method == "set_each" else args
+            requests[shard] = "rpc", method, own, where[worlds]
         return [value for values in self._call(requests) for value in values]
 
     def _identify(self) -> tuple[str, dict[str, str]]:
@@ -161,7 +169,7 @@ class Engine(BatchEnv):
         self._call(requests)
 
         def write() -> None:
-            self._names_of_all.clear()
+            self._known_names.clear()
             try:
                 self._call(dict.fromkeys(requests, ("write_state", episodes)))
             except UsageError as error:
@@ -185,8 +193,16 @@ class Engine(BatchEnv):
     def _seeded(
         self, method: str, shards: Iterable[int], seeds: Seeds, options: ResetOptions
     ) -> dict[int, Request]:
-        """A request for each of these shards, with its own worlds' seeds."""
-        return {shard: (method, seeds and seeds[self._worlds[shard]], options) for shard in shards}
+        """A request for each of these shards, with its own worlds' seeds and options."""
+        return {
+            shard: (
+                method,
+                seeds and seeds[worlds],
+                options[worlds] if isinstance(options, list) else options,
+            )
+            for shard in shards
+            for worlds in [self._worlds[shard]]
+        }
 
     def _move(self, requests: Mapping[int, Request], where: Array | None) -> tuple[Info, Info]:
         """Step or reset the worlds in `where` (None for all), and return the info of both Steps."""

@@ -13,7 +13,7 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.backlog import Start, add_backlog, digest_options, one_world
 from gymbal.batch.faults import Fault, WorkerLostError, lost_worlds
-from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.arguments import ResetOptions, Seeds, options_of
 from gymbal.core.errors import SimulatorError, UsageError
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
@@ -41,16 +41,23 @@ class _ResetArguments(NamedTuple):
             return worlds
         unseeded = [None] * len(worlds)
         pairs = zip(self.seeds or unseeded, other.seeds or unseeded, strict=True)
-        same: Array = worlds & [ours == theirs and self.options == other.options for ours, theirs in pairs]
+        same: Array = worlds & [ours == theirs for ours, theirs in pairs]
+        if self.options != other.options:  # lists may differ in other worlds only
+            same[same] = [x == y for x, y in zip(self._each(same), other._each(same), strict=True)]
         return same
 
     def starts(self, step: Step, worlds: Array) -> dict[int, Start]:
         """Each world's part of the `step` that this reset gave, as a snapshot holds it."""
-        options = digest_options(pickle.loads(self.options) if self.options else None)
+        digests = [digest_options(pickle.loads(options)) for options in self._each(worlds)]
         return {
-            world: Start(one_world(step, world), self.seeds[world] if self.seeds else None, options)
-            for world in np.flatnonzero(worlds).tolist()
+            world: Start(one_world(step, world), self.seeds[world] if self.seeds else None, digest)
+            for world, digest in zip(np.flatnonzero(worlds).tolist(), digests, strict=True)
         }
+
+    def _each(self, worlds: Array) -> list[bytes]:
+        """The options of each of these worlds."""
+        options = pickle.loads(self.options) if self.options else None
+        return [dump(options_of(options, world), "an argument") for world in np.flatnonzero(worlds)]
 
 
 class FirstReady(Engine):

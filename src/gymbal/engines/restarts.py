@@ -34,6 +34,7 @@ class Restarts(BatchEnv):
     """
 
     holds_simulators = False
+    takes_options_list = True
 
     def __init__(self, batch: BatchEnv, budget: int) -> None:
         super().__init__(batch.spec)
@@ -134,6 +135,9 @@ class Restarts(BatchEnv):
                 self._rebuild_after(error)
                 if method == "call":  # other worlds may have run it, so it cannot be made again
                     raise
+
+    def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
+        return self._rpc("set_each", args, where)
 
     def _identify(self) -> tuple[str, dict[str, str]]:
         return self._batch.identify()

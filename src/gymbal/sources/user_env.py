@@ -97,6 +97,12 @@ class UserEnv(BatchEnv):
             or []
         )
 
+    def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
+        name, values, create = copy_containers(args)
+        ask = partial(self.env.set_attr, create=True) if create else self.env.set_attr
+        guard("set_attr", partial(ask, name, values, where=_mask_or_none(where), each=True), passes=_OURS)
+        return []
+
     def _identify(self) -> tuple[str, dict[str, str]]:
         return identify_stack(self.env)
 

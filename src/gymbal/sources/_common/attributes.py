@@ -62,7 +62,8 @@ def answer(
 
     `args` are those of `BatchEnv._rpc`, and `running` is the batch's note of which world's code runs.
     """
-    name, chosen = args[0], np.flatnonzero(where).tolist()
+    name, chosen, each = args[0], np.flatnonzero(where).tolist(), method == "set_each"
+    method = "set_attr" if each else method
 
     def run(world: int, do: Callable[..., Any], *given: Any) -> Any:
         marker = [-1] if running is None else running
@@ -73,7 +74,14 @@ def answer(
             marker[0] = -1
 
     if method == "set_attr":
-        _set_all(run, adapters, chosen, *args)
+        _set_all(
+            run,
+            adapters,
+            {world: args[1][world] if each else args[1] for world in chosen},
+            name,
+            args[2],
+            each,
+        )
         return []
     values = [run(world, find_attribute, adapters[world].env, name) for world in chosen]
     if any(value is MISSING for value in values):
@@ -92,23 +100,27 @@ def answer(
 def _set_all(
     run: Callable[..., Any],
     adapters: Sequence[Adapter],
-    chosen: list[int],
+    values: dict[int, Any],
     name: str,
-    value: Any,
     create: bool,
+    each: bool,
 ) -> None:
     path, _, last = name.rpartition(".")
-    holders = {world: run(world, _holder_in, adapters[world], name, create) for world in chosen}
+    holders = {world: run(world, _holder_in, adapters[world], name, create) for world in values}
     if any(holder is MISSING for holder in holders.values()):
         if create:
             raise no_attribute(path, f", in which to create {last!r}")
         raise no_attribute(name, ": check its spelling, or pass create=True to make it")
-    ids = set(map(id, holders.values()))
-    for world, adapter in enumerate(adapters if path else ()):
-        if world not in holders and id(run(world, find_attribute, adapter.env, path)) in ids:
-            raise UsageError(f"world {world} shares the object {path!r}, so it would get {name!r} too")
+    if path and not (each and all(name in adapters[world].set_attr_log.unshared for world in holders)):
+        owners = {id(holder): world for world, holder in reversed(holders.items())}
+        for world, adapter in enumerate(adapters):
+            held = holders[world] if world in holders else run(world, find_attribute, adapter.env, path)
+            if owners.get(id(held), world) != world and (each or world not in holders):
+                raise UsageError(f"world {world} shares the object {path!r}, so it would get {name!r} too")
+        for world in holders if each else ():
+            adapters[world].set_attr_log.unshared.add(name)
     for world, holder in holders.items():
-        run(world, adapters[world].set_attr_log.set, holder, name, value)
+        run(world, adapters[world].set_attr_log.set, holder, name, values[world])
         if path and not run(world, _is_kept, adapters[world].env, name, holder):
             raise UsageError(f"the simulator's {path!r} is a new copy at each look: set it as a whole")
 

@@ -16,7 +16,7 @@ from gymbal.batch.layout import Leaf
 from gymbal.batch.packed_info import batch_uniform_info
 from gymbal.batch.results import REWARD, SCALARS, TERMINATED, TRUNCATED, require_parts, stack, stack_masks
 from gymbal.batch.specs import join_specs
-from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.arguments import ResetOptions, Seeds, options_of
 from gymbal.core.errors import SimulatorError
 from gymbal.core.step import Step
 from gymbal.sources._common.adapter import World
@@ -45,7 +45,7 @@ class Serial(SerialBase[World]):
         def move(worlds: Iterator[int]) -> None:
             for world in worlds:
                 self.running[0] = world
-                own_options = None if options is None else copy_containers(options)
+                own_options = None if options is None else copy_containers(options_of(options, world))
                 result = self._adapters[world].reset(seeds[world] if seeds else None, own_options)
                 observation, info = require_parts(result, "observation", "info")
                 self._rows.put(world, observation)

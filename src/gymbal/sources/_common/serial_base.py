@@ -41,6 +41,8 @@ T = TypeVar("T")
 class SerialBase(BatchEnv, Generic[A]):
     """A batch with one adapter for each world. It `tolerates_faults` if `remake` can build a new one."""
 
+    takes_options_list = True
+
     def __init__(self, spec: Spec, adapters: list[A], remake: Callable[[int], Any] | None) -> None:
         super().__init__(spec)
         self._adapters, self._rows = adapters, Rows(spec)
@@ -144,6 +146,9 @@ class SerialBase(BatchEnv, Generic[A]):
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         return answer(method, args, self._adapters, where, self.running)
+
+    def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
+        return self._rpc("set_each", args, where)
 
     def _identify(self) -> tuple[str, dict[str, str]]:
         first = self._adapters[0]  # the others may differ from it, so each checks its own name too

@@ -14,7 +14,7 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.info import Info, batch_info
 from gymbal.batch.results import stack_masks
 from gymbal.batch.specs import join_specs
-from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.arguments import ResetOptions, Seeds, options_of
 from gymbal.core.errors import SimulatorError
 from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.core.world_state import WorldState
@@ -41,7 +41,7 @@ class SerialMultiAgent(SerialBase[Game]):
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         def reset(game: Game, world: int) -> None:
-            game.reset(seeds[world] if seeds else None, copy_containers(options))
+            game.reset(seeds[world] if seeds else None, copy_containers(options_of(options, world)))
 
         return self._play(where, "reset", reset)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +26,8 @@ class SetAttrLog:
         self._values: dict[str, Any] = {}
         self._originals: dict[str, Any] = {}
         """What each name held before it was first set, for a snapshot that was taken before that."""
+        self.unshared: builtins.set[str] = set()
+        """The names whose holder no other world has. To find that out takes a look at every world."""
 
     def set(self, holder: Any, name: str, value: Any) -> None:
         last = name.rpartition(".")[2]
