@@ -1,0 +1,87 @@
+"""The seeds and last observations of a LeRobot dataset, for which the format itself has no place.
+
+They lie in `meta/gymbal/`, which LeRobot neither reads nor copies. It may yet leave them behind beside other
+episodes, as when a changed dataset is pushed over an old one. So each has the checksum of its episode.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from gymbal.datasets.arrow import Column, Table, pyarrow
+from gymbal.datasets.files import reading
+from gymbal.transforms.samples import Sample
+
+FOLDER = "meta/gymbal"
+_RENUMBERED = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+
+
+class Extras:
+    """A reader of the seeds and last observations, by `episode_index`. It gives None for what is not known."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._latest: tuple[Path, Column] | None = None
+
+    def seed(self, number: int) -> int | None:
+        seed = self._places[number][2] if number in self._places else None
+        return None if seed is None else int(seed)
+
+    def last(self, number: int) -> Sample | None:
+        """The value of each key after the episode's last action, without a time axis."""
+        if number not in self._places:
+            return None
+        path, row, _ = self._places[number]
+        with reading(path, KeyError, safetensors.SafetensorError):
+            if self._latest is None or self._latest[0] != path:
+                self._latest = path, pyarrow().parquet.read_table(path, columns=["arrays", "texts"])
+            (entry,) = self._latest[1].slice(row, 1).to_pylist()
+            return safetensors.numpy.load(entry["arrays"]) | json.loads(entry["texts"]) or None
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[Path, int, str | None]]:
+        """The file, the row and the seed of each episode that is still the one that they were written for."""
+        parquet, checksums, places = pyarrow().parquet, {}, {}
+        paths = sorted((self._folder / FOLDER).glob("[!.]*.parquet"))
+        for path in self._folder.glob("meta/episodes/*/[!.]*.parquet") if paths else ():
+            with reading(path, KeyError), parquet.ParquetFile(path) as file:
+                listing = file.read(["episode_index", *_checked(file.schema_arrow.names)])
+                checksums.update(zip(listing["episode_index"].to_pylist(), _checksums(listing), strict=True))
+        for path in paths:
+            with reading(path, KeyError), parquet.ParquetFile(path) as file:
+                for row, entry in enumerate(file.read(["episode_index", "checksum", "seed"]).to_pylist()):
+                    if checksums.get(entry["episode_index"]) == entry["checksum"]:
+                        places[entry["episode_index"]] = path, row, entry["seed"]
+        return places
+
+
+def extras_table(listing: Table, seeds: Sequence[int | None], lasts: Sequence[Sample]) -> Table:
+    """The rows to store for the episodes in `listing`, which is their part of LeRobot's list of episodes."""
+    pa = pyarrow()
+    texts = [{key: x for key, x in last.items() if isinstance(x, str)} for last in lasts]
+    arrays = [
+        {key: np.array(x, order="C") for key, x in last.items() if not isinstance(x, str)} for last in lasts
+    ]
+    columns: dict[str, Any] = {"episode_index": listing["episode_index"], "checksum": _checksums(listing)}
+    columns["seed"] = pa.array([None if seed is None else str(seed) for seed in seeds], pa.string())
+    columns["arrays"] = pa.array(map(safetensors.numpy.save, arrays), pa.large_binary())
+    return pa.table(columns | {"texts": list(map(json.dumps, texts))})
+
+
+def _checked(names: Sequence[str]) -> list[str]:
+    """The columns of the list of episodes that tell one episode from another, whatever its number."""
+    means = {name for name in names if name.startswith("stats/") and name.endswith("/mean")}
+    return ["length", *sorted(means - {f"stats/{name}/mean" for name in _RENUMBERED})]
+
+
+def _checksums(listing: Table) -> list[int]:
+    columns = [listing[name].to_pylist() for name in _checked(listing.column_names)]
+    return [zlib.crc32(repr(row).encode()) for row in zip(*columns, strict=True)]
