@@ -31,7 +31,7 @@ from gymbal.transforms.pipeline import Pipeline
 from gymbal.wrappers.action_repeat import ActionRepeat
 from gymbal.wrappers.bootstrap import Bootstrap
 from gymbal.wrappers.chunked import Chunked
-from gymbal.wrappers.convert import ToNumpy, ToTorch
+from gymbal.wrappers.convert import ToJax, ToNumpy, ToTorch
 from gymbal.wrappers.monitor import Monitor
 from gymbal.wrappers.time_limit import TimeLimit
 from gymbal.wrappers.transformed import Transformed
@@ -59,6 +59,7 @@ __all__ = [
     "Spec",
     "Step",
     "TimeLimit",
+    "ToJax",
     "ToNumpy",
     "ToTorch",
     "Transformed",

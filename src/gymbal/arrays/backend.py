@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import array_api_compat as compat
 import numpy as np
@@ -19,17 +21,40 @@ CACHE_LINE = 64
 
 _NUMPY = np.ndarray, np.generic
 _NAMESPACES: dict[type, Any] = {}
+_P, _R = ParamSpec("_P"), TypeVar("_R")
 
 
 def namespace(x: Tensor) -> Any:
     """The array API for `x`."""
     if type(x) not in _NAMESPACES:
-        _NAMESPACES[type(x)] = compat.array_namespace(x)
+        _NAMESPACES[type(x)] = sys.modules["jax"].numpy if is_jax(x) else compat.array_namespace(x)
     return _NAMESPACES[type(x)]
 
 
 def is_numpy(x: Tensor) -> bool:
     return isinstance(x, _NUMPY)
+
+
+def is_jax(x: object) -> bool:
+    """Whether `x` is a JAX array, key or tracer."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(x, jax.Array)
+
+
+def is_jax_device(device: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(device, jax.Device)
+
+
+def jit_on_jax(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """A pure function that is one compiled call if its first argument is a JAX array, and else as it was."""
+    jitted: Callable[[], Callable[_P, _R]] = cache(lambda: sys.modules["jax"].jit(function))
+
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return (jitted() if is_jax(args[0]) else function)(*args, **kwargs)
+
+    return call
 
 
 def dtype_of(x: Tensor) -> np.dtype[Any]:
@@ -56,8 +81,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def copy(x: Tensor) -> Tensor:
+    """An array that no change of `x` reaches. JAX's cannot be changed, so they need no copy."""
     if type(x) is np.ndarray:  # the usual case, and the test for torch is slow
         return x.copy()
+    if is_jax(x):
+        return x
     return x.clone() if compat.is_torch_array(x) else x.copy()
 
 
@@ -93,7 +121,9 @@ def to_device_of(value: Tensor, x: Tensor) -> Tensor:
 
 
 def has_float64(device: Any) -> bool:
-    """Whether a torch device has float64, which Apple's lacks."""
+    """Whether a device has float64. Apple's lacks it, and JAX has it only on request."""
+    if is_jax_device(device):
+        return bool(sys.modules["jax"].config.jax_enable_x64)
     try:
         sys.modules["torch"].zeros(1, dtype=sys.modules["torch"].float64, device=device)
     except (TypeError, RuntimeError):

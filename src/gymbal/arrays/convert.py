@@ -1,4 +1,4 @@
-"""Conversions between NumPy arrays and torch tensors. Only `to_numpy` waits for a device."""
+"""Conversions among NumPy, torch and JAX, by DLPack. Only `to_numpy` waits for a device."""
 
 from __future__ import annotations
 
@@ -7,12 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, has_float64
+from gymbal.arrays.backend import Tensor, has_float64, is_jax, is_jax_device
 from gymbal.core.errors import import_extra
 
 
 def to_device(x: Any, device: Any) -> Tensor:
-    """A torch tensor on `device`, in the same memory if it can be. What torch cannot hold stays an array."""
+    """An array of the library of `device`, there. What that library cannot hold stays a NumPy array.
+
+    A tensor shares the memory of `x` if it can. A JAX array, which must never change, shares only another's.
+    """
+    if is_jax_device(device):
+        from gymbal.arrays.jax import to_jax_array
+
+        return to_jax_array(x, device)
     x = to_tensor(x)
     if isinstance(x, np.ndarray):
         return x
@@ -30,6 +37,8 @@ def to_tensor(x: Any) -> Tensor:
     if type(x) is not np.ndarray:
         if _torch().is_tensor(x):
             return x
+        if is_jax(x):  # a tensor may be changed in place, and JAX's memory must not be
+            return _torch().from_dlpack(x).clone()
         x = np.asarray(x)
     if x.dtype.kind not in "biufc":
         return x
@@ -43,7 +52,14 @@ def _torch() -> Any:
 
 
 def to_numpy(x: Any) -> Any:
-    """A tensor as a NumPy array, in the same memory if that is the host's. Anything else stays as it is."""
+    """A tensor or a JAX array as a NumPy array that may be changed. Anything else stays as it is.
+
+    A tensor on the host shares its memory with the result.
+    """
+    if type(x) is np.ndarray:
+        return x
+    if is_jax(x):
+        return np.array(x, np.float32 if x.dtype == "bfloat16" else None)
     if not hasattr(x, "detach"):
         return x
     return (x.float() if x.dtype is _torch().bfloat16 else x).detach().cpu().numpy()  # NumPy lacks that dtype

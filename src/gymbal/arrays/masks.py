@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gymbal.arrays.backend import Array, Tensor, copy, namespace
+from gymbal.arrays.backend import Array, Tensor, copy, is_jax, namespace
 
 
 def has_any(mask: Array) -> bool:
@@ -33,7 +33,8 @@ def false_like(mask: Tensor) -> Tensor:
     """A new mask of the same shape and on the same device, all false."""
     if type(mask) is np.ndarray:
         return np.zeros(mask.shape, bool)
-    return namespace(mask).zeros_like(mask) if hasattr(mask, "device") else np.zeros(np.shape(mask), bool)
+    is_tensor = is_jax(mask) or hasattr(mask, "device")
+    return namespace(mask).zeros_like(mask) if is_tensor else np.zeros(np.shape(mask), bool)
 
 
 FrozenMask: TypeAlias = bytes | tuple[Tensor, int, Tensor]
@@ -57,5 +58,5 @@ def is_unchanged(mask: Tensor, frozen: FrozenMask) -> bool:
 
 
 def _version(tensor: Tensor) -> int:
-    """torch's count of changes in place. A tensor made in inference mode has none."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    """torch's count of changes in place. A tensor made in inference mode has none, nor has JAX's."""
+    return 0 if is_jax(tensor) or tensor.is_inference() else int(tensor._version)

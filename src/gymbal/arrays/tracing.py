@@ -15,7 +15,12 @@ def is_under_jit(x: Tensor) -> bool:
     return jax is not None and is_jax_array(x) and isinstance(jax.numpy.add(0, 0), jax.core.Tracer)
 
 
+def is_tracer(x: object) -> bool:
+    """Whether `x` stands for a JAX array whose values are not known."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(x, jax.core.Tracer)
+
+
 def is_traced(x: object) -> bool:
     """Whether `x` is under `jax.jit`, `vmap` or `grad`, so that nothing made from it may be kept."""
-    jax = sys.modules.get("jax")
-    return jax is not None and (isinstance(x, jax.core.Tracer) or is_under_jit(x))
+    return is_tracer(x) or is_under_jit(x)

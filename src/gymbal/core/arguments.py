@@ -7,17 +7,20 @@ from collections import UserList
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array, to_host
+from gymbal.arrays.backend import Array, Tensor, dtype_of, is_jax, to_host
+from gymbal.arrays.convert import to_device
+from gymbal.arrays.tracing import is_tracer
 from gymbal.core.errors import UsageError
+from gymbal.core.spec import Spec
 
 Seed: TypeAlias = int | Sequence[int | None] | Array | None
 Seeds: TypeAlias = list[int | None] | None
-"""One seed for each world, or None if no world has one."""
+"""One seed for each world, or None if no world has one. Under a JAX trace it may be an int32 array."""
 WorldOptions: TypeAlias = dict[str, Any] | None
 """What a reset passes on to one simulator."""
 ResetOptions: TypeAlias = WorldOptions | list[WorldOptions]
@@ -55,16 +58,44 @@ def check_where(where: ArrayLike | None, num_envs: int) -> Array:
     return mask
 
 
+def device_where(where: ArrayLike | None, spec: Spec) -> Tensor:
+    """`check_where`, with the mask on the batch's device. One that is on a device already is not read."""
+    if spec.device is None:
+        return check_where(where, spec.num_envs)
+    fits = getattr(where, "shape", None) == (spec.num_envs,) and dtype_of(where).kind == "b"
+    is_tensor = fits and not isinstance(where, np.ndarray)
+    return to_device(where if is_tensor else check_where(where, spec.num_envs), spec.device)
+
+
 def world_seeds(seed: Seed, num_envs: int) -> Seeds:
-    """A seed or None for each world, from the `seed` of a reset. It is None if `seed` is."""
+    """A seed or None for each world, from the `seed` of a reset. It is None if `seed` is.
+
+    A JAX key stands for an int. A traced seed gives an array of the numbers that its value would give.
+    """
     if seed is None:
         return None
+    if is_jax(seed):
+        from gymbal.arrays.jax import as_number
+
+        number = as_number(seed)
+        if is_tracer(number):
+            return cast(Seeds, _spread_traced(number, num_envs))
+        seed = to_host(number)
     given = seed.tolist() if isinstance(seed, np.ndarray) else seed
     if not isinstance(given, Sequence) or isinstance(given, str | bytes):
         return list(SpreadSeeds(check_int("seed", given, 0), num_envs))
     if len(given) != num_envs:
         raise UsageError(f"seed needs one entry for each of the {num_envs} worlds, but has {len(given)}")
     return [None if each is None else check_int("a seed", each, 0) for each in given]
+
+
+def _spread_traced(seed: Tensor, num_envs: int) -> Tensor:
+    if seed.dtype.kind not in "iu" or seed.shape not in ((), (num_envs,)):
+        raise UsageError(f"seed must be a key, an integer, or one for each world, not {seed.aval}")
+    if seed.shape:
+        return seed
+    offsets = SpreadSeeds(0, num_envs).to_array().astype(np.uint32)
+    return ((seed.astype(np.uint32) + offsets) & 2**31 - 1).astype(np.int32)
 
 
 class SpreadSeeds(UserList[int]):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import reprlib
 from dataclasses import replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gymbal.arrays.backend import Array, Tensor, copy, namespace, to_device_of, to_host
+from gymbal.arrays.backend import Array, Tensor, copy, is_jax, jit_on_jax, namespace, to_host
 from gymbal.arrays.branching import choose_worlds
-from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.info import Info, overlay_info
 from gymbal.arrays.masks import false_like, has_any, may_have_any
 from gymbal.arrays.tree import Tree, map_tree
@@ -104,7 +104,8 @@ class AutoReset:
         state = own.by_world if own else {"first": _opened(step)}
         if own and request.index:
             state = {name: request.index.take(x) for name, x in state.items()}
-        state = {name: copy(to_device_of(x, step.first)) for name, x in state.items()}
+        device = self.spec.device
+        state = {name: copy(x if device is None else to_device(x, device)) for name, x in state.items()}
         if not request.where.all():
             state = choose_worlds(request.where, state, owed | {"first": _opened(step)})
         first, self._pending.row_state = state.pop("first"), state
@@ -128,11 +129,13 @@ class AutoReset:
         self._status.driver = self._token = object()
         moves, self._stops_at_reset = self._status.moves - 1, self._status.stops
         try:
-            done = to_numpy(start.world_done)
             now = self._transition(start, None)
             now.world_done, now.info, now.reset_info = false_like(start.world_done), {}, info
             if first is not None:
                 now.first, self._first = first, (self._status.moves, copy(first))
+            if is_jax(start.world_done):  # such a world restarts in the next call, as after any restart there
+                return now
+            done = to_numpy(start.world_done)
             return self._open_episodes(now, self._restart(done)) if has_any(done) else now
         except BaseException as error:
             self._status.note_failure(error, moves)
@@ -149,6 +152,8 @@ class AutoReset:
         is_numpy, nobody, no_reward = type(first) is np.ndarray, self._nobody, self._no_reward
         is_usual = is_numpy and first.tobytes() == nobody and not self._pending.row_state
         if not is_usual:  # a first step closes no action
+            if not is_numpy and is_jax(first):
+                return self._finish_on_jax(now, step, start)
             now.reward, now.raw_reward = self._pending.settle(step)
             now.first, now.valid = _opened(step), step.valid & ~first
             now.terminated, now.truncated = step.terminated & now.valid, step.truncated & now.valid
@@ -167,6 +172,19 @@ class AutoReset:
         else:
             now.reset_info = {}
             self._open_episodes(now, start)
+        return now
+
+    def _finish_on_jax(self, now: Transition, step: Step, start: Step | None) -> Transition:
+        """The rest of `_transition` as one compiled call, since each operation of its own would show."""
+        latest, now.reset_info = (step, {}) if start is None else (start, start.info)
+        now.observation, now.legal, now.acting = latest.observation, latest.legal, latest.acting
+        if start is None:
+            now.observation = map_tree(copy, now.observation)
+        now.first, closed, self._pending.row_state = _join(
+            step.first, _Events.of(step), start and _Events.of(start), self._pending.row_state
+        )
+        now.valid, now.reward, now.raw_reward, now.terminated, now.truncated = closed
+        self._first = self._status.moves, now.first
         return now
 
     def _open_episodes(self, now: Transition, start: Step) -> Transition:
@@ -198,6 +216,35 @@ def require_progress(rounds: int, done: Array) -> None:
     if rounds > _MOST_EMPTY_EPISODES:
         problem = f"{_MOST_EMPTY_EPISODES} episodes in a row were over before anyone could act"
         raise SimulatorError(problem, int(done.argmax()))
+
+
+class _Events(NamedTuple):
+    """The fields of a Step from which a Transition's are computed."""
+
+    first: Tensor
+    valid: Tensor
+    reward: Tensor
+    raw_reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+
+    @classmethod
+    def of(cls, step: Step) -> Any:
+        return cls(step.first, step.valid, step.reward, step.raw_reward, step.terminated, step.truncated)
+
+
+@jit_on_jax
+def _join(
+    first: Tensor, step: Step, start: Step | None, owed: dict[str, Tensor]
+) -> tuple[Tensor, tuple[Tensor, ...], dict[str, Tensor]]:
+    """A Transition's `first`, its `valid` with the rewards and ends, and the rewards that are still owed."""
+    pending, valid, opened = PendingReward(len(first)), step.valid & ~first, _opened(step)
+    pending.row_state = owed
+    closed = valid, *pending.settle(step), step.terminated & valid, step.truncated & valid
+    if start is not None:
+        pending.settle(start)
+        opened = opened | _opened(start)
+    return opened, closed, pending.row_state
 
 
 def _opened(step: Step) -> Tensor:

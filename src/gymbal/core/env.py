@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal._utils.attributes import resolve_attribute
-from gymbal.arrays.backend import Array, Tensor
+from gymbal.arrays.backend import Array, Tensor, is_jax
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import (
@@ -104,7 +104,11 @@ class Env(ABC):
         try:
             step = self.step(actions)
             status.moves += 1
-            done = step.world_done if type(step.world_done) is np.ndarray else to_numpy(step.world_done)
+            done = step.world_done
+            if type(done) is not np.ndarray:
+                if is_jax(done):  # a look would wait for the device, and under a trace there is no value
+                    return step, self.reset(seed=seed, where=done, options=options)
+                done = to_numpy(done)
             if 1 not in done.tobytes():
                 return step, None
             return step, self.reset(seed=seed, where=done.copy(), options=options)

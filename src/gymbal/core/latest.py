@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gymbal._utils.copying import copy_containers
-from gymbal.arrays.backend import Array, Tensor, copy, detach
+from gymbal.arrays.backend import Array, Tensor, copy, detach, is_jax
 from gymbal.arrays.tree import map_tree
 from gymbal.core.errors import SnapshotError
 from gymbal.core.step import Step, step_fields
@@ -97,7 +97,7 @@ class LatestStep:
 
     def _keep_leaf(self, x: Tensor) -> Callable[[], Tensor]:
         """A function that gives `x` as it is now. It never waits for a device."""
-        if not hasattr(x, "nbytes"):  # a check further out refuses it
+        if is_jax(x) or not hasattr(x, "nbytes"):  # it cannot change, or a check further out refuses it
             return lambda: x
         if x.nbytes <= self.most_bytes:
             kept = copied(x)

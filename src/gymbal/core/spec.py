@@ -6,6 +6,7 @@ world: agent `a` of world `w` is row `w * len(agents) + a`.
 
 from __future__ import annotations
 
+import sys
 import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.core.errors import UsageError, unknown
+from gymbal.core.step import register_pytrees
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ class Spec:
     first_ready: bool = False
     """A step may return before some worlds have moved. Their rows are neither valid nor acting until then."""
     device: Any = None
-    """The device of the torch tensors in a Step, or None for NumPy arrays."""
+    """The torch or JAX device of the arrays in a Step, or None for NumPy arrays."""
     render_fps: float | None = None
     """The steps in a second of the simulator's time."""
     holds_departed: bool = False
@@ -61,6 +63,8 @@ class Spec:
     """The factor from `raw_reward` to `reward`, or 0 if a layer has changed it in another way."""
 
     def __post_init__(self) -> None:
+        if "jax" in sys.modules:  # it may have been imported after gymbal
+            register_pytrees()
         if self.num_envs < 1 or not self.agents:
             raise UsageError(f"a batch needs a world and an agent, not {self.num_envs} and {self.agents}")
         if self.masked and not isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete):

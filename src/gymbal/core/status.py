@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.masks import FrozenMask
 from gymbal.core.errors import UsageError
 from gymbal.core.latest import LatestStep
@@ -66,7 +67,7 @@ class Status:
         """Raise UsageError unless the worlds in `where` may be reset."""
         if self.refusal is IN_HOOK or (self.refusal is BROKEN and not where.all()):
             raise UsageError(self.refusal)
-        if self.cut is not None and (lost := self.cut & where).any():
+        if self.cut is not None and (lost := self.cut & to_numpy(where)).any():
             self.stop(BROKEN)
             raise UsageError(
                 f"a wrapper has cut the episode of world {lost.argmax()} short, which the Monitor, Video or "

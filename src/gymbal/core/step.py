@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 from gymbal.arrays.backend import Array, copy
@@ -110,3 +113,32 @@ def map_result(function: Callable[[Any], Any], result: Result) -> Result:
 def step_fields(step: Step) -> dict[str, Any]:
     """The fields of a Step by name, which make it a tree."""
     return {name: getattr(step, name) for name in Step.__dataclass_fields__}
+
+
+@cache
+def register_pytrees() -> None:
+    """Make Step and Transition pytrees. JAX must have been imported."""
+    _register_pytree(Step)
+    _register_pytree(Transition)
+
+
+def _register_pytree(cls: type[Result]) -> None:
+    trees, names = sys.modules["jax"].tree_util, tuple(cls.__dataclass_fields__)
+    keys, values_of = tuple(map(trees.GetAttrKey, names)), attrgetter(*names)
+
+    def unflatten(_: None, values: tuple[Any, ...]) -> Result:
+        result = object.__new__(cls)  # JAX also passes leaves that are no arrays, which `__init__` would read
+        for name, value in zip(names, values, strict=True):
+            setattr(result, name, value)
+        return result
+
+    trees.register_pytree_with_keys(
+        cls,
+        lambda result: (tuple(zip(keys, values_of(result), strict=True)), None),
+        unflatten,
+        lambda result: (values_of(result), None),
+    )
+
+
+if "jax" in sys.modules:
+    register_pytrees()

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array, Tensor, copy
+from gymbal.arrays.backend import Array, Tensor, copy, is_jax
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.masks import freeze, has_any, is_unchanged, thaw
 from gymbal.arrays.tree import Tree
-from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, device_where, world_seeds
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.guards import guard_wrapper
@@ -77,7 +77,8 @@ class Wrapper(Env):
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         status, num_envs = self._call_status, self.env.spec.num_envs
-        chosen, seeds, moves = check_where(where, num_envs), world_seeds(seed, num_envs), status.moves
+        chosen = device_where(where, self.env.spec) if is_jax(where) else check_where(where, num_envs)
+        seeds, moves = world_seeds(seed, num_envs), status.moves
         status.check_reset(chosen)
         try:
             step = self.env.reset(seed=seed, where=where, options=options)
@@ -91,7 +92,7 @@ class Wrapper(Env):
         status = self._call_status
         if status.refusal or status.resets != self._resets_known:
             self._require_in_step()
-        chosen = self.__all if where is None else self.__as_inner(check_where(where, self.env.spec.num_envs))
+        chosen = self.__all if where is None else device_where(where, self.env.spec)
         moves = status.moves
         try:
             status.refusal = IN_HOOK

@@ -1,4 +1,4 @@
-"""`ToTorch` and `ToNumpy`: an Env as torch tensors, or as NumPy arrays."""
+"""`ToTorch`, `ToJax` and `ToNumpy`: an Env in another array library."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import has_float64
+from gymbal.arrays.backend import has_float64, is_jax, is_jax_device
 from gymbal.arrays.convert import to_device, to_numpy, to_tensor
 from gymbal.arrays.masks import may_have_any
 from gymbal.arrays.tree import Tree, map_tree
@@ -29,10 +29,10 @@ class _Converter(Wrapper):
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
-        return self._convert_step(self.env.reset(seed=seed, where=to_numpy(where), options=options))
+        return self._convert_step(self.env.reset(seed=seed, where=self._mask(where), options=options))
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        where = to_numpy(where)
+        where = self._mask(where)
         return self._convert_step(self.env.step(self._convert_actions(actions, where), where=where))
 
     def step_and_reset(
@@ -45,8 +45,12 @@ class _Converter(Wrapper):
             return self._convert_step(step), None
         return self._convert_step(step), self._convert_step(start)
 
-    @abstractmethod
-    def _convert_actions(self, actions: Tree, where: ArrayLike | None) -> Tree: ...
+    def _mask(self, where: ArrayLike | None) -> Any:
+        return where if is_jax(where) and is_jax_device(self.env.spec.device) else to_numpy(where)
+
+    def _convert_actions(self, actions: Tree, where: ArrayLike | None) -> Tree:
+        device = self.env.spec.device
+        return map_tree(to_numpy if device is None else partial(to_device, device=device), actions)
 
     @abstractmethod
     def _convert_step(self, step: Step) -> Step: ...
@@ -55,10 +59,10 @@ class _Converter(Wrapper):
 class ToTorch(_Converter):
     """A wrapper that gives torch tensors on `device`, and takes tensors or arrays.
 
-    On the CPU, nothing is copied. On a device without float64, such as Apple's, that becomes float32.
+    On the CPU, only what comes from JAX is copied. Where a device lacks float64, that becomes float32.
     """
 
-    unsaved_attributes = ("_outward", "_inward")
+    unsaved_attributes = ("_outward",)
 
     def __init__(self, env: Env, device: Any = "cpu") -> None:
         super().__init__(env)
@@ -74,19 +78,45 @@ class ToTorch(_Converter):
         self._outward = (
             to_tensor if inner is None and place.type == "cpu" else partial(to_device, device=place)
         )
-        self._inward = to_numpy if inner is None else partial(to_device, device=inner)
 
-    def _convert_actions(self, actions: Tree, where: ArrayLike | None) -> Tree:
-        return map_tree(self._inward, actions)
+    def _convert_step(self, step: Step) -> Step:
+        return map_result(self._outward, step)
+
+
+class ToJax(_Converter):
+    """A wrapper that gives JAX arrays on `device`, and takes arrays of any library.
+
+    `device` is a JAX device or a platform such as "cpu". By default it is that of `env` if that is JAX's,
+    and else JAX's first. Unless `jax_enable_x64` is set, numbers of 64 bits become numbers of 32.
+    """
+
+    unsaved_attributes = ("_outward",)
+
+    def __init__(self, env: Env, device: Any = None) -> None:
+        super().__init__(env)
+        jax = import_extra("jax", "jax")
+        from gymbal.arrays.jax import to_jax_array
+
+        if device is None and is_jax_device(env.spec.device):
+            device = env.spec.device
+        try:
+            place = device if is_jax_device(device) else jax.devices(device)[0]
+        except RuntimeError as error:
+            raise UsageError(f"JAX has no device {device!r} here: {error}") from error
+        space = env.spec.observation_space
+        self.spec = replace(
+            env.spec, device=place, observation_space=space if has_float64(place) else _in_float32(space)
+        )
+        self._outward = partial(to_jax_array, device=place, share=True)  # a Step's arrays are its caller's
 
     def _convert_step(self, step: Step) -> Step:
         return map_result(self._outward, step)
 
 
 class ToNumpy(_Converter):
-    """A wrapper that gives NumPy arrays from an Env of tensors, and checks the actions.
+    """A wrapper that gives NumPy arrays from an Env on a device, and checks the actions.
 
-    On the CPU, no result is copied.
+    On the CPU, only JAX's arrays are copied.
     """
 
     unsaved_attributes = ("_check",)
@@ -122,6 +152,10 @@ def _in_float32(space: spaces.Space[Any]) -> spaces.Space[Any]:
         with np.errstate(over="ignore"):
             return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
     return space
+
+
+def on_device(env: Env, device: Any) -> Env:
+    return ToJax(env, device) if is_jax_device(device) else ToTorch(env, device)
 
 
 def on_host(env: Env) -> Env:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, has_float64, namespace, to_host
+from gymbal.arrays.backend import Tensor, detach, has_float64, namespace, to_host
 from gymbal.arrays.convert import to_device
 from gymbal.arrays.info import Info
 from gymbal.arrays.masks import false_like
@@ -94,10 +94,9 @@ class EpisodeStats:
     def _count_portably(self, step: Step, success: Tensor) -> None:
         xp, state, valid = namespace(step.valid), self.row_state, step.valid
         so_far = xp.where(step.first[:, None], 0.0, state["open"])
-        reward = step.raw_reward if self._is_numpy else step.raw_reward.detach()  # type: ignore[attr-defined]
         once, at_end = (false_like(valid),) * 2 if success is _UNKNOWN else success
         columns = [
-            so_far[:, 0] + reward,
+            so_far[:, 0] + detach(step.raw_reward),
             so_far[:, 1] + (valid & ~step.first),
             xp.where(once, 1.0, so_far[:, 2]),
             xp.where(valid, xp.astype(at_end, so_far.dtype), so_far[:, 3]),

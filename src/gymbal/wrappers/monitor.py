@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from gymbal.arrays.backend import Array, copy
+from gymbal.arrays.backend import Array, copy, namespace
 from gymbal.core.env import Env
 from gymbal.core.errors import unknown
 from gymbal.core.step import Step
@@ -49,9 +49,9 @@ class Monitor(Wrapper):
     def last(self) -> dict[str, Array]:
         """Each row's latest finished episode, NaN before one: `return`, `length` (in actions),
         `success_once` and `success_at_end`. On a device, these are tensors there."""
-        last = copy(self.row_state["last"].T)
+        last = list(copy(self.row_state["last"].T))
         if not self._stats.knows_success:
-            last[2:] = np.nan
+            last[2:] = [namespace(x).full_like(x, np.nan) for x in last[2:]]
         return dict(zip(MEASURES, last, strict=True))
 
     @overload
