@@ -17,6 +17,7 @@ VECTOR = Box(np.float32([-3, 0, 100]), np.float32([5, 0.01, 101]))
 DOUBLE = Box(-7, 1e3, (2, 3), np.float64)
 PICTURE = Box(0, 255, (9, 12, 3), np.uint8)
 WHOLE = Box(np.int32([-5, 4, 0]), np.int32([9, 4, 1000]), dtype=np.int32)
+POSE = Box(np.float32(0.1), np.float32(1), (7,))
 STATS = {
     "x": {
         "mean": [1, 0.005, 100.5],
@@ -69,6 +70,11 @@ CASES = {
         Box(np.float32([-3, 0, 100]), np.float32([5, 1, 101])),
     ),
     "relative whole": (lambda: [T.OneHot("y"), T.Relative("x", to="y")], WHOLE),
+    "rotation": (lambda: [T.Rotation("x", "euler_xyz", "6d_rows", 1)], POSE),
+    "pose": (
+        lambda: [T.RelativePose("x", "w", "quat_wxyz", to_rotation="rotvec")],
+        POSE,
+    ),
     "stack": (lambda: [T.Stack("x", 3), T.Rescale("x"), T.Flatten("x")], VECTOR),
 }
 for mode in MODES:
@@ -92,7 +98,7 @@ def draw(spaces, leading, seed=0):
 def build(name):
     """Its pipeline, bound and taught."""
     stages, space = CASES[name]
-    pipeline = gymbal.Pipeline(stages(), spaces={"x": space, "y": Discrete(3)})
+    pipeline = gymbal.Pipeline(stages(), spaces={"x": space, "y": Discrete(3), "w": POSE})
     pipeline.update(draw(pipeline.spaces, (50,), seed=99))
     return pipeline
 

@@ -81,14 +81,14 @@ def test_jax_gives_the_same_also_under_jit(name):
     sample = draw(pipeline.spaces, (4,))
     with jax.enable_x64(sample["x"].dtype == np.float64):
         arrays, expected = jax.tree.map(jax.numpy.asarray, sample), pipeline.replay(sample)
-        for run in (jax.jit(pipeline.replay), pipeline.replay):
+        is_long = bool(pipeline.transforms[0].rotations())  # outside jit, each operation is compiled alone
+        for run in [jax.jit(pipeline.replay)] + [pipeline.replay] * (not is_long):
             result = run(arrays)
             assert all(isinstance(y, jax.Array) for y in result.values())
             assert_close(result, expected)
         if pipeline.inverse_kind != "absent":
-            assert_close(
-                pipeline.inverse(jax.tree.map(jax.numpy.asarray, expected)), pipeline.inverse(expected)
-            )
+            inverse = jax.jit(pipeline.inverse) if is_long else pipeline.inverse
+            assert_close(inverse(jax.tree.map(jax.numpy.asarray, expected)), pipeline.inverse(expected))
 
 
 @pytest.mark.needs("jax")

@@ -10,14 +10,12 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
 from gymbal.export.runtime import NEXT, Model
 from gymbal.transforms.pipeline import Pipeline
-from gymbal.transforms.spaces import Spaces, bounds, under
+from gymbal.transforms.spaces import Spaces, finite_bounds, under
 
 _TOLERANCE = 1e-5
 """A share of a number's range, if that passes 1: float32 cannot tell 500 from 500.00001."""
 
 _BATCHES, _STEPS = (1, 5), 6
-_NO_BOUND = 1e6
-"""Many spaces write "no bound" as their dtype's largest number."""
 
 
 def verify(whole: Model, pipeline: Pipeline, policy: Model, spaces: Spaces) -> None:
@@ -61,8 +59,5 @@ def _require_close(key: str, ours: Array, theirs: Array) -> None:
 
 
 def _draw(space: Any, rows: int, rng: np.random.Generator) -> Array:
-    low, high = (side.astype(float) for side in bounds(space))
-    middle, is_open = np.clip(0, low, high), (low < -_NO_BOUND) | (high > _NO_BOUND)
-    low, high = np.where(is_open, np.clip([middle - 2, middle + 2], low, high), [low, high])
-    values = rng.uniform(low, high, (rows, *space.shape))
+    values = rng.uniform(*finite_bounds(space), (rows, *space.shape))
     return np.asarray(values if space.dtype.kind == "f" else values.round(), space.dtype)

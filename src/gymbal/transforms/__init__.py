@@ -6,6 +6,7 @@ from gymbal.transforms.builtin.flatland import tree_pipeline
 from gymbal.transforms.builtin.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
 from gymbal.transforms.builtin.normalize import Normalize
+from gymbal.transforms.builtin.poses import RelativePose, Rotation
 from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
@@ -13,6 +14,7 @@ from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
 from gymbal.transforms.context import Context
 from gymbal.transforms.moments import Moments
 from gymbal.transforms.registry import register
+from gymbal.transforms.rotation_dims import RotationDims
 
 __all__ = [
     "AgentId",
@@ -30,9 +32,12 @@ __all__ = [
     "OneHot",
     "RangeClip",
     "Relative",
+    "RelativePose",
     "Rename",
     "Rescale",
     "Resize",
+    "Rotation",
+    "RotationDims",
     "RunningNormalize",
     "Scale",
     "Select",

@@ -17,6 +17,7 @@ from gymbal.state import Native
 from gymbal.transforms.arguments import as_plain, brief, by_name
 from gymbal.transforms.context import Context
 from gymbal.transforms.plan import Plan, cast_to_space
+from gymbal.transforms.rotation_dims import RotationDims
 from gymbal.transforms.samples import Sample, as_array
 from gymbal.transforms.saving import StageState
 from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, all_under, flatten_spaces, require_same, under
@@ -132,6 +133,10 @@ class Transform:
     def merge_state(self, other: Self) -> None:
         """Take in what an equal transform has learned."""
         raise UsageError(f"{self!r} learns, so it cannot be merged without a `merge_state`")
+
+    def rotations(self) -> list[RotationDims]:
+        """The rotations and wrapped angles in what it reads. A `Controller` averages them as rotations."""
+        return []
 
     def check_env(self, spec: Spec | None) -> None:
         """Raise if it cannot serve this Env. It is asked before binding, and with None before an export."""

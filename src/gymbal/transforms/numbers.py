@@ -50,6 +50,17 @@ def check_numbers(name: str, value: object) -> Array:
     return array.astype(FLOAT64)
 
 
+def check_dimensions(name: str, value: object) -> list[int]:
+    """One dimension of a vector or several different ones, as a list."""
+    array: Array | None = as_numbers(value)
+    listed = [] if array is None or array.dtype.kind not in "iu" or array.ndim > 1 else array.ravel().tolist()
+    if not listed or min(listed) < 0 or len(set(listed)) < len(listed):
+        raise UsageError(
+            f"{name} must be a dimension from 0 on, or a list of different ones, not {reprlib.repr(value)}"
+        )
+    return listed
+
+
 def float_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 

@@ -23,6 +23,8 @@ from gymbal.transforms.guards import forget_traces
 from gymbal.transforms.io import files, importers, lerobot
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.plan import Link, Plan
+from gymbal.transforms.raw_rotations import raw_rotations
+from gymbal.transforms.rotation_dims import RotationDims
 from gymbal.transforms.route import Route
 from gymbal.transforms.samples import Sample, as_array
 from gymbal.transforms.saving import PipelineState
@@ -88,6 +90,10 @@ class Pipeline(Transform):
     def output_spaces(self) -> Spaces | None:
         """Once it is bound: the space of each key that comes out."""
         return dict(self._plan.output_spaces) if self._plan.is_bound else None
+
+    def rotations(self) -> list[RotationDims]:
+        """The rotations and wrapped angles that its stages declare, as they lie in the raw action."""
+        return raw_rotations(plan_of(self))
 
     def stream(self, rows: int | None = None, *, seed: Seed = None) -> Stream:
         """A stream holds row state, such as a frame stack. Without `rows`, its samples have no batch axis.

@@ -11,6 +11,7 @@ from gymbal.transforms.builtin.agents import AgentId
 from gymbal.transforms.builtin.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
 from gymbal.transforms.builtin.normalize import Normalize
+from gymbal.transforms.builtin.poses import RelativePose, Rotation
 from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
@@ -22,6 +23,7 @@ KINDS: dict[str, type[Transform]] = {
     kind.__name__: kind
     for kind in (
         *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize, Relative),
+        *(Rotation, RelativePose),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
     )
 }

@@ -23,6 +23,8 @@ Spaces: TypeAlias = dict[str, Space]
 
 MOST_NUMBERS = 2**27
 """The limit for one array of one row."""
+NO_BOUND = 1e6
+"""Bounds past this count as none: many spaces write "no bound" as their dtype's largest number."""
 ROOTS = ("observation", "action", "reward")
 ANY_REWARD = Box(-np.inf, np.inf, ())
 
@@ -73,6 +75,14 @@ def bounds(space: Space) -> tuple[Array, Array]:
     """The least and greatest value of any space, as arrays of its shape and dtype."""
     low, high = integer_bounds(space) or (space.low, space.high)
     return np.full(space.shape, low, space.dtype), np.full(space.shape, high, space.dtype)
+
+
+def finite_bounds(space: Space) -> tuple[Array, Array]:
+    """Bounds in float64 for trial values. Where the space has none, they are near 0."""
+    low, high = (side.astype(float) for side in bounds(space))
+    middle, is_open = np.clip(0, low, high), (low < -NO_BOUND) | (high > NO_BOUND)
+    low, high = np.where(is_open, np.clip([middle - 2, middle + 2], low, high), [low, high])
+    return low, high
 
 
 def nearest_zero(space: Space) -> Array:
