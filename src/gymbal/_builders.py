@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -14,6 +14,7 @@ from gymbal.batch.base import BatchEnv
 from gymbal.batch.memory import GrowthWatch, array_bytes, require_memory
 from gymbal.compiled.build import build_batch, check_plan
 from gymbal.compiled.plan import Plan
+from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.engines.backends.inline import Inline
 from gymbal.engines.engine import Engine
@@ -22,7 +23,6 @@ from gymbal.sources._common.game import Game
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
 from gymbal.sources._common.serial import Serial
 from gymbal.sources._common.serial_multi_agent import SerialMultiAgent
-from gymbal.sources.device_env import DeviceEnv
 from gymbal.sources.gymnasium.single import registry_hint
 from gymbal.sources.registry import Part, build
 
@@ -77,8 +77,9 @@ class PerWorldBuilder:
         return shard
 
     def _make(self, copy: int, world: int) -> Part:
+        options = replace(self.options, num_envs=(self.num_envs or 1) if len(self.makers) == 1 else 1)
         try:
-            return build(self.makers[copy % len(self.makers)], self.options)
+            return build(self.makers[copy % len(self.makers)], options)
         except UsageError:
             raise
         except Exception as error:
@@ -89,7 +90,7 @@ class PerWorldBuilder:
     def _join(self, parts: list[Part], copies: range, copy_size: int, running: memoryview) -> BatchEnv:
         """One batch from the simulators of these copies."""
         restarts = self.options.restarts
-        if any(isinstance(part, DeviceEnv) for part in parts):
+        if any(isinstance(part, Env) and not isinstance(part, BatchEnv) for part in parts):
             if restarts:
                 raise UsageError(
                     'on_error="restart" takes NumPy arrays: put gymbal.ToNumpy around the simulator'
@@ -100,7 +101,7 @@ class PerWorldBuilder:
                     "all the worlds, or put gymbal.ToNumpy around each"
                 )
             return cast(BatchEnv, parts[0])
-        outer = (part if isinstance(part, BatchEnv) else part.env for part in parts)
+        outer = (part if isinstance(part, Env) else part.env for part in parts)
         simulators = {id(getattr(simulator, "unwrapped", simulator)) for simulator in outer}
         if len(simulators) < len(parts):
             raise UsageError("two worlds got the same simulator object: each needs one of its own")

@@ -183,6 +183,8 @@ def _listed(given: Any) -> list[Any]:
 
 def _needs_copies(live: object, num_envs: int | None) -> bool:
     """Whether a live simulator has another number of worlds than was asked for."""
+    if (kind := registry.kind_of(live)) and kind.is_stateless:
+        return False
     worlds = live.spec.num_envs if isinstance(live, Env) else getattr(live, "num_envs", 1)
     return num_envs not in (None, worlds)
 

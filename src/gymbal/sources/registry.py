@@ -28,7 +28,7 @@ from gymbal.sources.device_env import DeviceEnv
 from gymbal.sources.gymnasium.single import GymnasiumId
 from gymbal.sources.user_env import UserEnv
 
-Part: TypeAlias = World | Game | BatchEnv | DeviceEnv
+Part: TypeAlias = World | Game | Env
 
 
 def _built_in(name: str, file: str, example: str | None, *classes: str, **more: Any) -> Kind:
@@ -79,6 +79,15 @@ _BUILT_IN = (
         options=("hold_departed",),
         seeds_global_random=True,
     ),
+    _built_in(
+        "gymnax",
+        "gymnax",
+        "gymnax:CartPole-v1",
+        "gymnax.environments.environment:Environment",
+        "gymnax.wrappers.purerl:GymnaxWrapper",
+        is_stateless=True,
+    ),
+    _built_in("Pgx", "pgx", "pgx:chess", "pgx.core:Env", is_stateless=True),
     _built_in("compiled", "compiled", "compiled:CartPole-v1", package="numba", extra=None),
 )
 
@@ -159,10 +168,12 @@ def build(make: Maker, options: Options) -> Part:
     return part
 
 
-def _checked(env: Env, options: Options, is_ours: bool = False) -> BatchEnv | DeviceEnv:
+def _checked(env: Env, options: Options, is_ours: bool = False) -> Env:
     require_env(env, "make")
     if isinstance(env, BatchEnv):
         return env
+    if hasattr(env.spec.device, "platform") and env._call_status.validates and not options.check_values:
+        return env  # it checks its own calls, and stays pure
     return UserEnv(env) if env.spec.device is None else DeviceEnv(env, options.check_values, is_ours)
 
 

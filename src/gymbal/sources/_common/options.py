@@ -37,6 +37,8 @@ class Kind:
     """Classes of wrappers, as `module:Class`, which are of this kind too if their `unwrapped` is."""
     seeds_global_random: bool = False
     """Building a simulator seeds Python's `random`, so gymbal puts the caller's state back."""
+    is_stateless: bool = False
+    """A simulator is pure functions, so `adapt` makes a batch of `options.num_envs` worlds from one."""
     example: str | None = None
     """An id, for `gymbal sources`, which also says whether `package` is installed."""
     package: str | None = None
@@ -62,6 +64,8 @@ class Options:
     """NumPy values are always checked, so every kind takes it."""
     restarts: bool = False
     """The batch `tolerates_faults`."""
+    num_envs: int = 1
+    """The worlds to make of a simulator whose kind `is_stateless`."""
 
     def require_only(self, *accepted: str) -> None:
         """Raise UsageError if any option is set but these."""

@@ -1,0 +1,77 @@
+"""gymnax, through its raw `reset_env` and `step_env`, since `step` restarts by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.core.spec import Spec
+from gymbal.sources._common.options import BatchedFactory, Options
+
+if TYPE_CHECKING:
+    from gymbal.sources.jax import JaxEnv
+
+
+def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
+    """An entry of `kwargs` sets the parameter of its name. The others go to the simulator's constructor."""
+    gymnax = import_extra("gymnax", "gymnax")
+    _require_true_flags(gymnax.environments.environment.Environment)
+    if name not in gymnax.registered_envs:
+        raise unknown("id", f"gymnax:{name}", [f"gymnax:{known}" for known in gymnax.registered_envs])
+    _, defaults = gymnax.make(name)
+    values = {key: value for key, value in kwargs.items() if hasattr(defaults, key)}
+    try:
+        simulator, params = gymnax.make(name, **{key: kwargs[key] for key in kwargs.keys() - values.keys()})
+    except TypeError as error:
+        raise UsageError(f"cannot make {name}: {error}. Its parameters are {list(vars(defaults))}") from error
+    for key, value in values.items():  # or `g=2` would make a parameter of whole numbers
+        values[key] = float(value) if type(value) is int and type(getattr(params, key)) is float else value
+    return BatchedFactory(partial(_batch, simulator, params.replace(**values)))
+
+
+def adapt(simulator: Any, options: Options) -> JaxEnv:
+    from gymnax.environments.environment import Environment
+
+    if not isinstance(simulator, Environment) or type(simulator).step is not Environment.step:
+        raise UsageError(
+            f"{type(simulator).__name__} changes gymnax's `step`, which gymbal would bypass: give the raw "
+            "env, and use gymbal's wrappers or a pipeline"
+        )
+    _require_true_flags(simulator)
+    return _batch(simulator, simulator.default_params, options.num_envs)
+
+
+def _require_true_flags(simulator: Any) -> None:
+    if not hasattr(simulator, "is_truncated"):
+        raise UsageError(
+            "this gymnax reports a time limit as a termination: `pip install 'gymnax>=1'`, which needs "
+            "Gymnasium below 1.4"
+        )
+
+
+def _batch(simulator: Any, params: Any, num_envs: int) -> JaxEnv:
+    from gymnax.environments.spaces import gymnax_space_to_gym_space
+
+    from gymbal.sources.jax import JaxEnv, Outcome
+
+    def reset(key: Any, params: Any) -> Outcome:
+        obs, state = simulator.reset_env(key, params)
+        return Outcome(state, obs, truncated=False)
+
+    def step(key: Any, state: Any, action: Any, params: Any) -> Outcome:
+        obs, state, reward, terminated, info = simulator.step_env(key, state, action, params)
+        return Outcome(state, obs, reward, terminated, simulator.is_truncated(state, params), info=info)
+
+    limit = getattr(params, "max_steps_in_episode", None)
+    spec = Spec(
+        num_envs=num_envs,
+        observation_space=gymnax_space_to_gym_space(simulator.observation_space(params)),
+        action_space=gymnax_space_to_gym_space(simulator.action_space(params)),
+        max_episode_steps=None if limit is None else int(limit),
+    )
+    # A user's subclass may build a whole level at each reset.
+    is_cheap = type(simulator).__module__.startswith("gymnax.environments.classic_control")
+    name = f"gymnax:{simulator.name}"
+    return JaxEnv(spec, reset, step, params, has_cheap_reset=is_cheap, name=name, simulator=simulator)

@@ -1,0 +1,91 @@
+"""The one jitted function of a batch of JAX worlds, which steps some of them and restarts some."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gymbal.arrays.backend import Tensor, by_row
+from gymbal.arrays.tree import Tree
+from gymbal.core.step import MOVE_REWARD
+from gymbal.sources.jax.world import Arrays, PureWorld
+
+_GROUPS = 16
+"""A costly reset is made for a sixteenth of the worlds at a time."""
+
+
+class Request(NamedTuple):
+    """What one call asks for. All calls share one compiled program, so they agree in every bit."""
+
+    moves: Tensor
+    """`[num_envs]` bool: the worlds that step, unless they are done."""
+    starts: Tensor
+    """`[num_envs]` bool: the worlds that are reset after that."""
+    restarts: Tensor
+    """One bool: so are all worlds that are done by then."""
+    keys: Tensor
+    is_seeded: Tensor
+    """`[num_envs]` bool: if this world is reset, it takes its entry of `keys`."""
+
+
+def advance(
+    world: PureWorld, has_cheap_reset: bool, worlds: Arrays, params: Arrays, actions: Tree, request: Request
+) -> tuple[Arrays, Arrays, Arrays]:
+    """The next `worlds`, and the fields of two Steps: those of the step, and those of the reset."""
+    num_envs, step, start = len(request.moves), jax.vmap(world.step), jax.vmap(world.start)
+    actions = jax.tree.map(lambda x: x.reshape(num_envs, len(x) // num_envs, *x.shape[1:]), actions)
+    idle = _idle(step, worlds, actions, params)
+    worlds, events = jax.lax.cond(
+        request.moves.any(),
+        lambda: choose(request.moves & ~idle[0]["done"], step(idle[0], actions, params), idle),
+        lambda: idle,
+    )
+    stepped = _step_fields(world, worlds, events)
+    starts = request.starts | (request.restarts & worlds["done"])
+    worlds = worlds | {"key": choose(starts & request.is_seeded, request.keys, worlds["key"])}
+    if has_cheap_reset:
+        worlds, events = choose(starts, start(worlds, params), _idle(start, worlds, params))
+    else:
+        worlds, events = _start_in_groups(start, worlds, params, starts)
+    return worlds, stepped, _step_fields(world, worlds, events)
+
+
+def choose(where: Tensor, chosen: Any, other: Any) -> Any:
+    """A pytree of `chosen` in the worlds of the mask `where`, and of `other` in the rest."""
+    return jax.tree.map(lambda new, old: jnp.where(by_row(where, old), new, old), chosen, other)
+
+
+def _idle(move: Callable[..., Any], worlds: Arrays, *args: Any) -> tuple[Arrays, Arrays]:
+    """What stands for the result of `move` in a world that is left alone."""
+    _, events = jax.eval_shape(move, worlds, *args)
+    return worlds, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), events)
+
+
+def _start_in_groups(
+    start: Callable[..., Any], worlds: Arrays, params: Arrays, starts: jax.Array
+) -> tuple[Arrays, Arrays]:
+    """Reset the worlds in `starts`, a few at a time, so that the work follows their number."""
+    num_envs = len(starts)
+    size = -(-num_envs // _GROUPS)
+    (queue,) = jnp.nonzero(starts, size=size * _GROUPS, fill_value=num_envs)
+
+    def start_group(number: jax.Array, result: tuple[Arrays, Arrays]) -> Any:
+        group = queue.reshape(_GROUPS, size)[number]  # the last is filled up with a world that is dropped
+        started = start(*jax.tree.map(lambda x: x.at[group].get(mode="clip"), (result[0], params)))
+        return jax.tree.map(lambda x, new: x.at[group].set(new, mode="drop"), result, started)
+
+    count = -(-starts.sum() // size)
+    result: tuple[Arrays, Arrays] = jax.lax.fori_loop(0, count, start_group, _idle(start, worlds, params))
+    return result
+
+
+def _step_fields(world: PureWorld, worlds: Arrays, events: Arrays) -> Arrays:
+    fields = events | jax.vmap(world.lasting)(worlds) | {"crashed": jnp.zeros_like(events["valid"])}
+    if MOVE_REWARD in fields:
+        everybody = jnp.ones_like(events["valid"])
+        fields["info"] = fields["info"] | {MOVE_REWARD: fields.pop(MOVE_REWARD), f"_{MOVE_REWARD}": everybody}
+    rows: Arrays = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), fields)
+    return rows | {"world_done": worlds["done"]}

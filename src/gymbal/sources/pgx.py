@@ -1,0 +1,68 @@
+"""Pgx's board and card games. A player's row is that of its id, and the key decides which id begins."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.core.spec import Spec
+from gymbal.sources._common.options import BatchedFactory, Options
+
+if TYPE_CHECKING:
+    from gymbal.sources.jax import JaxEnv
+
+
+def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
+    pgx = import_extra("pgx", "pgx")
+    if name not in pgx.available_envs():
+        raise unknown("id", f"pgx:{name}", [f"pgx:{known}" for known in pgx.available_envs()])
+    if kwargs:
+        raise UsageError("Pgx's ids take no env_kwargs: build the game's own class, and give that to make")
+    return BatchedFactory(lambda num_envs: adapt(pgx.make(name), Options(num_envs=num_envs)))
+
+
+def adapt(game: Any, options: Options) -> JaxEnv:
+    import jax
+
+    from gymbal.sources.jax import JaxEnv, Outcome
+
+    players = np.arange(game.num_players, dtype=np.int32)
+
+    def outcome(state: Any) -> Outcome:
+        obs = state.observation
+        if len(players) > 1:
+            with warnings.catch_warnings():  # the deprecated argument is the only way to a loser's last view
+                warnings.simplefilter("ignore", DeprecationWarning)
+                obs = jax.vmap(game.observe, (None, 0))(state, players)
+        acting = players == state.current_player
+        return Outcome(
+            state, obs, state.rewards, state.terminated, state.truncated, state.legal_action_mask, acting
+        )
+
+    def reset(key: Any, params: None) -> Outcome:
+        return outcome(game.init(key))
+
+    def step(key: Any, state: Any, actions: Any, params: None) -> Outcome:
+        return outcome(game.step(state, actions[state.current_player] if len(players) > 1 else actions, key))
+
+    example = jax.eval_shape(game.init, np.zeros(2, np.uint32))
+    spec = Spec(
+        num_envs=options.num_envs,
+        agents=tuple(f"player_{player}" for player in players) if len(players) > 1 else ("agent",),
+        observation_space=_whole_range(example.observation.shape, example.observation.dtype),
+        action_space=spaces.Discrete(len(example.legal_action_mask)),
+        masked=True,
+        turn_based=len(players) > 1,
+    )
+    return JaxEnv(spec, reset, step, name=f"pgx:{game.id}", simulator=game)
+
+
+def _whole_range(shape: tuple[int, ...], dtype: Any) -> spaces.Box:
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    return spaces.Box(0, 1, shape, dtype) if dtype.kind == "b" else spaces.Box(-np.inf, np.inf, shape, dtype)
