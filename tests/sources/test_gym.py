@@ -105,8 +105,10 @@ def test_nested_spaces_become_gymnasiums_and_a_pair_is_not_taken_for_an_info():
     with gymbal.make(ancient(space=nested(gym.spaces), shown=shown)) as env:
         assert env.spec.observation_space == nested(spaces)
         assert env.reset().observation[1]["c"].tolist() == [[7]]
-    with pytest.raises(gymbal.UsageError, match="observation has the space Text"):
-        gymbal.make(ancient(space=gym.spaces.Text(3)))
+    with gymbal.make(ancient(space=gym.spaces.Text(3), shown="abc")) as env:
+        assert env.reset().observation.tolist() == ["abc"]
+    with pytest.raises(gymbal.UsageError, match="observation has the space Sequence"):
+        gymbal.make(ancient(space=gym.spaces.Sequence(gym.spaces.Discrete(2))))
 
 
 def test_the_info_of_a_reset_can_hold_an_action_mask():

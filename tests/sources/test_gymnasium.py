@@ -71,8 +71,8 @@ def test_nested_actions_reach_their_world_and_come_back(workers):
 
 
 def test_a_space_that_fits_no_array_is_refused_by_name():
-    with pytest.raises(gymbal.UsageError, match=r"observation\.words is a Text space"):
-        gymbal.make(Echo(spaces.Dict({"words": spaces.Text(5)})))
+    with pytest.raises(gymbal.UsageError, match=r"observation\.words is a Sequence space"):
+        gymbal.make(Echo(spaces.Dict({"words": spaces.Sequence(spaces.Discrete(5))})))
 
 
 def test_taxis_mask_stays_in_info_unless_it_is_asked_for():

@@ -74,6 +74,11 @@ def cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return xp.astype(x, theirs if compat.is_torch_array(x) else xp.result_type(theirs), copy=False)
 
 
+def blank(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """Zeros, or for the dtype of text, empty strings."""
+    return np.full(shape, "", object) if np.dtype(dtype).hasobject else np.zeros(shape, dtype)
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Zeros that begin on a cache line. Otherwise every wide vector of them would straddle two."""
     memory = np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, blank
 from gymbal.arrays.tree import Tree
 from gymbal.core.errors import UsageError
+from gymbal.core.text import TEXT, TEXT_ADVICE, is_text
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -29,14 +30,17 @@ class Leaf:
     dtype: np.dtype[Any]
     limits: tuple[float, float] = field(init=False)
     """The least and the greatest finite number that the dtype holds."""
+    is_text: bool = field(init=False)
+    """Its array has one Python string for each row, and stays on the host."""
 
     def __post_init__(self) -> None:
         limits: tuple[float, float] = (0, 1)
         if self.dtype.kind == "f":
             limits = float(np.finfo(self.dtype).min), float(np.finfo(self.dtype).max)
-        elif self.dtype.kind != "b":
+        elif self.dtype.kind in "iu":
             limits = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         object.__setattr__(self, "limits", limits)
+        object.__setattr__(self, "is_text", self.dtype == TEXT)
 
     def pick(self, tree: Tree) -> Any:
         """This leaf's part of `tree`. Raises LookupError if it has none."""
@@ -62,7 +66,7 @@ class Layout:
         if not self.leaves:
             raise UsageError(f"the {root} space {space} is empty")
         parts = space.spaces if isinstance(space, spaces.Dict) else {}
-        self._keys = list(parts) if all(isinstance(part, _ARRAY_SPACES) for part in parts.values()) else []
+        self._keys = list(parts) if [leaf.path for leaf in self.leaves] == [(key,) for key in parts] else []
         """The keys of a Dict of arrays, which is built without a walk of the space."""
 
     def flatten(self, tree: Tree) -> list[Any]:
@@ -77,7 +81,15 @@ class Layout:
         return arrays[0].copy() if self.is_flat else self.build([array.copy() for array in arrays])
 
     def zeros(self, rows: int) -> list[Array]:
-        return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+        """An array for each leaf. Text is empty."""
+        return [blank((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
+
+def require_no_text(space: spaces.Space[Any], user: str) -> None:
+    """Raise UsageError if this observation space has text, which `user` cannot take."""
+    for leaf in Layout("observation", space).leaves:
+        if leaf.is_text:
+            raise UsageError(f"{leaf.key} is text, which {user} cannot take: {TEXT_ADVICE}")
 
 
 def lies_within(array: Array, low: float, high: float) -> bool:
@@ -91,10 +103,13 @@ def _leaves(key: str, path: tuple[Any, ...], space: spaces.Space[Any]) -> Iterat
     elif isinstance(space, spaces.Dict | spaces.Tuple):
         for name, part in _parts(space):
             yield from _leaves(f"{key}.{name}", (*path, name), part)
+    elif is_text(space) and key.partition(".")[0] != "action":
+        yield Leaf(key, path, space, (), TEXT)
     else:
         raise UsageError(
             f"{key} is a {type(space).__name__} space, which does not fit an array: wrap the simulator "
-            "to give Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict and Tuple"
+            "to give Box, Discrete, MultiDiscrete or MultiBinary, alone or in Dict and Tuple. "
+            "An observation may also have Text"
         )
 
 

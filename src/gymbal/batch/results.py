@@ -39,6 +39,8 @@ def stack(leaf: Leaf, values: Sequence[Any] | Array, worlds: Sequence[int] | Arr
 
     Floats may be rounded. Nothing else may change on the way: no broadcasting, wrapping or overflow.
     """
+    if leaf.is_text:
+        return np.array([_text(leaf, x, int(w)) for x, w in zip(values, worlds, strict=True)], leaf.dtype)
     try:
         array = np.array(values, order="C")
     except (ValueError, TypeError, RuntimeError):
@@ -137,6 +139,13 @@ def _one(leaf: Leaf, value: Any, world: int) -> Array:
         expected = "it should be" if leaf.space is None else "its space says"
         raise SimulatorError(f"{leaf.key} has shape {array.shape}, but {expected} {leaf.shape}", world)
     return array
+
+
+def _text(leaf: Leaf, value: Any, world: int) -> str:
+    text = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+    if not isinstance(text, str):
+        raise SimulatorError(f"{leaf.key} is {reprlib.repr(value)}, not a string", world)
+    return str.__str__(text)  # a plain one, also for an Enum's or NumPy's
 
 
 def _bad_value(

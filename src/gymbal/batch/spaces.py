@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal.core.text import is_text, with_plain_text
+
 
 def cover(parts: Sequence[Any]) -> Any:
     """The narrowest space that holds all `parts`, which must be of one kind and nest alike.
@@ -24,6 +26,13 @@ def cover(parts: Sequence[Any]) -> Any:
         return spaces.Dict(list(inner.items())) if is_dict else spaces.Tuple(inner.values())
     if all(_is_same(part, first) for part in parts):
         return first
+    if is_text(first):
+        texts = list(map(with_plain_text, parts))
+        return spaces.Text(
+            max(text.max_length for text in texts),
+            min_length=min(text.min_length for text in texts),
+            charset=frozenset().union(*(text.character_set for text in texts)),
+        )
     if isinstance(first, spaces.Discrete):
         start = min(int(part.start) for part in parts)
         return spaces.Discrete(max(int(part.start + part.n) for part in parts) - start, start=start)

@@ -24,6 +24,12 @@ def arrays(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
+def fingerprint(value: Any) -> bytes:
+    """Bytes that are equal for equal arrays, numbers or strings."""
+    array = np.asarray(to_numpy(value), object if isinstance(value, str) else None)
+    return ascii(array.tolist()).encode() if array.dtype == object else array.tobytes()
+
+
 def first_difference(one: Any, other: Any) -> str | None:
     """The first difference between two Steps, Transitions or trees, in words. Returns None if they agree."""
     ours, theirs = dict(arrays(one)), dict(arrays(other))
@@ -33,7 +39,10 @@ def first_difference(one: Any, other: Any) -> str | None:
         a, b = to_numpy(ours[key]), to_numpy(theirs[key])
         if a.dtype != b.dtype:
             return f"{key} is {a.dtype} and {b.dtype}"
-        # An object need not equal its own copy.
+        is_info = key.partition(".")[0].endswith("info")
+        if a.dtype == object and not is_info and a.tolist() != b.tolist():  # text
+            return f"{key} differs"
+        # An object in info need not equal its own copy.
         if a.dtype == object or (a.shape == b.shape and a.tobytes() == b.tobytes()):
             continue
         if not np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"):

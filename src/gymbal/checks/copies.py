@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,12 +17,14 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_device
 from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout
+from gymbal.checks.compare import fingerprint
 from gymbal.checks.data import Inspector, numbers
 from gymbal.checks.findings import Notes, Stop, stop_for
 from gymbal.core.arguments import world_seeds
 from gymbal.core.env import Env
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.core.text import holds_text
 from gymbal.sources._common.attributes import MISSING, find_attribute, find_holder
 
 _MOST_WATCHED = 8
@@ -109,12 +112,13 @@ class Copy(ABC):
 
     def turn(self, leaves: list[Array], row: int, reward: float, *flags: Any) -> Turn:
         """The record of one row's step. `flags` are first, terminated and truncated."""
-        sketch = np.concatenate([leaf[row].ravel() for leaf in leaves], dtype=float)
+        parts = [[zlib.crc32(fingerprint(x[row]))] if holds_text(x) else x[row].ravel() for x in leaves]
+        sketch = np.concatenate(parts, dtype=float)
         if len(sketch) > _SKETCH:
             sketch = np.add.reduceat(sketch, np.arange(_SKETCH) * len(sketch) // _SKETCH)
         if not np.isfinite(sketch).all():
             sketch[~np.isfinite(sketch)] = _FAR
-        digests = tuple(hash(leaf[row].tobytes()) for leaf in leaves)
+        digests = tuple(hash(fingerprint(leaf[row])) for leaf in leaves)
         first, terminated, truncated = map(bool, flags)
         agent = row % len(self.spec.agents)
         return Turn(agent, digests, str(float(reward)), first, terminated, truncated, self.steps, sketch)
@@ -239,7 +243,8 @@ class GameCopy(Copy):
     def _note(self) -> None:
         self.done[0], agents = self._game.is_over, len(self.spec.agents)
         for agent, observation, mask, reward, *flags, _ in self._game.turns:
-            parts = map(np.asarray, self.observations.flatten(observation))
+            layout = self.observations
+            parts = [np.asarray(x.pick(observation), x.dtype if x.is_text else None) for x in layout.leaves]
             leaves = [np.broadcast_to(part, (agents, *part.shape)) for part in parts]
             amount = self._inspector.reward(reward, 1, self.when)[0]
             self.run[0].append(turn := self.turn(leaves, agent, amount, *flags))

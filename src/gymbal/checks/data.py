@@ -13,7 +13,9 @@ from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import integer_bounds
 from gymbal.batch.layout import Layout, Leaf
+from gymbal.checks.compare import fingerprint
 from gymbal.checks.findings import Notes, Stop
+from gymbal.core.text import ANY_TEXT
 
 # To compare large observations is slow, and a buffer that is reused shows early.
 _KEPT, _CALLS_WITH_KEEPING = 8, 400
@@ -56,7 +58,21 @@ class Inspector:
                     seen = f"{leaf.key}, as returned {when[0].lower()}{when[1:]}, was overwritten later"
                     self._notes.find("reused-buffer", f"The {seen}: the simulator reuses its buffer")
 
+    def _text(self, leaf: Leaf, value: Any, when: str, valid: Array | None) -> Array:
+        texts = np.array([value] if valid is None else value, object)
+        is_whole = texts.shape == (1 if valid is None else len(valid),)
+        if not (is_whole and all(isinstance(text, str) for text in texts)):
+            wanted = "a string" if valid is None else "a string for each row"
+            raise Stop("wrong-dtype", f"{when}, {leaf.key} is {reprlib.repr(value)}, not {wanted}")
+        for text in texts if valid is None else texts[valid]:
+            if leaf.space != ANY_TEXT and text not in leaf.space:
+                problem = f"{leaf.key} is {reprlib.repr(text)}, outside its space {leaf.space}"
+                self._notes.find("outside-space", f"{when}, {problem}")
+        return texts
+
     def _leaf(self, leaf: Leaf, value: Any, when: str, valid: Array | None) -> Array:
+        if leaf.is_text:
+            return self._text(leaf, value, when, valid)
         array, shape = _as_numbers(value), leaf.shape if valid is None else (len(valid), *leaf.shape)
         if array is None:
             raise Stop("wrong-dtype", f"{when}, {leaf.key} is {reprlib.repr(value)}, not {leaf.dtype}")
@@ -112,7 +128,7 @@ def _as_numbers(value: Any) -> Array | None:
 
 def _contents(layout: Layout, tree: Tree) -> list[bytes]:
     try:
-        return [np.asarray(to_numpy(part)).tobytes() for part in layout.flatten(tree)]
+        return [fingerprint(part) for part in layout.flatten(tree)]
     except LookupError:  # the simulator has emptied its dict
         return [b""] * len(layout.leaves)
 

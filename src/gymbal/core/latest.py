@@ -14,6 +14,7 @@ from gymbal.arrays.backend import Array, Tensor, copy, detach, is_jax
 from gymbal.arrays.tree import map_tree
 from gymbal.core.errors import SnapshotError
 from gymbal.core.step import Step, step_fields
+from gymbal.core.text import holds_text
 
 _FEW_BYTES = 8192
 _REWARDS = ("reward", "raw_reward")
@@ -51,7 +52,7 @@ class LatestStep:
     def keep(self, step: Step, depth: int) -> None:
         self.step, self.depth = step, depth
         self._obs = obs = step.observation
-        if type(obs) is not np.ndarray:
+        if type(obs) is not np.ndarray or obs.dtype.hasobject:
             self._obs = map_tree(self._keep_leaf, obs)
         elif obs.nbytes <= self.most_bytes:
             self._bytes = obs.tobytes()
@@ -99,6 +100,9 @@ class LatestStep:
         """A function that gives `x` as it is now. It never waits for a device."""
         if is_jax(x) or not hasattr(x, "nbytes"):  # it cannot change, or a check further out refuses it
             return lambda: x
+        if holds_text(x):
+            kept = x.copy()
+            return lambda: kept
         if x.nbytes <= self.most_bytes:
             kept = copied(x)
             return lambda: kept

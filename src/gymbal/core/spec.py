@@ -17,6 +17,7 @@ from gymnasium import spaces
 
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.step import register_pytrees
+from gymbal.core.text import with_plain_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,9 @@ class Spec:
             raise UsageError(
                 f"a mask needs a Discrete or MultiDiscrete action space, not {self.action_space}"
             )
+        object.__setattr__(self, "observation_space", with_plain_text(self.observation_space))
+        if own := self.agent_observation_spaces:
+            object.__setattr__(self, "agent_observation_spaces", tuple(map(with_plain_text, own)))
 
     def observation_space_of(self, agent: str) -> spaces.Space[Any]:
         """The agent's own space, without padding."""

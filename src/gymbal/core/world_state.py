@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, blank
 
 WorldState: TypeAlias = dict[str, Any]
 """Arrays, or lists of `Encoded`, with one entry for each world or for each row."""
@@ -34,8 +34,8 @@ def join_worlds(states: Sequence[WorldState], sizes: Sequence[int]) -> WorldStat
         if isinstance(like, list):
             joined[key] = [entry for state, size in parts for entry in state.get(key, [None] * each * size)]
             continue
-        blank = np.zeros((1, *like.shape[1:]), like.dtype)
-        joined[key] = np.concatenate([s[key] if key in s else blank.repeat(each * n, 0) for s, n in parts])
+        zeros = blank((1, *like.shape[1:]), like.dtype)
+        joined[key] = np.concatenate([s[key] if key in s else zeros.repeat(each * n, 0) for s, n in parts])
         if any(key not in state or _BLANK + key in state for state in states):
             marks = [state.get(_BLANK + key, np.full(size, key not in state)) for state, size in parts]
             joined[_BLANK + key] = np.concatenate(marks)

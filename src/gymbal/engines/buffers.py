@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gymbal.arrays.backend import CACHE_LINE, Array
+from gymbal.arrays.backend import CACHE_LINE, Array, blank
 from gymbal.arrays.info import Info
 from gymbal.batch.layout import Layout
 from gymbal.core.spec import Spec
@@ -26,6 +26,10 @@ class StepSlot:
         rows = spec.rows
         self._layout = layout
         self.observation = [new((rows, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
+        pairs = list(zip(layout.leaves, self.observation, strict=True))
+        self.numbers = [array for leaf, array in pairs if not leaf.is_text]
+        self.texts = [array for leaf, array in pairs if leaf.is_text]
+        """The leaves that fit no buffer. Each process has its own, and they travel in the `Reply`."""
         self.reward, self.raw_reward = (new((rows,), np.float32) for _ in range(2))
         self.events = [new((rows,), bool) for _ in range(5)]
         self.valid, self.first, self.terminated, self.truncated, self.crashed = self.events
@@ -104,6 +108,14 @@ class StepBuffers:
     start: StepSlot
     """The second Step of `step_and_reset`. A shard writes it only if one of its worlds is done in `step`."""
 
+    def read_texts(self) -> list[list[str]]:
+        return [array.tolist() for array in self.step.texts + self.start.texts]
+
+    def write_texts(self, texts: list[list[str]]) -> None:
+        """Take what `read_texts` gave in another process."""
+        for array, strings in zip(self.step.texts + self.start.texts, texts, strict=True):
+            array[...] = strings
+
     @staticmethod
     def size(spec: Spec) -> int:
         """The bytes of memory that `view` needs."""
@@ -117,13 +129,19 @@ class StepBuffers:
         return sum(sizes)
 
     @staticmethod
-    def view(spec: Spec, memory: Any, worlds: range) -> StepBuffers:
-        """The arrays of some consecutive worlds, in a buffer that has room for all the worlds of `spec`."""
-        offset = 0
+    def view(spec: Spec, memory: Any, worlds: range, texts: dict[int, Array] | None = None) -> StepBuffers:
+        """The arrays of some consecutive worlds, in a buffer that has room for all the worlds of `spec`.
+
+        Views that get the same dict `texts` share their arrays of text too.
+        """
+        offset, texts = 0, {} if texts is None else texts
 
         def place(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
             nonlocal offset
-            whole: Array = np.ndarray(shape, dtype, memory, offset)
+            is_text = np.dtype(dtype).hasobject
+            if is_text and offset not in texts:
+                texts[offset] = blank(shape, dtype)
+            whole: Array = texts[offset] if is_text else np.ndarray(shape, dtype, memory, offset)
             offset += _padded_bytes(shape, dtype)
             per_world = len(whole) // spec.num_envs
             return whole[worlds.start * per_world : worlds.stop * per_world]

@@ -47,8 +47,9 @@ class Engine(BatchEnv):
         self._rows = [slice(at.start * agents, at.stop * agents) for at in self._ranges]
         pool.holds_files = spec.counts_episodes
         memory = pool.backend.allocate(StepBuffers.size(spec))
-        self._buffers = StepBuffers.view(spec, memory, range(spec.num_envs))
-        self._parts = [StepBuffers.view(spec, memory, worlds) for worlds in self._ranges]
+        texts: dict[int, Array] = {}
+        self._buffers = StepBuffers.view(spec, memory, range(spec.num_envs), texts)
+        self._parts = [StepBuffers.view(spec, memory, worlds, texts) for worlds in self._ranges]
         self._attach(self._shards)
         self._usual_requests = dict.fromkeys(self._shards, STEP_AND_RESET)
         # Inline shards may share a pipeline, which must learn from all steps before any start. And a shard
@@ -218,8 +219,8 @@ class Engine(BatchEnv):
         if where is not None and has_any(where):  # as in `step_and_reset`, an idle shard adds no info
             for shard in replies.keys() - self._shards_of(where):
                 if requests[shard][0] == "reset" and type(replies[shard]) is tuple:
-                    *_, faults = replies[shard]
-                    replies[shard] = None, None, faults
+                    _, _, faults, texts = replies[shard]
+                    replies[shard] = None, None, faults, texts
         return self._read_replies(replies, requests)
 
     def _read_replies(self, replies: Mapping[int, Any], requests: Mapping[int, Request]) -> tuple[Info, Info]:
@@ -228,7 +229,9 @@ class Engine(BatchEnv):
         start_infos = infos.copy()
         for shard, reply in replies.items():
             if type(reply) is tuple:
-                infos[shard], start_infos[shard], faults = reply
+                infos[shard], start_infos[shard], faults, texts = reply
+                if texts:
+                    self._parts[shard].write_texts(texts)
                 for fault in faults:
                     self.faults.append(fault.shifted(self._ranges[shard].start))
             elif reply is not None:  # the shard has failed as a whole

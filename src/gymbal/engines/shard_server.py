@@ -20,8 +20,8 @@ from gymbal.engines.info_codec import PackedInfo, pack_info
 
 Request: TypeAlias = tuple[Any, ...]
 """The name of a method of `ShardServer`, and then its arguments."""
-Reply: TypeAlias = tuple[PackedInfo | None, PackedInfo | None, list[Fault]] | None
-"""What a step or reset has beside its arrays: the info of each Step, and the faults. None if empty."""
+Reply: TypeAlias = tuple[PackedInfo | None, PackedInfo | None, list[Fault], list[list[str]]] | None
+"""What a step or reset has beside its numbers: each Step's info, the faults, and the text. None if empty."""
 
 STEP_AND_RESET: Request = ("step_and_reset", None, None)
 """The usual request, which has no seeds and no options."""
@@ -149,5 +149,7 @@ class ShardServer:
         if self.shard.faults:
             if start is None:
                 self.buffers.start.write_idle(self.buffers.step)
-            return info, start_info, self.shard.take_faults()
-        return (info, start_info, []) if info or start_info else None
+        elif not (info or start_info or self.buffers.step.texts):
+            return None
+        faults = self.shard.take_faults() if self.shard.faults else []
+        return info, start_info, faults, self.buffers.read_texts() if self.buffers.step.texts else []

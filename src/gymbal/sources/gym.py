@@ -229,11 +229,13 @@ def _space(space: Any, key: str) -> spaces.Space[Any]:
         return spaces.MultiDiscrete(space.nvec, space.dtype)
     if isinstance(space, old.MultiBinary):
         return spaces.MultiBinary(space.n)
+    if isinstance(space, getattr(old, "Text", ())):  # new in 0.25
+        return spaces.Text(space.max_length, min_length=space.min_length, charset=space.characters)
     if isinstance(space, old.Dict):  # as pairs, which Gymnasium does not sort
         return spaces.Dict([(name, _space(part, f"{key}.{name}")) for name, part in space.spaces.items()])
     if isinstance(space, old.Tuple):
         return spaces.Tuple([_space(part, f"{key}.{index}") for index, part in enumerate(space.spaces)])
     raise UsageError(
-        f"{key} has the space {space!r}, but only Box, Discrete, MultiDiscrete, MultiBinary, and a Dict or "
-        "Tuple of them can be batched"
+        f"{key} has the space {space!r}, but only Box, Discrete, MultiDiscrete, MultiBinary, Text, and a "
+        "Dict or Tuple of them can be batched"
     )

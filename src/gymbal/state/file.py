@@ -23,7 +23,7 @@ from gymbal.state.native import Encoded
 
 FORMAT, VERSION = "gymbal.snapshot", 1
 
-_ARRAY, _ALIGNMENT = "$array", 16
+_ARRAY, _TEXT, _ALIGNMENT = "$array", "text", 16
 
 
 @pause_collector()
@@ -62,6 +62,8 @@ def pack(tree: Encoded) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     def place(array: Any) -> Any:
         if isinstance(array, np.number | np.bool_):
             return array.item()
+        if isinstance(array, np.ndarray) and array.dtype == object and set(map(type, array.flat)) <= {str}:
+            return {_ARRAY: [_TEXT, array.shape, array.ravel().tolist()]}
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:
             raise SnapshotError(f"a snapshot holds JSON values and arrays, not {type(array).__name__}")
         if (content := array.tobytes()) not in offsets:
@@ -82,6 +84,8 @@ def unpack(text: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Encoded:
         if _ARRAY not in entries:
             return entries
         name, shape, offset = entries[_ARRAY]
+        if name == _TEXT:  # the strings stand in place of an offset
+            return np.array(list(map(str, offset)), object).reshape(shape)
         return np.frombuffer(memory, _dtype_from(name), math.prod(shape), offset).reshape(shape)
 
     try:

@@ -11,6 +11,7 @@ from gymbal._policy import random_policy
 from gymbal.arrays.tree import map_tree
 from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout
+from gymbal.checks.compare import fingerprint
 from gymbal.core.env import Env
 from gymbal.testing.compare import require
 
@@ -69,5 +70,5 @@ def _opening(env: Env, seed: int | None) -> list[bytes]:
     for step in steps:
         arrays = (step.raw_reward, step.terminated, step.acting, *layout.flatten(step.observation))
         for row in np.flatnonzero(step.valid):
-            openings[row // agents] += b"".join(array[row].tobytes() for array in arrays)
+            openings[row // agents] += b"".join(fingerprint(array[row]) for array in arrays)
     return openings

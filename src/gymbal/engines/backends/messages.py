@@ -60,7 +60,7 @@ def answer_message(server: ShardServer, message: bytes) -> bytes:
         return b""
     try:
         if request[0] in MOVES and type(answer) is tuple:
-            info, start_info, _ = answer
+            info, start_info, _, _ = answer
             if is_numeric(info) and is_numeric(start_info):
                 return pickle.dumps(answer)
         return bytes(cloudpickle.dumps(answer))

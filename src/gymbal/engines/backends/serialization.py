@@ -27,7 +27,7 @@ def pack_answer(buffers: StepBuffers, method: str, message: bytes) -> bytes:
     arrays = _outputs(buffers, method)
     if len(rows := _restarted_rows(buffers, method)):
         # The second observation differs from the first only in those rows, so no others travel.
-        arrays += [*buffers.start.all_but_observation, *(leaf[rows] for leaf in buffers.start.observation)]
+        arrays += [*buffers.start.all_but_observation, *(leaf[rows] for leaf in buffers.start.numbers)]
     return _pack(arrays, message)
 
 
@@ -36,7 +36,7 @@ def unpack_answer(buffers: StepBuffers, method: str, payload: Any) -> bytes:
     rest = _fill(_outputs(buffers, method), memoryview(payload))
     if len(rows := _restarted_rows(buffers, method)):
         rest = _fill(buffers.start.all_but_observation, rest)
-        for start, final in zip(buffers.start.observation, buffers.step.observation, strict=True):
+        for start, final in zip(buffers.start.numbers, buffers.step.numbers, strict=True):
             restarted = start[rows]
             rest = _fill([restarted], rest)
             start[...] = final
@@ -51,7 +51,7 @@ def _inputs(buffers: StepBuffers, method: str) -> list[Array]:
 
 
 def _outputs(buffers: StepBuffers, method: str) -> list[Array]:
-    return [*buffers.step.observation, *buffers.step.all_but_observation] if method in MOVES else []
+    return [*buffers.step.numbers, *buffers.step.all_but_observation] if method in MOVES else []
 
 
 def _restarted_rows(buffers: StepBuffers, method: str) -> Array:

@@ -62,7 +62,7 @@ def _obstacle(key: str, one: Any, other: Any) -> str | None:
         return None if one.keys() == other.keys() else "whose keys differ"
     if isinstance(one, spaces.Tuple):
         return None if len(one) == len(other) else "whose lengths differ"
-    if len(one.shape) != len(other.shape):
+    if len(one.shape or ()) != len(other.shape or ()):
         return "whose numbers of axes differ"
     is_choice = isinstance(one, spaces.MultiDiscrete) or (
         isinstance(one, spaces.Discrete) and key != "action"

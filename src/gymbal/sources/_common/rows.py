@@ -42,7 +42,9 @@ class Rows:
                 value = leaf.pick(observation) if leaf.path else observation
             except LookupError as error:
                 raise SimulatorError(str(error)) from None
-            if type(value) is not np.ndarray:
+            if leaf.is_text:
+                latest[row] = value if type(value) is str else stack(leaf, [value], [0])[0]
+            elif type(value) is not np.ndarray:
                 uncast[row] = value if type(value) in SCALARS else stack(leaf, [value], [0])[0]
             elif value.dtype == leaf.dtype and value.shape == leaf.shape:
                 latest[row] = value
@@ -63,9 +65,9 @@ class Rows:
     def discard(self, world: int) -> None:
         """End a world that has failed, and drop its observations, which may be bad."""
         self.live[world] = False
-        for _, latest, uncast in self._leaves:
+        for leaf, latest, uncast in self._leaves:
             for row in range(world * self._agents, (world + 1) * self._agents):
-                latest[row] = 0
+                latest[row] = "" if leaf.is_text else 0
                 uncast.pop(row, None)
 
     def put_batch(self, rows: Array | slice, leaves: Sequence[Array]) -> None:

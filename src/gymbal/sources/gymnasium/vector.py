@@ -289,6 +289,4 @@ class VectorSource(VectorizedEnv):
 
 
 def _is_same(these: list[Array], those: list[Array], world: int) -> bool:
-    return all(
-        one[world].tobytes() == other[world].tobytes() for one, other in zip(these, those, strict=True)
-    )
+    return all(np.array_equal(one[world], other[world]) for one, other in zip(these, those, strict=True))
