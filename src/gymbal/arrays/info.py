@@ -7,13 +7,17 @@ array of objects. Absent entries are 0, or None among objects.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import chain
+from operator import or_
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gymbal._utils.copying import copy_containers
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, Tensor, copy, is_numpy, namespace, to_device_of, to_host
+from gymbal.arrays.masks import may_have_any, select
+from gymbal.arrays.tree import map_tree
 from gymbal.core.errors import SimulatorError
 
 Info: TypeAlias = dict[str, Any]
@@ -70,6 +74,53 @@ def overlay_info(earlier: Info, later: Info, rows: Array) -> Info:
         return later
     kept, new = np.flatnonzero(~rows), np.flatnonzero(rows)
     return merge_info([(earlier, kept, kept), (later, new, new)], len(rows))
+
+
+def lay_info(parts: Sequence[tuple[Mapping[str, Any], Tensor]]) -> Info:
+    """Lay infos over each other, each in the rows of its mask, in any array library. Later parts win.
+
+    Of an entry without rows, as a user's Env may give, the last is kept.
+    """
+    held: dict[str, list[tuple[Any, Tensor]]] = {}
+    for info, rows in parts:
+        for name, column in info_columns(info):
+            present = rows & to_device_of(info[f"_{name}"], rows) if f"_{name}" in info else copy(rows)
+            if may_have_any(present):
+                held.setdefault(name, []).append((column, present))
+    laid: Info = {}
+    for name, pieces in held.items():
+        latest, present = pieces[-1]
+        if has_rows(latest, len(present)):
+            laid[name], laid[f"_{name}"] = _lay_column(pieces), reduce(or_, (mask for _, mask in pieces))
+        else:
+            laid[name] = latest
+    return laid
+
+
+def has_rows(entry: Any, rows: int) -> bool:
+    """Whether an entry of info is an array `[rows, ...]`, or a dict of such."""
+    if isinstance(entry, Mapping):
+        return all(has_rows(part, rows) for part in entry.values())
+    return tuple(getattr(entry, "shape", ())[:1]) == (rows,)
+
+
+def _lay_column(pieces: list[tuple[Any, Tensor]]) -> Any:
+    columns = [column for column, _ in pieces]
+    if all(isinstance(column, Mapping) for column in columns):
+        return lay_info(pieces)
+    if not any(isinstance(column, Mapping) for column in columns):
+        laid = columns[0]
+        # NumPy has objects for values that no dtype holds. On a device, the library promotes.
+        forms = {(x.shape, x.dtype if is_numpy(x) else None) for x in columns}
+        if len(forms) == 1 and not (is_numpy(laid) and laid.dtype.kind not in "biuf"):
+            laid = namespace(laid).zeros_like(laid)
+            for column, rows in pieces:
+                laid = select(rows, column, laid)
+            return laid
+    on_host = [
+        (map_tree(to_host, column), at := np.flatnonzero(to_host(rows)), at) for column, rows in pieces
+    ]
+    return _merge_column(on_host, len(pieces[0][1]))
 
 
 def split_info(info: Info, rows: int) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gymbal.arrays.backend import Array, Tensor, copy, is_jax, namespace
+from gymbal.arrays.backend import Array, Tensor, by_row, copy, is_jax, namespace, to_device_of
 
 
 def has_any(mask: Array) -> bool:
@@ -35,6 +35,32 @@ def false_like(mask: Tensor) -> Tensor:
         return np.zeros(mask.shape, bool)
     is_tensor = is_jax(mask) or hasattr(mask, "device")
     return namespace(mask).zeros_like(mask) if is_tensor else np.zeros(np.shape(mask), bool)
+
+
+def unless_all(mask: Tensor) -> Tensor | None:
+    """A mask as the `where` of a call: None if it surely chooses every world, which is quicker."""
+    return None if type(mask) is np.ndarray and has_all(mask) else mask
+
+
+def select(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """A new array, of `chosen` in the rows of `mask` and of `other` in the rest. `chosen` sets the device."""
+    if type(mask) is np.ndarray and type(chosen) is np.ndarray:
+        return np.where(mask if chosen.ndim == 1 else by_row(mask, chosen), chosen, other)
+    return namespace(chosen).where(by_row(to_device_of(mask, chosen), chosen), chosen, other)
+
+
+def for_agents(x: Tensor, agents: int) -> Tensor:
+    """`[rows, ...]` from `[num_envs, ...]`: each world's entry, for each of its agents."""
+    if agents == 1:
+        return x
+    if type(x) is np.ndarray:
+        return x.repeat(agents, axis=0)
+    return namespace(x).stack([x] * agents, axis=1).reshape((-1, *x.shape[1:]))
+
+
+def any_agent(rows: Tensor, agents: int) -> Tensor:
+    """`[num_envs]` bool from `[rows]`: the worlds in which some row is true."""
+    return rows if agents == 1 else rows.reshape((-1, agents)).any(1)
 
 
 FrozenMask: TypeAlias = bytes | tuple[Tensor, int, Tensor]

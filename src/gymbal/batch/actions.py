@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, Tensor, to_device_of
+from gymbal.arrays.convert import to_device
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout, Leaf, lies_within
@@ -40,17 +41,16 @@ def split_mask(space: Any, legal: Array) -> list[Array]:
     return np.split(legal, np.cumsum(mask_sizes(space))[:-1], axis=-1)
 
 
-def illegal_rows(space: Any, actions: Array, legal: Array) -> Array:
+def illegal_rows(space: Any, actions: Tensor, legal: Tensor) -> Tensor:
     """`[rows]` bool: the rows whose action `legal` rules out, or lies outside the space.
 
     `space` is a Discrete or a MultiDiscrete, and `legal` is `[rows, sum(mask_sizes(space))]`.
     """
-    sizes = np.array(mask_sizes(space))
-    choices = np.reshape(actions, (len(legal), len(sizes))) - np.ravel(space.start).astype(np.int64)
-    is_inside = (choices >= 0) & (choices < sizes)
-    columns = np.where(is_inside, choices, 0).astype(np.intp) + (sizes.cumsum() - sizes)
-    is_legal: Array = (is_inside & np.take_along_axis(legal, columns, axis=1)).all(axis=1)
-    return ~is_legal
+    sizes = mask_sizes(space)
+    parts = np.arange(len(sizes)).repeat(sizes)
+    values = np.concatenate([np.arange(size) for size in sizes]) + np.ravel(space.start).astype(int)[parts]
+    is_taken = actions.reshape((len(legal), -1))[:, to_device_of(parts, legal)] == to_device_of(values, legal)
+    return (is_taken & legal).sum(1) != len(sizes)
 
 
 class ActionCheck:
@@ -90,11 +90,7 @@ class ActionCheck:
             raise UsageError(
                 f"{leaf.key} must be an array of numbers, not {type(given).__name__} of {array.dtype}"
             )
-        if array.shape != (self._rows, *leaf.shape):
-            raise UsageError(
-                f"{leaf.key} has shape {array.shape}, but {self._rows} rows of {leaf.space} "
-                f"need {(self._rows, *leaf.shape)}"
-            )
+        _require_shape(leaf, self._rows, array)
         is_float = array.dtype.kind == "f"
         if is_float:
             self._refuse(np.isnan(array), read, leaf, array, "is not a number")
@@ -134,6 +130,34 @@ class ActionCheck:
 
     def _name(self, row: int) -> str:
         return f"world {row}" if self._agents == 1 else f"world {row // self._agents} (row {row})"
+
+
+class DeviceActionCheck:
+    """`ActionCheck` for a batch on a device. It checks shapes alone, since a look at values would wait."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.layout = Layout("action", spec.action_space)
+        self._rows, self._device = spec.rows, spec.device
+
+    def __call__(self, actions: Tree, read: Tensor | None, legal: Tensor | None) -> list[Tensor]:
+        check_nesting("action", self.layout.space, actions)
+        arrays = [to_device(given, self._device) for given in self.layout.flatten(actions)]
+        for leaf, array in zip(self.layout.leaves, arrays, strict=True):
+            _require_shape(leaf, self._rows, array)
+        return arrays
+
+
+def action_check(spec: Spec) -> ActionCheck | DeviceActionCheck:
+    """The check for a wrapper that takes actions apart. It gives arrays of the batch's own library."""
+    return ActionCheck(spec) if spec.device is None else DeviceActionCheck(spec)
+
+
+def _require_shape(leaf: Leaf, rows: int, array: Tensor) -> None:
+    if array.shape != (rows, *leaf.shape):
+        raise UsageError(
+            f"{leaf.key} has shape {tuple(array.shape)}, but {rows} rows of {leaf.space} "
+            f"need {(rows, *leaf.shape)}"
+        )
 
 
 def check_nesting(key: str, space: spaces.Space[Any], given: Any) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from gymnasium import spaces
 
+from gymbal.arrays.backend import Array, Tensor
+from gymbal.arrays.convert import to_device
 from gymbal.batch.spaces import cover, differ_only_in_bounds
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
@@ -89,3 +91,8 @@ def _widest(rewards: Sequence[Any]) -> Any:
 def require_host(spec: Spec, user: str) -> None:
     if spec.device is not None:
         raise UsageError(f"{user} takes NumPy arrays: put gymbal.ToNumpy inside it, and ToTorch around it")
+
+
+def on_device(array: Array, spec: Spec) -> Tensor:
+    """A NumPy array in the library and on the device of a batch."""
+    return array if spec.device is None else to_device(array, spec.device)

@@ -10,8 +10,9 @@ from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 from gymbal.arrays.backend import Array, copy
+from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.info import Info
-from gymbal.arrays.masks import false_like
+from gymbal.arrays.masks import false_like, has_any
 from gymbal.arrays.tree import Tree, map_tree
 
 MOVE_REWARD = "move_reward"
@@ -113,6 +114,12 @@ def map_result(function: Callable[[Any], Any], result: Result) -> Result:
 def step_fields(step: Step) -> dict[str, Any]:
     """The fields of a Step by name, which make it a tree."""
     return {name: getattr(step, name) for name in Step.__dataclass_fields__}
+
+
+def begin_episodes(policy: Policy, first: Array) -> None:
+    """Tell a policy that has `reset_rows` the rows that begin an episode, so that it can forget the last."""
+    if hasattr(policy, "reset_rows") and has_any(to_numpy(first)):
+        policy.reset_rows(copy(first))
 
 
 @cache

@@ -7,8 +7,8 @@ from itertools import repeat
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.tree import Tree
-from gymbal.batch.specs import require_every_row, require_host
-from gymbal.core.arguments import check_int, check_where
+from gymbal.batch.specs import require_every_row
+from gymbal.core.arguments import check_int, device_where
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.step import Step
@@ -25,7 +25,6 @@ class ActionRepeat(MultiStep):
     def __init__(self, env: Env, n: int) -> None:
         require_env(env, "ActionRepeat")
         n, spec = check_int("n", n, 1), env.spec
-        require_host(spec, "ActionRepeat")
         if n > 1:
             require_every_row(spec, "ActionRepeat")
         if n > 1 and spec.turn_based:
@@ -35,4 +34,4 @@ class ActionRepeat(MultiStep):
         super().__init__(env, env, n)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        return self._play(repeat(actions, self._n), check_where(where, self.spec.num_envs))
+        return self._play(repeat(actions, self._n), device_where(where, self.spec))

@@ -1,15 +1,18 @@
-"""`Fold`: several Steps of the same rows, given out as one."""
+"""`fold`: several Steps of the same rows, given out as one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import reduce
+from operator import attrgetter, or_
 
 import numpy as np
 
-from gymbal.arrays.backend import Array, Tensor, namespace
-from gymbal.arrays.info import Info, info_columns, merge_info
+from gymbal.arrays.backend import Tensor, cast, copy, is_numpy, namespace
+from gymbal.arrays.coefficients import FLOAT32, FLOAT64
+from gymbal.arrays.info import Info, info_columns, lay_info
+from gymbal.arrays.masks import false_like, may_have_any, select
 from gymbal.core.step import MOVE_REWARD, Step
 
 TRUE_EARLIER = "true_earlier"
@@ -21,65 +24,53 @@ EVENTS = REWARDS + FLAGS
 """The fields that a Step says only once. The others hold until they change."""
 
 
-class Fold:
-    """A sum of Steps in NumPy. No row may begin an episode after it has ended one.
+def fold(steps: Sequence[Step], has_agents: bool = False) -> Step:
+    """The sum of Steps, in which no row may begin an episode after it has ended one.
 
-    Rewards add up, and a flag is set if any Step has it. Info has each entry's latest value.
+    Rewards add up, a flag is set if any Step has it, and info has each entry's latest value. With
+    `has_agents`, `move_reward` adds up too. The other fields are those of the last Step.
     """
+    latest, info = steps[-1], lay_info([(step.info, step.valid) for step in steps])
+    if info and len(steps) > 1:
+        info.pop(TRUE_EARLIER, None)
+        info.pop(f"_{TRUE_EARLIER}", None)
+        info |= _true_earlier(steps, [name for name, _ in info_columns(info) if name != MOVE_REWARD])
+    if has_agents and MOVE_REWARD in latest.info:
+        info[MOVE_REWARD] = sum(step.info[MOVE_REWARD] for step in steps if MOVE_REWARD in step.info)
+        info[f"_{MOVE_REWARD}"] = ~false_like(latest.valid)
+    flags = {name: reduce(or_, map(attrgetter(name), steps)) for name in FLAGS}
+    return replace(latest, info=info, **flags, **{name: _total(steps, name) for name in REWARDS})
 
-    def __init__(self, rows: int) -> None:
-        self._rewards, self._flags = np.zeros((len(REWARDS), rows)), np.zeros((len(FLAGS), rows), bool)
-        self._infos: list[tuple[Info, Array]] = []
 
-    @property
-    def ended(self) -> Array:
-        """`[rows]` bool: the row has had its last step."""
-        _, _, terminated, truncated, _ = self._flags
-        return np.asarray(terminated | truncated)
+def only_rows(events: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
+    """The `EVENTS` of a Step, with nothing left outside the mask `rows`."""
+    return {name: events[name] & rows if name in FLAGS else select(rows, events[name], 0) for name in EVENTS}
 
-    def add(self, step: Step) -> None:
-        np.add(self._rewards, (step.reward, step.raw_reward), out=self._rewards, where=step.valid)
-        self._flags |= (step.valid, step.first, step.terminated, step.truncated, step.crashed)
-        self._infos.append((step.info, step.valid))
 
-    def result(self, latest: Step, has_agents: bool = False) -> Step:
-        """The sum, with the other fields of `latest`. With `has_agents`, `move_reward` adds up too."""
-        rows = len(latest.valid)
-        parts = [(info, at := np.flatnonzero(valid), at) for info, valid in self._infos if info]
-        info = merge_info(parts, rows)
-        if parts and len(self._infos) > 1:
-            info.pop(TRUE_EARLIER, None)
-            info.pop(f"_{TRUE_EARLIER}", None)
-            info |= self._true_earlier([name for name, _ in info_columns(info)], rows)
-        if has_agents and MOVE_REWARD in latest.info:
-            info[MOVE_REWARD] = sum(each[MOVE_REWARD] for each, _ in self._infos if MOVE_REWARD in each)
-            info[f"_{MOVE_REWARD}"] = np.ones(rows, bool)
-        events: dict[str, Any] = dict(
-            zip(EVENTS, (*self._rewards.astype(np.float32), *self._flags), strict=True)
-        )
-        return replace(latest, info=info, **events)
+def _total(steps: Sequence[Step], name: str) -> Tensor:
+    """The sum of one kind of reward over the valid rows. On the host it is rounded only once."""
+    dtype = FLOAT64 if is_numpy(steps[0].valid) else FLOAT32
+    return cast(sum(select(step.valid, cast(getattr(step, name), dtype), 0) for step in steps), FLOAT32)
 
-    def _true_earlier(self, names: list[str], rows: int) -> Info:
-        """The info that keeps a success which came and went, whatever its name."""
-        masks: Info = {}
-        for name in names:
-            if name == MOVE_REWARD:
-                continue
-            ever, at_end = np.zeros((2, rows), bool)
-            for info, valid in self._infos:
-                flags = true_rows(info, name, valid) if name in info else np.zeros(rows, bool)
-                if flags is None:
-                    break
-                ever |= flags
-                if isinstance(earlier := info.get(TRUE_EARLIER), Mapping) and name in earlier:
-                    ever, flags = ever | earlier[name], flags & ~earlier[name]
-                np.copyto(at_end, flags, where=valid)
-            else:
-                if (lapsed := ever & ~at_end).any():
-                    masks |= {name: lapsed, f"_{name}": lapsed.copy()}
-        return (
-            {TRUE_EARLIER: masks, f"_{TRUE_EARLIER}": np.any(list(masks.values()), axis=0)} if masks else {}
-        )
+
+def _true_earlier(steps: Sequence[Step], names: list[str]) -> Info:
+    """The info that keeps a success which came and went, whatever its name."""
+    masks: Info = {}
+    nobody = false_like(steps[0].valid)
+    for name in names:
+        ever = at_end = nobody
+        for step in steps:
+            flags = true_rows(step.info, name, step.valid) if name in step.info else nobody
+            if flags is None:
+                break
+            ever = ever | flags
+            if isinstance(earlier := step.info.get(TRUE_EARLIER), Mapping) and name in earlier:
+                ever, flags = ever | earlier[name], flags & ~earlier[name]
+            at_end = select(step.valid, flags, at_end)
+        else:
+            if may_have_any(lapsed := ever & ~at_end):
+                masks |= {name: lapsed, f"_{name}": copy(lapsed)}
+    return {TRUE_EARLIER: masks, f"_{TRUE_EARLIER}": reduce(or_, masks.values())} if masks else {}
 
 
 def true_rows(info: Info, name: str, valid: Tensor) -> Tensor | None:
@@ -87,7 +78,7 @@ def true_rows(info: Info, name: str, valid: Tensor) -> Tensor | None:
     column = info[name]
     if type(valid) is np.ndarray and not isinstance(column, Mapping):
         column = np.asarray(column)
-    if type(column) is not type(valid):
+    if not hasattr(column, "shape") or is_numpy(column) != is_numpy(valid):
         return None
     xp = namespace(valid)
     try:

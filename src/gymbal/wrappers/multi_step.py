@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array
-from gymbal.arrays.info import batch_info, split_info
-from gymbal.arrays.masks import has_all, has_any
+from gymbal.arrays.backend import Tensor, copy, namespace
+from gymbal.arrays.info import lay_info
+from gymbal.arrays.masks import any_agent, false_like, for_agents, may_have_any, select, unless_all
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import illegal_rows
 from gymbal.batch.layout import Layout
-from gymbal.core.arguments import ResetOptions, Seed, check_where
+from gymbal.batch.specs import on_device
+from gymbal.core.arguments import ResetOptions, Seed, device_where
 from gymbal.core.env import Env
 from gymbal.core.step import MOVE_REWARD, Step
 from gymbal.core.wrapper import Wrapper
-from gymbal.wrappers.folding import EVENTS, Fold
+from gymbal.wrappers.folding import EVENTS, fold, only_rows
 
 
 class MultiStep(Wrapper):
@@ -46,85 +46,84 @@ class MultiStep(Wrapper):
             render_fps=inner.render_fps and inner.render_fps / n,
         )
         self._observations = Layout("observation", inner.observation_space)
-        self.row_state |= {"acting": np.zeros(inner.rows, bool), "held": np.zeros(inner.rows, bool)}
+        self.row_state |= {name: on_device(np.zeros(inner.rows, bool), inner) for name in ("acting", "held")}
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
-        chosen = check_where(where, self.spec.num_envs)
+        chosen = device_where(where, self.spec)
         step = self._player.reset(seed=seed, where=where, options=options)
-        self.row_state["held"] &= ~chosen.repeat(self._agents)
+        self.row_state["held"] = self.row_state["held"] & ~for_agents(chosen, self._agents)
         return self._output(step)
 
-    def _play(self, moves: Iterable[Tree], chosen: Array) -> Step:
+    def _play(self, moves: Iterable[Tree], chosen: Tensor) -> Step:
         """Take the actions of `moves` one after the other, in the worlds of the mask `chosen`."""
-        state, fold = self.row_state, Fold(self.spec.rows)
-        released = state["held"] & chosen.repeat(self._agents)
-        going, step = chosen & ~self._worlds_of(state["held"]), None
+        held, agents, steps = self.row_state["held"], self._agents, list[Step]()
+        released = held & for_agents(chosen, agents)
+        going, ended, step = chosen & ~any_agent(held, agents), false_like(held), None
+        # On a device a Step would be held at every move, just in case. A lone agent's world stops instead.
+        holds = agents > 1 or self.spec.device is None
         for actions in moves:
             if step is not None:
-                going &= ~(step.world_done | self._worlds_of(self._must_choose(step, actions)))
-                if not has_any(going):
+                ended = ended | step.terminated | step.truncated
+                stops = any_agent(self._must_choose(step, actions), agents) | step.world_done
+                going = going & ~(stops if holds else stops | ended)
+                if not may_have_any(going):
                     break
-            before, step = step, self._player.step(actions, where=None if has_all(going) else going)
-            is_back = before is not None and has_any(step.first) and has_any(back := step.first & fold.ended)
-            fold.add(self._hold(step, back, before) if before and is_back else step)
-        assert step is not None
-        if has_any(released):
-            fold.add(self._release(step, released))
-        return self._output(fold.result(step, has_agents=self._agents > 1))
+            before, step = step, self._player.step(actions, where=unless_all(going))
+            if holds and before is not None and may_have_any(back := step.first & ended):
+                steps.append(self._hold(step, back, before))
+            else:
+                steps.append(step)
+        if self._may_hold(released):
+            steps.append(self._release(steps[-1], released))
+        return self._output(fold(steps, agents > 1))
 
-    def _must_choose(self, step: Step, actions: Tree) -> Array:
+    def _may_hold(self, rows: Tensor) -> bool:
+        return "reward" in self.row_state and may_have_any(rows)
+
+    def _must_choose(self, step: Step, actions: Tree) -> Tensor:
         """The rows that cannot go on with `actions`."""
-        rows: Array = step.first | (step.acting & ~self.row_state["acting"])
-        if step.legal is not None:
-            rows |= step.acting & illegal_rows(
-                self._player.spec.action_space, np.asarray(actions), step.legal
-            )
-        return rows
+        rows = step.first | (step.acting & ~self.row_state["acting"])
+        if step.legal is None:
+            return rows
+        taken = np.asarray(actions) if self.spec.device is None else on_device(actions, self.spec)
+        return rows | (step.acting & illegal_rows(self._player.spec.action_space, taken, step.legal))
 
-    def _hold(self, step: Step, rows: Array, before: Step) -> Step:
+    def _hold(self, step: Step, rows: Tensor, before: Step) -> Step:
         """Keep the first steps of `rows`, and return `step` without them. `before` shows their last ones."""
         state = self.row_state
-        values: dict[str, Any] = {name: getattr(step, name) for name in EVENTS} | {
-            "info": np.array(split_info(step.info, len(rows)))
-        }
+        values = {name: getattr(step, name) for name in EVENTS}
         values |= {leaf.key: leaf.pick(before.observation) for leaf in self._observations.leaves}
-        for name, value in values.items():
-            if name not in state:
-                state[name] = np.zeros_like(value)
-            state[name][rows] = value[rows]
-        state["held"] |= rows
-        events: dict[str, Any] = {name: np.where(rows, False, values[name]) for name in EVENTS}
-        return replace(step, **events)
+        state |= {name: select(rows, value, state.get(name, value)) for name, value in values.items()}
+        # This call reports the `move_reward`.
+        info = {name: x for name, x in step.info.items() if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")}
+        state["info"] = lay_info([(state.get("info", {}), state["held"]), (info, rows)])
+        state["held"] = state["held"] | rows
+        return replace(step, **only_rows(values, ~rows))
 
-    def _release(self, latest: Step, rows: Array) -> Step:
-        """The Step that was held for `rows`."""
-        state, at = self.row_state, np.flatnonzero(rows).tolist()
-        state["held"] &= ~rows
-        # The call in which it happened has reported its `move_reward`.
-        infos = [{name: x for name, x in state["info"][row].items() if name != MOVE_REWARD} for row in at]
-        events = {name: np.where(rows, state[name], False) for name in EVENTS}
-        return replace(latest, info=batch_info(infos, at, len(rows)), **events)
+    def _release(self, latest: Step, rows: Tensor) -> Step:
+        """The Step that was held for `rows`. It leaves the `move_reward` of the call as it is."""
+        state = self.row_state
+        state["held"] = state["held"] & ~rows
+        info = dict(state["info"])
+        if MOVE_REWARD in latest.info:
+            info[MOVE_REWARD] = namespace(rows).zeros_like(latest.info[MOVE_REWARD])
+        return replace(latest, info=info, **only_rows(state, rows))
 
     def _output(self, step: Step) -> Step:
         """`step`, in which each world with a held row stands as it did before that row came back."""
         state = self.row_state
-        if has_any(held := state["held"]):
-            waiting = self._worlds_of(held)
-            rows, leaves = waiting.repeat(self._agents), []
-            for leaf in self._observations.leaves:
-                leaves.append(array := leaf.pick(step.observation).copy())
-                array[held] = state[leaf.key][held]
+        if self._may_hold(held := state["held"]):
+            waiting, layout = any_agent(held, self._agents), self._observations
+            rows = for_agents(waiting, self._agents)
+            leaves = [select(held, state[leaf.key], leaf.pick(step.observation)) for leaf in layout.leaves]
             step = replace(
                 step,
-                observation=self._observations.build(leaves),
+                observation=layout.build(leaves),
                 acting=step.acting & ~rows,
                 world_done=step.world_done & ~waiting,
                 legal=None if step.legal is None else step.legal | rows[:, None],
             )
-        state["acting"] = step.acting.copy()
+        state["acting"] = copy(step.acting)
         return step if self.spec.masked or step.legal is None else replace(step, legal=None)
-
-    def _worlds_of(self, rows: Array) -> Array:
-        return rows if self._agents == 1 else np.asarray(rows.reshape(-1, self._agents).any(axis=1))

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array
-from gymbal.arrays.masks import has_all, has_any
+from gymbal.arrays.backend import Tensor
+from gymbal.arrays.masks import for_agents, has_all, may_have_any, unless_all
 from gymbal.arrays.tree import Tree
-from gymbal.batch.specs import require_every_row, require_host
-from gymbal.core.arguments import ResetOptions, Seed, check_int, check_where
+from gymbal.batch.specs import on_device, require_every_row
+from gymbal.core.arguments import ResetOptions, Seed, check_int, device_where
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.step import Step
@@ -29,7 +29,6 @@ class TimeLimit(Wrapper):
 
     def __init__(self, env: Env, steps: int) -> None:
         super().__init__(env)
-        require_host(env.spec, "TimeLimit")
         self._limit = check_int("steps", steps, 1)
         if env.spec.turn_based:
             raise UsageError(
@@ -53,31 +52,31 @@ class TimeLimit(Wrapper):
             )
         self.spec = replace(env.spec, max_episode_steps=min(steps, env.spec.max_episode_steps or steps))
         self._agents = len(env.spec.agents)
-        self.world_state["steps"] = np.zeros(env.spec.num_envs, np.int64)
-        self.row_state["open"] = np.zeros(env.spec.rows, bool)
+        self.world_state["steps"] = on_device(np.zeros(env.spec.num_envs, np.int64), env.spec)
+        self.row_state["open"] = on_device(np.zeros(env.spec.rows, bool), env.spec)
         self._ones = np.ones(env.spec.num_envs, np.int64)
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
-        chosen = check_where(where, self.spec.num_envs)
+        chosen = device_where(where, self.spec)
         step = self.env.reset(seed=seed, where=where, options=options)
-        self.world_state["steps"][chosen] = 0
-        self.row_state["open"][chosen.repeat(self._agents)] = False
+        self.world_state["steps"] = self.world_state["steps"] * ~chosen
+        self.row_state["open"] = self.row_state["open"] & ~for_agents(chosen, self._agents)
         return self._cut(step)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         steps = self.world_state["steps"]
-        allowed = check_where(where, self.spec.num_envs) & (steps < self._limit)
-        step = self.env.step(actions, where=None if has_all(allowed) else allowed)
-        steps += step.valid if self.spec.first_ready else allowed
+        allowed = device_where(where, self.spec) & (steps < self._limit)
+        step = self.env.step(actions, where=unless_all(allowed))
+        self.world_state["steps"] = steps + (step.valid if self.spec.first_ready else allowed)
         return self._cut(step)
 
     def step_and_reset(
         self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
     ) -> tuple[Step, Step | None]:
         steps = self.world_state["steps"]
-        if steps.item(steps.argmax()) + 1 >= self._limit:
+        if type(steps) is not np.ndarray or steps.item(steps.argmax()) + 1 >= self._limit:
             return super().step_and_reset(actions, seed=seed, options=options)
         step, start = self.env.step_and_reset(actions, seed=seed, options=options)
         steps += step.valid if self.spec.first_ready else self._ones
@@ -91,19 +90,18 @@ class TimeLimit(Wrapper):
         return step, start
 
     def _note_open_rows(self, step: Step) -> None:
-        is_open = self.row_state["open"]
-        is_open |= step.valid
-        is_open &= ~(step.terminated | step.truncated | step.world_done.repeat(self._agents))
+        is_over = step.terminated | step.truncated | for_agents(step.world_done, self._agents)
+        self.row_state["open"] = (self.row_state["open"] | step.valid) & ~is_over
 
     def _cut(self, step: Step) -> Step:
         is_late = self.world_state["steps"] >= self._limit
-        if has_any(is_late):
+        if may_have_any(is_late):
             step = self._truncate(step, is_late)
         self._note_open_rows(step)
         return step
 
-    def _truncate(self, step: Step, is_late: Array) -> Step:
-        late_rows = is_late.repeat(self._agents)
+    def _truncate(self, step: Step, is_late: Tensor) -> Step:
+        late_rows = for_agents(is_late, self._agents)
         # An open row that saw nothing in this step still needs a last one.
         cut = late_rows & (self.row_state["open"] | step.valid)
         return replace(

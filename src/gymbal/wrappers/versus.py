@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array
-from gymbal.arrays.info import merge_info
-from gymbal.arrays.tree import Tree
-from gymbal.batch.actions import ActionCheck
+from gymbal.arrays import hashing
+from gymbal.arrays.backend import Array, Tensor, cast, copy, namespace, to_device_of
+from gymbal.arrays.info import has_rows
+from gymbal.arrays.masks import false_like, for_agents, may_have_any, select
+from gymbal.arrays.tracing import is_tracer
+from gymbal.arrays.tree import Tree, map_tree
+from gymbal.batch.actions import action_check
 from gymbal.batch.layout import Layout
-from gymbal.batch.specs import require_host
-from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where, world_seeds
+from gymbal.batch.specs import on_device
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, device_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import ActionError, SimulatorError, UsageError
 from gymbal.core.status import NEW
-from gymbal.core.step import MOVE_REWARD, Policy, Step, step_fields
+from gymbal.core.step import MOVE_REWARD, Policy, Step, begin_episodes, step_fields
 from gymbal.core.wrapper import Wrapper
-from gymbal.wrappers.folding import EVENTS, REWARDS, Fold
+from gymbal.transforms.context import seed_words
+from gymbal.wrappers.folding import EVENTS, fold, only_rows
+
+
+class _Round(NamedTuple):
+    """The state of the moves between two of the learner's."""
+
+    inner: Step
+    """The latest inner Step, but with each world's own latest events: others may have moved since."""
+    own: Step
+    """The sum of the learner's Steps."""
+    going: Tensor
+    """`[num_envs]` bool: the learner still waits."""
 
 
 class Versus(Wrapper):
@@ -47,7 +64,6 @@ class Versus(Wrapper):
 
     def __init__(self, env: Env, opponent: Policy, *, seat: str | int = "random") -> None:
         super().__init__(env)
-        require_host(env.spec, "Versus")
         inner, self.opponent = env.spec, opponent
         if not callable(opponent):
             raise UsageError(f"opponent must be a function from a step to actions, not {opponent!r}")
@@ -66,108 +82,136 @@ class Versus(Wrapper):
         )
         self._agents, worlds = len(inner.agents), inner.num_envs
         self._layout = Layout("observation", inner.observation_space)
-        self._check, self._check_opponent = ActionCheck(self.spec), ActionCheck(inner)
-        self.world_state |= {
-            "seat": np.zeros(worlds, np.intp),
-            "generator": np.full(worlds, None, object),
+        self._check, self._check_opponent = action_check(self.spec), action_check(inner)
+        state = {
+            "seat": np.full(worlds, self._seat or 0, np.intp),
+            "seed": seed_words([None] * worlds),
+            "episodes": np.zeros(worlds, np.int32),
             "acting": np.zeros(worlds, bool),
             **dict(zip((leaf.key for leaf in self._layout.leaves), self._layout.zeros(worlds), strict=True)),
-            # The events of each world's latest inner step. Others may move before its opponent is asked.
-            **{
-                name: np.zeros((worlds, self._agents), np.float32 if name in REWARDS else bool)
-                for name in EVENTS
-            },
         }
+        self.world_state |= {name: on_device(array, inner) for name, array in state.items()}
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
-        chosen, seeds = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs)
+        chosen, seeds = device_where(where, self.spec), world_seeds(seed, self.spec.num_envs)
         step = self.env.reset(seed=seed, where=where, options=options)
-        self._draw_seats(np.flatnonzero(chosen).tolist(), seeds)
+        if self._seat is None:
+            self._reseed(chosen, seeds)
+            self._draw_seats(chosen)
         return self._play_on(step, chosen)
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         if "inner" not in self.world_state:
             raise UsageError(NEW)
         before, rows = Step(**self.world_state["inner"]), self._rows()
-        moving = check_where(where, self.spec.num_envs) & self.world_state["acting"]
+        moving = device_where(where, self.spec) & self.world_state["acting"]
         ours = self._check(actions, moving, None if before.legal is None else before.legal[rows])
-        leaves = self._ask_opponent(before, moving)  # in some games it moves at the same time
-        for leaf, own in zip(leaves, ours, strict=True):
-            leaf[rows] = own
+        leaves = [for_agents(leaf, self._agents) for leaf in ours]
+        if not self.env.spec.turn_based:
+            theirs = self._ask_opponent(before, moving)
+            leaves = [select(self._is_learner(), *pair) for pair in zip(leaves, theirs, strict=True)]
         return self._play_on(self.env.step(self._check.layout.build(leaves), where=moving), moving)
+
+    def on_restore(self, where: Array, seeds: Seeds) -> None:
+        self._reseed(on_device(where, self.spec), seeds)
 
     def _own(self, spaces: tuple[Space[Any], ...] | None) -> tuple[Space[Any], ...] | None:
         return None if self._seat is None or spaces is None else (spaces[self._seat],)
 
-    def _rows(self) -> Array:
+    def _rows(self) -> Tensor:
         """The learner's row of each world, in the inner batch."""
-        rows: Array = np.arange(self.spec.num_envs) * self._agents + self.world_state["seat"]
-        return rows
+        seat = self.world_state["seat"]
+        return to_device_of(np.arange(0, self.env.spec.rows, self._agents), seat) + seat
 
-    def _draw_seats(self, worlds: list[int], seeds: Seeds) -> None:
-        generators = self.world_state["generator"]
-        for world in worlds:
-            seed, seat = seeds[world] if seeds else None, self._seat
-            if seat is None:
-                if seed is not None or generators[world] is None:
-                    # The spawn key keeps this stream apart from the simulator's and from `random_policy`'s.
-                    generators[world] = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2,)))
-                seat = generators[world].integers(self._agents)
-            self.world_state["seat"][world] = seat
+    def _is_learner(self) -> Tensor:
+        """`[inner rows]` bool: the row is the learner's."""
+        seat = self.world_state["seat"]
+        return (seat[:, None] == to_device_of(np.arange(self._agents), seat)).reshape((-1,))
 
-    def _ask_opponent(self, step: Step, worlds: Array) -> list[Array]:
-        acting = step.acting & worlds.repeat(self._agents)
-        acting[self._rows()] = False
-        if not acting.any():
+    def _reseed(self, worlds: Tensor, seeds: Seeds) -> None:
+        if seeds is None:
+            return
+        if is_tracer(seeds):
+            words = namespace(seeds).stack([seeds, namespace(seeds).zeros_like(seeds)], axis=1)
+        else:
+            words = on_device(seed_words(seeds), self.spec)
+            worlds = worlds & on_device(np.array([seed is not None for seed in seeds]), self.spec)
+        state = self.world_state
+        state["seed"], state["episodes"] = select(worlds, words, state["seed"]), state["episodes"] * ~worlds
+
+    def _draw_seats(self, worlds: Tensor) -> None:
+        state = self.world_state
+        share = hashing.uniform(state["seed"], state["episodes"], worlds, "seat")
+        state["seat"] = select(worlds, cast(share * self._agents, np.dtype(np.intp)), state["seat"])
+        state["episodes"] = state["episodes"] + worlds
+
+    def _ask_opponent(self, step: Step, worlds: Tensor) -> list[Tensor]:
+        rows = for_agents(worlds, self._agents)
+        theirs = rows & ~self._is_learner()
+        begin_episodes(self.opponent, step.first & theirs)
+        if not may_have_any(acting := step.acting & theirs):
             return self._check.layout.zeros(len(acting))
         legal = None if step.legal is None else step.legal | ~acting[:, None]
-        events: dict[str, Any] = {
-            name: np.where(worlds[:, None], self.world_state[name], False).ravel() for name in EVENTS
-        }
-        actions = self.opponent(replace(step, acting=acting.copy(), legal=legal, **events))
+        events = only_rows(step_fields(step), rows)
+        actions = self.opponent(replace(step, acting=copy(acting), legal=legal, **events))
         try:
             return self._check_opponent(actions, acting, step.legal)
         except UsageError as error:
             world = error.world if isinstance(error, ActionError) else 0
             raise SimulatorError(f"the opponent's move was refused: {error}", world) from error
 
-    def _play_on(self, step: Step, moved: Array) -> Step:
+    def _play_on(self, step: Step, moved: Tensor) -> Step:
         """Let the opponent play until the learner of each moved world has its turn, or its last step."""
-        state, rows, going, fold = self.world_state, self._rows(), moved.copy(), Fold(len(moved))
-        while True:
-            for name in EVENTS:
-                np.copyto(state[name], getattr(step, name).reshape(-1, self._agents), where=going[:, None])
-            fold.add(own := self._learner_step(step, rows))
-            going &= ~(own.acting | fold.ended | step.world_done)
-            if not going.any():
-                break
-            step = self.env.step(
-                self._check.layout.build(self._ask_opponent(step, going)), where=going.copy()
-            )
-        state["inner"], acting = step_fields(step), state["acting"]
-        acting[moved] = (own.acting & ~fold.ended)[moved]
-        own.observation = self._layout.build_copy([state[leaf.key] for leaf in self._layout.leaves])
-        own.acting, own.world_done = acting.copy(), ~acting
-        own.legal = None if step.legal is None else step.legal[rows] | ~acting[:, None]
-        output = fold.result(own)
-        output.info |= {"seat": state["seat"].copy(), "_seat": np.ones(len(rows), bool)}
-        return output
+        state, rows = self.world_state, self._rows()
 
-    def _learner_step(self, step: Step, rows: Array) -> Step:
-        """The events and the info of the learner's `rows`. Their observations go into `world_state`."""
-        valid = np.flatnonzero(step.valid[rows])
+        def note(step: Step, going: Tensor, before: Mapping[str, Tensor], earlier: Sequence[Step]) -> _Round:
+            own = fold([*earlier, _learner_step(step, rows)])
+            has_moved = for_agents(going, self._agents)
+            events = {name: select(has_moved, getattr(step, name), before[name]) for name in EVENTS}
+            is_over = own.terminated | own.truncated | step.world_done
+            return _Round(replace(step, **events), own, going & ~(own.acting | is_over))
+
+        def play(now: _Round) -> _Round:
+            actions = self._check.layout.build(self._ask_opponent(now.inner, now.going))
+            step = self.env.step(actions, where=copy(now.going))
+            return note(step, now.going, step_fields(now.inner), [now.own])
+
+        now = note(step, moved, state.get("inner") or step_fields(step), [])
+        if is_tracer(now.going):  # the loop's Steps need the keys that a step's info has
+            now = play(now)
+        while now.going.any():
+            now = play(now)
+        inner, own, _ = now
+        acting = select(moved, own.acting & ~(own.terminated | own.truncated), state["acting"])
+        state["inner"], state["acting"] = step_fields(inner), acting
         for leaf in self._layout.leaves:
-            self.world_state[leaf.key][valid] = leaf.pick(step.observation)[rows[valid]]
-        info = {name: x for name, x in step.info.items() if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")}
-        return Step(
-            observation=None,
-            acting=step.acting[rows],
-            world_done=step.world_done,
-            info=merge_info([(info, rows[valid], valid)], len(rows)) if info else {},
-            **{name: getattr(step, name)[rows] for name in EVENTS},
+            state[leaf.key] = select(own.valid, _take(leaf.pick(inner.observation), rows), state[leaf.key])
+        return replace(
+            own,
+            observation=self._layout.build([copy(state[leaf.key]) for leaf in self._layout.leaves]),
+            acting=copy(acting),
+            world_done=~acting,
+            legal=None if inner.legal is None else inner.legal[rows] | ~acting[:, None],
+            info=own.info | {"seat": copy(state["seat"]), "_seat": ~false_like(acting)},
         )
+
+
+def _learner_step(step: Step, rows: Tensor) -> Step:
+    """The events and the info of the learner's `rows`."""
+    info = {
+        name: map_tree(partial(_take, rows=rows), entry) if has_rows(entry, len(step.valid)) else entry
+        for name, entry in step.info.items()
+        if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")
+    }
+    events = {name: getattr(step, name)[rows] for name in EVENTS}
+    return Step(observation=None, acting=step.acting[rows], world_done=step.world_done, info=info, **events)
+
+
+def _take(array: Tensor, rows: Tensor) -> Tensor:
+    """Some rows of an array, which may be text that has stayed on the host."""
+    return array[rows if type(rows) is type(array) else to_device_of(rows, array)]
 
 
 def _choose_seat(seat: Any, agents: tuple[str, ...]) -> int | None:
