@@ -1,7 +1,6 @@
 """gymbal joins any simulator to any learner, through one exact contract for batches of worlds."""
 
 from gymbal import transforms
-from gymbal._evaluate import Report, evaluate
 from gymbal._make import make
 from gymbal._policy import random_policy
 from gymbal.checks.examine import check
@@ -17,6 +16,8 @@ from gymbal.core.wrapper import Wrapper
 from gymbal.datasets.compute import compute_stats
 from gymbal.datasets.read import read_episodes
 from gymbal.datasets.record import Record
+from gymbal.evaluation.play import evaluate
+from gymbal.evaluation.report import Comparison, Report, compare
 from gymbal.export.onnx import to_onnx
 from gymbal.stats.load import load_stats
 from gymbal.trainers.ding import to_ding
@@ -45,6 +46,7 @@ __all__ = [
     "AutoReset",
     "Bootstrap",
     "Chunked",
+    "Comparison",
     "Env",
     "Finding",
     "FormatError",
@@ -69,6 +71,7 @@ __all__ = [
     "Video",
     "Wrapper",
     "check",
+    "compare",
     "compute_stats",
     "evaluate",
     "is_evaluating",

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gymbal._evaluate import Report
 from gymbal.arrays.backend import Array
 from gymbal.cli.terminal import plain
 from gymbal.core.errors import UsageError, import_extra
 from gymbal.datasets.lerobot.reader import BOOKKEEPING
+from gymbal.evaluation.report import Report
 from gymbal.stats.entries import Entry, Stats
 from gymbal.stats.summary import Summary
 

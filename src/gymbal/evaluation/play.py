@@ -2,67 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gymbal._utils.resources import available_memory
-from gymbal.arrays.backend import Array, copy, is_numpy, namespace, to_device_of
-from gymbal.arrays.convert import to_device, to_numpy
-from gymbal.arrays.info import Info, overlay_info
-from gymbal.arrays.masks import has_all, has_any
+from gymbal.arrays.backend import Array
+from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.info import has_rows, lay_info, split_info
+from gymbal.arrays.masks import has_all, has_any, select
 from gymbal.arrays.tree import map_tree
-from gymbal.core.arguments import Seed, check_int
+from gymbal.batch.specs import on_device
+from gymbal.core.arguments import Seed, check_int, world_seeds
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.status import EVALUATED, evaluating
-from gymbal.core.step import Policy, Step, map_result
+from gymbal.core.step import Policy, Step, begin_episodes, map_result
+from gymbal.evaluation.report import Report
 from gymbal.wrappers.episode_stats import EpisodeStats
 from gymbal.wrappers.folding import EVENTS
 from gymbal.wrappers.teams import MEASURES, name_teams, summarise
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Report:
-    """The result of `evaluate`. The arrays are `[episodes, agents]` float64, NaN for an absent agent."""
-
-    returns: Array
-    """The sums of `raw_reward`."""
-    lengths: Array
-    """The numbers of actions."""
-    success_once: Array
-    """As in `Monitor`, it is NaN if the simulator reports no success."""
-    success_at_end: Array
-    terminated: Array
-    """1 if the episode terminated, and 0 if it was only truncated."""
-    crashed: int = 0
-    """The episodes that a restart cut short. They are left out, and their worlds played another."""
-    by_agent: dict[str, dict[str, float]]
-    """For each agent, what `Monitor.summary` gives."""
-    by_team: dict[str, dict[str, float]]
-    """The same, over the episodes of all of a team's agents."""
-
-
 def evaluate(
     env: Env,
     policy: Policy,
-    episodes: int,
+    episodes: int | None = None,
     *,
     seed: Seed = None,
+    seeds: Sequence[int] | Array | None = None,
     success_key: str | None = None,
     progress: Callable[[int], object] | None = None,
     teams: Mapping[str, str] | None = None,
 ) -> Report:
     """Play `episodes` whole episodes. `progress` is told how many are done, whenever that grows.
 
-    `seed` goes to one full reset. Episode `k` comes from world `k % num_envs`: taking the first to
-    finish would favour short episodes. No pipeline in `env` learns meanwhile. Afterwards, `env` must be
-    reset before it steps again. A policy that has `reset_rows(mask)` is told the rows that begin an episode,
-    before it acts for them.
+    `seed` goes to one full reset. With `seeds`, episode `k` starts from `seeds[k]`, whatever the number of
+    worlds. It comes from world `k % num_envs`: taking the first to finish would favour short episodes.
+
+    No pipeline in `env` learns meanwhile. Afterwards, `env` must be reset before it steps again. A policy
+    that has `reset_rows(mask)` is told the rows that begin an episode, before it acts for them.
 
     >>> import gymbal
     >>> with gymbal.make("MountainCar-v0", 2) as env:
@@ -71,24 +53,39 @@ def evaluate(
     [[-200.0], [-200.0], [-200.0]]
     """
     require_env(env, "evaluate")
-    episodes = check_int("episodes", episodes, 1)
+    if seeds is not None and (isinstance(seeds, str | Mapping) or not isinstance(seeds, Sized)):
+        raise UsageError(f"seeds must be a list or a range, with a seed for each episode, not {seeds!r}")
+    episodes = check_int("episodes", len(seeds) if episodes is None and seeds is not None else episodes, 1)
     if not callable(policy):
         raise UsageError(f"policy must be a function from a step to actions, not {type(policy).__name__}")
     if not (progress is None or callable(progress)):
         raise UsageError(f"progress must be a function that takes a count, not {progress!r}")
     if 2 * 8 * (len(MEASURES) + 1) * episodes * len(env.spec.agents) > available_memory():
         raise UsageError(f"a report of {episodes:,} episodes does not fit in memory")
+    own = None if seeds is None else _check_seeds(seeds, seed, episodes, env.spec)
     stats = EpisodeStats(replace(env.spec, device=None), success_key)
-    scores = _Scores(env.spec, episodes, stats, name_teams(env.spec.agents, teams))
+    scores = _Scores(env.spec, episodes, stats, name_teams(env.spec.agents, teams), own)
     status, token, start = env._call_status, evaluating.set(True), None
     try:
-        start = env.reset(seed=seed)
+        start = env.reset(seed=scores.begin(scores.wanted, seed))
         _play(env, start, policy, scores, progress)
     finally:
         evaluating.reset(token)
         if start is not None:
             status.stop(status.refusal or EVALUATED)
     return scores.report()
+
+
+def _check_seeds(seeds: Sequence[int] | Array, seed: Seed, episodes: int, spec: Spec) -> list[int]:
+    if seed is not None:
+        raise UsageError(
+            "give `seed`, for one reset of all worlds, or `seeds`, for each episode, but not both"
+        )
+    if len(seeds) != episodes:
+        raise UsageError(f"seeds needs one entry for each of the {episodes} episodes, but has {len(seeds)}")
+    if not spec.can_reseed and spec.num_envs > 1:
+        raise UsageError("these worlds cannot be seeded one by one: give `seed`, or evaluate in one world")
+    return [check_int("a seed", each, 0) for each in seeds]
 
 
 def _play(
@@ -105,44 +102,31 @@ def _play(
         if not has_any(wanted := scores.wanted):
             return
         if has_any(again := on_host.world_done & wanted):
-            step = env.reset(where=again)
-            latest = _lay_over(latest, step, again.repeat(len(env.spec.agents)))
+            step = env.reset(seed=scores.begin(again), where=again)
+            latest = _lay_over(latest, step, on_device(again.repeat(len(env.spec.agents)), env.spec))
         else:
-            if hasattr(policy, "reset_rows") and has_any(to_numpy(latest.first)):
-                policy.reset_rows(copy(latest.first))
+            begin_episodes(policy, latest.first)
             step = latest = env.step(policy(latest), where=None if has_all(wanted) else wanted)
 
 
 def _lay_over(before: Step, start: Step, rows: Array) -> Step:
     """A reset of `rows` and the step before it as one, so that a policy with a memory misses neither."""
-    pick = partial(namespace(start.valid).where, to_device_of(rows, start.valid))
-    events = {name: pick(getattr(start, name), getattr(before, name)) for name in EVENTS}
-    info = _lay_info(map_tree(to_numpy, before.info), map_tree(to_numpy, start.info), rows)
-    if not is_numpy(start.valid):
-        info = map_tree(partial(to_device, device=start.valid.device), info)
-    return replace(start, info=info, **events)
-
-
-def _lay_info(earlier: Info, later: Info, rows: Array) -> Info:
-    """`later` in `rows`, and `earlier` elsewhere. Of an entry without rows, from a user's Env, the later."""
-
-    def has_rows(entry: Any) -> bool:
-        if isinstance(entry, Mapping):
-            return all(map(has_rows, entry.values()))
-        return isinstance(entry, np.ndarray) and entry.shape[:1] == rows.shape
-
-    others = {name: entry for name, entry in (earlier | later).items() if not has_rows(entry)}
-    earlier, later = ({name: x for name, x in info.items() if has_rows(x)} for info in (earlier, later))
-    return overlay_info(earlier, later, rows) | others
+    events = {name: select(rows, getattr(start, name), getattr(before, name)) for name in EVENTS}
+    return replace(start, info=lay_info([(before.info, ~rows), (start.info, rows)]), **events)
 
 
 class _Scores:
     """The results of the episodes so far. World `w` plays the episodes `w`, `w + num_envs` and so on."""
 
-    def __init__(self, spec: Spec, episodes: int, stats: EpisodeStats, teams: tuple[str, ...]) -> None:
+    def __init__(
+        self, spec: Spec, episodes: int, stats: EpisodeStats, teams: tuple[str, ...], seeds: list[int] | None
+    ) -> None:
         self._spec, self._episodes, self._stats, self._teams = spec, episodes, stats, teams
         self._results = np.full((len(MEASURES) + 1, episodes, len(spec.agents)), np.nan)
         """The `MEASURES`, and whether the episode terminated."""
+        self._given_seeds = seeds
+        self._seeds: list[int | None] = [None] * episodes
+        self._infos: dict[tuple[int, int], dict[str, Any]] = {}
         self._playing = np.arange(spec.num_envs)
         """The number of each world's episode."""
         self._crashes, self._agent_crashes = 0, np.zeros(len(spec.agents), int)
@@ -150,11 +134,24 @@ class _Scores:
         self.wanted: Array = self._playing < episodes
         """`[num_envs]` bool: the world has an episode to play."""
 
+    def begin(self, worlds: Array, seed: Seed = None) -> Seed:
+        """Note the seeds of the episodes that begin in the mask `worlds`, and give that reset its own."""
+        if self._given_seeds is None and seed is None:
+            return None
+        seeds = world_seeds(seed, len(worlds)) or [None] * len(worlds)
+        for world, episode in zip(
+            np.flatnonzero(worlds).tolist(), self._playing[worlds].tolist(), strict=True
+        ):
+            if self._given_seeds is not None:
+                seeds[world] = self._given_seeds[episode]
+            self._seeds[episode] = seeds[world]
+        return seeds if seed is None else seed
+
     def add(self, step: Step) -> None:
         self._stats.count(step)
         agents, wanted = len(self._spec.agents), self.wanted
         if len(rows := np.flatnonzero((step.terminated | step.truncated) & wanted.repeat(agents))):
-            self._add_lives(rows, step.terminated[rows])
+            self._add_lives(rows, step)
         finished = step.world_done & wanted
         if has_any(step.crashed):
             crashed = step.crashed.reshape(-1, agents) & wanted[:, None]
@@ -162,20 +159,25 @@ class _Scores:
             self._crashes += int(lost.sum())
             self._agent_crashes += crashed.sum(axis=0)
             self._results[:, self._playing[lost]] = np.nan
-            finished &= ~lost
+            finished = finished & ~lost
+            for episode in self._playing[lost].tolist() if self._given_seeds is None else ():
+                self._seeds[episode] = None
         if has_any(finished):
             self._playing[finished] += len(finished)
             self.done += int(finished.sum())
             self.wanted = self._playing < self._episodes
 
-    def _add_lives(self, rows: Array, terminated: Array) -> None:
+    def _add_lives(self, rows: Array, step: Step) -> None:
         """Enter the lives that `rows` have ended. Those of one agent in one episode count as one."""
         worlds, agents = np.divmod(rows, len(self._spec.agents))
         results, episodes, life = self._results, self._playing[worlds], self._stats.row_state["last"][rows].T
         earlier = np.nan_to_num(results[:3, episodes, agents], posinf=np.inf, neginf=-np.inf)
         results[:2, episodes, agents] = earlier[:2] + life[:2]
         results[2, episodes, agents] = np.maximum(earlier[2], life[2])
-        results[3:, episodes, agents] = life[3], terminated
+        results[3:, episodes, agents] = life[3], step.terminated[rows]
+        if info := {name: x for name, x in step.info.items() if has_rows(x, len(step.valid))}:
+            infos = split_info(map_tree(lambda column: column[rows], info), len(rows))
+            self._infos.update(zip(zip(episodes.tolist(), agents.tolist(), strict=True), infos, strict=True))
 
     def report(self) -> Report:
         if not self._stats.knows_success:
@@ -193,4 +195,7 @@ class _Scores:
             crashed=self._crashes,
             by_agent=summarise(self._spec.agents, *totals),
             by_team=summarise(self._teams, *totals),
+            seeds=self._seeds,
+            teams=dict(zip(self._spec.agents, self._teams, strict=True)),
+            infos=self._infos,
         )

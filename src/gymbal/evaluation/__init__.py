@@ -1,0 +1,1 @@
+"""The scores of a policy over whole episodes, and their confidence intervals."""
