@@ -92,6 +92,18 @@ def parse_json(text: str, path: Path | str) -> list[Any]:
     return documents
 
 
+def require_writable(path: Path, what: str) -> None:
+    """Refuse a path at once, so that a long run does not end in a bad one. Its folder is made."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not os.path.lexists(path)
+        path.open("ab").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write {what}: {error}") from error
+
+
 def write_whole(path: Path, data: bytes, follows_link: bool = True) -> None:
     """Write a file so that, whatever happens, it is the old one or the new one.
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gymbal._utils.files import as_path, require_writable
 from gymbal.arrays.backend import Array
 from gymbal.cli.terminal import plain
 from gymbal.core.errors import UsageError, import_extra
@@ -28,22 +28,15 @@ _BOUNDS = (
 
 
 class Plot:
-    """A figure and its file. The path is checked at once, so that a long run does not end in a bad one."""
+    """A figure and its file. The path is checked at once."""
 
     def __init__(self, path: Path) -> None:
         self.figure = import_extra("matplotlib.figure", "plot").Figure(layout="constrained")
-        self.path = Path(os.path.expanduser(path))
+        self.path = as_path(path)
         formats = self.figure.canvas.get_supported_filetypes().keys() - {"pgf"}  # that one needs TeX
         if path.suffix[1:].lower() not in formats:
             raise UsageError(f"--plot needs a file name that ends in .png, .svg or .pdf, not {str(path)!r}")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            is_new = not os.path.lexists(self.path)
-            self.path.open("ab").close()
-            if is_new:
-                self.path.unlink()
-        except OSError as error:
-            raise UsageError(f"cannot write the plot: {error}") from error
+        require_writable(self.path, "the plot")
 
     def write(self) -> None:
         try:

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import numpy as np
 
 import gymbal
-from gymbal._utils.files import as_path
+from gymbal._utils.files import as_path, require_writable
 from gymbal.arrays.backend import Array
 from gymbal.cli import terminal
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, option, parse_kwargs
@@ -36,6 +36,9 @@ def run(
         int | None, option("K", "[default: one for each world, and at least 10]", min=1)
     ] = None,
     seed: Annotated[int | None, option("S", "For the worlds and the random policy.", min=0)] = None,
+    first_seed: Annotated[
+        int | None, option("S", "Start episode k from the seed S + k, in place of --seed.", min=0)
+    ] = None,
     policy: Annotated[
         str | None,
         option(
@@ -55,9 +58,18 @@ def run(
         str | None, option("lerobot|minari", "That of --record.  [default: lerobot]", "--format")
     ] = None,
     plot: Annotated[Path | None, option("FILE.png", "Plot the returns and lengths.")] = None,
+    episodes_out: Annotated[Path | None, option("FILE.csv", "Write a row for each episode.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play episodes, and report return, length, success and speed."""
+    """Play episodes, and report return, length and success with their intervals, and speed."""
+    if seed is not None and first_seed is not None:
+        raise gymbal.UsageError("give --seed or --first-seed, but not both")
+    if episodes_out is not None:
+        if episodes_out.suffix.lower() != ".csv":
+            raise gymbal.UsageError(
+                f"--episodes-out needs a name that ends in .csv, not {str(episodes_out)!r}"
+            )
+        require_writable(as_path(episodes_out), "the episodes")
     workers = ("0" if ray is None else "auto") if workers is None else workers
     if record_format is not None and record is None:
         raise gymbal.UsageError("--format needs --record DIR")
@@ -80,7 +92,10 @@ def run(
             num_envs = batch.spec.num_envs
             episodes = episodes or max(num_envs, 10)
             with gymbal.Video(batch, video) if video else batch as env:
-                report, seconds = _play(*bind(chosen, env, seed, loaded is not None), episodes, seed)
+                played = bind(chosen, env, first_seed if seed is None else seed, loaded is not None)
+                report, seconds = _play(*played, episodes, seed, first_seed)
+    if episodes_out:
+        report.save_csv(episodes_out)
     steps = int(np.nansum(report.lengths))
     facts = {"source": source, "envs": num_envs, "episodes": episodes, **_summarise(report)}
     facts |= {"steps": steps, "seconds": seconds, "steps_per_second": steps / seconds}
@@ -92,7 +107,7 @@ def run(
         _print(facts, is_recorded=bool(video))
     if figure:
         plot_run(figure, f"{source}: {episodes:,} episodes", report)
-    for what, path in {"video": video, "dataset": record, "plot": plot}.items():
+    for what, path in {"video": video, "dataset": record, "plot": plot, "episodes": episodes_out}.items():
         if path and not as_json:
             terminal.say(f"{what}: {path}")
 
@@ -110,12 +125,15 @@ def _recording(env: gymbal.Env, folder: Path, format: Any, task: str) -> Iterato
                 shutil.rmtree(as_path(folder) / part, ignore_errors=True)
 
 
-def _play(env: gymbal.Env, policy: Policy, episodes: int, seed: int | None) -> tuple[gymbal.Report, float]:
+def _play(
+    env: gymbal.Env, policy: Policy, episodes: int, seed: int | None, first_seed: int | None
+) -> tuple[gymbal.Report, float]:
+    seeds = None if first_seed is None else range(first_seed, first_seed + episodes)
     with terminal.progress_bar() as bar:
         task = bar.add_task("episodes", total=episodes)
         show = None if bar.disable else lambda done: bar.update(task, completed=done)
         began = time.perf_counter()
-        report = gymbal.evaluate(env, policy, episodes, seed=seed, progress=show)
+        report = gymbal.evaluate(env, policy, episodes, seed=seed, seeds=seeds, progress=show)
         return report, time.perf_counter() - began
 
 
@@ -128,26 +146,39 @@ def _summarise(report: gymbal.Report) -> dict[str, Any]:
     tables = {"return": report.returns, "length": report.lengths}
     spreads = {f"{what}_{name}": statistic(name, tables[what]) for what in tables for name in _STATISTICS}
     shares = ("success_once", "success_at_end", "terminated")
-    return spreads | {f"{what}_mean": statistic("mean", getattr(report, what)) for what in shares}
+    facts: dict[str, Any] = spreads | {f"{x}_mean": statistic("mean", getattr(report, x)) for x in shares}
+    for what in (*tables, *shares):
+        try:
+            facts[f"{what}_low"], facts[f"{what}_high"] = report.interval(what)
+        except gymbal.UsageError:  # no success was reported, or a return is NaN
+            facts[f"{what}_low"] = facts[f"{what}_high"] = np.nan
+    return facts
 
 
 def _print(facts: dict[str, Any], is_recorded: bool) -> None:
-    def share(what: str) -> str:
-        return "-" if np.isnan(facts[f"{what}_mean"]) else f"{facts[f'{what}_mean']:.1%}"
+    def row(label: str, what: str, style: str) -> list[str]:
+        mean, low, high = (facts[f"{what}_{name}"] for name in ("mean", "low", "high"))
+        spread = [
+            f"{facts[key]:{style}}" for name in list(_STATISTICS)[1:] if (key := f"{what}_{name}") in facts
+        ]
+        return [
+            label,
+            f"{mean:{style}}",
+            "-" if np.isnan(low) else f"{low:{style}} to {high:{style}}",
+            *spread,
+        ]
 
-    rows = [
-        [what, *(f"{facts[f'{what}_{name}']:,.2f}" for name in _STATISTICS)] for what in ("return", "length")
-    ]
-    if share("success_once") == "-":
+    rows = [row(what, what, ",.2f") for what in ("return", "length")]
+    if np.isnan(facts["success_once_mean"]):
         rows.append(["success", "-"])
     else:
-        rows += [["success once", share("success_once")], ["success at end", share("success_at_end")]]
-    rows.append(["terminated", share("terminated")])
+        rows += [row(what.replace("_", " "), what, ".1%") for what in ("success_once", "success_at_end")]
+    rows.append(row("terminated", "terminated", ".1%"))
     speed = "steps a second, with video" if is_recorded else "steps a second"
     rows.append([speed, f"{facts['steps_per_second']:,.0f}"])
     episodes, worlds = terminal.count(facts["episodes"], "episode"), terminal.count(facts["envs"], "world")
     terminal.say(f"{facts['source']}: {episodes} in {worlds}")
-    terminal.print_table(["", *_STATISTICS], rows)
+    terminal.print_table(["", "mean", "95% interval", "std", "min", "max"], rows)
     for noun in ("agent", "team"):
         groups = facts.get(f"{noun}s", {})
         if 0 < len(groups) <= _MOST_GROUPS and (noun == "agent" or groups.keys() != facts["agents"].keys()):

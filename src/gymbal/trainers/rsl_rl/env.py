@@ -25,7 +25,7 @@ from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.refusals import declares_mask, refuse_mask
 from gymbal.trainers._common.snapshots import Snapshots
-from gymbal.trainers._common.tensors import learner_device, to_actions, to_float32
+from gymbal.trainers._common.tensors import learner_device, to_actions, to_float32, without_jax
 from gymbal.trainers.rsl_rl.groups import Groups
 
 _NO_LIMIT = 2**31 - 1
@@ -39,6 +39,7 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
     """rsl-rl multiplies its curiosity reward by `unwrapped.step_dt`. Rewards here are by the step."""
 
     def __init__(self, env: Env, seed: Seed, device: Any, dead: Dead) -> None:
+        env = without_jax(env, device, "to_rsl_rl")
         self._dense = DenseRows(env, "to_rsl_rl", dead, keep_device=True)
         self.device, self._guard = learner_device(env, device), Guard(env)
         self._snapshots = Snapshots(self._dense, self._guard, "to_rsl_rl")

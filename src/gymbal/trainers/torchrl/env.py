@@ -27,7 +27,7 @@ from gymbal.trainers._common.guard import Guard
 from gymbal.trainers._common.refusals import with_advice
 from gymbal.trainers._common.snapshots import Snapshots
 from gymbal.trainers._common.subsets import require_pausable, require_seedable, whole_worlds
-from gymbal.trainers._common.tensors import learner_device, to_actions, to_float32
+from gymbal.trainers._common.tensors import learner_device, to_actions, to_float32, without_jax
 from gymbal.trainers.torchrl.specs import entries
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -43,6 +43,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
     """An `EnvBase` with an entry of the batch for each row. TorchRL itself resets the finished ones."""
 
     def __init__(self, env: Env, device: Any, dead: Dead) -> None:
+        env = without_jax(env, device, "to_torchrl")
         dense = DenseRows(env, "to_torchrl", dead, keep_device=True)
         spec, place = dense.spec, learner_device(env, device)
         super().__init__(device=place, batch_size=[spec.rows])
