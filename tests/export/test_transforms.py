@@ -1,18 +1,20 @@
 """Every transform gives the same numbers in the graph, forward and back."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, device
 from gymnasium.spaces import Box, Discrete
 
 import gymbal
 from gymbal import transforms as T
 from tests.export.policies import Robot, echo
-from tests.transforms.catalog import CASES, VECTOR, build, draw, every_case
+from tests.transforms.catalog import CASES, POSE, VECTOR, build, draw, every_case
 
 pytestmark = pytest.mark.slow  # the check of an export runs Numba's bodies
 
-WITHOUT_ACTIONS = {"crop", "grey", "range clip", "concat", "rename", "select", "stack"}
+WITHOUT_ACTIONS = {"augment", "crop", "grey", "range clip", "concat", "rename", "select", "stack"}
 
 
 @every_case
@@ -37,11 +39,12 @@ def test_inverse_of_a_chunk(name):
         if space.dtype.kind == "f"
         else Box(0, 1, (2, *space.shape), space.dtype)
     )
-    pipeline.bind({"action": inner.spaces["x"], "y": Discrete(3), "plan": chunk})
+    pipeline.bind({"action": inner.spaces["x"], "y": Discrete(3), "w": POSE, "plan": chunk})
     echo("plan", chunk)
     gymbal.to_onnx(pipeline, "robot.onnx")
-    sample = {"y": np.arange(7) % 3, "plan": inner(draw(inner.spaces, (14,)))["x"].reshape(7, *chunk.shape)}
-    ours, theirs = Robot()(sample), pipeline.inverse({"action": sample["plan"]}, {"y": sample["y"]})["action"]
+    given = {"y": np.arange(7) % 3} | draw({"w": POSE}, (7,), seed=1)
+    plan = inner(draw(inner.spaces, (14,)))["x"].reshape(7, *chunk.shape)
+    ours, theirs = Robot()(given | {"plan": plan}), pipeline.inverse({"action": plan}, given)["action"]
     assert ours.dtype == theirs.dtype
     assert np.isfinite(ours).all()
     np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-6)
@@ -81,6 +84,9 @@ def export(function):
         lambda x: array_namespace(x).log(x * x + 1),
         lambda x: x[..., ::-1] - np.mean(x, axis=-1, keepdims=True),
         lambda x: np.concatenate([x[..., [2]], x[..., 1:].astype(np.float64)], axis=-1),
+        lambda x: np.arcsin(x / 101) + np.arccos(x / -101) * np.tan(x / 99) + np.hypot(x, np.full_like(x, 2)),
+        lambda x: np.arctan2(x * [1, -1, 0], np.minimum(x[..., :1], 0) + np.zeros(x.shape)),
+        lambda x: np.stack([*np.split(np.square(x), 3, axis=-1)], -1).swapaxes(-1, -2)[..., 0],
     ],
 )
 def test_your_own_transform_is_exported_if_it_is_arithmetic(function):
@@ -106,6 +112,53 @@ def test_any_other_is_refused_by_name(function, cause, tmp_path):
         export(function)
     assert "Own(" in str(caught.value)
     assert not (tmp_path / "robot.onnx").exists()
+
+
+def test_your_own_transform_for_6d_rotations_is_exported():
+    class Yaw(T.Transform):
+        """A turn about z, as the first two rows of its matrix."""
+
+        inverse_kind = "lossy"
+
+        def space(self, space, key):
+            return Box(-1, 1, (6,))
+
+        def forward(self, x, key):
+            xp = array_namespace(x)
+            zero = xp.zeros(x.shape, dtype=x.dtype, device=device(x))
+            return xp.concat([xp.cos(x), -xp.sin(x), zero, xp.sin(x), xp.cos(x), zero], axis=-1)
+
+        def backward(self, y, key):
+            xp = array_namespace(y)
+            a = y[..., :3] / xp.linalg.vector_norm(y[..., :3], axis=-1, keepdims=True)
+            b = y[..., 3:] - a * xp.expand_dims(xp.vecdot(a, y[..., 3:]), axis=-1)
+            b = b / np.linalg.norm(b, axis=-1, keepdims=True)
+            columns = xp.stack([a, b, xp.linalg.cross(a, b)], axis=-2).mT
+            cosine, sine, _ = xp.unstack(columns[..., 0, :], axis=-1)
+            return xp.atan2(sine, cosine)[..., None] * xp.sign(columns[..., 2, 2:])
+
+    pipeline = gymbal.Pipeline([Yaw(["yaw", "action"])], dict.fromkeys(["yaw", "action"], Box(-3, 3, (1,))))
+    echo("yaw", pipeline.output_spaces["yaw"])
+    gymbal.to_onnx(pipeline, "robot.onnx")
+    yaw = np.float32([[-3], [-1], [0], [1.5], [2]])
+    np.testing.assert_allclose(Robot()({"yaw": yaw}), yaw, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_other_forms_of_a_rotation_are_exported(dtype):
+    forms = ["rotvec", "matrix", "euler_ZXZ", "6d_columns", "quat_xyzw"]
+    stages = [T.Rotation(["x", "action"], *pair) for pair in pairwise(forms)]
+    pipeline = gymbal.Pipeline(stages, dict.fromkeys(["x", "action"], Box(-1, 1, (3,), dtype)))
+    echo("x", pipeline.output_spaces["x"])
+    gymbal.to_onnx(pipeline, "robot.onnx")
+    turns = np.array([[0, 0, 0], [0, 0, 1], [3.14, 0, 0], [0.3, -2, 1]], dtype)
+    np.testing.assert_allclose(Robot()({"x": turns}), turns, atol=2e-6)
+
+
+def test_a_change_of_width_is_not_exported_without_spaces():
+    echo("x", VECTOR)
+    with pytest.raises(gymbal.UsageError, match=r"Pad.* needs spaces"):
+        gymbal.to_onnx(gymbal.Pipeline([T.Pad("action", 3)]), "robot.onnx")
 
 
 def test_a_stage_on_the_reward_needs_no_spaces():

@@ -75,6 +75,12 @@ CASES = {
         lambda: [T.RelativePose("x", "w", "quat_wxyz", to_rotation="rotvec")],
         POSE,
     ),
+    "angles": (lambda: [T.Relative("x", to="w", indices=[0, 1, None], angles=[0])], VECTOR),
+    "scale each": (lambda: [T.Scale("x", [2, -1, 0.1])], DOUBLE),
+    "pad and slice": (lambda: [T.Pad("x", 5, value=2), T.Slice("x", [-1, 2, 0], fill=[4, 2])], WHOLE),
+    "threshold": (lambda: [T.Threshold("x", [1, 100.5], [0, 2])], VECTOR),
+    "discretize": (lambda: [T.Discretize("x", 7)], VECTOR),
+    "augment": (lambda: [T.RandomCrop("x", (4, 7)), T.ColorJitter("x")], PICTURE),
     "stack": (lambda: [T.Stack("x", 3), T.Rescale("x"), T.Flatten("x")], VECTOR),
 }
 for mode in MODES:

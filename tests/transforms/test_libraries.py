@@ -8,6 +8,9 @@ import gymbal
 from gymbal import transforms as T
 from tests.transforms.catalog import STATS, VECTOR, assert_same, build, draw, every_case
 
+LONG_CASES = {"rotation", "pose", "angles", "discretize", "pad and slice", "threshold"}
+"""These run only under jit, since outside it JAX compiles each of their many operations alone."""
+
 
 def devices():
     import torch
@@ -81,7 +84,7 @@ def test_jax_gives_the_same_also_under_jit(name):
     sample = draw(pipeline.spaces, (4,))
     with jax.enable_x64(sample["x"].dtype == np.float64):
         arrays, expected = jax.tree.map(jax.numpy.asarray, sample), pipeline.replay(sample)
-        is_long = bool(pipeline.transforms[0].rotations())  # outside jit, each operation is compiled alone
+        is_long = name in LONG_CASES
         for run in [jax.jit(pipeline.replay)] + [pipeline.replay] * (not is_long):
             result = run(arrays)
             assert all(isinstance(y, jax.Array) for y in result.values())

@@ -265,3 +265,22 @@ def test_a_rotation_is_written_as_the_nearest_numbers(form, old):
     dims, x = T.RotationDims("action", form, range(len(old))), np.array(old) + 0.01
     dims.write(x, dims.read(np.array(old)))
     np.testing.assert_allclose(x, old, atol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("form", FORMS)
+def test_gradients_are_right_and_finite_at_no_turn_and_a_half_turn(scipy, form):
+    import torch
+
+    relative, rotation = T.RelativePose("x", "at", form, to_rotation="rotvec"), T.Rotation("x", form, form, 3)
+    pipeline, at = gymbal.Pipeline([relative, rotation]), torch.zeros(6, dtype=torch.float64)
+
+    def both_ways(x):
+        return pipeline.inverse(pipeline({"x": x, "at": at}))["x"]
+
+    turns = scipy.from_rotvec([[0, 0, 0], [np.pi, 0, 0], [0, np.pi / 2, 0], [0.3, -1, 0.5]])
+    x = torch.tensor(np.hstack([np.ones((4, 3)), write(turns, form)]), requires_grad=True)
+    assert torch.autograd.grad(both_ways(x).sum(), x)[0].isfinite().all()
+    smooth = x[[3] if form == "euler_ZXZ" else [0, 3]]
+    assert torch.autograd.gradcheck(both_ways, smooth, fast_mode=True)

@@ -28,6 +28,8 @@ def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
         raise UsageError(f"{policy.name} has a pipeline in it already: give the bare policy")
     if not under("action", policy.outputs):
         raise UsageError(f"the policy's output must be named 'action', not {list(policy.outputs)}")
+    for stage in pipeline.transforms:
+        stage.check_env(None)
     has_sensors = bool(sensors(pipeline.spaces))
     missing = {} if has_sensors else _spaces_of(policy, pipeline)
     offered = sensors(pipeline.output_spaces) if has_sensors else missing
@@ -89,8 +91,6 @@ def _bind_a_copy(pipeline: Pipeline, spaces: Spaces) -> Pipeline:
 
 
 def _require_actions(pipeline: Pipeline, actions: dict[str, Array]) -> None:
-    for stage in pipeline.transforms:
-        stage.check_env(None)
     plan_of(pipeline).for_control()
     spaces = pipeline.output_spaces or {}
     if set(wanted := under("action", spaces)) != actions.keys():

@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
+import array_api_compat.numpy as constants
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.export.functions import FUNCTIONS
 from gymbal.export.graph import Graph
 
 ROWS = 2
@@ -39,7 +41,13 @@ _COMPARISONS = {
     "equal": "Equal",
 }
 _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_not": "Not"}
-_ALIASES = {"abs": "absolute", "pow": "power", "round": "rint", "concatenate": "concat"}
+_ALIASES = {
+    **{"abs": "absolute", "pow": "power", "round": "rint", "concatenate": "concat"},
+    **{"acos": "arccos", "asin": "arcsin", "atan": "arctan", "atan2": "arctan2"},
+    **{"permute_dims": "transpose", "vector_norm": "norm"},
+}
+_CONSTANTS = {"arange", "eye", "full", "ones", "zeros", "finfo", "inf", "nan", "newaxis", "pi"}
+"""Names whose results depend on no input, and so are NumPy's."""
 
 
 def _elementwise(name: str, *operands: Any) -> Symbol:
@@ -63,6 +71,8 @@ def _operator(name: str, is_reflected: bool = False, apply: Any = _elementwise) 
 
 class Symbol:
     """A value in a graph, which acts as an array."""
+
+    device = "cpu"
 
     def __init__(self, graph: Graph, name: str, example: Array) -> None:
         self.graph, self.name, self.example = graph, name, example
@@ -107,6 +117,8 @@ class Symbol:
     max, min = partialmethod(_method, "max"), partialmethod(_method, "min")
     sum, mean = partialmethod(_method, "sum"), partialmethod(_method, "mean")
 
+    swapaxes, mT = partialmethod(_method, "swapaxes"), property(FUNCTIONS["matrix_transpose"])
+
     def copy(self) -> Symbol:
         return self
 
@@ -141,13 +153,24 @@ def astype(x: Symbol, dtype: Any, copy: bool = True) -> Symbol:
     return x if x.dtype == dtype else x.then("Cast", x.example.astype(dtype), to=np.dtype(dtype))
 
 
+def asarray(x: Any, dtype: Any = None, **options: Any) -> Any:
+    if isinstance(x, Symbol):
+        return x if dtype is None else astype(x, dtype)
+    return constants.asarray(x, dtype=dtype, **options)
+
+
+def arctan(x: Symbol) -> Symbol:
+    result = np.arctan(x.example)
+    return _apply("Atan", [x], np.dtype(np.float32), result)  # ONNX Runtime has no other
+
+
 def where(condition: Any, one: Any, other: Any) -> Symbol:
     dtype = np.result_type(_example(one), _example(other))
     result = np.where(*map(_example, (condition, one, other))).astype(dtype)
     graph = _graph_of([condition, one, other])
     names = [
-        _name(graph, condition, np.dtype(np.bool_)),
-        *(_name(graph, x, _wide(dtype)) for x in (one, other)),
+        _name(graph, _for_any_rows(condition, result), np.dtype(np.bool_)),
+        *(_name(graph, _for_any_rows(x, result), _wide(dtype)) for x in (one, other)),
     ]
     return astype(Symbol(graph, graph.add("Where", *names), result.astype(_wide(dtype))), dtype)
 
@@ -177,7 +200,7 @@ def concat(arrays: Sequence[Any], axis: int = 0) -> Symbol:
 
 
 def stack(arrays: Sequence[Symbol], axis: int = 0) -> Symbol:
-    return concat([x.reshape(np.expand_dims(x.example, axis).shape) for x in arrays], axis)
+    return concat([x.reshape(np.expand_dims(_example(x), axis).shape) for x in arrays], axis)
 
 
 def squeeze(x: Symbol, axis: int) -> Symbol:
@@ -187,7 +210,11 @@ def squeeze(x: Symbol, axis: int) -> Symbol:
 def moveaxis(x: Symbol, source: int, destination: int) -> Symbol:
     order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
     order.insert(destination % x.ndim, source % x.ndim)
-    return x.then("Transpose", x.example.transpose(order), perm=order)
+    return transpose(x, order)
+
+
+def transpose(x: Symbol, axes: Sequence[int]) -> Symbol:
+    return x.then("Transpose", x.example.transpose(axes), perm=[axis % x.ndim for axis in axes])
 
 
 def broadcast_to(x: Any, shape: tuple[int, ...]) -> Any:
@@ -228,6 +255,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_reduce, name) for name in ("max", "min", "sum", "mean")},
     **{each.__name__: each for each in (astype, where, clip, concat, stack, squeeze, moveaxis, take, argmax)},
     **{each.__name__: each for each in (remainder, matmul, broadcast_to, ones_like, zeros_like)},
+    **{each.__name__: each for each in (asarray, arctan, transpose)},
+    **{f"bitwise_{name}": partial(_bitwise, f"logical_{name}") for name in ("and", "or")},
+    **FUNCTIONS,
     "reshape": Symbol.reshape,
     "result_type": np.dtype,
 }
@@ -240,6 +270,10 @@ def _function(name: str) -> Callable[..., Any]:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "linalg":
+        return sys.modules[__name__]
+    if name in _CONSTANTS:
+        return getattr(constants, name)
     return np.dtype(name) if name in np.sctypeDict else _function(name)
 
 
@@ -248,6 +282,8 @@ def _apply(
 ) -> Symbol:
     """A node whose operands are cast to the dtype `work`, since ONNX takes only one."""
     graph = _graph_of(operands)
+    if operator not in ("Concat", "MatMul"):
+        operands = [_for_any_rows(x, result) for x in operands]
     name = graph.add(operator, *(_name(graph, x, work) for x in operands), **attributes)
     is_narrow = operator not in _COMPARISONS.values() and work != result.dtype
     return Symbol(graph, graph.add("Cast", name, to=result.dtype) if is_narrow else name, result)
@@ -260,6 +296,12 @@ def in_each_row(row: Array, like: Symbol) -> Symbol:
     shape = graph.add("Concat", count, graph.constant(row.shape), axis=0)
     name = graph.add("Expand", graph.constant(row, row.dtype), shape)
     return Symbol(graph, name, np.broadcast_to(row, (ROWS, *row.shape)))
+
+
+def _for_any_rows(x: Any, result: Array) -> Any:
+    """An operand. A constant in the shape of a symbol is cut to one row, which broadcasts to any number."""
+    has_rows = isinstance(x, np.ndarray) and x.ndim == result.ndim and x.shape[:1] == (ROWS,)
+    return x[:1] if has_rows else x
 
 
 def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:

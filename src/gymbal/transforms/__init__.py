@@ -2,6 +2,8 @@
 
 from gymbal.transforms.base import Transform
 from gymbal.transforms.builtin.agents import AgentId
+from gymbal.transforms.builtin.augment import ColorJitter, RandomCrop
+from gymbal.transforms.builtin.discretize import Discretize
 from gymbal.transforms.builtin.flatland import tree_pipeline
 from gymbal.transforms.builtin.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
@@ -11,6 +13,7 @@ from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.builtin.vectors import Pad, Slice, Threshold
 from gymbal.transforms.context import Context
 from gymbal.transforms.moments import Moments
 from gymbal.transforms.registry import register
@@ -21,15 +24,19 @@ __all__ = [
     "Cast",
     "ChannelsFirst",
     "Clip",
+    "ColorJitter",
     "Concat",
     "Context",
     "Crop",
+    "Discretize",
     "Flatten",
     "Grayscale",
     "Moments",
     "Normalize",
     "NormalizeReward",
     "OneHot",
+    "Pad",
+    "RandomCrop",
     "RangeClip",
     "Relative",
     "RelativePose",
@@ -41,7 +48,9 @@ __all__ = [
     "RunningNormalize",
     "Scale",
     "Select",
+    "Slice",
     "Stack",
+    "Threshold",
     "Transform",
     "register",
     "tree_pipeline",

@@ -51,6 +51,8 @@ class Context:
         """The size of a stream with rows, or of an Env."""
         self.scope = ""
         """The plan's name for the stage that is running."""
+        self.history_scopes: frozenset[str] = frozenset()
+        """The names of the stages whose results a later stage keeps as history."""
         self._numba_axes = numba_axes
         self._empty: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty
 
@@ -58,6 +60,11 @@ class Context:
     def augments(self) -> bool:
         """Whether a transform that augments, such as a random crop, should do so now."""
         return self.learns or self.is_training_data
+
+    @property
+    def feeds_history(self) -> bool:
+        """Whether a later stage, such as a `Stack`, keeps what this one gives now for the next samples."""
+        return self.has_memory and self.scope in self.history_scopes
 
     def recall(self, name: str, initial: Tensor, *, copy: bool = True) -> Tensor:
         """A copy of what this transform last remembered under `name`, in each row's current episode.

@@ -50,13 +50,23 @@ def check_numbers(name: str, value: object) -> Array:
     return array.astype(FLOAT64)
 
 
-def check_dimensions(name: str, value: object) -> list[int]:
-    """One dimension of a vector or several different ones, as a list."""
+def check_finite(name: str, value: object, axes: int) -> Array:
+    """`check_numbers`, for finite ones with at most this many axes."""
+    array = check_numbers(name, value)
+    if array.ndim > axes or not np.isfinite(array).all():
+        several = ", or one for each dimension" if axes else ""
+        raise UsageError(f"{name} must be a finite number{several}, not {reprlib.repr(value)}")
+    return array
+
+
+def check_dimensions(name: str, value: object, *, from_end: bool = False) -> list[int]:
+    """One dimension of a vector or several different ones, as a list. `from_end` allows negative ones."""
     array: Array | None = as_numbers(value)
     listed = [] if array is None or array.dtype.kind not in "iu" or array.ndim > 1 else array.ravel().tolist()
-    if not listed or min(listed) < 0 or len(set(listed)) < len(listed):
+    if not listed or (min(listed) < 0 and not from_end) or len(set(listed)) < len(listed):
+        what = "a dimension" if from_end else "a dimension from 0 on"
         raise UsageError(
-            f"{name} must be a dimension from 0 on, or a list of different ones, not {reprlib.repr(value)}"
+            f"{name} must be {what}, or a list or range of different ones, not {reprlib.repr(value)}"
         )
     return listed
 

@@ -62,6 +62,16 @@ class Plan:
         ]
         return SampleCheck(hops, self._flow[::-1])
 
+    @cached_property
+    def _history_scopes(self) -> frozenset[str]:
+        scopes, kept = set(), set[str]()
+        for link in reversed(self.links):
+            if not kept.isdisjoint(link.writes):
+                scopes.add(link.scope)
+            if link.stage.history or link.scope in scopes:
+                kept.update(link.reads)
+        return frozenset(scopes)
+
     @property
     def salt(self) -> str:
         """What sets its random draws apart from those of another pipeline with the same seed."""
@@ -70,6 +80,7 @@ class Plan:
     def forward(self, sample: Sample, context: Context) -> list[RouteStep]:
         """Run the stages over a checked sample, in place. Returns the steps of a `Route` like it."""
         route: list[RouteStep] = []
+        context.history_scopes = self._history_scopes
         for link in self._forward_links:
             given = dict(sample)
             if _can_run(link, sample, is_inverse=False):

@@ -8,6 +8,8 @@ from typing import TypeVar
 from gymbal.core.errors import UsageError
 from gymbal.transforms.base import Transform
 from gymbal.transforms.builtin.agents import AgentId
+from gymbal.transforms.builtin.augment import ColorJitter, RandomCrop
+from gymbal.transforms.builtin.discretize import Discretize
 from gymbal.transforms.builtin.images import ChannelsFirst, Crop, Grayscale, Resize
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
 from gymbal.transforms.builtin.normalize import Normalize
@@ -16,6 +18,7 @@ from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.builtin.vectors import Pad, Slice, Threshold
 
 Kind = TypeVar("Kind", bound=type[Transform])
 
@@ -23,7 +26,7 @@ KINDS: dict[str, type[Transform]] = {
     kind.__name__: kind
     for kind in (
         *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize, Relative),
-        *(Rotation, RelativePose),
+        *(Rotation, RelativePose, Pad, Slice, Threshold, Discretize, RandomCrop, ColorJitter),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
     )
 }

@@ -26,20 +26,23 @@ from gymbal.transforms.spaces import Space, Spaces, bounds, box
 
 _MOST_CHANNELS = 4
 _LONGEST_SIDE = 16_384
-_LUMA = Taps([[0], [1], [2]], [[0.299], [0.587], [0.114]])  # ITU-R BT.601
+LUMA = 0.299, 0.587, 0.114  # ITU-R BT.601
+_TO_GREY = Taps([[0], [1], [2]], [[weight] for weight in LUMA])
 
 
-def _height_axis(space: Space, key: str) -> int:
+def height_axis(space: Space, key: str) -> int:
+    """The axis of a picture's height, counted from the end."""
     if len(space.shape) < 2:
         raise UsageError(f"{key} is no picture: it has shape {space.shape}")
     return -3 if len(space.shape) > 2 and space.shape[-1] <= _MOST_CHANNELS else -2
 
 
-def _window(axis: int, top: int, left: int, size: Sequence[int]) -> tuple[Any, ...]:
+def window(axis: int, top: int, left: int, size: Sequence[int]) -> tuple[Any, ...]:
+    """The index of a rectangle in a picture whose height is at `axis`."""
     return (..., slice(top, top + size[0]), slice(left, left + size[1]), *[slice(None)] * (-axis - 2))
 
 
-def _check_size(size: Any) -> tuple[int, int]:
+def check_size(size: Any) -> tuple[int, int]:
     sides = (size, size) if isinstance(size, Integral) else size
     if not isinstance(sides, Sequence) or len(sides) != 2:
         raise UsageError(f"size must be (height, width) or one number for both, not {size!r}")
@@ -78,7 +81,7 @@ class _Resizing:
         self.margins = [
             ((whole - part) // 2, (whole - part + 1) // 2) for whole, part in zip(size, new, strict=True)
         ]
-        self.window = _window(axis, self.margins[0][0], self.margins[1][0], new)
+        self.window = window(axis, self.margins[0][0], self.margins[1][0], new)
 
     def apply(self, x: Tensor, taps: list[Taps], key: str, context: Context) -> Tensor:
         y = x
@@ -111,7 +114,7 @@ class Resize(Transform):
         for kind, name, known in (("mode", mode, ("stretch", "letterbox")), ("method", method, METHODS)):
             if name not in known:
                 raise unknown(kind, str(name), known)
-        self._size, self._is_boxed, self._method = _check_size(size), mode == "letterbox", method
+        self._size, self._is_boxed, self._method = check_size(size), mode == "letterbox", method
         self._pad = check_real("pad", pad)
 
     def map_spaces(self, spaces: Spaces) -> Spaces:
@@ -119,7 +122,7 @@ class Resize(Transform):
         return super().map_spaces(spaces)
 
     def space(self, space: Space, key: str) -> Space:
-        axis = _height_axis(space, key)
+        axis = height_axis(space, key)
         pad = DtypeRestorer(space.dtype)(np.array(self._pad), key)
         if space.dtype.kind != "f" and pad != self._pad:
             raise UsageError(f"pad is {self._pad}, which the {space.dtype} of {key} cannot hold")
@@ -157,17 +160,17 @@ class Crop(Transform):
         self, keys: Keys, size: int | Sequence[int], *, top: int | None = None, left: int | None = None
     ) -> None:
         super().__init__(keys)
-        self._size = _check_size(size)
+        self._size = check_size(size)
         self._corner = [None if at is None else check_int("top and left", at, 0) for at in (top, left)]
         self._windows: dict[str, tuple[Any, ...]] = {}
 
     def space(self, space: Space, key: str) -> Space:
-        axis = _height_axis(space, key)
+        axis = height_axis(space, key)
         spare = [side - cut for side, cut in zip(space.shape[axis:], self._size, strict=False)]
         top, left = (room // 2 if at is None else at for at, room in zip(self._corner, spare, strict=True))
         if not (0 <= top <= spare[0] and 0 <= left <= spare[1]):
             raise UsageError(f"{self!r} reaches outside {key}, which has shape {space.shape}")
-        self._windows = self._windows | {key: _window(axis, top, left, self._size)}
+        self._windows = self._windows | {key: window(axis, top, left, self._size)}
         low, high = (self.forward(side, key) for side in bounds(space))
         return box(low, high, low.shape, space.dtype)
 
@@ -186,7 +189,7 @@ class Grayscale(Transform):
         self._plans: dict[str, tuple[int, _Range]] = {}
 
     def space(self, space: Space, key: str) -> Space:
-        axis = -1 if _height_axis(space, key) == -3 else -3
+        axis = -1 if height_axis(space, key) == -3 else -3
         if len(space.shape) < 3 or space.shape[axis] not in (3, 4):
             raise UsageError(f"Grayscale takes RGB or RGBA, but {key} has shape {space.shape}")
         values, shape = _Range(space), list(space.shape)
@@ -197,7 +200,7 @@ class Grayscale(Transform):
     def apply(self, sample: Sample, context: Context) -> None:
         for key in self.keys_in(sample):
             (axis, values), x = self._plans[key], sample[key]
-            y = values(context.primitives(x).resample(x, axis, _LUMA), key, x)
+            y = values(context.primitives(x).resample(x, axis, _TO_GREY), key, x)
             sample[key] = y if self._keep_dim else namespace(y).squeeze(y, axis=axis)
 
 

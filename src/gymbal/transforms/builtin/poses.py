@@ -22,8 +22,9 @@ from gymbal.arrays.rotations import (
     width_of,
 )
 from gymbal.core.errors import UsageError
-from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.base import Keys
 from gymbal.transforms.builtin.relative import Anchored
+from gymbal.transforms.builtin.vectors import VectorTransform
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import check_dimensions, float_for
 from gymbal.transforms.rotation_dims import RotationDims, read_rotation, turn_into_bounds
@@ -84,7 +85,7 @@ def _to_raw(q: Tensor, form: str, space: Space, start: int) -> Tensor:
     return turn_into_bounds(x, low, high)
 
 
-class Rotation(Transform):
+class Rotation(VectorTransform):
     """Converts the rotation that begins at dimension `start`, or one at each of several starts.
 
     The forms are "quat_xyzw", "quat_wxyz", "rotvec", "matrix" (row by row), "6d_rows" and "6d_columns" (the

@@ -64,7 +64,7 @@ class Retyping(Transform):
 
 
 class Scale(Retyping):
-    """To float32, and times `factor`. The inverse restores the dtype.
+    """To float32, and times `factor`, or a factor for each dimension. The inverse restores the dtype.
 
     >>> scale = Scale("pixels", 1 / 255)
     >>> scale.inverse(scale({"pixels": np.array([0, 7, 255], np.uint8)}))
@@ -73,22 +73,28 @@ class Scale(Retyping):
 
     inverse_kind = "exact"
 
-    def __init__(self, keys: Keys, factor: float) -> None:
+    def __init__(self, keys: Keys, factor: ArrayLike) -> None:
         super().__init__(keys)
-        check_real("the size of factor", abs(check_real("factor", factor)), 1e-30, 1e30)
-        self._forward, self._backward = Affine.of(gain=factor), Affine.of(divisor=factor)
-        self.linear_gain = float(np.float32(factor))
+        factors = check_numbers("factor", factor)
+        if not factors.ndim:
+            self.linear_gain = float(np.float32(check_real("factor", factor, -1e30, 1e30)))
+        for size in np.abs(factors).min(), np.abs(factors).max():
+            check_real("the size of factor", float(size), 1e-30, 1e30)
+        self._forward, self._backward = Affine.of(gain=factors), Affine.of(divisor=factors)
 
     def space(self, space: Space, key: str) -> Space:
+        require_fit("the factors of Scale", self._forward.shape, key, space.shape)
         if not survives_float32(space):
             self.inverse_kind = "lossy"
         return affine_space(space, self._forward, FLOAT32)
 
     def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        require_fit("the factors of Scale", self._forward.shape, key, like.shape)
         self._note(like, key)
         return context.primitives(like).prepare_affine(like, self._forward, FLOAT32)
 
     def prepare_inverse(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        require_fit("the factors of Scale", self._forward.shape, key, like.shape)
         if key not in self._restorers:  # it has yet to see the dtype, which may be known at a later call
             as_floats = DtypeRestorer(FLOAT32)
             return lambda y: prepare_way_back(
