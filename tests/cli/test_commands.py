@@ -44,12 +44,32 @@ def test_mountain_cars_reach_the_flag_and_leave_a_table_a_plot_and_a_video(tmp_p
     assert (done.returncode, done.stderr) == (0, "")
     table = {line.split()[0]: line.split()[1:] for line in done.stdout.splitlines() if line.strip()}
     assert {"return", "length", "success", "steps"} < table.keys()
-    assert table["terminated"] == ["100.0%"]
+    assert table["terminated"] == ["100.0%", "99.6%", "to", "100.0%"]  # Wilson: 1024 / (1024 + 1.96**2)
     assert (tmp_path / "a" / "b.png").read_bytes().startswith(b"\x89PNG")
     oracle = gymbal.evaluate(
         gymbal.make("MountainCar-v0"), lambda s: 2 * (s.observation[:, 1] >= 0), 1, seed=0
     )
     assert len(frames(tmp_path / "films" / "world-0-episode-0.mp4")) == oracle.lengths.item() + 1
+
+
+def test_run_writes_each_episode_and_tells_a_policy_when_one_begins(tmp_path):
+    (tmp_path / "queue_policy.py").write_text(
+        "class Agent:\n"
+        "    def reset_rows(self, mask): self.steps = 0\n"
+        "    def __call__(self, step): self.steps += 1; return [self.steps // 3 % 2]\n"
+        "agent = Agent()\n"
+    )
+    options = ["--first-seed", "5", "--policy", "queue_policy.py:agent", "--episodes-out", "a/b.csv"]
+    said = facts("run", "CartPole-v1", *options)
+    report = gymbal.evaluate(
+        gymbal.make("CartPole-v1"), load_policy("queue_policy.py:agent"), seeds=range(5, 15)
+    )
+    report.save_csv("expected.csv")
+    assert Path("a/b.csv").read_text() == Path("expected.csv").read_text()
+    assert (said["return_low"], said["return_high"]) == report.interval("return")
+    assert said["success_once_low"] is None
+    refused = CliRunner().invoke(app, ["run", "CartPole-v1", "--episodes-out", "queue_policy.py"])
+    assert "ends in .csv" in str(refused.exception)
 
 
 def test_json_has_what_evaluate_gives():

@@ -126,3 +126,17 @@ def test_a_step_lasts_a_round_of_moves():
     game = Nim()
     game.spec = replace(game.spec, render_fps=4)
     assert gymbal.Versus(game, gymbal.random_policy(game.spec)).spec.render_fps == 2
+
+
+def test_an_opponent_with_a_memory_is_told_once_when_its_episode_begins():
+    class Opponent:
+        def reset_rows(self, mask):
+            events.append(mask.tolist())
+
+        def __call__(self, step):
+            events.append("move")
+            return lowest(step)
+
+    events, env = [], gymbal.Versus(gymbal.make(Nim(stones=4)), Opponent(), seat="first")
+    gymbal.evaluate(env, lowest, 2)
+    assert events == [[False, True], "move", "move"] * 2
