@@ -14,6 +14,7 @@ from gymbal.core.status import is_evaluating
 from gymbal.core.step import Step, Transition
 from gymbal.core.wrapper import Wrapper
 from gymbal.datasets.compute import compute_stats
+from gymbal.datasets.dataset import Dataset
 from gymbal.datasets.read import read_episodes
 from gymbal.datasets.record import Record
 from gymbal.evaluation.play import evaluate
@@ -47,6 +48,7 @@ __all__ = [
     "Bootstrap",
     "Chunked",
     "Comparison",
+    "Dataset",
     "Env",
     "Finding",
     "FormatError",

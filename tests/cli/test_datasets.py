@@ -96,7 +96,7 @@ def test_compute_takes_a_pipeline_windows_and_keys():
         "--key",
         "action",
         "--key",
-        "observation",
+        "observation.state",
         "--out",
         "a.json",
     )

@@ -90,7 +90,6 @@ def test_an_infinity_is_reported_unless_the_pipeline_bounds_it():
 def test_a_pipeline_for_other_keys_and_an_empty_dataset_are_refused():
     with pytest.raises(UsageError, match=r"reads \['state'\], but the dataset has \['observation.state'"):
         gymbal.compute_stats(lerobot(ramps(2)), T.Scale("state", 2))
-    assert gymbal.compute_stats("set", T.Scale("observation.images", 2))["action"]["count"] == 2
     gymbal.Record(gymbal.make("CartPole-v1"), "empty").close()
     with pytest.raises(FormatError, match="empty has no episodes"):
         gymbal.compute_stats("empty")

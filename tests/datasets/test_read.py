@@ -64,7 +64,7 @@ def minari(env, storage, episodes=2):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("batch", [7, 2**19])
 def test_each_lerobot_version_gives_its_episodes(version, batch, monkeypatch):
-    monkeypatch.setattr("gymbal.datasets.lerobot.reader._BATCH", batch)
+    monkeypatch.setattr("gymbal.datasets.parquet.BATCH", batch)
     episodes = ramps(4, 1, 7, 2, 5)
     expected = [episode | {"reward": episode["next.reward"]} for episode in episodes]
     np.testing.assert_equal(read(lerobot(episodes, version)), expected)
@@ -136,9 +136,9 @@ def test_it_reads_what_minari_itself_reads(storage, simulator):
         (lambda path: rewrite(path, action=["a"] * 3), "action holds string, not numbers"),
         (
             lambda path: rewrite(path, action=[[1, 2], [3, None], [5, 6]]),
-            r"episode 0 .* action, at frame 1, index \[1\]",
+            r"episode 0: .* action, at frame 1, index \[1\]",
         ),
-        (lambda path: rewrite(path, action=[[1, 2], [3, 4], None]), "episode 0 .* action, at frame 2"),
+        (lambda path: rewrite(path, action=[[1, 2], [3, 4], None]), "episode 0: .* action, at frame 2"),
     ],
 )
 def test_a_bad_file_of_frames_is_named(version, damage, message):
@@ -181,10 +181,10 @@ def test_bad_metadata_are_named(version, changes, message):
 def test_frames_that_differ_from_the_list_of_episodes_are_refused():
     listing = lerobot(ramps(3, 2)) / "meta/episodes/chunk-000/file-000.parquet"
     rewrite(listing, length=[3, 4])
-    with pytest.raises(FormatError, match="2 frames of episode 1, but its metadata say 4"):
+    with pytest.raises(FormatError, match=r"episode 1: .* has 2 frames, but the metadata say 4"):
         read("set")
     rewrite(listing, length=[3, 2], episode_index=[0, 5])
-    with pytest.raises(FormatError, match="0 frames of episode 5"):
+    with pytest.raises(FormatError, match=r"episode 5: .* has 0 frames"):
         read("set")
     rewrite(listing, episode_index=[1, 1])
     with pytest.raises(FormatError, match="episode 1 twice"):
@@ -235,7 +235,7 @@ def test_a_nan_is_reported_with_its_episode_and_column_unless_that_is_not_read()
     episodes = ramps(2, 2, 3)
     episodes[2]["observation.state"][1, 0] = np.nan
     with pytest.raises(
-        FormatError, match=r"episode 2 has a NaN .* observation.state, at frame 1, index \[0\]"
+        FormatError, match=r"episode 2: .* has a NaN .* observation.state, at frame 1, index \[0\]"
     ):
         read(lerobot(episodes))
     assert [list(episode) for episode in read("set", keys="action")] == [["action"]] * 3
@@ -287,7 +287,7 @@ def test_hdf5_is_not_followed_into_another_file(way):
             layout = h5py.VirtualLayout(shape, "i1")
             layout[...] = h5py.VirtualSource(other["x"])
             file.create_virtual_dataset("episode_0/actions", layout)
-    with pytest.raises(FormatError, match=r"action of episode 0: .* may lead outside"):
+    with pytest.raises(FormatError, match=r"episode_0/actions is a link, which may lead outside"):
         read(folder)
 
 

@@ -18,7 +18,7 @@ from gymbal.cli.plot import Plot
 from gymbal.cli.survey import Survey
 from gymbal.cli.terminal import print_json, say
 from gymbal.core.errors import UsageError
-from gymbal.datasets.read import open_dataset
+from gymbal.datasets.selection import Selection
 from gymbal.stats.entries import Entry, Stats
 from gymbal.stats.faults import find_faults
 from gymbal.stats.load import load_stats
@@ -64,7 +64,7 @@ def stats(
     out = out and as_path(out)
     if out and os.path.lexists(out) and not overwrite:
         raise UsageError(f"{out} exists: give --overwrite to replace it")
-    dataset, figure = open_dataset(path), plot and Plot(plot)
+    dataset, figure = Selection(path), plot and Plot(plot)
     survey = Survey(dataset, None if pipeline is None else Pipeline.load(pipeline), chunk, keys or None)
     written = survey.write(out, overwrite) if compute else None
     if figure:

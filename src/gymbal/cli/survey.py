@@ -11,8 +11,8 @@ from gymbal.cli import terminal
 from gymbal.cli.plot import MOST_PANELS, Plot, plot_dataset
 from gymbal.core.errors import FormatError, GymbalError
 from gymbal.datasets.compute import summarise
-from gymbal.datasets.dataset import Dataset
 from gymbal.datasets.files import read_object, write_object
+from gymbal.datasets.selection import Selection
 from gymbal.stats.compare import find_differences
 from gymbal.stats.entries import Stats
 from gymbal.stats.layouts import in_lerobot_layout
@@ -24,18 +24,19 @@ class Survey:
     """The statistics that a dataset's frames have, beside those that it stores."""
 
     def __init__(
-        self, dataset: Dataset, pipeline: Pipeline | None, chunk: int | None, keys: list[str] | None
+        self, selection: Selection, pipeline: Pipeline | None, chunk: int | None, keys: list[str] | None
     ) -> None:
-        self._dataset = dataset
+        self._dataset = dataset = selection.sources[0]
         with terminal.progress_bar() as bar:
-            task = bar.add_task("episodes", total=dataset.total)
-            summaries = summarise(dataset, pipeline, chunk, keys, lambda: bar.advance(task))
-        self._summaries = {dataset.columns.get(key, key): summary for key, summary in summaries.items()}
+            task = bar.add_task("episodes", total=len(selection.numbers))
+            summaries = summarise(selection, pipeline, chunk, keys, lambda: bar.advance(task))
+        names = {key: feature.name for key, feature in selection.features.items()}
+        self._summaries = {names.get(key, key): summary for key, summary in summaries.items()}
         self.found = {name: summary.entry() for name, summary in self._summaries.items()}
         self.notes: list[str] = []
         self._stored: Stats = {}
         try:
-            self._stored = load_stats(dataset.folder)
+            self._stored = load_stats(dataset.path)
         except GymbalError as error:
             self.notes.append(f"nothing to compare with: {error}")
         # The stored ones describe raw frames, so they say nothing of windows or of a pipeline's output.
@@ -58,7 +59,7 @@ class Survey:
             kept = in_lerobot_layout(self._stored)
             with suppress(FormatError):
                 kept |= read_object(path)
-            if getattr(self._dataset, "version", None) == "v2.1":
+            if self._dataset.version == "v2.1":
                 self.notes.append(
                     f"v2.1 is read from episodes_stats.jsonl: to load these, name {path.name} itself"
                 )

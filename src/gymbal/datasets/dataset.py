@@ -1,27 +1,243 @@
-"""`Dataset`, the base class of the formats' readers, and the checks of files that they share."""
+"""`Dataset`: any frame or episode of a dataset on disk, through a pipeline."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from pathlib import Path
+import operator
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
 
+import numpy as np
+from gymnasium.spaces import Box, Text
+
+from gymbal.arrays.backend import Array
+from gymbal.core.errors import UsageError
+from gymbal.datasets.cache import FrameCache
+from gymbal.datasets.draws import SampleSeeds
+from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
+from gymbal.datasets.selection import Episodes, Paths, Selection
+from gymbal.datasets.source import TASK, Feature, unbounded
+from gymbal.transforms.base import Keys, Transform
+from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import Space, Spaces, box, root_of
+from gymbal.transforms.window import WindowRunner
+
+_MOST_CHARACTERS = 2**16
 
 
-class Dataset(ABC):
-    """A folder whose metadata have been read, and whose files are all there."""
+class Dataset:
+    """The frames of a LeRobot, Minari, robomimic, LIBERO or ManiSkill dataset, or of a list of them.
 
-    folder: Path
-    stats_file: Path
-    """The file in which its statistics belong."""
-    columns: dict[str, str]
-    """Each key of its samples, with the name under which it is stored."""
-    unread: tuple[str, ...] = ()
-    """The columns that are not numbers, such as videos."""
-    total: int
-    """The number of its episodes."""
+    `data[i]` is a flat dict of NumPy arrays, with the text of its "task". It equals that frame of
+    `pipeline.replay(episode)`. `episodes` chooses some by number, slice or a split's name, and `keys` some
+    keys or nests. With `chunk`, an action is the window `[chunk, ...]` of those from that frame on.
 
-    @abstractmethod
-    def episodes(self, keys: Collection[str]) -> Iterator[tuple[int, Sample]]:
-        """The number and the arrays of each episode."""
+    With `training`, the stages that augment act, with new draws for each sample that `seed` fixes. Nothing
+    learns. A pipeline without spaces is bound to the dataset's.
+
+    A NaN is an error unless `allow_nan`. `tolerance` is the seconds by which a timestamp may miss its video's
+    frame: by default a tenth of a frame's period, and at most half.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        episodes: Episodes = None,
+        keys: Keys | None = None,
+        chunk: int | None = None,
+        pipeline: Transform | Sequence[Transform] | None = None,
+        training: bool = False,
+        seed: int | None = None,
+        *,
+        allow_nan: bool = False,
+        tolerance: float | None = None,
+    ) -> None:
+        self._selection = selection = Selection(path, episodes, allow_nan, tolerance)
+        self.pipeline = pipeline if pipeline is None or isinstance(pipeline, Pipeline) else Pipeline(pipeline)
+        named = () if self.pipeline is None else self.pipeline.keys
+        selection.choose_keys(keys, selection.list_defaults(lambda feature: feature.in_dataset, named))
+        features = selection.features
+        check_chunk(chunk, features)
+        self._chunk, self._training, self._seeds = chunk, training, SampleSeeds(seed, training)
+        self.lengths: Array = selection.lengths.copy()
+        """The number of frames in each episode."""
+        self.episode_numbers: Array = selection.numbers.copy()
+        """The number of each episode in the whole dataset, as `episodes` takes it."""
+        self.num_episodes, self.fps = len(self.lengths), selection.fps
+        self.unread = list(dict.fromkeys(key for source in selection.sources for key in source.unread))
+        """The columns of a kind that gymbal does not read."""
+        self.cameras = [key for key, feature in features.items() if feature.is_camera]
+        self.videos = [
+            key for key in features if any(s.features[key].kind == "video" for s in selection.sources)
+        ]
+        self._starts: list[int] = [0, *self.lengths.cumsum().tolist()]
+        self._runner, self._ages = None, dict.fromkeys(features, 0)
+        if self.pipeline is not None:
+            self._bind(self.pipeline, is_whole=keys is None)
+            self._runner = WindowRunner(self.pipeline, features, training)
+            self._ages = self._runner.ages
+        self._history = max(self._ages.values(), default=0)
+        self._actions = set() if chunk is None else set(filter(is_action, self._ages))
+        self._steps = np.arange(chunk or 1)
+        self._cache = FrameCache(selection, self._ages)
+
+    @cached_property
+    def spaces(self) -> Spaces:
+        """The space of each raw key: the dataset's own if it has one, and else an unbounded one."""
+        return {key: self._space(key) for key in self._selection.features}
+
+    @property
+    def tasks(self) -> list[str]:
+        """The different texts of the tasks."""
+        with self._selection.files.lock:
+            return list(self._selection.tasks)
+
+    @property
+    def seeds(self) -> list[int | None]:
+        """The seed from which each episode began, or None where that is not known."""
+        with self._selection.files.lock:
+            places = map(self._selection.locate, range(self.num_episodes))
+            return [source.read_seed(position) for source, position in places]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Sample:
+        index = _check_index("frame", index, self._starts[-1])
+        episode = bisect_right(self._starts, index) - 1
+        time, length = index - self._starts[episode], self._starts[episode + 1] - self._starts[episode]
+        with self._selection.files.lock:
+            frames = self._read_frames(episode, time, length)
+            sample = frames[0] if self._runner is None else self._runner.run(frames, self._seeds.take(index))
+        for key, x in sample.items():
+            if x.dtype == object and not x.ndim:
+                sample[key] = x.item()
+        if self._chunk is not None:
+            sample[IS_PAD] = self._steps >= length - time
+        return sample
+
+    def episode(self, index: int, final: bool | None = None, *, keys: Keys | None = None) -> Sample:
+        """The arrays `[time, ...]` of one of the `num_episodes`, in chunks and through the pipeline.
+
+        `final` is as for `read_episodes`, and `keys` reads only some of the dataset's.
+        """
+        index, selection = _check_index("episode", index, self.num_episodes), self._selection
+        names = list(self._ages) if keys is None else selection.find_keys(keys, selection.features)
+        episode = in_windows(selection.read_episode(index, names, final), self._chunk)
+        if self.pipeline is None or not self.pipeline.transforms:
+            return episode
+        padding = {IS_PAD: episode.pop(IS_PAD)} if IS_PAD in episode else {}
+        with selection.files.lock:
+            seed = self._seeds.take(self._starts[index]) if self._training else None
+        return self.pipeline.replay(episode, seed=seed, training=self._training) | padding
+
+    def raw_frames(self, index: int, start: int, stop: int, keys: Keys | None = None) -> Sample:
+        """The arrays `[time, ...]` of the frames `start:stop` of an episode, without chunks or pipeline."""
+        index, selection = _check_index("episode", index, self.num_episodes), self._selection
+        start, stop, _ = slice(start, stop).indices(self.lengths[index])
+        with selection.files.lock:
+            return selection.read_frames(index, selection.find_keys(keys, selection.features), start, stop)
+
+    def last_observation(self, index: int, keys: Keys | None = None) -> Sample | None:
+        """The raw observation after an episode's last action, or None if the dataset does not keep it."""
+        index, selection = _check_index("episode", index, self.num_episodes), self._selection
+        source, position = selection.locate(index)
+        with selection.files.lock:
+            if not source.has_final(position):
+                return None
+            last = selection.read_final(index, selection.find_keys(keys, selection.features))
+        return {key: x[0] if x.dtype == object else x[0, ...] for key, x in last.items()}
+
+    def video_frames(self, index: int, key: str) -> int:
+        """The number of frames that an episode's video really has, which should be the episode's length."""
+        source, position = self._selection.locate(_check_index("episode", index, self.num_episodes))
+        if key not in self.videos:
+            raise UsageError(f"{key!r} is not among the videos {self.videos}")
+        with self._selection.files.lock:
+            return source.count_video_frames(position, key)
+
+    def close(self) -> None:
+        """Close the dataset's files now, and not when it is collected. A later read opens them again."""
+        self._selection.files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {self.num_episodes:,} episodes and {len(self):,} frames: {list(self._ages)}>"
+
+    def _read_frames(self, episode: int, time: int, length: int) -> list[Sample]:
+        """The raw frame at `time`, after the earlier ones, which have only the keys that are needed."""
+        cache, now = self._cache, min(time, self._history)
+        records = cache.read(episode, time - now, min(time + len(self._steps), length))
+        frames: list[Sample] = [{} for _ in range(now + 1)]
+        for key, age in self._ages.items():
+            x, first = records[key], now - age if age < now else 0
+            if key in self._actions:
+                x = x if key in cache.plain else cache.decode(episode, key, x)
+                for at in range(first, now + 1):
+                    frames[at][key] = x.take(self._steps + at, 0, mode="clip")
+            elif key in cache.plain:
+                for at in range(first, now + 1):
+                    frames[at][key] = x[at, ...].copy()
+            else:
+                x = cache.decode(episode, key, x[first : now + 1])
+                for at in range(first, now + 1):
+                    frames[at][key] = x[at - first, ...]
+        return frames
+
+    def _space(self, key: str) -> Space:
+        feature, *others = (source.features[key] for source in self._selection.sources)
+        space = feature.space if all(other.space == feature.space for other in others) else None
+        if feature.kind == "text":
+            characters = set("".join(self.tasks) if key == TASK else "") | set(map(chr, range(32, 127)))
+            return space or Text(_MOST_CHARACTERS, min_length=0, charset="".join(sorted(characters)))
+        if space is not None and space.dtype == feature.dtype:
+            return space
+        if isinstance(space, Box):
+            return box(space.low, space.high, feature.shape, feature.dtype)
+        return unbounded(feature.shape, feature.dtype)
+
+    def _bind(self, pipeline: Pipeline, is_whole: bool) -> None:
+        features = self._selection.features
+        if pipeline.spaces is None:
+            # Bookkeeping stays unbound, so that an Env or a robot can take the pipeline as it is.
+            roots = {"observation", "action", *map(root_of, pipeline.keys)}
+            pipeline.bind({key: self._space(key) for key in features if root_of(key) in roots})
+            return
+        for key, space in pipeline.spaces.items():
+            if (
+                key in features
+                and key != "reward"
+                and (wanted := _describe(space)) != features[key].describe()
+            ):
+                raise UsageError(
+                    f"the pipeline is bound to {key} as {wanted}, "
+                    f"but the dataset has {features[key].describe()}"
+                )
+        read = {key for stage in pipeline.transforms for key in (*(stage.spaces or ()), *stage.extra_keys)}
+        missing = [key for key in pipeline.spaces if key in read - {"reward"} and key not in features]
+        if missing and is_whole:
+            raise UsageError(
+                f"the pipeline reads {missing[0]!r}, but the dataset has {list(features)}: "
+                "to go without it, choose `keys`"
+            )
+
+
+def _describe(space: Space) -> str:
+    return "text" if isinstance(space, Text) else Feature("", space.shape, space.dtype).describe()
+
+
+def _check_index(kind: str, index: int, count: int) -> int:
+    try:
+        number = operator.index(index)
+    except TypeError:
+        raise UsageError(f"a dataset's {kind} is chosen by one whole number, not {index!r:.100}") from None
+    if not -count <= number < count:
+        raise IndexError(f"there is no {kind} {number}: the dataset has {count:,}")
+    return number % count

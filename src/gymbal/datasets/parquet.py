@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +13,101 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.arrow import Column, Table, pyarrow
+from gymbal.datasets.decoding import as_objects
 from gymbal.datasets.files import reading, require_file
+from gymbal.transforms.samples import Sample
+
+BATCH = 2**19
+"""About so many numbers are read at once."""
 
 
-def read_batches(path: Path, columns: Sequence[str], rows: int) -> Iterator[Table]:
-    """Some columns of a Parquet file, in bounded memory however large its row groups are."""
+class ParquetFile:
+    """An open Parquet file, read in bounded memory however large its row groups are."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._pa = path, pyarrow()
+        require_file(path)
+        with reading(path, self._pa.ArrowException):
+            self._source = path.open("rb")
+            try:
+                self._file = self._pa.parquet.ParquetFile(self._source, buffer_size=2**20, pre_buffer=False)
+                self.names = set(self._file.schema_arrow.names)
+            except BaseException:
+                self.close()
+                raise
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        self.edges = [0, *accumulate(group.num_rows for group in groups)]
+        """The first row of each row group, and then the number of rows."""
+        self._forget()
+
+    def group_of(self, row: int) -> int:
+        return bisect_right(self.edges, row) - 1
+
+    def read_whole(self, columns: Collection[str]) -> Table:
+        self._require(columns)
+        with reading(self.path, self._pa.ArrowException):
+            return self._file.read(list(columns), use_threads=False)
+
+    def read_batches(
+        self, columns: Collection[str], rows: int, groups: list[int] | None = None
+    ) -> Iterator[Table]:
+        self._require(columns)
+        with reading(self.path, self._pa.ArrowException):
+            yield from self._file.iter_batches(rows, groups, list(columns), use_threads=False)
+
+    def read_rows(
+        self, start: int, stop: int, columns: tuple[str, ...], rows: int, convert: Callable[[Table], Sample]
+    ) -> tuple[Sample, int]:
+        """The arrays of some rows from `start` on, and the row after them. Reading on from there is cheap.
+
+        Batches of `rows` rows go through `convert`, which must be the same for the same `columns`.
+        """
+        group = self.group_of(start)
+        if (columns, group) != self._cursor or start < self._begin:
+            self._batches = self.read_batches(columns, rows, [group])
+            self._cursor, self._begin, self._end = (columns, group), self.edges[group], self.edges[group]
+        try:
+            while self._end <= start:
+                if (batch := next(self._batches, None)) is None:
+                    raise FormatError(f"{self.path} is truncated or damaged: it lacks row {start}")
+                self._begin, self._end = self._end, self._end + len(batch)
+                self._arrays = convert(batch) if self._end > start else {}
+        except BaseException:
+            self._forget()
+            raise
+        stop = min(stop, self._end)
+        return {name: x[start - self._begin : stop - self._begin] for name, x in self._arrays.items()}, stop
+
+    def close(self) -> None:
+        self._forget()
+        self._source.close()
+
+    def _forget(self) -> None:
+        self._cursor: object = None
+        self._batches: Iterator[Table] = iter(())
+        self._arrays: Sample = {}
+        self._begin = self._end = 0
+
+    def _require(self, columns: Collection[str]) -> None:
+        if missing := [name for name in columns if name not in self.names]:
+            raise FormatError(f"{self.path} lacks the column {missing[0]!r}")
+
+
+def to_bytes(column: Column, what: str) -> Array:
+    """The bytes `[time]` of a column of texts or of files. A missing one is empty."""
     pa = pyarrow()
-    require_file(path)
-    with reading(path, pa.ArrowException), path.open("rb") as source:
-        file = pa.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
-        present = set(file.schema_arrow.names)
-        if missing := [name for name in columns if name not in present]:
-            raise FormatError(f"{path} lacks the column {missing[0]!r}")
-        yield from file.iter_batches(rows, columns=list(columns), use_threads=False)
+    try:
+        column = column.field("bytes") if pa.types.is_struct(column.type) else column
+        return as_objects([each or b"" for each in column.cast(pa.large_binary()).to_pylist()])
+    except (KeyError, pa.ArrowException) as error:
+        raise FormatError(f"{what} holds {column.type}, not texts or pictures") from error
+
+
+def to_integers(column: Column, what: str) -> Array:
+    numbers = to_array(column, (), what)
+    if not np.isfinite(numbers).all():
+        raise FormatError(f"{what} has a missing value")
+    return numbers.astype(np.int64)
 
 
 def to_array(column: Column, shape: tuple[int, ...], what: str) -> Array:

@@ -120,6 +120,12 @@ class Plan:
         """The plan of the first `count` stages."""
         return Plan(self.stages[:count], self._flow[: count + 1] if self.is_bound else None)
 
+    def with_only(self, link: Link) -> Plan:
+        """The plan that takes a sample forward through one of the links."""
+        plan = Plan(self.stages, self._flow)
+        plan._forward_links = [link]
+        return plan
+
     def for_control(self) -> Plan:
         """The plan for an Env or a graph, where observations and rewards go only forward and actions back."""
         plan = Plan(self.stages, self._flow)

@@ -2,162 +2,232 @@
 
 from __future__ import annotations
 
+import json
+import os
 import reprlib
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gymbal._utils.files import parse_json
+from gymbal._utils.files import MOST_JSON_BYTES, parse_json
 from gymbal.arrays.backend import Array
-from gymbal.core.errors import FormatError, import_extra
-from gymbal.datasets.arrow import Table, pyarrow
-from gymbal.datasets.dataset import Dataset
-from gymbal.datasets.decoding import decode_pictures
+from gymbal.core.errors import FormatError
+from gymbal.datasets.arrow import Column, pyarrow
+from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
 from gymbal.datasets.files import read_object, reading, require_file, whole_number
-from gymbal.datasets.parquet import to_array
+from gymbal.datasets.hdf5 import Hdf5File, split_episode
+from gymbal.datasets.open_files import OpenFiles
+from gymbal.datasets.parquet import to_array, to_bytes
+from gymbal.datasets.source import (
+    INTEGERS,
+    OBJECTS,
+    SPACE_ERRORS,
+    TASK,
+    Feature,
+    Source,
+    as_fps,
+    require_length,
+)
+from gymbal.datasets.space_json import build_space
+from gymbal.stats.summary import LEAST_SIDE
 from gymbal.transforms.samples import Sample
 
-_OUTCOMES = {"reward": "rewards", "terminated": "terminations", "truncated": "truncations"}
+_OUTCOMES = {
+    "reward": ("rewards", np.float32),
+    "terminated": ("terminations", np.bool_),
+    "truncated": ("truncations", np.bool_),
+}
 _STORAGES = ("hdf5", "arrow", "parquet")
-_SHAPE_ENTRIES = {"Box": "shape", "MultiBinary": "n"}
+_NOTES = ("seed", "task", "last_observation")
+_WITH_LAST = ("observations", "infos")
+"""The members that have an entry for the episode's last observation too."""
+
+Place: TypeAlias = tuple[str | int, ...]
+"""The path of a key in a stored episode. A number is a place in a Tuple."""
 
 
-@dataclass(frozen=True)
-class _Place:
-    """The location of one key in a stored episode, and its shape."""
-
-    path: tuple[str | int, ...]
-    """A number is a place in a Tuple."""
-    shape: tuple[int, ...] = ()
-
-    @property
-    def has_last(self) -> bool:
-        """Whether it has an entry for the episode's last observation too."""
-        return self.path[0] in ("observations", "infos")
-
-
-class Minari(Dataset):
+class Minari(Source):
     """A Minari dataset of any version that has `metadata.json`, stored as HDF5, Arrow or Parquet."""
 
-    def __init__(self, data: Path) -> None:
-        self.folder, self._data = data.parent if data.name == "data" else data, data
-        self.stats_file = self.folder / "stats.json"
-        path = data / "metadata.json"
-        metadata = read_object(path)
+    gives_final = True
+
+    def __init__(self, data: Path, files: OpenFiles) -> None:
+        super().__init__(data.parent if data.name == "data" else data, files)
+        self._data, self.stats_file = data, self.path / "stats.json"
+        metadata = read_object(path := data / "metadata.json")
         self._storage = metadata.get("data_format", "hdf5")
         if self._storage not in _STORAGES:
             raise FormatError(f"{path}: data_format is {reprlib.repr(self._storage)}, not one of {_STORAGES}")
-        self.total = whole_number(metadata, "total_episodes", path)
-        self._places = _find_places(metadata, path)
-        self.columns = {key: key for key in self._places}
+        episodes = range(whole_number(metadata, "total_episodes", path))
+        self.fps = as_fps(metadata.get("gymbal_fps"))
+        found = list(_find_features(metadata, path))
+        self._places = {feature.name: place for feature, place in found}
+        self.features = {feature.name: feature for feature, _ in found} | {TASK: Feature.text(TASK, INTEGERS)}
         if self._storage == "hdf5":
-            require_file(data / "main_data.hdf5")
+            file = self._hdf5
+            lengths = [file.count_rows(f"episode_{number}/rewards") for number in episodes]
+            self._notes: list[dict[str, Any]] = [{}] * len(lengths)
         else:
-            for number in range(self.total):
-                require_file(self._file(number))
+            self._notes = [self._read_notes(number) for number in episodes]
+            lengths = [notes["total_steps"] for notes in self._notes]
+        self.numbers, self.lengths = np.arange(len(lengths)), np.array(lengths, np.int64)
 
-    def episodes(self, keys: Collection[str]) -> Iterator[tuple[int, Sample]]:
-        places = {key: self._places[key] for key in keys}
-        return enumerate(self._from_hdf5(places) if self._storage == "hdf5" else self._from_arrow(places))
+    def prepare(self, positions: Array) -> None:
+        """Look at what the metadata do not say: which arrays are encoded, and which infos are texts."""
+        for key, place in self._places.items() if len(positions) else ():
+            feature = self.features[key]
+            may_hold_bytes = place[0] == "infos" or (feature.dtype == np.uint8 and len(feature.shape) > 1)
+            if self._storage == "hdf5":
+                self.features[key] = replace(feature, encoded=INTEGERS) if feature.is_camera else feature
+            elif may_hold_bytes and self._table(int(positions[0])).holds_bytes(place):
+                self.features[key] = replace(feature, encoded=OBJECTS) if feature.shape else Feature.text(key)
 
-    def _file(self, number: int) -> Path:
-        return self._data / str(number) / f"part-0.{self._storage}"
+    def read(self, position: int, keys: Collection[str], first: int = 0) -> Iterator[Sample]:
+        features = {key: self.features[key] for key in keys}
+        for start, stop, later in split_episode(features, first, int(self.lengths[position])):
+            yield {
+                key: later[key] if key in later else self._read(position, key, start, stop) for key in keys
+            }
 
-    def _from_arrow(self, places: dict[str, _Place]) -> Iterator[Sample]:
-        pa = pyarrow()
-        for path in map(self._file, range(self.total)):
-            with reading(path, pa.ArrowException), path.open("rb") as file:
-                is_parquet = self._storage == "parquet"
-                table = (
-                    pa.parquet.ParquetFile(file).read() if is_parquet else pa.ipc.open_file(file).read_all()
-                )
-                table.validate(full=True)
-                sample = {key: _from_table(table, place, f"{path}: {key}") for key, place in places.items()}
-            yield sample
+    def decode(self, position: int, key: str, encoded: Array) -> Array:
+        feature, what = self.features[key], f"{self._file(position)}: {key}"
+        if key == TASK:
+            tasks = self._tasks(position)
+            return as_objects(tasks)[encoded if len(tasks) > 1 else 0 * encoded]
+        if feature.encoded == INTEGERS:
+            return self._read(position, key, int(encoded[0]), int(encoded[-1]) + 1)
+        return (
+            decode_texts(encoded, what)
+            if feature.kind == "text"
+            else decode_pictures(encoded, feature.shape, what)
+        )
 
-    def _from_hdf5(self, places: dict[str, _Place]) -> Iterator[Sample]:
-        path = self._data / "main_data.hdf5"
-        with reading(path, KeyError, RuntimeError), import_extra("h5py", "minari").File(path, "r") as file:
-            for number in range(self.total):
-                episode = _enter(file, f"episode_{number}", str(path))
-                steps, sample = _enter(episode, "rewards", f"{path}: episode {number}").size, {}
-                for key, place in places.items():
-                    what = f"{path}: {key} of episode {number}"
-                    sample[key] = _from_group(episode, place, steps + 1 if place.has_last else steps, what)
-                yield sample
+    def has_final(self, position: int) -> bool:
+        return self._notes[position].get("last_observation") is not False
+
+    def read_final(self, position: int, keys: Collection[str]) -> Sample:
+        length, final = int(self.lengths[position]), {}
+        for key in keys:
+            if key != TASK and self._places[key][0] in _WITH_LAST:
+                last = self._read(position, key, length, length + 1)
+                final[key] = self.decode(position, key, last) if last.dtype == OBJECTS else last
+        return final
+
+    def list_tasks(self) -> Mapping[int, str]:
+        return dict(enumerate(dict.fromkeys(chain.from_iterable(map(self._tasks, range(len(self.numbers)))))))
+
+    def read_seed(self, position: int) -> int | None:
+        is_hdf5 = self._storage == "hdf5"
+        seed = (self._hdf5.get(f"episode_{position}").attrs if is_hdf5 else self._notes[position]).get("seed")
+        return int(seed) if isinstance(seed, int | np.integer) else None
+
+    @property
+    def _hdf5(self) -> Hdf5File:
+        return self.files.get(self._data, lambda: Hdf5File(self._file(0)))
+
+    def _table(self, position: int) -> _EpisodeTable:
+        name = self._data, position
+        return self.files.get(name, lambda: _EpisodeTable(self._file(position)), slot="table")
+
+    def _file(self, position: int) -> Path:
+        return self._data / (
+            "main_data.hdf5" if self._storage == "hdf5" else f"{position}/part-0.{self._storage}"
+        )
+
+    def _tasks(self, position: int) -> list[str]:
+        """The task of an episode, or of each of its frames."""
+        tasks = self._notes[position].get("task", "")
+        is_by_frame = isinstance(tasks, list) and len(tasks) == self.lengths[position]
+        return list(map(str, tasks)) if is_by_frame else [str(tasks)]
+
+    def _read_notes(self, number: int) -> dict[str, Any]:
+        """The useful part of an episode's own `metadata.json`."""
+        folder = f"{self._data}/{number}"  # a Path for each of 100,000 episodes takes too long
+        if not os.path.isfile(f"{folder}/part-0.{self._storage}"):
+            require_file(self._file(number))
+        try:
+            with open(f"{folder}/metadata.json", "rb") as file:
+                notes = json.loads(file.read(MOST_JSON_BYTES))
+            length = whole_number(notes, "total_steps", self._data)
+        except (OSError, ValueError, RecursionError, FormatError):
+            notes, length = {}, max(len(self._table(number).table) - 1, 0)
+        return {name: notes[name] for name in _NOTES if name in notes} | {"total_steps": length}
+
+    def _read(self, position: int, key: str, start: int, stop: int) -> Array:
+        feature, place, length = self.features[key], self._places[key], int(self.lengths[position])
+        if self._storage == "hdf5":
+            name = "/".join(part if isinstance(part, str) else f"_index_{part}" for part in place)
+            length += place[0] in _WITH_LAST
+            return self._hdf5.read(f"episode_{position}/{name}", feature, length, start, stop)
+        episode = self._table(position)
+        require_length(episode.path, len(episode.table) - 1, length)  # the last entry of an action is padding
+        column, what = episode.column(place, start, stop), f"{episode.path}: {key}"
+        return to_bytes(column, what) if feature.encoded == OBJECTS else to_array(column, feature.shape, what)
 
 
-def _find_places(metadata: dict[str, Any], path: Path) -> dict[str, _Place]:
-    places: dict[str, _Place] = {}
+class _EpisodeTable:
+    """One episode's Arrow or Parquet file, in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._pa = path, pyarrow()
+        require_file(path)
+        with reading(path, self._pa.ArrowException), path.open("rb") as file:
+            if path.suffix == ".parquet":
+                self.table = self._pa.parquet.ParquetFile(file).read(use_threads=False)
+            else:
+                options = self._pa.ipc.IpcReadOptions(use_threads=False)
+                self.table = self._pa.ipc.open_file(file, options=options).read_all()
+            self.table.validate(full=True)
+
+    def column(self, place: Place, start: int, stop: int) -> Column:
+        try:
+            column = self.table[place[0]][start:stop].combine_chunks()
+            for name in place[1:]:
+                column = column.field(str(name))
+        except (KeyError, AttributeError) as error:
+            raise FormatError(f"{self.path}: {'.'.join(map(str, place))} is missing") from error
+        return column
+
+    def holds_bytes(self, place: Place) -> bool:
+        return str(self.column(place, 0, 1).type).endswith(("binary", "string"))
+
+    def close(self) -> None:
+        """The file is closed already."""
+
+
+def _find_features(metadata: dict[str, Any], path: Path) -> Iterator[tuple[Feature, Place]]:
     for root in ("observation", "action"):
         try:
             (space,) = parse_json(metadata[f"{root}_space"], f"the {root}_space in {path}")
-            places.update(_leaves(root, (f"{root}s",), space))
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            yield from _leaves(root, (f"{root}s",), space)
+        except SPACE_ERRORS as error:
             raise FormatError(f"{path} lacks the {root}_space, or it is unknown: {error!r:.200}") from error
-    places |= {key: _Place((name,)) for key, name in _OUTCOMES.items()}
+    for key, (name, dtype) in _OUTCOMES.items():
+        yield Feature(key, (), np.dtype(dtype)), (name,)
     try:  # what Record adds
         for key, shape in metadata.get("gymbal_infos", {}).items():
-            places.setdefault(key, _Place(("infos", key), tuple(map(int, shape))))
+            yield Feature(key, tuple(map(int, shape)), np.dtype(bool)), ("infos", key)
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FormatError(f"{path}: gymbal_infos must give the shape of each name") from error
-    return places
 
 
-def _leaves(key: str, path: tuple[str | int, ...], space: Any) -> Iterator[tuple[str, _Place]]:
-    kind = space["type"]
-    if kind in ("Dict", "Tuple"):
-        for name, part in space["subspaces"].items() if kind == "Dict" else enumerate(space["subspaces"]):
-            yield from _leaves(f"{key}.{name}", (*path, name), part)
-    elif kind == "Discrete":
-        yield key, _Place(path)
-    elif kind == "MultiDiscrete":
-        yield key, _Place(path, np.shape(space["nvec"]))
-    elif kind != "Text":
-        sides = np.atleast_1d(space[_SHAPE_ENTRIES[kind]])
-        yield key, _Place(path, tuple(map(int, sides)))
-
-
-def _from_table(table: Table, place: _Place, what: str) -> Array:
-    pa = pyarrow()
-    try:
-        column = table[place.path[0]].combine_chunks()
-        for name in place.path[1:]:
-            column = column.field(str(name))
-    except (KeyError, AttributeError) as error:
-        raise FormatError(f"{what} is missing") from error
-    column = column if place.has_last else column[:-1]  # that entry is padding
-    if column.type in (pa.binary(), pa.large_binary()):
-        return decode_pictures(column.to_pylist(), place.shape)
-    return to_array(column, place.shape, what).copy()
-
-
-def _from_group(node: Any, place: _Place, length: int, what: str) -> Array:
-    for name in place.path:
-        node = _enter(node, name if isinstance(name, str) else f"_index_{name}", what)
-    if not hasattr(node, "dtype") or node.shape[:1] != (length,):
-        raise FormatError(f"{what} must be an array of {length} entries")
-    if node.shape[1:] != place.shape and node.ndim <= 2 and len(place.shape) >= 2:
-        return decode_pictures(node[()], place.shape)
-    # Minari 0.4 gives single numbers an axis of their own.
-    if node.dtype.kind not in "biuf" or node.shape[1:] not in (place.shape, (*place.shape, 1)):
-        raise FormatError(f"{what} is {node.dtype} of shape {node.shape[1:]}, not numbers of {place.shape}")
-    array: Array = node[()].reshape(length, *place.shape)
-    return array
-
-
-def _enter(group: Any, name: str, what: str) -> Any:
-    """A member of a group. HDF5 has three ways to name another file, and none is followed."""
-    h5py, node = import_extra("h5py", "minari"), group
-    for part in name.split("/"):
-        link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
-        if link is None:
-            raise FormatError(f"{what}: {name} is missing")
-        if not isinstance(link, h5py.HardLink) or (
-            isinstance(node := node[part], h5py.Dataset) and (node.external or node.is_virtual)
-        ):
-            raise FormatError(f"{what}: {name} is a link, which may lead outside the dataset's folder")
-    return node
+def _leaves(key: str, place: Place, description: Any) -> Iterator[tuple[Feature, Place]]:
+    if (kind := description["type"]) in ("Dict", "Tuple"):
+        parts = description["subspaces"]
+        for name, part in parts.items() if kind == "Dict" else enumerate(parts):
+            yield from _leaves(f"{key}.{name}", (*place, name), part)
+    elif kind == "Text":
+        yield replace(Feature.text(key), space=build_space(description)), place
+    else:
+        space = build_space(description)
+        is_camera = (
+            space.dtype == np.uint8 and len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= LEAST_SIDE
+        )
+        yield (
+            Feature(key, space.shape, space.dtype, "picture" if is_camera else "numbers", space=space),
+            place,
+        )

@@ -1,0 +1,120 @@
+"""`FrameCache`: the episodes of a dataset in a form that gives any frame with one read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from gymbal.arrays.backend import Array
+from gymbal.core.errors import FormatError
+from gymbal.datasets.decoding import as_objects
+from gymbal.datasets.scratch import Scratch
+from gymbal.datasets.selection import Selection
+from gymbal.datasets.source import OBJECTS, Feature
+
+_MOST_INLINE_BYTES = 4096
+_EXTENT = np.dtype((np.int64, 2))
+"""The offset and size of a frame's bytes."""
+
+
+class FrameCache:
+    """Copies an episode to a temporary file when it is first read, as one record for each frame.
+
+    Parquet and Arrow give a frame only with thousands of others, and memory would not hold them all. A record
+    has the frame's numbers, its place in each video, and the extent of each picture's bytes in the same file.
+    """
+
+    def __init__(self, selection: Selection, keys: Collection[str]) -> None:
+        self._selection, self._keys = selection, list(keys)
+        self._scratch = Scratch(len(selection.numbers))
+        """Its slots hold the offset of each episode's records."""
+        self._offsets: dict[int, int] = {}
+        self._apart = [{key for key in keys if _is_apart(each.features[key])} for each in selection.sources]
+        self._dtypes = [
+            np.dtype([(key, _EXTENT if key in apart else _stored(source.features[key])) for key in keys])
+            for source, apart in zip(selection.sources, self._apart, strict=True)
+        ]
+        self._owners: list[int] = selection.owners.tolist()
+        places = zip(self._owners, selection.positions.tolist(), strict=True)
+        self._indices = {place: index for index, place in enumerate(places)}
+        self.plain = {key for key in keys if not any(key in apart for apart in self._apart)}
+        """The keys whose values are in the records as they are."""
+        self.plain -= {
+            key for each in selection.sources for key in keys if each.features[key].encoded is not None
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_offsets": {}}  # a copy's file may be a new one
+
+    def read(self, index: int, start: int, stop: int) -> Array:
+        """The records of some frames of an episode."""
+        dtype = self._dtypes[self._owners[index]]
+        offset = self._offsets.get(index) or self._find(index)
+        data = self._scratch.read(offset + start * dtype.itemsize, (stop - start) * dtype.itemsize)
+        return np.frombuffer(data, dtype)
+
+    def decode(self, index: int, key: str, entries: Array) -> Array:
+        """The frames `[time, ...]` for a key's entries in some records."""
+        owner = self._owners[index]
+        feature = self._selection.sources[owner].features[key]
+        if key in self._apart[owner]:
+            parts = [self._scratch.read(*extent) for extent in entries.tolist()]
+            if feature.encoded is None:
+                return np.frombuffer(bytearray().join(parts), feature.dtype).reshape(-1, *feature.shape)
+            entries = as_objects(parts)
+        return entries.copy() if feature.encoded is None else self._selection.decode(index, key, entries)
+
+    def _find(self, index: int) -> int:
+        if not self._scratch[index]:
+            source, position = self._selection.locate(index)
+            with suppress(FormatError):
+                for neighbour in source.neighbours(position):
+                    if (other := self._indices.get((self._owners[index], neighbour))) is not None:
+                        with suppress(FormatError):  # it is raised when that episode is asked for
+                            self._fill(other)
+        return self._fill(index)
+
+    def _fill(self, index: int) -> int:
+        """The offset of an episode's records, which are written now unless some process has done so."""
+        if index not in self._offsets:
+            with self._scratch.locked(index):
+                if not self._scratch[index]:
+                    self._scratch[index] = self._write(index)
+                self._offsets[index] = self._scratch[index]
+        return self._offsets[index]
+
+    def _write(self, index: int) -> int:
+        dtype, apart = self._dtypes[self._owners[index]], self._apart[self._owners[index]]
+        start = offset = 0
+        for piece in self._selection.read_pieces(index, self._keys):
+            if not start:  # a wrong length in the metadata has been found by now
+                start = offset = self._scratch.allocate(int(self._selection.lengths[index]) * dtype.itemsize)
+            records = np.empty(len(piece[self._keys[0]]), dtype)
+            for key, x in piece.items():
+                records[key] = self._write_apart(x) if key in apart else x
+            self._scratch.write(offset, records.tobytes())
+            offset += records.nbytes
+        return start
+
+    def _write_apart(self, frames: Array) -> Array:
+        """Write each frame's bytes, and return their extents."""
+        parts = frames.tolist() if frames.dtype == OBJECTS else [frame.tobytes() for frame in frames]
+        sizes = np.array(list(map(len, parts)))
+        offset = self._scratch.allocate(int(sizes.sum()))
+        self._scratch.write(offset, b"".join(parts))
+        return np.stack([offset + sizes.cumsum() - sizes, sizes], axis=1)
+
+
+def _is_apart(feature: Feature) -> bool:
+    """Whether it lies outside the records. A chunk reads many records, but one frame of a large array."""
+    if feature.encoded is not None:
+        return feature.encoded == OBJECTS
+    return math.prod(feature.shape) * feature.dtype.itemsize > _MOST_INLINE_BYTES
+
+
+def _stored(feature: Feature) -> np.dtype[Any]:
+    return np.dtype((feature.dtype, feature.shape)) if feature.encoded is None else feature.encoded
