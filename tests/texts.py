@@ -77,3 +77,31 @@ def require_matching_lines(observation, rows=slice(None)):
     assert said.dtype == object
     assert {type(text) for text in said} == {str}
     assert said[rows].tolist() == [LINES[line] for line in observation["line"][rows]]
+
+
+def debate():
+    """A PettingZoo game in turns, whose two agents have different Text spaces."""
+    from pettingzoo import ParallelEnv
+    from pettingzoo.utils import parallel_to_aec
+
+    class Speakers(ParallelEnv):
+        metadata, possible_agents, render_mode = {}, ["short", "long"], None  # noqa: RUF012
+
+        def observation_space(self, agent):
+            return spaces.Text(9 + len(agent), charset="shortlng")
+
+        def action_space(self, agent):
+            return spaces.Discrete(2)
+
+        def reset(self, seed=None, options=None):
+            self.agents, self.round = list(self.possible_agents), 1
+            return {agent: agent for agent in self.agents}, {agent: {} for agent in self.agents}
+
+        def step(self, actions):
+            self.round += 1
+            values = (0.0, self.round == 3, False, {})
+            said = {agent: agent + "o" * self.round for agent in self.agents}
+            self.agents = [] if self.round == 3 else self.agents
+            return said, *(dict.fromkeys(said, value) for value in values)
+
+    return parallel_to_aec(Speakers())

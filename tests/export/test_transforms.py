@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from array_api_compat import array_namespace, device
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, Text
 
 import gymbal
 from gymbal import transforms as T
@@ -179,3 +179,12 @@ def test_your_own_row_state_becomes_state_of_the_graph():
     gymbal.to_onnx(gymbal.Pipeline([Change("x")], {"x": VECTOR}), "robot.onnx")
     robot = Robot()
     assert [robot({"x": np.full((1, 3), x, np.float32)})[0, 0] for x in (1, 4, 9)] == [0, 3, 5]
+
+
+def test_text_is_no_input_and_tokenize_says_how_to_export_the_rest():
+    spaces = {"x": Box(0, 1, (1,)), "task": Text(9)}
+    echo("x", spaces["x"])
+    gymbal.to_onnx(gymbal.Pipeline([T.Scale("x", 2), T.Select("x")], spaces), "robot.onnx")
+    assert Robot()({"x": np.ones((1, 1), np.float32)}).tolist() == [[2]]
+    with pytest.raises(gymbal.UsageError, match="a pipeline of its own before the graph"):
+        gymbal.to_onnx(gymbal.Pipeline([T.Tokenize("task", ["go"], 2)], spaces), "robot.onnx")

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gymbal.arrays.backend import Array, blank
 from gymbal.arrays.tree import Tree
 from gymbal.core.errors import UsageError
-from gymbal.core.text import TEXT, TEXT_ADVICE, is_text
+from gymbal.core.text import TEXT, is_text
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -83,13 +83,6 @@ class Layout:
     def zeros(self, rows: int) -> list[Array]:
         """An array for each leaf. Text is empty."""
         return [blank((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
-
-
-def require_no_text(space: spaces.Space[Any], user: str) -> None:
-    """Raise UsageError if this observation space has text, which `user` cannot take."""
-    for leaf in Layout("observation", space).leaves:
-        if leaf.is_text:
-            raise UsageError(f"{leaf.key} is text, which {user} cannot take: {TEXT_ADVICE}")
 
 
 def lies_within(array: Array, low: float, high: float) -> bool:

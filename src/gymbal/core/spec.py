@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.step import register_pytrees
-from gymbal.core.text import with_plain_text
+from gymbal.core.text import require_no_text, with_plain_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +97,7 @@ class Spec:
     @property
     def observation_size(self) -> int:
         """The length of one row's flattened observation. `Discrete(n)` counts as n."""
+        require_no_text(self.observation_space, "a flat vector")
         return spaces.flatdim(self.observation_space)
 
     @property

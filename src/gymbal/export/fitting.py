@@ -9,6 +9,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
+from gymbal.core.text import is_text
 from gymbal.export.runtime import Model, loses_fractions
 from gymbal.export.symbols import ROWS
 from gymbal.transforms.base import connect, plan_of
@@ -18,8 +19,12 @@ from gymbal.transforms.spaces import Spaces, box, root_of, under
 
 
 def sensors(spaces: Spaces | None) -> Spaces:
-    """The spaces of all keys but the action and the reward."""
-    return {key: space for key, space in (spaces or {}).items() if root_of(key) not in ("action", "reward")}
+    """The spaces of all keys but the action, the reward and any text."""
+    return {
+        key: space
+        for key, space in (spaces or {}).items()
+        if root_of(key) not in ("action", "reward") and not is_text(space)
+    }
 
 
 def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:

@@ -168,6 +168,8 @@ class DeviceEnv(Wrapper):
 
 def _fit(leaf: Leaf, x: Any, rows: int) -> Any:
     """`x` in the leaf's dtype. Only a cast to a float may lose digits, since no value is looked at."""
+    if leaf.is_text and np.shape(x) == (rows,):
+        return stack(leaf, x, np.zeros(rows, int))
     if not hasattr(x, "detach") or x.shape != (rows, *leaf.shape):
         came = f"{type(x).__name__} of shape {tuple(getattr(x, 'shape', ()))}"
         raise SimulatorError(f"{leaf.key} is {came}, not a tensor of shape {(rows, *leaf.shape)}")

@@ -13,6 +13,7 @@ from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.builtin.text import Tokenize
 from gymbal.transforms.builtin.vectors import Pad, Slice, Threshold
 from gymbal.transforms.context import Context
 from gymbal.transforms.moments import Moments
@@ -51,6 +52,7 @@ __all__ = [
     "Slice",
     "Stack",
     "Threshold",
+    "Tokenize",
     "Transform",
     "register",
     "tree_pipeline",

@@ -13,12 +13,13 @@ from gymbal.arrays.backend import Tensor, dtype_of
 from gymbal.arrays.portable import ArrayFunction
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
+from gymbal.core.text import require_no_text
 from gymbal.state import Native
 from gymbal.transforms.arguments import as_plain, brief, by_name
 from gymbal.transforms.context import Context
 from gymbal.transforms.plan import Plan, cast_to_space
 from gymbal.transforms.rotation_dims import RotationDims
-from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.samples import Sample, as_array, as_array_or_text
 from gymbal.transforms.saving import StageState
 from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, all_under, flatten_spaces, require_same, under
 
@@ -44,6 +45,8 @@ class Transform:
     """The number of past frames on which an output depends: `sys.maxsize` for the whole episode."""
     learns = False
     """Whether it learns while `context.learns`. Then it also writes `get_state` and `set_state`."""
+    takes_text = False
+    """Whether its keys may be text, which it gets as NumPy arrays of objects."""
     linear_gain: float | None = None
     """The factor, if all that it does is to multiply by one. Adapters scale parts of a reward by it."""
 
@@ -114,10 +117,13 @@ class Transform:
 
     def keys_in(self, sample: Sample) -> list[str]:
         """The keys of `sample` that `keys` stand for. Their values are arrays afterwards."""
-        if self.spaces is not None:
+        if self.spaces is not None and not self.takes_text:
             return [key for key in self.spaces if key in sample]
-        found = all_under(self.keys, sample)
-        sample.update({key: as_array(sample[key], key) for key in found})
+        found, convert = (
+            all_under(self.spaces or self.keys, sample),
+            as_array_or_text if self.takes_text else as_array,
+        )
+        sample.update({key: convert(sample[key], key) for key in found})
         return found
 
     def get_state(self) -> Any:
@@ -229,6 +235,8 @@ def _connect_stage(stage: Transform, spaces: Spaces) -> Spaces:
         if not under(key, spaces):
             raise UsageError(f"{type(stage).__name__}: {key!r} names nothing; the keys are {list(spaces)}")
     read = {key: spaces[key] for key in all_under(stage.keys, spaces)}
+    for key in () if stage.takes_text else all_under(stage.keys + stage.extra_keys, spaces):
+        require_no_text(spaces[key], type(stage).__name__, key)
     keeps_state = stage.spaces is not None and stage.learns  # `space` may well start it afresh
     state = stage.get_state() if keeps_state else None
     if stage.spaces is not None:

@@ -9,13 +9,16 @@ from gymnasium import spaces
 
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
+from gymbal.core.text import require_no_text
 from gymbal.transforms.base import Transform, all_or_nothing, plan_of
 from gymbal.transforms.plan import Plan
-from gymbal.transforms.spaces import ANY_REWARD, ROOTS, Space, Spaces, root_of, under
+from gymbal.transforms.spaces import ANY_REWARD, ROOTS, ShapedText, Space, Spaces, root_of, under
 
 
 def bind_to_env(pipeline: Transform, spec: Spec, learn: bool) -> tuple[Plan, Spec]:
     """The plan for the Env's steps, and its spec after the pipeline. If this raises, nothing is bound."""
+    if spec.device is not None:
+        require_no_text(spec.observation_space, "a pipeline on a device (put it inside ToTorch or ToJax)")
     given = dict(zip(ROOTS, (spec.observation_space, spec.action_space, spec.reward_space), strict=True))
     # Two simulators of one task may differ in what they declare of its rewards. The first bounds stay.
     reward = (pipeline.spaces or {}).get("reward", spec.reward_space)
@@ -71,7 +74,7 @@ def _nest_spaces(key: str, flat: Spaces, model: Space = None) -> Space:
     """
     names = under(key, flat)
     if names == [key]:
-        return flat[key]
+        return flat[key].plain() if isinstance(flat[key], ShapedText) else flat[key]
     if key in names:
         raise UsageError(f"{key} cannot be both one array and a nest, as in {names}")
     is_tuple = isinstance(model, spaces.Tuple)

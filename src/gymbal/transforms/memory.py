@@ -8,7 +8,17 @@ import numpy as np
 from numpy import ndarray
 
 from gymbal.arrays import hashing
-from gymbal.arrays.backend import Array, Tensor, by_row, copy, in_float64, is_numpy, namespace, to_device_of
+from gymbal.arrays.backend import (
+    Array,
+    Tensor,
+    blank,
+    by_row,
+    copy,
+    in_float64,
+    is_numpy,
+    namespace,
+    to_device_of,
+)
 from gymbal.arrays.buffer_pool import LEAST_BYTES, Recycling
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.core.errors import UsageError
@@ -91,7 +101,7 @@ class StreamContext(Context):
         whole = self.state.get(name)
         if self.index is not None:
             if whole is None:
-                whole = np.zeros((self.rows or 0, *value.shape[1:]), value.dtype)
+                whole = blank((self.rows or 0, *value.shape[1:]), value.dtype)
             elif whole.dtype is not value.dtype:
                 whole = whole.astype(np.result_type(whole, value))
             whole[self.index] = value
@@ -202,5 +212,5 @@ def _where(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:
     with in_float64(value):
         xp = namespace(value)
         if other is None:
-            other = np.zeros((), value.dtype) if hasattr(value.dtype, "kind") else xp.zeros_like(value)
+            other = blank((), value.dtype) if hasattr(value.dtype, "kind") else xp.zeros_like(value)
         return xp.where(by_row(to_device_of(rows, value), value), value, other)

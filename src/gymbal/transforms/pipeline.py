@@ -26,7 +26,7 @@ from gymbal.transforms.plan import Link, Plan
 from gymbal.transforms.raw_rotations import raw_rotations
 from gymbal.transforms.rotation_dims import RotationDims
 from gymbal.transforms.route import Route
-from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.samples import Sample, as_array_or_text
 from gymbal.transforms.saving import PipelineState
 from gymbal.transforms.spaces import ANY_REWARD, Spaces, all_under, describe
 from gymbal.transforms.stream import Stream, forward_one
@@ -217,7 +217,9 @@ class Pipeline(Transform):
         """The sample at each time of a checked episode, and what has no time axis."""
         names = all_under([*self.keys, "agent"], whole)
         arrays = {
-            key: as_array(x, key) for key, x in whole.items() if key in names and not isinstance(x, str)
+            key: as_array_or_text(x, key)
+            for key, x in whole.items()
+            if key in names and not isinstance(x, str)
         }
         timed = {key: x for key, x in arrays.items() if x.ndim and x.shape[0]}
         if not timed:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gymbal.arrays.backend import Tensor, cast, dtype_of, is_numpy
 from gymbal.arrays.tracing import is_under_jit
 from gymbal.core.errors import UsageError
+from gymbal.core.text import is_text
 from gymbal.transforms.context import Context, NoMemoryError
 from gymbal.transforms.guards import JITTED, run_watched
 from gymbal.transforms.memory import StreamContext
@@ -210,6 +211,8 @@ def _conform(link: Link, given: Sample, sample: Sample) -> bool:
             continue
         if key not in link.writes:
             raise UsageError(f"{link.stage!r} changed {key}, which is not among its `keys` or `out_keys`")
+        if isinstance(y, str) and is_text(space):
+            continue
         if not hasattr(y, "shape") or tuple(y.shape)[max(y.ndim - len(space.shape), 0) :] != space.shape:
             came = tuple(y.shape) if hasattr(y, "shape") else type(y).__name__
             raise UsageError(f"{link.stage!r} gave {came} for {key}, but its space has shape {space.shape}")

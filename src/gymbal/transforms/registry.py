@@ -18,6 +18,7 @@ from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
 from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.builtin.text import Tokenize
 from gymbal.transforms.builtin.vectors import Pad, Slice, Threshold
 
 Kind = TypeVar("Kind", bound=type[Transform])
@@ -28,6 +29,7 @@ KINDS: dict[str, type[Transform]] = {
         *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize, Relative),
         *(Rotation, RelativePose, Pad, Slice, Threshold, Discretize, RandomCrop, ColorJitter),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
+        Tokenize,
     )
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}

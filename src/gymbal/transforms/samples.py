@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from gymbal.arrays.backend import Tensor, is_numpy
+from gymbal.arrays.backend import Array, Tensor, is_numpy
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.errors import UsageError
+from gymbal.core.text import TEXT, TEXT_ADVICE, is_text
 from gymbal.transforms.spaces import ROOTS, Space, Spaces, all_under, root_of, under
 
 Sample: TypeAlias = dict[str, Any]
@@ -39,6 +40,26 @@ def as_array(value: Any, key: str, space: Space = None) -> Tensor:
     with np.errstate(all="ignore"):
         cast = array.astype(space.dtype)
     return cast if space.dtype.kind == "f" or (cast == array).all() else array
+
+
+def as_text(value: Any, key: str) -> Array:
+    """A string, or a list or array of them, as an array of objects."""
+    if not is_strings(value):
+        raise UsageError(f"{key} must be a string or an array of strings, not {reprlib.repr(value)}")
+    return np.asarray(value, TEXT)
+
+
+def is_strings(value: Any) -> bool:
+    """Whether `value` is a string, or a list or array of them."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "UTO" and all(isinstance(entry, str) for entry in value.flat)
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_strings, value))
+    return isinstance(value, str)
+
+
+def as_array_or_text(value: Any, key: str) -> Tensor:
+    return as_text(value, key) if is_strings(value) else as_array(value, key)
 
 
 class Hop(NamedTuple):
@@ -151,7 +172,9 @@ class SampleCheck:
 
 def fit_to_space(value: Any, key: str, space: Space, leading: tuple[int, ...] | None) -> Tensor:
     """`value` as an array of the right shape. Where `leading` is empty, an action may be `[n, ...]`."""
-    array = as_array(value, key, space)
+    if isinstance(value, str) and is_text(space) and not leading:
+        return value
+    array = as_text(value, key) if is_text(space) else as_array(value, key, space)
     shape = tuple(array.shape)
     if leading is None:
         if shape[max(len(shape) - len(space.shape), 0) :] != space.shape:
@@ -213,4 +236,5 @@ def _not_numbers(value: Any, key: str) -> UsageError:
         return UsageError(
             f"a sample is flat: in place of {key!r}, give {[f'{key}.{name}' for name in value]}"
         )
-    return UsageError(f"{key} must be an array of numbers, not {reprlib.repr(value)}")
+    advice = f": if it is text, {TEXT_ADVICE}" if is_strings(value) else ""
+    return UsageError(f"{key} must be an array of numbers, not {reprlib.repr(value)}{advice}")

@@ -8,16 +8,17 @@ from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Text
 from numpy.typing import ArrayLike, DTypeLike
 
 from gymbal.arrays.backend import Array
 from gymbal.batch.actions import integer_bounds
 from gymbal.batch.layout import Layout
 from gymbal.core.errors import UsageError
+from gymbal.core.text import TEXT, with_plain_text
 
 Space: TypeAlias = Any
-"""A Box, Discrete, MultiDiscrete or MultiBinary. Gymnasium's own types leave shape and dtype optional."""
+"""A Box, Discrete, MultiDiscrete, MultiBinary or ShapedText. Gymnasium leaves shape and dtype optional."""
 Spaces: TypeAlias = dict[str, Space]
 """key -> the space of one array of one row"""
 
@@ -27,6 +28,17 @@ NO_BOUND = 1e6
 """Bounds past this count as none: many spaces write "no bound" as their dtype's largest number."""
 ROOTS = ("observation", "action", "reward")
 ANY_REWARD = Box(-np.inf, np.inf, ())
+
+
+class ShapedText(Text):
+    """A Text with the shape and the dtype of its entry in an array, as every other space has them."""
+
+    def __init__(self, text: Text) -> None:
+        super().__init__(text.max_length, min_length=text.min_length, charset="".join(text.character_list))
+        self._shape, self.dtype = (), TEXT
+
+    def plain(self) -> Text:
+        return Text(self.max_length, min_length=self.min_length, charset="".join(self.character_list))
 
 
 def flatten_spaces(spaces: object) -> Spaces:
@@ -40,7 +52,7 @@ def flatten_spaces(spaces: object) -> Spaces:
         for leaf in Layout(root, space).leaves:
             if leaf.key in flat:
                 raise UsageError(f"two spaces have the key {leaf.key!r}: rename one of them")
-            flat[leaf.key] = leaf.space
+            flat[leaf.key] = ShapedText(with_plain_text(leaf.space)) if leaf.is_text else leaf.space
     return flat
 
 
@@ -62,6 +74,8 @@ def require_same(bound: Spaces, given: Spaces) -> None:
         shared = ours | theirs
     for key in bound | given:
         old, new = bound.get(key, "nothing"), given.get(key, "missing")
+        if isinstance(old, Text) and isinstance(new, Text):  # their limits bind nothing
+            continue
         # Gymnasium takes Boxes with nearly equal bounds as equal.
         if root_of(key) in shared and not (old == new and all(map(np.array_equal, bounds(old), bounds(new)))):
             raise UsageError(f"spaces are bound once: {key} was bound to {old}, and is now {new}")
@@ -102,4 +116,6 @@ def require_small(shape: tuple[int, ...]) -> None:
 
 
 def describe(space: Space) -> str:
+    if isinstance(space, Text):
+        return "text"
     return f"{space.dtype}[{', '.join(map(str, space.shape))}]"

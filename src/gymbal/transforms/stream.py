@@ -13,6 +13,7 @@ from gymbal.arrays.backend import Tensor, copy, dtype_of, is_numpy, namespace, t
 from gymbal.arrays.tracing import is_traced
 from gymbal.core.arguments import Seed, check_int, world_seeds
 from gymbal.core.errors import UsageError
+from gymbal.core.text import holds_text
 from gymbal.state import get_state, name_parts, prepare_state
 from gymbal.transforms.base import Transform, plan_of
 from gymbal.transforms.memory import StreamContext
@@ -20,7 +21,7 @@ from gymbal.transforms.numbers import NAN_FLAGS, nan_error
 from gymbal.transforms.plan import Plan
 from gymbal.transforms.route import Route, RouteStep, numpy_route
 from gymbal.transforms.rows import RowRunner, unless_unearned
-from gymbal.transforms.samples import Sample, as_array
+from gymbal.transforms.samples import Sample, as_array, as_array_or_text
 from gymbal.transforms.spaces import all_under, root_of
 
 _LITTLE_FLOAT32 = np.dtype("<f4")
@@ -174,7 +175,9 @@ class Stream:
         """The values that a stage reads, as arrays. Each key keeps to the library in which it first came."""
         _require_untraced(sample)
         names = all_under(self._pipeline.keys, sample)
-        arrays = {key: as_array(sample[key], key) for key in names if not isinstance(sample[key], str)}
+        arrays = {
+            key: as_array_or_text(sample[key], key) for key in names if not isinstance(sample[key], str)
+        }
         for key, x in arrays.items():
             if self._libraries.setdefault(key, library := namespace(x).__name__) != library:
                 raise UsageError(f"{key} came from another array library before: reset() the stream first")
@@ -185,7 +188,9 @@ class Stream:
         for key in sample.keys() & {"reward", "agent"}:
             sample[key] = as_array(sample[key], key)
         sample |= arrays
-        return arrays | {key: x for key, x in sample.items() if key == "reward"}
+        return {
+            key: x for key, x in sample.items() if key == "reward" or (key in arrays and not holds_text(x))
+        }
 
     def _forward_rows(
         self, runner: RowRunner, sample: Sample, arrays: Sample, *masks: Tensor | None

@@ -18,6 +18,7 @@ from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, require_known
 from gymbal.core.pending_reward import PendingReward
 from gymbal.core.step import Step
+from gymbal.core.text import holds_text, require_no_text
 from gymbal.core.wrapper import Wrapper
 from gymbal.trainers._common.infos import is_reward_changed
 from gymbal.trainers._common.skipping import SkipEmptyEpisodes
@@ -54,8 +55,12 @@ class DenseRows(Wrapper):
     fixed_attributes = ("_dead",)
     unsaved_attributes = ("_user", "_agents", "_pads", "_layout", "_pending", "_stepped", "_xp", "episodes")
 
-    def __init__(self, env: Env, user: str, dead: Dead = "refuse", keep_device: bool = False) -> None:
+    def __init__(
+        self, env: Env, user: str, dead: Dead = "refuse", keep_device: bool = False, takes_text: bool = False
+    ) -> None:
         require_env(env, user)
+        if not takes_text:
+            require_no_text(env.spec.observation_space, user)
         check_dead(dead)
         require_every_row(env.spec, user)
         if env.spec.turn_based:
@@ -164,7 +169,7 @@ class DenseRows(Wrapper):
         if not has_all(is_there := step.acting | is_over):
             observation = copy_tree(observation)
             for leaf in self._layout.flatten(observation):
-                leaf[~is_there] = 0
+                leaf[~is_there] = "" if holds_text(leaf) else 0
         truncated = state["truncated"] & moved & is_over
         return replace(
             step,

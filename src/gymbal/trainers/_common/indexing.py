@@ -18,6 +18,9 @@ def take_row(own: Layout, tree: Tree, row: int) -> Tree:
     """A copy of one row, cut back to the space of `own` if it is padded."""
     parts = []
     for leaf in own.leaves:
+        if leaf.is_text:
+            parts.append(leaf.pick(tree)[row])
+            continue
         part = np.array(leaf.pick(tree)[(row, *map(slice, leaf.shape))], leaf.dtype)
         parts.append(part[()] if isinstance(leaf.space, spaces.Discrete) else part)
     return own.build(parts)

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from gymbal.arrays.backend import Array
 from gymbal.arrays.info import Info, merge_info, overlay_info
 from gymbal.arrays.masks import has_all, has_any
-from gymbal.arrays.tree import Tree
+from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seed, check_int
 from gymbal.core.env import Env
@@ -23,6 +23,7 @@ from gymbal.core.restoring import Worlds
 from gymbal.core.snapshot import Snapshot
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
+from gymbal.core.text import holds_text
 from gymbal.trainers._common.attributes import describe_rendering
 from gymbal.trainers._common.dense_rows import Dead, DenseRows
 from gymbal.trainers._common.guard import Guard
@@ -45,7 +46,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
     def __init__(
         self, env: Env, mode: AutoresetMode, user: str, dead: Dead, always_raw: bool = False
     ) -> None:
-        self._env = DenseRows(env, user, dead)
+        self._env = DenseRows(env, user, dead, takes_text=True)
         if mode is AutoresetMode.NEXT_STEP and not can_sit_out(env.spec):
             raise UsageError(
                 "in next-step mode a finished world sits out one step, but these worlds cannot pause, and "
@@ -59,6 +60,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         self._snapshots = Snapshots(self._env, self._guard, name)
         self._worlds, self._agents = spec.num_envs, len(spec.agents)
         self._layout = Layout("observation", spec.observation_space)
+        self._has_text = any(leaf.is_text for leaf in self._layout.leaves)
         self.is_over = np.zeros(spec.num_envs, bool)
         """The worlds that wait for their reset."""
         self.num_envs, self.autoreset_mode, self.is_masked = spec.rows, mode, spec.masked
@@ -83,7 +85,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         with self._guard.call(resets_all=has_all(where)):
             step = self._env.reset(seed=seeds, where=where, options=options or None)
             self.is_over = step.world_done
-            return step.observation, with_mask(gymnasium_info(step.info), step, step.valid)
+            return self._observe(step), with_mask(gymnasium_info(step.info), step, step.valid)
 
     def step(self, actions: Tree) -> Outcome:
         with self._guard.call():
@@ -105,7 +107,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
             if states and name in states:
                 each.np_random.bit_generator.state = states[name]
         self.is_over = step.world_done
-        return step.observation, with_mask(gymnasium_info(step.info), step)
+        return self._observe(step), with_mask(gymnasium_info(step.info), step)
 
     def render(self) -> tuple[Any, ...]:
         return self._for_each_row([self._env.render(world) for world in range(self._worlds)])
@@ -142,6 +144,12 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
     def __del__(self) -> None:
         """Gymnasium 1.2 would close the Env here, though the caller may still be using it."""
 
+    def _observe(self, step: Step) -> Tree:
+        """The observations, with text as a tuple of strings, as Gymnasium batches it."""
+        if not self._has_text:
+            return step.observation
+        return map_tree(lambda x: tuple(x) if holds_text(x) else x, step.observation)
+
     def _samplers(self) -> dict[str, Any]:
         """All that has an `np_random` from which a learner or a wrapper may draw, by name."""
         spaces = {"action": self.action_space, "single_action": self.single_action_space}
@@ -176,7 +184,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
                 tally = {"r": np.where(ended, returns, 0), "l": np.where(ended, lengths, 0)}
                 info = {**info, RAW_EPISODE: tally, f"_{RAW_EPISODE}": ended}
         reward = outcome.reward.astype(np.float64)
-        return latest.observation, reward, outcome.terminated, outcome.truncated, with_mask(info, latest)
+        return self._observe(latest), reward, outcome.terminated, outcome.truncated, with_mask(info, latest)
 
     def _with_finals(self, step: Step, start: Step, info: Info) -> Info:
         """Same-step info: a row that restarted has that of its reset, and its last step under `final_`."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.text import require_no_text
 from gymbal.core.wrapper import Wrapper
 from gymbal.trainers._common.refusals import check_name
 
@@ -65,6 +66,7 @@ def _create(
     env = _ORIGINALS.get((os.getpid(), token), factory)(wanted)
     require_env(env, "to_rllib, from its factory,")
     try:
+        require_no_text(env.spec.observation_space, "to_rllib")
         if env.spec.num_envs != wanted:
             raise UsageError(
                 f"factory({wanted}) gave {env.spec.num_envs} worlds: pass the number to gymbal.make"

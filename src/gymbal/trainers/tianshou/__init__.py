@@ -8,6 +8,7 @@ from gymbal.batch.layout import Layout
 from gymbal.batch.specs import require_every_row
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.text import require_no_text
 from gymbal.trainers._common.dense_rows import Dead, check_dead
 from gymbal.trainers._common.refusals import require_one_world
 
@@ -25,6 +26,7 @@ def to_tianshou(env: Env, *, single: bool = False, dead: Dead = "refuse") -> Any
     require_env(env, "to_tianshou")
     spec = env.spec
     require_every_row(spec, "to_tianshou")
+    require_no_text(spec.observation_space, "to_tianshou")
     check_dead(dead)
     if tuples := Layout("observation", spec.observation_space).tuples:
         raise UsageError(

@@ -107,6 +107,7 @@ class Rename(Transform):
     """Renames keys by `{old: new}`. A nest moves whole."""
 
     inverse_kind = "exact"
+    takes_text = True
 
     def __init__(self, names: Mapping[str, str]) -> None:
         if not isinstance(names, Mapping):
@@ -153,6 +154,7 @@ class Select(Transform):
     """Keeps `keys` and drops the rest. The action and the reward stay, unless `keys` names a part of them."""
 
     inverse_kind = "lossy"
+    takes_text = True
 
     def _keep(self, given: Mapping[str, Any]) -> dict[str, Any]:
         wanted = (*self.keys, *({"action", "reward"} - set(map(root_of, self.keys))))

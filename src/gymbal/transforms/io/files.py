@@ -146,6 +146,13 @@ def _decode(value: Any, tensors: Mapping[str, Any]) -> Any:
 def _describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         return {"type": "Box", "low": space.low, "high": space.high}
+    if isinstance(space, spaces.Text):
+        return {
+            "type": "Text",
+            "low": space.min_length,
+            "high": space.max_length,
+            "charset": space.characters,
+        }
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": space.n if type(space.n) is int else tuple(map(int, space.shape))}
     is_one = isinstance(space, spaces.Discrete)
@@ -155,7 +162,11 @@ def _describe(space: Any) -> dict[str, Any]:
     return {"type": "Discrete" if is_one else "MultiDiscrete", "n": counts, "start": start}
 
 
-def _build_space(type: str, n: Any = None, start: Any = None, low: Any = None, high: Any = None) -> Any:
+def _build_space(
+    type: str, n: Any = None, start: Any = None, low: Any = None, high: Any = None, charset: str = ""
+) -> Any:
+    if type == "Text":
+        return spaces.Text(high, min_length=low, charset=charset)
     if type == "Box":
         return box(low, high, low.shape, low.dtype)
     if type == "MultiBinary":
