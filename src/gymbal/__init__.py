@@ -17,6 +17,7 @@ from gymbal.datasets.compute import compute_stats
 from gymbal.datasets.dataset import Dataset
 from gymbal.datasets.read import read_episodes
 from gymbal.datasets.record import Record
+from gymbal.datasets.writer import DatasetWriter
 from gymbal.evaluation.play import evaluate
 from gymbal.evaluation.report import Comparison, Report, compare
 from gymbal.export.onnx import to_onnx
@@ -49,6 +50,7 @@ __all__ = [
     "Chunked",
     "Comparison",
     "Dataset",
+    "DatasetWriter",
     "Env",
     "Finding",
     "FormatError",

@@ -1,6 +1,8 @@
 """Datasets that are written without gymbal, and a simulator with cameras."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import gymnasium
@@ -101,3 +103,29 @@ def picture(shape, episode, time):
     pixels = np.zeros(shape, np.uint8)
     pixels[..., 0], pixels[: shape[0] // 2, :, 1] = 20 * time % 256, 50 * episode % 256
     return pixels
+
+
+def demonstration(number, length=4, **shapes):
+    """An episode of `Cameras` for a `DatasetWriter`, with its last observation."""
+    times = range(length + 1)
+    seen = {
+        name: np.array([picture(shape, number, time) for time in times]) for name, shape in shapes.items()
+    }
+    seen["state"] = np.float32([[number, time] for time in times])
+    return {f"observation.{name}": x for name, x in seen.items()} | {"action": np.float32(times[1:])[:, None]}
+
+
+def states_of_a_kill(write, monkeypatch, folder="set"):
+    """Copies of a folder as it is before and after each file that `write` renames, and when it is done."""
+    copies, replace = {}, os.replace
+
+    def keep():
+        paths = [path for path in Path(folder).rglob("*") if path.is_file() and ".draft" not in path.parts]
+        if (state := frozenset((path, path.read_bytes()) for path in paths)) not in copies:
+            copies[state] = shutil.copytree(folder, f"killed-{len(copies)}")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda *paths: (keep(), replace(*paths), keep()))
+        write()
+    keep()
+    return list(copies.values())

@@ -20,12 +20,12 @@ class Finalizer:
     """A call of `finish`: at `close`, when `owner` is collected, at exit, or at a signal that would end us.
 
     `finish` must not refer to `owner`. If it raises, it may be called again. A forked child never calls it,
-    unless the child is the first to use `owner`.
+    unless the child is the first to use `owner`. At the program's end, a higher `priority` goes first.
     """
 
-    def __init__(self, owner: object, finish: Callable[[], None]) -> None:
+    def __init__(self, owner: object, finish: Callable[[], None], priority: int = 0) -> None:
         self._owner, self._name, self._finish = weakref.ref(owner), type(owner).__name__, finish
-        self._is_used = False
+        self.priority, self._is_used = priority, False
         self._register()
 
     @property
@@ -52,7 +52,7 @@ class Finalizer:
 
     def _register(self) -> None:
         # Unlike weakref's, this also runs in a child of multiprocessing, which skips `atexit`.
-        self._at_exit = Finalize(self._owner(), self.close, exitpriority=0)
+        self._at_exit = Finalize(self._owner(), self.close, exitpriority=self.priority)
         _open.add(self)
         _update_handlers()
 
@@ -72,7 +72,7 @@ def _finish_and_die(number: int, _frame: object) -> None:
     with ExitStack() as ending:
         ending.callback(signal.raise_signal, number)
         ending.callback(signal.signal, number, signal.SIG_DFL)
-        for finalizer in list(_open):
+        for finalizer in sorted(_open, key=lambda each: each.priority):  # the stack runs backwards
             ending.callback(finalizer.close)
 
 

@@ -1,4 +1,4 @@
-"""The H.264 encoder of videos and datasets, and the choice of their frame rate."""
+"""The encoder of videos and datasets, and the choice of their frame rate."""
 
 from __future__ import annotations
 
@@ -11,18 +11,24 @@ from numpy.typing import NDArray
 
 from gymbal.core.errors import UsageError, import_extra
 
-# One thread and no look-ahead: the encoder holds a few frames, and leaves the cores to the worlds.
-_OPTIONS = {"preset": "veryfast", "tune": "zerolatency", "threads": "1"}
+CODECS = {
+    # One thread and no look-ahead: the encoder holds a few frames, and leaves the cores to the worlds.
+    "h264": ("libx264", {"preset": "veryfast", "tune": "zerolatency", "threads": "1"}),
+    "av1": ("libsvtav1", {"preset": "12"}),  # only to continue a dataset of LeRobot's own
+}
 
 
 class VideoEncoder:
-    """An MP4 file that is written frame by frame. It plays once it is closed. `options` are libx264's."""
+    """An MP4 file that is written frame by frame. It plays once it is closed. `options` are the encoder's."""
 
-    def __init__(self, path: Path, height: int, width: int, fps: Fraction, **options: str) -> None:
+    def __init__(
+        self, path: Path, height: int, width: int, fps: Fraction, codec: str = "h264", **options: str
+    ) -> None:
         self._av = import_extra("av", "video")
         # An absolute path, since FFmpeg would read `name:` at the start of another as a protocol.
         self._container = self._av.open(str(path.absolute()), "w", format="mp4")
-        self._stream = stream = self._container.add_stream("libx264", fps, _OPTIONS | options)
+        encoder, defaults = CODECS[codec]
+        self._stream = stream = self._container.add_stream(encoder, fps, defaults | options)
         stream.height, stream.width, stream.pix_fmt = height, width, pixel_format(height, width)
 
     def add(self, picture: NDArray[np.uint8]) -> None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Real
-from pathlib import Path
 
 import numpy as np
 
 from gymbal._utils.files import as_path
 from gymbal._utils.finalizer import Finalizer
+from gymbal._utils.video import choose_fps
 from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.masks import has_any
@@ -20,23 +18,18 @@ from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.arguments import Seeds
 from gymbal.core.env import Env
-from gymbal.core.errors import UsageError, unknown
+from gymbal.core.errors import UsageError
 from gymbal.core.pending_reward import PendingReward
-from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
-from gymbal.datasets.lerobot.writer import LeRobotWriter
-from gymbal.datasets.minari.writer import MinariWriter
 from gymbal.datasets.recording import Recording
-from gymbal.datasets.spool import Spool
-from gymbal.transforms.spaces import flatten_spaces
+from gymbal.datasets.writer import DatasetWriter
 
-_FORMATS = ("lerobot", "minari")
 _UNFINISHED = ("auto", "keep", "drop")
 
 
 class Record(Wrapper):
-    """Writes the episodes of every row to a new dataset in `folder`, as LeRobot v3.0 or as Minari.
+    """Writes the episodes of every row to a dataset in `folder`, through a `DatasetWriter`.
 
     Episodes are numbered as they end. One that has crashed or has no action is left out. They are flushed
     with the first, then every `flush_seconds`, and by `close` or the end of the program.
@@ -44,8 +37,8 @@ class Record(Wrapper):
     `unfinished` is for episodes that a reset or `close` ends. "keep" stores them as truncated, with a mark,
     and "drop" leaves them out. "auto" keeps them if the simulator has no time limit and has never ended one.
 
-    `task`, `fps` (by default the simulator's, or 30) and `video` are for LeRobot. `video` lists the pictures
-    to compress: True is all that are plainly cameras, and False is none. The others are stored exactly.
+    An episode's task is `task`, or the text under `task_key` in its observation. `fps` is by default the
+    simulator's, or 30. `format`, `video` and `append` are the writer's.
 
     A restore ends the open episodes as a reset does. One that is restored before its first action is recorded
     anew, and any other is not. An episode that a restored run plays again just as before is written once.
@@ -64,36 +57,37 @@ class Record(Wrapper):
         *,
         format: str = "lerobot",
         task: str = "",
+        task_key: str | None = None,
         fps: float | None = None,
         video: bool | Sequence[str] = True,
         flush_seconds: float = 5.0,
         unfinished: str = "auto",
+        append: bool = False,
     ) -> None:
         super().__init__(env)
         self.spec = spec = replace(env.spec, counts_episodes=True)
-        path, frame = as_path(folder).absolute(), _frame_dtype(spec)
-        if format not in _FORMATS:
-            raise unknown("format", str(format), _FORMATS)
         if unfinished not in _UNFINISHED:
             raise UsageError(f"unfinished must be one of {_UNFINISHED}, not {unfinished!r}")
-        if not _is_duration(flush_seconds):
-            raise UsageError(f"flush_seconds must be a number of at least 0, not {flush_seconds!r}")
+        if not isinstance(task, str):
+            raise UsageError(f"task must be text, not {task!r}")
         self._always_keeps = unfinished == "keep"
         keeps = self._always_keeps or (unfinished == "auto" and spec.max_episode_steps is None)
-        writer = (
-            LeRobotWriter(path, spec, frame, keeps, task, fps, video)
-            if format == "lerobot"
-            else MinariWriter(path, spec, keeps)
+        writer = DatasetWriter(
+            folder,
+            format=format,
+            fps=float(choose_fps(None, spec.render_fps)) if fps is None and spec.render_fps else fps,
+            append=append,
+            video=video,
+            spaces={"observation": spec.observation_space, "action": spec.action_space},
+            agents=spec.agents,
+            flush_seconds=flush_seconds,
         )
         try:
-            _claim_folder(path)
-            writer.begin()
-            spool = Spool(path, spec.rows, frame)
-        except OSError as error:
-            raise UsageError(f"cannot record in {path}: {error.strerror}") from error
-        self._recording = Recording(path, writer, spool, spec.rows, float(flush_seconds))
-        self._recording.keeps_unfinished = keeps
-        self._finalizer = Finalizer(self, self._recording.close)
+            self._recording = Recording(as_path(folder).absolute(), writer, spec, keeps, task, task_key)
+        except BaseException:
+            writer.close()
+            raise
+        self._finalizer = Finalizer(self, self._recording.close, priority=1)  # before the writer's own
         self._observation_layout = Layout("observation", spec.observation_space)
         self._action_layout = Layout("action", spec.action_space)
         self._pending = PendingReward(spec.rows)
@@ -102,8 +96,11 @@ class Record(Wrapper):
             "pending": self._pending.row_state,
             "episode": np.arange(spec.rows, dtype=np.int64) << 32,  # no other row will reach this number
             "is_unplayed": np.zeros(spec.rows, bool),
-            "first_frame": np.zeros((spec.rows, frame.itemsize), np.uint8),
+            "first_frame": np.zeros((spec.rows, self._recording.spool.frame.itemsize), np.uint8),
+            "seed": np.zeros(spec.rows, np.uint64),
+            "has_seed": np.zeros(spec.rows, bool),
         }
+        self.row_state |= {key: np.full(spec.rows, "", object) for key in self._recording.text_keys}
 
     @property
     def episodes(self) -> int:
@@ -126,6 +123,7 @@ class Record(Wrapper):
         self._finalizer.claim()
         if (abandoned := self._open_rows(where)).any():
             self._recording.abandon(np.flatnonzero(abandoned))
+        self._note_seeds(to_numpy(where), seeds)
         return self._store(step)
 
     def on_restore(self, where: Array, seeds: Seeds) -> None:
@@ -134,14 +132,18 @@ class Record(Wrapper):
         recording.note_snapshot()
         recording.abandon(np.flatnonzero(self._open_rows(where)))
         rows = np.flatnonzero(state["is_unplayed"] & where.repeat(len(self.spec.agents)))
-        recording.open(rows, state["episode"])
+        if seeds is not None:  # such a world has a new random future, which its first seed does not give
+            state["has_seed"] &= ~(where & [seed is not None for seed in seeds]).repeat(len(self.spec.agents))
+        recording.open(rows, state)
         recording.spool.set_first_frames(rows, state["first_frame"][rows])
+        recording.spool.store(rows, {key: state[key] for key in recording.text_keys})
         self._pending.row_state = state["pending"]
 
     def flush(self) -> None:
         """Add the finished episodes to the dataset now. If that fails, they wait for the next time."""
         if self._finalizer.is_open:
-            self._recording.flush()
+            self._recording.hand_over()
+            self._recording.writer.flush()
 
     def close(self) -> None:
         try:
@@ -153,6 +155,14 @@ class Record(Wrapper):
         rows: Array = self._recording.is_open & to_numpy(where).repeat(len(self.spec.agents))
         return rows
 
+    def _note_seeds(self, where: Array, seeds: Seeds) -> None:
+        state, agents = self.row_state, len(self.spec.agents)
+        state["has_seed"] &= ~where.repeat(agents)
+        for world in () if seeds is None else np.flatnonzero(where).tolist():
+            if seeds and (seed := seeds[world]) is not None and seed < 2**64:
+                rows = slice(world * agents, (world + 1) * agents)
+                state["seed"][rows], state["has_seed"][rows] = seed, True
+
     def _store(self, step: Step) -> Step:
         recording, spool = self._recording, self._recording.spool
         flags = step.first, step.valid, step.terminated, step.truncated, step.acting
@@ -163,7 +173,7 @@ class Record(Wrapper):
         if has_any(first):
             state["episode"] += first
             state["is_unplayed"] |= first
-            recording.open(np.flatnonzero(first), state["episode"])
+            recording.open(np.flatnonzero(first), state)
         observations = _by_key(self._observation_layout, step.observation)
         spool.observe(np.flatnonzero(valid & recording.is_open), observations, to_numpy(reward))
         if step.legal is not None:
@@ -176,32 +186,12 @@ class Record(Wrapper):
         if has_any(is_unplayed := state["is_unplayed"]):
             is_unplayed &= recording.is_open
             state["first_frame"][is_unplayed] = spool.first_frames(is_unplayed)
-        recording.flush_if_due()
+            for key in recording.text_keys:
+                state[key] = np.where(is_unplayed & valid, observations[key], state[key])
+        recording.hand_over()
+        recording.writer.flush(only_if_due=True)
         return step
-
-
-def _is_duration(seconds: object) -> bool:
-    return isinstance(seconds, Real) and float(seconds) >= 0
 
 
 def _by_key(layout: Layout, tree: Tree) -> dict[str, Array]:
     return {leaf.key: np.asarray(to_numpy(leaf.pick(tree))) for leaf in layout.leaves}
-
-
-def _frame_dtype(spec: Spec) -> np.dtype[np.void]:
-    spaces = flatten_spaces({"observation": spec.observation_space, "action": spec.action_space})
-    if spec.reward_space.shape:
-        raise UsageError(f"a dataset has one reward a step, not {spec.reward_space}")
-    for key, space in spaces.items():
-        if not math.prod(space.shape):
-            raise UsageError(f"{key} holds no numbers, so it cannot be recorded: drop it with T.Select")
-    fields = [(key, space.dtype, space.shape) for key, space in spaces.items()]
-    fields += [("legal", bool, (spec.action_size,))] if spec.masked else []
-    return np.dtype([*fields, ("reward", np.float32)], align=True)
-
-
-def _claim_folder(folder: Path) -> None:
-    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} exists and is not an empty folder: a recording never overwrites one")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "data").mkdir()  # of two recordings that start at once, one fails here

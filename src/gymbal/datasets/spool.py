@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,22 +16,19 @@ from gymbal.arrays.backend import Array
 
 _HELD_BYTES = 2**25
 _MOST_HELD = 1024
+_READ_BYTES = 2**22
 
 
 @dataclass(frozen=True, slots=True)
-class Episode:
-    """An ended episode. A frame is an observation, the action taken on it, and that action's reward."""
+class Frames:
+    """The frames of an ended episode, and one more of which only the observation counts."""
 
-    number: int
-    row: int
     length: int
-    terminated: bool
-    truncated: bool
-    unfinished: bool
-    """A reset or `close` ended it, and not the simulator."""
     pages: list[int]
-    tail: bytes
-    """The frames after the pages, and one more of which only the observation counts."""
+    tail: Array
+    """The frames after the pages."""
+    texts: list[str]
+    """The texts for which the frames hold numbers."""
 
 
 class Spool:
@@ -47,6 +46,8 @@ class Spool:
         self._has_acted = np.zeros(rows, bool)
         """That place has an action too, which waits for its outcome."""
         self._pages: dict[int, list[int]] = {}
+        self._texts: dict[int, dict[str, int]] = defaultdict(dict)
+        """The number that stands for each text of a row's episode."""
         self._free: list[int] = []
         self._claimed = 0
         # The system's folder may be in memory. A buffer could not be used again by a signal's handler.
@@ -56,7 +57,7 @@ class Spool:
         """Put values beside the latest observation of each of `rows`, which are indices."""
         places = rows, self._counts[rows]
         for key, array in arrays.items():
-            self._held[key][places] = array[rows]
+            self._held[key][places] = self._pick(array, rows)
 
     def act(self, rows: Array, actions: Mapping[str, Array]) -> None:
         for row in rows[self._counts[rows] == self._size].tolist():
@@ -70,23 +71,24 @@ class Spool:
         counts = self._counts[rows] + self._has_acted[rows]
         self._held["reward"][rows, np.maximum(counts - 1, 0)] += reward[rows]
         for key, array in observations.items():
-            self._held[key][rows, counts] = array[rows]
+            self._held[key][rows, counts] = self._pick(array, rows)
         self._counts[rows], self._has_acted[rows] = counts, False
 
-    def finish(self, row: int, number: int, terminated: bool, truncated: bool) -> Episode | None:
-        """Take a row's episode, if it has a frame. Without either flag, it is unfinished and truncated."""
+    def finish(self, row: int) -> Frames | None:
+        """Take a row's episode, if it has a frame."""
         count, pages = int(self._counts[row]), self._pages.get(row, [])
         if not (length := len(pages) * self._size + count):
             return None
-        tail, unfinished = self._held[row, : count + 1].tobytes(), not (terminated or truncated)
+        tail = np.frombuffer(self._held[row, : count + 1].tobytes(), self.frame)
         self._counts[row], self._pages[row] = 0, []
-        return Episode(number, row, length, terminated, truncated or unfinished, unfinished, pages, tail)
+        return Frames(length, pages, tail, list(self._texts.get(row, ())))
 
     def clear(self, rows: Array) -> None:
         """Empty some rows for their next episodes."""
         self._counts[rows], self._has_acted[rows], self._held["reward"][rows, 0] = 0, False, 0
         for row in rows.tolist():
             self._free += self._pages.pop(row, ())
+            self._texts.pop(row, None)
 
     def first_frames(self, rows: Array) -> Array:
         """The bytes `[rows, frame]` of all that some rows hold before their first action."""
@@ -95,27 +97,46 @@ class Spool:
     def set_first_frames(self, rows: Array, frames: Array) -> None:
         self._held.view(np.uint8)[rows, : self.frame.itemsize] = frames
 
-    def digest(self, episode: Episode) -> int:
+    def digest(self, frames: Frames) -> int:
         """A checksum of an episode's observations, actions and rewards."""
-        checksum = 0
-        for page in self.read(episode):
-            frames = np.frombuffer(page, self.frame)
+        checksum = zlib.crc32(repr(frames.texts).encode())
+        for start in range(0, frames.length, self._size):
+            page = self.read(frames, start, min(start + self._size, frames.length))
             for name in self.frame.names or ():  # the bytes between them hold anything
-                checksum = zlib.crc32(frames[name].tobytes(), checksum)
+                checksum = zlib.crc32(page[name].tobytes(), checksum)
         return checksum
 
-    def read(self, episode: Episode, with_last: bool = False) -> Iterator[bytes]:
-        """An episode's frames, a page at a time."""
-        for page in episode.pages:
-            self._file.seek(page * self._size * self.frame.itemsize)
-            yield self._file.read(self._size * self.frame.itemsize)
-        yield episode.tail if with_last else episode.tail[: -self.frame.itemsize]
+    def column(self, frames: Frames, key: str, length: int) -> Any:
+        """The first `length` values of a key: an array, or for a long episode a view of the file."""
+        return _Paged(self, frames, key, length) if frames.pages else frames.tail[key][:length]
 
-    def release(self, episode: Episode) -> None:
-        self._free += episode.pages
+    def read(self, frames: Frames, start: int, stop: int) -> Array:
+        """Some of an episode's frames."""
+        found = np.empty(stop - start, self.frame)
+        for place in range(start // self._size, -(-stop // self._size)):
+            begin, end = max(start, place * self._size), min(stop, (place + 1) * self._size)
+            if place < len(frames.pages):
+                self._file.seek((frames.pages[place] * self._size + begin % self._size) * self.frame.itemsize)
+                self._file.readinto(found[begin - start : end - start].view(np.uint8))
+            else:
+                found[begin - start : end - start] = frames.tail[begin - len(frames.pages) * self._size :][
+                    : end - begin
+                ]
+        return found
+
+    def release(self, frames: Frames) -> None:
+        self._free += frames.pages
 
     def close(self) -> None:
         self._file.close()
+
+    def _pick(self, array: Array, rows: Array) -> Array:
+        if array.dtype != object:
+            return array[rows]
+        tables = map(self._texts.__getitem__, rows.tolist())
+        return np.array(
+            [table.setdefault(text, len(table)) for table, text in zip(tables, array[rows], strict=True)]
+        )
 
     def _turn_page(self, row: int) -> None:
         if not self._free:
@@ -127,3 +148,24 @@ class Spool:
         while rest:  # a disk that fills up takes a part first
             rest = rest[self._file.write(rest) :]
         self._pages[row], self._counts[row], held[0] = [*self._pages.get(row, ()), page], 0, held[-1]
+
+
+class _Paged:
+    """One key of an episode that is partly in the spool's file. A slice of it is an array."""
+
+    def __init__(self, spool: Spool, frames: Frames, key: str, length: int) -> None:
+        self._spool, self._frames, self._key = spool, frames, key
+        self.shape, self.dtype = (length, *spool.frame[key].shape), spool.frame[key].base
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, times: slice) -> Array:
+        start, stop, _ = times.indices(len(self))
+        values = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        most = max(_READ_BYTES // self._spool.frame.itemsize, 1)  # the other keys are read too
+        for at in range(0, len(values), most):
+            values[at : at + most] = self._spool.read(self._frames, start + at, min(start + at + most, stop))[
+                self._key
+            ]
+        return values

@@ -65,7 +65,7 @@ def aggregate(documents: list[Any]) -> Stats:
                 by_key.setdefault(key, {})[episode] = entry
         except UsageError as error:
             raise UsageError(f"episode {episode}: {error}") from None
-    return {key: _join(key, entries) for key, entries in by_key.items()}
+    return {key: join_entries(key, entries) for key, entries in by_key.items()}
 
 
 def in_lerobot_layout(stats: Mapping[str, Entry]) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def in_lerobot_layout(stats: Mapping[str, Entry]) -> dict[str, Any]:
     }
 
 
-def _join(key: str, entries: Mapping[str, Entry]) -> Entry:
+def join_entries(key: str, entries: Mapping[str, Entry]) -> Entry:
     names, shape = ("count", "mean", "std", "min", "max"), None
     for episode, entry in entries.items():
         if missing := [name for name in names if name not in entry]:

@@ -25,7 +25,7 @@ _RENUMBERED = ("timestamp", "frame_index", "episode_index", "index", "task_index
 
 
 class Extras:
-    """A reader of the seeds and last observations, by `episode_index`. It gives None for what is not known."""
+    """A reader of the seeds and last observations, by `episode_index`. What is not known is None."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -10,6 +10,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.stats.entries import Stats
+from gymbal.stats.layouts import join_entries
 from gymbal.stats.summary import QUANTILES, Summary
 
 _SHARES = {"min": 0.0, "max": 1.0, **QUANTILES}
@@ -33,23 +34,41 @@ class Statistics:
         self._open: dict[str, list[Array]] = defaultdict(list)
         self._tables: dict[str, list[Array]] = defaultdict(list)
 
-    def add(self, columns: Mapping[str, Array]) -> None:
-        """Count the next frames, which may begin and end anywhere in an episode."""
+    def add(self, columns: Mapping[str, Array], is_last: Array | None = None) -> None:
+        """Count the next frames, which may begin and end anywhere in an episode.
+
+        `is_last` marks each episode's last frame. Without it they count for the dataset, and for no episode.
+        """
         for name, values in columns.items():
             points = _as_points(values)
-            self._open[name].append(points)
+            self._open[name] += [] if is_last is None else [points]
             if not np.isfinite(points).all():
                 self.summaries[name] = None
             if summary := self.summaries.setdefault(name, Summary(points.shape[2:], points.dtype)):
                 summary.add(points)
-        if columns["next.done"].any():
-            ends = np.flatnonzero(np.concatenate(self._open["next.done"])) + 1
+        if is_last is not None and is_last.any():
             for name in columns:
                 points = np.concatenate(self._open[name])
+                ends = np.flatnonzero(is_last) + 1 + len(points) - len(is_last)
                 self._tables[name].append(_measure_episodes(points, ends))
                 self._open[name] = [points[ends[-1] :]]
 
-    def of_dataset(self, with_quantiles: bool) -> Stats:
+    def of_dataset(self, with_quantiles: bool, stored: Stats) -> Stats:
+        """The dataset's statistics. `stored` are those that it had before an append.
+
+        The earlier pictures have not been counted again, so their statistics are joined with the new ones.
+        Stored quantiles stay until there are new ones, and those of pictures for good.
+        """
+        found = self._measure(with_quantiles)
+        for name in found.keys() & stored.keys():
+            old, new = stored[name], found[name]
+            if name in self._pictures:
+                is_whole = old.keys() >= {"count", "mean", "std", "min", "max"}
+                new = join_entries(name, {"earlier": old, "new": new}) if is_whole else {}
+            found[name] = old | new
+        return {name: entry for name, entry in stored.items() if name not in self.summaries} | found
+
+    def _measure(self, with_quantiles: bool) -> Stats:
         return {
             name: {
                 statistic: x if statistic == "count" else self._in_units(name, x)

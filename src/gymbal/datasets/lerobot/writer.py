@@ -1,32 +1,38 @@
-"""`LeRobotWriter`: the files of a recording in LeRobot's format v3.0."""
+"""`LeRobotWriter`: the files of a dataset in LeRobot's format v3.0."""
 
 from __future__ import annotations
 
+import io
 import json
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from fractions import Fraction
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from gymbal._utils.video import choose_fps
+from gymbal._utils.files import write_whole
+from gymbal._utils.video import VideoEncoder, choose_fps
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
-from gymbal.core.spec import Spec
-from gymbal.datasets.arrow import Column, Table, pyarrow, to_column
-from gymbal.datasets.files import write_object
-from gymbal.datasets.lerobot.cameras import Cameras
-from gymbal.datasets.lerobot.reader import BOOKKEEPING
+from gymbal.datasets.arrow import Table, pyarrow, to_column
+from gymbal.datasets.episode import Episode
+from gymbal.datasets.files import read_object, reading, write_object
+from gymbal.datasets.folder import Folder
+from gymbal.datasets.lerobot import extras
+from gymbal.datasets.lerobot.columns import Columns, codec_of
+from gymbal.datasets.lerobot.contents import DATA_PATH, FILE, VIDEO_PATH, Contents, read_contents
 from gymbal.datasets.lerobot.stats import Statistics
-from gymbal.datasets.pictures import encode_png
-from gymbal.datasets.spool import Episode, Spool
+from gymbal.datasets.schema import Schema, Settings
+from gymbal.stats.entries import Stats
 from gymbal.stats.layouts import in_lerobot_layout
+from gymbal.transforms.samples import Sample
 
-_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _FILES_IN_CHUNK = 1000
-_GROUP_BYTES = 2**23
+_GROWING_BYTES = 2**19
+"""A smaller file of episodes is written again with the next ones, since opening many files takes long."""
 _TASKS_BY_TEXT = {
     "index_columns": ["task"],
     "column_indexes": [],
@@ -38,217 +44,223 @@ _TASKS_BY_TEXT = {
 """LeRobot takes a task's text from pandas' index, and without this gets its number."""
 
 
-@dataclass(frozen=True)
-class _Totals:
-    """What the dataset holds so far."""
-
-    stats: Statistics
-    files: int = 0
-    episodes: int = 0
-    frames: int = 0
-
-
 class LeRobotWriter:
-    """A `Writer` whose `add` writes a file of frames, a list of its episodes, and their videos.
+    """A `Format` whose `add` writes a file of frames, a video for each episode and camera, and the lists.
 
     An `add` that fails changes nothing here, and the next one writes the same files again.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        spec: Spec,
-        frame: np.dtype[np.void],
-        marks_unfinished: bool,
-        task: str,
-        fps: float | None,
-        video: bool | Sequence[str],
-    ) -> None:
-        self._pa = pyarrow()
-        if not isinstance(task, str):
-            raise UsageError(f"task must be text, not {task!r}")
-        self._folder, self._agents, self._frame = folder, spec.agents, frame
-        self._flags = ["terminated", "truncated", *(["unfinished"] if marks_unfinished else [])]
-        self._task = task.encode(errors="backslashreplace").decode()
-        rate = choose_fps(fps, spec.render_fps)
-        self._fps = int(rate) if rate.denominator == 1 else float(rate)
-        # A camera's name is that of a folder, and LeRobot nests its statistics at each slash.
-        self._names = {key: re.sub(r'[/\\:*?"<>|\0-\x1f]', "_", key) for key in frame.names or ()}
-        self._names["reward"] = "next.reward"
-        if len(set(self._names.values())) < len(self._names):
-            raise UsageError(f"two of {list(self._names)} would get one name in LeRobot: use T.Rename")
-        self._cameras = Cameras(spec, video, rate)
-        self._pictures = {self._names[key]: key for key in self._cameras.axes}
-        self._totals = _Totals(Statistics({}, self._pictures))
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        self._pa, self._folder, self._settings = pyarrow(), folder, settings
+        self.schema: Schema | None = None
+        self.fps: Fraction | None = None
+        self._stored_stats: Stats = {}
+        self._contents = self._opened = Contents(Statistics({}, ()))
+        if not folder.was_empty:
+            self._resume()
 
     @property
     def episodes(self) -> int:
-        return self._totals.episodes
+        return self._contents.episodes
 
-    def begin(self) -> None:
-        write_object(self._folder / "meta/info.json", self._info(self._totals))
-        tasks = self._pa.table({"task_index": [0], "task": [self._task]})
-        tasks = tasks.replace_schema_metadata({"pandas": json.dumps(_TASKS_BY_TEXT)})
-        self._write_parquet(self._folder / "meta/tasks.parquet", iter([tasks]))
+    @property
+    def keeps_times(self) -> bool:
+        return not self._columns.videos
 
-    def add(self, episodes: Sequence[Episode], spool: Spool) -> None:
-        before = self._totals
-        if not before.episodes:
-            self._cameras.look_at(episodes, spool)
-        for episode in episodes:
-            for key in self._cameras.videos:
-                path = self._folder / "videos" / self._names[key] / f"{_file_name(episode.number)}.mp4"
-                self._cameras.write_video(key, episode, spool, path)
-        edges = before.frames + np.cumsum([0, *(episode.length for episode in episodes)])
-        stats = Statistics(before.stats.summaries, self._pictures)
-        after = _Totals(stats, before.files + 1, before.episodes + len(episodes), int(edges[-1]))
-        # LeRobot reads every Parquet file that it finds, so the drafts lie elsewhere.
-        drafts = [self._folder / f".{name}.draft" for name in ("frames", "episodes", "info")]
-        frames, listing, info = drafts
-        try:
-            self._write_parquet(frames, self._frame_tables(episodes, spool, edges, stats))
-            self._write_parquet(listing, iter([self._listing(episodes, edges, stats)]))
-            write_object(info, self._info(after))
-            self._write_stats(stats, with_quantiles=False)  # they take too long to find each time
-            self._commit(frames, listing, info, after)
-        finally:
-            for draft in drafts:
-                draft.unlink(missing_ok=True)
-
-    def end(self) -> None:
-        if self.episodes:
-            self._write_stats(self._totals.stats, with_quantiles=True)
-
-    def _commit(self, frames: Path, listing: Path, info: Path, after: _Totals) -> None:
-        """Move the drafts into place with nothing in between, and take them back unless all get there."""
-        name = f"{_file_name(self._totals.files)}.parquet"
-        moves = {frames: self._folder / "data" / name, listing: self._folder / "meta/episodes" / name}
-        for path in moves.values():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            for draft, path in (moves | {info: self._folder / "meta/info.json"}).items():
-                draft.replace(path)
-        finally:
-            if info.exists():
-                for path in moves.values():
-                    path.unlink(missing_ok=True)
-            else:
-                self._totals = after
-
-    def _frame_tables(
-        self, episodes: Sequence[Episode], spool: Spool, edges: Array, stats: Statistics
-    ) -> Iterator[Table]:
-        """The frames, a row group at a time. They are also added to `stats`."""
-        start = int(edges[0])
-        for group in _grouped(page for episode in episodes for page in spool.read(episode)):
-            columns = self._columns(group, start, episodes, edges)
-            start += len(columns["index"])
-            stats.add(columns)
-            for key in self._cameras.videos:
-                del columns[self._names[key]]
-            yield self._pa.table({name: self._to_column(name, x) for name, x in columns.items()})
-
-    def _columns(
-        self, group: bytes, start: int, episodes: Sequence[Episode], edges: Array
-    ) -> dict[str, Array]:
-        """The arrays of some frames of `episodes`. The first frame has the number `start` in the dataset."""
-
-        def by_frame(name: str, dtype: type) -> Array:
-            return np.array([getattr(episode, name) for episode in episodes], dtype)[owners]
-
-        frames = np.frombuffer(group, self._frame)
-        index = start + np.arange(len(frames), dtype=np.int64)
-        owners = edges.searchsorted(index, "right") - 1
-        is_last, times = index == edges[owners + 1] - 1, index - edges[owners]
-        columns = {name: self._cameras.pick(key, frames) for key, name in self._names.items()}
-        columns["next.done"] = is_last
-        columns |= {f"next.{flag}": is_last & by_frame(flag, bool) for flag in self._flags}
-        if len(self._agents) > 1:
-            columns["agent"] = by_frame("row", np.int64) % len(self._agents)
-        return columns | {
-            "timestamp": (times / self._fps).astype(np.float32),
-            "frame_index": times,
-            "episode_index": by_frame("number", np.int64),
-            "index": index,
-            "task_index": np.zeros_like(index),
-        }
-
-    def _to_column(self, name: str, x: Array) -> Column:
-        if name in self._pictures:  # as Hugging Face's `datasets` stores an image
-            image = self._pa.struct({"bytes": self._pa.binary(), "path": self._pa.string()})
-            return self._pa.array([{"bytes": encode_png(picture)} for picture in x], image)
-        return to_column(x[:, 0] if x.shape[1:] == (1,) else x)
-
-    def _listing(self, episodes: Sequence[Episode], edges: Array, stats: Statistics) -> Table:
-        numbers, lengths = np.array([episode.number for episode in episodes], np.int64), np.diff(edges)
-        columns = {"episode_index": numbers, "tasks": [[self._task]] * len(episodes), "length": lengths}
-        columns |= {"dataset_from_index": edges[:-1], "dataset_to_index": edges[1:]}
-        files = dict.fromkeys(("data", "meta/episodes"), np.full_like(numbers, self._totals.files))
-        for place in (f"videos/{self._names[key]}" for key in self._cameras.videos):
-            files[place] = numbers
-            columns[f"{place}/from_timestamp"] = np.zeros(len(episodes))
-            columns[f"{place}/to_timestamp"] = lengths / self._fps
-        for place, counts in files.items():
-            columns[f"{place}/chunk_index"], columns[f"{place}/file_index"] = divmod(counts, _FILES_IN_CHUNK)
-        return self._pa.table(
-            columns | {name: to_column(x) for name, x in stats.of_episodes(lengths).items()}
-        )
-
-    def _features(self) -> dict[str, dict[str, Any]]:
-        features: dict[str, dict[str, Any]] = {}
-        for name, x in self._columns(b"", 0, [], np.zeros(1, np.int64)).items():
-            features[name] = {"dtype": x.dtype.name, "shape": list(x.shape[1:] or [1]), "names": None}
-            if x.shape[1:] in ((), (1,)) and name not in BOOKKEEPING:
-                features[name]["scalar"] = x.ndim == 1
-        features |= {name: self._cameras.describe(key, self._fps) for name, key in self._pictures.items()}
-        for key, name in self._names.items():
-            if key not in (name, "reward"):
-                features[name]["key"] = key
-        if len(self._agents) > 1:
-            features["agent"]["agents"] = list(map(str, self._agents))
-        return features
-
-    def _info(self, totals: _Totals) -> dict[str, object]:
-        return {
+    def begin(self, schema: Schema, fps: Fraction | None) -> None:
+        fps = fps or choose_fps(None, None)
+        rate = int(fps) if fps.denominator == 1 else float(fps)
+        self._columns = Columns.create(schema, self._settings, rate)
+        self._info: dict[str, Any] = {
             "codebase_version": "v3.0",
-            "robot_type": None,
-            "total_episodes": totals.episodes,
-            "total_frames": totals.frames,
-            "total_tasks": 1,
+            "robot_type": self._settings.robot_type,
             "chunks_size": _FILES_IN_CHUNK,
             "data_files_size_in_mb": 100,
             "video_files_size_in_mb": 200,
-            "fps": self._fps,
-            "splits": {"train": f"0:{totals.episodes}"},
-            "data_path": f"data/{_FILE}.parquet",
-            "video_path": f"videos/{{video_key}}/{_FILE}.mp4" if self._cameras.videos else None,
-            "features": self._features(),
+            "fps": rate,
+            "data_path": DATA_PATH,
         }
+        self._folder.begin()
+        self._write_counts(self._contents)
+        self._folder.publish()
+        self.schema, self.fps = schema, fps
+
+    def add(self, episodes: Sequence[Episode]) -> None:
+        before = self._contents
+        if not before.episodes and self._settings.video is True:
+            self._columns = self._columns.without_dim_videos(episodes)
+        tasks = dict(before.tasks)
+        for task in chain.from_iterable(map(_tasks_of, episodes)):
+            tasks.setdefault(task, len(tasks))
+        lengths = np.array([episode.length for episode in episodes], np.int64)
+        stats = Statistics(before.stats.summaries, self._columns.pictures)
+        after = replace(before, stats=stats, tasks=tasks, episodes=before.episodes + len(episodes))
+        self._folder.begin()
+        path = self._folder.place(self._file_name("data") + ".parquet")
+        with closing(self._frame_tables(episodes, lengths, after)) as tables, path.open("wb") as file:
+            self._write_parquet(file, tables)
+        after = self._write_lists(
+            episodes, lengths, replace(after, frames=before.frames + int(lengths.sum()))
+        )
+        self._write_counts(after)
+        self._write_stats(stats, with_quantiles=False)  # they take too long to find each time
+        try:
+            self._folder.publish()
+        except BaseException:  # an interrupt may have come just after the last file
+            if read_object(self._folder.path / "meta/info.json")["total_episodes"] == after.episodes:
+                self._contents = after
+            raise
+        self._contents = after
+
+    def end(self) -> None:
+        if self._contents is not self._opened:
+            self._folder.begin()
+            self._write_stats(self._contents.stats, with_quantiles=True)
+            self._folder.publish()
+
+    def _resume(self) -> None:
+        folder = self._folder.path
+        path, stats = folder / "meta/info.json", folder / "meta/stats.json"
+        if not path.exists():
+            raise UsageError(f"{folder} has no meta/info.json, so it is no LeRobot dataset to append to")
+        self._info = read_object(path)
+        with reading(path, KeyError, TypeError, AttributeError):
+            self._columns, self.fps = Columns(self._info["features"]), choose_fps(self._info["fps"], None)
+        self.schema = self._columns.schema(path)
+        self._contents = self._opened = read_contents(folder, self._info, self._columns)
+        with reading(stats, TypeError, AttributeError):
+            for name, entry in (read_object(stats) if self.episodes and stats.exists() else {}).items():
+                self._stored_stats[name] = {statistic: np.array(x, float) for statistic, x in entry.items()}
+
+    def _file_name(self, place: str, later: int = 0) -> str:
+        """The name, less its suffix, of the next file under `place`, or of one so many `later`."""
+        chunk, file = divmod(self._contents.files.get(place, 0) + later, self._info["chunks_size"])
+        return f"{place}/{FILE.format(chunk_index=chunk, file_index=file)}"
+
+    def _frame_tables(
+        self, episodes: Sequence[Episode], lengths: Array, after: Contents
+    ) -> Generator[Table, None, None]:
+        """The frames, a row group at a time. They also go to their videos, and into `after.stats`."""
+        before, columns, edges, start = self._contents, self._columns, np.cumsum([0, *lengths]), 0
+        encoders: dict[str, VideoEncoder] = {}
+        try:
+            for frames in _grouped(episodes, after.tasks, self._info["fps"]):
+                index = start + np.arange(len(frames["timestamp"]), dtype=np.int64)
+                owners, start = edges.searchsorted(index, "right") - 1, start + len(index)
+                times, is_last = index - edges[owners], index == edges[owners + 1] - 1
+                named = columns.rename(frames) | {name: frames[name] for name in ("timestamp", "task_index")}
+                named |= {"frame_index": times, "episode_index": before.episodes + owners}
+                named["index"] = before.frames + index
+                named = {name: named[name] for name in columns.features}
+                after.stats.add({name: x for name, x in named.items() if x.dtype != object}, is_last)
+                for name in columns.videos:
+                    for picture, owner, is_end in zip(named.pop(name), owners, is_last, strict=True):
+                        encoders[name] = encoders.get(name) or self._open_video(name, int(owner), picture)
+                        encoders[name].add(picture)
+                        if is_end:
+                            encoders.pop(name).close()
+                yield self._pa.table({name: columns.to_arrow(name, x) for name, x in named.items()})
+        finally:
+            with ExitStack() as unfinished:
+                for encoder in encoders.values():
+                    unfinished.callback(encoder.close)
+
+    def _open_video(self, name: str, later: int, picture: Array) -> VideoEncoder:
+        path = self._folder.place(self._file_name(f"videos/{name}", later) + ".mp4")
+        fps, codec = choose_fps(self._info["fps"], None), codec_of(self._columns.features[name])
+        # A key frame every second frame, as LeRobot has it, since training reads frames at random.
+        return VideoEncoder(path, picture.shape[0], picture.shape[1], fps, codec, crf="18", g="2")
+
+    def _write_lists(self, episodes: Sequence[Episode], lengths: Array, after: Contents) -> Contents:
+        """Write the list of episodes and their extras. Returns `after`, with the state of those files."""
+        before, rows = self._contents, self._listing(episodes, lengths, after.stats)
+        more = extras.extras_table(rows, [each.seed for each in episodes], [each.last for each in episodes])
+        listing, more = _continued(before.listing, rows), _continued(before.extras, more)
+        self._write_meta(self._file_name("meta/episodes"), listing)
+        self._write_meta(f"{extras.FOLDER}/episode-{after.episodes - len(more):09d}", more)
+        steps = {f"videos/{name}": len(episodes) for name in self._columns.videos}
+        steps |= {"data": 1, "meta/episodes": int(listing.nbytes >= _GROWING_BYTES)}
+        files = {place: before.files.get(place, 0) + step for place, step in steps.items()}
+        listing, more = (x if x.nbytes < _GROWING_BYTES else x.schema.empty_table() for x in (listing, more))
+        return replace(after, files=files, listing=listing, extras=more)
+
+    def _listing(self, episodes: Sequence[Episode], lengths: Array, stats: Statistics) -> Table:
+        before, pa, places = self._contents, self._pa, np.arange(len(episodes), dtype=np.int64)
+        edges = before.frames + np.cumsum([0, *lengths])
+        columns = {"episode_index": before.episodes + places, "tasks": list(map(_tasks_of, episodes))}
+        columns |= {"length": lengths, "dataset_from_index": edges[:-1], "dataset_to_index": edges[1:]}
+        files = dict.fromkeys(("data", "meta/episodes"), 0 * places)
+        for place in (f"videos/{name}" for name in self._columns.videos):
+            files[place] = places
+            columns[f"{place}/from_timestamp"] = np.zeros(len(episodes))
+            columns[f"{place}/to_timestamp"] = lengths / self._info["fps"]
+        for place, later in files.items():
+            numbers = divmod(before.files.get(place, 0) + later, self._info["chunks_size"])
+            columns[f"{place}/chunk_index"], columns[f"{place}/file_index"] = numbers
+        table = pa.table(columns | {name: to_column(x) for name, x in stats.of_episodes(lengths).items()})
+        if before.listing is None:
+            return table
+        # LeRobot reads all files of episodes as one table, so they need the same columns.
+        schema, names = before.listing.schema.remove_metadata(), set(table.column_names)
+        parts = [table[name] if name in names else pa.nulls(len(table)) for name in schema.names]
+        return pa.table(parts, names=schema.names).cast(schema, safe=False)
+
+    def _write_counts(self, contents: Contents) -> None:
+        """Write `info.json` and the tasks."""
+        info, videos = self._info, self._columns.videos
+        totals = {"episodes": contents.episodes, "frames": contents.frames, "tasks": len(contents.tasks)}
+        if info.get("splits", {}) in ({}, {"train": f"0:{info.get('total_episodes')}"}):
+            info = info | {"splits": {"train": f"0:{contents.episodes}"}}
+        info = info | {f"total_{name}": total for name, total in totals.items()}
+        info |= {"video_path": VIDEO_PATH if videos else None, "features": self._columns.features}
+        write_object(self._folder.place("meta/info.json"), info)
+        if len(contents.tasks) > len(self._contents.tasks):
+            tasks = self._pa.table({"task_index": range(len(contents.tasks)), "task": list(contents.tasks)})
+            self._write_meta(
+                "meta/tasks", tasks.replace_schema_metadata({"pandas": json.dumps(_TASKS_BY_TEXT)})
+            )
 
     def _write_stats(self, stats: Statistics, with_quantiles: bool) -> None:
-        write_object(self._folder / "meta/stats.json", in_lerobot_layout(stats.of_dataset(with_quantiles)))
+        found = stats.of_dataset(with_quantiles, self._stored_stats)
+        write_object(self._folder.place("meta/stats.json"), in_lerobot_layout(found))
 
-    def _write_parquet(self, path: Path, tables: Iterator[Table]) -> None:
+    def _write_meta(self, name: str, table: Table) -> None:
+        """Write a table and sync it, since it may replace one that had earlier episodes."""
+        self._write_parquet(file := io.BytesIO(), iter([table]))
+        write_whole(self._folder.place(f"{name}.parquet"), file.getvalue())
+
+    def _write_parquet(self, file: Any, tables: Iterator[Table]) -> None:
         first = next(tables)
-        with (
-            path.open("wb") as file,
-            self._pa.parquet.ParquetWriter(file, first.schema, compression="zstd") as writer,
-        ):
-            writer.write_table(first)
-            for table in tables:
+        with self._pa.parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
+            for table in chain([first], tables):
                 writer.write_table(table)
 
 
-def _file_name(number: int) -> str:
-    return _FILE.format(chunk_index=number // _FILES_IN_CHUNK, file_index=number % _FILES_IN_CHUNK)
+def _tasks_of(episode: Episode) -> list[str]:
+    return [episode.task] if isinstance(episode.task, str) else list(dict.fromkeys(episode.task))
 
 
-def _grouped(pages: Iterator[bytes]) -> Iterator[bytes]:
-    group = bytearray()
-    for page in pages:
-        group += page
-        if len(group) >= _GROUP_BYTES:
-            yield bytes(group)
-            group.clear()
-    if group:
-        yield bytes(group)
+def _continued(earlier: Table, rows: Table) -> Table:
+    return rows if earlier is None else pyarrow().concat_tables([earlier, rows]).combine_chunks()
+
+
+def _grouped(episodes: Sequence[Episode], tasks: dict[str, int], fps: float) -> Iterator[Sample]:
+    """The episodes' frames with their `timestamp` and `task_index`, joined into blocks of a bounded size."""
+    most = episodes[0].block_frames
+    group, size = list[Sample](), 0
+    for episode in episodes:
+        times, task = episode.uneven_times, episode.task
+        times = (np.arange(episode.length) / fps).astype(np.float32) if times is None else times
+        numbers = (
+            np.full(len(times), tasks[task]) if isinstance(task, str) else np.array([tasks[x] for x in task])
+        )
+        for start, block in episode.blocks(most):
+            block["timestamp"], block["task_index"] = (
+                times[start : start + most],
+                numbers[start : start + most],
+            )
+            group.append(block)
+            size += len(block["timestamp"])
+            if size >= most or (episode is episodes[-1] and start + most >= episode.length):
+                yield {key: np.concatenate([each[key] for each in group]) for key in block}
+                group, size = [], 0

@@ -1,148 +1,225 @@
-"""`MinariWriter`: a recording in Minari's Arrow storage. Its HDF5 is one file, which a kill can ruin."""
+"""`MinariWriter`: a dataset in Minari's Arrow storage. Its HDF5 is one file, which a kill can ruin."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from gymbal.batch.layout import Layout
-from gymbal.core.spec import Spec
+from gymbal._utils.video import choose_fps
+from gymbal.arrays.backend import Array
+from gymbal.core.errors import UsageError
 from gymbal.datasets.arrow import Column, Table, pyarrow, to_column
-from gymbal.datasets.files import write_object
+from gymbal.datasets.episode import Episode
+from gymbal.datasets.files import read_object, reading, whole_number, write_object
+from gymbal.datasets.folder import Folder
 from gymbal.datasets.pictures import encode_png, has_byte_range, pillow
-from gymbal.datasets.spool import Episode, Spool
+from gymbal.datasets.schema import Schema, Settings, default_space, form_of
+from gymbal.datasets.space_json import build_space, describe_space
 from gymbal.stats.summary import LEAST_SIDE
+from gymbal.transforms.spaces import Space, Spaces, flatten_spaces, root_of, under
 
 _MOST_STEPS = 2**17 - 1
 """Minari 0.5.3 splits a longer episode, since it takes each batch of PyArrow's scanner for one."""
-_SPACE_FIELDS = {
-    spaces.Box: ("shape", "low", "high"),
-    spaces.Discrete: ("n", "start"),
-    spaces.MultiDiscrete: ("nvec", "start"),
-    spaces.MultiBinary: ("n",),
-}
+_ROOTS = ("observation", "action")
+_OUTCOMES = {"reward": "float64", "terminated": "bool", "truncated": "bool", "done": "bool"}
 
 
 class MinariWriter:
-    """A `Writer` with a folder for each episode, which is in the dataset once `metadata.json` counts it."""
+    """A `Format` with a folder for each episode, which is in the dataset once `metadata.json` counts it."""
 
-    def __init__(self, folder: Path, spec: Spec, marks_unfinished: bool) -> None:
-        self._pa = pyarrow()
-        self._data, self._spec = folder / "data", spec
-        self.episodes = self._steps = self._bytes = 0
-        roots = {"observation": spec.observation_space, "action": spec.action_space}
-        leaves = [leaf for root, space in roots.items() for leaf in Layout(root, space).leaves]
-        images = [leaf for leaf in leaves if _is_image(leaf.space)]
+    keeps_times = False
+
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        self._pa, self._folder, self._settings = pyarrow(), folder, settings
+        self._path = folder.path / "data/metadata.json"
+        self.schema: Schema | None = None
+        self.fps: Fraction | None = None
+        self._metadata: dict[str, Any] = {"total_episodes": 0, "total_steps": 0, "dataset_size": 0.0}
+        if not folder.was_empty:
+            self._resume()
+        self._megabytes = float(self._metadata.get("dataset_size", 0))
+
+    @property
+    def episodes(self) -> int:
+        return int(self._metadata["total_episodes"])
+
+    def begin(self, schema: Schema, fps: Fraction | None) -> None:
+        settings, name = self._settings, re.sub(r"[^-\w]", "_", self._folder.path.name)
+        self._roots = {root: _nest_spaces(root, schema.spaces, settings.nests) for root in _ROOTS}
+        nested = flatten_spaces(self._roots)
+        others = {key: form_of(space) for key, space in schema.spaces.items() if key not in nested}
+        if others.keys() >= {"terminated", "truncated"}:
+            del others["done"]  # it follows from those
+        infos = {key: list(others[key][0]) for key in others if key == "done" or key not in _OUTCOMES}
         # Minari gives all its images to Pillow or none. It writes JPEG, but also reads exact PNG.
         # Its versions differ on whether an array of other than 3 channels is an image.
-        is_encoded = all(leaf.shape[2:] in ((), (3,)) for leaf in images)
-        self._encoded = {leaf.key for leaf in images if is_encoded}
-        if self._encoded:
-            pillow()
-        self._infos: dict[str, list[int]] = {"legal": [spec.action_size]} if spec.masked else {}
-        self._infos |= {"agent": []} if len(spec.agents) > 1 else {}
-        self._infos |= {"unfinished": []} if marks_unfinished else {}
-        name = re.sub(r"[^-\w]", "_", folder.name)
-        self._metadata = {
+        is_encoded = all(space.shape[2:] in ((), (3,)) for space in nested.values() if _is_image(space))
+        facts = {"fps": fps and float(fps), "names": settings.names, "robot_type": settings.robot_type}
+        metadata = self._metadata | {
             "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
             "minari_version": "0.5.3" if is_encoded else "0.5.4",  # it refuses a version after its own
             "data_format": "arrow",
             "jpeg_encoding": is_encoded,
-            **{f"{root}_space": json.dumps(_describe(space)) for root, space in roots.items()},
-            "gymbal_agents": list(map(str, spec.agents)),
-            "gymbal_infos": self._infos,
+            **{f"{root}_space": json.dumps(describe_space(space)) for root, space in self._roots.items()},
+            "gymbal_agents": settings.agents,
+            "gymbal_infos": infos,
+            "gymbal_dtypes": {key: dtype.name for key, (_, dtype) in others.items()},
+            **{f"gymbal_{fact}": value for fact, value in facts.items() if value},
         }
+        self._choose_encoded(metadata)
+        self._folder.begin()
+        self._commit(metadata)
+        self.schema, self.fps = schema, fps
 
-    def begin(self) -> None:
-        self._commit(0, 0, 0)
-
-    def add(self, episodes: Sequence[Episode], spool: Spool) -> None:
-        steps, size = self._steps, self._bytes
+    def add(self, episodes: Sequence[Episode]) -> None:
+        metadata, megabytes = dict(self._metadata), self._megabytes
         options = self._pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-        for episode in episodes:
-            batch, folder = self._batch(episode, spool), self._data / str(episode.number)
-            folder.mkdir(exist_ok=True)
-            with (folder / "part-0.arrow").open("wb") as file:
+        self._folder.begin()
+        for number, episode in enumerate(episodes, self.episodes):
+            batch, path = self._batch(episode), self._folder.place(f"data/{number}/part-0.arrow")
+            with path.open("wb") as file:
                 with self._pa.ipc.new_file(file, batch.schema, options=options) as writer:
                     writer.write_batch(batch)
-                size += file.tell()
-            (folder / "metadata.json").write_text(
-                json.dumps({"id": episode.number, "total_steps": episode.length})
-            )
-            steps += episode.length
+                megabytes += file.tell() / 1e6
+            path.with_name("metadata.json").write_text(json.dumps(self._describe(number, episode)))
+            metadata |= {
+                "total_episodes": number + 1,
+                "total_steps": metadata["total_steps"] + episode.length,
+            }
             if episode.length > _MOST_STEPS:
-                self._metadata["minari_version"] = "0.6.0"
-        self._commit(self.episodes + len(episodes), steps, size)
+                metadata["minari_version"] = "0.6.0"
+        self._commit(metadata | {"dataset_size": round(megabytes, 1)})
+        self._megabytes = megabytes
 
     def end(self) -> None:
         """Nothing is left to write."""
 
-    def _commit(self, episodes: int, steps: int, size: int) -> None:
-        totals = {"total_episodes": episodes, "total_steps": steps, "dataset_size": round(size / 1e6, 1)}
-        write_object(self._data / "metadata.json", totals | self._metadata)
-        self.episodes, self._steps, self._bytes = episodes, steps, size
+    def _resume(self) -> None:
+        path = self._path
+        if not path.exists():
+            raise UsageError(
+                f"{self._folder.path} has no data/metadata.json, so it is no Minari dataset to append to"
+            )
+        self._metadata = metadata = read_object(path)
+        if metadata.get("data_format") != "arrow":
+            raise UsageError(
+                f"{self._folder.path} is not in Arrow storage: `gymbal convert` makes a copy that is"
+            )
+        metadata |= {name: whole_number(metadata, name, path) for name in ("total_episodes", "total_steps")}
+        with reading(path, KeyError, TypeError, AttributeError, AssertionError):
+            self._roots = {root: build_space(json.loads(metadata[f"{root}_space"])) for root in _ROOTS}
+            infos = metadata.get("gymbal_infos", {})
+            # Without `gymbal_dtypes`, any infos are those of Record.
+            dtypes = _OUTCOMES | {key: "int64" if key == "agent" else "bool" for key in infos}
+            dtypes = metadata.get("gymbal_dtypes", dtypes)
+            dtypes = dtypes | ({"done": "bool"} if dtypes.keys() >= {"terminated", "truncated"} else {})
+            others = {key: default_space(infos.get(key, ()), np.dtype(name)) for key, name in dtypes.items()}
+        self.schema = Schema(flatten_spaces(self._roots) | others)
+        self.fps = choose_fps(metadata["gymbal_fps"], None) if "gymbal_fps" in metadata else None
+        self._choose_encoded(metadata)
 
-    def _batch(self, episode: Episode, spool: Spool) -> Table:
+    def _choose_encoded(self, metadata: dict[str, Any]) -> None:
+        images = [key for key, space in flatten_spaces(self._roots).items() if _is_image(space)]
+        self._encoded = images if metadata.get("jpeg_encoding", True) else []
+        if self._encoded:
+            pillow()
+
+    def _commit(self, metadata: dict[str, Any]) -> None:
+        write_object(self._folder.place("data/metadata.json"), metadata)
+        try:
+            self._folder.publish()
+        except BaseException:  # an interrupt may have come just after the last file
+            self._metadata = read_object(self._path) if self._path.exists() else self._metadata
+            raise
+        self._metadata = metadata
+
+    def _describe(self, number: int, episode: Episode) -> dict[str, Any]:
+        facts: dict[str, Any] = {"id": number, "total_steps": episode.length}
+        facts |= {} if episode.seed is None else {"seed": episode.seed}
+        if len(episode.task):
+            facts["task"] = episode.task if isinstance(episode.task, str) else episode.task.tolist()
+        has_last = episode.last.keys() >= set(under("observation", episode.columns))
+        return facts | ({} if has_last else {"last_observation": False})
+
+    def _batch(self, episode: Episode) -> Table:
         """An episode's columns. Each has an entry for the last observation, which in most is padding."""
-        pa, spec = self._pa, self._spec
-        parts: dict[str, list[Any]] = {key: [] for key in spool.frame.names or ()}
-        for index, page in enumerate(spool.read(episode, with_last=True)):
-            frames = np.frombuffer(page, spool.frame)
-            for key, pieces in parts.items():
-                values = frames[key].copy()
-                if index == len(episode.pages) and key != "legal" and not key.startswith("observation"):
-                    values[-1] = 0
-                pieces += map(encode_png, values) if key in self._encoded else [values]
-        is_last = np.arange(episode.length + 1) == episode.length - 1
-        columns = {
-            "observations": self._nest("observation", spec.observation_space, parts, len(is_last)),
-            "actions": self._nest("action", spec.action_space, parts, len(is_last)),
-            "rewards": np.concatenate(parts["reward"]),
-            "terminations": is_last & episode.terminated,
-            "truncations": is_last & episode.truncated,
-        }
-        infos = {
-            "legal": np.concatenate(parts.get("legal", [[]])),
-            "agent": np.full(len(is_last), episode.row % len(spec.agents), np.int64),
-            "unfinished": is_last & episode.unfinished,
-        }
-        if names := list(self._infos):
-            columns["infos"] = pa.StructArray.from_arrays([to_column(infos[name]) for name in names], names)
+        pa, length = self._pa, episode.length + 1
+        parts: dict[str, list[Any]] = {key: [] for key in episode.columns}
+        for start, block in episode.blocks(frames := episode.block_frames):
+            for key, x in block.items():
+                x = np.concatenate([x, _after(key, x, episode)]) if start + frames >= episode.length else x
+                parts[key] += map(encode_png, x) if key in self._encoded else [x]
+        values = {key: x if key in self._encoded else np.concatenate(x) for key, x in parts.items()}
+        outcomes = {key: values[key].reshape(length) for key in _OUTCOMES if key in values}
+        # Minari needs all three. An episode ends in one way or the other.
+        is_last = np.arange(length) == episode.length - 1
+        is_cut = outcomes.get("truncated", np.zeros(length, bool)).astype(bool)
+        terminated = outcomes.get("terminated", is_last & ~is_cut & (outcomes.get("done", 0) != 0))
+        columns = {f"{root}s": self._nest(root, space, values, length) for root, space in self._roots.items()}
+        columns |= {"rewards": outcomes.get("reward", np.zeros(length)), "terminations": terminated}
+        columns["truncations"] = outcomes.get("truncated", is_last & (terminated == 0))
+        if infos := {key: values[key] for key in self._metadata.get("gymbal_infos", ())}:
+            arrays = [to_column(x.reshape(length, -1) if x.ndim > 1 else x) for x in infos.values()]
+            shapes = [
+                {"shape": ",".join(map(str, x.shape[1:]))} if x.ndim > 2 else None for x in infos.values()
+            ]
+            fields = [
+                pa.field(key, x.type, metadata=y) for key, x, y in zip(infos, arrays, shapes, strict=True)
+            ]
+            columns["infos"] = pa.StructArray.from_arrays(arrays, fields=fields)
         return pa.RecordBatch.from_pydict(columns)
 
-    def _nest(self, key: str, space: spaces.Space[Any], parts: dict[str, list[Any]], length: int) -> Column:
+    def _nest(self, key: str, space: Space, values: dict[str, Any], length: int) -> Column:
         pa = self._pa
         if isinstance(space, spaces.Dict | spaces.Tuple):
             named = dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space))
-            fields = [self._nest(f"{key}.{name}", part, parts, length) for name, part in named.items()]
+            fields = [self._nest(f"{key}.{name}", part, values, length) for name, part in named.items()]
             return (
                 pa.StructArray.from_arrays(fields, list(map(str, named)))
                 if named
                 else pa.array([{}] * length)
             )
         if key in self._encoded:
-            return pa.array(parts[key], pa.large_binary())
-        values = np.concatenate(parts.pop(key))
-        return to_column(values if isinstance(space, spaces.Discrete) else values.reshape(length, -1))
+            return pa.array(values[key], pa.large_binary())
+        is_flat = isinstance(space, spaces.Discrete | spaces.Text)
+        return to_column(values[key] if is_flat else values[key].reshape(length, -1))
 
 
-def _is_image(space: spaces.Space[Any]) -> bool:
+def _after(key: str, frames: Array, episode: Episode) -> Array:
+    """The entry `[1, ...]` after an episode's last frames: its own, else padding or the last frame again."""
+    if key in episode.last:
+        return np.array([episode.last[key]], frames.dtype)
+    is_padded = root_of(key) in ("action", "unfinished", *_OUTCOMES) and frames.dtype != object
+    return np.zeros_like(frames[-1:]) if is_padded else frames[-1:]
+
+
+def _is_image(space: Space) -> bool:
     """Whether any version of Minari takes this space for a picture's."""
     shape = space.shape or ()
     return has_byte_range(space) and len(shape) in (2, 3) and min(shape[:2]) >= LEAST_SIDE
 
 
-def _describe(space: spaces.Space[Any]) -> dict[str, Any]:
-    if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "subspaces": {str(name): _describe(part) for name, part in space.items()}}
-    if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "subspaces": [*map(_describe, space)]}
-    kind = next(kind for kind in _SPACE_FIELDS if isinstance(space, kind))
-    facts = {name: np.asarray(getattr(space, name)).tolist() for name in _SPACE_FIELDS[kind]}
-    return {"type": kind.__name__, "dtype": str(space.dtype), **facts}
+def _nest_spaces(key: str, flat: Spaces, given: Spaces) -> Space:
+    """The space of `key`: the one that was given, or else a Dict for each dot, and a Tuple for 0, 1, 2..."""
+    below = under(key, flat)
+    if not below:
+        raise UsageError(
+            f"Minari's format needs the key {key}, or keys under it, but there are only {list(flat)}"
+        )
+    if key in given and flatten_spaces({key: given[key]}).keys() == set(below):
+        return given[key]
+    if key in flat:
+        return flat[key]
+    names = list(dict.fromkeys(root_of(each[len(key) + 1 :]) for each in below))
+    parts = {name: _nest_spaces(f"{key}.{name}", flat, given) for name in names}
+    return (
+        spaces.Tuple(parts.values())
+        if names == list(map(str, range(len(names))))
+        else spaces.Dict([*parts.items()])
+    )
