@@ -85,7 +85,7 @@ def debate():
     from pettingzoo.utils import parallel_to_aec
 
     class Speakers(ParallelEnv):
-        metadata, possible_agents, render_mode = {}, ["short", "long"], None  # noqa: RUF012
+        metadata, possible_agents, render_mode = {}, ["short", "long"], None
 
         def observation_space(self, agent):
             return spaces.Text(9 + len(agent), charset="shortlng")

@@ -24,6 +24,7 @@ from gymbal.export.onnx import to_onnx
 from gymbal.stats.load import load_stats
 from gymbal.trainers.ding import to_ding
 from gymbal.trainers.gymnasium import to_gymnasium
+from gymbal.trainers.jax import to_jax
 from gymbal.trainers.pettingzoo import to_pettingzoo
 from gymbal.trainers.rllib import to_rllib
 from gymbal.trainers.rsl_rl import to_rsl_rl
@@ -85,6 +86,7 @@ __all__ = [
     "read_episodes",
     "to_ding",
     "to_gymnasium",
+    "to_jax",
     "to_onnx",
     "to_pettingzoo",
     "to_rllib",

@@ -136,9 +136,12 @@ def has_float64(device: Any) -> bool:
     return True
 
 
-def in_float64(x: Tensor) -> AbstractContextManager[Any]:
-    """A context in which the library of `x` has float64."""
-    return sys.modules["jax"].enable_x64(True) if compat.is_jax_array(x) else nullcontext()
+def in_float64(x: Tensor, dtype: np.dtype[Any] | None = None) -> AbstractContextManager[Any]:
+    """A context in which the library of `x` has `dtype`, or that of `x`, even if it is of 64 bits."""
+    if not is_jax(x) or (dtype or x.dtype).itemsize < 8:
+        return nullcontext()
+    jax = sys.modules["jax"]
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)  # type: ignore[no-any-return]
 
 
 def by_row(mask: Tensor, x: Tensor) -> Tensor:

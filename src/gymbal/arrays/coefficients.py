@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gymbal.arrays.backend import Constant, Tensor, to_host
+from gymbal.arrays.backend import Constant, Tensor, dtype_of, to_host
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -94,6 +94,15 @@ class Running:
         self.has_learned, self.table = False, table
         # On a device, a look at the count would wait for it.
         self.has_learned = not isinstance(table, np.ndarray) or bool(table[0].any())
+
+    def table_in(self, dtype: np.dtype[Any]) -> Tensor:
+        """The table in float64, or as two halves in float32."""
+        if dtype_of(self.table) == dtype:
+            return self.table
+        table = self.host_table()
+        return (
+            table if dtype == FLOAT64 else np.concatenate([table, table - table.astype(dtype)], dtype=dtype)
+        )
 
     def host_table(self) -> NDArray[Any]:
         """A copy of the table, as `[3, size]` float64 in NumPy."""

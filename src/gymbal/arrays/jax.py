@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from array_api_compat import is_torch_array
 
-from gymbal.arrays.backend import Tensor
+from gymbal.arrays.backend import Array, Tensor
 
 
 def to_jax_array(x: Any, device: Any, *, share: bool = False) -> Tensor:
@@ -30,11 +30,16 @@ def to_jax_array(x: Any, device: Any, *, share: bool = False) -> Tensor:
     x = np.asarray(x)
     if x.dtype.kind not in "biufc":
         return x
-    narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=not share)
+    narrow = narrowed(x if share else x.copy())
     if narrow.dtype != x.dtype and x.dtype.kind in "iu" and not np.array_equal(narrow, x):
         return x
     # A jitted function is compiled again for an array whose device has been named.
     return jax.device_put(narrow, None if device == jax.devices()[0] else device)
+
+
+def narrowed(x: Array) -> Array:
+    """A NumPy array in the dtype that JAX would give it."""
+    return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False) if x.dtype.kind in "iufc" else x
 
 
 def as_number(seed: Tensor) -> Tensor:

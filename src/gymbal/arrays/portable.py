@@ -19,6 +19,7 @@ from gymbal.arrays.backend import (
     has_float64,
     in_float64,
     is_numpy,
+    jit_on_jax,
     namespace,
     to_device_of,
 )
@@ -34,7 +35,7 @@ from gymbal.arrays.coefficients import (
     Taps,
     working_dtype,
 )
-from gymbal.arrays.tracing import is_under_jit
+from gymbal.arrays.tracing import is_tracer, is_under_jit
 
 ArrayFunction: TypeAlias = Callable[[Tensor], Tensor]
 Standardizer: TypeAlias = Callable[[Tensor, bool, Tensor, Tensor], Tensor]
@@ -102,7 +103,7 @@ class Portable:
 
         def apply(x: Tensor, learns: bool, valid: Tensor | None, echo: Tensor | None) -> Tensor:
             if learns:
-                _accumulate(running, x, valid)
+                self._accumulate(running, x, valid)
             y = cast(x, working_dtype(dtype_of(x), FLOAT32))
             mean, rest, deviation, limit = _derive(running, y)
             y = cast(bound((y - mean - rest) / deviation, -limit, limit), FLOAT32)
@@ -130,15 +131,15 @@ class Portable:
     ) -> tuple[Tensor, Tensor]:
         """The scaled reward and the new returns, from which it learns. The old ones may be overwritten."""
         xp = namespace(reward)
-        with in_float64(reward):
-            wide = cast(detach(reward), _widest_float(reward))
+        with in_float64(reward, dtype := self._widest_float(reward)):
+            wide = cast(detach(reward), dtype)
             kept = xp.zeros_like(wide) if returns is None else returns * gamma
             counts = _is_learnable(wide)
             returns = (kept if first is None else xp.where(first, 0.0, kept)) + xp.where(counts, wide, 0.0)
             if first is not None:
                 counts = counts & ~(first & (wide == 0))
             if learns:
-                _accumulate(running, returns, counts if valid is None else counts & valid)
+                self._accumulate(running, returns, counts if valid is None else counts & valid)
         return self.standardize(reward, running, False, None), returns
 
     def range_clip(self, x: Tensor, low: float, high: float, ceiling: float, margin: float) -> Tensor:
@@ -159,58 +160,57 @@ class Portable:
         )
         return sum(parts, next(parts))
 
+    def _widest_float(self, x: Tensor) -> np.dtype[Any]:
+        return FLOAT32 if is_torch_array(x) and not has_float64(x.device) else FLOAT64
 
-def _widest_float(x: Tensor) -> np.dtype[Any]:
-    return FLOAT32 if is_torch_array(x) and not has_float64(x.device) else FLOAT64
+    def _accumulate(self, running: Running, x: Tensor, valid: Tensor | None) -> None:
+        """Replace the table by one that has also seen the valid and finite rows of `x`."""
+        if math.prod(x.shape):
+            with in_float64(x, dtype := self._widest_float(x)):
+                table = to_device_of(running.table_in(dtype), x)
+                running.replace(_accumulated(cast(detach(x), dtype), valid, table))
+
+
+class InFloat32(Portable):
+    """The primitives for an Env in JAX, whose state must pass through `jit`, where float64 is lacking."""
+
+    def _widest_float(self, x: Tensor) -> np.dtype[Any]:
+        return FLOAT32
 
 
 def _is_learnable(x: Tensor) -> Tensor:
     return namespace(x).abs(x) < (LARGEST_LEARNED if dtype_of(x) == FLOAT64 else LARGEST_LEARNED_IN_FLOAT32)
 
 
-def _accumulate(running: Running, x: Tensor, valid: Tensor | None) -> None:
-    """Replace the table by one that has also seen the valid and finite rows of `x`."""
-    xp, size, dtype = namespace(x), running.table.shape[1], _widest_float(x)
-    if not math.prod(x.shape):
-        return
-    with in_float64(x):
-        rows = cast(detach(x), dtype).reshape((-1, size))
-        counts = xp.all(_is_learnable(rows), axis=1)
-        counts = (counts if valid is None else counts & valid.reshape((-1,)))[:, None]
-        rows, ones = xp.where(counts, rows, 0.0), cast(counts, dtype)
-        table = to_device_of(_table_in(running, dtype), rows)
-        count, added = table[0], xp.sum(ones)
-        # Distances are taken from the mean, or at first from some row, so that nothing large cancels.
-        mean = xp.where(count > 0, table[1], xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
-        distances = (rows - mean if dtype == FLOAT64 else rows - mean - table[4]) * ones
-        offset = xp.sum(distances, axis=0) / bound(added, 1.0, None)
-        shift = offset * (added / bound(count + added, 1.0, None))
-        squares = xp.sum(((distances - offset) * ones) ** 2, axis=0) + offset * shift * count
-        old, change = (
-            xp.stack([count, mean, table[2]]),
-            xp.stack([xp.zeros_like(count) + added, shift, squares]),
-        )
-        if dtype == FLOAT64:
-            running.replace(old + change)
-        else:  # Knuth's two-sum keeps what the addition loses
-            change = change + table[3:]
-            new = old + change
-            kept = new - old
-            running.replace(xp.concat([new, (old - (new - kept)) + (change - kept)]))
+@jit_on_jax
+def _accumulated(x: Tensor, valid: Tensor | None, table: Tensor) -> Tensor:
+    """The table that has also seen `x`, which is of its dtype."""
+    xp, dtype, rows = namespace(x), dtype_of(x), x.reshape((-1, table.shape[1]))
+    counts = xp.all(_is_learnable(rows), axis=1)
+    counts = (counts if valid is None else counts & valid.reshape((-1,)))[:, None]
+    rows, ones = xp.where(counts, rows, 0.0), cast(counts, dtype)
+    count, added = table[0], xp.sum(ones)
+    # Distances are taken from the mean, or at first from some row, so that nothing large cancels.
+    mean = xp.where(count > 0, table[1], xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
+    distances = (rows - mean if dtype == FLOAT64 else rows - mean - table[4]) * ones
+    offset = xp.sum(distances, axis=0) / bound(added, 1.0, None)
+    shift = offset * (added / bound(count + added, 1.0, None))
+    squares = xp.sum(((distances - offset) * ones) ** 2, axis=0) + offset * shift * count
+    old, change = xp.stack([count, mean, table[2]]), xp.stack([xp.zeros_like(count) + added, shift, squares])
+    return old + change if dtype == FLOAT64 else xp.concat(two_sum(old, change + table[3:]))
 
 
-def _table_in(running: Running, dtype: np.dtype[Any]) -> Tensor:
-    """The table in float64, or as two halves in float32."""
-    if dtype_of(running.table) == dtype:
-        return running.table
-    table = running.host_table()
-    return table if dtype == FLOAT64 else np.concatenate([table, table - table.astype(dtype)]).astype(dtype)
+def two_sum(old: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of two floats, and what it has lost by rounding, after Knuth."""
+    new = old + change
+    kept = new - old
+    return new, (old - (new - kept)) + (change - kept)
 
 
 def _derive(running: Running, x: Tensor) -> Tensor:
     """The mean, its rounding error, the divisor and the limit, all in the dtype of `x`."""
     dtype, table = dtype_of(x), running.table
-    if is_under_jit(x):
+    if not is_tracer(table) and is_under_jit(x):
         running.is_compiled_in = True
         table = running.host_table()  # or the terms would be tracers, which must not be kept
     if dtype not in running.derived:
@@ -231,4 +231,4 @@ def _derive(running: Running, x: Tensor) -> Tensor:
     return running.derived[dtype].to_device_of(x)
 
 
-PORTABLE = Portable()
+PORTABLE, IN_FLOAT32 = Portable(), InFloat32()

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from gymbal._utils.attributes import resolve_attribute
 from gymbal.arrays.backend import Array, Tensor, is_jax
 from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.tracing import is_tracer
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import (
     ResetOptions,
@@ -33,6 +34,8 @@ from gymbal.core.snapshot import Layer, Snapshot
 from gymbal.core.spec import Spec
 from gymbal.core.status import Status
 from gymbal.core.step import Step
+
+Carry = TypeVar("Carry")
 
 
 class Env(ABC):
@@ -59,7 +62,7 @@ class Env(ABC):
     # A snapshot saves every attribute of a subclass. These list the exceptions, with those of its bases.
     fixed_attributes: Sequence[str] = ()
     """Settings. A snapshot that has other values for them is refused."""
-    shared_attributes: Sequence[str] = ()
+    shared_attributes: Sequence[str] = ("shared_state",)
     """State that all worlds share, though it may look as if it had an entry for each."""
     unsaved_attributes: Sequence[str] = ("spec", "_call_status", "_given")
     """What is no part of the run, such as a log file."""
@@ -118,6 +121,22 @@ class Env(ABC):
 
     _two_calls = step_and_reset
 
+    def while_loop(
+        self, condition: Callable[[Carry], Tensor], body: Callable[[Carry], Carry], carry: Carry
+    ) -> Carry:
+        """`while condition(carry): carry = body(carry)`, for a `body` that steps or resets this env.
+
+        Under `to_jax` it is `lax.while_loop`, which also carries the state of this env and of all inside it.
+        So `body` must change nothing else, and keep the nesting, shapes and dtypes of `carry`.
+        """
+        while not is_tracer(goes_on := condition(carry)):
+            if not goes_on:
+                return carry
+            carry = body(carry)
+        from gymbal.core.jax import traced_while_loop
+
+        return traced_while_loop(self, condition, body, carry)
+
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
         """The state of the simulators and of every wrapper. It changes nothing.
 
@@ -145,6 +164,11 @@ class Env(ABC):
     @cached_property
     def world_state(self) -> dict[str, Tensor]:
         """The arrays `[num_envs, ...]` that it keeps for each world. All worlds share any other attribute."""
+        return {}
+
+    @cached_property
+    def shared_state(self) -> dict[str, Tensor]:
+        """The arrays that change and that all worlds share, such as totals. `to_jax` carries only these."""
         return {}
 
     def identify(self) -> tuple[str, dict[str, str]]:

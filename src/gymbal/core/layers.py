@@ -51,7 +51,7 @@ class Restore:
 
 def find_given(env: Env) -> dict[str, Any]:
     """The objects that a layer has been built with. A restore puts them back, and writes into them."""
-    return name_parts(env, _unsaved(env), _learners(env))
+    return name_parts(env, unsaved_names(env), _learners(env))
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def save_layer(env: Env, episodes: bool) -> Layer:
     attributes = get_state(
         env,
         name,
-        skip=_unsaved(env),
+        skip=unsaved_names(env),
         episodes=episodes,
         leave=_learners(env),
         given=env._given,
@@ -86,7 +86,7 @@ def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None
     """Check that `layer` can be restored, changing nothing. Returns the function that does it."""
     # What the worlds of one copy share moves with them. A wrapper's `shared_attributes` may reach further.
     is_moved = restore.moves_copy and not (env._depth and _listed(env, "shared_attributes"))
-    unsaved = _unsaved(env)
+    unsaved = unsaved_names(env)
     if takes_attributes := restore.index is None or is_moved:
         write_attributes = prepare_state(
             env, layer.shared["attributes"], layer.name, skip=unsaved, given=env._given, is_branch=is_moved
@@ -124,7 +124,7 @@ def _listed(env: Env, kind: str) -> list[str]:
     return [name for owner in (*type(env).__mro__, env) for name in vars(owner).get(kind, ())]
 
 
-def _unsaved(env: Env) -> list[str]:
+def unsaved_names(env: Env) -> list[str]:
     layers = [name for name, value in list(vars(env).items()) if env._shares_stack(value)]
     return [*layers, *_listed(env, "unsaved_attributes"), *_listed(env, "fixed_attributes")]
 
@@ -174,7 +174,7 @@ def _reseed(env: Env, seeds: list[int | None]) -> None:
     """Reseed each world's generators. Those that all worlds share are reseeded only with all of them."""
     salt = (env._depth + 1) << 96  # keeps the streams of two layers apart
     if None not in seeds:
-        reseed(env, (seeds[0] or 0) + 2 * salt, skip=[*_unsaved(env), *_DECLARED], leave=_learners(env))
+        reseed(env, (seeds[0] or 0) + 2 * salt, skip=[*unsaved_names(env), *_DECLARED], leave=_learners(env))
     columns = list(filter(_holds_objects, _columns(env)))
     for world, seed in enumerate(seeds) if columns else ():
         if seed is not None:
@@ -184,7 +184,7 @@ def _reseed(env: Env, seeds: list[int | None]) -> None:
 
 def _lengths(env: Env) -> dict[str, bool]:
     sizes = {size for layer in env._stack()[-2:] for size in (layer.spec.rows, layer.spec.num_envs)}
-    left_out = {*_unsaved(env), *_listed(env, "shared_attributes"), *_DECLARED}
+    left_out = {*unsaved_names(env), *_listed(env, "shared_attributes"), *_DECLARED}
     attributes = {name: value for name, value in vars(env).items() if name not in left_out}
     for name in attributes.keys() & _listed(env, "policy_attributes"):
         attributes[name] = _memory_of(attributes[name], find_learners(attributes[name]))

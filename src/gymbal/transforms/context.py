@@ -53,6 +53,8 @@ class Context:
         """The plan's name for the stage that is running."""
         self.history_scopes: frozenset[str] = frozenset()
         """The names of the stages whose results a later stage keeps as history."""
+        self.portable = PORTABLE
+        """The primitives for all but NumPy's batches."""
         self._numba_axes = numba_axes
         self._empty: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty
 
@@ -109,7 +111,7 @@ class Context:
             from gymbal.arrays.compiled import Compiled
 
             return Compiled(self._empty)
-        return PORTABLE
+        return self.portable
 
     def with_echo(self, key: str, shape: tuple[int, ...], compute: Callable[[Array | None], Array]) -> Array:
         """`compute(echo)`, a float32 result for `key`, which also fills the array `echo` unless it is None.

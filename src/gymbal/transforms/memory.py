@@ -15,6 +15,7 @@ from gymbal.arrays.backend import (
     by_row,
     copy,
     in_float64,
+    is_jax,
     is_numpy,
     namespace,
     to_device_of,
@@ -130,16 +131,22 @@ class StreamContext(Context):
 
     def seed(self, seeds: Sequence[int | None], salt: str, agents: int = 1, where: Tensor = None) -> None:
         """Restart the draws of each world in `where` that has a seed. Its rows are its `agents`."""
-        if where is not None:
-            seeds = [
-                seed if is_chosen else None for seed, is_chosen in zip(seeds, where.tolist(), strict=True)
-            ]
-        is_seeded = np.array([seed is not None for seed in seeds]).repeat(agents)
-        words = seed_words(seeds, salt).repeat(agents, axis=0)
-        words[:, 1] ^= np.tile(np.arange(agents, dtype=np.int32), len(seeds))
+        if is_jax(seeds):  # they are traced, and below 2**31
+            is_seeded = np.ones(len(seeds), bool)
+            words = seed_words([0], salt) ^ (np.array([1, 0], np.int32) * seeds[:, None])  # type: ignore[call-overload]
+        else:
+            if where is not None and not is_jax(where):
+                chosen, where = where.tolist(), None
+                seeds = [seed if is_chosen else None for seed, is_chosen in zip(seeds, chosen, strict=True)]
+            is_seeded, words = np.array([seed is not None for seed in seeds]), seed_words(seeds, salt)
+        is_seeded = (is_seeded if where is None else where & is_seeded).repeat(agents)
+        by_agent = np.stack([np.zeros(agents), np.arange(agents)], axis=1).astype(np.int32)
+        words = words.repeat(agents, axis=0) ^ np.tile(by_agent, (len(seeds), 1))
         if self.rows is None:
             words, is_seeded = words[0], is_seeded[0, ...]
-        self.state[_SEED] = np.where(is_seeded[..., None], words, self.state.get(_SEED, words))
+        self.state[_SEED] = namespace(is_seeded).where(
+            is_seeded[..., None], words, self.state.get(_SEED, words)
+        )
         for name, count in self.state.items():
             if name.startswith(_DRAWS):
                 self.state[name] = _where(~is_seeded, count, None)
@@ -209,6 +216,8 @@ def _copied(value: Tensor) -> Tensor:
 
 def _where(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:
     """`value` in the rows of the mask, and `other` or zeros in the rest."""
+    if is_jax(rows):
+        value = namespace(rows).asarray(value) if is_numpy(value) else value
     with in_float64(value):
         xp = namespace(value)
         if other is None:

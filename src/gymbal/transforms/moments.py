@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import secrets
+import sys
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -17,6 +18,7 @@ from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.buffer_pool import LEAST_BYTES
 from gymbal.arrays.coefficients import FLOAT32, FLOAT64, LEAST_COUNT, Running
 from gymbal.arrays.portable import PORTABLE, ArrayFunction
+from gymbal.arrays.tracing import is_carrying_state, is_jitting, is_tracer
 from gymbal.core.errors import UsageError
 from gymbal.stats.moments import merge
 from gymbal.transforms.context import Context
@@ -77,21 +79,32 @@ class Moments(Running):
 
     def require_learned(self) -> None:
         """Raise if it has no data."""
-        self.has_learned = self.has_learned or bool(self.table[0].any())
-        if not self.has_learned:
+        if not self._has_data():
             raise UsageError(
                 "the running moments have never learned from a finite value: "
                 "call pipeline.update(batch), or train under Transformed(env, pipeline, learn=True)"
             )
 
     def get_state(self) -> dict[str, Any]:
-        """A copy of the table and the ledger."""
+        """A copy of the table and the ledger. For `to_jax` it is only the table, in JAX's widest float."""
+        if is_carrying_state():
+            if not is_tracer(self.table) and is_jitting():
+                self.is_compiled_in = True
+            return {"table": self.table_in(sys.modules["jax"].dtypes.canonicalize_dtype(FLOAT64))}
         self._settle()
         return {"table": self._settled.copy(), "counts": dict(self._counts), "parts": dict(self._parts)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Take what `get_state` gave. A table without a ledger is one source, known by its content."""
+        if is_tracer(state["table"]):  # the trace will put all of this back
+            self._has_data()
+            self.table, self.derived, self.is_compiled_in = state["table"], {}, False
+            return
         table = np.array(state["table"], FLOAT64)
+        if is_carrying_state():
+            if np.array_equal(table, self.get_state()["table"]):  # the ledger and the last digits stay
+                return
+            table = table if len(table) == 3 else table[:3] + table[3:]
         name = hashlib.sha256(table.tobytes()).hexdigest()[:16]
         counts = {source: float(count) for source, count in state.get("counts", {name: table[0, 0]}).items()}
         parts = {
@@ -134,6 +147,11 @@ class Moments(Running):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Moments.__init__(self, saved["shape"], saved["clip"], saved["centre"])
         self.set_state(saved["state"])
+
+    def _has_data(self) -> bool:
+        """Bring `has_learned` up to date. A traced table has data if the one that it stands for had."""
+        self.has_learned = self.has_learned or (not is_tracer(self.table) and bool(self.table[0].any()))
+        return self.has_learned
 
     def _adopt(self, table: Array, counts: dict[str, float], parts: dict[str, Array]) -> None:
         room = min(max(2**21 // max(table.size, 1), 16), 1024)  # 16 MB, for all but pictures

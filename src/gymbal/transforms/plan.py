@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gymbal.arrays.backend import Tensor, cast, dtype_of, is_numpy
-from gymbal.arrays.tracing import is_under_jit
+from gymbal.arrays.tracing import is_carrying_state, is_under_jit
 from gymbal.core.errors import UsageError
 from gymbal.core.text import is_text
 from gymbal.transforms.context import Context, NoMemoryError
@@ -169,7 +169,7 @@ def _run(link: Link, sample: Sample, context: Context, is_inverse: bool) -> list
     stage, context.scope = link.stage, link.scope
     method, prepare = (stage.invert, stage.prepare_inverse) if is_inverse else (stage.apply, stage.prepare)
     cleared = stage._cleared_keys[is_inverse]
-    if stage.learns and any(map(is_under_jit, sample.values())):
+    if stage.learns and not is_carrying_state() and any(map(is_under_jit, sample.values())):
         JITTED.add(id(stage))
     steps: list[RouteStep] = []
 

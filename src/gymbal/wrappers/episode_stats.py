@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, detach, has_float64, namespace, to_host
+from gymbal.arrays.backend import Tensor, detach, has_float64, jit_on_jax, namespace, to_host
 from gymbal.arrays.convert import to_device
 from gymbal.arrays.info import Info
 from gymbal.arrays.masks import false_like
+from gymbal.arrays.portable import two_sum
+from gymbal.arrays.tracing import is_tracer
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
@@ -36,9 +38,9 @@ class EpisodeStats:
             raise UsageError(f"success_key must be the name of one entry of info, not {success_key!r}")
         self._keys = ("success", "is_success") if success_key is None else (success_key,)
         self._agents, self._is_numpy, self._steps = len(spec.agents), spec.device is None, 0
+        is_double = spec.device is None or has_float64(spec.device)
 
         def table(columns: int, value: float, order: Literal["C", "F"] = "C") -> Tensor:
-            is_double = spec.device is None or has_float64(spec.device)
             array = np.full((spec.rows, columns), value, np.float64 if is_double else np.float32, order)
             return array if spec.device is None else to_device(array, spec.device)
 
@@ -46,13 +48,17 @@ class EpisodeStats:
         """The episode under way, and the latest finished one."""
         self.totals = table(len(MEASURES) + 2, 0)
         """The sums over the finished episodes, their number, and the number of crashed ones."""
+        self.rounding = None if is_double else table(len(MEASURES) + 2, 0)
+        """What float32 has lost of the totals, which would else stop growing in a long run."""
         self.knows_success = False
         self._kernel: Callable[..., bool] | None = None
 
     def count(self, step: Step) -> None:
-        success = self._read_success(step.info, step.valid) if step.info or self.knows_success else _UNKNOWN
+        success = (
+            self._read_success(step.info, step.valid) if step.info or self.knows_success is True else _UNKNOWN
+        )
         if self._kernel is None:
-            self._steps += 1
+            self._steps += self._is_numpy
             if not (self._is_numpy and ("numba" in sys.modules or self._steps > _STEPS_BEFORE_COMPILING)):
                 self._count_portably(step, success)
                 return
@@ -76,40 +82,37 @@ class EpisodeStats:
 
     def summaries(self, groups: tuple[str, ...]) -> dict[str, dict[str, float]]:
         """The means of each group of agents. `groups` names each agent's."""
-        totals = to_host(self.totals).reshape(-1, self._agents, len(MEASURES) + 2).sum(axis=0, dtype=float)
-        *sums, episodes, crashes = totals.T
+        totals = to_host(self.totals).astype(float) + (0 if self.rounding is None else to_host(self.rounding))
+        *sums, episodes, crashes = totals.reshape(-1, self._agents, len(MEASURES) + 2).sum(axis=0).T
         if not self.knows_success:
             sums[2:] = np.full((2, self._agents), np.nan)
         return summarise(groups, episodes, np.array(sums), crashes)
 
     def gymbal_get_state(self) -> dict[str, Any]:
-        return {"totals": self.totals, "knows_success": self.knows_success}
+        return {"totals": self.totals, "rounding": self.rounding, "knows_success": self.knows_success}
 
     def gymbal_set_state(self, state: dict[str, Any]) -> None:
-        self.totals, self.knows_success = state["totals"], state["knows_success"]
+        self.totals, self.rounding, known = state["totals"], state.get("rounding"), state["knows_success"]
+        self.knows_success = known if is_tracer(known) else bool(known)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_kernel": None}
 
     def _count_portably(self, step: Step, success: Tensor) -> None:
-        xp, state, valid = namespace(step.valid), self.row_state, step.valid
-        so_far = xp.where(step.first[:, None], 0.0, state["open"])
-        once, at_end = (false_like(valid),) * 2 if success is _UNKNOWN else success
-        columns = [
-            so_far[:, 0] + detach(step.raw_reward),
-            so_far[:, 1] + (valid & ~step.first),
-            xp.where(once, 1.0, so_far[:, 2]),
-            xp.where(valid, xp.astype(at_end, so_far.dtype), so_far[:, 3]),
-        ]
-        ended = (step.terminated | step.truncated) & ~step.crashed
-        counts = [xp.astype(mask, so_far.dtype) for mask in (ended, step.crashed)]
-        state["open"] = xp.stack(columns).T
-        state["last"] = xp.where(ended[:, None], xp.stack(columns, axis=1), state["last"])
-        self.totals = self.totals + xp.stack([*(xp.where(ended, x, 0.0) for x in columns), *counts], axis=1)
+        state, ends = self.row_state, step.terminated | step.truncated
+        events = detach(step.raw_reward), step.valid, step.first, ends, step.crashed
+        state["open"], state["last"], self.totals, self.rounding = _counted(
+            self.totals,
+            self.rounding,
+            state["open"],
+            state["last"],
+            events,
+            None if success is _UNKNOWN else success,
+        )
 
     def _read_success(self, info: Info, valid: Tensor) -> Tensor:
         """`[2, rows]` bool: a success at any time within this step, and one at its end."""
-        if not self.knows_success and info.keys().isdisjoint(self._keys):
+        if self.knows_success is not True and info.keys().isdisjoint(self._keys):
             return _UNKNOWN
         at_end = once = false_like(valid)
         earlier = info.get(TRUE_EARLIER)
@@ -124,3 +127,33 @@ class EpisodeStats:
                     once, flags = once | earlier[key], flags & ~earlier[key]
                 at_end = at_end | flags
         return np.array([once, at_end]) if self._is_numpy else namespace(valid).stack([once, at_end])
+
+
+@jit_on_jax
+def _counted(
+    totals: Tensor,
+    rounding: Tensor | None,
+    episode: Tensor,
+    last: Tensor,
+    events: tuple[Tensor, ...],
+    success: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The episode under way, the last one, the totals and their rounding errors, after one more step."""
+    xp, (reward, valid, first, ends, crashed) = namespace(totals), events
+    so_far = xp.where(first[:, None], 0.0, episode)
+    once, at_end = (false_like(valid),) * 2 if success is None else success
+    columns = [
+        so_far[:, 0] + reward,
+        so_far[:, 1] + (valid & ~first),
+        xp.where(once, 1.0, so_far[:, 2]),
+        xp.where(valid, xp.astype(at_end, so_far.dtype), so_far[:, 3]),
+    ]
+    ended = ends & ~crashed
+    counts = [xp.astype(mask, so_far.dtype) for mask in (ended, crashed)]
+    added = xp.stack([*(xp.where(ended, x, 0.0) for x in columns), *counts], axis=1)
+    if rounding is None:
+        totals = totals + added
+    else:
+        totals, rounding = two_sum(totals, added + rounding)
+        rounding = xp.where(xp.isfinite(totals), rounding, 0.0)
+    return xp.stack(columns).T, xp.where(ended[:, None], xp.stack(columns, axis=1), last), totals, rounding

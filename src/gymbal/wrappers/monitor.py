@@ -54,6 +54,15 @@ class Monitor(Wrapper):
             last[2:] = [namespace(x).full_like(x, np.nan) for x in last[2:]]
         return dict(zip(MEASURES, last, strict=True))
 
+    @property  # type: ignore[override]
+    def shared_state(self) -> dict[str, Any]:
+        """The totals."""
+        return self._stats.gymbal_get_state()
+
+    @shared_state.setter
+    def shared_state(self, state: dict[str, Any]) -> None:
+        self._stats.gymbal_set_state(state)
+
     @overload
     def summary(self) -> dict[str, float]: ...
     @overload

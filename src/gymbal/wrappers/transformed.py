@@ -7,9 +7,11 @@ from functools import cached_property
 
 from numpy import ndarray
 
-from gymbal.arrays.backend import Array, Tensor, cast, copy, namespace
+from gymbal.arrays.backend import Array, Tensor, cast, copy, has_float64, is_jax_device, namespace
 from gymbal.arrays.coefficients import FLOAT32
 from gymbal.arrays.masks import has_all, may_have_any
+from gymbal.arrays.portable import IN_FLOAT32
+from gymbal.arrays.tracing import is_carrying_state
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck, check_nesting
 from gymbal.batch.layout import Layout
@@ -59,6 +61,8 @@ class Transformed(Wrapper):
         self._runner = RowRunner(self._plan, inner.rows, self._plan.input_spaces.keys() - written)
         self._context = self._runner.context
         self._context.is_training = bool(learn)
+        if is_jax_device(inner.device) and not has_float64(inner.device):
+            self._context.portable = IN_FLOAT32
         self._changes_actions = "action" in map(root_of, written)
         self.row_state = self._context.state
         self._usual_masks = b"\1" * inner.rows + bytes(2 * inner.rows)
@@ -101,7 +105,7 @@ class Transformed(Wrapper):
         else:
             sample = as_sample(self._raw_obs, step.observation) | {"reward": step.reward}
         context.learns = context.is_training and not is_evaluating()
-        if JITTED and context.learns:
+        if JITTED and context.learns and not is_carrying_state():
             forget_traces(self._plan.stages)
         if not (fits_route := runner.route.fits(sample)):
             self._check_shapes(sample)
@@ -132,6 +136,17 @@ class Transformed(Wrapper):
         self._context.has_changed = False
         if seeds is not None:
             self._context.seed(seeds, self._plan.salt, len(self.spec.agents), where)
+
+    @property  # type: ignore[override]
+    def shared_state(self) -> dict[str, Tree]:
+        """What each stage has learned."""
+        return {link.scope: link.stage.get_state() for link in self._plan.links if link.stage.learns}
+
+    @shared_state.setter
+    def shared_state(self, state: dict[str, Tree]) -> None:
+        for link in self._plan.links:
+            if link.stage.learns:
+                link.stage.set_state(state[link.scope])
 
     @cached_property
     def _recipe(self) -> list[str]:
