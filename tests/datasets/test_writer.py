@@ -7,6 +7,7 @@ import tracemalloc
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -223,3 +224,39 @@ def test_a_large_episode_is_read_in_parts(monkeypatch):
         tracemalloc.stop()
     assert peak < film.size * 0.75
     assert len(frames("set/videos/observation/chunk-000/file-001.mp4")) == 100
+
+
+class Orders(gymnasium.Env):
+    observation_space = spaces.Dict(mission=spaces.Text(20), time=spaces.Discrete(9))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time, self.name = 0, f"öpen {seed}"
+        return {"mission": self.name, "time": 0}, {}
+
+    def step(self, action):
+        self.time += 1
+        return (
+            {"mission": "rest" if self.time >= 2 else self.name, "time": self.time},
+            0,
+            self.time == 3,
+            False,
+            {},
+        )
+
+
+@each_format
+def test_a_text_observation_is_recorded_and_can_be_the_task_also_after_a_restore(format, monkeypatch):
+    monkeypatch.setattr("gymbal.datasets.spool._MOST_HELD", 2)
+    with gymbal.Record(gymbal.make(Orders, 2), "set", format=format, task_key="mission") as env:
+        env.reset(seed=[4, 5])
+        env.snapshot().save("start.safetensors")
+        env.reset(seed=[6, 7])
+        env.restore(gymbal.Snapshot.load("start.safetensors"), worlds=[1, None])
+        for _ in range(3):
+            env.step([0, 0])
+    with gymbal.Dataset("set") as data:
+        assert data.seeds == [5, 7]
+        for number, seed in enumerate(data.seeds):
+            episode, texts = data.episode(number, final=True), [f"öpen {seed}"] * 2 + ["rest"] * 2
+            assert (episode["observation.mission"].tolist(), episode["task"].tolist()) == (texts, texts[:3])

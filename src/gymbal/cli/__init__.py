@@ -12,6 +12,7 @@ import typer
 import gymbal
 from gymbal.cli.bench import bench
 from gymbal.cli.check import check
+from gymbal.cli.convert import convert
 from gymbal.cli.export import export
 from gymbal.cli.run import run
 from gymbal.cli.show import show
@@ -28,6 +29,7 @@ app.command()(check)
 app.command()(sources)
 app.command()(stats)
 app.command()(show)
+app.command()(convert)
 app.command()(export)
 
 

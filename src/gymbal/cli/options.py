@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import importlib
 import json
+import re
 from typing import Annotated, Any
 
 import typer
 
 from gymbal.core.errors import UsageError
 from gymbal.engines.backends.ray import attach
+
+_MOST_EPISODES = 10**7
 
 
 def argument(metavar: str, text: str) -> Any:
@@ -27,6 +30,26 @@ Kwargs = Annotated[
 Ray = Annotated[str | None, option("ADDRESS", "Put the workers on this running Ray cluster.", "--ray")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only one JSON object.")]
 Import = Annotated[str | None, option("MODULE", "One that registers your own transforms.", "--import")]
+Episodes = Annotated[
+    str | None,
+    option("LIST", "Only these, such as 0-9,12, or a split's name.", "--episodes", "--episode"),
+]
+
+
+def parse_episodes(text: str | None) -> list[int] | str | None:
+    """The numbers in a text such as `0-9,12`. One that begins with a letter is the name of a split."""
+    if text is None or text[:1].isalpha():
+        return text
+    numbers: list[int] = []
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", part)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not 0 < len(span) <= _MOST_EPISODES - len(numbers):
+            raise UsageError(
+                f"--episodes takes up to {_MOST_EPISODES:,} numbers, such as 0-9,12, not {text!r}"
+            )
+        numbers += span
+    return numbers
 
 
 def import_transforms(module: str | None) -> None:

@@ -1,4 +1,4 @@
-"""The histograms that `--plot` draws, of a run or of a dataset."""
+"""The figures that `--plot` draws: histograms of a run or a dataset, and one episode."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from gymbal.arrays.backend import Array
 from gymbal.cli.terminal import plain
 from gymbal.core.errors import UsageError, import_extra
 from gymbal.datasets.lerobot.reader import BOOKKEEPING
+from gymbal.datasets.source import Feature
 from gymbal.evaluation.report import Report
 from gymbal.stats.entries import Entry, Stats
 from gymbal.stats.summary import Summary
 
 MOST_PANELS = 96
 _ACROSS = 6
+_MOST_KEYS, _MOST_CURVES = 24, 64
 _BARS, _MARK = "#326ebe", "#e67832"
 _BOUNDS = (
     ("min and max", ("min", "max"), False, {"color": "#777777", "linestyle": ":"}),
@@ -83,6 +85,35 @@ def plot_dataset(plot: Plot, title: str, summaries: dict[str, Summary], found: S
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     plot.write()
     return len(panels) - len(drawn)
+
+
+def plot_episode(plot: Plot, title: str, episode: dict[str, Any], features: dict[str, Feature]) -> list[str]:
+    """Draw some frames of each camera, and the curves of the other keys. Returns the keys left out."""
+    keys = [key for key, each in features.items() if each.kind != "text" and key != "timestamp"]
+    keys.sort(key=lambda key: (not features[key].is_camera, features[key].dtype == bool))
+    drawn = [key for key in keys if features[key].is_camera or math.prod(features[key].shape) <= _MOST_CURVES]
+    drawn, figure = drawn[:_MOST_KEYS], plot.figure
+    heights = [0.8 if features[key].dtype == bool else 1.9 for key in drawn]
+    figure.set_size_inches(11, sum(heights) + 0.5)
+    figure.suptitle(plain(title)[:120], parse_math=False)
+    grid = figure.add_gridspec(max(len(drawn), 1), _ACROSS, height_ratios=heights or None)
+    for row, key in enumerate(drawn):
+        x = episode[key]
+        if features[key].is_camera:
+            times = np.linspace(0, len(x) - 1, min(_ACROSS, len(x))).round().astype(int)
+            panels = [figure.add_subplot(grid[row, place]) for place in range(len(times))]
+            for axes, time in zip(panels, times, strict=True):
+                picture = x[time : time + 1][0]
+                axes.imshow(np.moveaxis(picture, 0, -1) if picture.shape[2:] > (4,) else picture)
+                axes.set(xticks=[], yticks=[], xlabel=f"frame {time}")
+        else:
+            panels = [figure.add_subplot(grid[row, :])]
+            panels[0].plot(x.reshape(len(x), -1).astype(float), linewidth=1)
+            panels[0].spines[["top", "right"]].set_visible(False)
+            panels[0].set_xlabel("frame" if key == drawn[-1] else "")
+        panels[0].set_title(plain(key), loc="left", fontsize=9, parse_math=False)
+    plot.write()
+    return [key for key in keys if key not in drawn]
 
 
 def _draw(axes: Any, summary: Summary, at: int, found: Entry, stored: Entry) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, optio
 from gymbal.cli.plot import Plot, plot_run
 from gymbal.cli.policies import bind, load_policy
 from gymbal.core.step import Policy
+from gymbal.datasets.folder import remove_dataset
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
 _MOST_GROUPS = 20
@@ -121,8 +121,7 @@ def _recording(env: gymbal.Env, folder: Path, format: Any, task: str) -> Iterato
             yield recorder
     finally:
         if not recorder.episodes:
-            for part in ("data", "meta"):
-                shutil.rmtree(as_path(folder) / part, ignore_errors=True)
+            remove_dataset(as_path(folder))
 
 
 def _play(

@@ -33,6 +33,11 @@ def say(text: str) -> None:
     print(plain(text), file=_results)
 
 
+def say_line(text: str) -> None:
+    """Print text from a file, which must not be able to begin a line of its own."""
+    say(text.replace("\n", "\\n"))
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, heading in enumerate(headings):

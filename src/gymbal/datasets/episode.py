@@ -87,7 +87,8 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
         raise UsageError("the episode has only timestamps")
     if "done" not in columns and {"terminated", "truncated"} <= columns.keys():
         columns["done"] = np.logical_or(*(_read(columns[key], 0, length) for key in OUTCOMES[1:3]))
-    last = {key: _read(x, length, length + 1).copy()[0] for key, x in columns.items() if len(x) > length}
+    longer = [key for key, x in columns.items() if len(x) > length and key not in OUTCOMES]  # Minari pads some
+    last = {key: _read(columns[key], length, length + 1).copy()[0] for key in longer}
     rate = (None, None) if times is None else find_rate(_read(times, 0, length).ravel())
     seed = None if seed is None else check_int("seed", seed, 0)
     return Episode(
@@ -156,7 +157,7 @@ def _find_length(columns: Mapping[str, Any]) -> int:
         raise UsageError("the episode has no arrays")
     length = min(lengths.values())
     for key, found in lengths.items():
-        is_of_step = root_of(key) in ("action", "actions", *OUTCOMES)
+        is_of_step = root_of(key) in ("action", "actions", "reward")
         if found > length + (not is_of_step):
             shortest = min(lengths, key=lengths.__getitem__)
             raise UsageError(

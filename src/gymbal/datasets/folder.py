@@ -66,6 +66,12 @@ class Folder:
             os.close(lock)
 
 
+def remove_dataset(path: Path) -> None:
+    """Remove a dataset that got no episode, so that the command which began it can be run again."""
+    for part in ("data", "meta"):
+        shutil.rmtree(path / part, ignore_errors=True)
+
+
 def _lock(path: Path) -> int:
     """A descriptor that holds the folder's lock. The system frees it however the process ends."""
     try:

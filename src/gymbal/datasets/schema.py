@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -12,8 +11,10 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.core.errors import UsageError
+from gymbal.core.text import ANY_TEXT
 from gymbal.datasets.episode import Episode, dtype_of
-from gymbal.transforms.spaces import Space, Spaces, box
+from gymbal.datasets.source import unbounded
+from gymbal.transforms.spaces import Space, Spaces
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,8 @@ def form_of(space: Space) -> tuple[tuple[int, ...], np.dtype[Any]]:
 def default_space(shape: Sequence[int], dtype: np.dtype[Any]) -> Space:
     """The space of a key for which none is known: all that its dtype holds."""
     if dtype.kind == "O":
-        return spaces.Text(4096, min_length=0, charset=frozenset(string.printable))
-    if dtype.kind in "iu":
-        return box(np.iinfo(dtype).min, np.iinfo(dtype).max, tuple(shape), dtype)
-    return box(*((-np.inf, np.inf) if dtype.kind == "f" else (0, 1)), tuple(shape), dtype)
+        return ANY_TEXT
+    return unbounded(tuple(shape), dtype)
 
 
 def is_default(space: Space) -> bool:

@@ -1,0 +1,204 @@
+"""The command `gymbal convert`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from gymbal._utils.files import as_path
+from gymbal.cli.options import Episodes, argument, option, parse_episodes
+from gymbal.cli.terminal import count, progress_bar, say, say_line
+from gymbal.core.errors import FormatError, GymbalError, UsageError, unknown
+from gymbal.datasets.episode import COUNTERS, plain_key
+from gymbal.datasets.files import read_object
+from gymbal.datasets.folder import remove_dataset
+from gymbal.datasets.lazy import read_lazily
+from gymbal.datasets.schema import default_space, form_of
+from gymbal.datasets.selection import Selection
+from gymbal.datasets.source import Source
+from gymbal.datasets.writer import DatasetWriter
+from gymbal.transforms.spaces import Spaces, under
+
+_OWN_FILES = ("info", "stats", "tasks", "episodes", "episodes_stats", "gymbal")
+"""What LeRobot's `meta/` has that a conversion carries over or computes anew, less the suffix."""
+
+
+def convert(
+    sources: Annotated[
+        list[str], argument("SOURCE...", "Datasets: LeRobot or Minari folders, or HDF5 files.")
+    ],
+    out: Annotated[str, argument("OUT", "A new or empty folder.")],
+    format: Annotated[str, option("NAME", "lerobot (v3.0) or minari.", "--format")] = "lerobot",
+    episodes: Episodes = None,
+    drop: Annotated[list[str] | None, option("KEY", "Leave out this key or nest. May be repeated.")] = None,
+    task: Annotated[str | None, option("TEXT", "The task of every episode, in place of its own.")] = None,
+    fps: Annotated[float | None, option("RATE", "The frame rate, in place of the sources'.")] = None,
+    video: Annotated[
+        bool | None,
+        typer.Option(help="Compress all cameras, or none. By default, those that are video already."),
+    ] = None,
+    append: Annotated[bool, typer.Option("--append", help="Add to the dataset in OUT.")] = False,
+) -> None:
+    """Copy datasets, or some of their episodes, into one of either format."""
+    folder = as_path(out)
+    if any(folder.resolve().is_relative_to(as_path(path).resolve()) for path in sources):
+        raise UsageError(f"{out} is one of the sources, or lies in one: choose another folder")
+    parts = _open_parts(sources, episodes, drop or [])
+    stored = [part.sources[0] for part in parts]
+    rates = {source.fps: source.path for source in stored if source.fps}
+    if len(rates) > 1 and fps is None:
+        listed = " and ".join(f"{rate:g} in {path}" for rate, path in rates.items())
+        raise UsageError(f"the datasets differ in fps, and so in what a step is: {listed}")
+    filmed = [[key for key, each in part.features.items() if each.kind == "video"] for part in parts]
+    videos = [key for key in filmed[0] if all(key in keys for keys in filmed) and _is_colour(parts[0], key)]
+    notes: list[str] = []
+    options = _read_labels(parts[0]) | {"spaces": _common_spaces(parts, notes), "append": append}
+    options |= {"fps": next(iter(rates), None) if fps is None else fps}
+    writer = DatasetWriter(folder, format=format, video=videos if video is None else video, **options)
+    before = writer.episodes
+    try:
+        with writer:
+            lacking = _copy(parts, writer, task)
+    except GymbalError as error:
+        if writer.episodes == before:
+            raise
+        raise type(error)(
+            f"{error}. {out} has the {count(writer.episodes, 'episode')} before that"
+        ) from error
+    finally:
+        if not writer.episodes and not append:
+            remove_dataset(folder)
+    frames = sum(int(part.lengths.sum()) for part in parts)
+    say(f"wrote {count(writer.episodes - before, 'episode')} of {count(frames, 'frame')} to {out}")
+    if format == "lerobot" and not (rates or fps or append):
+        notes.append("the sources have no frame rate, so it is 30: --fps gives another")
+    if format == "lerobot" and videos and video is not False:
+        notes.append(
+            f"{', '.join(videos)} went through lossy compression again: --no-video stores it exactly"
+        )
+    if format == "minari" and lacking:
+        notes.append(
+            f"the last observation of {count(lacking, 'episode')} is unknown: the one before stands in"
+        )
+    if format == "minari" and "reward" not in map(plain_key, parts[0].features):
+        notes.append("the sources have no rewards, so they are 0")
+    for note in notes + [note for source in stored for note in _left_out(source)]:
+        say_line(f"note: {note}")
+
+
+def _open_parts(paths: Sequence[str], episodes: str | None, drop: Sequence[str]) -> list[Selection]:
+    """A selection for each source that has a chosen episode. Their keys may differ as the formats' do."""
+    whole = Selection(paths, parse_episodes(episodes), allow_nan=True)
+    for key in drop:
+        if not under(key, [*whole.available, *map(plain_key, whole.available)]):
+            raise unknown("key", key, whole.available)
+    parts, dropped = [], list(map(plain_key, drop))
+    for owner, source in enumerate(whole.sources):
+        if len(numbers := source.numbers[whole.positions[whole.owners == owner]]):
+            part = Selection([source.path], numbers, allow_nan=True)
+            keys = [
+                key for key in part.available if not any(under(x, [key, plain_key(key)]) for x in dropped)
+            ]
+            part.choose_keys(None, [key for key in keys if key not in COUNTERS])
+            parts.append(part)
+    whole.files.close()
+    if not parts:
+        raise UsageError("there are no episodes to convert")
+    return parts
+
+
+def _copy(parts: Sequence[Selection], writer: DatasetWriter, task: str | None) -> int:
+    """Write every episode. Returns how many of them lack their last observation."""
+    for part in parts:  # what does not fit is refused before anything is written
+        with _naming(part, 0):
+            writer.declare(read_lazily(part, 0, part.features, {}))
+    lacking = 0
+    with progress_bar() as bar:
+        progress = bar.add_task("frames", total=sum(int(part.lengths.sum()) for part in parts))
+        for part in parts:
+            with closing(part.files):
+                for index, length in enumerate(part.lengths.tolist()):
+                    source, position = part.locate(index)
+                    lasts = source.read_final(position, part.features) if source.has_final(position) else {}
+                    with _naming(part, index):
+                        episode = read_lazily(part, index, part.features, lasts)
+                        writer.add(episode, task, seed=source.read_seed(position))
+                    lacking += not lasts
+                    bar.advance(progress, length)
+    return lacking
+
+
+@contextmanager
+def _naming(part: Selection, index: int) -> Iterator[None]:
+    """Say which episode the writer has refused."""
+    where = f"{part.sources[0].path}, episode {part.numbers[index]}"
+    try:
+        if not part.lengths[index]:
+            raise FormatError(f"{where} has no frames: leave it out with --episodes")
+        yield
+    except UsageError as error:
+        raise UsageError(f"{where}: {error} (see --drop and --episodes)") from error
+
+
+def _is_colour(part: Selection, key: str) -> bool:
+    return part.features[key].dtype == np.uint8 and 3 in part.features[key].shape[::2]
+
+
+def _common_spaces(parts: Sequence[Selection], notes: list[str]) -> Spaces:
+    """The spaces on which the sources agree, and for other keys of the first the widest dtype."""
+    spaces, keyed = {}, [{plain_key(key): each for key, each in part.features.items()} for part in parts]
+    for key, first in keyed[0].items():
+        features = [each[key] for each in keyed if key in each]
+        is_agreed = first.space is not None and all(each.space == first.space for each in features)
+        if is_agreed and all(each.dtype == form_of(first.space)[1] for each in features):
+            spaces[key] = first.space
+        elif first.kind == "numbers" and all(each.kind == "numbers" for each in features):
+            spaces[key] = default_space(first.shape, np.result_type(*(each.dtype for each in features)))
+            if any(each.space is not None for each in features):
+                notes.append(f"the sources differ in the space of {key}, so it has no bounds")
+    return spaces
+
+
+def _read_labels(part: Selection) -> dict[str, Any]:
+    """The writer's `names`, `robot_type` and `agents`, from a source's metadata."""
+    folder, labels = part.sources[0].path, dict[str, Any]()
+    if (path := folder / "meta/info.json").exists():
+        info = read_object(path)
+        labels["names"] = {
+            key: info["features"].get(x.name, {}).get("names") for key, x in part.features.items()
+        }
+        labels |= {
+            "robot_type": info.get("robot_type"),
+            "agents": info["features"].get("agent", {}).get("agents"),
+        }
+    elif (path := folder / "data/metadata.json").exists():
+        labels = {name: read_object(path).get(f"gymbal_{name}") for name in ("names", "robot_type", "agents")}
+    numbers = {plain_key(key) for key, each in part.features.items() if each.kind == "numbers"} - {
+        "timestamp"
+    }
+    labels["names"] = {
+        key: x for key, x in (labels.get("names") or {}).items() if x and plain_key(key) in numbers
+    }
+    return {name: value for name, value in labels.items() if value}
+
+
+def _left_out(source: Source) -> list[str]:
+    """A note on what a source has that is not copied."""
+    things = list(source.unread)
+    things += [
+        f"the split {name}" for name in source.list_splits() if list(source.list_splits()) != ["train"]
+    ]
+    if (meta := source.path / "meta").is_dir():
+        things += [f"meta/{path.name}" for path in sorted(meta.glob("[!.]*")) if path.stem not in _OWN_FILES]
+    elif not _is_own_minari(source.path / "data/metadata.json"):
+        things.append("any infos, and the description of its simulator")
+    return [f"not copied from {source.path}: {', '.join(things)}"] if things else []
+
+
+def _is_own_minari(path: Path) -> bool:
+    return path.exists() and "gymbal_infos" in read_object(path)
