@@ -109,6 +109,7 @@ def test_the_dataset_has_exactly_the_whole_episodes(format, held, batch, monkeyp
     monkeypatch.setattr("gymbal.datasets.writer._WAITING_BYTES", 30000)
     monkeypatch.setattr("gymbal.datasets.episode._BLOCK_BYTES", 100)
     monkeypatch.setattr("gymbal.datasets.lerobot.writer._FILES_IN_CHUNK", 2)
+    monkeypatch.setattr("gymbal.datasets.lerobot.writer.LISTING_BYTES", 20000)
     with gymbal.Record(BATCHES[batch](), "set", format=format, unfinished="drop") as env:
         expected = play_at_random(env)
     episodes = read()

@@ -101,8 +101,9 @@ def test_an_append_changes_no_file_of_frames_and_gives_the_dataset_of_one_sessio
     options = {"format": format, "shapes": shapes, "video": ["observation.top"], "append": True}
     before = contents(write([0, 1], fps=12.5, **options))
     after = contents(write([2, 3, 4], flush_seconds=0, **options))
-    changed = {path.name for path in before if before[path] != after[path]}
-    assert changed == ({"info.json", "stats.json"} if format == "lerobot" else {"metadata.json"})
+    changed = {path.parts[1:3] for path in before if before[path] != after[path]}
+    lists = {("meta", name) for name in ("info.json", "stats.json", "episodes")}
+    assert changed == (lists if format == "lerobot" else {("data", "metadata.json")})
     whole = write(range(5), "whole", fps=12.5, **options)
     np.testing.assert_equal(list(gymbal.read_episodes("set")), list(gymbal.read_episodes(whole)))
     if format == "lerobot":

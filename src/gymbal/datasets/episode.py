@@ -87,7 +87,9 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
         raise UsageError("the episode has only timestamps")
     if "done" not in columns and {"terminated", "truncated"} <= columns.keys():
         columns["done"] = np.logical_or(*(_read(columns[key], 0, length) for key in OUTCOMES[1:3]))
-    longer = [key for key, x in columns.items() if len(x) > length and key not in OUTCOMES]  # Minari pads some
+    longer = [
+        key for key, x in columns.items() if len(x) > length and key not in OUTCOMES
+    ]  # Minari pads some
     last = {key: _read(columns[key], length, length + 1).copy()[0] for key in longer}
     rate = (None, None) if times is None else find_rate(_read(times, 0, length).ravel())
     seed = None if seed is None else check_int("seed", seed, 0)

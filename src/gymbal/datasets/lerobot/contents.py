@@ -17,6 +17,9 @@ from gymbal.datasets.parquet import to_array
 
 FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 DATA_PATH, VIDEO_PATH = f"data/{FILE}.parquet", f"videos/{{video_key}}/{FILE}.mp4"
+LISTING_BYTES, EXTRAS_BYTES = 2**23, 2**19
+"""A smaller file of episodes is written again with the next ones. Opening many files takes long, and
+LeRobot's merge gives wrong numbers to all files of the list but the first."""
 _BATCH = 2**19
 """About so many numbers are read at once."""
 
@@ -56,7 +59,7 @@ def read_contents(folder: Path, info: dict[str, Any], columns: Columns) -> Conte
             for place in files.keys() - {"data", "meta/episodes"}:
                 chunks, indices = (listing[f"{place}/{name}_index"].to_numpy() for name in ("chunk", "file"))
                 files[place] = int((chunks * size + indices + 1).max(initial=files[place]))
-        files["meta/episodes"] = number + 1
+        files["meta/episodes"] = number + (listing.nbytes >= LISTING_BYTES)
     found = 0
     for number, file in _numbered(folder / "data", size):
         if found == frames:
@@ -67,8 +70,13 @@ def read_contents(folder: Path, info: dict[str, Any], columns: Columns) -> Conte
     if found != frames or episodes < whole_number(info, "total_episodes", path) or unlisted[1:]:
         raise FormatError(f"the frames, the list of episodes and info.json of {folder} disagree")
     files["data"] = min(unlisted, default=files["data"])
-    listing = None if listing is None else listing.slice(0, 0)
+    listing = None if listing is None else to_grow(listing.replace_schema_metadata(), LISTING_BYTES)
     return Contents(stats, episodes, frames, _read_tasks(folder) if episodes else {}, files, listing)
+
+
+def to_grow(table: Table, limit: int) -> Table:
+    """The rows with which the next flush begins its file: those of the latest, unless that is full."""
+    return table if table.nbytes < limit else table.schema.empty_table()
 
 
 def _count_frames(path: Path, columns: Columns, stats: Statistics) -> int:

@@ -23,7 +23,16 @@ from gymbal.datasets.files import read_object, reading, write_object
 from gymbal.datasets.folder import Folder
 from gymbal.datasets.lerobot import extras
 from gymbal.datasets.lerobot.columns import Columns, codec_of
-from gymbal.datasets.lerobot.contents import DATA_PATH, FILE, VIDEO_PATH, Contents, read_contents
+from gymbal.datasets.lerobot.contents import (
+    DATA_PATH,
+    EXTRAS_BYTES,
+    FILE,
+    LISTING_BYTES,
+    VIDEO_PATH,
+    Contents,
+    read_contents,
+    to_grow,
+)
 from gymbal.datasets.lerobot.stats import Statistics
 from gymbal.datasets.schema import Schema, Settings
 from gymbal.stats.entries import Stats
@@ -31,8 +40,6 @@ from gymbal.stats.layouts import in_lerobot_layout
 from gymbal.transforms.samples import Sample
 
 _FILES_IN_CHUNK = 1000
-_GROWING_BYTES = 2**19
-"""A smaller file of episodes is written again with the next ones, since opening many files takes long."""
 _TASKS_BY_TEXT = {
     "index_columns": ["task"],
     "column_indexes": [],
@@ -179,9 +186,9 @@ class LeRobotWriter:
         self._write_meta(self._file_name("meta/episodes"), listing)
         self._write_meta(f"{extras.FOLDER}/episode-{after.episodes - len(more):09d}", more)
         steps = {f"videos/{name}": len(episodes) for name in self._columns.videos}
-        steps |= {"data": 1, "meta/episodes": int(listing.nbytes >= _GROWING_BYTES)}
+        listing, more = to_grow(listing, LISTING_BYTES), to_grow(more, EXTRAS_BYTES)
+        steps |= {"data": 1, "meta/episodes": int(not len(listing))}
         files = {place: before.files.get(place, 0) + step for place, step in steps.items()}
-        listing, more = (x if x.nbytes < _GROWING_BYTES else x.schema.empty_table() for x in (listing, more))
         return replace(after, files=files, listing=listing, extras=more)
 
     def _listing(self, episodes: Sequence[Episode], lengths: Array, stats: Statistics) -> Table:
@@ -201,7 +208,7 @@ class LeRobotWriter:
         if before.listing is None:
             return table
         # LeRobot reads all files of episodes as one table, so they need the same columns.
-        schema, names = before.listing.schema.remove_metadata(), set(table.column_names)
+        schema, names = before.listing.schema, set(table.column_names)
         parts = [table[name] if name in names else pa.nulls(len(table)) for name in schema.names]
         return pa.table(parts, names=schema.names).cast(schema, safe=False)
 
