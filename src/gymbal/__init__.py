@@ -7,7 +7,14 @@ from gymbal.checks.examine import check
 from gymbal.checks.findings import Finding
 from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env
-from gymbal.core.errors import FormatError, GymbalError, SimulatorError, SnapshotError, UsageError
+from gymbal.core.errors import (
+    ControlError,
+    FormatError,
+    GymbalError,
+    SimulatorError,
+    SnapshotError,
+    UsageError,
+)
 from gymbal.core.snapshot import Snapshot
 from gymbal.core.spec import Spec
 from gymbal.core.status import is_evaluating
@@ -21,6 +28,7 @@ from gymbal.datasets.writer import DatasetWriter
 from gymbal.evaluation.play import evaluate
 from gymbal.evaluation.report import Comparison, Report, compare
 from gymbal.export.onnx import to_onnx
+from gymbal.robot.controller import Controller
 from gymbal.stats.load import load_stats
 from gymbal.trainers.ding import to_ding
 from gymbal.trainers.gymnasium import to_gymnasium
@@ -50,6 +58,8 @@ __all__ = [
     "Bootstrap",
     "Chunked",
     "Comparison",
+    "ControlError",
+    "Controller",
     "Dataset",
     "DatasetWriter",
     "Env",

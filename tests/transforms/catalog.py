@@ -64,6 +64,7 @@ CASES = {
     "letterbox": (lambda: [T.Resize("x", 16, "letterbox", pad=7)], PICTURE),
     "area": (lambda: [T.Scale("x", 0.1), T.Resize("x", 5, method="area")], PICTURE),
     "crop": (lambda: [T.Crop("x", (4, 7))], PICTURE),
+    "float image": (lambda: [T.FloatImage("x")], PICTURE),
     "grey": (lambda: [T.Grayscale("x")], PICTURE),
     "relative": (
         lambda: [T.OneHot("y"), T.Relative("x", to="y", indices=[2, None, 0]), T.Scale("y", 3)],

@@ -203,3 +203,19 @@ def test_relative_actions_and_declared_shapes_are_as_in_lerobot_itself(enabled, 
         torch.testing.assert_close(y, expected[key], rtol=0, atol=0)
     action = {"action": sample["action"]}
     torch.testing.assert_close(stream.inverse(action)["action"], post(action)["action"], rtol=0, atol=0)
+
+
+def test_raw_pictures_get_lerobots_layout_and_the_bits_of_a_division():
+    rename = {
+        "registry_name": "rename_observations_processor",
+        "config": {"rename_map": {"camera": "observation.image"}},
+    }
+    gymbal.Pipeline.from_lerobot(checkpoint(rename), raw=True).save("pipeline")
+    pipeline = gymbal.Pipeline.load("pipeline")
+    picture = np.arange(256, dtype=np.uint8).repeat(3).reshape(16, 16, 3)
+    out = pipeline({"camera": picture, "observation.state": np.float64([1, 1])})
+    expected = picture.transpose(2, 0, 1).astype(np.float32) / np.float32(255)
+    np.testing.assert_array_equal(out["observation.image"], expected, strict=True)
+    assert out["observation.state"].dtype == np.float32
+    with pytest.raises(gymbal.UsageError, match="takes H x W x C of uint8"):
+        pipeline({"camera": expected})

@@ -241,7 +241,7 @@ def test_a_users_rotation_is_followed_back_through_a_join_and_degrees(scipy):
     assert (dims.key, dims.indices) == ("action.wrist", (0, 1, 2))
     x = np.array([359.0, 20, 100])
     assert_same_turn(scipy.from_quat(dims.read(x)), scipy.from_euler("xyz", x, degrees=True), 1e-5)
-    dims.write(x, scipy.from_euler("xyz", [2, 21, 101], degrees=True).as_quat(), space["wrist"])
+    x = dims.write(x, scipy.from_euler("xyz", [2, 21, 101], degrees=True).as_quat(), space["wrist"])
     np.testing.assert_allclose(x, [2, 21, 101], atol=1e-3)
 
 
@@ -263,7 +263,7 @@ def test_a_rotation_that_cannot_be_followed_is_refused():
 )
 def test_a_rotation_is_written_as_the_nearest_numbers(form, old):
     dims, x = T.RotationDims("action", form, range(len(old))), np.array(old) + 0.01
-    dims.write(x, dims.read(np.array(old)))
+    x = dims.write(x, dims.read(np.array(old)))
     np.testing.assert_allclose(x, old, atol=1e-12)
 
 

@@ -7,8 +7,10 @@ from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete
 
 import gymbal
 from gymbal import transforms as T
+from gymbal.batch.specs import on_device
 from gymbal.testing import Counter, Nim, conformance
-from tests.toys import Echo, Relay
+from tests.snapshots import Case, require_exact_here
+from tests.toys import Echo, Relay, counters
 
 POSITION = "observation.position"
 
@@ -173,3 +175,99 @@ def test_a_world_stops_where_a_mask_that_was_not_declared_forbids_its_next_actio
 def test_what_cannot_be_played_in_chunks_is_refused(source, n, message):
     with pytest.raises(gymbal.UsageError, match=message):
         gymbal.Chunked(gymbal.make(source), n)
+
+
+def ramps(step):
+    """Chunks that show their frame's time in the hundreds, and each action's place in the units."""
+    return np.broadcast_to(100 * step.info.get("at", np.zeros(1))[:, None, None] + np.c_[:6], (1, 6, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "played", "calls"),
+    [
+        ({"execute": 3}, [0, 1, 2, 300, 301, 302, 600], 3),
+        ({"execute": 3, "delay": 2}, [0, 1, 2, 3, 4, 302, 303], 3),
+        ({"delay": 3}, [0, 1, 2, 3, 103, 104, 105], 3),
+        ({"execute": 2, "ensemble": 0}, [0, 1, 101, 102, 202, 203, 402], 4),
+    ],
+)
+def test_execute_delay_and_ensemble_decide_which_actions_are_played(options, played, calls):
+    with gymbal.Chunked(gymbal.TimeLimit(gymbal.make(Slider), 7), 6, **options) as env:
+        assert gymbal.evaluate(env, ramps, 1).lengths == env.spec.max_episode_steps == calls
+        assert [action[0] for action in env.get_attr("actions")[0]] == played
+
+
+def test_a_chunk_that_would_run_out_or_worlds_that_would_have_to_pause_are_refused():
+    with pytest.raises(gymbal.UsageError, match="n must be at least 7"):
+        gymbal.Chunked(gymbal.make(Slider), 6, execute=4, delay=3)
+    inner = gymbal.Wrapper(gymbal.make(Slider, 2))
+    inner.spec = replace(inner.spec, can_pause=False)
+    with pytest.raises(gymbal.UsageError, match="pass execute=3"):
+        gymbal.Chunked(inner, 6, delay=3)
+
+
+def test_a_world_in_which_an_agent_has_joined_drops_its_late_chunks():
+    class Logs(gymbal.Wrapper):
+        def on_actions(self, actions, where):
+            played.append(int(actions[0]))
+            return actions
+
+    played, env = [], gymbal.Chunked(Logs(Relay()), 4, execute=2, delay=2)
+    env.reset()
+    assert env.step(zero_chunks(env)).first.tolist() == [False, True]
+    env.step(zero_chunks(env) + 1)
+    assert played[:3] == [0, 0, 1]
+
+
+def overlapping(env, pipeline=None):
+    return gymbal.Chunked(env, 6, pipeline, ensemble=0.2, delay=2)
+
+
+@pytest.mark.slow
+def test_chunks_that_overlap_conform_and_survive_a_snapshot():
+    def make():
+        return overlapping(gymbal.make([Slider(4), Slider(9)]), stages())
+
+    conformance(make, steps=10)
+    require_exact_here({"Chunked": Case(make, points=(0, 2), calls=8)})
+
+
+class Turns(gymbal.Wrapper):
+    """Takes an angle and a number, and pays their sum. The inner env, of any library, gets the action 1."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.spec = replace(env.spec, action_space=Box(-4, 4, (2,)), reward_space=Box(-8, 8, ()))
+        self.row_state["paid"] = on_device(np.zeros(env.spec.rows, np.float32), env.spec)
+
+    def on_actions(self, actions, where):
+        self.row_state["paid"] = actions.sum(1)
+        return (actions[:, 0] > -9) * 1
+
+    def on_step(self, step):
+        step.reward = self.row_state["paid"] * (step.valid & ~step.first)
+        return step
+
+
+def returns_of_turns(env, wrap=gymbal.AutoReset):
+    chunks = np.random.default_rng(0).uniform(-3, 3, (6, 2, 6, 2)).astype(np.float32)
+    pipeline = [T.Relative("action", "observation", [None, None], angles=[0])]
+    env = wrap(overlapping(Turns(env), pipeline))
+    env.reset(seed=0)
+    return [np.asarray(env.step(chunk).reward) for chunk in chunks]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("torch")
+def test_tensors_are_played_as_arrays_are():
+    expected = returns_of_turns(counters(4, 7))
+    np.testing.assert_allclose(returns_of_turns(gymbal.ToTorch(counters(4, 7))), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("jax")
+def test_jax_arrays_are_played_as_arrays_are():
+    from tests.jax_toys import Walk
+
+    expected = returns_of_turns(gymbal.ToNumpy(Walk(2, goal=9)))
+    np.testing.assert_allclose(returns_of_turns(Walk(2, goal=9)), expected, atol=1e-5)

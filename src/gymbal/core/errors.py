@@ -39,6 +39,10 @@ class SnapshotError(UsageError):
         return super().__str__() if self.world is None else f"world {self.world}: {super().__str__()}"
 
 
+class ControlError(UsageError):
+    """A sensor or the policy has failed, or a chunk has run out. A Controller gives no command for it."""
+
+
 class FormatError(GymbalError):
     """A file is not what it should be."""
 

@@ -11,6 +11,7 @@ import numpy as np
 from gymbal._utils.files import as_path, write_whole
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError, import_extra
+from gymbal.export.commands import write_commands
 from gymbal.export.fitting import fit, sensors
 from gymbal.export.graph import LEAST_OPSET, Graph, Node
 from gymbal.export.runtime import NEXT, PRODUCER, STATE, Model
@@ -67,6 +68,7 @@ def export(pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.Pa
         foreign = [stage for stage in pipeline.transforms if not type(stage).__module__.startswith("gymbal.")]
         cause = "".join(f". {stage!r} may be one that cannot be exported" for stage in foreign)
         raise UsageError(f"{error}{cause}") from error
+    write_commands(whole.proto, pipeline)
     write_whole(target, whole.proto.SerializeToString())
     return whole
 

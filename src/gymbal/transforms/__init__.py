@@ -5,7 +5,7 @@ from gymbal.transforms.builtin.agents import AgentId
 from gymbal.transforms.builtin.augment import ColorJitter, RandomCrop
 from gymbal.transforms.builtin.discretize import Discretize
 from gymbal.transforms.builtin.flatland import tree_pipeline
-from gymbal.transforms.builtin.images import ChannelsFirst, Crop, Grayscale, Resize
+from gymbal.transforms.builtin.images import ChannelsFirst, Crop, FloatImage, Grayscale, Resize
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
 from gymbal.transforms.builtin.normalize import Normalize
 from gymbal.transforms.builtin.poses import RelativePose, Rotation
@@ -31,6 +31,7 @@ __all__ = [
     "Crop",
     "Discretize",
     "Flatten",
+    "FloatImage",
     "Grayscale",
     "Moments",
     "Normalize",

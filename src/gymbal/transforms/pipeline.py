@@ -188,9 +188,14 @@ class Pipeline(Transform):
         return files.load(path, cls)
 
     @classmethod
-    def from_lerobot(cls, folder: str | os.PathLike[str], *, skip: Sequence[str] = ()) -> Pipeline:
-        """A LeRobot checkpoint's processors. `skip` names steps that you do yourself, such as a tokenizer."""
-        return cls(lerobot.read_processors(folder, skip))
+    def from_lerobot(
+        cls, folder: str | os.PathLike[str], *, skip: Sequence[str] = (), raw: bool = False
+    ) -> Pipeline:
+        """A LeRobot checkpoint's processors. `skip` names steps that you do yourself, such as a tokenizer.
+
+        With `raw`, it takes pictures as H x W x C bytes and states of any dtype, as a simulator gives them.
+        """
+        return cls(lerobot.read_processors(folder, skip, raw))
 
     @classmethod
     def from_sb3(cls, env: Any) -> Pipeline:

@@ -10,7 +10,7 @@ from gymbal.transforms.base import Transform
 from gymbal.transforms.builtin.agents import AgentId
 from gymbal.transforms.builtin.augment import ColorJitter, RandomCrop
 from gymbal.transforms.builtin.discretize import Discretize
-from gymbal.transforms.builtin.images import ChannelsFirst, Crop, Grayscale, Resize
+from gymbal.transforms.builtin.images import ChannelsFirst, Crop, FloatImage, Grayscale, Resize
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
 from gymbal.transforms.builtin.normalize import Normalize
 from gymbal.transforms.builtin.poses import RelativePose, Rotation
@@ -27,7 +27,7 @@ KINDS: dict[str, type[Transform]] = {
     kind.__name__: kind
     for kind in (
         *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize, Relative),
-        *(Rotation, RelativePose, Pad, Slice, Threshold, Discretize, RandomCrop, ColorJitter),
+        *(Rotation, RelativePose, Pad, Slice, Threshold, Discretize, RandomCrop, ColorJitter, FloatImage),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
         Tokenize,
     )

@@ -32,7 +32,7 @@ class MultiStep(Wrapper):
     then nobody in that world acts.
     """
 
-    fixed_attributes = ("_n",)
+    fixed_attributes: Sequence[str] = ("_n",)
     unsaved_attributes: Sequence[str] = ("_agents", "_observations")
 
     def __init__(self, env: Env, player: Env, n: int) -> None:

@@ -1,4 +1,4 @@
-"""Transforms of pictures: `Resize`, `Crop`, `Grayscale` and `ChannelsFirst`.
+"""Transforms of pictures: `Resize`, `Crop`, `Grayscale`, `ChannelsFirst` and `FloatImage`.
 
 A picture is its space's last axes: H x W x C if the last has at most 4 entries, and else H x W.
 So channels may come first, and frames may be stacked before them.
@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Constant, Tensor, cast, dtype_of, namespace
-from gymbal.arrays.coefficients import Taps
-from gymbal.arrays.portable import bound
+from gymbal.arrays.coefficients import FLOAT32, Affine, Taps
+from gymbal.arrays.portable import PORTABLE, bound
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError, unknown
 from gymbal.transforms.base import Keys, Transform
@@ -28,6 +28,7 @@ _MOST_CHANNELS = 4
 _LONGEST_SIDE = 16_384
 LUMA = 0.299, 0.587, 0.114  # ITU-R BT.601
 _TO_GREY = Taps([[0], [1], [2]], [[weight] for weight in LUMA])
+_TO_UNIT, _TO_BYTES = Affine.of(divisor=255), DtypeRestorer(np.dtype(np.uint8))
 
 
 def height_axis(space: Space, key: str) -> int:
@@ -221,6 +222,26 @@ class ChannelsFirst(Transform):
 
     def backward(self, y: Tensor, key: str) -> Tensor:
         return _packed(namespace(y).moveaxis(y, -3, -1))
+
+
+class FloatImage(Transform):
+    """A camera's H x W x C bytes as C x H x W float32 from 0 to 1, with the bits of a division by 255."""
+
+    inverse_kind = "exact"
+
+    def space(self, space: Space, key: str) -> Space:
+        low, high = (self.forward(side, key) for side in bounds(space))
+        return box(low, high, low.shape, FLOAT32)
+
+    def forward(self, x: Tensor, key: str) -> Tensor:
+        if dtype_of(x) != np.uint8 or x.ndim < 3 or x.shape[-1] > 4:
+            raise UsageError(
+                f"FloatImage takes H x W x C of uint8, but {key} is {x.dtype} of shape {tuple(x.shape)}"
+            )
+        return PORTABLE.affine(_packed(namespace(x).moveaxis(x, -1, -3)), _TO_UNIT, FLOAT32)
+
+    def backward(self, y: Tensor, key: str) -> Tensor:
+        return _TO_BYTES(_packed(namespace(y).moveaxis(y, -3, -1)) * 255, key)
 
 
 def _packed(x: Tensor) -> Tensor:

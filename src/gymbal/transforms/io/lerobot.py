@@ -13,9 +13,12 @@ from gymbal.core.errors import FormatError, UsageError
 from gymbal.stats.layouts import group_tensors
 from gymbal.transforms.arguments import are_equal
 from gymbal.transforms.base import Transform, check_keys
+from gymbal.transforms.builtin.images import FloatImage
 from gymbal.transforms.builtin.keys import Rename
 from gymbal.transforms.builtin.normalize import Normalize
 from gymbal.transforms.builtin.relative import Relative
+from gymbal.transforms.builtin.scaling import Cast
+from gymbal.transforms.spaces import under
 
 _MODES: dict[str, dict[str, Any]] = {
     "MEAN_STD": {"mode": "mean_std"},
@@ -30,13 +33,13 @@ _KNOWN = {
     "policy_preprocessor.json": ("rename_observations_processor", _RELATIVE[0], "normalizer_processor"),
     "policy_postprocessor.json": ("unnormalizer_processor", _RELATIVE[1]),
 }
-_STATE = "observation.state"
+_STATE, _CAMERAS = "observation.state", "observation.images"
 
 _Steps: TypeAlias = list[tuple[str, Mapping[str, Any]]]
 """The name and the entry of each step in a file."""
 
 
-def read_processors(given: str | os.PathLike[str], skip: Sequence[str]) -> list[Transform]:
+def read_processors(given: str | os.PathLike[str], skip: Sequence[str], raw: bool) -> list[Transform]:
     """The stages of the preprocessor. The postprocessor must undo what they do to the action."""
     pre, post = (as_path(given) / name for name in _KNOWN)
     skipped = check_keys(skip, "skip") if skip else ()
@@ -58,7 +61,24 @@ def read_processors(given: str | os.PathLike[str], skip: Sequence[str]) -> list[
             f"no step is left in {pre.parent} that renames, normalises or anchors, so the pipeline would do "
             "nothing. If a skipped step normalises, do that with T.Normalize and load_stats"
         )
+    if raw:  # the features have the names that the renaming gives
+        place = 1 if isinstance(forward[0], Rename) else 0
+        forward[place:place] = _from_raw(pre, steps[pre])
     return forward
+
+
+def _from_raw(path: Path, steps: _Steps) -> list[Transform]:
+    """What LeRobot does to a simulator's observation before its preprocessor."""
+    with _reading(path):
+        features = [item for _, step in steps for item in step.get("config", {}).get("features", {}).items()]
+        kinds = {key: feature["type"] for key, feature in features}
+    # A nest stands for the cameras, since some policies take fewer than they declare.
+    cameras = [_CAMERAS if under(_CAMERAS, [key]) else key for key, kind in kinds.items() if kind == "VISUAL"]
+    states = [key for key, kind in kinds.items() if kind in ("STATE", "ENV")]
+    if not cameras and not states:
+        raise FormatError(f"{path} declares no observations for raw=True: use T.FloatImage on your cameras")
+    stages: list[Transform] = [FloatImage(key) for key in dict.fromkeys(cameras)]
+    return stages + [Cast(key, "float32") for key in states]
 
 
 @contextmanager

@@ -1,0 +1,134 @@
+"""`Limits`: the bounds of a robot's commands, and of the change from one to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from gymbal.arrays.backend import Array
+from gymbal.arrays.rotations import conjugate, from_quaternion, multiply, to_quaternion
+from gymbal.core.errors import ControlError, UsageError, require_known
+from gymbal.transforms.builtin.scaling import require_fit
+from gymbal.transforms.numbers import check_numbers
+from gymbal.transforms.rotation_dims import RotationDims
+from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import Space, Spaces, bounds
+
+
+class Limits:
+    """Keeps each command within the bounds of its space, and within `max_change` of the one before."""
+
+    def __init__(self, spaces: Spaces, rotations: list[RotationDims], max_change: Any) -> None:
+        self._spaces, self._rotations = spaces, rotations
+        self._max_change = max_change
+        if isinstance(max_change, Mapping):
+            self._max_change = {key: _check_change(each) for key, each in max_change.items()}
+        elif max_change is not None:
+            self._max_change = _check_change(max_change)
+        self._changes: dict[str, _ChangeLimit] = {}
+        self._start: Sample | None = None
+        """The command that `reset` was given, until a chunk shows what it must look like."""
+        self.last: Sample = {}
+        """The latest command."""
+
+    def reset(self, command: Any) -> None:
+        """Go on from `command`, which is a dict, the array `action`, or None."""
+        self._start, self.last = None, {}
+        if command is not None:
+            self._start = {}  # so that no chunk is admitted if the command is refused
+            given = command if isinstance(command, Mapping) else {"action": command}
+            self._start = {key: check_numbers(f"the command {key}", x) for key, x in given.items()}
+
+    def admit(self, chunk: Sample) -> Sample:
+        """The chunk within the bounds. Its arrays are `[n, ...]`."""
+        if self._max_change is not None and not self._changes:
+            self._changes = self._limits_for(chunk)
+        if self._start is not None:
+            self.last = {key: limit.as_start(self._start) for key, limit in self._changes.items()}
+            self._start = None
+        return {key: _clipped(x, self._spaces.get(key)) for key, x in chunk.items()}
+
+    def command(self, chunk: Sample, place: int) -> Sample:
+        """The next command, which comes as near as it may to that at `place` in an admitted chunk."""
+        command, last, changes = {}, self.last, self._changes
+        for key in chunk:
+            target = chunk[key][place, ...]
+            last[key] = x = changes[key](last[key], target) if key in changes and key in last else target
+            command[key] = x.copy()
+        return command
+
+    def _limits_for(self, chunk: Sample) -> dict[str, _ChangeLimit]:
+        # A choice of a Discrete has no distance from another.
+        keys = [key for key in chunk if key not in self._spaces or isinstance(self._spaces[key], Box)]
+        sizes = (
+            self._max_change if isinstance(self._max_change, dict) else dict.fromkeys(keys, self._max_change)
+        )
+        require_known("command for max_change", sizes or chunk, keys)
+        return {
+            key: _ChangeLimit(key, size, chunk[key][0, ...], self._spaces.get(key), self._rotations)
+            for key, size in sizes.items()
+        }
+
+
+class _ChangeLimit:
+    """The limit of one key: for each number, and as an angle for each rotation."""
+
+    def __init__(
+        self, key: str, size: Array, like: Array, space: Space, rotations: list[RotationDims]
+    ) -> None:
+        require_fit("the numbers of max_change", size.shape, key, like.shape)
+        self._key, self._space, self._dtype = key, space, like.dtype
+        size = np.full(like.shape, size)
+        self._turns = [(dims, _max_angle(dims, size)) for dims in rotations if dims.key == key]
+        for dims, _ in self._turns:
+            size[..., list(dims.indices)] = np.inf
+        if like.dtype.kind != "f" and (size < 1).any():
+            raise UsageError(f"{key} is whole numbers, so it could never move by a max_change below 1")
+        self._size = size.astype(like.dtype) if like.dtype.kind == "f" else np.floor(size)
+
+    def __call__(self, last: Array, target: Array) -> Array:
+        x = np.asarray(np.minimum(np.maximum(target, last - self._size), last + self._size), self._dtype)
+        for dims, most in self._turns:
+            before = dims.read(last)
+            turn = from_quaternion(multiply(conjugate(before), dims.read(target)), "rotvec")
+            if ((angle := np.linalg.norm(turn, axis=-1, keepdims=True)) > most).any():
+                allowed = turn * (most / np.maximum(angle, most))
+                x = dims.write(x, multiply(before, to_quaternion(allowed, "rotvec")), self._space)
+                x = _clipped(x, self._space)
+        return x
+
+    def as_start(self, command: Sample) -> Array:
+        """This key's part of the command before the first."""
+        key, shape = self._key, self._size.shape
+        if key not in command or command[key].shape != shape:
+            came = {name: x.shape for name, x in command.items()}
+            raise ControlError(f"the command that reset was given has {came}, but {key} has shape {shape}")
+        start: Array = command[key]
+        if not np.isfinite(start).all():
+            raise ControlError(f"the command that reset was given holds NaN or infinity in {key}")
+        if self._space is not None and (abs(start - np.clip(start, *bounds(self._space))) > self._size).any():
+            raise ControlError(
+                f"the command that reset was given, {start}, is further than max_change from the bounds of "
+                f"{key}, {self._space}: move the robot there first"
+            )
+        return np.asarray(start if self._dtype.kind == "f" else start.round(), self._dtype)
+
+
+def _check_change(value: object) -> Array:
+    size = check_numbers("max_change", value)
+    if not (size > 0).all():
+        raise UsageError(f"max_change must be above 0, and is infinity for no limit, not {value!r}")
+    return size
+
+
+def _max_angle(dims: RotationDims, size: Array) -> float:
+    """In radians, the least limit of a rotation's dimensions. That of an angle is in the angle's own unit."""
+    is_angle = dims.form in ("angle", "rotvec") or dims.form.startswith("euler")
+    return float((size[..., list(dims.indices)] * (np.abs(dims.gain) if is_angle else 1)).min())
+
+
+def _clipped(x: Array, space: Space) -> Array:
+    return x if space is None else np.asarray(np.clip(x, *bounds(space)), space.dtype)
