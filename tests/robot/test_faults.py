@@ -87,6 +87,8 @@ def test_a_bad_chunk_gives_no_command_even_if_a_clip_would_hide_it(spaces, answe
     [
         (Discrete(2), [0, 2], "outside Discrete"),
         (Discrete(2), [0.5], "outside Discrete"),
+        (Box(0, 255, (1,), np.uint8), [[300]], "outside Box"),
+        (Box(-1, 1, (1,)), [[1e300]], "infinity"),
         (Dict(a=Discrete(2), b=Discrete(2)), {"action.a": [0]}, "action.b has a space"),
         (Dict(a=Discrete(2), b=Discrete(2)), {"action.a": [0], "action.b": [0, 0]}, "unequal length"),
         (Discrete(2), {"actions": [0]}, "returned 'actions'"),

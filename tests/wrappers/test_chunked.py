@@ -249,25 +249,37 @@ class Turns(gymbal.Wrapper):
         return step
 
 
-def returns_of_turns(env, wrap=gymbal.AutoReset):
-    chunks = np.random.default_rng(0).uniform(-3, 3, (6, 2, 6, 2)).astype(np.float32)
-    pipeline = [T.Relative("action", "observation", [None, None], angles=[0])]
-    env = wrap(overlapping(Turns(env), pipeline))
+CHUNKS = np.random.default_rng(0).uniform(-3, 3, (6, 2, 6, 2)).astype(np.float32)
+
+
+def with_an_angle(env):
+    return overlapping(Turns(env), [T.Relative("action", "observation", [None, None], angles=[0])])
+
+
+def rewards_of(env):
+    env = gymbal.AutoReset(with_an_angle(env))
     env.reset(seed=0)
-    return [np.asarray(env.step(chunk).reward) for chunk in chunks]
+    return [np.asarray(env.step(chunk).reward) for chunk in CHUNKS]
 
 
 @pytest.mark.slow
 @pytest.mark.needs("torch")
 def test_tensors_are_played_as_arrays_are():
-    expected = returns_of_turns(counters(4, 7))
-    np.testing.assert_allclose(returns_of_turns(gymbal.ToTorch(counters(4, 7))), expected, atol=1e-5)
+    expected = rewards_of(counters(4, 7))
+    np.testing.assert_allclose(rewards_of(gymbal.ToTorch(counters(4, 7))), expected, atol=1e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.needs("jax")
-def test_jax_arrays_are_played_as_arrays_are():
+def test_under_to_jax_it_is_a_pure_function_that_plays_as_with_arrays():
+    import jax
+
     from tests.jax_toys import Walk
 
-    expected = returns_of_turns(gymbal.ToNumpy(Walk(2, goal=9)))
-    np.testing.assert_allclose(returns_of_turns(Walk(2, goal=9)), expected, atol=1e-5)
+    pure = gymbal.to_jax(with_an_angle(Walk(2, goal=9, limit=4)))
+
+    def run(seed):
+        return jax.lax.scan(pure.step, pure.reset(seed)[0], CHUNKS)[1].reward
+
+    (rewards,) = jax.jit(jax.vmap(run))(np.zeros(1, np.int32))  # a callback would refuse vmap
+    np.testing.assert_allclose(rewards, rewards_of(counters(4, 4)), atol=1e-5)

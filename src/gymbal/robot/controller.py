@@ -100,7 +100,7 @@ class Controller:
             SensorCheck(spaces, max_age, clock),
             Limits(spaces, rotations, max_change),
         )
-        self._parts = self.pipeline, spaces, self._schedule, policy, observe
+        self._planner = Planner(self.pipeline, spaces, self._schedule, policy, observe)
         self._worker = Worker() if asynchronous or timeout is not None else None
         self._request: _Request | None = None
         self._timed_out: Future[Any] | None = None
@@ -114,7 +114,7 @@ class Controller:
         """Drop the chunk, the history and any answer on its way. The next call waits for a new chunk."""
         if self._request is not None:
             self._request.answer.cancel()
-        self._planner, self._request = Planner(*self._parts), None
+        self._planner, self._request = self._planner.for_next_episode(), None
         self._frames: deque[Sample] = deque()
         self._chunk: Sample = {}
         self._step = self._next_request = self._chunk_start = self._chunk_end = 0

@@ -61,12 +61,14 @@ class Limits:
         return command
 
     def _limits_for(self, chunk: Sample) -> dict[str, _ChangeLimit]:
-        # A choice of a Discrete has no distance from another.
-        keys = [key for key in chunk if key not in self._spaces or isinstance(self._spaces[key], Box)]
-        sizes = (
-            self._max_change if isinstance(self._max_change, dict) else dict.fromkeys(keys, self._max_change)
-        )
-        require_known("command for max_change", sizes or chunk, keys)
+        # A flag, or a choice of a Discrete, has no distance from another.
+        choices = [key for key, space in self._spaces.items() if not isinstance(space, Box)]
+        keys = [key for key, x in chunk.items() if key not in choices and x.dtype != bool]
+        if not keys:
+            raise UsageError(f"max_change limits numbers, but the commands {list(chunk)} are choices")
+        given = self._max_change
+        sizes = given if isinstance(given, dict) else dict.fromkeys(keys, given)
+        require_known("command for max_change", sizes, keys)
         return {
             key: _ChangeLimit(key, size, chunk[key][0, ...], self._spaces.get(key), self._rotations)
             for key, size in sizes.items()

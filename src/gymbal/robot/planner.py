@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from gymbal.arrays.backend import Array, as_numbers
 from gymbal.arrays.convert import to_numpy
-from gymbal.core.errors import ControlError, UsageError
+from gymbal.core.errors import ControlError
 from gymbal.robot.sensors import missing_sensor
 from gymbal.transforms.base import plan_of
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
-from gymbal.transforms.spaces import Spaces, root_of, under
+from gymbal.transforms.spaces import Space, Spaces, root_of, under
 from gymbal.wrappers.schedule import Schedule
 
 ChunkPolicy: TypeAlias = Callable[[Sample], Any]
@@ -45,21 +47,20 @@ class Planner:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._step: int | None = None
 
+    def for_next_episode(self) -> Planner:
+        """A planner without history. This one may still be at work, so it is left as it is."""
+        planner = copy.copy(self)
+        planner._stream, planner._queue, planner._step = self._pipeline.stream(), {}, None
+        return planner
+
     def plan(self, frames: list[Sample], step: int) -> Sample:
         """The raw commands `[n, ...]` from `step` on. `frames` are the new ones up to that of `step`."""
-        is_first = self._step is None
-        for frame in frames[:-1]:
-            sample = self._stream(frame)
-            if self._observe:
-                self._observe(sample)
-        sample = self._stream(frames[-1], first=is_first)
-        if is_first and self._pipeline.spaces is None:
-            self._require_observations(frames[-1], sample)
-        chunk = self._as_commands(self._invert(self._ask(sample, is_first)), frames[-1])
-        elapsed, self._step = step - (self._step or 0), step
-        rows = {key: x[None] for key, x in chunk.items()}
-        self._queue = self._schedule.add(self._queue, rows, np.array([elapsed]))
-        return {key: self._queue[key][0] for key in chunk}
+        try:
+            return self._plan(frames, step)
+        except ControlError:
+            raise
+        except Exception as error:
+            raise ControlError(f"the pipeline raised {type(error).__name__}: {error}") from error
 
     def history(self) -> int:
         """The number of earlier frames that `plan` needs. It is known once that has run."""
@@ -69,6 +70,23 @@ class Planner:
             if not is_declared and any(name.startswith(link.scope) for name in state):
                 return sys.maxsize
         return sys.maxsize if self._observe else self._pipeline.history
+
+    def _plan(self, frames: list[Sample], step: int) -> Sample:
+        is_first = self._step is None
+        for frame in frames[:-1]:
+            sample = self._stream(frame)
+            if self._observe:
+                self._observe(sample)
+        sample = self._stream(frames[-1], first=is_first)
+        if is_first and self._pipeline.spaces is None:
+            self._require_observations(frames[-1], sample)
+        chunk = self._as_commands(self._stream.inverse(self._ask(sample, is_first)), frames[-1])
+        elapsed, self._step = step - (self._step or 0), step
+        rows = {key: x[None] for key, x in chunk.items()}
+        self._queue = self._schedule.add(self._queue, rows, np.array([elapsed]))
+        if not all(np.isfinite(self._queue[key]).all() for key in chunk):
+            raise ControlError("the policy's actions are so large that the commands overflow")
+        return {key: self._queue[key][0] for key in chunk}
 
     def _require_observations(self, frame: Sample, sample: Sample) -> None:
         """Without spaces, the sensors that must be there are the observations that the stages name."""
@@ -115,17 +133,7 @@ class Planner:
         if not x.ndim or x.shape[1:] != space.shape:
             wanted = ", ".join(map(str, ("n", *space.shape)))
             raise ControlError(f"the policy returned {key} of shape {x.shape}, but a chunk is [{wanted}]")
-        if space.dtype.kind == "f":
-            return x.astype(space.dtype)
-        if not all(map(space.contains, whole := x.astype(space.dtype))) or (whole != x).any():
-            raise ControlError(f"the policy returned {key} outside {space}: {reprlib.repr(x.tolist())}")
-        return whole
-
-    def _invert(self, chunk: Sample) -> Sample:
-        try:
-            return self._stream.inverse(chunk)
-        except UsageError as error:
-            raise ControlError(f"the policy's chunk gives no command: {error}") from error
+        return _in_dtype(x, key, space)
 
     def _as_commands(self, chunk: Sample, frame: Sample) -> Sample:
         """The raw chunk in the dtypes of its spaces. With the frame, it must cover all of those."""
@@ -138,4 +146,17 @@ class Planner:
         if self._shapes not in ({}, shapes):
             raise ControlError(f"the policy's commands had the shapes {self._shapes}, and now have {shapes}")
         self._shapes, spaces = shapes, self._spaces
-        return {key: np.asarray(x, spaces[key].dtype if key in spaces else None) for key, x in chunk.items()}
+        return {key: _in_dtype(x, key, spaces[key]) if key in spaces else x for key, x in chunk.items()}
+
+
+def _in_dtype(x: Array, key: str, space: Space) -> Array:
+    """A chunk in the dtype of its space. A choice must be valid, and an integer must not wrap."""
+    with np.errstate(all="ignore"):
+        cast: Array = x.astype(space.dtype)
+    if isinstance(space, Box):
+        fits = space.dtype.kind == "f" or (cast == np.trunc(x)).all()
+    else:
+        fits = (cast == x).all() and all(map(space.contains, cast))
+    if not fits:
+        raise ControlError(f"the policy's {key} is outside {space}: {reprlib.repr(x.tolist())}")
+    return cast
