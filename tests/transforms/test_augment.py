@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 
 import gymbal
 from gymbal import transforms as T
+from tests.datasets.folders import record
 from tests.transforms.catalog import PICTURE, draw
 
 # Each pixel holds its own row and column.
@@ -59,6 +60,10 @@ def test_an_env_that_learns_has_one_draw_for_a_stack_and_evaluation_has_none(pla
         assert (stacks == stacks[:, :, :1]).all()
         assert len(np.unique(stacks.reshape(16, -1), axis=0)) == (16 if place else 8)
         assert (env.reset(seed=0).observation["top"] == stacks[0]).all()
+        saved = env.snapshot()
+        env.reset()
+        env.restore(saved)
+        assert (env.step(np.zeros((4, 1))).observation["top"] == stacks[1]).all()
 
         def policy(step):
             assert (step.observation["top"] == GRID[2:7, 3:8]).all()
@@ -66,6 +71,22 @@ def test_an_env_that_learns_has_one_draw_for_a_stack_and_evaluation_has_none(pla
 
         gymbal.evaluate(env, policy, 4)
         assert (env.pipeline.stream()({"observation": GRID})["observation.top"] == GRID[2:7, 3:8]).all()
+
+
+@pytest.mark.slow
+def test_a_dataset_draws_for_each_sample_on_either_side_of_a_stack():
+    record(gymbal.TimeLimit(gymbal.make(Camera), 6), episodes=1)
+    key = "observation"
+    for order in (1, -1):
+        pipeline = gymbal.Pipeline(
+            [T.Stack(key, 3), gymbal.Pipeline([T.RandomCrop(key, 5), T.ColorJitter(key)])][::order]
+        )
+        stacks = np.stack(
+            [sample[key] for sample in gymbal.Dataset("set", pipeline=pipeline, training=True, seed=0)]
+        )
+        assert (stacks == stacks[:, :1]).all()
+        assert len(np.unique(stacks, axis=0)) == 6
+        assert (gymbal.Dataset("set", pipeline=pipeline)[4][key] == GRID[2:7, 3:8]).all()
 
 
 @pytest.mark.parametrize("name", ["brightness", "contrast", "saturation"])

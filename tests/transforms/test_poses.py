@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict
 
 import gymbal
 from gymbal import transforms as T
+from tests.datasets.folders import lerobot
 
 pytestmark = pytest.mark.needs("scipy")
 
@@ -224,6 +225,8 @@ def test_a_pipeline_reports_each_rotation_of_the_raw_action_once():
         T.RotationDims("action", "quat_xyzw", [3, 4, 5, 6]),
         T.RotationDims("action", "angle", [7]),
     ]
+    unbound = [T.RelativePose("action", "state", "rotvec"), T.Rotation("action", "rotvec", "6d_rows", 3)]
+    assert gymbal.Pipeline(unbound).rotations() == [T.RotationDims("action", "rotvec", [3, 4, 5])]
 
 
 def test_a_users_rotation_is_followed_back_through_a_join_and_degrees(scipy):
@@ -284,3 +287,22 @@ def test_gradients_are_right_and_finite_at_no_turn_and_a_half_turn(scipy, form):
     assert torch.autograd.grad(both_ways(x).sum(), x)[0].isfinite().all()
     smooth = x[[3] if form == "euler_ZXZ" else [0, 3]]
     assert torch.autograd.gradcheck(both_ways, smooth, fast_mode=True)
+
+
+@pytest.mark.slow
+def test_statistics_are_those_of_each_chunk_in_the_frame_of_its_anchor(scipy):
+    turns, places = scipy.random(9, rng=0), np.random.default_rng(0).normal(size=(9, 3))
+    poses = np.float32(np.hstack([places, turns.as_quat()]))
+    folder = lerobot([{"observation.state": poses[:-1], "action": poses[1:]}])
+    stages = [
+        T.RelativePose("action", "observation.state", "quat_xyzw"),
+        T.Rotation("action", "quat_xyzw", "6d_rows", 3),
+        T.Pad("action", 10),
+    ]
+    anchor, target = np.array([(t, t + n) for t in range(8) for n in (1, 2, 3) if t + n < 9]).T
+    back = turns[anchor].inv()
+    offsets = back.apply(places[target] - places[anchor])
+    expected = np.hstack([offsets, write(back * turns[target], "6d_rows"), np.zeros((len(anchor), 1))])
+    stats = gymbal.compute_stats(folder, stages, chunk=3)["action"]
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(stats[name], getattr(expected, name)(axis=0), atol=1e-6)

@@ -1,4 +1,4 @@
-"""Array functions that ONNX lacks, written in those that it has. NumPy hands each call on to the symbols."""
+"""Array functions that are written in terms of others. NumPy hands each call on to the symbols."""
 
 from __future__ import annotations
 
@@ -16,11 +16,22 @@ def arctan2(y: Tensor, x: Tensor) -> Tensor:
     return np.where(x < 0, np.where(np.signbit(y), -math.pi - slope, math.pi - slope), slope)
 
 
+def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    x = x if min is None else np.where(x < min, min, x)
+    return x if max is None else np.where(x > max, max, x)
+
+
 def cross(u: Tensor, v: Tensor, axis: int = -1) -> Tensor:
     ahead, behind = [1, 2, 0], [2, 0, 1]
     return np.take(u, ahead, axis) * np.take(v, behind, axis) - np.take(u, behind, axis) * np.take(
         v, ahead, axis
     )
+
+
+def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(destination % x.ndim, source % x.ndim)
+    return np.transpose(x, order)
 
 
 def norm(x: Tensor, ord: float | None = None, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -40,7 +51,7 @@ def swapaxes(x: Tensor, one: int, other: int) -> Tensor:
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (arctan2, cross, norm, split, swapaxes)},
+    **{each.__name__: each for each in (arctan2, clip, cross, moveaxis, norm, split, swapaxes)},
     "arccos": lambda x: arctan2(np.sqrt((1 - x) * (1 + x)), x),
     "arcsin": lambda x: arctan2(x, np.sqrt((1 - x) * (1 + x))),
     "expand_dims": lambda x, axis: x.reshape(np.expand_dims(np.empty(x.shape, bool), axis).shape),
@@ -52,6 +63,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "matrix_transpose": lambda x: swapaxes(x, -1, -2),
     "signbit": lambda x: (x < 0) | (1 / x < 0),
     "square": lambda x: x * x,
+    "squeeze": lambda x, axis: x.reshape(np.empty(x.shape, bool).squeeze(axis).shape),
+    "stack": lambda arrays, axis=0: np.concatenate([np.expand_dims(x, axis) for x in arrays], axis),
     "tan": lambda x: np.sin(x) / np.cos(x),
     "unstack": lambda x, axis=0: tuple(np.take(x, index, axis) for index in range(x.shape[axis])),
     "vecdot": lambda u, v, axis=-1: np.sum(u * v, axis),

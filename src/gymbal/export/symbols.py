@@ -11,10 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
-import array_api_compat.numpy as constants
 import numpy as np
 
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, namespace
 from gymbal.export.functions import FUNCTIONS
 from gymbal.export.graph import Graph
 
@@ -156,7 +155,7 @@ def astype(x: Symbol, dtype: Any, copy: bool = True) -> Symbol:
 def asarray(x: Any, dtype: Any = None, **options: Any) -> Any:
     if isinstance(x, Symbol):
         return x if dtype is None else astype(x, dtype)
-    return constants.asarray(x, dtype=dtype, **options)
+    return namespace(np.zeros(())).asarray(x, dtype=dtype, **options)
 
 
 def arctan(x: Symbol) -> Symbol:
@@ -173,11 +172,6 @@ def where(condition: Any, one: Any, other: Any) -> Symbol:
         *(_name(graph, _for_any_rows(x, result), _wide(dtype)) for x in (one, other)),
     ]
     return astype(Symbol(graph, graph.add("Where", *names), result.astype(_wide(dtype))), dtype)
-
-
-def clip(x: Symbol, min: Any = None, max: Any = None) -> Symbol:
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
 
 
 def remainder(x: Any, divisor: Any) -> Symbol:
@@ -197,20 +191,6 @@ def concat(arrays: Sequence[Any], axis: int = 0) -> Symbol:
     some = next(x for x in arrays if isinstance(x, Symbol))
     whole = [x if isinstance(x, Symbol) else in_each_row(x[0], some) for x in arrays]
     return _apply("Concat", whole, result.dtype, result, axis=axis)
-
-
-def stack(arrays: Sequence[Symbol], axis: int = 0) -> Symbol:
-    return concat([x.reshape(np.expand_dims(_example(x), axis).shape) for x in arrays], axis)
-
-
-def squeeze(x: Symbol, axis: int) -> Symbol:
-    return x.reshape(x.example.squeeze(axis).shape)
-
-
-def moveaxis(x: Symbol, source: int, destination: int) -> Symbol:
-    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
-    order.insert(destination % x.ndim, source % x.ndim)
-    return transpose(x, order)
 
 
 def transpose(x: Symbol, axes: Sequence[int]) -> Symbol:
@@ -253,9 +233,8 @@ def _reduce(name: str, x: Symbol, axis: int | tuple[int, ...], keepdims: bool = 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_elementwise, name) for name in _ARITHMETIC | _COMPARISONS | _LOGIC},
     **{name: partial(_reduce, name) for name in ("max", "min", "sum", "mean")},
-    **{each.__name__: each for each in (astype, where, clip, concat, stack, squeeze, moveaxis, take, argmax)},
+    **{each.__name__: each for each in (astype, where, concat, take, argmax, asarray, arctan, transpose)},
     **{each.__name__: each for each in (remainder, matmul, broadcast_to, ones_like, zeros_like)},
-    **{each.__name__: each for each in (asarray, arctan, transpose)},
     **{f"bitwise_{name}": partial(_bitwise, f"logical_{name}") for name in ("and", "or")},
     **FUNCTIONS,
     "reshape": Symbol.reshape,
@@ -273,7 +252,7 @@ def __getattr__(name: str) -> Any:
     if name == "linalg":
         return sys.modules[__name__]
     if name in _CONSTANTS:
-        return getattr(constants, name)
+        return getattr(namespace(np.zeros(())), name)
     return np.dtype(name) if name in np.sctypeDict else _function(name)
 
 

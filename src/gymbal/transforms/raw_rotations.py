@@ -34,13 +34,13 @@ def raw_rotations(plan: Plan) -> list[RotationDims]:
             if not writers:
                 if taken.isdisjoint((dims.key, at) for at in dims.indices):
                     found.append(dims)
-            elif not plan.is_bound:
+            elif plan.is_bound:
+                found += _follow(dims, plan.first_stages(index), sources, taken)
+            elif not _is_declared_again(dims, writers, found):
                 raise UsageError(
                     f"{writers[0].stage!r} changes {dims.key} before {link.stage!r}, so its rotations can be "
                     "found only with spaces: use Pipeline(..., spaces=...) or .bind(spaces)"
                 )
-            else:
-                found += _follow(dims, plan.first_stages(index), sources, taken)
     return found
 
 
@@ -52,6 +52,12 @@ def _sources(key: str, links: list[Link]) -> tuple[set[str], list[Link]]:
             sources |= {*link.reads}
             writers.append(link)
     return sources, writers
+
+
+def _is_declared_again(dims: RotationDims, writers: list[Link], found: list[RotationDims]) -> bool:
+    """Whether only stages of rotations came before, and one of theirs begins at the same dimension."""
+    starts = [(each.key, each.indices[0]) for each in found]
+    return (dims.key, dims.indices[0]) in starts and all(link.stage.rotations() for link in writers)
 
 
 def _follow(
@@ -66,7 +72,8 @@ def _follow(
         if key is not None:
             sample[key].flat[at] += steps * starts[key][1].flat[at]
         before.forward(sample, StreamContext(None))
-        return np.asarray(sample[dims.key], float)[..., list(dims.indices)].reshape(-1, len(dims.indices))[0]
+        vectors = np.reshape(sample[dims.key], (-1, sample[dims.key].shape[-1]))
+        return np.array(vectors[0, list(dims.indices)], float)
 
     base = output()
     actions = [key for key in under("action", spaces) if spaces[key].dtype.kind == "f"]

@@ -147,7 +147,8 @@ class ColorJitter(_Augmentation):
     def forward(self, x: Tensor, key: str) -> Tensor:
         return x
 
-    backward = forward
+    def backward(self, y: Tensor, key: str) -> Tensor:
+        return y
 
     def _is_rgb(self, key: str) -> bool:
         space = bound_spaces(self)[key]

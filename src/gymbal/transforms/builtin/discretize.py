@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
 from numpy.typing import ArrayLike
@@ -40,7 +42,7 @@ class _Bins:
         density = intervals / np.where(high > low, high - low, np.inf)
         self.shape, self._last = low.shape, count - 1
         self._runs = Constant(np.arange(low.size).reshape(low.shape) * count)
-        self._edges = {FLOAT32: Constant(single), FLOAT64: Constant(double)}
+        self._edges: dict[np.dtype[Any], Constant] = {FLOAT32: Constant(single), FLOAT64: Constant(double)}
         self._centres = {dtype: Constant(centres.ravel().astype(dtype)) for dtype in self._edges}
         self._scales = {
             dtype: [Constant(np.array(x, dtype)) for x in (low, density)] for dtype in self._edges
@@ -55,7 +57,7 @@ class _Bins:
         is_below, is_above = x < self._look_up(edges, guess), x >= self._look_up(edges, guess + 1)
         return bound(guess - cast(is_below, _INT64) + cast(is_above, _INT64), 0, None)
 
-    def centre(self, index: Tensor, dtype: np.dtype[np.floating]) -> Tensor:
+    def centre(self, index: Tensor, dtype: np.dtype[Any]) -> Tensor:
         return self._look_up(self._centres[dtype], bound(index, 0, self._last))
 
     def _look_up(self, table: Constant, index: Tensor) -> Tensor:
@@ -95,8 +97,10 @@ class Discretize(VectorTransform):
         if convention == "openvla":
             low, high = -1 if low is None else low, 1 if high is None else high
         self._low, self._high = (x if x is None else check_finite("low and high", x, 1) for x in (low, high))
-        self.needs_space = low is None or high is None
-        self._unbound = None if self.needs_space else self._bins_between(self._low, self._high)
+        self._unbound: _Bins | None = None
+        if self._low is not None and self._high is not None:
+            self._unbound = self._bins_between(self._low, self._high)
+        self.needs_space = self._unbound is None
         self._bins: dict[str, _Bins] = {}
 
     def space(self, space: Space, key: str) -> Space:

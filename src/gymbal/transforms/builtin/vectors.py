@@ -44,7 +44,7 @@ def _chosen(indices: list[int], shape: Sequence[int], key: str) -> Array:
     width = _width(shape, key)
     if not all(-width <= at < width for at in indices) or len({at % width for at in indices}) < len(indices):
         raise UsageError(f"{key} has shape {tuple(shape)}, so it has no different dimensions {indices}")
-    return np.array(indices) % width
+    return np.array([at % width for at in indices])
 
 
 def _appender(numbers: Array, dtype: np.dtype[Any], key: str) -> ArrayFunction:
@@ -177,7 +177,7 @@ class Threshold(Transform):
 
     def prepare_inverse(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
         space, is_chosen = (self.spaces or {}).get(key), self._spread(np.array(True), like.shape, key)
-        limits = (-np.inf, np.inf) if space is None else bounds(space)
+        limits = (np.array(-np.inf), np.array(np.inf)) if space is None else bounds(space)
         sides = []
         for given, limit, binary in zip(self._sides, limits, (0, 1), strict=True):
             side = limit if given is None else self._spread(given, like.shape, key)
