@@ -45,6 +45,7 @@ from gymbal.wrappers.bootstrap import Bootstrap
 from gymbal.wrappers.chunked import Chunked
 from gymbal.wrappers.convert import ToJax, ToNumpy, ToTorch
 from gymbal.wrappers.monitor import Monitor
+from gymbal.wrappers.randomize import Randomize
 from gymbal.wrappers.time_limit import TimeLimit
 from gymbal.wrappers.transformed import Transformed
 from gymbal.wrappers.versus import Versus
@@ -68,6 +69,7 @@ __all__ = [
     "GymbalError",
     "Monitor",
     "Pipeline",
+    "Randomize",
     "Record",
     "Report",
     "SimulatorError",

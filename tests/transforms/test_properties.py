@@ -19,7 +19,8 @@ some = settings(max_examples=5)
 
 def test_the_catalog_has_every_transform_of_arrays():
     listed = {type(stage).__name__ for stages, _ in CASES.values() for stage in stages()}
-    assert listed | {"NormalizeReward", "AgentId", "Tokenize"} == set(gymbal.transforms.__all__) & set(KINDS)
+    others = {"NormalizeReward", "AgentId", "Tokenize", "Noise", "Delay"}
+    assert listed | others == set(gymbal.transforms.__all__) & set(KINDS)
 
 
 @every_case

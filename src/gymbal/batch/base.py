@@ -67,6 +67,7 @@ class BatchEnv(BatchState):
         super().__init__(spec)
         self.observations = Layout("observation", spec.observation_space)
         self.check_actions = ActionCheck(spec)
+        self._everyone = np.ones(spec.num_envs, bool)
         self.running = new_marker()
         """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
         self.faults: list[Fault] = []
@@ -112,8 +113,11 @@ class BatchEnv(BatchState):
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         if refusal := self._refusal or self._call_status.refusal:
             raise UsageError(refusal)
-        chosen = check_where(where, self.spec.num_envs)
-        read = self._acting & chosen.repeat(len(self.spec.agents))
+        if where is None:
+            chosen, read = self._everyone.copy(), None if self._all_act else self._acting
+        else:
+            chosen = check_where(where, self.spec.num_envs)
+            read = self._acting & chosen.repeat(len(self.spec.agents))
         return self._keep(self.step_validated(self.check_actions(actions, read, self._legal), chosen))
 
     def step_and_reset(
@@ -160,7 +164,7 @@ class BatchEnv(BatchState):
     def _step_then_reset(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
     ) -> tuple[Step, Step | None]:
-        step = self.step_validated(actions, np.ones(self.spec.num_envs, bool))
+        step = self.step_validated(actions, self._everyone.copy())
         if not has_any(done := self._restartable(step)):
             return step, None
         with self._losing_a_step():

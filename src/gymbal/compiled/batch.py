@@ -5,10 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.masks import has_all
@@ -20,7 +22,7 @@ from gymbal.batch.results import picture
 from gymbal.compiled.layouts import MASKING, OBSERVING, layout_digest
 from gymbal.compiled.plan import Plan, runs_as_python
 from gymbal.compiled.table import Table
-from gymbal.core.arguments import ResetOptions, Seed, Seeds
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, options_of
 from gymbal.core.errors import (
     SimulatorError,
     SnapshotError,
@@ -37,6 +39,8 @@ from gymbal.core.world_state import WorldState
 class CompiledBatch(BatchEnv):
     """The worlds of a `Simulator`, in a table. A subclass runs kernels over it, in the hooks at the end."""
 
+    takes_options_list = True
+
     def __init__(self, plan: Plan, table: Table) -> None:
         super().__init__(plan.spec())
         self._simulator, self._table = plan.simulator, table
@@ -49,6 +53,8 @@ class CompiledBatch(BatchEnv):
         self._live = np.zeros(plan.num_envs, bool)
         self._can_fuse = False
         """Every world is in an episode, and a failure need not be undone."""
+        self._has_fixed_masks = not (plan.simulator.is_game or self.spec.masked)
+        """While no world ends, each row acts, and may take any action."""
         (action,) = self.check_actions.layout.leaves
         self._action_shape, self._action_dtype = (self.spec.rows, *action.shape), action.dtype
         self._call_status.latest.copy_least()
@@ -88,30 +94,69 @@ class CompiledBatch(BatchEnv):
         self._can_fuse &= self._backlog is None
 
     def _reset_with(self, seeds: Seeds, options: ResetOptions, where: Array) -> Step:
-        if not options:
+        if isinstance(options, list):
+            own = [options[world] or {} for world in np.flatnonzero(where).tolist()]
+            names = dict.fromkeys(chain.from_iterable(own))
+        else:
+            names = dict.fromkeys(options or ())
+        if not names:
             self._table.seed(seeds, where)
             return self._reset_worlds(where)
         defaults = self._simulator.options
-        require_known("option", options, defaults)
-        chosen = {name: self._convert(name, value).tolist() for name, value in options.items()}
+        require_known("option", names, defaults)
+        if isinstance(options, dict):
+            chosen = {name: self._convert(name, value).tolist() for name, value in options.items()}
+        else:
+            chosen = {
+                name: [self._convert(name, x.get(name, defaults[name])).tolist() for x in own]
+                for name in names
+            }
         before = self._table.array.copy() if chosen != self._proven_options else None
         self._table.seed(seeds, where)
         try:
-            self._write_options(chosen)
+            self._write_options(chosen, where)
             step = self._reset_worlds(where)
         except SimulatorError as error:
             if before is None:
                 raise
             self._table.array[...] = before
-            problem = (
-                f"the simulator cannot reset with the options {dict(defaults) | chosen}: {error.problem}"
+            failed = dict(defaults) | (
+                chosen if isinstance(options, dict) else options_of(options, error.world) or {}
             )
+            problem = f"the simulator cannot reset with the options {failed}: {error.problem}"
             raise UsageError(problem) from error
         finally:
             self._write_options({name: defaults[name] for name in chosen})
         if where.any():
             self._proven_options = chosen
         return step
+
+    def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
+        status = self._call_status
+        if not (
+            type(actions) is np.ndarray
+            and actions.dtype is self._action_dtype
+            and actions.shape == self._action_shape
+            and actions.flags.carray
+            and self._can_fuse
+            and where is None
+            and not (self._refusal or status.refusal)
+        ):
+            return super().step(actions, where=where)
+        self._refusal = BROKEN
+        try:
+            step = self._step_worlds(actions, self._everyone)
+        except UsageError:
+            self._refusal = None
+            raise
+        except SimulatorError as error:
+            self._replay.label(error, is_step=True)
+            raise
+        self._replay.ticks += 1
+        if self._can_fuse and self._has_fixed_masks:  # the masks are as they were
+            self._refusal, status.moves = None, status.moves + 1
+            return step
+        return self._remember(step, None, is_reset=False)
 
     def step_and_reset(
         self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
@@ -217,9 +262,9 @@ class CompiledBatch(BatchEnv):
     def _convert(self, name: str, value: Any) -> Array:
         return self._simulator.fields[name].convert(name, value)
 
-    def _write_options(self, options: Mapping[str, Any]) -> None:
+    def _write_options(self, options: Mapping[str, Any], where: Array | None = None) -> None:
         for name, value in options.items():
-            self._table.write(name, value)
+            self._table.write(name, value, where)
 
     def _render(self, world: int) -> Array:
         if self._simulator.render is None:
@@ -282,7 +327,10 @@ class CompiledBatch(BatchEnv):
 
     @abstractmethod
     def _step_worlds(self, actions: Array, where: Array) -> Step:
-        """Step these worlds, all of which are in an episode, and `_note_live`."""
+        """Step these worlds, all of which are in an episode, and `_note_live`.
+
+        If `where` is `_everyone` itself, the actions' values have yet to be checked.
+        """
 
     @abstractmethod
     def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:

@@ -28,7 +28,6 @@ class RecordBatch(CompiledBatch):
     def __init__(self, plan: Plan, extra: Sequence[Any] = ()) -> None:
         dtype = record_dtype(plan.simulator, plan.holds_departed, extra)
         super().__init__(plan, Table(dtype, plan.num_envs, 1))
-        self._everyone = np.ones(plan.num_envs, bool)
         self._no_actions = np.zeros(self._action_shape, self._action_dtype)
         self._steps, self._starts = Outputs(self.spec, dtype), Outputs(self.spec, dtype)
         self._table.field("_rows")["exists"] = True
@@ -48,6 +47,8 @@ class RecordBatch(CompiledBatch):
         return self._run("reset", RESET, self._no_actions, where)
 
     def _step_worlds(self, actions: Array, where: Array) -> Step:
+        if where is self._everyone:
+            self._check_values(actions)
         return self._run("step", STEP, actions, where)
 
     def _run(self, doing: str, mode: int, actions: Array, where: Array) -> Step:
@@ -74,11 +75,13 @@ class RecordBatch(CompiledBatch):
                 del step.info[name], step.info[f"_{name}"]
         return step
 
-    def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
-        if not self._are_valid(
-            actions.ravel(), self._acting, NO_MASK if self._legal is None else self._legal
-        ):
+    def _check_values(self, actions: Array) -> None:
+        legal = NO_MASK if self._legal is None else self._legal
+        if not self._are_valid(actions.ravel(), self._acting, legal):
             self.check_actions(actions, self._acting, self._legal)
+
+    def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
+        self._check_values(actions)
         (step, final, outcome), (start, first, opening) = self._steps.new(), self._starts.new()
         try:
             self._kernel(self._table.array, BOTH, actions, self._everyone, final, outcome, first, opening)

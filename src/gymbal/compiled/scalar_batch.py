@@ -35,6 +35,7 @@ class ScalarBatch(CompiledBatch):
         self._obs_shape = (plan.num_envs, *obs.shape)
         self._new_observation = recycler(self._obs_shape, obs.dtype)
         self._new_pair = _pair_allocator(self._obs_shape, obs.dtype)
+        self._new_outcome = block_recycler(((2, plan.num_envs), _FLOAT32), ((7, plan.num_envs), _BOOL))
         self._kernels = ScalarKernels(plan.simulator)
         self._step_some = threaded(self._kernels.step_some, len(self._table.array))
         self._last_call: tuple[bytes, bool] | None = None
@@ -53,12 +54,33 @@ class ScalarBatch(CompiledBatch):
         return one_row_each(observation, reward, where, where.copy(), flags, self._live)
 
     def _step_worlds(self, actions: Array, where: Array) -> Step:
-        observation, rows = self._new_observation(), len(where)
-        reward, flags = np.zeros(rows, _FLOAT32), np.zeros((2, rows), bool)
-        self._run("step", self._step_some, actions, where, observation, reward, flags)
+        step, ((rewards, flags), views) = _new_step(Step), self._new_outcome()
+        observation = self._new_observation()
+        if is_partial := where is not self._everyone:
+            rewards.fill(0)
+            flags.fill(False)
+        try:
+            failed = self._step_some(
+                self._table.array, actions, where, observation, rewards, flags, is_partial
+            )
+        except Exception as error:
+            self._raise_for(error, "step")
+        if failed:
+            self.check_actions(actions, where, None)  # if they are at fault, the kernel moved nothing
+            self._raise_for_results()
+        # fmt: off
+        (
+            step.reward, step.raw_reward,
+            step.valid, step.first, step.terminated, step.truncated, step.acting, step.world_done,
+            step.crashed,
+        ) = views
+        # fmt: on
+        step.observation, step.legal, step.info = observation, None, {}
         self._last_call = where.tobytes(), False
-        self._note_live(self._live & ~(flags[0] | flags[1]))
-        return one_row_each(observation, reward, where, np.zeros(rows, bool), flags, self._live)
+        if is_partial or 1 in step.world_done.tobytes():
+            self._note_live(self._live & step.acting)
+            step.valid[...], step.acting[...], step.world_done[...] = where, self._live, ~self._live
+        return step
 
     def _run_pair(self, actions: Array) -> tuple[Step, Step | None]:
         kernel = self._pair_kernel

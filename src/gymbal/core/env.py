@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal._utils.attributes import resolve_attribute
+from gymbal._utils.mujoco import change_models
 from gymbal.arrays.backend import Array, Tensor, is_jax
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tracing import is_tracer
@@ -219,7 +220,7 @@ class Env(ABC):
         ):
             write_entries(column, name, value, chosen)
         elif chosen.all():
-            setattr(holder, last, value[0] if each else value)
+            change_models([self, holder], partial(setattr, holder, last, value[0] if each else value))
         elif chosen.any():
             raise UsageError(f"the worlds of {type(self).__name__} share {name!r}: set it for all of them")
 

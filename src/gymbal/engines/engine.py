@@ -21,7 +21,7 @@ from gymbal.core.world_state import WorldState, join_worlds, take_worlds
 from gymbal.engines.buffers import StepBuffers
 from gymbal.engines.info_codec import PackedInfo, join_infos
 from gymbal.engines.pool import Pool
-from gymbal.engines.shard_server import STEP_AND_RESET, Request
+from gymbal.engines.shard_server import STEP, STEP_AND_RESET, Request
 
 
 class Engine(BatchEnv):
@@ -52,6 +52,7 @@ class Engine(BatchEnv):
         self._parts = [StepBuffers.view(spec, memory, worlds, texts) for worlds in self._ranges]
         self._attach(self._shards)
         self._usual_requests = dict.fromkeys(self._shards, STEP_AND_RESET)
+        self._step_requests = dict.fromkeys(self._shards, STEP)
         # Inline shards may share a pipeline, which must learn from all steps before any start. And a shard
         # that fails as a whole in its reset would lose the step before it.
         self._needs_plain_calls = spec.learns or (tolerates_faults and not all(self._is_tolerant))
@@ -99,7 +100,9 @@ class Engine(BatchEnv):
         self._buffers.where[...] = where
         for target, leaf in zip(self._buffers.actions, actions, strict=True):
             target[...] = leaf
-        info, _ = self._move(dict.fromkeys(self._shards, ("step",)), where if self.spec.can_pause else None)
+        info, _ = self._move(
+            self._step_requests, where if self.spec.can_pause and not has_all(where) else None
+        )
         return self._buffers.step.read(info)
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:

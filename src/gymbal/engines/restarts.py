@@ -77,9 +77,11 @@ class Restarts(BatchEnv):
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         healthy = ~self._is_new
-        self._survive(
-            self._batch.step_validated(actions, where & healthy), healthy, self._batch.take_faults()
-        )
+        step = self._batch.step_validated(actions, moving := where & healthy)
+        if has_all(moving) and not (self._batch.faults or has_any(self._is_blank)):
+            self._pending.note_delivered(step, None)
+            return step
+        self._survive(step, healthy, self._batch.take_faults())
         return self._pending.deliver(where | ~self._is_new)
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:

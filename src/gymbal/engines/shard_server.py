@@ -25,6 +25,7 @@ Reply: TypeAlias = tuple[PackedInfo | None, PackedInfo | None, list[Fault], list
 
 STEP_AND_RESET: Request = ("step_and_reset", None, None)
 """The usual request, which has no seeds and no options."""
+STEP: Request = ("step",)
 MOVES = ("reset", "step", "step_and_reset")
 """The requests that use the buffers, and whose answer is a `Reply`."""
 CLOSING = -2

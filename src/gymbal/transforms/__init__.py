@@ -9,6 +9,7 @@ from gymbal.transforms.builtin.images import ChannelsFirst, Crop, FloatImage, Gr
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
 from gymbal.transforms.builtin.normalize import Normalize
 from gymbal.transforms.builtin.poses import RelativePose, Rotation
+from gymbal.transforms.builtin.realism import Delay, Noise
 from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
@@ -29,11 +30,13 @@ __all__ = [
     "Concat",
     "Context",
     "Crop",
+    "Delay",
     "Discretize",
     "Flatten",
     "FloatImage",
     "Grayscale",
     "Moments",
+    "Noise",
     "Normalize",
     "NormalizeReward",
     "OneHot",

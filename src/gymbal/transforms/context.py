@@ -41,6 +41,8 @@ class Context:
         """Whether the call learns, or would but for `evaluate`."""
         self.is_training_data = False
         """Whether the sample is a dataset's, read for training. Nothing learns from it."""
+        self.is_env = False
+        """Whether the sample is an Env's, and not a robot's, a dataset's or a graph's."""
         self.is_episode = False
         """Whether the first axis is time, along which one key may be longer than another."""
         self.first: Tensor | None = None

@@ -14,6 +14,7 @@ from gymbal.transforms.builtin.images import ChannelsFirst, Crop, FloatImage, Gr
 from gymbal.transforms.builtin.keys import Concat, Rename, Select
 from gymbal.transforms.builtin.normalize import Normalize
 from gymbal.transforms.builtin.poses import RelativePose, Rotation
+from gymbal.transforms.builtin.realism import Delay, Noise
 from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
@@ -28,6 +29,7 @@ KINDS: dict[str, type[Transform]] = {
     for kind in (
         *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize, Relative),
         *(Rotation, RelativePose, Pad, Slice, Threshold, Discretize, RandomCrop, ColorJitter, FloatImage),
+        *(Noise, Delay),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
         Tokenize,
     )

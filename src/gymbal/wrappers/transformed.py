@@ -60,7 +60,7 @@ class Transformed(Wrapper):
         written = {key for link in self._plan.links for key in link.writes}
         self._runner = RowRunner(self._plan, inner.rows, self._plan.input_spaces.keys() - written)
         self._context = self._runner.context
-        self._context.is_training = bool(learn)
+        self._context.is_training, self._context.is_env = bool(learn), True
         if is_jax_device(inner.device) and not has_float64(inner.device):
             self._context.portable = IN_FLOAT32
         self._changes_actions = "action" in map(root_of, written)

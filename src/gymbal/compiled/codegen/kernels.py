@@ -42,7 +42,7 @@ class ScalarKernels:
         }
         self._templates = fill_templates([loops], constants, ["reset_some", "step_some", "step_and_reset"])
         self.reset_some = self._templates.compile("reset_some", _TABLE, _MASK, self._observations)
-        results = self._observations, types.float32[::1], types.boolean[:, ::1]
+        results = self._observations, types.float32[:, ::1], types.boolean[:, ::1], types.boolean
         self.step_some = self._templates.compile("step_some", *_RANGE, _TABLE, self._actions, _MASK, *results)
 
     def step_and_reset(self) -> Callable[..., int]:

@@ -67,12 +67,18 @@ def step_some(
     actions: Array,
     where: Array,
     observation: Array,
-    reward: Array,
+    rewards: Array,
     flags: Array,
+    is_checked: bool,
 ) -> int:
-    """Step the chosen worlds of some tiles. `reward` and `flags` (terminated, truncated) come zeroed."""
+    """Step the chosen worlds of some tiles, with one Step's `rewards` and `flags` as in `step_and_reset`.
+
+    The rows of other worlds must come zeroed, and their `valid`, `acting` and `world_done` are left wrong.
+    """
     cells, choices, chosen, output = pointer(table), pointer(actions), pointer(where), pointer(observation)
-    outcome = pointer(reward), pointer(flags[0]), pointer(flags[1])
+    outcome = pointer(rewards), pointer(flags[TERMINATED]), pointer(flags[TRUNCATED])
+    if not is_checked and end - begin in (0, len(table)) and not _are_valid(choices, len(where)):
+        return BAD_ACTION
     for tile in range(begin, end):
         lanes, low, is_bad = min(LANES, len(where) - tile * LANES), 0, False
         while low < lanes:  # neighbours that all move can share their instructions
@@ -83,6 +89,7 @@ def step_some(
             low = high + 1
         if is_bad or _write_obs(cells, tile, 0, lanes, output):
             return BAD_RESULT
+    _complete_step(rewards, flags, begin * LANES, min(end * LANES, len(where)))
     return OK
 
 

@@ -19,7 +19,9 @@ import numpy as np
 from gymbal.core.errors import SimulatorError, TransferError, as_simulator_error
 from gymbal.core.status import evaluating
 from gymbal.engines.info_codec import is_numeric
-from gymbal.engines.shard_server import MOVES, STEP_AND_RESET, Request, ShardServer
+from gymbal.engines.shard_server import MOVES, STEP, STEP_AND_RESET, Request, ShardServer
+
+_ENCODED_STEP = pickle.dumps((False, STEP))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -43,6 +45,8 @@ def encode_request(request: Request) -> bytes:
     """The request, along with whether the caller is within `evaluate`."""
     if request is STEP_AND_RESET and not evaluating.get():
         return b""
+    if request is STEP and not evaluating.get():
+        return _ENCODED_STEP
     if request[0] == "step" or (request[0] in MOVES and request[-1] is None):  # it has no options
         return pickle.dumps((evaluating.get(), request))
     return dump((evaluating.get(), request), "an argument")

@@ -120,7 +120,7 @@ def _set_all(
         for world in holders if each else ():
             adapters[world].set_attr_log.unshared.add(name)
     for world, holder in holders.items():
-        run(world, adapters[world].set_attr_log.set, holder, name, values[world])
+        run(world, adapters[world].set_attr_log.set, adapters[world].env, holder, name, values[world])
         if path and not run(world, _is_kept, adapters[world].env, name, holder):
             raise UsageError(f"the simulator's {path!r} is a new copy at each look: set it as a whole")
 

@@ -47,7 +47,6 @@ class SerialBase(BatchEnv, Generic[A]):
         super().__init__(spec)
         self._adapters, self._rows = adapters, Rows(spec)
         self._remake, self.tolerates_faults = remake, remake is not None
-        self._everyone = np.ones(spec.num_envs, bool)
         self._row_arrays: dict[str, Array] = {}
         """What a subclass keeps by row between calls, and so belongs in a snapshot."""
         self._calls, self._global_draws = {"reset": 0, "step": 0}, GlobalDraws()

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import builtins
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from gymbal._utils.copying import copy_containers
+from gymbal._utils.mujoco import change_models
 from gymbal.core.errors import SnapshotError
 from gymbal.sources._common.attributes import MISSING, find_attribute, find_holder
+from gymbal.sources._common.introspection import layers_of
 from gymbal.state import Encoded, decode, encode
 from gymbal.state.names import require_known_code
 
@@ -29,13 +33,13 @@ class SetAttrLog:
         self.unshared: builtins.set[str] = set()
         """The names whose holder no other world has. To find that out takes a look at every world."""
 
-    def set(self, holder: Any, name: str, value: Any) -> None:
+    def set(self, env: Any, holder: Any, name: str, value: Any) -> None:
         last = name.rpartition(".")[2]
         if name not in self._originals:
             with suppress(Exception):  # it may be new, or a property that cannot be read yet
                 self._originals[name] = copy_containers(getattr(holder, last))
             self._originals.setdefault(name, MISSING)
-        setattr(holder, last, copy_containers(value))
+        _assign(env, holder, name, copy_containers(value))
         self._values.pop(name, None)
         self._values[name] = copy_containers(value)
 
@@ -66,22 +70,35 @@ class SetAttrLog:
 
         def write() -> None:
             for name in [name for name in reversed(self._values) if name not in names]:
-                self._take_back(find_holder(env, name), name)
+                self._take_back(env, name)
             for name, value in saved.items():
                 if (holder := find_holder(env, name)) is MISSING:
                     holder = find_attribute(env, path) if (path := name.rpartition(".")[0]) else unwrapped
                 if holder is not MISSING and holder is not None:  # else it was part of an episode
-                    self.set(holder, name, value)
+                    self.set(env, holder, name, value)
 
         return write
 
-    def _take_back(self, holder: Any, name: str) -> None:
+    def _take_back(self, env: Any, name: str) -> None:
         del self._values[name]
+        holder = find_holder(env, name)
         original, last = self._originals.pop(name), name.rpartition(".")[2]
         if original is MISSING:
             getattr(holder, "__dict__", {}).pop(last, None)
         elif holder is not MISSING:
-            setattr(holder, last, original)
+            _assign(env, holder, name, original)
+
+
+def _assign(env: Any, holder: Any, name: str, value: Any) -> None:
+    """Set the last part of `name` on `holder`, and update the constants of any MuJoCo model on the way."""
+    *path, last = name.split(".")
+
+    def on_the_way() -> Iterator[Any]:
+        yield from layers_of(env)
+        for part in accumulate(path, find_attribute, initial=env):
+            yield from (part, find_attribute(part, "model", None)) if part is not env else ()
+
+    change_models(on_the_way(), partial(setattr, holder, last, value))
 
 
 def _require_own_part(env: Any, name: str) -> None:

@@ -39,7 +39,6 @@ class VectorizedEnv(BatchEnv):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self._rows, self._all = Rows(spec), np.arange(spec.num_envs)
-        self._everyone = np.ones(spec.num_envs, bool)
         self._idle_action = [nearest_zero(leaf.space) for leaf in self.check_actions.layout.leaves]
         """For a world that must be sent an action although its caller gave none."""
         self._next_seeds: dict[int, int] = {}

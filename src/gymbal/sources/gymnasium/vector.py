@@ -244,7 +244,10 @@ class VectorSource(VectorizedEnv):
         return picture(guard("render", lambda: self.simulator.render()[world]), world)
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        return self._state.answer(method, args, where)
+        values = self._state.answer(method, args, where)
+        if method == "set_attr" and self._mode is AutoresetMode.SAME_STEP:
+            self._ended = self._ended & ~where  # a start that is held back came from the old value
+        return values
 
     def _identify(self) -> tuple[str, dict[str, str]]:
         inner = [world.env for world in self._state.worlds[:1]]

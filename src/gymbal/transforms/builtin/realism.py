@@ -1,0 +1,135 @@
+"""Transforms that imitate real sensors and motors. They act only in an Env."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from gymbal.arrays.backend import Constant, Tensor, as_numbers, cast, dtype_of, namespace, to_device_of
+from gymbal.core.arguments import check_int
+from gymbal.core.errors import UsageError
+from gymbal.core.spec import Spec
+from gymbal.transforms.base import Keys, Transform, bound_spaces
+from gymbal.transforms.context import Context
+from gymbal.transforms.samples import Sample
+from gymbal.transforms.spaces import Space, Spaces, box, require_small, root_of
+
+
+class Noise(Transform):
+    """Adds Gaussian noise to observations on their way out of an Env, and to actions on their way in.
+
+    `std` is a number, or has one for each dimension. An observation of floats loses its bounds, unless `clip`
+    keeps the values within them. Whole numbers, such as pixels, are always rounded and clipped.
+    """
+
+    inverse_kind = "exact"
+
+    def __init__(self, keys: Keys, std: Any, *, clip: bool = False) -> None:
+        super().__init__(keys)
+        numbers = as_numbers(std)
+        if numbers is None or not (np.isfinite(numbers) & (numbers >= 0)).all():
+            raise UsageError(f"std must be a number of at least 0, or an array of them, not {std!r}")
+        self._std, self._clips = Constant(numbers.astype(np.float32)), bool(clip)
+        self._bounds: dict[str, tuple[Constant, Constant]] = {}
+
+    def space(self, space: Space, key: str) -> Space:
+        if not isinstance(space, Box) or space.dtype.kind == "b":
+            raise UsageError(f"Noise takes a Box of numbers, but {key} is {space}")
+        _require_fit("std", self._std.value, space, key)
+        if self._clips or space.dtype.kind != "f":
+            self._bounds[key] = Constant(space.low), Constant(space.high)
+        elif root_of(key) != "action":
+            return box(-np.inf, np.inf, space.shape, space.dtype)
+        return space
+
+    def apply(self, sample: Sample, context: Context) -> None:
+        for key in self.keys_in(sample) if context.is_env else ():
+            x, xp = sample[key], namespace(sample[key])
+            noise, is_float = context.normal(x) * self._std.to_device_of(x), dtype_of(x).kind == "f"
+            noisy = x + noise if is_float else xp.round(x + noise)
+            if key in self._bounds:
+                low, high = (cast(side.to_device_of(x), dtype_of(noisy)) for side in self._bounds[key])
+                noisy = xp.minimum(xp.maximum(noisy, low), high)
+            sample[key] = cast(noisy, dtype_of(x))
+
+    invert = apply
+
+
+class Delay(Transform):
+    """Makes an Env's observations, or its actions, arrive `steps` steps late.
+
+    With a `range`, or a pair `(least, most)`, each row draws its delay for each episode. Until its first
+    value is due, a row gets that value itself, or else `initial`.
+    """
+
+    inverse_kind = "exact"
+
+    def __init__(self, keys: Keys, steps: int | Sequence[int], *, initial: Any = None) -> None:
+        super().__init__(keys)
+        choices: Sequence[Any] = steps if isinstance(steps, list | tuple | range) else [steps]
+        require_small((len(choices),))
+        listed = [check_int("steps", each, 0) for each in choices]
+        is_pair = len(listed) == 2 and listed[0] <= listed[1] and not isinstance(steps, range)
+        if not is_pair and (not listed or (np.diff(listed) != 1).any()):
+            raise UsageError(f"steps must be a number, (least, most) or a range without gaps, not {steps!r}")
+        self._least, self._most = listed[0], listed[-1]
+        self._initial = None if initial is None else as_numbers(initial)
+        if initial is not None and self._initial is None:
+            raise UsageError(f"initial must be a number or an array of numbers, not {initial!r}")
+
+    def map_spaces(self, spaces: Spaces) -> Spaces:
+        for key, space in bound_spaces(self).items():
+            if root_of(key) == "reward":
+                raise UsageError(
+                    "Delay would lose an episode's last rewards: it takes observations and actions"
+                )
+            require_small((self._most, *space.shape))
+            if self._initial is not None:
+                _require_fit("initial", self._initial, space, key)
+        return spaces
+
+    def check_env(self, spec: Spec | None) -> None:
+        if spec and spec.masked and not spec.mask_is_optional and "action" in map(root_of, self.keys):
+            raise UsageError("Delay cannot take actions under a mask, which a late one might break")
+
+    def apply(self, sample: Sample, context: Context) -> None:
+        if context.is_env and self._most and (keys := self.keys_in(sample)):
+            delay = self._delay(sample[keys[0]], f"steps.{keys[0]}", context)
+            for key in keys:
+                sample[key] = self._delayed(sample[key], key, delay, context)
+
+    invert = apply
+
+    def _delay(self, x: Tensor, name: str, context: Context) -> Tensor:
+        """Each row's delay in this episode, as int32 `[rows, 1]`. None if it is fixed."""
+        if self._least == self._most:
+            return None
+        like = x.reshape((len(x), math.prod(x.shape[1:])))[:, :1]
+        drawn = cast(context.uniform(like) * (self._most - self._least + 1), np.dtype(np.int32))
+        delay = context.recall(name, drawn + self._least)
+        context.remember(name, delay)
+        return delay
+
+    def _delayed(self, x: Tensor, key: str, delay: Tensor, context: Context) -> Tensor:
+        xp, rows, most, shape = namespace(x), len(x), self._most, bound_spaces(self)[key].shape
+        count = math.prod(x.shape[1 : x.ndim - len(shape)])  # more than 1 for a chunk of actions
+        frames = x.reshape((rows, count, *shape))
+        start = frames[:, :1] if self._initial is None else to_device_of(self._initial.astype(dtype_of(x)), x)
+        past = context.recall(key, xp.broadcast_to(start, (rows, most, *shape)), copy=False)
+        frames = xp.concat([past, frames], axis=1)
+        context.remember(key, frames[:, count:])
+        if delay is None:
+            return frames[:, :count].reshape(x.shape)
+        newest = np.arange(rows * (most + count), dtype=np.int32).reshape(rows, most + count)[:, most:]
+        places = (to_device_of(newest, x) - delay).reshape((rows * count,))
+        return xp.take(frames.reshape((rows * (most + count), *shape)), places, axis=0).reshape(x.shape)
+
+
+def _require_fit(name: str, numbers: Any, space: Space, key: str) -> None:
+    sizes = zip(numbers.shape[::-1], space.shape[::-1], strict=False)
+    if numbers.ndim > len(space.shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise UsageError(f"{name} has shape {numbers.shape}, but {key} has shape {space.shape}")
