@@ -18,7 +18,7 @@ FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-win
 # Python compiles the few modules that are imported, and must keep them. Compiling all at install takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-lerobot test-windows bench bench-flatland bench-scale lock
+.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-lerobot test-windows bench bench-lerobot bench-flatland bench-scale lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -60,6 +60,12 @@ ifndef PARTS
 	$(MAKE) --no-print-directory -j1 bench-flatland bench-scale
 	.venvs/bench/bin/python -m benchmarks.chart
 endif
+
+# LeRobot's fastest decoder, torchcodec, needs FFmpeg's shared libraries.
+bench-lerobot: .venvs/lerobot/ready
+	test -d .venvs/ffmpeg || micromamba create --yes --quiet --prefix .venvs/ffmpeg --channel conda-forge 'ffmpeg=7'
+	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 LD_LIBRARY_PATH=$(CURDIR)/.venvs/ffmpeg/lib \
+		.venvs/lerobot/bin/python -m benchmarks.shuffled
 
 # Flatland needs NumPy 1.
 bench-flatland: .venvs/oldest/ready

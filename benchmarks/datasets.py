@@ -1,4 +1,4 @@
-"""python -m benchmarks.datasets [FRAMES ...]: the time and memory of `compute_stats`, by size."""
+"""python -m benchmarks.datasets [FRAMES ...]: the time and memory of `compute_stats` and `Dataset`."""
 
 import json
 import subprocess
@@ -20,6 +20,18 @@ stats = gymbal.compute_stats(sys.argv[1])
 seconds = time.perf_counter() - began
 peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
 print(seconds, int(peak) * 1024, stats["action"]["count"][0])
+"""
+SHUFFLE = """
+import os, re, sys, time, pathlib, numpy, gymbal
+began = time.perf_counter()
+data = gymbal.Dataset(sys.argv[1], chunk=16)
+times = [time.perf_counter()]
+for seed in range(2):
+    for index in numpy.random.default_rng(seed).integers(len(data), size=20_000).tolist():
+        data[index]
+    times.append(time.perf_counter())
+peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
+print(*numpy.diff([began, *times]), int(peak) * 1024, len(os.listdir("/proc/self/fd")))
 """
 
 
@@ -58,11 +70,17 @@ def main(rounds: int = 3, sizes: tuple[int, ...] = FRAMES) -> None:
             write_dataset(folder, frames)
             command = [sys.executable, "-c", MEASURE, folder]
             runs = [subprocess.check_output(command).split() for _ in range(min(rounds, 3))]
+            shuffled = subprocess.check_output([sys.executable, "-c", SHUFFLE, folder]).split()
         seconds, peaks, counts = np.array(runs, float).T
         assert (counts == frames).all()
         middle = np.median(seconds)
         pace = f"{middle:7.2f} s {1e6 * middle / frames:6.2f} µs a frame"
         print(f"{frames:>12,} frames {pace} {peaks.max() / 1e6:5.0f} MB at most")
+        opening, first, second, peak, files = map(float, shuffled)
+        print(
+            f"{'Dataset':>19} opens in {opening:.2f} s; 20,000 first samples take {first:.1f} s, "
+            f"and then each {50 * second:.0f} µs; {peak / 1e6:.0f} MB at most, {files:.0f} open files"
+        )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from gymnasium import spaces
 import gymbal
 
 FORMATS = ("lerobot", "minari")
+TASKS = ("pick the cube", "posez-le là \x1b[2J", "pick the bowl")
 
 
 def lerobot(episodes, version="v3.0", folder="set", **changes):
@@ -129,3 +130,84 @@ def states_of_a_kill(write, monkeypatch, folder="set"):
         write()
     keep()
     return list(copies.values())
+
+
+def grey(episode, time):
+    """The level of the pictures that `filmed` writes. Each frame's is at least 8 from any other's."""
+    return 20 + 8 * (9 * episode + time)
+
+
+def write_video(path, levels, codec="libx264", shape=(32, 48), **options):
+    """Ten frames a second, with few key frames, and in H.264 stored out of their order."""
+    import av
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=options) as file:
+        settings = {"g": "6", "crf": "5"} | (
+            {"x264-params": "b-adapt=0:scenecut=0"} if codec == "libx264" else {}
+        )
+        stream = file.add_stream(codec, 10, settings)
+        stream.height, stream.width = shape
+        for level in levels:
+            frame = av.VideoFrame.from_ndarray(np.full((*shape, 3), level, np.uint8), format="rgb24")
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
+
+
+def filmed(version="v3.0", lengths=(9, 4, 7), folder="set", codec="libx264", cameras=("top",), **options):
+    """`ramps` with timestamps, a task for each episode, and videos. In v3 all episodes share one."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    episodes = ramps(*lengths)
+    for number, (episode, length) in enumerate(zip(episodes, lengths, strict=True)):
+        episode |= {"timestamp": np.float32(np.arange(length) / 10), "task_index": np.full(length, number)}
+    folder = lerobot(episodes, version, folder, fps=10)
+    info, keys = (
+        json.loads((folder / "meta/info.json").read_text()),
+        [f"observation.images.{x}" for x in cameras],
+    )
+    shape = options.get("shape", (32, 48))
+    info["features"] |= {key: {"dtype": "video", "shape": [*shape, 3]} for key in keys}
+    levels = [[grey(number % 3, time) for time in range(length)] for number, length in enumerate(lengths)]
+    tasks = [{"task_index": number, "task": TASKS[number % 3]} for number in range(len(lengths))]
+    if version.startswith("v2"):
+        info["video_path"] = "videos/{video_key}/{episode_index}.mp4"
+        files = dict(enumerate(levels))
+        (folder / "meta/tasks.jsonl").write_text("".join(json.dumps(line) + "\n" for line in tasks))
+    else:
+        info["video_path"] = "videos/{video_key}/{file_index}.mp4"
+        files, edges = {0: np.concatenate(levels)}, np.cumsum([0, *lengths]) / 10
+        pq.write_table(pa.Table.from_pylist(tasks), folder / "meta/tasks.parquet")
+        places = {"chunk_index": 0 * edges[1:], "file_index": 0 * edges[1:]}
+        places |= {"from_timestamp": edges[:-1], "to_timestamp": edges[1:]}
+        columns = {f"videos/{key}/{name}": x for key in keys for name, x in places.items()}
+        rewrite(folder / "meta/episodes/chunk-000/file-000.parquet", **columns)
+    for key in keys:
+        for number, part in files.items():
+            write_video(folder / f"videos/{key}/{number}.mp4", part, codec, **options)
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    return folder
+
+
+def rewrite(path, **columns):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pq.read_table(path).to_pydict() | columns
+    pq.write_table(pa.table({name: x for name, x in table.items() if x is not None}), path)
+
+
+def require_frames(data, episodes):
+    """In shuffled order, each frame of `data` is that of `episodes`, in dtype too."""
+    places = [
+        (episode, time)
+        for episode, length in zip(episodes, data.lengths, strict=True)
+        for time in range(length)
+    ]
+    assert len(data) == len(places)
+    for index in np.random.default_rng(0).permutation(len(places)):
+        (episode, time), sample = places[index], data[index]
+        assert sample.keys() == episode.keys()
+        for key, x in episode.items():
+            np.testing.assert_array_equal(sample[key], x[time], err_msg=key, strict=True)

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 import gymbal
 from gymbal import FormatError, UsageError
 from gymbal.batch.layout import Layout
-from tests.datasets.folders import Cameras, edit, lerobot, ramps, record
+from tests.datasets.folders import Cameras, edit, lerobot, ramps, record, require_frames, rewrite
 from tests.toys import NESTED, Echo
 from tests.transforms.catalog import SHARED, needs_shared
 
@@ -27,14 +27,6 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
 
 def read(path, **options):
     return list(gymbal.read_episodes(path, **options))
-
-
-def rewrite(path, **columns):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    table = pq.read_table(path).to_pydict() | columns
-    pq.write_table(pa.table({name: x for name, x in table.items() if x is not None}), path)
 
 
 def minari(env, storage, episodes=2):
@@ -52,7 +44,7 @@ def minari(env, storage, episodes=2):
         seen, *outcomes, _ = map(list, zip(*map(env.step, actions), strict=True))
         named = dict(zip(("rewards", "terminations", "truncations"), outcomes, strict=True))
         seen, actions = stack(env.observation_space, [first, *seen]), stack(env.action_space, actions)
-        buffers.append(EpisodeBuffer(observations=seen, actions=actions, **named))
+        buffers.append(EpisodeBuffer(seed=seed, observations=seen, actions=actions, **named))
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of authors and links that are not given
         patch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
@@ -118,6 +110,11 @@ def test_it_reads_what_minari_itself_reads(storage, simulator):
     ]
     np.testing.assert_equal(read(folder), expected)
     np.testing.assert_equal(read(folder / "data"), expected)
+    data = gymbal.Dataset(folder, keys=list(expected[0]))
+    require_frames(data, expected)
+    assert data.seeds == [0, 1]
+    assert [data.spaces[leaf.key] for leaf in leaves[0]] == [leaf.space for leaf in leaves[0]]
+    assert {len(x) for x in data.episode(0, final=False).values()} == {4}
 
 
 @pytest.mark.parametrize("version", FIRST_FILES)
@@ -299,6 +296,9 @@ def test_public_datasets_give_the_numbers_in_their_files():
     stored = gymbal.load_stats(SHARED / "samples/lerobot_v30/embedded_image")
     np.testing.assert_allclose(episode["action"].mean(axis=0), stored["action"]["mean"], atol=1e-6)
     assert "observation.images.top" not in episode
+    assert gymbal.Dataset(SHARED / "samples/lerobot_v30/embedded_image")[3][
+        "observation.images.top"
+    ].shape == (32, 32, 3)
 
     folder = Path(
         shutil.copytree(SHARED / "samples/lerobot_v20/gr00t_picknplace", "set", copy_function=shutil.copyfile)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 
 from gymbal.core.errors import FormatError, UsageError
-from gymbal.datasets.read import IS_PAD, check_chunk, each_episode, is_action
+from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
 from gymbal.datasets.selection import Episodes, Paths, Selection, name_place
 from gymbal.stats.entries import Stats
 from gymbal.stats.summary import Summary
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.pipeline import Pipeline
+from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import under
+
+_SPAN_NUMBERS = 2**23
 
 
 def compute_stats(
@@ -47,29 +52,59 @@ def summarise(
     check_chunk(chunk, selection.features)
     summaries: dict[str, Summary] = {}
     unchunked: set[str] | None = None
-    for index, raw in enumerate(each_episode(selection, chunk, None)):
-        is_pad = None if chunk is None else raw.pop(IS_PAD)
-        if unchunked is None and is_pad is not None and len(is_pad):
-            # A stage may rename an action, so the windows are what does not come out without one.
-            unchunked = set(stages.stream()({key: x[0] for key, x in raw.items() if not is_action(key)}))
-        for key, x in (stages.replay(raw) if stages.transforms else raw).items():
-            if x.dtype.kind == "f" and not np.isfinite(x).all():
-                after = "" if x is raw.get(key) else " after the pipeline"
-                source, position = selection.locate(index)
-                raise FormatError(
-                    f"{source.path}: episode {source.numbers[position]} has {x[~np.isfinite(x)][0]} in "
-                    f"{key}{after}, {name_place(~np.isfinite(x))}"
-                )
-            if is_pad is not None and key not in (unchunked or ()):
-                x = x[~is_pad]
-            if x.size and x.dtype != object:
-                if key not in summaries:
-                    summaries[key] = Summary(x.shape[1:], x.dtype)
-                summaries[key].add(x)
-        advance()
+    with closing(selection.files):
+        for index in range(len(selection.numbers)):
+            for raw, first, counted in _read_spans(selection, index, chunk, stages.history):
+                is_pad = None if chunk is None else raw.pop(IS_PAD)
+                if unchunked is None and is_pad is not None and len(is_pad):
+                    # A stage may rename an action, so the windows are what does not come out without one.
+                    unchunked = set(stages.stream()({k: x[0] for k, x in raw.items() if not is_action(k)}))
+                for key, x in (stages.replay(raw) if stages.transforms else raw).items():
+                    if x.dtype.kind == "f" and not np.isfinite(x).all():
+                        source, position = selection.locate(index)
+                        after = "" if x is raw.get(key) else " after the pipeline"
+                        raise FormatError(
+                            f"{source.path}: episode {source.numbers[position]} has {x[~np.isfinite(x)][0]} "
+                            f"in {key}{after}, {name_place(~np.isfinite(x), first)}"
+                        )
+                    x = x[counted:]
+                    if is_pad is not None and key not in (unchunked or ()):
+                        x = x[~is_pad[counted:]]
+                    if x.size and x.dtype != object:
+                        if key not in summaries:
+                            summaries[key] = Summary(x.shape[1:], x.dtype)
+                        summaries[key].add(x)
+            advance()
     if not summaries:
         raise FormatError(f"{selection.sources[0].path} has no episodes")
     return summaries
+
+
+def _read_spans(
+    selection: Selection, index: int, chunk: int | None, history: int
+) -> Iterator[tuple[Sample, int, int]]:
+    """An episode in spans whose pictures fit in memory. Each begins with the `history` of its new frames.
+
+    It comes with the number of its first frame, and the count of those that were in the span before.
+    """
+    features, length = selection.features, int(selection.lengths[index])
+    cameras = [key for key, feature in features.items() if feature.is_camera]
+    size = max(_SPAN_NUMBERS // max(sum(math.prod(features[key].shape) for key in cameras), 1), history, 1)
+    if not cameras or length <= size:
+        yield in_windows(selection.read_episode(index, features, None), chunk), 0, 0
+        return
+    rest = in_windows(
+        selection.read_episode(index, [key for key in features if key not in cameras], None), chunk
+    )
+    before: list[Sample] = []
+    for start in range(0, length, size):
+        first, is_last = max(start - history, 0), start + size >= length
+        parts = [*before, selection.read_frames(index, cameras, start, min(start + size, length))]
+        parts += [selection.read_final(index, cameras)] if is_last and selection.gives_final else []
+        span = {key: np.concatenate([part[key] for part in parts if key in part]) for key in cameras}
+        before = [{key: x[len(x) - history :] for key, x in span.items()}]
+        span |= {key: x[first : None if is_last else start + size] for key, x in rest.items()}
+        yield {key: span[key] for key in [*features, IS_PAD] if key in span}, first, start - first
 
 
 def _require_keys(pipeline: Pipeline, known: list[str]) -> None:

@@ -21,7 +21,7 @@ from gymbal.datasets.source import TASK, Feature, unbounded
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
-from gymbal.transforms.spaces import Space, Spaces, box, root_of
+from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, box, root_of
 from gymbal.transforms.window import WindowRunner
 
 _MOST_CHARACTERS = 2**16
@@ -69,9 +69,9 @@ class Dataset:
         self.unread = list(dict.fromkeys(key for source in selection.sources for key in source.unread))
         """The columns of a kind that gymbal does not read."""
         self.cameras = [key for key, feature in features.items() if feature.is_camera]
-        self.videos = [
-            key for key in features if any(s.features[key].kind == "video" for s in selection.sources)
-        ]
+        kinds = {key: [each.features[key].kind == "video" for each in selection.sources] for key in features}
+        self.videos = [key for key in features if any(kinds[key])]
+        """The cameras that are stored as video, which is lossy."""
         self._starts: list[int] = [0, *self.lengths.cumsum().tolist()]
         self._runner, self._ages = None, dict.fromkeys(features, 0)
         if self.pipeline is not None:
@@ -80,6 +80,7 @@ class Dataset:
             self._ages = self._runner.ages
         self._history = max(self._ages.values(), default=0)
         self._actions = set() if chunk is None else set(filter(is_action, self._ages))
+        self._videos = [key for key in self.videos if key in self._ages and all(kinds[key])]
         self._steps = np.arange(chunk or 1)
         self._cache = FrameCache(selection, self._ages)
 
@@ -176,17 +177,22 @@ class Dataset:
         cache, now = self._cache, min(time, self._history)
         records = cache.read(episode, time - now, min(time + len(self._steps), length))
         frames: list[Sample] = [{} for _ in range(now + 1)]
-        for key, age in self._ages.items():
-            x, first = records[key], now - age if age < now else 0
+        firsts = {key: now - age if age < now else 0 for key, age in self._ages.items()}
+
+        def decode(key: str) -> Array:
+            return cache.decode(episode, key, records[key][firsts[key] : now + 1])
+
+        videos = dict(zip(self._videos, self._selection.files.map(decode, self._videos), strict=True))
+        for key, first in firsts.items():
             if key in self._actions:
-                x = x if key in cache.plain else cache.decode(episode, key, x)
+                x = records[key] if key in cache.plain else cache.decode(episode, key, records[key])
                 for at in range(first, now + 1):
                     frames[at][key] = x.take(self._steps + at, 0, mode="clip")
             elif key in cache.plain:
                 for at in range(first, now + 1):
-                    frames[at][key] = x[at, ...].copy()
+                    frames[at][key] = records[key][at, ...].copy()
             else:
-                x = cache.decode(episode, key, x[first : now + 1])
+                x = videos[key] if key in videos else decode(key)
                 for at in range(first, now + 1):
                     frames[at][key] = x[at - first, ...]
         return frames
@@ -208,7 +214,8 @@ class Dataset:
         if pipeline.spaces is None:
             # Bookkeeping stays unbound, so that an Env or a robot can take the pipeline as it is.
             roots = {"observation", "action", *map(root_of, pipeline.keys)}
-            pipeline.bind({key: self._space(key) for key in features if root_of(key) in roots})
+            spaces = {key: self._space(key) for key in features if root_of(key) in roots}
+            pipeline.bind(spaces | {"reward": ANY_REWARD} if "reward" in spaces else spaces)
             return
         for key, space in pipeline.spaces.items():
             if (

@@ -34,11 +34,12 @@ class Hdf5File:
     def has(self, name: str) -> bool:
         """Whether it has a member with this path."""
         links, path = self._file.id.links, b""
-        for part in name.encode().split(b"/"):
-            if not links.exists(path := path + b"/" + part):
-                return False
-            if links.get_info(path).type != self._h5py.h5l.TYPE_HARD:
-                raise self._leads_outside(name)
+        with self.reading():
+            for part in name.encode().split(b"/"):
+                if not links.exists(path := path + b"/" + part):
+                    return False
+                if links.get_info(path).type != self._h5py.h5l.TYPE_HARD:
+                    raise self._leads_outside(name)
         return True
 
     def get(self, name: str) -> Any:

@@ -39,10 +39,10 @@ def read_episodes(
     selection = Selection(path, episodes, allow_nan)
     selection.choose_keys(keys, selection.list_defaults(lambda feature: feature.in_episodes))
     check_chunk(chunk, selection.features)
-    return each_episode(selection, chunk, final)
+    return _each_episode(selection, chunk, final)
 
 
-def each_episode(selection: Selection, chunk: int | None, final: bool | None) -> Iterator[Sample]:
+def _each_episode(selection: Selection, chunk: int | None, final: bool | None) -> Iterator[Sample]:
     with closing(selection.files):
         for index in range(len(selection.numbers)):
             yield in_windows(selection.read_episode(index, selection.features, final), chunk)

@@ -79,12 +79,18 @@ class Selection:
         self.positions = np.concatenate([np.arange(len(source.numbers)) for source in sources])[chosen]
         for owner, source in enumerate(sources):
             source.prepare(self.positions[self.owners == owner])
+        self.gives_final = all(source.gives_final for source in sources)
         self.available = {key: each for source in sources for key, each in source.features.items()}
         self.features: dict[str, Feature] = {}
 
     def list_defaults(self, is_default: Callable[[Feature], bool], named: Collection[str] = ()) -> list[str]:
         """The keys that are read unasked, and those that a pipeline's `named` keys and nests stand for."""
-        wanted = all_under(named, self.available)
+        self._require_readable(named)
+        # A stage of numbers that names a whole nest does not mean its texts.
+        wanted = [
+            *named,
+            *(key for key in all_under(named, self.available) if self.available[key].kind != "text"),
+        ]
         return [key for key, feature in self.available.items() if is_default(feature) or key in wanted]
 
     def choose_keys(self, keys: Keys | None, defaults: Iterable[str]) -> None:
@@ -113,10 +119,9 @@ class Selection:
         """The known keys that `keys` stand for, or all for None."""
         if keys is None:
             return list(known)
-        for key in (given := check_keys(keys)):
+        self._require_readable(given := check_keys(keys))
+        for key in given:
             if not under(key, known):
-                if any(under(key, source.unread) for source in self.sources):
-                    raise UsageError(f"{key} is of a dtype or shape that gymbal does not read")
                 raise unknown("key", key, known)
         return all_under(given, known)
 
@@ -136,7 +141,7 @@ class Selection:
                     f"{source.path} has no last observation of episode {source.numbers[position]}"
                 )
             episode = self.read_frames(index, keys, 0, int(self.lengths[index]))
-            if final or (final is None and all(each.gives_final for each in self.sources)):
+            if final or (final is None and self.gives_final):
                 episode |= {
                     key: np.concatenate([episode[key], x]) for key, x in self.read_final(index, keys).items()
                 }
@@ -181,6 +186,13 @@ class Selection:
         source, position = self.locate(index)
         with _in_episode(source, position):
             return self._checked(source, key, source.decode(position, key, encoded), 0)
+
+    def _require_readable(self, keys: Collection[str]) -> None:
+        for source in self.sources:
+            if unread := [key for key in keys if key in source.unread]:
+                raise UsageError(
+                    f"{unread[0]} in {source.path} has a dtype or shape that gymbal does not read"
+                )
 
     def _checked(self, source: Source, key: str, x: Array, time: int) -> Array:
         """Frames from `time` on in their feature's dtype. The files may differ in theirs."""

@@ -30,10 +30,12 @@ class VideoFile:
         self._stream = stream = next(iter(self._container.streams.video), None)
         if stream is None or stream.codec_context is None:
             self.close()
-            raise FormatError(f"{path} has no video that PyAV can decode")
+            raise FormatError(f"{path} is truncated or damaged, or has no video that PyAV can decode")
         self.codec: tuple[str, bytes | None] = stream.codec_context.name, stream.codec_context.extradata
         self.tick = float(stream.time_base)
         """The seconds in one unit of a frame's `pts`."""
+        self.frames: int = stream.frames
+        """The number of its frames by its header, or 0 if that does not say."""
         self.end = ((stream.start_time or 0) + stream.duration) * self.tick if stream.duration else math.inf
 
     def read_packets(self, time: float) -> Iterator[Any]:

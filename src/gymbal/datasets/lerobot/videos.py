@@ -35,7 +35,9 @@ class Videos:
     def decode(self, position: int, feature: Feature, shape: tuple[int, ...], times: Array) -> Array:
         """The pictures `[time, *shape]` at these times from the episode's start."""
         file, begin, end = self._open(position, feature.name)
-        length, span = int(self._listing.lengths[position]), min(end, file.end) - begin
+        # Some encoders leave the last frame out of a file's duration.
+        span = min(end, max(file.end, file.frames * self._period)) - begin
+        length = int(self._listing.lengths[position])
         # It is not known which frames a short video has lost, so any of the rest may be a neighbour's.
         if span < (length - 0.5) * self._period:
             frames = max(round(span / self._period), 0)
