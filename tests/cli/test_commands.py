@@ -140,7 +140,7 @@ def _imports_are_undone(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", ["gymbal", "run", "--json"])
     yield
-    for name in ("mine", "gymbal_script"):
+    for name in ("mine", "gymbal_mine", "gymbal_json"):
         sys.modules.pop(name, None)
 
 

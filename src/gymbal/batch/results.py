@@ -31,6 +31,11 @@ def flag(key: str, *shape: int) -> Leaf:
 
 
 REWARD = Leaf("reward", (), None, (), np.dtype(np.float32))
+SCALAR_REWARD = (
+    "gymbal takes one reward for each agent and step. Wrap the simulator to make it a scalar, such as a "
+    "weighted sum with gymnasium.wrappers.TransformReward(env, lambda reward: float(weights @ reward)), and "
+    "give the parts in info"
+)
 TERMINATED, TRUNCATED = flag("terminated"), flag("truncated")
 
 
@@ -135,6 +140,8 @@ def _one(leaf: Leaf, value: Any, world: int) -> Array:
     # A reward or a flag has no declared shape, and simulators often compute one as an array of one.
     if leaf.space is None and leaf.shape == () and array.size == 1:
         return array.reshape(())
+    if leaf is REWARD and array.size > 1:
+        raise SimulatorError(f"reward has shape {array.shape}, but it should be (): {SCALAR_REWARD}", world)
     if array.shape != leaf.shape:
         expected = "it should be" if leaf.space is None else "its space says"
         raise SimulatorError(f"{leaf.key} has shape {array.shape}, but {expected} {leaf.shape}", world)

@@ -13,6 +13,7 @@ from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import integer_bounds
 from gymbal.batch.layout import Layout, Leaf
+from gymbal.batch.results import SCALAR_REWARD
 from gymbal.checks.compare import fingerprint
 from gymbal.checks.findings import Notes, Stop
 from gymbal.core.text import ANY_TEXT
@@ -112,6 +113,8 @@ def numbers(name: str, value: Any, count: int, when: str) -> Array:
     array = _as_numbers(value)
     if array is None or array.size != count:
         wanted = "one number" if count == 1 else f"{count} numbers"
+        if name == "reward" and array is not None and array.size > count:
+            wanted += f": {SCALAR_REWARD}"
         raise Stop("bad-result", f"{when}, {name} is {reprlib.repr(value)}, not {wanted}")
     return array.flatten()
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from gymbal.checks.autoreset import follow_autoreset
+from gymbal.checks.clock import STAGES, Clock, OutOfTimeError
 from gymbal.checks.compare import first_difference
-from gymbal.checks.copies import Copy
+from gymbal.checks.copies import Copy, Run
 from gymbal.checks.endings import check_last_observations
 from gymbal.checks.findings import Finding, Notes, Stop
 from gymbal.checks.independence import check_copies, check_rows
@@ -28,6 +29,8 @@ STEPS = 3000
 """Enough for three episodes of 1,000 steps, the longest that are usual."""
 _SNAPSHOT_STEPS = 1100
 """Enough for one of them."""
+_LONG_RUN_SHARE = 0.2
+"""Of the time that is left. The check of snapshots later takes twice as many steps."""
 
 
 def check(
@@ -51,20 +54,23 @@ def check(
     return list(notes.findings.values())
 
 
-def examine(source: Any, env_kwargs: Any, steps: int, options: Options) -> Notes:
-    """The findings of `check`, together with what it could not test."""
-    steps, notes = check_int("steps", steps, 1), Notes()
+def examine(source: Any, env_kwargs: Any, steps: int, options: Options, clock: Clock | None = None) -> Notes:
+    """The findings of `check`, together with what it could not test, also for lack of time."""
+    steps, notes = check_int("steps", steps, 1), Notes(clock=clock or Clock())
     try:
         sources = {world: Source(*pair, options) for world, pair in entries(source, env_kwargs).items()}
-        for world, each in sources.items():
+        for done, (world, each) in enumerate(sources.items()):
             notes.prefix = f"Entry {world}: " if len(sources) > 1 else ""
             notes.generators.used.clear()
-            with ExitStack() as closing:
+            with ExitStack() as closing, notes.clock.share(1 / (len(sources) - done)):
                 try:
                     _examine(each, steps, notes, closing)
                 except Stop as stop:
                     notes.find(stop.code, stop.seen, stop.traceback)
                     notes.skip("the remaining checks", f"they cannot go on after {stop.code}")
+                except OutOfTimeError:
+                    notes.is_cut_short = True
+                    notes.skip(", ".join(STAGES[STAGES.index(notes.clock.stage) :]), "the time ran out")
             if notes.generators.used:
                 uses = " and ".join(f"{name} in {call}" for name, call in notes.generators.used.items())
                 notes.find("global-generator", f"It draws from or reseeds a global generator: {uses}")
@@ -74,14 +80,22 @@ def examine(source: Any, env_kwargs: Any, steps: int, options: Options) -> Notes
 
 
 def _examine(source: Source, steps: int, notes: Notes, closing: ExitStack) -> None:
+    begin = notes.clock.begin
+    begin("building")
+    notes.clock.tick()
     copy, twin, drew_when_built = _build(source, notes, closing)
     if isinstance(copy, VectorCopy):
+        begin("the autoreset mode")
         follow_autoreset(copy, twin, steps, notes)
+    begin("the first episodes")
     script, twins_script = Script(copy), Script(twin) if twin else None
-    long_run = play(copy, SEEDS[0], steps)
+    begin("the long run")
+    long_run, steps = _play_long(copy, steps, notes)
+    begin("the seed")
     # The replays then begin straight after an episode's last step.
     play(copy, SEEDS[0], next((turn.step for turn in long_run[0] if turn.is_last), 1))
     if check_repeats(script, twins_script, drew_when_built, notes) and not notes.generators.used:
+        begin("identical or dependent worlds")
         check_variety(script, notes)
         if copy.spec.num_envs > 1:
             check_rows(copy, notes)
@@ -93,21 +107,40 @@ def _examine(source: Source, steps: int, notes: Notes, closing: ExitStack) -> No
         notes.skip("identical or dependent worlds", "the seed must first fix an episode")
     if not twin:
         notes.skip("state that copies share", "there is only this live one; pass a function that makes it")
+    begin("last observations")
     check_last_observations(copy, long_run, notes)
+    begin("the time limit")
     check_limit(copy, long_run, notes)
     if source.is_live:
         notes.skip("snapshots", "there is no second copy to restore one into")
     elif not (notes.findings or notes.generators.used):  # any other fault would show here again
+        begin("snapshots")
         _check_snapshots(source, min(steps, _SNAPSHOT_STEPS), notes)
+
+
+def _play_long(copy: Copy, steps: int, notes: Notes) -> tuple[Run, int]:
+    """The long run and its length. A slow simulator's stops early, to leave time for the other checks."""
+    try:
+        with notes.clock.share(_LONG_RUN_SHARE):
+            return play(copy, SEEDS[0], steps), steps
+    except OutOfTimeError:
+        notes.clock.tick()  # it raises if no time is left at all
+    copy.generators.watch("step")
+    notes.is_cut_short = True
+    notes.skip(
+        f"what comes after step {copy.steps:,} of {steps:,}", "the long run had used its share of the time"
+    )
+    return copy.run, copy.steps
 
 
 def _check_snapshots(source: Source, steps: int, notes: Notes) -> None:
     def compare(one: Step, other: Step) -> str | None:  # info may hold the time of day
+        notes.clock.tick()
         return first_difference(replace(one, info={}), replace(other, info={}))
 
     try:
         with source.build_env() as env, source.build_env() as new:
-            if seen := find_lost_state(env, new, steps, SEEDS[0], compare):
+            if seen := find_lost_state(env, new, steps, SEEDS[0], compare, notes.clock.tick):
                 notes.find("lost-state", seen)
     except UsageError as refusal:
         notes.skip("snapshots", str(refusal))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from traceback import TracebackException
 
+from gymbal.checks.clock import Clock
 from gymbal.checks.generators import GlobalGenerators
 from gymbal.core.errors import SimulatorError
 
@@ -116,6 +117,9 @@ class Notes:
     prefix: str = ""
     """The start of each note, which names the entry of a list that is being checked."""
     generators: GlobalGenerators = field(default_factory=GlobalGenerators)
+    clock: Clock = field(default_factory=Clock)
+    is_cut_short: bool = False
+    """Something was not tested for lack of time."""
 
     def find(self, code: str, seen: str, traceback: str | None = None) -> None:
         if code not in self.findings:

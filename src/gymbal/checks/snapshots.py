@@ -33,15 +33,19 @@ class _Call(NamedTuple):
     step: Step
 
 
-def find_lost_state(env: Env, new: Env, steps: int, seed: int, compare: Compare) -> str | None:
+def find_lost_state(
+    env: Env, new: Env, steps: int, seed: int, compare: Compare, tick: Callable[[], None] = lambda: None
+) -> str | None:
     """What shows that snapshots of `env` lack some of its state, in words. Returns None if nothing does.
 
     `new` is a copy that was never played. If `env` refuses to be saved, its SnapshotError is raised.
+    `tick` is called for each call of the original's run.
     """
     calls: list[_Call] = []
     saved: dict[int, Snapshot] = {}
     has_ended = False
     for index, call in enumerate(_play(env, steps, seed)):
+        tick()
         calls.append(call)
         is_first_end = not has_ended and to_numpy(call.step.world_done).any()
         has_ended = has_ended or is_first_end

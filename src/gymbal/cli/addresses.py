@@ -11,8 +11,30 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+import gymnasium
+
 from gymbal.checks.findings import users_traceback
 from gymbal.core.errors import GymbalError, UsageError, unknown
+from gymbal.sources.registry import is_module, prefixes
+
+
+def find_source(address: str) -> Any:
+    """The source for `make`: what `FILE.py:NAME` or `module:NAME` names, or else the id."""
+    place, _, name = address.rpartition(":")
+    if names_a_file(address):
+        raise UsageError(f"name the function or class that makes the simulator: {address}:NAME")
+    are_names = all(part.isidentifier() for part in f"{place}.{name}".split("."))
+    if not (names_a_file(place) or (are_names and place not in prefixes() and is_module(place))):
+        return address
+    module = load(place, "simulator")
+    is_unversioned_id = any(known.rpartition("-v")[0] == name for known in gymnasium.registry)
+    if name in gymnasium.registry or (is_unversioned_id and not hasattr(module, name)):
+        return name if names_a_file(place) else address
+    if not (names_a_file(place) or hasattr(module, name.partition(".")[0])):
+        hint = f"{place!r} is no prefix, but a module that neither defines nor registers it"
+        raise unknown(f"name in {place}", name, [*dir(module), *gymnasium.registry], hint)
+    return look_up(module, name, f"name in {place}")
 
 
 def names_a_file(place: str) -> bool:
@@ -51,11 +73,17 @@ def look_up(holder: Any, name: str, what: str) -> Any:
 
 def _import_file(path: Path) -> ModuleType:
     """The file as a module, under its own name if that is free: pickles and Numba's cache go by the name."""
+    name = path.stem
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):  # it holds the policy and the simulator
+            return sys.modules[name]
+        name = f"gymbal_{name}"
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
-    name = "gymbal_script" if path.stem in sys.modules else path.stem
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
     assert spec is not None
     sys.modules[name] = module = module_from_spec(spec)
     loader.exec_module(module)
+    if f"{name}.py" != path.name or "." in name:  # a worker could not import it
+        cloudpickle.register_pickle_by_value(module)
     return module

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from typing import Annotated, Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 import gymbal
 from gymbal._utils.resources import cpu_count
 from gymbal.cli import terminal
+from gymbal.cli.addresses import find_source
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, option, parse_kwargs
 from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, playing_runner, race, ratio
 from gymbal.engines.backends.ray import cluster_cores
@@ -33,7 +35,7 @@ def bench(
     settings = parse_kwargs(kwargs)
     num_envs = envs or (len(settings) if isinstance(settings, list) else 16)
     with terminal.stdout_to_stderr():
-        engine = choose_engine(ray)
+        found, engine = find_source(source), choose_engine(ray)
     cores, place = (cpu_count(), "") if ray is None else (cluster_cores(), " on Ray")
     counts = {f"gymbal, workers={n}{place if n else ''}": n for n in _worker_counts(min(cores, num_envs))}
     runners: dict[str, Runner] = {}
@@ -42,12 +44,12 @@ def bench(
         task = bar.add_task("rounds", total=_ROUNDS)
         for name, count in counts.items():
             config: dict[str, Any] = {"workers": count, "engine": engine} if count else {}
-            env = stack.enter_context(gymbal.make(source, num_envs, env_kwargs=settings, **config))
+            env = stack.enter_context(gymbal.make(found, num_envs, env_kwargs=settings, **config))
             if env.spec.masked or len(env.spec.agents) > 1:
                 runners[name], actions = playing_runner(env), list[Any]()
             else:
                 runners[name], actions = gymbal_runner(env)
-        env_id = source.removeprefix("compiled:")
+        env_id = found.removeprefix("compiled:") if isinstance(found, str) else EnvSpec("Own-v0", found)
         left_out = _add_peers(runners, stack, env_id, num_envs, settings, actions) if actions else {}
         if twin in compiled.IDS:
             try:
@@ -94,11 +96,16 @@ def _twin_runner(stack: ExitStack, twin: str, original: gymbal.Spec, settings: A
 
 
 def _add_peers(
-    runners: dict[str, Runner], stack: ExitStack, env_id: str, num_envs: int, kwargs: Any, actions: list[Any]
+    runners: dict[str, Runner],
+    stack: ExitStack,
+    env_id: str | EnvSpec,
+    num_envs: int,
+    kwargs: Any,
+    actions: list[Any],
 ) -> dict[str, str]:
     """Add Gymnasium's vector envs to `runners`. Returns those that cannot run, with the reason."""
     left_out = {}
-    registered = gymnasium.registry.get(env_id.rpartition(":")[2])
+    registered = gymnasium.registry.get(env_id.rpartition(":")[2]) if isinstance(env_id, str) else env_id
     for mode, (label, most) in _PEERS.items():
         name = f"Gymnasium {label}"
         if mode == "vector_entry_point" and not (registered and registered.vector_entry_point):

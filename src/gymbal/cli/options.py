@@ -23,7 +23,10 @@ def option(metavar: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, **settings)
 
 
-Source = Annotated[str, argument("SOURCE", "An id, such as CartPole-v1 or pettingzoo:classic/chess-v6.")]
+Source = Annotated[
+    str,
+    argument("SOURCE", "An id, such as CartPole-v1, or FILE.py:NAME or module:NAME for a function or class."),
+]
 Kwargs = Annotated[
     str | None, option("JSON", "Arguments for the simulator: an object, or a list with one for each world.")
 ]

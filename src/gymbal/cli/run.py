@@ -16,6 +16,7 @@ import gymbal
 from gymbal._utils.files import as_path, require_writable
 from gymbal.arrays.backend import Array
 from gymbal.cli import terminal
+from gymbal.cli.addresses import find_source
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, option, parse_kwargs
 from gymbal.cli.plot import Plot, plot_run
 from gymbal.cli.policies import bind, load_policy
@@ -32,6 +33,7 @@ def run(
     envs: Annotated[int | None, option("N", "Worlds.  [default: 1]", min=1)] = None,
     workers: Annotated[str | None, option("W", "Workers, or auto.  [default: 0, or auto with --ray]")] = None,
     ray: Ray = None,
+    on_error: Annotated[str, option("raise|restart", "What a simulator's failure does.")] = "raise",
     episodes: Annotated[
         int | None, option("K", "[default: one for each world, and at least 10]", min=1)
     ] = None,
@@ -84,7 +86,14 @@ def run(
         loaded = None if pipeline is None else gymbal.Pipeline.load(pipeline)
         settings, engine = parse_kwargs(kwargs), choose_engine(ray)
         with (
-            gymbal.make(source, envs, env_kwargs=settings, workers=count, engine=engine) as made,
+            gymbal.make(
+                find_source(source),
+                envs,
+                env_kwargs=settings,
+                workers=count,
+                engine=engine,
+                on_error=on_error,
+            ) as made,
             # Inside the pipeline: a dataset holds raw units.
             _recording(made, record, record_format or "lerobot", source) if record else made as raw,
         ):
@@ -99,6 +108,8 @@ def run(
     steps = int(np.nansum(report.lengths))
     facts = {"source": source, "envs": num_envs, "episodes": episodes, **_summarise(report)}
     facts |= {"steps": steps, "seconds": seconds, "steps_per_second": steps / seconds}
+    if on_error == "restart":
+        facts["crashed"] = report.crashed
     if len(report.by_agent) > 1:
         facts |= {"agents": report.by_agent, "teams": report.by_team}
     if as_json:
@@ -173,6 +184,8 @@ def _print(facts: dict[str, Any], is_recorded: bool) -> None:
     else:
         rows += [row(what.replace("_", " "), what, ".1%") for what in ("success_once", "success_at_end")]
     rows.append(row("terminated", "terminated", ".1%"))
+    if "crashed" in facts:
+        rows.append(["crashed, and left out", f"{facts['crashed']:,}"])
     speed = "steps a second, with video" if is_recorded else "steps a second"
     rows.append([speed, f"{facts['steps_per_second']:,.0f}"])
     episodes, worlds = terminal.count(facts["episodes"], "episode"), terminal.count(facts["envs"], "world")

@@ -15,7 +15,7 @@ from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import ActionCheck, check_nesting
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.batch.replay import ReplayInfo
-from gymbal.batch.results import REWARD, flag, stack
+from gymbal.batch.results import REWARD, SCALAR_REWARD, flag, stack
 from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
@@ -172,7 +172,8 @@ def _fit(leaf: Leaf, x: Any, rows: int) -> Any:
         return stack(leaf, x, np.zeros(rows, int))
     if not hasattr(x, "detach") or x.shape != (rows, *leaf.shape):
         came = f"{type(x).__name__} of shape {tuple(getattr(x, 'shape', ()))}"
-        raise SimulatorError(f"{leaf.key} is {came}, not a tensor of shape {(rows, *leaf.shape)}")
+        way_out = f": {SCALAR_REWARD}" if leaf is REWARD and getattr(x, "ndim", 0) > 1 else ""
+        raise SimulatorError(f"{leaf.key} is {came}, not a tensor of shape {(rows, *leaf.shape)}{way_out}")
     if leaf.dtype.kind != "f" and not np.can_cast(dtype_of(x), leaf.dtype):
         raise SimulatorError(f"{leaf.key} is {x.dtype}, not {leaf.dtype}")
     return cast(x, leaf.dtype)

@@ -37,6 +37,8 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker:
     newest = max(versions, key=lambda each: (len(each), each), default=None)
     if (registered := known.get(env_id, known.get(newest))) is None:
         hint = "if another package registers it, write gym:module:id"
+        if module:
+            hint = f"the module {module!r} does not register it"
         raise unknown("id", f"gym:{env_id}", [f"gym:{each}" for each in known], hint)
     # The maker carries the registration, so a worker knows ids that the caller added.
     registered = copy.copy(registered)

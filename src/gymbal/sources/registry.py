@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 from gymbal._utils.copying import copy_containers
@@ -17,7 +18,7 @@ from gymbal.compiled.build import build_batch
 from gymbal.compiled.plan import Plan
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.env import Env, require_env
-from gymbal.core.errors import UsageError
+from gymbal.core.errors import UsageError, unknown
 from gymbal.sources import compiled
 from gymbal.sources._common.adapter import World
 from gymbal.sources._common.calls import outside_inference_mode
@@ -135,7 +136,22 @@ def find(name: str, kwargs: Mapping[str, Any]) -> Maker | BatchedFactory | Simul
             return found
         if plugin := next(iter(metadata.entry_points(group="gymbal.sources", name=prefix)), None):
             return maker(partial(plugin.load(), rest), kwargs)
+        if prefix and not is_module(prefix):
+            error = unknown("prefix", prefix, prefixes())
+            raise UsageError(f"{name!r} starts with no known prefix or importable module: {error}")
     return GymnasiumId.find(name, kwargs, compiled.IDS)
+
+
+def prefixes() -> list[str]:
+    """All that an id may have before its colon, but for modules."""
+    plugins = metadata.entry_points(group="gymbal.sources")
+    return [*(kind.prefix for kind in kinds() if kind.prefix), *(plugin.name for plugin in plugins)]
+
+
+def is_module(name: str) -> bool:
+    """Whether the package of a dotted name is installed. It is not imported."""
+    package = name.partition(".")[0]
+    return package in sys.modules or (bool(package) and find_spec(package) is not None)
 
 
 def maker(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Maker:

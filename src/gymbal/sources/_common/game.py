@@ -116,7 +116,7 @@ class Game(Adapter, ABC):
     def add_rewards(self, rewards: Mapping[Any, Any], *, pending: bool = True) -> None:
         """Note this move's rewards, by agent id. They join the agents' next steps, if `pending`."""
         for agent, reward in rewards.items():
-            if reward != 0:
+            if type(reward) is np.ndarray or reward != 0:
                 self.move_rewards[self._number(agent)] = _amount(reward)
                 if pending:
                     self.add_pending_reward(agent, reward)

@@ -95,14 +95,14 @@ class GymnasiumId:
             try:
                 importlib.import_module(module)
             except (ImportError, TypeError) as error:
-                raise UsageError(
-                    f"{name!r} starts with no known prefix or importable module: {error}"
-                ) from error
+                raise UsageError(f"cannot import the module of {name!r}: {error}") from error
         versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == env_id]
         newest = max(versions, key=lambda spec: spec.version or 0, default=None)
         registered = gymnasium.registry.get(env_id, newest)
         if registered is None:
             hint = "if another package registers it, write module:id"
+            if module:
+                hint = f"{module!r} is no prefix, but a module that does not register it"
             raise unknown("id", env_id, [*gymnasium.registry, *others], hint)
         entry_point = registered.entry_point
         if entry_point is None:
