@@ -52,8 +52,8 @@ def quiet_call(rounds: int) -> None:
 
 def memory(calls: int = 10**6) -> None:
     pipeline = gymbal.Pipeline([_normalize(), T.Stack(STATE, 2)], JOINTS)
-    chunk, sensors, blocks = np.zeros((100, WIDTH), np.float32), {STATE: np.ones(WIDTH, np.float32)}, []
-    with gymbal.Controller(pipeline, lambda _: chunk, execute=50, ensemble=0.01, max_change=0.1) as robot:
+    chunk, sensors, blocks = np.zeros((200, WIDTH), np.float32), {STATE: np.ones(WIDTH, np.float32)}, []
+    with gymbal.Controller(pipeline, lambda _: chunk, execute=100, ensemble=0.01, max_change=0.1) as robot:
         for count in (10**4, calls):
             for _ in range(count):
                 robot(sensors)
