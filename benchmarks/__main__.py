@@ -22,6 +22,7 @@ from benchmarks import (
     snapshots,
     solve,
     stream,
+    text,
     trainers,
     twins,
 )
@@ -42,6 +43,8 @@ PARTS = {
     "controller": controller.main,
     "datasets": datasets.main,
     "agents": agents.main,
+    "text": text.minigrid,
+    "openspiel": text.openspiel,
     "pools": pools.main,
     "maniskill": robots.main,
     "trainers": trainers.main,

@@ -73,6 +73,14 @@ _BUILT_IN = (
         options=("critic", "hold_departed"),
     ),
     _built_in(
+        "OpenSpiel",
+        "openspiel.source",
+        "openspiel:leduc_poker",
+        "pyspiel:Game",
+        "gymbal.sources.openspiel.source:Matches",
+        package="pyspiel",
+    ),
+    _built_in(
         "Flatland",
         "flatland.source",
         "flatland:sparse",
