@@ -207,3 +207,57 @@ def test_a_callback_passes_on_the_entries_of_info_that_are_declared():
     pure = gymbal.to_jax(Reports(gymbal.make(Counter(3))), info={"size": 0})
     with pytest.raises(gymbal.UsageError, match=r"info\['size'\] is float64"):
         pure.step(pure.reset(0)[0], [0])
+
+
+def nim():
+    """Two players take one or two of five stones in turn. Who takes the last one wins."""
+    import jax.numpy as jnp
+    from gymnasium import spaces
+
+    from gymbal.sources.jax import JaxEnv, Outcome
+
+    def show(stones, turn, **ending):
+        seen = jnp.full((2, 1), stones, jnp.float32)
+        legal = jnp.stack([jnp.arange(2) < stones] * 2)
+        return Outcome((stones, turn), seen, legal=legal, acting=jnp.arange(2) == turn, **ending)
+
+    def step(key, state, action, params):
+        stones, turn = state[0] - action[state[1]] - 1, state[1]
+        reward = jnp.where(jnp.arange(2) == turn, 1.0, -1.0) * (stones == 0)
+        return show(stones, 1 - turn, reward=reward, terminated=stones == 0, info={"left": stones})
+
+    spec = gymbal.Spec(
+        num_envs=3,
+        observation_space=spaces.Box(0, 5, (1,)),
+        action_space=spaces.Discrete(2),
+        agents=("first", "second"),
+        turn_based=True,
+        masked=True,
+    )
+    return JaxEnv(spec, lambda key, params: show(jnp.array(5), jnp.array(0)), step)
+
+
+@pytest.mark.parametrize(
+    ("make", "wrap"),
+    [
+        (lambda: walk(goal=6, limit=9), lambda env: gymbal.TimeLimit(gymbal.ActionRepeat(env, 2), 3)),
+        (nim, lambda env: gymbal.Versus(env, lambda step: step.legal.sum(axis=1) - 1)),
+    ],
+    ids=["TimeLimit and ActionRepeat", "Versus"],
+)
+def test_the_wrappers_that_move_worlds_themselves_are_pure(make, wrap):
+    pure, loop = gymbal.to_jax(wrap(make())), gymbal.AutoReset(wrap(gymbal.ToNumpy(make())))
+    assert pure.is_pure
+    (state, now), expected = pure.reset(5), loop.reset(seed=5)
+    for actions in ACTIONS * (pure.spec.action_size > 2):
+        for name in (
+            "observation",
+            "final_observation",
+            "reward",
+            "valid",
+            "terminated",
+            "truncated",
+            "first",
+        ):
+            np.testing.assert_array_equal(getattr(now, name), getattr(expected, name))
+        (state, now), expected = pure.step(state, actions), loop.step(actions)

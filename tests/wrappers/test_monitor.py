@@ -102,3 +102,23 @@ def test_the_compiled_count_gives_the_very_numbers_of_the_portable_one():
         portable._count_portably(step, portable._read_success(step.info, valid))
     np.testing.assert_equal((compiled.row_state, compiled.totals), (portable.row_state, portable.totals))
     assert compiled.totals.all()
+
+
+def test_recent_gives_the_means_since_it_was_last_asked_also_after_a_restore():
+    monitor = gymbal.Monitor(counters(2, 5))
+    env = gymbal.AutoReset(monitor)
+    env.reset()
+
+    def play(steps):
+        for _ in range(steps):
+            env.step([0, 0])
+        means = monitor.recent()
+        return means["episodes"], means["length_mean"]
+
+    assert play(4) == (2, 2)
+    saved = env.snapshot()
+    assert play(2) == (2, 3.5)
+    np.testing.assert_equal(play(1), (0, np.nan))
+    env.restore(saved)
+    assert play(2) == (2, 3.5)
+    assert monitor.summary()["length_mean"] == 11 / 4

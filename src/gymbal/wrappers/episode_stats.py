@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, detach, has_float64, jit_on_jax, namespace, to_host
+from gymbal.arrays.backend import Array, Tensor, detach, has_float64, jit_on_jax, namespace, to_host
 from gymbal.arrays.convert import to_device
 from gymbal.arrays.info import Info
 from gymbal.arrays.masks import false_like
@@ -80,10 +80,14 @@ class EpisodeStats:
         ):
             raise UsageError(f"a Step's reward and flags need one entry for each of {len(self.totals)} rows")
 
-    def summaries(self, groups: tuple[str, ...]) -> dict[str, dict[str, float]]:
-        """The means of each group of agents. `groups` names each agent's."""
+    def by_agent(self) -> Array:
+        """The `totals` of all worlds, as `[agents, MEASURES + 2]` on the host."""
         totals = to_host(self.totals).astype(float) + (0 if self.rounding is None else to_host(self.rounding))
-        *sums, episodes, crashes = totals.reshape(-1, self._agents, len(MEASURES) + 2).sum(axis=0).T
+        return np.asarray(totals.reshape(-1, self._agents, len(MEASURES) + 2).sum(axis=0))
+
+    def summaries(self, groups: tuple[str, ...], totals: Array) -> dict[str, dict[str, float]]:
+        """The means of each group of agents, from totals as `by_agent` gives. `groups` names each agent's."""
+        *sums, episodes, crashes = totals.T
         if not self.knows_success:
             sums[2:] = np.full((2, self._agents), np.nan)
         return summarise(groups, episodes, np.array(sums), crashes)

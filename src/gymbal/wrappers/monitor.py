@@ -33,7 +33,7 @@ class Monitor(Wrapper):
     ([-200.0, -200.0], 2)
     """
 
-    shared_attributes = ("_stats",)
+    shared_attributes = ("_stats", "_reported")
     unsaved_attributes = ("_teams",)
 
     def __init__(
@@ -43,6 +43,8 @@ class Monitor(Wrapper):
         self.spec = replace(env.spec, counts_episodes=True)
         self._stats = EpisodeStats(env.spec, success_key)
         self._teams = name_teams(env.spec.agents, teams)
+        self._reported = self._stats.by_agent()
+        """The totals when `recent` was last called."""
         self.row_state = self._stats.row_state
 
     @property
@@ -71,10 +73,23 @@ class Monitor(Wrapper):
         """`episodes`, and over all of them `return_mean`, `length_mean`, `success_once_mean` and
         `success_at_end_mean`. `crashed` counts the episodes that a restart has cut short.
         With `by`, there is one such dict for each agent or team."""
+        return self._means(self._stats.by_agent(), by)
+
+    @overload
+    def recent(self) -> dict[str, float]: ...
+    @overload
+    def recent(self, by: Literal["agent", "team"]) -> dict[str, dict[str, float]]: ...
+    def recent(self, by: str | None = None) -> Any:
+        """`summary`, over the episodes that have finished since this was last called."""
+        totals = self._stats.by_agent()
+        means, self._reported = self._means(totals - self._reported, by), totals
+        return means
+
+    def _means(self, totals: Array, by: str | None) -> Any:
         groups = {None: ("",) * len(self._teams), "agent": self.spec.agents, "team": self._teams}
         if by not in (None, "agent", "team"):
             raise unknown("grouping", str(by), ["agent", "team"])
-        summaries = self._stats.summaries(groups[by])
+        summaries = self._stats.summaries(groups[by], totals)
         return summaries if by else summaries[""]
 
     def on_step(self, step: Step) -> Step:

@@ -181,9 +181,7 @@ class Versus(Wrapper):
         now = note(step, moved, state.get("inner") or step_fields(step), [])
         if is_tracer(now.going):  # the loop's Steps need the keys that a step's info has
             now = play(now)
-        while now.going.any():
-            now = play(now)
-        inner, own, _ = now
+        inner, own, _ = self.env.while_loop(lambda now: now.going.any(), play, now)
         acting = select(moved, own.acting & ~(own.terminated | own.truncated), state["acting"])
         state["inner"], state["acting"] = step_fields(inner), acting
         for leaf in self._layout.leaves:
