@@ -20,11 +20,10 @@ GAMMA, LAMBDA, CLIP, LEARNING_RATE = 0.99, 0.95, 0.2, 3e-3
 
 
 def network(key, inputs, outputs, gain):
-    shapes, gains = list(pairwise([inputs, 32, 32, outputs])), [1, 1, gain]
-    layers = zip(jax.random.split(key, 3), shapes, gains, strict=True)
-    return [
-        (g * jax.random.normal(k, shape) / shape[0] ** 0.5, jnp.zeros(shape[1])) for k, shape, g in layers
-    ]
+    shapes, gains = pairwise([inputs, 32, 32, outputs]), [1, 1, gain]
+    noise = jax.random.normal(key, (3, max(inputs, 32), max(outputs, 32)))  # each draw takes long to compile
+    layers = zip(noise, shapes, gains, strict=True)
+    return [(g * w[:n, :m] / n**0.5, jnp.zeros(m)) for w, (n, m), g in layers]
 
 
 def forward(layers, x):

@@ -1,7 +1,9 @@
-"""JAX arrays from those of other libraries, and from seeds. Importing this loads JAX."""
+"""JAX arrays from those of other libraries, and the primitives of an Env in JAX. Importing this loads JAX."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +12,8 @@ import numpy as np
 from array_api_compat import is_torch_array
 
 from gymbal.arrays.backend import Array, Tensor
+from gymbal.arrays.coefficients import FLOAT64, Running
+from gymbal.arrays.portable import Portable, Standardizer
 
 
 def to_jax_array(x: Any, device: Any, *, share: bool = False) -> Tensor:
@@ -53,3 +57,42 @@ def as_number(seed: Tensor) -> Tensor:
 
 def _bits(key: Tensor) -> Tensor:
     return jax.random.bits(key, dtype=np.uint32)
+
+
+def widest_float() -> np.dtype[Any]:
+    """float32, unless `jax_enable_x64` is set."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(FLOAT64))
+
+
+class _Traced(Portable):
+    """The primitives in JAX's own widest float, since no other can pass through `jit`."""
+
+    def _widest_float(self, x: Tensor) -> np.dtype[Any]:
+        return widest_float()
+
+
+class Jitted(Portable):
+    """The primitives for an Env in JAX. Each one that has moments is a single compiled call."""
+
+    def prepare_standardize(self, like: Tensor, running: Running, size: int) -> Standardizer:
+        return lambda x, learns, valid, echo: _call(Portable.standardize, x, running, learns, valid)
+
+    def standardize_rewards(self, reward: Tensor, running: Running, learns: bool, *more: Any) -> Any:  # type: ignore[override]
+        return _call(Portable.standardize_rewards, reward, running, learns, *more)
+
+
+def _call(method: Callable[..., Any], x: Tensor, running: Running, learns: bool, *more: Any) -> Any:
+    settings = running.shape, running.limit, running.is_centred
+    result, table = _with_table(method, settings, learns, x, running.table_in(widest_float()), more)
+    if learns:
+        running.replace(table)
+    return result
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _with_table(
+    method: Callable[..., Any], settings: Any, learns: bool, x: Tensor, table: Tensor, more: tuple[Any, ...]
+) -> tuple[Any, Tensor]:
+    running = Running(*settings)
+    running.table = table
+    return method(_Traced(), x, running, learns, *more), running.table

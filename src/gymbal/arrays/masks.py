@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -61,6 +62,20 @@ def for_agents(x: Tensor, agents: int) -> Tensor:
 def any_agent(rows: Tensor, agents: int) -> Tensor:
     """`[num_envs]` bool from `[rows]`: the worlds in which some row is true."""
     return rows if agents == 1 else rows.reshape((-1, agents)).any(1)
+
+
+_ZEROS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+def mark_as_zero(zeros: Tensor) -> Tensor:
+    """Note that a JAX array is all zero, which it stays. A source that gives it again saves later work."""
+    _ZEROS[id(zeros)] = zeros
+    return zeros
+
+
+def are_known_zero(*arrays: Tensor) -> bool:
+    """Whether all have been marked as zero. It does not wait for a device, so False may be wrong."""
+    return all(id(x) in _ZEROS for x in arrays)
 
 
 FrozenMask: TypeAlias = bytes | tuple[Tensor, int, Tensor]

@@ -171,13 +171,6 @@ class Portable:
                 running.replace(_accumulated(cast(detach(x), dtype), valid, table))
 
 
-class InFloat32(Portable):
-    """The primitives for an Env in JAX, whose state must pass through `jit`, where float64 is lacking."""
-
-    def _widest_float(self, x: Tensor) -> np.dtype[Any]:
-        return FLOAT32
-
-
 def _is_learnable(x: Tensor) -> Tensor:
     return namespace(x).abs(x) < (LARGEST_LEARNED if dtype_of(x) == FLOAT64 else LARGEST_LEARNED_IN_FLOAT32)
 
@@ -231,4 +224,4 @@ def _derive(running: Running, x: Tensor) -> Tensor:
     return running.derived[dtype].to_device_of(x)
 
 
-PORTABLE, IN_FLOAT32 = Portable(), InFloat32()
+PORTABLE = Portable()

@@ -12,7 +12,7 @@ from gymbal.arrays.backend import Array, Tensor, copy, is_jax, jit_on_jax, names
 from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.info import Info, overlay_info
-from gymbal.arrays.masks import false_like, has_any, may_have_any
+from gymbal.arrays.masks import are_known_zero, false_like, has_any, may_have_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import ResetOptions, Seed, world_seeds
 from gymbal.core.env import Env, require_env
@@ -175,15 +175,19 @@ class AutoReset:
         return now
 
     def _finish_on_jax(self, now: Transition, step: Step, start: Step | None) -> Transition:
-        """The rest of `_transition` as one compiled call, since each operation of its own would show."""
+        """The rest of `_transition` in at most one compiled call, since each further one would show."""
         latest, now.reset_info = (step, {}) if start is None else (start, start.info)
         now.observation, now.legal, now.acting = latest.observation, latest.legal, latest.acting
         if start is None:
             now.observation = map_tree(copy, now.observation)
-        now.first, closed, self._pending.row_state = _join(
-            step.first, _Events.of(step), start and _Events.of(start), self._pending.row_state
-        )
-        now.valid, now.reward, now.raw_reward, now.terminated, now.truncated = closed
+        owed = self._pending.row_state
+        owes_nothing = not owed and are_known_zero(latest.reward, latest.raw_reward)
+        if start and owes_nothing and are_known_zero(step.first, start.terminated, start.truncated):
+            now.first = start.first
+        else:
+            now.first, closed, owed = _join(step.first, _Events.of(step), start and _Events.of(start), owed)
+            now.valid, now.reward, now.raw_reward, now.terminated, now.truncated = closed
+            self._pending.row_state = {} if owes_nothing and not start else owed
         self._first = self._status.moves, now.first
         return now
 

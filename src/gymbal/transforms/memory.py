@@ -17,6 +17,7 @@ from gymbal.arrays.backend import (
     in_float64,
     is_jax,
     is_numpy,
+    jit_on_jax,
     namespace,
     to_device_of,
 )
@@ -216,10 +217,13 @@ def _copied(value: Tensor) -> Tensor:
 
 def _where(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:
     """`value` in the rows of the mask, and `other` or zeros in the rest."""
-    if is_jax(rows):
-        value = namespace(rows).asarray(value) if is_numpy(value) else value
     with in_float64(value):
-        xp = namespace(value)
-        if other is None:
-            other = blank((), value.dtype) if hasattr(value.dtype, "kind") else xp.zeros_like(value)
-        return xp.where(by_row(to_device_of(rows, value), value), value, other)
+        return _chosen(rows, value, other)
+
+
+@jit_on_jax
+def _chosen(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:
+    xp = namespace(value)
+    if other is None:
+        other = blank((), value.dtype) if hasattr(value.dtype, "kind") else xp.zeros_like(value)
+    return xp.where(by_row(to_device_of(rows, value), value), value, other)

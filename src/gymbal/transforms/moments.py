@@ -6,7 +6,6 @@ import hashlib
 import math
 import os
 import secrets
-import sys
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -88,9 +87,11 @@ class Moments(Running):
     def get_state(self) -> dict[str, Any]:
         """A copy of the table and the ledger. For `to_jax` it is only the table, in JAX's widest float."""
         if is_carrying_state():
+            from gymbal.arrays.jax import widest_float
+
             if not is_tracer(self.table) and is_jitting():
                 self.is_compiled_in = True
-            return {"table": self.table_in(sys.modules["jax"].dtypes.canonicalize_dtype(FLOAT64))}
+            return {"table": self.table_in(widest_float())}
         self._settle()
         return {"table": self._settled.copy(), "counts": dict(self._counts), "parts": dict(self._parts)}
 

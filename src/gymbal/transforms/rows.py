@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy import ndarray
 
-from gymbal.arrays.backend import Array, Tensor, by_row, copy, detach, namespace
+from gymbal.arrays.backend import Array, Tensor, by_row, copy, detach, jit_on_jax, namespace
 from gymbal.arrays.buffer_pool import LEAST_BYTES
 from gymbal.arrays.masks import rows_of
 from gymbal.transforms.memory import OUTPUT, StreamContext
@@ -117,6 +117,7 @@ def is_all_zero(x: Array) -> bool:
     return x.tobytes() == bytes(x.nbytes)
 
 
+@jit_on_jax
 def unless_unearned(reward: Tensor, raw: Tensor, first: Tensor | bool) -> Tensor:
     """The reward, but 0 for a first step whose raw reward is 0, wherever a transform would send that."""
     if reward.shape != raw.shape:

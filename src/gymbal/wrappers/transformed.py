@@ -7,10 +7,9 @@ from functools import cached_property
 
 from numpy import ndarray
 
-from gymbal.arrays.backend import Array, Tensor, cast, copy, has_float64, is_jax_device, namespace
+from gymbal.arrays.backend import Array, Tensor, cast, copy, is_jax_device, namespace
 from gymbal.arrays.coefficients import FLOAT32
 from gymbal.arrays.masks import has_all, may_have_any
-from gymbal.arrays.portable import IN_FLOAT32
 from gymbal.arrays.tracing import is_carrying_state
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck, check_nesting
@@ -61,8 +60,10 @@ class Transformed(Wrapper):
         self._runner = RowRunner(self._plan, inner.rows, self._plan.input_spaces.keys() - written)
         self._context = self._runner.context
         self._context.is_training, self._context.is_env = bool(learn), True
-        if is_jax_device(inner.device) and not has_float64(inner.device):
-            self._context.portable = IN_FLOAT32
+        if is_jax_device(inner.device):
+            from gymbal.arrays.jax import Jitted
+
+            self._context.portable = Jitted()
         self._changes_actions = "action" in map(root_of, written)
         self.row_state = self._context.state
         self._usual_masks = b"\1" * inner.rows + bytes(2 * inner.rows)

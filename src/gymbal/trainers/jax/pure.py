@@ -80,7 +80,10 @@ class PureFunctions:
         loop = AutoReset(self.env)
         with swapped(self.env, layers):
             now = loop.reset(seed=seed)
-            state = State(read_state(self.env), loop._pending.row_state, {}, jnp.array(True))
+            owed = loop._pending.row_state or dict.fromkeys(
+                ("reward", "raw_reward"), jnp.zeros_like(now.reward)
+            )
+            state = State(read_state(self.env), owed, {}, jnp.array(True))
         actions = create_empty_array(self.spec.action_space, self.spec.rows)
         stepped, later = jax.eval_shape(self._step, state, actions)
         if grown := _differing(state.layers, stepped.layers):
