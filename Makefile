@@ -18,7 +18,7 @@ FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-win
 # Python compiles the few modules that are imported, and must keep them. Compiling all at install takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-lerobot test-windows bench bench-lerobot bench-flatland bench-scale lock
+.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-lerobot test-windows bench bench-lerobot bench-flatland bench-scale bench-jax lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -57,7 +57,7 @@ test-windows: $(WINDOWS)/ready
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(PARTS)
 ifndef PARTS
-	$(MAKE) --no-print-directory -j1 bench-flatland bench-scale
+	$(MAKE) --no-print-directory -j1 bench-flatland bench-scale bench-jax
 	.venvs/bench/bin/python -m benchmarks.chart
 endif
 
@@ -74,6 +74,9 @@ bench-flatland: .venvs/oldest/ready
 # Ray is locked beside RLlib, which needs an older Gymnasium.
 bench-scale: .venvs/oldest/ready
 	.venvs/oldest/bin/python -m tests.offline benchmarks.scale
+
+bench-jax: .venvs/accelerated/ready
+	.venvs/accelerated/bin/python -m benchmarks.jax
 
 # A local version such as +cpu names one machine's build, so it is left out.
 lock: $(UV)

@@ -84,3 +84,13 @@ def test_ppo_that_is_killed_and_started_again_ends_with_the_same_weights(capsys)
     assert resume.main(**SMALL) == never_stopped
     assert "resumed after update 3 of 4" in capsys.readouterr().out
     assert sorted(os.listdir("out/resume/seed-0")) == ["env-4.safetensors", "learner.safetensors"]
+
+
+@pytest.mark.needs("gymnax", "optax")
+def test_jax_ppo_solves_cart_pole_for_two_seeds_under_one_vmap():
+    assert min(importlib.import_module("examples.jax_ppo").main(seeds=2, updates=20)) >= 475
+
+
+@pytest.mark.needs("optax")
+def test_jax_ppo_learns_through_a_callback():
+    assert importlib.import_module("examples.jax_ppo").main("compiled:CartPole-v1", updates=5)[0] > 100

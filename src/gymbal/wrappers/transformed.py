@@ -10,7 +10,7 @@ from numpy import ndarray
 from gymbal.arrays.backend import Array, Tensor, cast, copy, is_jax_device, namespace
 from gymbal.arrays.coefficients import FLOAT32
 from gymbal.arrays.masks import has_all, may_have_any
-from gymbal.arrays.tracing import is_carrying_state
+from gymbal.arrays.tracing import is_carrying_state, is_jitting
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck, check_nesting
 from gymbal.batch.layout import Layout
@@ -145,6 +145,8 @@ class Transformed(Wrapper):
 
     @shared_state.setter
     def shared_state(self, state: dict[str, Tree]) -> None:
+        if JITTED and not is_jitting():
+            forget_traces(self._plan.stages)
         for link in self._plan.links:
             if link.stage.learns:
                 link.stage.set_state(state[link.scope])
