@@ -185,6 +185,27 @@ def test_it_sees_exact_cameras_text_and_the_task_of_each_frame():
     assert texts == [("push", "a"), ("push", "b"), ("reach", "a"), ("push", "b")]
 
 
+@pytest.mark.parametrize(("dtype", "millimetres"), [(np.uint16, 1), (np.float32, 1000)])
+def test_it_sees_depth_as_a_camera_and_can_delete_from_it(dtype, millimetres):
+    from lerobot.datasets.dataset_tools import delete_episodes
+
+    depths = np.random.default_rng(0).uniform(0, 4000, (2, 4, 8, 6, 1)).astype(dtype)
+    for number, depth in enumerate(depths):
+        with gymbal.DatasetWriter("set", append=True) as writer:
+            writer.add(demonstration(number) | {"observation.images.depth": depth})
+    theirs = delete_episodes(load("set"), [0], "rest")
+    assert theirs.meta.depth_keys == ["observation.images.depth"]
+    np.testing.assert_allclose(
+        theirs[2]["observation.images.depth"][0], millimetres * depths[1, 2, ..., 0], 1e-6
+    )
+    np.testing.assert_allclose(
+        gymbal.load_stats("set")["observation.images.depth"]["max"], [[[depths.max()]]]
+    )
+    np.testing.assert_array_equal(
+        gymbal.Dataset("rest").episode(0)["observation.images.depth"], depths[1], strict=True
+    )
+
+
 def test_it_opens_the_first_releases_recording():
     item = load(Path(__file__).parent / "fixtures/lerobot_pictures")[6]
     assert (item["observation.state"].tolist(), item["observation.top"].shape) == ([1, 2], (3, 64, 96))

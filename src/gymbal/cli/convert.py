@@ -49,17 +49,12 @@ def convert(
     if any(folder.resolve().is_relative_to(as_path(path).resolve()) for path in sources):
         raise UsageError(f"{out} is one of the sources, or lies in one: choose another folder")
     parts = _open_parts(sources, episodes, drop or [])
-    stored = [part.sources[0] for part in parts]
-    rates = {source.fps: source.path for source in stored if source.fps}
-    if len(rates) > 1 and fps is None:
-        listed = " and ".join(f"{rate:g} in {path}" for rate, path in rates.items())
-        raise UsageError(f"the datasets differ in fps, and so in what a step is: {listed}")
-    filmed = [[key for key, each in part.features.items() if each.kind == "video"] for part in parts]
-    videos = [key for key in filmed[0] if all(key in keys for keys in filmed) and _is_colour(parts[0], key)]
-    notes: list[str] = []
-    options = _read_labels(parts[0]) | {"spaces": _common_spaces(parts, notes), "append": append}
-    options |= {"fps": next(iter(rates), None) if fps is None else fps}
-    writer = DatasetWriter(folder, format=format, video=videos if video is None else video, **options)
+    rate, videos = _common_rate(parts) if fps is None else fps, _common_videos(parts)
+    spaces, notes = _common_spaces(parts)
+    chosen = videos if video is None else video
+    writer = DatasetWriter(
+        folder, format=format, fps=rate, append=append, video=chosen, spaces=spaces, **_read_labels(parts[0])
+    )
     before = writer.episodes
     try:
         with writer:
@@ -67,27 +62,22 @@ def convert(
     except GymbalError as error:
         if writer.episodes == before:
             raise
-        raise type(error)(
-            f"{error}. {out} has the {count(writer.episodes, 'episode')} before that"
-        ) from error
+        kept = count(writer.episodes, "episode")
+        raise type(error)(f"{error}. {out} has the {kept} before that") from error
     finally:
         if not writer.episodes and not append:
             remove_dataset(folder)
     frames = sum(int(part.lengths.sum()) for part in parts)
     say(f"wrote {count(writer.episodes - before, 'episode')} of {count(frames, 'frame')} to {out}")
-    if format == "lerobot" and not (rates or fps or append):
+    if format == "lerobot" and not (rate or append):
         notes.append("the sources have no frame rate, so it is 30: --fps gives another")
-    if format == "lerobot" and videos and video is not False:
-        notes.append(
-            f"{', '.join(videos)} went through lossy compression again: --no-video stores it exactly"
-        )
+    if format == "lerobot" and videos and chosen:
+        notes.append(f"lossy compression again, of {', '.join(videos)}: --no-video stores frames exactly")
     if format == "minari" and lacking:
-        notes.append(
-            f"the last observation of {count(lacking, 'episode')} is unknown: the one before stands in"
-        )
-    if format == "minari" and "reward" not in map(plain_key, parts[0].features):
+        notes.append(f"the last observation of {count(lacking, 'episode')} is unknown, so one is repeated")
+    if format == "minari" and "reward" not in writer.keys:
         notes.append("the sources have no rewards, so they are 0")
-    for note in notes + [note for source in stored for note in _left_out(source)]:
+    for note in notes + [note for part in parts for note in _left_out(part.sources[0])]:
         say_line(f"note: {note}")
 
 
@@ -145,13 +135,30 @@ def _naming(part: Selection, index: int) -> Iterator[None]:
         raise UsageError(f"{where}: {error} (see --drop and --episodes)") from error
 
 
-def _is_colour(part: Selection, key: str) -> bool:
-    return part.features[key].dtype == np.uint8 and 3 in part.features[key].shape[::2]
+def _common_rate(parts: Sequence[Selection]) -> float | None:
+    if len(rates := {part.fps: part.sources[0].path for part in parts if part.fps}) > 1:
+        listed = " and ".join(f"{rate:g} in {path}" for rate, path in rates.items())
+        raise UsageError(f"the datasets differ in fps, and so in what a step is: {listed}")
+    return next(iter(rates), None)
 
 
-def _common_spaces(parts: Sequence[Selection], notes: list[str]) -> Spaces:
-    """The spaces on which the sources agree, and for other keys of the first the widest dtype."""
-    spaces, keyed = {}, [{plain_key(key): each for key, each in part.features.items()} for part in parts]
+def _common_videos(parts: Sequence[Selection]) -> list[str]:
+    """The colour cameras that are video in every source. Any other has exact frames, which must stay so."""
+    videos = [
+        {
+            key
+            for key, x in part.features.items()
+            if x.kind == "video" and x.dtype == np.uint8 and 3 in x.shape
+        }
+        for part in parts
+    ]
+    return sorted(set.intersection(*videos))
+
+
+def _common_spaces(parts: Sequence[Selection]) -> tuple[Spaces, list[str]]:
+    """The spaces on which the sources agree, or else unbounded ones of the widest dtype, with notes."""
+    keyed = [{plain_key(key): each for key, each in part.features.items()} for part in parts]
+    spaces, notes = {}, []
     for key, first in keyed[0].items():
         features = [each[key] for each in keyed if key in each]
         is_agreed = first.space is not None and all(each.space == first.space for each in features)
@@ -161,7 +168,7 @@ def _common_spaces(parts: Sequence[Selection], notes: list[str]) -> Spaces:
             spaces[key] = default_space(first.shape, np.result_type(*(each.dtype for each in features)))
             if any(each.space is not None for each in features):
                 notes.append(f"the sources differ in the space of {key}, so it has no bounds")
-    return spaces
+    return spaces, notes
 
 
 def _read_labels(part: Selection) -> dict[str, Any]:
@@ -193,6 +200,8 @@ def _left_out(source: Source) -> list[str]:
     things += [
         f"the split {name}" for name in source.list_splits() if list(source.list_splits()) != ["train"]
     ]
+    if under("annotation", source.features):  # in GR00T's datasets these are places in the list of tasks
+        things.append("the numbering of the tasks, to which annotation.* may refer")
     if (meta := source.path / "meta").is_dir():
         things += [f"meta/{path.name}" for path in sorted(meta.glob("[!.]*")) if path.stem not in _OWN_FILES]
     elif not _is_own_minari(source.path / "data/metadata.json"):

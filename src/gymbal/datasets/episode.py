@@ -22,7 +22,7 @@ COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 OUTCOMES = ("reward", "terminated", "truncated", "unfinished", "done")
 """The keys that have `next.` before them in LeRobot's format."""
 _BLOCK_BYTES = 2**23
-TOLERANCE = 1e-4
+_TOLERANCE = 1e-4
 """The seconds by which LeRobot lets a frame's time differ from its picture's."""
 
 
@@ -73,8 +73,7 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
         raise UsageError(f"task must be text, not {reprlib.repr(task)}")
     if "action_is_pad" in given:
         raise UsageError("the episode's actions are chunks: read it without `chunk` to write it")
-    own_task = given.get("task", "")
-    parts = {key: x for key, x in given.items() if key not in (*COUNTERS, "task")}
+    parts = {key: x for key, x in given.items() if key not in COUNTERS and key != "task"}
     columns: dict[str, Any] = {}
     for name, part in _flatten("", parts):
         key, column = plain_key(name), _as_column(name, part)
@@ -87,15 +86,12 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
         raise UsageError("the episode has only timestamps")
     if "done" not in columns and {"terminated", "truncated"} <= columns.keys():
         columns["done"] = np.logical_or(*(_read(columns[key], 0, length) for key in OUTCOMES[1:3]))
-    longer = [
-        key for key, x in columns.items() if len(x) > length and key not in OUTCOMES
-    ]  # Minari pads some
+    longer = [key for key, x in columns.items() if len(x) > length and key not in OUTCOMES]
     last = {key: _read(columns[key], length, length + 1).copy()[0] for key in longer}
-    rate = (None, None) if times is None else find_rate(_read(times, 0, length).ravel())
+    fps, uneven_times = (None, None) if times is None else _find_rate(_read(times, 0, length).ravel())
+    tasks = _check_task(given.get("task", "") if task is None else task, length)
     seed = None if seed is None else check_int("seed", seed, 0)
-    return Episode(
-        length, columns, last, _check_task(own_task if task is None else task, length), seed, *rate
-    )
+    return Episode(length, columns, last, tasks, seed, fps, uneven_times)
 
 
 def plain_key(name: str) -> str:
@@ -107,13 +103,13 @@ def dtype_of(column: Any) -> np.dtype[Any]:
     return column.dtype if isinstance(column.dtype, np.dtype) else _read(column, 0, 1).dtype
 
 
-def find_rate(times: Array) -> tuple[float | None, Array | None]:
+def _find_rate(times: Array) -> tuple[float | None, Array | None]:
     """The frames a second of these timestamps, and the timestamps themselves if they are uneven."""
     if len(times) < 2:
         return None, None
     seconds = times.astype(np.float64)
     even = np.linspace(seconds[0], seconds[-1], len(times))
-    if seconds[-1] > seconds[0] and np.allclose(seconds, even, 2**-22, TOLERANCE):
+    if seconds[-1] > seconds[0] and np.allclose(seconds, even, 2**-22, _TOLERANCE):
         return float((len(times) - 1) / (seconds[-1] - seconds[0])), None
     period = np.median(np.diff(seconds))
     return (float(f"{1 / period:.3g}") if period > 0 else None), times.astype(np.float32)
@@ -126,7 +122,7 @@ def _read(column: Any, start: int, stop: int) -> Array:
 
 def _flatten(prefix: str, nest: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for name, part in nest.items():
-        if isinstance(part, Mapping):
+        if type(part) is not np.ndarray and isinstance(part, Mapping):
             yield from _flatten(f"{prefix}{name}.", part)
         else:
             yield f"{prefix}{name}", part
@@ -159,8 +155,7 @@ def _find_length(columns: Mapping[str, Any]) -> int:
         raise UsageError("the episode has no arrays")
     length = min(lengths.values())
     for key, found in lengths.items():
-        is_of_step = root_of(key) in ("action", "actions", "reward")
-        if found > length + (not is_of_step):
+        if found > length + 1 or (found > length and root_of(key) in ("action", "actions", "reward")):
             shortest = min(lengths, key=lengths.__getitem__)
             raise UsageError(
                 f"{key} has {found:,} entries, but {shortest} has {length:,}: an episode has one for each "

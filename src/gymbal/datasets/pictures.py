@@ -24,7 +24,8 @@ def has_byte_range(space: spaces.Space[Any]) -> bool:
     return bool((space.low == 0).all() and (space.high == 255).all())
 
 
-def encode_png(picture: Array) -> bytes:
-    file = io.BytesIO()
-    pillow().fromarray(picture).save(file, "PNG", compress_level=1)
+def encode_picture(picture: Array) -> bytes:
+    """The file that holds a picture exactly: PNG, or for floats TIFF."""
+    file, image = io.BytesIO(), pillow().fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
+    image.save(file, "TIFF" if picture.dtype.kind == "f" else "PNG", compress_level=1)
     return file.getvalue()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError, unknown
@@ -161,6 +162,7 @@ def _frame_dtype(spec: Spec) -> tuple[np.dtype[np.void], list[str]]:
         if not math.prod(shape):
             raise UsageError(f"{key} holds no numbers, so it cannot be recorded: drop it with T.Select")
     texts = [key for key, (_, dtype) in forms.items() if dtype.kind == "O"]
+    fields: list[tuple[str, DTypeLike, tuple[int, ...]]]
     fields = [(key, np.int32 if key in texts else dtype, shape) for key, (shape, dtype) in forms.items()]
     fields += [("legal", bool, (spec.action_size,))] if spec.masked else []
     return np.dtype([*fields, ("reward", np.float32)], align=True), texts

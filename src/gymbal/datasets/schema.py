@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from gymbal._utils.video import choose_fps
 from gymbal.core.errors import UsageError
 from gymbal.core.text import ANY_TEXT
-from gymbal.datasets.episode import Episode, dtype_of
+from gymbal.datasets.episode import COUNTERS, Episode, dtype_of, plain_key
 from gymbal.datasets.source import unbounded
-from gymbal.transforms.spaces import Space, Spaces
+from gymbal.transforms.base import check_keys
+from gymbal.transforms.spaces import Space, Spaces, flatten_spaces
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,32 @@ class Settings:
     names: Mapping[str, Any]
     spaces: Spaces
     """By dotted key."""
-    nests: Spaces = field(default_factory=dict)
+    nests: Spaces
     """The same spaces as they were given, in their Dicts and Tuples."""
+
+
+def check_settings(
+    fps: float | None,
+    video: bool | Sequence[str],
+    nests: Mapping[str, Space] | None,
+    names: Mapping[str, Any] | None,
+    robot_type: str | None,
+    agents: Sequence[object],
+) -> Settings:
+    try:
+        labels, robot_type = json.loads(json.dumps([dict(names or {}), robot_type]))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"names must be a dict of lists of text, and robot_type text: {error}") from error
+    flat = flatten_spaces({} if nests is None else nests)
+    return Settings(
+        fps=None if fps is None else choose_fps(fps, None),
+        video=check_keys(video, "video") if isinstance(video, Collection) and len(video) else bool(video),
+        robot_type=robot_type,
+        agents=list(map(str, agents)),
+        names={plain_key(key): each for key, each in labels.items()},
+        spaces={plain_key(key): flat[key] for key in flat if key not in (*COUNTERS, "timestamp", "task")},
+        nests=dict(nests or {}),
+    )
 
 
 class Schema:

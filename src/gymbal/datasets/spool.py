@@ -117,7 +117,7 @@ class Spool:
             begin, end = max(start, place * self._size), min(stop, (place + 1) * self._size)
             if place < len(frames.pages):
                 self._file.seek((frames.pages[place] * self._size + begin % self._size) * self.frame.itemsize)
-                self._file.readinto(found[begin - start : end - start].view(np.uint8))
+                self._file.readinto(found[begin - start : end - start].view(np.uint8).data)
             else:
                 found[begin - start : end - start] = frames.tail[begin - len(frames.pages) * self._size :][
                     : end - begin

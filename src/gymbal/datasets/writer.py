@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from numbers import Real
@@ -19,13 +18,11 @@ from gymbal._utils.files import as_path
 from gymbal._utils.finalizer import Finalizer
 from gymbal._utils.video import choose_fps
 from gymbal.core.errors import GymbalError, UsageError, unknown
-from gymbal.datasets.episode import COUNTERS, Episode, dtype_of, parse_episode, plain_key
+from gymbal.datasets.episode import Episode, dtype_of, parse_episode
 from gymbal.datasets.folder import Folder
 from gymbal.datasets.lerobot.writer import LeRobotWriter
 from gymbal.datasets.minari.writer import MinariWriter
-from gymbal.datasets.schema import Schema, Settings, default_space
-from gymbal.transforms.base import check_keys
-from gymbal.transforms.spaces import flatten_spaces
+from gymbal.datasets.schema import Schema, Settings, check_settings, default_space
 
 _WAITING_BYTES = 2**25
 """Episodes that take more memory are flushed before their time."""
@@ -40,12 +37,11 @@ class Format(Protocol):
 
     @property
     def episodes(self) -> int: ...
-    @property
-    def keeps_times(self) -> bool:
-        """Whether it can store timestamps that are not evenly spaced."""
-
     def begin(self, schema: Schema, fps: Fraction | None) -> None:
         """Write a dataset that has no episodes."""
+
+    def check(self, episode: Episode) -> None:
+        """Raise UsageError if the format cannot hold an episode that has the right keys."""
 
     def add(self, episodes: Sequence[Episode]) -> None:
         """Add all the episodes to the dataset, or raise and add none."""
@@ -87,37 +83,20 @@ class DatasetWriter:
             raise unknown("format", str(format), FORMATS)
         if not isinstance(flush_seconds, Real) or not float(flush_seconds) >= 0:
             raise UsageError(f"flush_seconds must be a number of at least 0, not {flush_seconds!r}")
-        try:
-            names, robot_type = json.loads(json.dumps([dict(names or {}), robot_type]))
-        except (TypeError, ValueError) as error:
-            raise UsageError(
-                f"names must map keys to lists of text, and robot_type be text: {error}"
-            ) from error
-        flat = {
-            plain_key(key): space for key, space in flatten_spaces({} if spaces is None else spaces).items()
-        }
-        self._settings = Settings(
-            fps=None if fps is None else choose_fps(fps, None),
-            video=check_keys(video, "video") if isinstance(video, Collection) and len(video) else bool(video),
-            robot_type=robot_type,
-            agents=list(map(str, agents)),
-            names={plain_key(key): each for key, each in names.items()},
-            spaces={key: flat[key] for key in flat if key not in (*COUNTERS, "timestamp", "task")},
-            nests=dict(spaces or {}),
-        )
+        self._settings: Settings = check_settings(fps, video, spaces, names, robot_type, agents)
         path = as_path(folder).absolute()
         try:
             held = Folder(path, append)
         except OSError as error:
             raise UsageError(f"cannot record in {path}: {error.strerror}") from error
         try:
-            self._format = FORMATS[format](held, self._settings)
+            self._format: Format = FORMATS[format](held, self._settings)
             self._require_settings()
         except BaseException:
             held.close()
             raise
-        self._queue = _Queue(held, self._format, float(flush_seconds))
-        self._finalizer = Finalizer(self, self._queue.close)
+        self._queue: _Queue = _Queue(held, self._format, float(flush_seconds))
+        self._finalizer: Finalizer = Finalizer(self, self._queue.close)
 
     @property
     def episodes(self) -> int:
@@ -183,13 +162,9 @@ class DatasetWriter:
         episode = schema.conform(episode, settings.spaces)
         if format.schema is None:
             format.begin(schema, settings.fps or (choose_fps(None, episode.fps) if episode.fps else None))
-        if episode.uneven_times is not None:
-            if not format.keeps_times:
-                raise UsageError(
-                    "the episode's timestamps are not evenly spaced, and neither a video nor Minari's format "
-                    "can hold that: write LeRobot's format without video, or drop the key timestamp"
-                )
-        elif episode.fps and format.fps and not settings.fps and abs(episode.fps / format.fps - 1) > 1e-3:
+        format.check(episode)
+        is_timed = episode.uneven_times is None and not settings.fps
+        if is_timed and episode.fps and format.fps and abs(episode.fps / format.fps - 1) > 1e-3:
             rates = f"{episode.fps:g} frames a second, but the dataset has {float(format.fps):g}"
             raise UsageError(f"the episode's timestamps have {rates}")
         return episode

@@ -15,7 +15,8 @@ from gymbal.core.errors import UsageError, import_extra
 from gymbal.datasets.arrow import Column, pyarrow, to_column
 from gymbal.datasets.episode import COUNTERS, OUTCOMES, Episode, plain_key
 from gymbal.datasets.files import reading
-from gymbal.datasets.pictures import encode_png, has_byte_range, pillow
+from gymbal.datasets.lerobot.features import ACTIONS, camera_facts
+from gymbal.datasets.pictures import encode_picture, has_byte_range, pillow
 from gymbal.datasets.schema import Schema, Settings, default_space, form_of, is_default
 from gymbal.datasets.space_json import build_space, describe_space
 from gymbal.stats.summary import colour_axis
@@ -24,8 +25,10 @@ from gymbal.transforms.spaces import Space, root_of, under
 
 Feature = dict[str, Any]
 _NOT_IN_FILE_NAMES = re.compile(r'[/\\:*?"<>|\0-\x1f]|^\.\.$')
-_VECTOR_ROOTS = ("observation", "action", "actions")
+_VECTOR_ROOTS = ("observation", *ACTIONS)
 """Under these, the shape [1] is a vector of one, and elsewhere a number, unless `scalar` says otherwise."""
+_DEPTH_UNITS = {"uint16": "mm", "float32": "m"}
+"""The dtypes of LeRobot's depth pictures, and the unit that it takes each to be in."""
 _LEAST_VIDEO_SIDE = 64
 _LEAST_VIDEO_PEAK = 64
 """A picture that is smaller, or never has such a value, may be a grid of symbols, which video would ruin."""
@@ -39,7 +42,12 @@ class Columns:
         stored = {name: each for name, each in features.items() if name not in (*COUNTERS, "timestamp")}
         self.names = {plain_key(each.get("key", name)): name for name, each in stored.items()}
         """The name of each key's feature."""
-        self.pictures = [name for name in stored if stored[name]["dtype"] in ("image", "video")]
+        self.pictures = {
+            name: 1 if _depth_dtype(each) else 255
+            for name, each in stored.items()
+            if each["dtype"] in ("image", "video")
+        }
+        """The number by which LeRobot divides the statistics of each picture."""
         self.videos = [name for name in stored if stored[name]["dtype"] == "video"]
         self.numbers = [
             name for name in features if features[name]["dtype"] not in ("image", "video", "string")
@@ -75,7 +83,7 @@ class Columns:
         for each in named:
             if not any(columns.names[key] in columns.videos for key in under(each, columns.names)):
                 raise UsageError(
-                    f"video has {each!r}, but the pictures (uint8, 3 colours) are {columns.pictures}"
+                    f"video has {each!r}, but the pictures (uint8, 3 colours) are {list(columns.pictures)}"
                 )
         return columns
 
@@ -104,25 +112,34 @@ class Columns:
         pa = pyarrow()
         if name in self.pictures:  # as Hugging Face's `datasets` stores an image
             image = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-            return pa.array([{"bytes": encode_png(picture)} for picture in x], image)
+            return pa.array([{"bytes": encode_picture(picture)} for picture in x], image)
         x = x if x.dtype == object else x.astype(self.features[name]["dtype"], copy=False)
         return to_column(x[:, 0] if x.shape[1:] == (1,) else x)
 
 
 def codec_of(feature: Feature) -> str:
     """A camera's codec. LeRobot joins videos without decoding them, so an append must keep it."""
-    return str((feature.get("info") or feature.get("video_info") or {}).get("video.codec", "h264"))
+    return str(camera_facts(feature).get("codec", "h264"))
+
+
+def _depth_dtype(feature: Feature) -> str | None:
+    facts = camera_facts(feature)
+    return ("float32" if facts.get("depth_unit") == "m" else "uint16") if facts.get("is_depth_map") else None
 
 
 def _describe_picture(key: str, space: Space, is_named: bool, is_auto: bool, fps: float) -> Feature | None:
     shape, dtype = form_of(space)
+    sides = ["height", "width", "channels"]
+    if "image" in key and shape[2:] == (1,) and dtype.name in _DEPTH_UNITS:
+        depth = {"is_depth_map": True, "depth_unit": _DEPTH_UNITS[dtype.name]}
+        return {"dtype": "image", "shape": list(shape), "names": sides, "info": depth, "colour_axis": 2}
     is_camera = has_byte_range(space) and colour_axis(shape) is not None
     has_colours = dtype == np.uint8 and len(shape) == 3 and 3 in (shape[0], shape[2])
     # LeRobot takes statistics for a picture's if their name has "image".
     if root_of(key) == "action" or not (is_camera or (has_colours and (is_named or "image" in key))):
         return None
     axis, (height, width) = (2, shape[:2]) if shape[2] == 3 else (0, shape[1:])
-    feature = {"shape": [height, width, 3], "names": ["height", "width", "channels"]}
+    feature = {"shape": [height, width, 3], "names": sides}
     if not (is_named or (is_auto and is_camera and min(height, width) >= _LEAST_VIDEO_SIDE)):
         return {"dtype": "image", **feature, "colour_axis": axis}
     facts = {"height": height, "width": width, "codec": "h264", "pix_fmt": pixel_format(height, width)}
@@ -143,9 +160,11 @@ def _describe_values(key: str, space: Space, names: object) -> Feature:
 
 def _find_space(name: str, feature: Feature) -> Space:
     shape, kind = tuple(feature["shape"]), feature["dtype"]
-    if kind in ("image", "video"):
+    if kind == "image" and (depth := _depth_dtype(feature)):
+        kind = depth
+    elif kind in ("image", "video"):
         if 3 not in shape[::2] or _NOT_IN_FILE_NAMES.search(name) or codec_of(feature) not in CODECS:
-            raise UsageError(f"cannot append to {name}, which is no colour camera in H.264, AV1 or PNG")
+            raise UsageError(f"cannot append to {name}, which is no video of colours in H.264 or AV1")
         shape = (
             shape if shape[2] == 3 else (*shape[1:], 3)
         )  # some datasets give the shape of LeRobot's tensor

@@ -11,17 +11,15 @@ import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
-from gymbal.datasets.arrow import Column, Table, pyarrow
+from gymbal.datasets.arrow import Table, pyarrow
+from gymbal.datasets.episode import COUNTERS
 from gymbal.datasets.files import reading
 from gymbal.transforms.samples import Sample
 
 FOLDER = "meta/gymbal"
-_RENUMBERED = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
 class Extras:
@@ -29,7 +27,7 @@ class Extras:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._latest: tuple[Path, Column] | None = None
+        self._latest: tuple[Path, Table] | None = None
 
     def seed(self, number: int) -> int | None:
         seed = self._places[number][2] if number in self._places else None
@@ -40,16 +38,22 @@ class Extras:
         if number not in self._places:
             return None
         path, row, _ = self._places[number]
-        with reading(path, KeyError, safetensors.SafetensorError):
+        with reading(path, KeyError, TypeError, AttributeError):
             if self._latest is None or self._latest[0] != path:
-                self._latest = path, pyarrow().parquet.read_table(path, columns=["arrays", "texts"])
+                self._latest = path, pyarrow().parquet.read_table(path, columns=["keys", "arrays"])
             (entry,) = self._latest[1].slice(row, 1).to_pylist()
-            return safetensors.numpy.load(entry["arrays"]) | json.loads(entry["texts"]) or None
+            arrays = iter(entry["arrays"])
+            return {
+                key: form
+                if isinstance(form, str)
+                else np.frombuffer(next(arrays), form[0]).reshape(form[1]).copy()
+                for key, form in json.loads(entry["keys"]).items()
+            } or None
 
     @cached_property
     def _places(self) -> dict[int, tuple[Path, int, str | None]]:
         """The file, the row and the seed of each episode that is still the one that they were written for."""
-        parquet, checksums, places = pyarrow().parquet, {}, {}
+        parquet, checksums, places = pyarrow().parquet, dict[int, int](), {}
         paths = sorted((self._folder / FOLDER).glob("[!.]*.parquet"))
         for path in self._folder.glob("meta/episodes/*/[!.]*.parquet") if paths else ():
             with reading(path, KeyError), parquet.ParquetFile(path) as file:
@@ -66,20 +70,26 @@ class Extras:
 def extras_table(listing: Table, seeds: Sequence[int | None], lasts: Sequence[Sample]) -> Table:
     """The rows to store for the episodes in `listing`, which is their part of LeRobot's list of episodes."""
     pa = pyarrow()
-    texts = [{key: x for key, x in last.items() if isinstance(x, str)} for last in lasts]
-    arrays = [
-        {key: np.array(x, order="C") for key, x in last.items() if not isinstance(x, str)} for last in lasts
+    keys = [
+        {key: x if isinstance(x, str) else (x.dtype.str, x.shape) for key, x in last.items()}
+        for last in lasts
     ]
-    columns: dict[str, Any] = {"episode_index": listing["episode_index"], "checksum": _checksums(listing)}
-    columns["seed"] = pa.array([None if seed is None else str(seed) for seed in seeds], pa.string())
-    columns["arrays"] = pa.array(map(safetensors.numpy.save, arrays), pa.large_binary())
-    return pa.table(columns | {"texts": list(map(json.dumps, texts))})
+    arrays = [[x.tobytes() for x in last.values() if not isinstance(x, str)] for last in lasts]
+    return pa.table(
+        {
+            "episode_index": listing["episode_index"],
+            "checksum": _checksums(listing),
+            "seed": pa.array([None if seed is None else str(seed) for seed in seeds], pa.string()),
+            "keys": list(map(json.dumps, keys)),
+            "arrays": pa.array(arrays, pa.list_(pa.large_binary())),
+        }
+    )
 
 
 def _checked(names: Sequence[str]) -> list[str]:
     """The columns of the list of episodes that tell one episode from another, whatever its number."""
     means = {name for name in names if name.startswith("stats/") and name.endswith("/mean")}
-    return ["length", *sorted(means - {f"stats/{name}/mean" for name in _RENUMBERED})]
+    return ["length", *sorted(means - {f"stats/{name}/mean" for name in COUNTERS})]
 
 
 def _checksums(listing: Table) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -24,10 +24,10 @@ class Statistics:
     """The statistics of the frames of one flush, which continue the dataset's `earlier` summaries.
 
     LeRobot's resume joins them with its own, so they have its shapes: a value for each entry of a column's
-    last axis, or `(3, 1, 1)` and from 0 to 1 for the `pictures`.
+    last axis, or `(channels, 1, 1)` for the `pictures`, each of which has a number to be divided by.
     """
 
-    def __init__(self, earlier: Mapping[str, Summary | None], pictures: Collection[str]) -> None:
+    def __init__(self, earlier: Mapping[str, Summary | None], pictures: Mapping[str, int]) -> None:
         self.summaries = {name: None if old is None else old.copy() for name, old in earlier.items()}
         """None for a column that has held an infinity."""
         self._pictures = pictures
@@ -88,7 +88,7 @@ class Statistics:
         return columns
 
     def _in_units(self, name: str, x: Array) -> Array:
-        return x[..., None, None] / 255 if name in self._pictures else x
+        return x[..., None, None] / self._pictures[name] if name in self._pictures else x
 
 
 def _as_points(values: Array) -> Array:

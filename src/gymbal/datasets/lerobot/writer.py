@@ -62,17 +62,13 @@ class LeRobotWriter:
         self.schema: Schema | None = None
         self.fps: Fraction | None = None
         self._stored_stats: Stats = {}
-        self._contents = self._opened = Contents(Statistics({}, ()))
+        self._contents = self._opened = Contents(Statistics({}, {}))
         if not folder.was_empty:
             self._resume()
 
     @property
     def episodes(self) -> int:
         return self._contents.episodes
-
-    @property
-    def keeps_times(self) -> bool:
-        return not self._columns.videos
 
     def begin(self, schema: Schema, fps: Fraction | None) -> None:
         fps = fps or choose_fps(None, None)
@@ -91,6 +87,13 @@ class LeRobotWriter:
         self._write_counts(self._contents)
         self._folder.publish()
         self.schema, self.fps = schema, fps
+
+    def check(self, episode: Episode) -> None:
+        if episode.uneven_times is not None and self._columns.videos:
+            raise UsageError(
+                "the episode's timestamps are not evenly spaced, as a video's frames are: store its pictures "
+                "without video, or drop the key timestamp"
+            )
 
     def add(self, episodes: Sequence[Episode]) -> None:
         before = self._contents
@@ -221,8 +224,9 @@ class LeRobotWriter:
         info = info | {f"total_{name}": total for name, total in totals.items()}
         info |= {"video_path": VIDEO_PATH if videos else None, "features": self._columns.features}
         write_object(self._folder.place("meta/info.json"), info)
-        if len(contents.tasks) > len(self._contents.tasks):
-            tasks = self._pa.table({"task_index": range(len(contents.tasks)), "task": list(contents.tasks)})
+        if len(contents.tasks) > len(self._contents.tasks) or not contents.episodes:
+            texts = self._pa.array(list(contents.tasks), self._pa.string())
+            tasks = self._pa.table({"task_index": np.arange(len(texts), dtype=np.int64), "task": texts})
             self._write_meta(
                 "meta/tasks", tasks.replace_schema_metadata({"pandas": json.dumps(_TASKS_BY_TEXT)})
             )

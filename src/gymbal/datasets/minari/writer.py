@@ -18,7 +18,7 @@ from gymbal.datasets.arrow import Column, Table, pyarrow, to_column
 from gymbal.datasets.episode import Episode
 from gymbal.datasets.files import read_object, reading, whole_number, write_object
 from gymbal.datasets.folder import Folder
-from gymbal.datasets.pictures import encode_png, has_byte_range, pillow
+from gymbal.datasets.pictures import encode_picture, has_byte_range, pillow
 from gymbal.datasets.schema import Schema, Settings, default_space, form_of
 from gymbal.datasets.space_json import build_space, describe_space
 from gymbal.stats.summary import LEAST_SIDE
@@ -32,8 +32,6 @@ _OUTCOMES = {"reward": "float64", "terminated": "bool", "truncated": "bool", "do
 
 class MinariWriter:
     """A `Format` with a folder for each episode, which is in the dataset once `metadata.json` counts it."""
-
-    keeps_times = False
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         self._pa, self._folder, self._settings = pyarrow(), folder, settings
@@ -54,7 +52,7 @@ class MinariWriter:
         self._roots = {root: _nest_spaces(root, schema.spaces, settings.nests) for root in _ROOTS}
         nested = flatten_spaces(self._roots)
         others = {key: form_of(space) for key, space in schema.spaces.items() if key not in nested}
-        if others.keys() >= {"terminated", "truncated"}:
+        if others.keys() >= {"terminated", "truncated"} and others["done"][1].kind == "b":
             del others["done"]  # it follows from those
         infos = {key: list(others[key][0]) for key in others if key == "done" or key not in _OUTCOMES}
         # Minari gives all its images to Pillow or none. It writes JPEG, but also reads exact PNG.
@@ -76,6 +74,20 @@ class MinariWriter:
         self._folder.begin()
         self._commit(metadata)
         self.schema, self.fps = schema, fps
+
+    def check(self, episode: Episode) -> None:
+        if episode.uneven_times is not None:
+            raise UsageError(
+                "Minari has no timestamps, and the episode's are not evenly spaced: drop that key"
+            )
+        if "done" in episode.columns and "done" not in self._metadata.get("gymbal_infos", ()):
+            done, *flags = (
+                episode.columns[key][: episode.length] for key in ("done", "terminated", "truncated")
+            )
+            if not np.array_equal(done, np.logical_or(*flags)):
+                raise UsageError(
+                    "done differs from terminated or truncated, which Minari stores: rename or drop it"
+                )
 
     def add(self, episodes: Sequence[Episode]) -> None:
         metadata, megabytes = dict(self._metadata), self._megabytes
@@ -118,7 +130,7 @@ class MinariWriter:
             # Without `gymbal_dtypes`, any infos are those of Record.
             dtypes = _OUTCOMES | {key: "int64" if key == "agent" else "bool" for key in infos}
             dtypes = metadata.get("gymbal_dtypes", dtypes)
-            dtypes = dtypes | ({"done": "bool"} if dtypes.keys() >= {"terminated", "truncated"} else {})
+            dtypes = ({"done": "bool"} if dtypes.keys() >= {"terminated", "truncated"} else {}) | dtypes
             others = {key: default_space(infos.get(key, ()), np.dtype(name)) for key, name in dtypes.items()}
         self.schema = Schema(flatten_spaces(self._roots) | others)
         self.fps = choose_fps(metadata["gymbal_fps"], None) if "gymbal_fps" in metadata else None
@@ -154,8 +166,10 @@ class MinariWriter:
         for start, block in episode.blocks(frames := episode.block_frames):
             for key, x in block.items():
                 x = np.concatenate([x, _after(key, x, episode)]) if start + frames >= episode.length else x
-                parts[key] += map(encode_png, x) if key in self._encoded else [x]
-        values = {key: x if key in self._encoded else np.concatenate(x) for key, x in parts.items()}
+                parts[key] += map(encode_picture, x) if key in self._encoded else [x]
+        values: dict[str, Any] = {
+            key: x if key in self._encoded else np.concatenate(x) for key, x in parts.items()
+        }
         outcomes = {key: values[key].reshape(length) for key in _OUTCOMES if key in values}
         # Minari needs all three. An episode ends in one way or the other.
         is_last = np.arange(length) == episode.length - 1
