@@ -77,7 +77,10 @@ def compare_other_observations():
 
 def compare_other_damping():
     observations = []
-    for source, settings in (("compiled:Hopper-v5", {"model_fields": ["dof_damping"]}), ("Hopper-v5", {})):
+    for source, settings in (
+        ("compiled:Hopper-v5", {"model_fields": ["body_mass", "body_inertia", "dof_damping"]}),
+        ("Hopper-v5", {}),
+    ):
         with gymbal.make(source, env_kwargs=settings) as env:
             if settings:
                 env.set_attr("model.dof_damping", np.full(6, 9.0))

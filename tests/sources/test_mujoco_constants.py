@@ -143,7 +143,7 @@ def test_gymnasiums_hopper_and_its_twin_move_as_one_built_from_heavier_xml(tmp_p
     draws = {name: lambda rng, value=value: value for name, value in values.items()}
     for source, kwargs in (
         ("Hopper-v5", {}),
-        ("compiled:Hopper-v5", {"model_fields": ["body_mass", "body_inertia"]}),
+        ("compiled:Hopper-v5", {"model_fields": ["body_mass", "body_inertia", "dof_damping"]}),
     ):
         with gymbal.Randomize(gymbal.make(source, env_kwargs=kwargs), draws) as env:
             np.testing.assert_allclose(play(env), expected, atol=1e-9)

@@ -115,10 +115,12 @@ def test_tensors_get_the_same_run():
 
 
 @pytest.mark.needs("jax")
-def test_jax_arrays_get_the_same_run():
-    np.testing.assert_allclose(
-        play(mirrors(stages(), convert=gymbal.ToJax), 8), play(mirrors(stages()), 8), atol=1e-5
-    )
+def test_jax_arrays_get_the_same_run_and_a_pure_one():
+    from tests.jax_toys import Walk
+
+    assert gymbal.to_jax(gymbal.Transformed(Walk(), [T.Noise("observation", 1), stages()[1]])).is_pure
+    real = [T.Noise("action", 0.1), T.Delay("action", (0, 2))]  # each further shape would be compiled anew
+    np.testing.assert_allclose(play(mirrors(real, 2, gymbal.ToJax), 8), play(mirrors(real), 8), atol=1e-5)
 
 
 @pytest.mark.parametrize(

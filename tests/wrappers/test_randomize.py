@@ -85,6 +85,9 @@ def test_the_run_is_the_same_on_every_engine_and_after_a_worker_is_lost():
         np.testing.assert_array_equal(episodes(nested), expected)
     with springs(workers=2, wait_for=1) as env:
         np.testing.assert_array_equal(episodes(env), expected)
+        with pytest.raises(gymbal.SimulatorError, match="killed"):
+            env.call("do", [die], where=[False, False, False, True])
+        np.testing.assert_array_equal(episodes(env), expected)
     with springs(workers=2, on_error="restart") as env:
         np.testing.assert_array_equal(episodes(env), expected)
         offsets = [{"offset": 10}, None, {}, {"offset": 30}]
@@ -290,6 +293,8 @@ def test_gymnax_gets_the_same_draws_as_gymnasium_and_moves_by_them():
     with Randomize(gymbal.make("gymnax:CartPole-v1", 3), draws) as env:
         start = env.reset(seed=0)
         pushed = env.step_and_reset(np.ones(3, int))[0].observation
+        with pytest.warns(UserWarning, match="draws are Python functions"):
+            assert not gymbal.to_jax(env).is_pure
     with Randomize(gymbal.make("CartPole-v1", 3), draws) as env:
         forces = env.reset(seed=0).info["randomized"]["force_mag"]
         env.set_attr("state", np.array(start.observation, float), each=True)

@@ -161,7 +161,7 @@ def options_of(options: ResetOptions, world: int) -> WorldOptions:
 def check_each(values: Any, where: Array) -> list[Any]:
     """The `values` of `set_attr(each=True)`, as a list with an entry for each world."""
     is_listed = isinstance(values, Sequence) and not isinstance(values, str | bytes)
-    if not (is_listed or getattr(values, "ndim", 0)):
+    if not (is_listed or getattr(values, "ndim", 0) > 0):
         raise UsageError(f"with each=True, set_attr takes a list or an array, not {reprlib.repr(values)}")
     if len(values) == len(where):
         return list(values)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import Array, to_device_of, to_host
 from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.tree import map_tree
-from gymbal.core.arguments import ResetOptions, check_options, check_where, options_of
+from gymbal.core.arguments import ResetOptions, WorldOptions, check_options, check_where, options_of
 from gymbal.core.errors import UsageError
 from gymbal.core.latest import copied
 from gymbal.core.status import BROKEN
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 def only_world(world: int, num_envs: int) -> Array:
     """The mask of one world."""
-    return np.arange(num_envs) == world
+    mask: Array = np.arange(num_envs) == world
+    return mask
 
 
 def reset_in_groups(
@@ -37,7 +38,7 @@ def reset_in_groups(
 ) -> Step:
     """One Step of several calls of `reset`: one for all the worlds that have the same options."""
     chosen, options = check_where(where, env.spec.num_envs), check_options(options, env.spec.num_envs)
-    groups: list[tuple[ResetOptions, Array]] = []
+    groups: list[tuple[WorldOptions, Array]] = []
     for world in np.flatnonzero(chosen).tolist():
         own = options_of(options, world)
         worlds = next((mask for other, mask in groups if data_equivalence(own, other, exact=True)), None)

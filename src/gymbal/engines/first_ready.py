@@ -57,7 +57,7 @@ class _ResetArguments(NamedTuple):
     def _each(self, worlds: Array) -> list[bytes]:
         """The options of each of these worlds."""
         options = pickle.loads(self.options) if self.options else None
-        return [dump(options_of(options, world), "an argument") for world in np.flatnonzero(worlds)]
+        return [dump(options_of(options, world), "an argument") for world in worlds.nonzero()[0].tolist()]
 
 
 class FirstReady(Engine):

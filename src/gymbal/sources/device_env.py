@@ -16,7 +16,7 @@ from gymbal.batch.actions import ActionCheck, check_nesting
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.batch.replay import ReplayInfo
 from gymbal.batch.results import REWARD, SCALAR_REWARD, flag, stack
-from gymbal.core.arguments import Seed, check_where, check_world, world_seeds
+from gymbal.core.arguments import ResetOptions, Seed, check_where, check_world, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.layers import Restore
@@ -50,7 +50,7 @@ class DeviceEnv(Wrapper):
         self._legal: Array | None = None
 
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         chosen, seeds = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs)
         if self._refusal == CLOSED or (self._refusal == BROKEN and not chosen.all()):

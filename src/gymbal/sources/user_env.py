@@ -60,7 +60,7 @@ class UserEnv(BatchEnv):
     def unwrapped(self) -> Env:
         return self.env.unwrapped
 
-    def _reset(self, seeds: Seeds, where: Array, options: dict[str, Any] | None) -> Step:
+    def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         if not has_any(where) and seeds is None and options is None and (shown := self._shown()):
             return shown  # an engine asks so after a restore, and no hook may count that
         mask, options = _mask_or_none(where), copy_containers(options)

@@ -16,10 +16,11 @@ from gymbal.arrays.backend import Array, as_numbers
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.info import batch_info
 from gymbal.arrays.masks import has_any
+from gymbal.arrays.tracing import is_tracer
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_options, check_where, world_seeds
 from gymbal.core.env import Env
-from gymbal.core.errors import GymbalError, UsageError
+from gymbal.core.errors import GymbalError, SimulatorError, UsageError
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 
@@ -64,8 +65,13 @@ class Randomize(Wrapper):
         drawn = self._draw(chosen.nonzero()[0].tolist(), keys, episodes)
         unchecked = [name for name in self.draws if name not in self._checked and drawn]
         before = {name: self._read(name, chosen) for name in unchecked}
-        for name in self.draws if drawn else ():
-            self.env.set_attr(name, [values[name] for values in drawn.values()], where=chosen, each=True)
+        try:
+            self._set(drawn, chosen)
+        except SimulatorError:
+            if not chosen.all():
+                raise
+            self.env.reset(seed=seed, options=options)  # only this replaces a worker that was lost
+            self._set(drawn, chosen)
         given = {name: self._read(name, chosen) for name in unchecked}
         step = self.env.reset(seed=seed, where=where, options=options)
         for name in unchecked:
@@ -94,9 +100,11 @@ class Randomize(Wrapper):
 
     def _streams(self, seeds: Seeds, where: Array) -> tuple[Array, Array]:
         """Each world's key and count of episodes, once those in `where` have got their seeds."""
+        if is_tracer(seeds):  # `to_jax` then steps the env by a callback
+            raise TypeError("its draws are Python functions of a NumPy generator")
         keys, episodes = self.world_state["key"].copy(), self.world_state["episodes"].copy()
-        for world in where.nonzero()[0].tolist() if seeds else ():
-            if seeds and (seed := seeds[world]) is not None:
+        for world, seed in enumerate(seeds or ()):
+            if seed is not None and where[world]:
                 keys[world], episodes[world] = seed % _KEYS, 0
         return keys, episodes
 
@@ -105,8 +113,8 @@ class Randomize(Wrapper):
         drawn: dict[int, dict[str, Any]] = {world: {} for world in worlds}
         # Philox can start anywhere in its stream, which costs a tenth of making a generator.
         key, counter, bits = [0, 0], [0, 0, 0, 0], self._rng.bit_generator
-        start = {"bit_generator": "Philox", "state": {"key": key, "counter": counter}}
-        start |= {"buffer": [0] * 4, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}  # type: ignore[dict-item]
+        start: dict[str, Any] = {"bit_generator": "Philox", "state": {"key": key, "counter": counter}}
+        start |= {"buffer": [0] * 4, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
         for name, draw in _check_draws(self.draws).items():
             key[1] = zlib.crc32(name.encode())
             for world, values in drawn.items():
@@ -114,6 +122,10 @@ class Randomize(Wrapper):
                 bits.state = start
                 values[name] = copy_containers(draw(self._rng))  # a draw may reuse its array
         return drawn
+
+    def _set(self, drawn: dict[int, dict[str, Any]], where: Array) -> None:
+        for name in self.draws if drawn else ():
+            self.env.set_attr(name, [values[name] for values in drawn.values()], where=where, each=True)
 
     def _read(self, name: str, where: Array) -> Array | None:
         """An attribute of these worlds, if it can be read as numbers."""

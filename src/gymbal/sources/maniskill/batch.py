@@ -15,7 +15,7 @@ from gymbal.arrays.info import Info
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.results import picture
-from gymbal.core.arguments import Seed, check_where, world_seeds
+from gymbal.core.arguments import ResetOptions, Seed, check_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, import_extra
 from gymbal.core.step import Step
@@ -39,8 +39,9 @@ class ManiSkillBatch(Env):
         self._generator, self._is_seeded = np.random.default_rng(), False
 
     def reset(
-        self, *, seed: Seed = None, where: ArrayLike | None = None, options: dict[str, Any] | None = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
+        assert not isinstance(options, list)  # it does not set `takes_options_list`
         refuse_env_idx(options)
         torch, device = self._torch, self.spec.device
         chosen, given = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs) or []
@@ -87,11 +88,17 @@ class ManiSkillBatch(Env):
         return self._answer("get_attr", (name,), check_where(where, self.spec.num_envs).any())
 
     def set_attr(
-        self, name: str, value: Any, *, where: ArrayLike | None = None, create: bool = False
+        self,
+        name: str,
+        value: Any,
+        *,
+        where: ArrayLike | None = None,
+        create: bool = False,
+        each: bool = False,
     ) -> None:
-        if not check_where(where, self.spec.num_envs).all():
+        if not check_where(where, self.spec.num_envs).all() or (each and len(value) > 1):
             raise UsageError(f"ManiSkill's worlds share {name!r}: set it for all of them")
-        self._answer("set_attr", (name, value, create), True)
+        self._answer("set_attr", (name, value[0] if each else value, create), True)
 
     def close(self) -> None:
         self.env.close()

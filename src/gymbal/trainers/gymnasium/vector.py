@@ -135,8 +135,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
             return
         if len(values := self._for_each_world(values)) != self._worlds:
             raise UsageError(f"set_attr needs a value for each of {self._worlds} worlds, not {len(values)}")
-        for world, value in enumerate(values):
-            self._env.set_attr(name, value, where=np.arange(self._worlds) == world, create=True)
+        self._env.set_attr(name, values, create=True, each=True)
 
     def close_extras(self, **_: Any) -> None:
         self._env.close()
