@@ -234,7 +234,8 @@ class Draw(T.Transform):
     """A user's augmentation, which shows what it drew."""
 
     def apply(self, sample, context):
-        assert not (context.learns or context.is_training)
+        assert not context.learns
+        assert not context.is_training
         if context.augments:
             sample[STATE] = context.uniform(sample[STATE]).astype(float)
 

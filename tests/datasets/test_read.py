@@ -145,8 +145,12 @@ def test_a_bad_file_of_frames_is_named(version, damage, message):
 
 
 @pytest.mark.parametrize("version", FIRST_FILES)
-def test_a_missing_file_is_found_before_the_first_episode(version):
-    sorted(lerobot(ramps(2, 2, 2), version).glob("data/*/*"))[-1].unlink()
+def test_a_missing_file_or_a_pointer_is_found_before_the_first_episode(version):
+    last = sorted(lerobot(ramps(2, 2, 2), version).glob("data/*/*"))[-1]
+    last.write_text(POINTER)
+    with pytest.raises(FormatError, match="LFS pointer"):
+        gymbal.read_episodes("set")
+    last.unlink()
     with pytest.raises(FormatError, match="there is no file"):
         gymbal.read_episodes("set")
 

@@ -113,7 +113,7 @@ class Dataset:
             frames = self._read_frames(episode, time, length)
             sample = frames[0] if self._runner is None else self._runner.run(frames, self._seeds.take(index))
         for key, x in sample.items():
-            if x.dtype == object and not x.ndim:
+            if type(x) is np.ndarray and not x.ndim and x.dtype.hasobject:
                 sample[key] = x.item()
         if self._chunk is not None:
             sample[IS_PAD] = self._steps >= length - time
@@ -153,11 +153,11 @@ class Dataset:
 
     def video_frames(self, index: int, key: str) -> int:
         """The number of frames that an episode's video really has, which should be the episode's length."""
-        source, position = self._selection.locate(_check_index("episode", index, self.num_episodes))
+        index = _check_index("episode", index, self.num_episodes)
         if key not in self.videos:
             raise UsageError(f"{key!r} is not among the videos {self.videos}")
         with self._selection.files.lock:
-            return source.count_video_frames(position, key)
+            return self._selection.count_video_frames(index, key)
 
     def close(self) -> None:
         """Close the dataset's files now, and not when it is collected. A later read opens them again."""

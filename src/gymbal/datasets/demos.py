@@ -41,10 +41,8 @@ class Demos(Source):
             raise FormatError(f"{path} has neither robomimic's data/demo_0 nor ManiSkill's traj_0")
         first = self._group(0)
         actions = [name for name, _ in file.list_arrays(f"{first}/actions")] or [f"{first}/actions"]
-        counted = actions[0].removeprefix(first)
-        self.lengths = np.array(
-            [file.count_rows(f"{self._prefix}{n}{counted}") for n in self.numbers.tolist()]
-        )
+        groups = (f"{self._prefix}{number}" for number in self.numbers.tolist())
+        self.lengths = file.count_rows(groups, actions[0].removeprefix(f"{first}/"))
         self._longer: set[str] = set()
         """The keys with an entry for the last observation."""
         self.features = dict(self._find_features(first, int(self.lengths[0])))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,14 @@ def whole_number(document: object, name: str, path: Path, least: int = 0) -> int
 def require_file(path: Path) -> None:
     """Refuse a missing file or an LFS pointer. Files of frames are read in parts, so any size will do."""
     read_start(path, 2**63)
+
+
+def require_quickly(path: str) -> None:
+    """`require_file` for each of 100,000 files. It opens only one as small as an LFS pointer."""
+    with suppress(OSError):
+        if os.stat(path).st_size >= 1024:
+            return
+    require_file(Path(path))
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +66,20 @@ class Hdf5File:
             for member in self.list_members(name):
                 yield from self.list_arrays(f"{name}/{member}")
 
-    def count_rows(self, name: str) -> int:
-        """The length of an array. It takes a quarter of the time of `get`, and is asked for each episode."""
-        with self.reading():
-            if not self.has(name) or not (shape := self._h5py.h5d.open(self._file.id, name.encode()).shape):
-                raise FormatError(f"{self.path}: {name} is missing")
-        return int(shape[0])
+    def count_rows(self, groups: Iterable[str], member: str) -> Array:
+        """The length of one array in each group. h5py's usual calls would take four times as long."""
+        file, h5py, lengths = self._file.id, self._h5py, []
+        tails = ["", *accumulate(f"/{part}" for part in member.split("/"))]
+        get_link, name = file.links.get_info, member
+        try:
+            for group in groups:
+                for name in (group + tail for tail in tails):
+                    if get_link(name.encode()).type != h5py.h5l.TYPE_HARD:
+                        raise self._leads_outside(name)
+                lengths.append(h5py.h5d.open(file, name.encode()).shape[0])
+        except (KeyError, IndexError, OSError, RuntimeError, ValueError) as error:
+            raise FormatError(f"{self.path}: {name} is missing or damaged: {error}") from error
+        return np.array(lengths, np.int64)
 
     def read(self, name: str, feature: Feature, length: int, start: int, stop: int) -> Array:
         """Some frames of an array that has `length`. Pictures are decoded, and texts come as bytes."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,11 +22,24 @@ BATCH = 2**19
 """About so many numbers are read at once."""
 
 
+@dataclass
+class _Cursor:
+    """The batches of a row group, and the arrays of the latest: the rows from `begin` to `end`."""
+
+    columns: tuple[str, ...]
+    group: int
+    batches: Iterator[Table]
+    begin: int
+    end: int
+    arrays: Sample
+
+
 class ParquetFile:
     """An open Parquet file, read in bounded memory however large its row groups are."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._pa = path, pyarrow()
+        self._cursor: _Cursor | None = None
         require_file(path)
         with reading(path, self._pa.ArrowException):
             self._source = path.open("rb")
@@ -38,7 +52,6 @@ class ParquetFile:
         groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
         self.edges = [0, *accumulate(group.num_rows for group in groups)]
         """The first row of each row group, and then the number of rows."""
-        self._forget()
 
     def group_of(self, row: int) -> int:
         return bisect_right(self.edges, row) - 1
@@ -62,31 +75,23 @@ class ParquetFile:
 
         Batches of `rows` rows go through `convert`, which must be the same for the same `columns`.
         """
-        group = self.group_of(start)
-        if (columns, group) != self._cursor or start < self._begin:
-            self._batches = self.read_batches(columns, rows, [group])
-            self._cursor, self._begin, self._end = (columns, group), self.edges[group], self.edges[group]
-        try:
-            while self._end <= start:
-                if (batch := next(self._batches, None)) is None:
-                    raise FormatError(f"{self.path} is truncated or damaged: it lacks row {start}")
-                self._begin, self._end = self._end, self._end + len(batch)
-                self._arrays = convert(batch) if self._end > start else {}
-        except BaseException:
-            self._forget()
-            raise
-        stop = min(stop, self._end)
-        return {name: x[start - self._begin : stop - self._begin] for name, x in self._arrays.items()}, stop
+        group, cursor, self._cursor = self.group_of(start), self._cursor, None  # an error leaves none
+        if cursor is None or (cursor.columns, cursor.group) != (columns, group) or start < cursor.begin:
+            first = self.edges[group]
+            cursor = _Cursor(columns, group, self.read_batches(columns, rows, [group]), first, first, {})
+        while cursor.end <= start:
+            if (batch := next(cursor.batches, None)) is None:
+                raise FormatError(f"{self.path} is truncated or damaged: it lacks row {start}")
+            cursor.begin, cursor.end = cursor.end, cursor.end + len(batch)
+            cursor.arrays = convert(batch) if cursor.end > start else {}
+        self._cursor, stop = cursor, min(stop, cursor.end)
+        return {
+            name: x[start - cursor.begin : stop - cursor.begin] for name, x in cursor.arrays.items()
+        }, stop
 
     def close(self) -> None:
-        self._forget()
+        self._cursor = None
         self._source.close()
-
-    def _forget(self) -> None:
-        self._cursor: object = None
-        self._batches: Iterator[Table] = iter(())
-        self._arrays: Sample = {}
-        self._begin = self._end = 0
 
     def _require(self, columns: Collection[str]) -> None:
         if missing := [name for name in columns if name not in self.names]:

@@ -187,6 +187,11 @@ class Selection:
         with _in_episode(source, position):
             return self._checked(source, key, source.decode(position, key, encoded), 0)
 
+    def count_video_frames(self, index: int, key: str) -> int:
+        source, position = self.locate(index)
+        with _in_episode(source, position):
+            return source.count_video_frames(position, key)
+
     def _require_readable(self, keys: Collection[str]) -> None:
         for source in self.sources:
             if unread := [key for key in keys if key in source.unread]:

@@ -96,9 +96,9 @@ def _parse_camera(name: str, entry: dict[str, Any], shape: tuple[int, ...]) -> F
         shape = (*shape[1:], shape[0])
     if entry.get("colour_axis") == 0:  # Record's note of how the simulator gave it
         shape = (shape[2], *shape[:2])
-    facts, dtype = camera_facts(entry), np.dtype(np.uint8)
-    if facts.get("is_depth_map"):
-        dtype = np.dtype(np.float32 if facts.get("depth_unit") == "m" else np.uint16)
+    facts = camera_facts(entry)
+    depth = "float32" if facts.get("depth_unit") == "m" else "uint16"
+    dtype = np.dtype(depth if facts.get("is_depth_map") else "uint8")
     if entry["dtype"] == "video":
         return Feature(name, shape, dtype, "video", np.dtype(np.float64), in_episodes=False)
     return Feature(name, shape, dtype, "picture", OBJECTS, in_episodes="colour_axis" in entry)

@@ -16,7 +16,7 @@ from gymbal._utils.files import read_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets import parquet
-from gymbal.datasets.files import require_file, whole_number
+from gymbal.datasets.files import require_quickly, whole_number
 from gymbal.datasets.lerobot.features import check_template, require_inside
 from gymbal.datasets.parquet import ParquetFile, to_array, to_integers
 from gymbal.datasets.source import require_length
@@ -62,12 +62,13 @@ class Listing:
         self._scanned: set[Path] = set()
 
     def require_files(self, positions: Array) -> None:
-        folder = str(self._folder)  # a Path for each of 100,000 files takes too long
-        names = (self._name(*pair) for pair in dict.fromkeys(map(tuple, self._files[positions].tolist())))
-        missing = next((name for name in names if not os.path.isfile(f"{folder}/{name}")), None)
+        pairs = dict.fromkeys(map(tuple, self._files[positions].tolist()))
+        paths = [f"{self._folder}/{self._name(*pair)}" for pair in pairs]
         # LeRobot's tools have left wrong numbers of files in the list. Its loader reads all that are there.
-        if missing and (self.is_v2 or sum(map(_count_rows, self._data_files())) < self.lengths.sum()):
-            require_file(self._folder / missing)
+        is_stale = not self.is_v2 and not all(map(os.path.exists, paths))
+        if not (is_stale and sum(map(_count_rows, self._data_files())) >= self.lengths.sum()):
+            for path in paths:
+                require_quickly(path)
 
     def locate(self, position: int) -> list[Run]:
         """The rows of an episode. In v2 they are its whole file, whose length is not checked here."""
@@ -104,7 +105,7 @@ class Listing:
         """The file of an episode's video, and the times in it at which the episode begins and ends."""
         template = check_template(self._info, "video_path", (*self._fields, "video_key"), self._info_path)
         if self.is_v2:
-            *pair, begin, end = *self._files[position].tolist(), 0.0, math.inf
+            pair, begin, end = self._files[position].tolist(), 0.0, math.inf
         else:
             *pair, begin, end = place = self._videos[name][position].tolist()
             if not all(map(math.isfinite, place)):

@@ -69,7 +69,7 @@ class LeRobot(Source):
                 file = self.files.get(path, partial(ParquetFile, path), slot="parquet")
                 if self._listing.is_v2:
                     require_length(path, file.edges[-1], stop)
-                arrays, end = {}, stop
+                arrays, end = dict[str, Array](), stop
                 if columns:
                     arrays, end = file.read_rows(start, stop, columns, rows, partial(self._convert, path))
                 times = np.arange(time, time := time + end - start)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -13,12 +12,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gymbal._utils.files import MOST_JSON_BYTES, parse_json
+from gymbal._utils.files import parse_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.arrow import Column, pyarrow
 from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
-from gymbal.datasets.files import read_object, reading, require_file, whole_number
+from gymbal.datasets.files import read_object, reading, require_file, require_quickly, whole_number
 from gymbal.datasets.hdf5 import Hdf5File, split_episode
 from gymbal.datasets.open_files import OpenFiles
 from gymbal.datasets.parquet import to_array, to_bytes
@@ -42,6 +41,7 @@ _OUTCOMES = {
     "truncated": ("truncations", np.bool_),
 }
 _STORAGES = ("hdf5", "arrow", "parquet")
+_QUICK_BYTES = 2**12
 _NOTES = ("seed", "task", "last_observation")
 _WITH_LAST = ("observations", "infos")
 """The members that have an entry for the episode's last observation too."""
@@ -68,8 +68,7 @@ class Minari(Source):
         self._places = {feature.name: place for feature, place in found}
         self.features = {feature.name: feature for feature, _ in found} | {TASK: Feature.text(TASK, INTEGERS)}
         if self._storage == "hdf5":
-            file = self._hdf5
-            lengths = [file.count_rows(f"episode_{number}/rewards") for number in episodes]
+            lengths = self._hdf5.count_rows((f"episode_{number}" for number in episodes), "rewards").tolist()
             self._notes: list[dict[str, Any]] = [{}] * len(lengths)
         else:
             self._notes = [self._read_notes(number) for number in episodes]
@@ -147,14 +146,16 @@ class Minari(Source):
     def _read_notes(self, number: int) -> dict[str, Any]:
         """The useful part of an episode's own `metadata.json`."""
         folder = f"{self._data}/{number}"  # a Path for each of 100,000 episodes takes too long
-        if not os.path.isfile(f"{folder}/part-0.{self._storage}"):
-            require_file(self._file(number))
+        require_quickly(f"{folder}/part-0.{self._storage}")
+        path = Path(f"{folder}/metadata.json")
         try:
-            with open(f"{folder}/metadata.json", "rb") as file:
-                notes = json.loads(file.read(MOST_JSON_BYTES))
-            length = whole_number(notes, "total_steps", self._data)
-        except (OSError, ValueError, RecursionError, FormatError):
-            notes, length = {}, max(len(self._table(number).table) - 1, 0)
+            with open(path, "rb", buffering=0) as file:
+                notes = json.loads(file.read(_QUICK_BYTES))
+        except (OSError, ValueError, RecursionError):  # it is long, or needs an error that says what is wrong
+            notes = (
+                read_object(path) if path.exists() else {"total_steps": len(self._table(number).table) - 1}
+            )
+        length = whole_number(notes, "total_steps", path)
         return {name: notes[name] for name in _NOTES if name in notes} | {"total_steps": length}
 
     def _read(self, position: int, key: str, start: int, stop: int) -> Array:
