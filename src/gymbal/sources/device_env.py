@@ -1,4 +1,4 @@
-"""An Env of torch tensors, with its calls and shapes checked."""
+"""An Env of torch tensors or JAX arrays, with its calls and shapes checked."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Array, cast, dtype_of, to_host
+from gymbal.arrays.backend import Array, Tensor, cast, dtype_of, is_jax, is_jax_device, to_host
 from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.tree import Tree, map_tree
@@ -16,7 +16,7 @@ from gymbal.batch.actions import ActionCheck, check_nesting
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.batch.replay import ReplayInfo
 from gymbal.batch.results import REWARD, SCALAR_REWARD, flag, stack
-from gymbal.core.arguments import ResetOptions, Seed, check_where, check_world, world_seeds
+from gymbal.core.arguments import ResetOptions, Seed, check_where, check_world, device_where, world_seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, UsageError, as_simulator_error
 from gymbal.core.layers import Restore
@@ -29,17 +29,21 @@ from gymbal.sources._common.calls import guard, outside_inference_mode
 
 
 class DeviceEnv(Wrapper):
-    """An Env of torch tensors, whose calls and shapes are checked.
+    """An Env of torch tensors or JAX arrays, whose calls and shapes are checked.
 
     To look at values would wait for the device, so that is done only with `check_values`. A user's Env may
-    reuse its tensors, so they are copied unless it `is_ours`.
+    reuse its tensors, so they are copied unless it `is_ours`. Otherwise a call on JAX arrays can be traced,
+    so its masks stay where they are, and its errors name no seed or step.
     """
+
+    unsaved_attributes = ("_refusal", "_replay")
 
     def __init__(self, env: Env, check_values: bool, is_ours: bool = False) -> None:
         super().__init__(env)
         self._call_status = Status(validates=True)
         env._call_status.latest.copy_least()  # this layer keeps the copy
         self._is_ours, self._replay = is_ours, ReplayInfo(env.spec.num_envs)
+        self._may_be_traced = is_jax_device(env.spec.device) and not check_values
         self._checks_values, self._check = check_values, ActionCheck(env.spec)
         self._seen = Layout("observation", env.spec.observation_space)
         self._flags = [
@@ -52,26 +56,29 @@ class DeviceEnv(Wrapper):
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
-        chosen, seeds = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs)
-        if self._refusal == CLOSED or (self._refusal == BROKEN and not chosen.all()):
+        mask, seeds = self._mask(where), world_seeds(seed, self.spec.num_envs)
+        if self._refusal == CLOSED or (self._refusal == BROKEN and not (mask is None or mask.all())):
             raise UsageError(self._refusal)
-        mask = None if chosen.all() else chosen
-        self._replay.seed(seeds, chosen)
+        if not self._may_be_traced:
+            self._replay.seed(seeds, chosen := check_where(mask, self.spec.num_envs))
+            mask = None if chosen.all() else chosen
         return self._run("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options))
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        if self._refusal:
-            raise UsageError(self._refusal)
-        layout, chosen = self._check.layout, None if where is None else check_where(where, self.spec.num_envs)
-        if self._checks_values:
-            read = self._acting & (True if chosen is None else chosen.repeat(len(self.spec.agents)))
-            self._check(map_tree(to_numpy, actions), read, self._legal)
-        check_nesting("action", layout.space, actions)
-        with outside_inference_mode():  # the simulator may keep its actions
-            taken = layout.build(list(map(self._take, layout.leaves, layout.flatten(actions))))
+        taken = self._take_all(actions, chosen := self._mask(where))
         step = self._run("step", lambda: self.env.step(taken, where=chosen))
-        self._replay.count(check_where(chosen, self.spec.num_envs))
+        if not self._may_be_traced:
+            self._replay.count(check_where(chosen, self.spec.num_envs))
         return step
+
+    def step_and_reset(
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
+    ) -> tuple[Step, Step | None]:
+        if not self._may_be_traced:
+            return super().step_and_reset(actions, seed=seed, options=options)
+        taken, seeds = self._take_all(actions, None), world_seeds(seed, self.spec.num_envs)
+        step, start = self.env.step_and_reset(taken, seed=seeds, options=options)
+        return self._inspect(step), start and self._inspect(start)
 
     def render(self, world: int = 0) -> Array:
         if self._refusal == CLOSED:
@@ -118,6 +125,29 @@ class DeviceEnv(Wrapper):
 
         return write
 
+    def _note_restore(self) -> None:
+        super()._note_restore()
+        if self._refusal == NEW:
+            self._refusal = None
+
+    def _mask(self, where: ArrayLike | None) -> Tensor | None:
+        if where is None:
+            return None
+        return (
+            device_where(where, self.spec) if self._may_be_traced else check_where(where, self.spec.num_envs)
+        )
+
+    def _take_all(self, actions: Tree, where: Tensor | None) -> Tree:
+        if self._refusal:
+            raise UsageError(self._refusal)
+        if self._checks_values:
+            read = self._acting & (True if where is None else where.repeat(len(self.spec.agents)))
+            self._check(map_tree(to_numpy, actions), read, self._legal)
+        layout = self._check.layout
+        check_nesting("action", layout.space, actions)
+        with outside_inference_mode():  # the simulator may keep its actions
+            return layout.build(list(map(self._take, layout.leaves, layout.flatten(actions))))
+
     def _take(self, leaf: Leaf, given: Any) -> Any:
         try:
             x = to_device(given, self.spec.device)
@@ -128,7 +158,7 @@ class DeviceEnv(Wrapper):
             raise UsageError(
                 f"{leaf.key} is {x.dtype} of shape {tuple(x.shape)}, not numbers of shape {wanted}"
             )
-        if leaf.dtype.kind != "f" and x.is_floating_point() and not self._checks_values:
+        if leaf.dtype.kind != "f" and dtype_of(x).kind == "f" and not self._checks_values:
             raise UsageError(f"{leaf.key} is {x.dtype}, but {leaf.space} takes whole numbers")
         return self._own(cast(x, leaf.dtype))
 
@@ -144,7 +174,10 @@ class DeviceEnv(Wrapper):
             self._refusal = before
             raise
         except Exception as error:
-            raise self._replay.label(as_simulator_error(error, 0, doing), doing == "step") from error
+            failure = as_simulator_error(error, 0, doing)
+            raise (
+                failure if self._may_be_traced else self._replay.label(failure, doing == "step")
+            ) from error
         self._refusal = None
         return step
 
@@ -170,7 +203,7 @@ def _fit(leaf: Leaf, x: Any, rows: int) -> Any:
     """`x` in the leaf's dtype. Only a cast to a float may lose digits, since no value is looked at."""
     if leaf.is_text and np.shape(x) == (rows,):
         return stack(leaf, x, np.zeros(rows, int))
-    if not hasattr(x, "detach") or x.shape != (rows, *leaf.shape):
+    if not (hasattr(x, "detach") or is_jax(x)) or x.shape != (rows, *leaf.shape):
         came = f"{type(x).__name__} of shape {tuple(getattr(x, 'shape', ()))}"
         way_out = f": {SCALAR_REWARD}" if leaf is REWARD and getattr(x, "ndim", 0) > 1 else ""
         raise SimulatorError(f"{leaf.key} is {came}, not a tensor of shape {(rows, *leaf.shape)}{way_out}")

@@ -71,7 +71,5 @@ def _batch(simulator: Any, params: Any, num_envs: int) -> JaxEnv:
         action_space=gymnax_space_to_gym_space(simulator.action_space(params)),
         max_episode_steps=None if limit is None else int(limit),
     )
-    # A user's subclass may build a whole level at each reset.
-    is_cheap = type(simulator).__module__.startswith("gymnax.environments.classic_control")
     name = f"gymnax:{simulator.name}"
-    return JaxEnv(spec, reset, step, params, has_cheap_reset=is_cheap, name=name, simulator=simulator)
+    return JaxEnv(spec, reset, step, params, name=name, simulator=simulator)

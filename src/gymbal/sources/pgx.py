@@ -31,29 +31,33 @@ def adapt(game: Any, options: Options) -> JaxEnv:
 
     from gymbal.sources.jax import JaxEnv, Outcome
 
-    players = np.arange(game.num_players, dtype=np.int32)
+    players = jax.numpy.arange(game.num_players)
 
     def outcome(state: Any) -> Outcome:
         obs = state.observation
         if len(players) > 1:
-            with warnings.catch_warnings():  # the deprecated argument is the only way to a loser's last view
+            with (
+                warnings.catch_warnings()
+            ):  # the deprecated argument is the only way to the last mover's view
                 warnings.simplefilter("ignore", DeprecationWarning)
                 obs = jax.vmap(game.observe, (None, 0))(state, players)
-        acting = players == state.current_player
-        return Outcome(
-            state, obs, state.rewards, state.terminated, state.truncated, state.legal_action_mask, acting
-        )
+        flags, acting = (state.terminated, state.truncated), players == state.current_player
+        kept = state.replace(observation=None)  # a second copy would be chosen and written at each step
+        return Outcome(kept, obs, state.rewards, *flags, state.legal_action_mask, acting)
 
     def reset(key: Any, params: None) -> Outcome:
         return outcome(game.init(key))
 
     def step(key: Any, state: Any, actions: Any, params: None) -> Outcome:
+        state = state.replace(observation=game.observe(state))
         return outcome(game.step(state, actions[state.current_player] if len(players) > 1 else actions, key))
 
     example = jax.eval_shape(game.init, np.zeros(2, np.uint32))
     spec = Spec(
         num_envs=options.num_envs,
-        agents=tuple(f"player_{player}" for player in players) if len(players) > 1 else ("agent",),
+        agents=tuple(f"player_{player}" for player in range(len(players)))
+        if len(players) > 1
+        else ("agent",),
         observation_space=_whole_range(example.observation.shape, example.observation.dtype),
         action_space=spaces.Discrete(len(example.legal_action_mask)),
         masked=True,

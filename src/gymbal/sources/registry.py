@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 from gymbal._utils.copying import copy_containers
+from gymbal.arrays.backend import is_jax_device
 from gymbal.batch.base import BatchEnv
 from gymbal.compiled.build import build_batch
 from gymbal.compiled.plan import Plan
@@ -97,6 +98,16 @@ _BUILT_IN = (
         is_stateless=True,
     ),
     _built_in("Pgx", "pgx", "pgx:chess", "pgx.core:Env", is_stateless=True),
+    _built_in("Brax", "brax", "brax:ant", "brax.envs.base:Env", is_stateless=True),
+    _built_in(
+        "MuJoCo Playground",
+        "playground",
+        "playground:CartpoleBalance",
+        "mujoco_playground._src.mjx_env:MjxEnv",
+        package="mujoco_playground",
+        is_stateless=True,
+    ),
+    _built_in("mjlab", "mjlab", "mjlab:Mjlab-Cartpole-Balance", "mjlab.envs:ManagerBasedRlEnv"),
     _built_in("compiled", "compiled", "compiled:CartPole-v1", package="numba", extra=None),
 )
 
@@ -196,7 +207,7 @@ def _checked(env: Env, options: Options, is_ours: bool = False) -> Env:
     require_env(env, "make")
     if isinstance(env, BatchEnv):
         return env
-    if hasattr(env.spec.device, "platform") and env._call_status.validates and not options.check_values:
+    if is_jax_device(env.spec.device) and env._call_status.validates and not options.check_values:
         return env  # it checks its own calls, and stays pure
     return UserEnv(env) if env.spec.device is None else DeviceEnv(env, options.check_values, is_ours)
 

@@ -18,7 +18,7 @@ _ENTRIES = ("step", "reset", "__call__", "__next__", "__getitem__", "forward", "
 _LIBRARIES = frozenset(
     [
         *("numpy", "scipy", "pandas", "torch", "jax", "pygame", "gym", "gymnasium", "gymbal"),
-        *("pettingzoo", "mpe2", "rlcard", "dm_control", "flatland", "mani_skill"),
+        *("pettingzoo", "mpe2", "rlcard", "dm_control", "flatland", "mani_skill", "mjlab"),
     ]
 )
 """The packages that mention such calls without making them, as MPE does for noise that is switched off."""

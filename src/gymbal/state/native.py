@@ -20,7 +20,7 @@ Write: TypeAlias = Callable[[], None]
 MODULES = {"gym": "gymnasium", "gymnasium": "gymnasium", "pygame": "pygame", "torch": "torch"}
 MODULES |= {"jax": "jax", "jaxlib": "jax", "pandas": "pandas"}
 MODULES |= {"ale_py": "ale", "dm_control": "dm_control", "mujoco": "mujoco"}
-MODULES |= {"flatland": "flatland", "mani_skill": "mani_skill", "pyspiel": "pyspiel"}
+MODULES |= {"flatland": "flatland", "mani_skill": "mani_skill", "mjlab": "mjlab", "pyspiel": "pyspiel"}
 """For a top-level package, the module of `gymbal.state` whose `find_native(cls)` gives a Native or None."""
 
 

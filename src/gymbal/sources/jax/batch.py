@@ -34,23 +34,29 @@ class Request(NamedTuple):
 def advance(
     world: PureWorld, has_cheap_reset: bool, worlds: Arrays, params: Arrays, actions: Tree, request: Request
 ) -> tuple[Arrays, Arrays, Arrays]:
-    """The next `worlds`, and the fields of two Steps: those of the step, and those of the reset."""
+    """The next `worlds`, the fields of the step's Step, and those of the reset's but for its observation.
+
+    That is the one in `worlds`, which goes by row. To write a large one twice would show in the time.
+    """
     num_envs, step, start = len(request.moves), jax.vmap(world.step), jax.vmap(world.start)
-    actions = jax.tree.map(lambda x: x.reshape(num_envs, len(x) // num_envs, *x.shape[1:]), actions)
-    idle = _idle(step, worlds, actions, params)
-    worlds, events = jax.lax.cond(
-        request.moves.any(),
-        lambda: choose(request.moves & ~idle[0]["done"], step(idle[0], actions, params), idle),
-        lambda: idle,
+    actions, observation = jax.tree.map(
+        lambda x: x.reshape(num_envs, len(x) // num_envs, *x.shape[1:]), (actions, worlds["observation"])
     )
-    stepped = _step_fields(world, worlds, events)
+    before = worlds | {"observation": observation}
+    moves, idle = request.moves & ~before["done"], _idle(step, before, actions, params)
+    worlds, events = jax.lax.cond(
+        request.moves.any(), lambda: choose(moves, step(before, actions, params), idle), lambda: idle
+    )
+    stepped = _step_fields(worlds, events) | {"observation": _by_row(worlds["observation"])}
+
     starts = request.starts | (request.restarts & worlds["done"])
-    worlds = worlds | {"key": choose(starts & request.is_seeded, request.keys, worlds["key"])}
+    worlds["key"] = choose(starts & request.is_seeded, request.keys, worlds["key"])
+    waiting = _idle(start, worlds, params)
     if has_cheap_reset:
-        worlds, events = choose(starts, start(worlds, params), _idle(start, worlds, params))
+        worlds, events = choose(starts, start(worlds, params), waiting)
     else:
-        worlds, events = _start_in_groups(start, worlds, params, starts)
-    return worlds, stepped, _step_fields(world, worlds, events)
+        worlds, events = _start_in_groups(start, starts, waiting, params)
+    return worlds | {"observation": _by_row(worlds["observation"])}, stepped, _step_fields(worlds, events)
 
 
 def choose(where: Tensor, chosen: Any, other: Any) -> Any:
@@ -64,28 +70,27 @@ def _idle(move: Callable[..., Any], worlds: Arrays, *args: Any) -> tuple[Arrays,
     return worlds, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), events)
 
 
-def _start_in_groups(
-    start: Callable[..., Any], worlds: Arrays, params: Arrays, starts: jax.Array
-) -> tuple[Arrays, Arrays]:
-    """Reset the worlds in `starts`, a few at a time, so that the work follows their number."""
-    num_envs = len(starts)
-    size = -(-num_envs // _GROUPS)
-    (queue,) = jnp.nonzero(starts, size=size * _GROUPS, fill_value=num_envs)
+def _start_in_groups(start: Callable[..., Any], where: jax.Array, waiting: Any, params: Arrays) -> Any:
+    """Reset the worlds in `where`, a few at a time, so that the work follows their number."""
+    size = -(-len(where) // _GROUPS)
+    (queue,) = jnp.nonzero(where, size=size * _GROUPS, fill_value=len(where))
 
-    def start_group(number: jax.Array, result: tuple[Arrays, Arrays]) -> Any:
+    def start_group(number: jax.Array, result: Any) -> Any:
         group = queue.reshape(_GROUPS, size)[number]  # the last is filled up with a world that is dropped
         started = start(*jax.tree.map(lambda x: x.at[group].get(mode="clip"), (result[0], params)))
         return jax.tree.map(lambda x, new: x.at[group].set(new, mode="drop"), result, started)
 
-    count = -(-starts.sum() // size)
-    result: tuple[Arrays, Arrays] = jax.lax.fori_loop(0, count, start_group, _idle(start, worlds, params))
-    return result
+    return jax.lax.fori_loop(0, -(-where.sum() // size), start_group, waiting)
 
 
-def _step_fields(world: PureWorld, worlds: Arrays, events: Arrays) -> Arrays:
-    fields = events | jax.vmap(world.lasting)(worlds) | {"crashed": jnp.zeros_like(events["valid"])}
+def _step_fields(worlds: Arrays, events: Arrays) -> Arrays:
+    nobody = jnp.zeros_like(events["valid"])
+    acting = worlds.get("acting", ~worlds["done"][:, None])
+    fields = events | {"acting": acting, "legal": worlds.get("legal"), "crashed": nobody}
     if MOVE_REWARD in fields:
-        everybody = jnp.ones_like(events["valid"])
-        fields["info"] = fields["info"] | {MOVE_REWARD: fields.pop(MOVE_REWARD), f"_{MOVE_REWARD}": everybody}
-    rows: Arrays = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), fields)
-    return rows | {"world_done": worlds["done"]}
+        fields["info"] = fields["info"] | {MOVE_REWARD: fields.pop(MOVE_REWARD), f"_{MOVE_REWARD}": ~nobody}
+    return {"world_done": worlds["done"], **_by_row(fields)}
+
+
+def _by_row(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), tree)

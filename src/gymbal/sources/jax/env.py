@@ -15,12 +15,22 @@ from numpy.typing import ArrayLike
 from gymbal._utils.attributes import resolve_attribute
 from gymbal._utils.resources import available_memory
 from gymbal.arrays.backend import Array, Tensor
-from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.convert import to_device, to_numpy
+from gymbal.arrays.tracing import is_tracer
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import check_nesting
 from gymbal.batch.layout import Layout, Leaf
 from gymbal.batch.memory import require_memory
-from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_where
+from gymbal.batch.results import picture
+from gymbal.core.arguments import (
+    ResetOptions,
+    Seed,
+    Seeds,
+    check_where,
+    check_world,
+    device_where,
+    world_seeds,
+)
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.core.spec import Spec
@@ -28,8 +38,7 @@ from gymbal.core.status import CLOSED, NEW, Status
 from gymbal.core.step import Step
 from gymbal.sources._common.introspection import versions_of
 from gymbal.sources.jax.batch import Request, advance, choose
-from gymbal.sources.jax.keys import world_keys
-from gymbal.sources.jax.world import Arrays, Move, PureWorld, Reset, zero_actions
+from gymbal.sources.jax.world import KEY_STRIDE, Arrays, Move, PureWorld, Reset, zero_actions
 
 
 class JaxEnv(Env):
@@ -37,7 +46,7 @@ class JaxEnv(Env):
 
     They are `reset(key, params)` and `step(key, state, action, params)`, and neither restarts by itself.
     With several agents, `action` has their axis first. All state is JAX arrays in `world_state`, and no call
-    reads a value, so `reset`, `step`, `step_and_reset` and `set_attr` can be traced.
+    reads a value, so `reset`, `step` and `step_and_reset` can be traced.
 
     Args:
         spec: The number of worlds, the spaces and the other facts. Its device is by default JAX's.
@@ -45,14 +54,25 @@ class JaxEnv(Env):
         has_cheap_reset: Compute a reset for all worlds at each step, which is quicker than to gather those
             that need one if a reset is no more than a few random numbers.
         reseed: `reseed(key, state)` returns the state with `key` in it, if the simulator keeps one there.
+        render: `render(state)` returns a picture of one world. It is not traced.
         name: The simulator's name in a snapshot.
         simulator: The object behind the functions, whose attributes `get_attr` and `call` reach too.
     """
 
     fixed_attributes: Sequence[str] = ("_state_shapes",)
     unsaved_attributes: Sequence[str] = (
-        *("simulator", "_name", "_reseed", "_world", "_advance", "_actions", "_dtypes", "_no_actions"),
-        *("_everywhere", "_no_request", "_fused_request"),
+        *(
+            "simulator",
+            "_name",
+            "_reseed",
+            "_render",
+            "_world",
+            "_advance",
+            "_actions",
+            "_dtypes",
+            "_no_actions",
+        ),
+        *("_advance_here", "_observations", "_everywhere", "_no_request", "_fused_request"),
     )
 
     def __init__(
@@ -64,16 +84,20 @@ class JaxEnv(Env):
         *,
         has_cheap_reset: bool = False,
         reseed: Callable[[jax.Array, Any], Any] | None = None,
+        render: Callable[[Any], Array] | None = None,
         name: str = "JaxEnv",
         simulator: Any = None,
     ) -> None:
-        self.simulator, self._name, self._reseed = simulator, name, reseed
+        self.simulator, self._name, self._reseed, self._render = simulator, name, reseed, render
         self._world = world = PureWorld(spec, reset, step, params)
-        device, num_envs = spec.device or jnp.zeros(()).device, spec.num_envs
+        device, num_envs = spec.device or jax.devices()[0], spec.num_envs
         self.spec = replace(spec, device=device, holds_departed=world.has_departures)
         self._call_status = Status(validates=True)
         self._call_status.refusal = NEW
         self._advance = jax.jit(partial(advance, world, has_cheap_reset))
+        # Or else JAX would compile again for an array whose device has been named, as in a loaded policy's.
+        self._advance_here = jax.jit(self._advance, in_shardings=jax.sharding.SingleDeviceSharding(device))
+        self._observations = Layout("observation", spec.observation_space)
         self._actions = Layout("action", spec.action_space)
         self._dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in self._actions.leaves]
 
@@ -84,6 +108,7 @@ class JaxEnv(Env):
         state["worlds"]["key"] = keys = np.random.default_rng().integers(
             2**32, size=(num_envs, 2), dtype=np.uint32
         )
+        state["worlds"]["observation"] = tuple(map(np.concatenate, state["worlds"]["observation"]))
         self.world_state.update(self._put(state))
         nowhere = np.zeros(num_envs, bool)
         self._everywhere, self._no_actions = self._put((~nowhere, zero_actions(spec, spec.rows)))
@@ -105,6 +130,11 @@ class JaxEnv(Env):
     ) -> tuple[Step, Step]:
         stepped, started = self._run(self._take(actions), self._seeded(self._fused_request, seed, options))
         return Step(**stepped), Step(**started)
+
+    def render(self, world: int = 0) -> Array:
+        if self._call_status.refusal or self._render is None:
+            raise UsageError(self._call_status.refusal or f"{self._name} cannot render")
+        return picture(self._render(self.simulator_state(world)), world)
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
         """List a parameter of each world. Any other name gives one entry: the attribute of `simulator`."""
@@ -129,6 +159,8 @@ class JaxEnv(Env):
         params = self.world_state["params"]
         if name not in params:
             raise unknown("parameter", name, params)
+        if each:  # the worlds outside `where` may have None
+            value = [np.zeros(params[name].shape[1:]) if x is None else x for x in value]
         old, mask = params[name], self._mask(where)
         new = _numbers(name, value, old.dtype)
         if new.shape != (shape := old.shape if each else old.shape[1:]):
@@ -137,14 +169,13 @@ class JaxEnv(Env):
 
     def simulator_state(self, world: int) -> Any:
         """The simulator's own state of one world, as its functions have it."""
-        return self._world.state.unpack(
-            {name: x[world] for name, x in self.world_state["worlds"]["state"].items()}
-        )
+        index, arrays = check_world(world, self.spec.num_envs), self.world_state["worlds"]["state"]
+        return self._world.state.unpack({name: np.asarray(x)[index] for name, x in arrays.items()})
 
     def on_restore(self, where: Array, seeds: Seeds) -> None:
         self.world_state.update(self._put(self.world_state))
         if seeds is not None:
-            worlds, (keys, is_seeded) = self.world_state["worlds"], world_keys(seeds, self.spec.num_envs)
+            worlds, (keys, is_seeded) = self.world_state["worlds"], _keys(seeds)
             seeded = {"key": keys}
             if self._reseed:
                 seeded["state"] = jax.vmap(self._reseed_state)(keys, worlds["state"])
@@ -163,34 +194,33 @@ class JaxEnv(Env):
 
     def _run(self, actions: Tree, request: Request) -> tuple[Arrays, Arrays]:
         state = self.world_state
-        state["worlds"], stepped, started = self._advance(state["worlds"], state["params"], actions, request)
+        run = self._advance if is_tracer(state["worlds"]["key"]) else self._advance_here
+        state["worlds"], stepped, started = run(state["worlds"], state["params"], actions, request)
+        stepped["observation"] = self._observations.build(stepped["observation"])
+        started["observation"] = self._observations.build(state["worlds"]["observation"])
         return stepped, started
 
     def _reseed_state(self, key: jax.Array, state: Arrays) -> Arrays:
         assert self._reseed is not None
         packing = self._world.state
-        return packing.pack(self._reseed(jax.random.fold_in(key, 2**32 - 1), packing.unpack(state)))
+        return packing.pack(self._reseed(key - KEY_STRIDE, packing.unpack(state)))
 
     def _require_open(self) -> None:
         if self._call_status.refusal is CLOSED:
             raise UsageError(CLOSED)
 
     def _put(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.spec.device)
+        return jax.tree.map(partial(to_device, device=self.spec.device), tree)
 
     def _mask(self, where: ArrayLike | None) -> Tensor:
-        if where is None:
-            return self._everywhere
-        if isinstance(where, jax.Array) and where.dtype == bool and where.shape == (self.spec.num_envs,):
-            return where
-        return check_where(where, self.spec.num_envs)
+        return self._everywhere if where is None else device_where(where, self.spec)
 
     def _seeded(self, request: Request, seed: Seed | jax.Array, options: ResetOptions) -> Request:
         if any(options) if isinstance(options, list) else options:
             raise UsageError("a JAX simulator takes no options: set its parameters with set_attr")
-        if seed is None:
+        if (seeds := world_seeds(seed, self.spec.num_envs)) is None:
             return request
-        keys, is_seeded = world_keys(seed, self.spec.num_envs)
+        keys, is_seeded = self._put(_keys(seeds))
         return request._replace(keys=keys, is_seeded=is_seeded)
 
     def _take(self, actions: Tree) -> Tree:
@@ -210,6 +240,18 @@ class JaxEnv(Env):
                 f"{leaf.key} has shape {x.shape}, but {self.spec.rows} rows of {leaf.space} need {shape}"
             )
         return x
+
+
+def _keys(seeds: Sequence[int | None] | jax.Array) -> tuple[Tensor, Array]:
+    """Each world's `PRNGKey(seed)`, and the mask of those that have a seed. JAX would drop the high bits."""
+    if isinstance(seeds, jax.Array):
+        return jax.vmap(jax.random.PRNGKey)(seeds), np.ones(len(seeds), bool)
+    words = [divmod(_in_64_bits(seed or 0), 2**32) for seed in seeds]
+    return np.array(words, np.uint32), np.array([seed is not None for seed in seeds])
+
+
+def _in_64_bits(seed: int) -> int:
+    return seed if seed < 2**64 else int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
 
 
 def _numbers(name: str, given: Any, dtype: np.dtype[Any]) -> Tensor:

@@ -20,6 +20,13 @@ from gymbal.sources.jax.trees import Packing
 Arrays: TypeAlias = dict[str, Any]
 """JAX arrays by name. Dicts and tuples may nest in it."""
 
+KEY_STRIDE = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
+"""What each call adds to a world's key. JAX's generator is a cipher, so any two keys give unrelated numbers,
+and a split would take longer than a small simulator's step."""
+
+_EPISODE = ("steps", "has_begun", "has_left", "owed")
+"""The arrays of a world that are 0 when an episode begins."""
+
 
 class Outcome(NamedTuple):
     """What a reset or a step of one world gives. With several agents, their axis comes first."""
@@ -62,6 +69,9 @@ class PureWorld:
         # These keep their traces, so a large simulator is traced once for its shapes and its batch alike.
         self._traced_reset, self._traced_step = jax.jit(self._call_reset), jax.jit(self._call_step)
         self._state_shapes = self._find_state_shapes()
+        waiting = self.zeros() | {"key": KEY_STRIDE}  # a wrong shape is refused now, and not at a reset
+        jax.eval_shape(self.start, waiting, self.params)
+        jax.eval_shape(self.step, waiting, zero_actions(spec, self._agents), self.params)
 
     def zeros(self) -> Arrays:
         """The arrays of a world that waits for its first reset, in NumPy."""
@@ -83,21 +93,12 @@ class PureWorld:
         return world
 
     def start(self, world: Arrays, params: Arrays) -> tuple[Arrays, Arrays]:
-        key, own_key = jax.random.split(world["key"])
         cleared = {name: jnp.zeros_like(world[name]) for name in _EPISODE if name in world}
-        return self._settle(world | cleared | {"key": key}, self._traced_reset(own_key, params), True)
+        return self._settle(world | cleared, self._traced_reset(world["key"], params), True)
 
     def step(self, world: Arrays, actions: Tree, params: Arrays) -> tuple[Arrays, Arrays]:
-        steps = world["steps"] + 1
-        key = jax.random.fold_in(world["key"], steps + 1)  # 0 and 1 would give the keys of the next split
-        outcome = self._traced_step(key, world["state"], actions, params)
-        return self._settle(world | {"steps": steps}, outcome, False)
-
-    def lasting(self, world: Arrays) -> Arrays:
-        """The fields of a Step that hold until the world moves, but for `world_done`."""
-        acting = world["acting"] if self._agents > 1 else ~world["done"][None]
-        observation = self._observations.build(world["observation"])
-        return {"observation": observation, "acting": acting, "legal": world.get("legal")}
+        outcome = self._traced_step(world["key"], world["state"], actions, params)
+        return self._settle(world | {"steps": world["steps"] + 1}, outcome, False)
 
     def _call_reset(self, key: jax.Array, params: Arrays) -> Outcome:
         outcome = _require_outcome("reset", self._reset(key, self._params.unpack(params)))
@@ -155,25 +156,25 @@ class PureWorld:
         if self._spec.masked:
             legal = _shaped("legal", outcome.legal, world["legal"].shape, world["legal"].shape[1:])
             changes["legal"] = legal.astype(bool) | ~acting[:, None]
-        pairs = zip(self._observe(outcome.observation), world["observation"], strict=True)
-        changes["observation"] = tuple(
-            jnp.where(by_row(valid, old), new.astype(old.dtype), old) for new, old in pairs
-        )
+        changes["observation"] = self._observe(outcome.observation, world["observation"], valid)
         changes["state"] = {
             name: x.astype(self._state_shapes[name].dtype) for name, x in outcome.state.items()
         }
-        return world | changes | {"done": done}, events
+        return world | changes | {"done": done, "key": world["key"] + KEY_STRIDE}, events
 
     def _by_agent(self, name: str, value: Tensor, dtype: type) -> jax.Array:
         return jnp.broadcast_to(_shaped(name, value, (self._agents,), ()).astype(dtype), (self._agents,))
 
-    def _observe(self, observation: Tree) -> list[jax.Array]:
-        try:
-            pairs = zip(self._observations.leaves, self._observations.flatten(observation), strict=True)
-        except LookupError as error:
-            raise SimulatorError(str(error)) from None
-        axis = (self._agents,) if self._agents > 1 else ()
-        return [_shaped(leaf.key, x, (*axis, *leaf.shape)) for leaf, x in pairs]
+    def _observe(self, observation: Tree, latest: tuple[jax.Array, ...], valid: jax.Array) -> Tree:
+        """The leaves of `observation` for the valid agents, and the latest ones for the others."""
+        axis, leaves = (self._agents,) if self._agents > 1 else (), []
+        for leaf, old in zip(self._observations.leaves, latest, strict=True):
+            try:
+                new = _shaped(leaf.key, leaf.pick(observation), (*axis, *leaf.shape))
+            except LookupError as error:
+                raise SimulatorError(str(error)) from None
+            leaves.append(jnp.where(by_row(valid, old), new.astype(old.dtype), old))
+        return tuple(leaves)
 
     def _info(self, info: Mapping[str, Any] | None, valid: jax.Array) -> Arrays:
         """Info with an entry for each agent, which is 0 unless it is valid."""
@@ -188,10 +189,6 @@ class PureWorld:
                 rows[name] = jnp.where(by_row(valid, x), x, jnp.zeros_like(x)).astype(x.dtype)
             rows[f"_{name}"] = valid
         return rows
-
-
-_EPISODE = ("steps", "has_begun", "has_left", "owed")
-"""The arrays of a world that are 0 when an episode begins."""
 
 
 def zero_actions(spec: Spec, rows: int) -> Tree:
