@@ -135,6 +135,12 @@ def _choose_builder(
             Plan(makers[0], num_envs or 1, settings, options.restarts, options.hold_departed)
         )
     require_memory(num_envs or 1, LEAST_BYTES_PER_WORLD, available_memory())
+    if (in_workers or len(makers) > 1) and any(getattr(x, "is_on_device", False) for x in makers):
+        raise UsageError(
+            "this simulator is one batch on its device, so it takes no workers and no list of sources or "
+            "env_kwargs: give worlds their own parameters with set_attr(each=True), or put gymbal.ToNumpy "
+            "around each of several batches"
+        )
     if len(makers) == 1 and isinstance(makers[0], BatchedFactory):
         return BatchedBuilder(makers[0], num_envs or 1, options, in_workers)
     singles = [

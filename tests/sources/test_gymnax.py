@@ -35,7 +35,8 @@ def test_gymnax_gives_its_own_steps_with_the_last_observation_and_each_worlds_pa
         np.testing.assert_array_equal(now.observation[1], obs)
         now, (obs, state, reward, *_) = env.step(actions), step_env(next(keys), state, actions[1], params)
         np.testing.assert_array_equal(now.final_observation[1], obs)
-        assert (now.reward[1], now.terminated[1], now.truncated[1]) == (reward, False, count % 4 == 0)
+        np.testing.assert_array_max_ulp(now.reward[1], reward, 1)  # XLA fuses a batch's sum in another way
+        assert (now.terminated[1], now.truncated[1]) == (False, count % 4 == 0)
         if count % 4 == 0:
             obs, state = raw.reset(next(keys), params)
 
@@ -98,7 +99,7 @@ def test_what_cannot_be_exact_is_refused_with_the_way_out(monkeypatch):
 def test_the_command_runs_and_checks_them():
     from gymbal.cli import app
 
-    arguments = ["pgx:kuhn_poker", "--num-envs", "3", "--episodes", "6", "--json"]
+    arguments = ["pgx:kuhn_poker", "--envs", "3", "--episodes", "6", "--json"]
     result = CliRunner().invoke(app, ["run", *arguments])
     assert json.loads(result.stdout)["episodes"] == 6
     assert gymbal.check("gymnax:CartPole-v1", steps=60) == []

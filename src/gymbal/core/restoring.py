@@ -90,7 +90,8 @@ def save_layers(env: Env, episodes: bool) -> Snapshot:
     stack = env._stack()
     with naming_objects_of(stack[1:]):
         layers = tuple(replace(each._save_layer(episodes), settings=each._settings()) for each in stack)
-    _, versions = stack[0].identify()
+    name, versions = stack[0].identify()
+    layers = (replace(layers[0], name=name), *layers[1:])
     return Snapshot(
         layers=layers, num_envs=env.spec.num_envs, episodes=episodes, latest=None, versions=versions
     )

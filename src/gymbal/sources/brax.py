@@ -32,7 +32,9 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
         simulator = envs.get_environment(name, **arguments)
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot make {name}: {error}") from error
-    return BatchedFactory(lambda num_envs: _batch(simulator, num_envs, episode_length, parameters))
+    return BatchedFactory(
+        lambda num_envs: _batch(simulator, num_envs, episode_length, parameters), is_on_device=True
+    )
 
 
 def adapt(simulator: Any, options: Options) -> JaxEnv:

@@ -59,6 +59,8 @@ class DeviceEnv(Wrapper):
         mask, seeds = self._mask(where), world_seeds(seed, self.spec.num_envs)
         if self._refusal == CLOSED or (self._refusal == BROKEN and not (mask is None or mask.all())):
             raise UsageError(self._refusal)
+        if where is None:  # each wrapper that is still in use will raise it again
+            self._call_status.latest.depth = 0
         if not self._may_be_traced:
             self._replay.seed(seeds, chosen := check_where(mask, self.spec.num_envs))
             mask = None if chosen.all() else chosen

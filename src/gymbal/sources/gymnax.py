@@ -28,7 +28,7 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
         raise UsageError(f"cannot make {name}: {error}. Its parameters are {list(vars(defaults))}") from error
     for key, value in values.items():  # or `g=2` would make a parameter of whole numbers
         values[key] = float(value) if type(value) is int and type(getattr(params, key)) is float else value
-    return BatchedFactory(partial(_batch, simulator, params.replace(**values)))
+    return BatchedFactory(partial(_batch, simulator, params.replace(**values)), is_on_device=True)
 
 
 def adapt(simulator: Any, options: Options) -> JaxEnv:

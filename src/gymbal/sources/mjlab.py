@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
@@ -20,7 +20,9 @@ from gymbal.batch.layout import Layout
 from gymbal.batch.results import picture
 from gymbal.core.arguments import ResetOptions, Seed, check_where, world_seeds
 from gymbal.core.env import Env
-from gymbal.core.errors import UsageError, import_extra, unknown
+from gymbal.core.errors import SnapshotError, UsageError, import_extra, unknown
+from gymbal.core.layers import Restore
+from gymbal.core.snapshot import Layer
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.sources._common.introspection import versions_of
@@ -45,7 +47,7 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
     registry = import_extra("mjlab.tasks.registry", "mjlab")
     if name not in registry.list_tasks():
         raise unknown("id", f"mjlab:{name}", [f"mjlab:{known}" for known in registry.list_tasks()])
-    return BatchedFactory(partial(_make, name, kwargs))
+    return BatchedFactory(partial(_make, name, kwargs), is_on_device=True)
 
 
 def adapt(simulator: Any, options: Options) -> Env:
@@ -70,6 +72,7 @@ class MjlabBatch(Env):
     """An Env over mjlab's batch. All worlds always move, so a finished or left-out one idles unseen."""
 
     unsaved_attributes: Sequence[str] = ("_torch", "_layout")
+    shared_attributes: Sequence[str] = ("env",)
 
     def __init__(self, env: Any) -> None:
         self._torch = torch = import_extra("torch", "mjlab")
@@ -157,6 +160,11 @@ class MjlabBatch(Env):
 
     def close(self) -> None:
         self.env.close()
+
+    def _prepare_layer(self, layer: Layer, request: Restore) -> Callable[[], None]:
+        if request.index is not None:
+            raise SnapshotError("mjlab's worlds share buffers, so they cannot branch: restore all of them")
+        return super()._prepare_layer(layer, request)
 
     def _is_parameter(self, name: str) -> bool:
         sim = self.env.sim

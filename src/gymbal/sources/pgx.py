@@ -23,7 +23,9 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
         raise unknown("id", f"pgx:{name}", [f"pgx:{known}" for known in pgx.available_envs()])
     if kwargs:
         raise UsageError("Pgx's ids take no env_kwargs: build the game's own class, and give that to make")
-    return BatchedFactory(lambda num_envs: adapt(pgx.make(name), Options(num_envs=num_envs)))
+    return BatchedFactory(
+        lambda num_envs: adapt(pgx.make(name), Options(num_envs=num_envs)), is_on_device=True
+    )
 
 
 def adapt(game: Any, options: Options) -> JaxEnv:

@@ -33,7 +33,7 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
         simulator = registry.load(name, config_overrides=overrides)
     except (KeyError, TypeError) as error:
         raise UsageError(f"cannot make {name}: {error}") from error
-    return BatchedFactory(lambda num_envs: _batch(simulator, name, num_envs, parameters))
+    return BatchedFactory(lambda num_envs: _batch(simulator, name, num_envs, parameters), is_on_device=True)
 
 
 def adapt(simulator: Any, options: Options) -> JaxEnv:

@@ -51,6 +51,8 @@ class BatchedFactory:
     """A natively batched simulator. `make(n)` returns one of `n` worlds, and each shard has one."""
 
     make: Callable[[int], Any]
+    is_on_device: bool = False
+    """Its arrays stay on a device, so `make` refuses workers before it starts any."""
 
 
 @dataclass(frozen=True)
