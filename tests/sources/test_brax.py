@@ -22,7 +22,7 @@ def require_the_raw_steps(env, raw, steps):
         now, state, length, _ = loop.step(push), step(state, push[0]), length + 1, next(keys)
         np.testing.assert_allclose(now.final_observation[0], state.obs, atol=1e-5)
         assert not np.allclose(now.final_observation[1], state.obs, atol=1e-3)
-        assert now.reward[0] == pytest.approx(state.reward, abs=1e-6)
+        assert now.reward[0] == pytest.approx(float(state.reward), abs=1e-6)
         flags = bool(state.done), length == env.spec.max_episode_steps
         assert (now.terminated[0], now.truncated[0]) == flags
         if any(flags):
@@ -50,8 +50,9 @@ def test_brax_gives_its_own_steps_and_terminations():
 
 
 def test_playground_gives_its_own_steps_and_its_time_limit():
-    env = gymbal.make("playground:CartpoleBalance", 2, env_kwargs={"episode_length": 2})
+    env = gymbal.make("playground:PendulumSwingup", 2, env_kwargs={"episode_length": 2})
     assert require_the_raw_steps(double_in_world_1(env, "body_mass"), env.simulator, 3) == [(False, True)]
+    assert env.render(1).shape == (240, 320, 3)
 
 
 def test_a_playground_task_conforms_with_its_repeats_and_its_own_key():
@@ -67,6 +68,7 @@ def test_a_playground_task_conforms_with_its_repeats_and_its_own_key():
         return state.replace(obs=obs, reward=1.0, done=(obs[0] == 5).astype(float))
 
     task.reset, task.step = lambda key: State(None, jnp.zeros(2), 0.0, 0.0, {}, {"rng": key}), step
+    task.render = lambda states: np.zeros((1, 2, 2, 3), np.uint8)
     conformance(lambda: gymbal.make(task, 2), steps=8)
     env, push = gymbal.make(task, 2), np.ones((2, 1))
     env.reset(seed=0)
