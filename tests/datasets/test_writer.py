@@ -62,14 +62,32 @@ def test_minari_reads_nests_text_infos_and_seeds_and_appends_go_on_from_its_own_
     (facts,) = theirs.storage.get_episode_metadata([0])
     assert (theirs.action_space, facts["seed"], facts["task"]) == (spaces.Discrete(3), 2**70, "go")
 
-    flags = {"terminations": [True], "truncations": [False]}
-    own = EpisodeBuffer(
-        observations=first.observations | {"goal": seen["goal"]}, actions=[1, 1], rewards=[3, 3]
-    )
-    theirs.update_dataset_from_buffer([EpisodeBuffer(**vars(own) | {key: x * 2 for key, x in flags.items()})])
+    ends = {"terminations": [False, True], "truncations": [False, False], "infos": first.infos}
+    own = EpisodeBuffer(observations=first.observations, actions=[1, 1], rewards=[3.0, 3.0], **ends)
+    theirs.update_dataset_from_buffer([own])
     with DatasetWriter("set", format="minari", append=True) as writer:
         writer.add(episode | {"action": [0, 0]})
     assert [each.actions.tolist() for each in minari.MinariDataset("set/data")] == [[2, 0], [1, 1], [0, 0]]
+
+
+@pytest.mark.both
+@pytest.mark.filterwarnings("ignore:.*env.* None")
+def test_minari_reads_its_own_pictures_and_the_first_releases_rewards_after_an_append(monkeypatch):
+    import minari
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
+    env = minari.DataCollector(Cameras(1, top=(32, 32, 3)), data_format="arrow")
+    env.reset()
+    env.step(np.float32([0]))
+    env.create_dataset(
+        "own-v0", author="", author_email="", description="", algorithm_name="", code_permalink=""
+    )
+    shutil.copytree(FIXTURES / "minari_pictures", "set")
+    for folder, shapes in (("own-v0", {}), ("set", {"grid": (2, 2, 3)})):
+        source = gymbal.make(partial(Cameras, top=(32, 32, 3), **shapes))
+        record(source, folder, 1, format="minari", append=True)
+        *_, last = minari.MinariDataset(Path(folder, "data").absolute())
+        np.testing.assert_array_equal(last.observations["top"][4], picture((32, 32, 3), 0, 4))
 
 
 def test_a_lerobot_dataset_keeps_spaces_seeds_and_exact_last_observations():

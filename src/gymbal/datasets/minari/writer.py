@@ -39,6 +39,8 @@ class MinariWriter:
         self.schema: Schema | None = None
         self.fps: Fraction | None = None
         self._metadata: dict[str, Any] = {"total_episodes": 0, "total_steps": 0, "dataset_size": 0.0}
+        self._types: dict[str, Any] = {}
+        """The Arrow types of the episodes before an append. Minari 0.5.3 needs them all to be alike."""
         if not folder.was_empty:
             self._resume()
         self._megabytes = float(self._metadata.get("dataset_size", 0))
@@ -124,11 +126,18 @@ class MinariWriter:
                 f"{self._folder.path} is not in Arrow storage: `gymbal convert` makes a copy that is"
             )
         metadata |= {name: whole_number(metadata, name, path) for name in ("total_episodes", "total_steps")}
+        if self.episodes:
+            with reading(first := path.parent / "0/part-0.arrow"), first.open("rb") as file:
+                self._types = {field.name: field.type for field in self._pa.ipc.open_file(file).schema}
+        if "infos" in self._types and not metadata.get("gymbal_infos"):
+            raise UsageError(f"{self._folder.path} has a simulator's infos, which gymbal cannot continue")
         with reading(path, KeyError, TypeError, AttributeError, AssertionError):
             self._roots = {root: build_space(json.loads(metadata[f"{root}_space"])) for root in _ROOTS}
             infos = metadata.get("gymbal_infos", {})
             # Without `gymbal_dtypes`, any infos are those of Record.
             dtypes = _OUTCOMES | {key: "int64" if key == "agent" else "bool" for key in infos}
+            if self.episodes:
+                dtypes["reward"] = np.dtype(self._types["rewards"].to_pandas_dtype()).name
             dtypes = metadata.get("gymbal_dtypes", dtypes)
             dtypes = ({"done": "bool"} if dtypes.keys() >= {"terminated", "truncated"} else {}) | dtypes
             others = {key: default_space(infos.get(key, ()), np.dtype(name)) for key, name in dtypes.items()}
@@ -187,6 +196,8 @@ class MinariWriter:
                 pa.field(key, x.type, metadata=y) for key, x, y in zip(infos, arrays, shapes, strict=True)
             ]
             columns["infos"] = pa.StructArray.from_arrays(arrays, fields=fields)
+        for name in ("observations", "actions") if self._types else ():
+            columns[name] = columns[name].cast(self._types[name])
         return pa.RecordBatch.from_pydict(columns)
 
     def _nest(self, key: str, space: Space, values: dict[str, Any], length: int) -> Column:
