@@ -39,9 +39,8 @@ def log_prob(actor, obs, action):
 def advantages(critic, value, after):
     """`value` is `[time, rows]`, and `after` has the Transition that followed each action."""
     # Only a termination ends the future. A time-out keeps the value of its last observation.
-    surprise = (
-        after.reward + GAMMA * ~after.terminated * forward(critic, after.final_observation)[..., 0] - value
-    )
+    final_value = forward(critic, after.final_observation)[..., 0]
+    surprise = after.reward + GAMMA * ~after.terminated * final_value - value
     # Either one ends the trace, since the next step belongs to another episode.
     decay = GAMMA * LAMBDA * ~(after.terminated | after.truncated)
 

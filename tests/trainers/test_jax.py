@@ -62,18 +62,11 @@ class Costly(gymbal.Wrapper):
         return step
 
 
-@T.register("tests.Shake")
-class Shake(T.Transform):
-    def apply(self, sample, context):
-        sample["observation"] = sample["observation"] + context.uniform(sample["observation"])
-
-
 def full_stack():
-    stages = [Shake("observation"), T.RunningNormalize("observation"), T.Stack("observation", 2)]
-    return gymbal.Monitor(gymbal.Transformed(Costly(walk()), [*stages, T.NormalizeReward()], learn=True))
+    stages = [T.Noise("observation", 0.5), T.RunningNormalize("observation"), T.NormalizeReward()]
+    return gymbal.Monitor(gymbal.Transformed(walk(), stages, learn=True))
 
 
-@pytest.mark.both
 def test_a_stack_with_a_pipeline_is_pure_and_what_it_learned_is_read_back():
     import jax
 
@@ -91,7 +84,6 @@ def test_a_stack_with_a_pipeline_is_pure_and_what_it_learned_is_read_back():
         pure.read_back(states)
     pure.read_back(state)
     assert env.summary() == twin.summary()
-    assert env.env.env.shared_state["paid"] == twin.env.env.shared_state["paid"]
     pipeline.save("pipeline.safetensors")
     ours = gymbal.Pipeline.load("pipeline.safetensors").transforms[1].stats["observation"]
     assert ours["count"] == 3 + 3 * len(ACTIONS) + run.world_done.sum()
@@ -99,6 +91,7 @@ def test_a_stack_with_a_pipeline_is_pure_and_what_it_learned_is_read_back():
         np.testing.assert_allclose(ours[name], expected, rtol=1e-6)
 
 
+@pytest.mark.both
 def test_moments_and_totals_go_on_growing_where_float32_would_stop():
     env = gymbal.Monitor(gymbal.Transformed(walk(), [T.RunningNormalize("observation")], learn=True))
     stage, count = env.env.pipeline.transforms[0], 2**33 + 1
@@ -128,12 +121,14 @@ class UntilOdd(gymbal.Wrapper):
         return self.env.while_loop(lambda step: goes_on(step).any(), repeat, self.env.step(actions))
 
 
-def test_a_while_loop_carries_the_state_of_the_inner_layers():
+def test_a_users_wrappers_are_pure_with_a_while_loop_and_with_state_that_comes_late():
     import jax
 
     with jax.checking_leaks():
-        pure = gymbal.to_jax(UntilOdd(Costly(walk())))
-    _, run = scan(pure, 1)
+        pure = gymbal.to_jax(env := UntilOdd(Costly(walk())))
+    state, run = scan(pure, 1)
+    pure.read_back(state)
+    assert env.env.shared_state["paid"] == run.reward.sum()
     assert pure.is_pure
     assert_like_auto_reset(run, UntilOdd(Costly(walk())), 1)
     assert (np.asarray(run.final_observation)[1:, :, 1] % 2 == 1)[~run.terminated[1:]].all()

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gymbal.arrays.backend import Tensor
+from gymbal.arrays.jax import to_jax_array
 from gymbal.arrays.tracing import carrying_state
 from gymbal.arrays.tree import Tree
 from gymbal.core.layers import unsaved_names
@@ -44,7 +45,9 @@ def read_state(env: Any) -> StackState:
             try:
                 state[name] = jax.tree.map(_as_array, {kind: getattr(layer, kind) for kind in _KINDS})
             except TypeError as error:
-                raise ImpureError(f"the state of {type(layer).__name__} is not all arrays") from error
+                raise ImpureError(
+                    f"the state of {type(layer).__name__} is not all arrays that JAX can hold"
+                ) from error
     return state
 
 
@@ -110,5 +113,6 @@ def traced_while_loop(
 
 def _as_array(x: Any) -> Tensor:
     """A JAX array of a fixed dtype. A weak one would make the next call compile again."""
-    x = jnp.asarray(x)
+    if not isinstance(x, jax.Array) and not isinstance(x := to_jax_array(x, jax.devices()[0]), jax.Array):
+        raise TypeError(f"JAX cannot hold this array of {x.dtype}")
     return jnp.asarray(x, x.dtype) if getattr(x, "weak_type", False) else x

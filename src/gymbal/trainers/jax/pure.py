@@ -65,9 +65,7 @@ class PureFunctions:
         """Give `env` what all worlds share in `state`: its pipeline's moments, and its Monitor's totals."""
         _require_state(state)
         if is_tracer(state.is_new):
-            raise UsageError(
-                "read_back changes the env, which JAX cannot follow: call it outside jit and vmap"
-            )
+            raise UsageError("read_back changes the env: call it outside jit and vmap")
         if state.layers.keys() != self._form.layers.keys():
             raise UsageError(f"this state is of {list(state.layers)}, not of {list(self._form.layers)}")
         if np.ndim(state.is_new):
@@ -80,10 +78,8 @@ class PureFunctions:
         loop = AutoReset(self.env)
         with swapped(self.env, layers):
             now = loop.reset(seed=seed)
-            owed = loop._pending.row_state or dict.fromkeys(
-                ("reward", "raw_reward"), jnp.zeros_like(now.reward)
-            )
-            state = State(read_state(self.env), owed, {}, jnp.array(True))
+            nothing = dict.fromkeys(("reward", "raw_reward"), jnp.zeros_like(now.reward))
+            state = State(read_state(self.env), nothing | loop._pending.row_state, {}, jnp.array(True))
         actions = create_empty_array(self.spec.action_space, self.spec.rows)
         stepped, later = jax.eval_shape(self._step, state, actions)
         if grown := _differing(state.layers, stepped.layers):
