@@ -21,7 +21,8 @@ CACHE_LINE = 64
 
 _NUMPY = np.ndarray, np.generic
 _NAMESPACES: dict[type, Any] = {}
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def namespace(x: Tensor) -> Any:

@@ -77,7 +77,7 @@ class Jitted(Portable):
     def prepare_standardize(self, like: Tensor, running: Running, size: int) -> Standardizer:
         return lambda x, learns, valid, echo: _call(Portable.standardize, x, running, learns, valid)
 
-    def standardize_rewards(self, reward: Tensor, running: Running, learns: bool, *more: Any) -> Any:  # type: ignore[override]
+    def standardize_rewards(self, reward: Tensor, running: Running, learns: bool, *more: Any) -> Any:
         return _call(Portable.standardize_rewards, reward, running, learns, *more)
 
 

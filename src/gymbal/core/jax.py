@@ -72,7 +72,7 @@ def swapped(env: Any, state: StackState) -> Iterator[None]:
     unsaved = {id(layer): unsaved_names(layer) for layer in layers.values()}
     rollback = Rollback(
         {name.partition(" ")[0] + type(layer).__name__: layer for name, layer in layers.items()}
-        | {"the generator of np.random": np.random.get_bit_generator()}
+        | {"the generator of np.random": np.random.get_bit_generator()}  # type: ignore[attr-defined]
         | {"the generator of random": random.random.__self__},  # type: ignore[attr-defined]
         lambda obj: unsaved.get(id(obj), ()),
         [vars(layer)[kind] for layer in layers.values() for kind in _KINDS if kind in vars(layer)],

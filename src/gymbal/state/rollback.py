@@ -109,7 +109,8 @@ class _Contents:
     def _put_entries_back(self) -> None:
         obj, form, base, parts = self.obj, self.kind.form, self.kind.base, self.parts
         if form is Form.NATIVE:
-            self.kind.native.prepare_state(obj, self._data)()
+            if write := self.kind.native.prepare_state(obj, self._data):
+                write()
         elif form is Form.ARRAY:
             obj.flat = parts if self._data is None else np.frombuffer(self._data, obj.dtype)
         elif form is Form.DICT:

@@ -56,7 +56,7 @@ class Monitor(Wrapper):
             last[2:] = [namespace(x).full_like(x, np.nan) for x in last[2:]]
         return dict(zip(MEASURES, last, strict=True))
 
-    @property  # type: ignore[override]
+    @property
     def shared_state(self) -> dict[str, Any]:
         """The totals."""
         return self._stats.gymbal_get_state()

@@ -138,7 +138,7 @@ class Transformed(Wrapper):
         if seeds is not None:
             self._context.seed(seeds, self._plan.salt, len(self.spec.agents), where)
 
-    @property  # type: ignore[override]
+    @property
     def shared_state(self) -> dict[str, Tree]:
         """What each stage has learned."""
         return {link.scope: link.stage.get_state() for link in self._plan.links if link.stage.learns}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class CallbackFunctions:
                     f"JAX holds only numbers: drop {name}, or turn it into numbers in a pipeline"
                 )
 
-        def refuse(*_: object) -> None:
+        def refuse(*_: object) -> NoReturn:
             raise UsageError(f"vmap needs pure functions, but {reason}: use more worlds, or a loop of runs")
 
         self._refuse_vmap = custom_vmap(lambda tree: tree)
@@ -97,7 +97,7 @@ class CallbackFunctions:
 def _blank_transition(spec: Spec, examples: Mapping[str, ArrayLike]) -> Transition:
     """A Transition of zeros, in JAX's dtypes."""
     nobody, reward = np.zeros(spec.rows, bool), np.zeros(spec.rows, np.float32)
-    obs, info = create_empty_array(spec.observation_space, spec.rows), {}
+    obs, info = create_empty_array(spec.observation_space, spec.rows), dict[str, Any]()
     for name, example in examples.items():
         info |= {name: np.zeros_like(example, shape=(spec.rows, *np.shape(example))), f"_{name}": nobody}
     obs, info = jax.tree.map(lambda x: narrowed(np.asarray(x)), (obs, info))
