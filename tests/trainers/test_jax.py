@@ -170,6 +170,14 @@ def test_a_wrapper_with_other_state_is_named_left_unharmed_and_called_back(fault
         assert env.calls == 1 + 2 * len(ACTIONS)
 
 
+def test_a_wrapper_with_an_iterator_is_not_traced():
+    env = Impure(walk(), lambda self, step: next(self.schedule))
+    env.schedule = iter(range(9))
+    with pytest.warns(UserWarning, match="Impure.schedule changes"):
+        gymbal.to_jax(env)
+    assert next(env.schedule) == 0
+
+
 @pytest.mark.both
 def test_any_other_env_is_an_ordered_callback():
     import jax

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
@@ -71,12 +71,13 @@ def swapped(env: Any, state: StackState) -> Iterator[None]:
     layers = layers_of(env)
     unsaved = {id(layer): unsaved_names(layer) for layer in layers.values()}
     rollback = Rollback(
-        {name.partition(" ")[0] + type(layer).__name__: layer for name, layer in layers.items()}
+        layers
         | {"the generator of np.random": np.random.get_bit_generator()}  # type: ignore[attr-defined]
         | {"the generator of random": random.random.__self__},  # type: ignore[attr-defined]
         lambda obj: unsaved.get(id(obj), ()),
         [vars(layer)[kind] for layer in layers.values() for kind in _KINDS if kind in vars(layer)],
     )
+    _refuse(rollback.iterators)
     try:
         write_state(env, state)
         carried = set(rollback.changes())
@@ -85,12 +86,7 @@ def swapped(env: Any, state: StackState) -> Iterator[None]:
             layer._note_restore()
         with carrying_state():
             yield
-        for path in rollback.changes():
-            if path not in carried:
-                raise ImpureError(
-                    f"{path.lstrip('0123456789')} changes, but is not in `row_state`, `world_state` or "
-                    "`shared_state`"
-                )
+        _refuse(path for path in rollback.changes() if path not in carried)
     finally:
         rollback.undo()
 
@@ -109,6 +105,12 @@ def traced_while_loop(
     write_state(env, state)
     env._call_status.world_done = None
     return carry
+
+
+def _refuse(paths: Iterable[str]) -> None:
+    for path in paths:
+        name = path.lstrip("0123456789 ")
+        raise ImpureError(f"{name} changes, but is not in `row_state`, `world_state` or `shared_state`")
 
 
 def _as_array(x: Any) -> Tensor:

@@ -32,11 +32,15 @@ class Rollback:
         self._contents: list[_Contents] = []
         self._watched: list[tuple[str, _Contents]] = []
         self._unwatched = unwatched
+        self.iterators: list[str] = []
+        """The paths of the watched iterators and files, whose changes can be neither seen nor undone."""
         queues = deque(roots.items()), deque(("", obj) for obj in leave)
         seen, left = set[int](), set(map(id, leave))
         for queue, is_watched in zip(queues, (True, False), strict=True):
             while queue:
                 path, obj = queue.popleft()
+                if is_watched and hasattr(type(obj), "__next__"):
+                    self.iterators.append(path)
                 if id(obj) in seen or (is_watched and id(obj) in left) or not _may_change(obj):
                     continue
                 seen.add(id(obj))
@@ -81,7 +85,7 @@ class _Contents:
         self._data: Any = None
         if kind.form is Form.ARRAY and obj.flags.writeable and not obj.dtype.hasobject:
             self._data = obj.tobytes()
-        elif kind.form is Form.NATIVE and (kind.draws or hasattr(obj, "__next__")):
+        elif kind.form is Form.NATIVE and kind.draws:
             self._data = kind.native.get_state(obj, True)
 
     def has_entries_of(self, other: _Contents) -> bool:
