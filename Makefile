@@ -18,7 +18,7 @@ FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-win
 # Python compiles the few modules that are imported, and must keep them. Compiling all at install takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-lerobot test-windows bench bench-lerobot bench-flatland bench-scale bench-jax lock
+.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-robots test-lerobot test-windows bench bench-lerobot bench-flatland bench-scale bench-jax lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
@@ -38,7 +38,7 @@ lint: .venvs/current/ready
 	.venvs/current/bin/mypy
 	.venvs/current/bin/lint-imports
 
-test-current test-oldest test-accelerated: test-%: .venvs/%/ready
+test-current test-oldest test-accelerated test-robots: test-%: .venvs/%/ready
 	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
 		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
 	.venvs/$*/bin/pytest $(PYTEST) --stack $* --durations 10
@@ -80,7 +80,7 @@ bench-jax: .venvs/accelerated/ready
 
 # A local version such as +cpu names one machine's build, so it is left out.
 lock: $(UV)
-	for stack in current oldest accelerated bench; do \
+	for stack in current oldest accelerated robots bench; do \
 		$(UV) pip compile pyproject.toml $(EXTRAS) --group $$stack $(LINKS) --python-version 3.11 \
 			--quiet --no-header --no-annotate > .venvs/lock.txt || exit; \
 		sed 's/+.*//' .venvs/lock.txt > requirements/$$stack.txt; \

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 ROOT = Path(__file__).parent.parent
-STACKS = ("current", "oldest", "accelerated")
+STACKS = ("current", "oldest", "accelerated", "robots")
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

@@ -82,6 +82,14 @@ _BUILT_IN = (
         package="pyspiel",
     ),
     _built_in(
+        "robosuite",
+        "robosuite",
+        "robosuite:Lift",
+        "robosuite.environments.base:MujocoEnv",
+        "robosuite.wrappers.wrapper:Wrapper",
+        "libero.libero.envs.env_wrapper:ControlEnv",
+    ),
+    _built_in(
         "Flatland",
         "flatland.source",
         "flatland:sparse",
