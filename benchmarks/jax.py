@@ -1,7 +1,8 @@
 """JAX simulators through gymbal, beside their library's own jitted step. Run it with `make bench-jax`."""
 
 from collections.abc import Callable
-from itertools import repeat
+from functools import partial
+from itertools import cycle, repeat
 from typing import Any
 
 import gymnax
@@ -14,86 +15,72 @@ from benchmarks.contest import SECONDS, report
 from gymbal.cli.race import Runner, race
 
 WORLDS, SCANNED = 4096, 32
-Loop = tuple[Callable[[Any], tuple[Any, Any]], Any]
-"""A function from a state to the next one and to what a learner keeps, and the first state."""
+Step = Callable[[Any, jax.Array], tuple[Any, Any]]
+"""A function from a state and actions to the next state, and to the observations, rewards and ends."""
 
 
-def gymnax_loop(actions: jax.Array) -> Loop:
+def gymnax_loop() -> tuple[Step, Any]:
     env, params = gymnax.make("CartPole-v1")
 
-    def step(state: Any) -> Any:
+    def step(state: Any, actions: jax.Array) -> Any:
         key, own = jax.random.split(state[0])
-        keys = jax.random.split(own, WORLDS)
-        obs, worlds, reward, terminated, truncated, info = jax.vmap(env.step, (0, 0, 0, None))(
-            keys, state[1], state[2], params
-        )
-        return (key, worlds, state[2]), (obs, reward, terminated, truncated, info["final_observation"])
+        move, keys = jax.vmap(env.step, (0, 0, 0, None)), jax.random.split(own, WORLDS)
+        obs, worlds, reward, terminated, _, _ = move(keys, state[1], actions, params)
+        return (key, worlds), (obs, reward, terminated)
 
     key = jax.random.key(0)
-    return step, (key, jax.vmap(env.reset, (0, None))(jax.random.split(key, WORLDS), params)[1], actions)
+    return step, (key, jax.vmap(env.reset, (0, None))(jax.random.split(key, WORLDS), params)[1])
 
 
-def pgx_loop(actions: jax.Array) -> Loop:
+def pgx_loop() -> tuple[Step, Any]:
     env = pgx.make("connect_four")
 
-    def step(state: Any) -> Any:
+    def step(state: Any, actions: jax.Array) -> Any:
         key, own = jax.random.split(state[0])
-        games = jax.vmap(auto_reset(env.step, env.init))(state[1], state[2], jax.random.split(own, WORLDS))
-        return (key, games, state[2]), (games.observation, games.rewards, games.terminated)
+        games = jax.vmap(auto_reset(env.step, env.init))(state[1], actions, jax.random.split(own, WORLDS))
+        return (key, games), (games.observation, games.rewards, games.terminated)
 
     key = jax.random.key(0)
-    return step, (key, jax.vmap(env.init)(jax.random.split(key, WORLDS)), actions)
+    return step, (key, jax.jit(jax.vmap(env.init))(jax.random.split(key, WORLDS)))
 
 
-def pure_loop(env: gymbal.Env, actions: jax.Array) -> Loop:
+def pure_loop(env: gymbal.Env) -> tuple[Step, Any]:
     pure = gymbal.to_jax(env)
 
-    def step(state: Any) -> Any:
-        after, now = pure.step(*state)
-        return (after, state[1]), (
-            now.observation,
-            now.reward,
-            now.terminated,
-            now.truncated,
-            now.final_observation,
-        )
+    def step(state: Any, actions: jax.Array) -> Any:
+        state, now = pure.step(state, actions)
+        return state, (now.observation, now.reward, now.terminated)
 
-    return step, (pure.reset(0)[0], actions)
+    return step, pure.reset(0)[0]
 
 
-def stepped(step: Callable[[Any], Any], state: Any, steps: int = 1) -> Runner:
-    def run(_: None) -> None:
+def stepped(step: Step, state: Any, actions: Any, steps: int = 1) -> Runner:
+    def run(action: jax.Array) -> None:
         nonlocal state
-        state, kept = step(state)
+        state, kept = step(state, action)
         jax.block_until_ready(kept)
 
-    return Runner(run, repeat(None), steps * WORLDS)
+    return Runner(run, actions, steps * WORLDS)
 
 
-def scanned(step: Callable[[Any], Any], state: Any) -> Runner:
-    return stepped(
-        jax.jit(lambda first: jax.lax.scan(lambda x, _: step(x), first, length=SCANNED)), state, SCANNED
-    )
+def scanned(step: Step, state: Any, actions: jax.Array) -> Runner:
+    return stepped(jax.jit(partial(jax.lax.scan, step)), state, repeat(actions), SCANNED)
 
 
-def runners(source: str, library: Callable[[jax.Array], Loop]) -> dict[str, dict[str, Runner]]:
-    """Each world repeats one action, so no time goes to a policy, and an episode has about ten steps."""
-    env = gymbal.make(source, WORLDS)
-    actions = jax.random.randint(jax.random.key(1), WORLDS, 0, env.spec.action_size)
-    (step, state), loop, by_row = (
-        library(actions),
-        gymbal.AutoReset(env),
-        actions.repeat(len(env.spec.agents)),
-    )
+def runners(source: str, library: Callable[[], tuple[Step, Any]]) -> dict[str, dict[str, Runner]]:
+    """The actions are drawn beforehand, so a move into a full column ends some games."""
+    env, (step, state) = gymbal.make(source, WORLDS), library()
+    actions = jax.random.randint(jax.random.key(1), (SCANNED, WORLDS), 0, env.spec.action_size)
+    loop, by_row = gymbal.AutoReset(env), actions.repeat(len(env.spec.agents), axis=1)
     loop.reset(seed=0)
     return {
         "through AutoReset": {
-            "gymbal": stepped(lambda _: (None, loop.step(by_row).first), None),
-            "its own jitted step": stepped(jax.jit(step), state),
+            "gymbal": stepped(lambda _, action: (None, loop.step(action).first), None, cycle(list(by_row))),
+            "its own jitted step": stepped(jax.jit(step), state, cycle(list(actions))),
         },
         "through to_jax, under scan": {
-            "gymbal": scanned(*pure_loop(env, by_row)),
-            "its own scan": scanned(step, state),
+            "gymbal": scanned(*pure_loop(env), by_row),
+            "its own scan": scanned(step, state, actions),
         },
     }
 

@@ -102,3 +102,31 @@ def test_a_tensor_and_a_jax_array_never_change_each_other():
         given[:] = 0
         assert taken.sum() == 64
     assert to_device(torch.tensor([2**40]), inner.spec.device).tolist() == [2**40]
+
+
+class Bonus(gymbal.Wrapper):
+    def on_reset(self, step, where, seeds):
+        step.reward = step.reward + 10 * step.valid
+        return step
+
+
+@pytest.mark.parametrize(
+    ("wrap", "paid", "expected"), [(Double, 0, [2, 2]), (Bonus, 0, [11, 1]), (Double, 3, [8, 2])]
+)
+def test_auto_reset_passes_on_what_a_reset_pays_and_compiles_nothing_again(wrap, paid, expected, caplog):
+    import jax
+    from gymnasium import spaces
+
+    from gymbal.sources.jax import JaxEnv, Outcome
+
+    two = spaces.Discrete(2)
+    spec = gymbal.Spec(num_envs=1, observation_space=two, action_space=two, max_episode_steps=2)
+    env = JaxEnv(spec, lambda *_: Outcome(0, 0, paid), lambda *_: Outcome(0, 1, 1), has_cheap_reset=True)
+    loop = gymbal.AutoReset(wrap(env))
+    run = [loop.reset(seed=0), loop.step([0]), loop.step([0])]
+    with jax.log_compiles():
+        run += [loop.step([0]), loop.step([0])]
+    assert not caplog.records
+    assert [now.reward.item() for now in run] == [0, *expected, *expected]
+    assert [now.first.item() for now in run] == [True, False, True, False, True]
+    jax.eval_shape(loop.step, np.zeros(1, np.int32))  # a wait for a traced value would raise

@@ -56,7 +56,10 @@ def advance(
         worlds, events = choose(starts, start(worlds, params), waiting)
     else:
         worlds, events = _start_in_groups(start, starts, waiting, params)
-    return worlds | {"observation": _by_row(worlds["observation"])}, stepped, _step_fields(worlds, events)
+    started = _step_fields(worlds, events)
+    if world.starts_plainly:  # the caller has these zeros, and each result of a call takes time
+        del stepped["first"], started["reward"], started["terminated"], started["truncated"]
+    return worlds | {"observation": _by_row(worlds["observation"])}, stepped, started
 
 
 def choose(where: Tensor, chosen: Any, other: Any) -> Any:

@@ -16,6 +16,7 @@ from gymbal._utils.attributes import resolve_attribute
 from gymbal._utils.resources import available_memory
 from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.convert import to_device, to_numpy
+from gymbal.arrays.masks import mark_as_zero
 from gymbal.arrays.tracing import is_tracer
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import check_nesting
@@ -61,18 +62,9 @@ class JaxEnv(Env):
 
     fixed_attributes: Sequence[str] = ("_state_shapes",)
     unsaved_attributes: Sequence[str] = (
-        *(
-            "simulator",
-            "_name",
-            "_reseed",
-            "_render",
-            "_world",
-            "_advance",
-            "_actions",
-            "_dtypes",
-            "_no_actions",
-        ),
-        *("_advance_here", "_observations", "_everywhere", "_no_request", "_fused_request"),
+        *("simulator", "_name", "_reseed", "_render", "_world", "_advance"),
+        *("_actions", "_dtypes", "_no_actions", "_advance_here", "_observations", "_everywhere"),
+        *("_no_request", "_fused_request", "_nobody", "_no_reward"),
     )
 
     def __init__(
@@ -114,6 +106,9 @@ class JaxEnv(Env):
         self._everywhere, self._no_actions = self._put((~nowhere, zero_actions(spec, spec.rows)))
         self._no_request = self._put(Request(nowhere, nowhere, np.False_, np.zeros_like(keys), nowhere))
         self._fused_request = self._no_request._replace(moves=self._everywhere, restarts=self._put(np.True_))
+        self._nobody, self._no_reward = (
+            mark_as_zero(self._put(np.zeros(num_envs, x))) for x in (bool, np.float32)
+        )
 
     def reset(
         self, *, seed: Seed | jax.Array = None, where: ArrayLike | None = None, options: ResetOptions = None
@@ -198,6 +193,9 @@ class JaxEnv(Env):
         state["worlds"], stepped, started = run(state["worlds"], state["params"], actions, request)
         stepped["observation"] = self._observations.build(stepped["observation"])
         started["observation"] = self._observations.build(state["worlds"]["observation"])
+        if self._world.starts_plainly:  # AutoReset then needs no compiled call of its own
+            stepped["first"] = started["terminated"] = started["truncated"] = self._nobody
+            started["reward"] = self._no_reward
         return stepped, started
 
     def _reseed_state(self, key: jax.Array, state: Arrays) -> Arrays:

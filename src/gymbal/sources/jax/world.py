@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, by_row
+from gymbal.arrays.backend import Tensor, by_row, is_jax
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
 from gymbal.core.errors import SimulatorError
@@ -66,6 +66,8 @@ class PureWorld:
         self._params = Packing(params)
         self.params = self._params.pack(params)
         self.state: Packing
+        self.starts_plainly = False
+        """Whether only a reset begins an episode, and it surely pays nothing and ends none."""
         # These keep their traces, so a large simulator is traced once for its shapes and its batch alike.
         self._traced_reset, self._traced_step = jax.jit(self._call_reset), jax.jit(self._call_step)
         self._state_shapes = self._find_state_shapes()
@@ -103,6 +105,8 @@ class PureWorld:
     def _call_reset(self, key: jax.Array, params: Arrays) -> Outcome:
         outcome = _require_outcome("reset", self._reset(key, self._params.unpack(params)))
         self.state = Packing(outcome.state)
+        events = outcome.reward, outcome.terminated, outcome.truncated
+        self.starts_plainly = self._agents == 1 and not any(is_jax(x) or np.any(x) for x in events)
         return outcome._replace(state=self.state.pack(outcome.state))
 
     def _call_step(self, key: jax.Array, state: Arrays, actions: Tree, params: Arrays) -> Outcome:
