@@ -49,7 +49,8 @@ def illegal_rows(space: Any, actions: Tensor, legal: Tensor) -> Tensor:
     sizes = mask_sizes(space)
     parts = np.arange(len(sizes)).repeat(sizes)
     values = np.concatenate([np.arange(size) for size in sizes]) + np.ravel(space.start).astype(int)[parts]
-    is_taken = actions.reshape((len(legal), -1))[:, to_device_of(parts, legal)] == to_device_of(values, legal)
+    by_part = actions.reshape((len(legal), len(sizes)))
+    is_taken = by_part[:, to_device_of(parts, legal)] == to_device_of(values, legal)
     return (is_taken & legal).sum(1) != len(sizes)
 
 
