@@ -1,3 +1,4 @@
+import copy
 import gc
 import sys
 import threading
@@ -141,6 +142,57 @@ def test_rotations_are_averaged_and_limited_as_in_scipy_also_about_a_half_turn(f
     np.testing.assert_allclose((sent[1:] * sent[:-1].inv()).magnitude(), 0.05)
     gaps = [(turns[1] * sent[time].inv()).magnitude() for time in (0, 1)]
     assert gaps[0] - gaps[1] == pytest.approx(0.05)
+
+
+def follow(stage, space, start, targets, **options):
+    """The commands for a chunk of these targets, from `start`."""
+    spaces = None if space is None else {"observation": space, "action": space}
+    with Controller(gymbal.Pipeline([copy.deepcopy(stage)], spaces), lambda _: targets, **options) as robot:
+        robot.reset(start)
+        return np.array([robot({"observation": start})["action"] for _ in targets])
+
+
+@pytest.mark.parametrize(
+    ("bound", "start", "offset", "expected"),
+    [
+        (np.pi, 3.0, 0.5, [3.1, 3.2 - 2 * np.pi]),  # a circle
+        (2.9, 2.8, 0.7, [2.7, 2.6]),  # the target, -2.78, lies the long way round
+        (2 * np.pi, 6.2, 0.5, [2 * np.pi] * 2),
+        (None, 6.2, 0.5, [6.3, 6.4]),
+    ],
+)
+def test_an_angle_jumps_by_a_turn_only_between_the_ends_of_a_circle(bound, start, offset, expected):
+    stage, space = T.Relative("action", "observation", angles=[0]), bound and Box(-bound, bound, (1,))
+    sent = follow(stage, space, [start], [[offset]] * 2, max_change=0.1)
+    np.testing.assert_allclose(sent[:, 0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["quat_xyzw", "rotvec", "euler_xyz"])
+def test_with_max_change_the_numbers_of_a_rotation_go_on_through_a_half_turn(form):
+    angles = np.c_[[3.0, 3.1, 3.2, 3.3]]
+    turns = angles * [1, 0, 0]
+    raw = np.c_[np.sin(angles / 2) * [1, 0, 0], np.cos(angles / 2)] if form == "quat_xyzw" else turns
+    sent = follow(T.Rotation("action", form, "rotvec"), None, raw[0], turns, max_change=np.inf)
+    np.testing.assert_allclose(sent, raw, atol=1e-6)
+
+
+def test_a_rotation_stops_at_its_bounds_and_stays_a_rotation():
+    stage = T.Rotation("action", "euler_xyz", "rotvec")
+    sent = follow(stage, Box(-2.9, 2.9, (3,)), [2.8, 0, 0], [[-2.8, 0, 0]], max_change=0.4)
+    np.testing.assert_allclose(sent, [[2.9, 0, 0]], atol=1e-6)
+    stage, space = T.Rotation("action", "quat_xyzw", "rotvec"), Box(0, np.float32([0.6, 1, 1, 1]))
+    np.testing.assert_allclose(follow(stage, space, [0, 0, 0, 1], [[1.4, 0, 0]])[0, 3] ** 2, 1 - 0.6**2, 1e-4)
+    space = Box(np.float32([-0.1, -1, -1, 0]), np.float32([0.1, 1, 1, 1]))
+    assert follow(stage, space, [0, 0, 0, -1], [[0, 0, 0]], max_change=0.1).tolist() == [[0, 0, 0, 1]]
+    with pytest.raises(gymbal.ControlError, match="further than max_change"):
+        follow(stage, space, [0.6, 0, 0, 0.8], [[0, 0, 0]], max_change=0.1)
+
+
+def test_a_chunk_that_is_whole_numbers_by_chance_does_not_spoil_the_next():
+    def policy(sample):
+        return [[4.5 if sample["observation"] else 4]] * 3
+
+    assert run(Controller(None, policy, ensemble=0, max_change=1), 3) == [4, 4.5, 4.5]
 
 
 def test_bounds_and_max_change_apply_after_averaging():

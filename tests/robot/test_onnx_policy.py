@@ -59,3 +59,12 @@ def test_a_single_action_is_a_chunk_of_one_and_a_sensor_must_fit_its_input():
         ):
             with pytest.raises(gymbal.ControlError, match=message):
                 robot(sensors)
+
+
+def test_the_inverse_in_an_exported_graph_does_not_hide_a_policy_that_overflows():
+    save_policy((2,), 2, (40,))
+    spaces = {"observation": Box(-1, 1, (2,)), "action": Box(-1, 1, (40,))}
+    gymbal.to_onnx(gymbal.Pipeline([T.Clip("action")], spaces), "robot.onnx")
+    robot = gymbal.Controller(None, "robot.onnx")
+    with robot, pytest.raises(gymbal.ControlError, match=r"the policy returned (infinity|NaN) in action"):
+        robot({"observation": [3e38, 0]})

@@ -134,10 +134,20 @@ def test_two_arms_keep_their_other_dimensions(scipy):
     )
 
 
-def test_euler_angles_come_back_within_their_space():
-    space = Box(np.float32([0, -2, -np.pi]), np.float32([2 * np.pi, 2, np.pi]))
-    pipeline = gymbal.Pipeline([T.Rotation("x", "euler_xyz", "6d_rows")], {"x": space})
-    np.testing.assert_allclose(pipeline.inverse(pipeline({"x": [4, 1, -3]}))["x"], [4, 1, -3], atol=1e-6)
+@pytest.mark.parametrize(
+    ("form", "low", "high", "x"),
+    [
+        ("euler_xyz", [0, -2, -np.pi], [2 * np.pi, 2, np.pi], [4, 1, -3]),
+        ("euler_xyz", [-1, 1, -1], [1, 2, 1], [0.1, 1.9, 0.2]),
+        ("euler_ZXZ", [-1, -1, -1], [1, 1, 1], [0.1, -0.5, 0.2]),
+        ("rotvec", [2, -1, -1], [4, 1, 1], [3.4, 0.5, 0]),
+        ("quat_xyzw", [0.5, -1, -1, -1], [1, 1, 1, 1], [0.8, 0, 0, -0.6]),
+    ],
+)
+def test_a_rotation_comes_back_as_the_numbers_that_its_space_holds(form, low, high, x):
+    space = Box(np.float32(low), np.float32(high))
+    pipeline = gymbal.Pipeline([T.Rotation("x", form, "6d_rows")], {"x": space})
+    np.testing.assert_allclose(pipeline.inverse(pipeline({"x": x}))["x"], x, atol=1e-6)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -178,10 +188,12 @@ def test_a_row_that_was_never_valid_has_no_anchor():
 @pytest.mark.parametrize(
     ("low", "high", "state", "action", "back"),
     [
-        (-np.inf, np.inf, 3.1, -3.1, -3.1),
+        (-np.inf, np.inf, 3.1, -3.1, 2 * np.pi - 3.1),
         (-np.pi, np.pi, 3.1, -3.1, -3.1),
         (0, 2 * np.pi, 2 * np.pi - 0.04, 2 * np.pi - 6.24, 2 * np.pi - 6.24),
         (-7, 7, 3.1, -3.1, 2 * np.pi - 3.1),  # a joint with room for two turns takes the short way
+        (-6.25, 6.25, 6.2, 2 * np.pi, 2 * np.pi),  # and does not unwind at its stop
+        (-2.9, 2.9, 3.1, -3.1, 2 * np.pi - 3.1),  # nor does one that overshoots swing to its other stop
     ],
 )
 def test_chosen_angles_wrap_at_pi(low, high, state, action, back):

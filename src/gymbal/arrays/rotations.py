@@ -86,6 +86,18 @@ def canonical(q: Tensor) -> Tensor:
     return xp.where(leading < 0, -q, q)
 
 
+def twin(x: Tensor, form: str) -> Tensor:
+    """The other numbers for the same rotation: a quaternion's negative, or the turn the other way round."""
+    xp = namespace(x)
+    if form == "rotvec":
+        is_zero, angle = _length(x)
+        return xp.where(is_zero, x, x - x * (math.tau / angle))
+    if form in _EULER_FORMS:
+        first, middle, last = _split(x)
+        return _join(first + math.pi, (0.0 if form[-3] == form[-1] else math.pi) - middle, last + math.pi)
+    return -x if form.startswith("quat") else x
+
+
 def conjugate(q: Tensor) -> Tensor:
     """The inverse of a unit quaternion."""
     return _join(-q[..., :3], q[..., 3:])

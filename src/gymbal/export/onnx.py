@@ -14,7 +14,7 @@ from gymbal.core.errors import FormatError, UsageError, import_extra
 from gymbal.export.commands import write_commands
 from gymbal.export.fitting import fit, sensors
 from gymbal.export.graph import LEAST_OPSET, Graph, Node
-from gymbal.export.runtime import NEXT, PRODUCER, STATE, Model
+from gymbal.export.runtime import NEXT, POLICY, PRODUCER, STATE, Model
 from gymbal.export.symbols import ROWS, Symbol, astype, in_each_row
 from gymbal.export.verify import verify
 from gymbal.transforms.base import Transform, plan_of
@@ -25,9 +25,6 @@ from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.plan import Plan
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import box, under
-
-_POLICY = "policy/"
-"""The prefix of every name within the policy."""
 
 
 def to_onnx(
@@ -103,10 +100,10 @@ def _trace(
     """The raw actions for the symbols in `sample`."""
     _follow(plan, plan.forward, sample, context)
     for key, port in policy.inputs.items():
-        graph.add("Identity", astype(sample[key], port.dtype).name, output=_POLICY + key)
-    reads, writes = ([_POLICY + key for key in keys] for keys in (policy.inputs, actions))
-    graph.nodes.append(Node(_POLICY, reads, writes, {}))
-    sample = {key: Symbol(graph, _POLICY + key, y) for key, y in actions.items()}
+        graph.add("Identity", astype(sample[key], port.dtype).name, output=POLICY + key)
+    reads, writes = ([POLICY + key for key in keys] for keys in (policy.inputs, actions))
+    graph.nodes.append(Node(POLICY, reads, writes, {}))
+    sample = {key: Symbol(graph, POLICY + key, y) for key, y in actions.items()}
     _follow(plan, plan.inverse, sample, context)
     return {key: sample[key] for key in under("action", sample)}
 
@@ -141,7 +138,7 @@ def _prefixed(policy: Model) -> Any:
             raise UsageError(
                 f"export {policy.name} again, with opset {LEAST_OPSET} or later: {error}"
             ) from error
-    return onnx.compose.add_prefix(proto, _POLICY, rename_functions=False)
+    return onnx.compose.add_prefix(proto, POLICY, rename_functions=False)
 
 
 def _join(graph: Graph, policy: Any, inputs: dict[str, Symbol], outputs: dict[str, Symbol]) -> Any:
@@ -152,7 +149,7 @@ def _join(graph: Graph, policy: Any, inputs: dict[str, Symbol], outputs: dict[st
         graph.add("Identity", symbol.name, output=name)
     needed, nodes = graph.needs(outputs), []
     for operator, reads, writes, attributes in graph.nodes:
-        if operator == _POLICY:
+        if operator == POLICY:
             nodes += policy.graph.node
         elif writes[0] in needed:
             settings = {name: code_of(value) if name == "to" else value for name, value in attributes.items()}

@@ -13,6 +13,8 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError, import_extra
 
 PRODUCER = "gymbal"
+POLICY = "policy/"
+"""The prefix of every name within the policy of an exported graph."""
 STATE, NEXT = "state.", "next_"
 """Row state is an input `state.KEY`, and comes back as the output `next_state.KEY`."""
 
@@ -51,14 +53,19 @@ class Model:
         self.inputs, self.outputs = (
             {each.name: self._port(each) for each in side} for side in (graph.input, graph.output)
         )
+        traced = [node for node in graph.node if self.has_pipeline and not node.output[0].startswith(POLICY)]
+        self.predictions = sorted({name for node in traced for name in node.input if name.startswith(POLICY)})
+        """The policy's own outputs, before the pipeline's inverse. A call returns them too."""
+        for each in self.predictions:
+            graph.output.add(name=each)
+        data = proto.SerializeToString()
+        del graph.output[len(self.outputs) :]
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its maker
         runtime = import_extra("onnxruntime", "onnx")
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # its errors are raised too
         try:
-            self._session = runtime.InferenceSession(
-                proto.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
+            self._session = runtime.InferenceSession(data, options, ["CPUExecutionProvider"])
         except Exception as error:  # they have no common base
             raise FormatError(f"ONNX Runtime cannot load {name}: {error}") from error
 
@@ -77,7 +84,7 @@ class Model:
     def __call__(self, sample: dict[str, Array]) -> dict[str, Array]:
         feed = {key: np.asarray(sample[key], port.dtype) for key, port in self.inputs.items()}
         try:
-            return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+            return dict(zip([*self.outputs, *self.predictions], self._session.run(None, feed), strict=True))
         except Exception as error:
             rows = len(next(iter(sample.values())))
             raise UsageError(

@@ -83,8 +83,13 @@ class Controller:
         if isinstance(policy, str | os.PathLike):
             policy = graph = OnnxPolicy(policy, self.pipeline)
             spaces, observe = graph.spaces | spaces, graph.observe if graph.has_state else None
-            find_rotations = graph.rotations if graph.spaces else find_rotations
-        rotations = [] if ensemble is None and max_change is None else find_rotations()
+            find_rotations = graph.rotations if graph.has_pipeline else find_rotations
+        try:
+            rotations = find_rotations()
+        except UsageError:
+            if ensemble is not None or max_change is not None:
+                raise
+            rotations = []  # the bounds can do without them
         if not callable(policy):
             raise UsageError(f"policy must be a function or an ONNX file's path, not {type(policy).__name__}")
         if not callable(clock):

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from gymbal.arrays.backend import Array
-from gymbal.arrays.rotations import conjugate, from_quaternion, multiply, to_quaternion
+from gymbal.arrays.rotations import conjugate, from_quaternion, multiply, to_quaternion, whole_turns
 from gymbal.core.errors import ControlError, UsageError, require_known
 from gymbal.transforms.builtin.scaling import require_fit
 from gymbal.transforms.numbers import check_numbers
-from gymbal.transforms.rotation_dims import RotationDims
+from gymbal.transforms.rotation_dims import RotationDims, is_circle, turn_into_bounds
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Space, Spaces, bounds
+
+_ROUNDS = 10
+"""The most rounds in which a rotation that a bound has cut is mended."""
 
 
 class Limits:
@@ -44,12 +47,15 @@ class Limits:
 
     def admit(self, chunk: Sample) -> Sample:
         """The chunk within the bounds. Its arrays are `[n, ...]`."""
-        if self._max_change is not None and not self._changes:
+        # Without spaces, a policy's first chunk may be whole numbers by chance.
+        were_whole = [key for key, limit in self._changes.items() if limit.dtype.kind != "f"]
+        has_fractions = any(chunk[key].dtype.kind == "f" for key in were_whole)
+        if self._max_change is not None and (has_fractions or not self._changes):
             self._changes = self._limits_for(chunk)
         if self._start is not None:
             self.last = {key: limit.as_start(self._start) for key, limit in self._changes.items()}
             self._start = None
-        return {key: _clipped(x, self._spaces.get(key)) for key, x in chunk.items()}
+        return {key: _clipped(x, self._spaces.get(key), self._rotations_of(key)) for key, x in chunk.items()}
 
     def command(self, chunk: Sample, place: int) -> Sample:
         """The next command, which comes as near as it may to that at `place` in an admitted chunk."""
@@ -59,6 +65,9 @@ class Limits:
             last[key] = x = changes[key](last[key], target) if key in changes and key in last else target
             command[key] = x.copy()
         return command
+
+    def _rotations_of(self, key: str) -> list[RotationDims]:
+        return [dims for dims in self._rotations if dims.key == key]
 
     def _limits_for(self, chunk: Sample) -> dict[str, _ChangeLimit]:
         # A flag, or a choice of a Discrete, has no distance from another.
@@ -70,7 +79,7 @@ class Limits:
         sizes = given if isinstance(given, dict) else dict.fromkeys(keys, given)
         require_known("command for max_change", sizes, keys)
         return {
-            key: _ChangeLimit(key, size, chunk[key][0, ...], self._spaces.get(key), self._rotations)
+            key: _ChangeLimit(key, size, chunk[key][0, ...], self._spaces.get(key), self._rotations_of(key))
             for key, size in sizes.items()
         }
 
@@ -82,9 +91,10 @@ class _ChangeLimit:
         self, key: str, size: Array, like: Array, space: Space, rotations: list[RotationDims]
     ) -> None:
         require_fit("the numbers of max_change", size.shape, key, like.shape)
-        self._key, self._space, self._dtype = key, space, like.dtype
+        self._key, self._space, self.dtype = key, space, like.dtype
         size = np.full(like.shape, size)
-        self._turns = [(dims, _max_angle(dims, size)) for dims in rotations if dims.key == key]
+        self._angles = [dims for dims in rotations if dims.form == "angle"]
+        self._turns = [(dims, _max_angle(dims, size)) for dims in rotations if dims.form != "angle"]
         for dims, _ in self._turns:
             size[..., list(dims.indices)] = np.inf
         if like.dtype.kind != "f" and (size < 1).any():
@@ -92,15 +102,36 @@ class _ChangeLimit:
         self._size = size.astype(like.dtype) if like.dtype.kind == "f" else np.floor(size)
 
     def __call__(self, last: Array, target: Array) -> Array:
-        x = np.asarray(np.minimum(np.maximum(target, last - self._size), last + self._size), self._dtype)
+        x = np.asarray(np.minimum(np.maximum(target, last - self._size), last + self._size), self.dtype)
+        for dims in self._angles:
+            x[..., list(dims.indices)] = self._next_angle(dims, last, target)
         for dims, most in self._turns:
-            before = dims.read(last)
-            turn = from_quaternion(multiply(conjugate(before), dims.read(target)), "rotvec")
-            if ((angle := np.linalg.norm(turn, axis=-1, keepdims=True)) > most).any():
-                allowed = turn * (most / np.maximum(angle, most))
-                x = dims.write(x, multiply(before, to_quaternion(allowed, "rotvec")), self._space)
-                x = _clipped(x, self._space)
-        return x
+            x[..., list(dims.indices)] = self._next_rotation(dims, most, last, target)
+        return _clipped(x, self._space) if self._angles or self._turns else x
+
+    def _next_angle(self, dims: RotationDims, last: Array, target: Array) -> Array:
+        """The step the short way round, unless a bound lies on that way. It may pass the ends of a circle."""
+        at = list(dims.indices)
+        before, goal = (x[..., at].astype(float) * dims.gain + dims.offset for x in (last, target))
+        low, high = np.array([[-np.inf], [np.inf]]) if self._space is None else dims.bounds_in(self._space)
+        near, most = goal + whole_turns(before - goal), self._size[..., at] * np.abs(dims.gain)
+        goal = np.where(is_circle(low, high) | ((low <= near) & (near <= high)), near, goal)
+        angle = np.clip(goal, before - most, before + most)
+        angle = np.where(is_circle(low, high), turn_into_bounds(angle, low, high), angle)
+        return np.asarray((angle - dims.offset) / dims.gain)
+
+    def _next_rotation(self, dims: RotationDims, most: float, last: Array, target: Array) -> Array:
+        """The step the shortest way, as the numbers that are nearest to the last ones."""
+        before, (turn, angle) = dims.read(last), _turn_between(dims, last, target)
+        if (angle > most).any():
+            turn = turn * (most / np.maximum(angle, most))
+        for _ in range(_ROUNDS):
+            free = dims.write(last, multiply(before, to_quaternion(turn, "rotvec")), self._space)
+            x = _clipped(free, self._space, [dims])
+            if (x == free).all() or (_turn_between(dims, last, x)[1] <= most).all():
+                break
+            turn = turn / 2  # a bound has bent the step, and made it longer
+        return x[..., list(dims.indices)]
 
     def as_start(self, command: Sample) -> Array:
         """This key's part of the command before the first."""
@@ -111,12 +142,19 @@ class _ChangeLimit:
         start: Array = command[key]
         if not np.isfinite(start).all():
             raise ControlError(f"the command that reset was given holds NaN or infinity in {key}")
-        if self._space is not None and (abs(start - np.clip(start, *bounds(self._space))) > self._size).any():
+        if self._space is not None and not self._reaches_bounds(start):
             raise ControlError(
                 f"the command that reset was given, {start}, is further than max_change from the bounds of "
                 f"{key}, {self._space}: move the robot there first"
             )
-        return np.asarray(start if self._dtype.kind == "f" else start.round(), self._dtype)
+        return np.asarray(start if self.dtype.kind == "f" else start.round(), self.dtype)
+
+    def _reaches_bounds(self, start: Array) -> bool:
+        for dims, _ in self._turns:  # such as a quaternion's other sign
+            start = dims.write(start, dims.read(start), self._space)
+        inside = np.clip(start, *bounds(self._space))
+        is_near = [(_turn_between(dims, start, inside)[1] <= most).all() for dims, most in self._turns]
+        return all(is_near) and bool((abs(start - inside) <= self._size).all())
 
 
 def _check_change(value: object) -> Array:
@@ -128,9 +166,26 @@ def _check_change(value: object) -> Array:
 
 def _max_angle(dims: RotationDims, size: Array) -> float:
     """In radians, the least limit of a rotation's dimensions. That of an angle is in the angle's own unit."""
-    is_angle = dims.form in ("angle", "rotvec") or dims.form.startswith("euler")
-    return float((size[..., list(dims.indices)] * (np.abs(dims.gain) if is_angle else 1)).min())
+    return float((size[..., list(dims.indices)] * (np.abs(dims.gain) if _is_angles(dims) else 1)).min())
 
 
-def _clipped(x: Array, space: Space) -> Array:
-    return x if space is None else np.asarray(np.clip(x, *bounds(space)), space.dtype)
+def _is_angles(dims: RotationDims) -> bool:
+    return dims.form.startswith(("angle", "rotvec", "euler"))
+
+
+def _turn_between(dims: RotationDims, before: Array, after: Array) -> tuple[Array, Array]:
+    """The rotation vector from one command to another, and its angle."""
+    turn = from_quaternion(multiply(conjugate(dims.read(before)), dims.read(after)), "rotvec")
+    return turn, np.linalg.norm(turn, axis=-1, keepdims=True)
+
+
+def _clipped(x: Array, space: Space, rotations: Sequence[RotationDims] = ()) -> Array:
+    """`x` within the bounds. A quaternion or a matrix that they have cut is made a rotation again."""
+    if space is None:
+        return x
+    inside = np.asarray(np.clip(x, *bounds(space)), space.dtype)
+    for dims in rotations:
+        if not _is_angles(dims) and (inside != x)[..., list(dims.indices)].any():
+            for _ in range(_ROUNDS):
+                inside = _clipped(dims.write(inside, dims.read(inside)), space)
+    return inside

@@ -10,7 +10,8 @@ from gymbal._utils.files import as_path
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError, import_extra
 from gymbal.export.commands import read_commands
-from gymbal.export.runtime import NEXT, Model, loses_fractions
+from gymbal.export.runtime import NEXT, POLICY, Model, loses_fractions
+from gymbal.robot.planner import require_finite
 from gymbal.robot.sensors import missing_sensor
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.rotation_dims import RotationDims
@@ -35,7 +36,7 @@ class OnnxPolicy:
             for key, port in model.inputs.items()
             if NEXT + key in model.outputs and None not in port.shape
         }
-        self.has_state = bool(self._state)
+        self.has_pipeline, self.has_state = model.has_pipeline, bool(self._state)
         if self.has_state:  # the nodes that make the next state, which are seldom the policy's
             extractor = import_extra("onnx.utils", "onnx").Extractor(model.proto)
             part = extractor.extract_model(list(model.inputs), [NEXT + key for key in self._state])
@@ -43,6 +44,8 @@ class OnnxPolicy:
 
     def __call__(self, sample: Sample) -> Sample:
         results = self._run(self._model, sample)
+        for name in self._model.predictions:  # the inverse in the graph might hide it
+            require_finite(results[name], name.removeprefix(POLICY))
         return {key: self._as_chunk(results[key][0], key) for key in self._actions}
 
     def rotations(self) -> list[RotationDims]:

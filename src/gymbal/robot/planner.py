@@ -83,6 +83,8 @@ class Planner:
         chunk = self._as_commands(self._stream.inverse(self._ask(sample, is_first)), frames[-1])
         elapsed, self._step = step - (self._step or 0), step
         rows = {key: x[None] for key, x in chunk.items()}
+        if self._queue and any(x.dtype.kind != self._queue[key].dtype.kind for key, x in chunk.items()):
+            self._queue = {}  # without spaces, whole numbers are choices, which have no mean to go on from
         self._queue = self._schedule.add(self._queue, rows, np.array([elapsed]))
         if not all(np.isfinite(self._queue[key]).all() for key in chunk):
             raise ControlError("the policy's actions are so large that the commands overflow")
@@ -100,6 +102,8 @@ class Planner:
             if is_first and hasattr(self._policy, "reset_rows"):
                 self._policy.reset_rows(np.ones(1, bool))
             answer = self._policy(sample)
+        except ControlError:
+            raise
         except Exception as error:
             raise ControlError(f"the policy raised {type(error).__name__}: {error}") from error
         parts = answer if isinstance(answer, Mapping) and answer else {"action": answer}
@@ -116,8 +120,7 @@ class Planner:
             raise ControlError(
                 f"the policy must return {key} as an array [n, ...], not {reprlib.repr(value)}"
             )
-        if not np.isfinite(x).all():
-            raise ControlError(f"the policy returned {'NaN' if np.isnan(x).any() else 'infinity'} in {key}")
+        require_finite(x, key)
         space = self._model_spaces.get(key)
         if space is None:
             if self._model_spaces:
@@ -147,6 +150,12 @@ class Planner:
             raise ControlError(f"the policy's commands had the shapes {self._shapes}, and now have {shapes}")
         self._shapes, spaces = shapes, self._spaces
         return {key: _in_dtype(x, key, spaces[key]) if key in spaces else x for key, x in chunk.items()}
+
+
+def require_finite(x: Array, key: str) -> None:
+    """Raise if a policy's output holds NaN or infinity."""
+    if not np.isfinite(x).all():
+        raise ControlError(f"the policy returned {'NaN' if np.isnan(x).any() else 'infinity'} in {key}")
 
 
 def _in_dtype(x: Array, key: str, space: Space) -> Array:

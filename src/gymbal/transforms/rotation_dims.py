@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gymbal.arrays.backend import Tensor, cast, dtype_of, is_numpy, namespace, to_device_of
+from gymbal.arrays.backend import Array, Tensor, cast, dtype_of, is_numpy, namespace, to_device_of
 from gymbal.arrays.coefficients import FLOAT64
-from gymbal.arrays.rotations import from_quaternion, to_quaternion, whole_turns, width_of
+from gymbal.arrays.portable import bound
+from gymbal.arrays.rotations import from_quaternion, to_quaternion, twin, whole_turns, width_of
 from gymbal.core.errors import UsageError
 from gymbal.transforms.numbers import check_dimensions, float_for
 from gymbal.transforms.spaces import NO_BOUND, Space, bounds
+
+_SLACK = 0.004
+"""The most, in radians, by which a bound is taken to be rounded, as 3.14 is."""
 
 
 @dataclass(frozen=True)
@@ -47,24 +50,31 @@ class RotationDims:
     def write(self, x: Tensor, quaternion: Tensor, space: Space = None) -> Tensor:
         """A copy of `x` with this rotation, as the numbers that are nearest to those that were there.
 
-        With the key's `space`, an angle that would leave its bounds goes round by a whole turn.
+        If those would leave the key's `space`, and others for the same rotation would not, it has the others.
         """
         xp, old, at = namespace(x), self._numbers(x), list(self.indices)
         if self.form == "angle":
             new = from_quaternion(quaternion, "rotvec")[..., 2:]
         else:
             new = from_quaternion(quaternion, self.form)
-        gain, offset = _constant(self.gain, old), _constant(self.offset, old)
-        new = (_nearest(xp.broadcast_to(new, old.shape), old, self.form) - offset) / gain
-        if space is not None and self.form.startswith(("angle", "euler")):
-            sides = (side[..., at].astype(float).clip(-NO_BOUND, NO_BOUND) for side in bounds(space))
-            low, high = (_constant(side, old) for side in sides)
-            turns = whole_turns((new - (low + high) / 2) * gain) / gain
-            new = xp.where(((new < low) | (new > high)) & (high - low < NO_BOUND), new - turns, new)
+        new = _nearest(xp.broadcast_to(new, old.shape), old, self.form)
+        if space is not None:
+            low, high = self.bounds_in(space)
+            new = turn_into_bounds(new, low, high) if self.form.startswith(("angle", "euler")) else new
+            fitted = fit_bounds(new, self.form, low, high)
+            new = xp.where(_excess(fitted, low, high) <= _SLACK, fitted, new)
+        new = (new - _constant(self.offset, old)) / _constant(self.gain, old)
         width = x.shape[-1]
         order = [width + at.index(index) if index in at else index for index in range(width)]
         new = cast(new if dtype_of(x).kind == "f" else xp.round(new), dtype_of(x))
         return xp.concat([x, new], axis=-1)[..., order]
+
+    def bounds_in(self, space: Space) -> tuple[Array, Array]:
+        """The bounds of these dimensions of the key's space, in the units of `form`."""
+        ends = [
+            side[..., list(self.indices)].astype(float) * self.gain + self.offset for side in bounds(space)
+        ]
+        return np.minimum(*ends), np.maximum(*ends)
 
     def _numbers(self, x: Tensor) -> Tensor:
         numbers = cast(x[..., list(self.indices)], FLOAT64 if is_numpy(x) else float_for(dtype_of(x)))
@@ -79,15 +89,13 @@ def _nearest(new: Tensor, old: Tensor, form: str) -> Tensor:
     """Of all the numbers for the rotation `new`, those that are nearest to `old`."""
     xp = namespace(old)
     if form.startswith("quat"):
-        others = [new, -new]
+        others = [new, twin(new, form)]
     elif form == "rotvec":
         angle, before = (xp.linalg.vector_norm(each, axis=-1, keepdims=True) for each in (new, old))
         axis = xp.where(angle > 1e-12, new, old) / xp.where(angle > 1e-12, angle, before.clip(1e-12))
         return axis * (angle + whole_turns(xp.sum(axis * old, axis=-1, keepdims=True) - angle))
     elif form.startswith("euler"):
-        half_turns = [math.pi, 0 if form[-3] == form[-1] else math.pi, math.pi]
-        twin = new * _constant([1, -1, 1], new) + _constant(half_turns, new)
-        others = [each + whole_turns(old - each) for each in (new, twin)]
+        others = [each + whole_turns(old - each) for each in (new, twin(new, form))]
     else:
         return new + whole_turns(old - new) if form == "angle" else new
     first, second = (xp.linalg.vector_norm(each - old, axis=-1, keepdims=True) for each in others)
@@ -104,10 +112,47 @@ def read_rotation(x: Tensor, form: str, key: str) -> Tensor:
     return q
 
 
-def turn_into_bounds(angles: Tensor, low: Any = -math.inf, high: Any = math.inf) -> Tensor:
-    """The angles, of which any outside its bounds goes round by whole turns. The default is -pi to pi."""
-    is_open = np.logical_or(low < -NO_BOUND, high > NO_BOUND)
-    sides = np.where(is_open, -math.pi, low), np.where(is_open, math.pi, high)
-    low, high = (to_device_of(side.astype(dtype_of(angles)), angles) for side in sides)
-    is_outside = (angles < low) | (angles > high)
-    return namespace(angles).where(is_outside, angles - whole_turns(angles - (low + high) / 2), angles)
+def fit_bounds(x: Tensor, form: str, low: Array, high: Array) -> Tensor:
+    """Of the numbers for the rotation `x`, those that are least outside the bounds. A tie goes to `x`."""
+    xp, choices = namespace(x), [x, twin(x, form)]
+    if form.startswith("euler"):
+        middle = _constant((_finite(low) + _finite(high)) / 2, x)
+        is_open = to_device_of((low < -NO_BOUND) | (high > NO_BOUND), x)
+        choices = [
+            xp.where((_distances(each, low, high) > 0) & ~is_open, each - whole_turns(each - middle), each)
+            for each in choices
+        ]
+    first, second = (_excess(each, low, high) for each in choices)
+    return xp.where(second + _SLACK < first, choices[1], choices[0])
+
+
+def turn_into_bounds(angles: Tensor, low: Array, high: Array) -> Tensor:
+    """The angles, of which any outside its bounds goes round by whole turns, if that takes it inside.
+
+    Bounds that are more than a turn apart are those of a joint that counts turns, which never goes round.
+    """
+    low, high = _finite(low), _finite(high)
+    turned = angles - whole_turns(angles - _constant((low + high) / 2, angles))
+    helps = (_distances(angles, low, high) > 0) & (_distances(turned, low, high) <= _SLACK)
+    return namespace(angles).where(
+        helps & to_device_of(high - low < math.tau + _SLACK, angles), turned, angles
+    )
+
+
+def is_circle(low: Array, high: Array) -> Array:
+    """Where the bounds of an angle are one turn apart, so that they stand for the same place."""
+    return np.asarray(abs(_finite(high) - _finite(low) - math.tau) < _SLACK)
+
+
+def _finite(side: Array) -> Array:
+    return side.astype(float).clip(-NO_BOUND, NO_BOUND)
+
+
+def _distances(x: Tensor, low: Array, high: Array) -> Tensor:
+    """How far each number is outside its bounds. It is negative inside them."""
+    return namespace(x).maximum(_constant(_finite(low), x) - x, x - _constant(_finite(high), x))
+
+
+def _excess(x: Tensor, low: Array, high: Array) -> Tensor:
+    """How far the furthest number of each rotation is outside its bounds, or 0."""
+    return bound(namespace(x).max(_distances(x, low, high), axis=-1, keepdims=True), 0, None)

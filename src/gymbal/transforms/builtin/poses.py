@@ -27,7 +27,7 @@ from gymbal.transforms.builtin.relative import Anchored
 from gymbal.transforms.builtin.vectors import VectorTransform
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import check_dimensions, float_for
-from gymbal.transforms.rotation_dims import RotationDims, read_rotation, turn_into_bounds
+from gymbal.transforms.rotation_dims import RotationDims, fit_bounds, read_rotation
 from gymbal.transforms.spaces import Space, bounds, box
 
 _POSITION = 3
@@ -77,12 +77,13 @@ def _reader(context: Context, key: str) -> Callable[[Tensor, str], Tensor]:
 
 
 def _to_raw(q: Tensor, form: str, space: Space, start: int) -> Tensor:
-    """A rotation in its raw form. Euler angles go by the bounds of their space, such as 0 to 2 pi."""
+    """A rotation in its raw form, as the numbers that its space holds, such as angles from 0 to 2 pi."""
     x = from_quaternion(q, form)
-    if space is None or not form.startswith("euler"):
+    if space is None:
         return x
-    low, high = (side[..., start : start + 3] for side in bounds(space))
-    return turn_into_bounds(x, low, high)
+    low, high = (side[..., start : start + width_of(form)] for side in bounds(space))
+    least, most = bounds_of(form)
+    return x if (low <= least).all() and (high >= most).all() else fit_bounds(x, form, low, high)
 
 
 class Rotation(VectorTransform):

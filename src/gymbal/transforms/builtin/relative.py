@@ -179,10 +179,9 @@ class Relative(Anchored):
     def _add(self, y: Tensor, anchor: Tensor, key: str, context: Context) -> Tensor:
         y, anchor = self._pair(y, anchor, key)
         x = y + anchor
-        if not self._angles:
+        if not self._angles or not self.spaces:
             return x
-        sides = bounds(self.spaces[key]) if self.spaces else ()
-        return namespace(x).where(self._is_angle(x), turn_into_bounds(x, *sides), x)
+        return namespace(x).where(self._is_angle(x), turn_into_bounds(x, *bounds(self.spaces[key])), x)
 
     def _is_angle(self, x: Tensor) -> Tensor:
         return to_device_of(np.isin(np.arange(x.shape[-1]), self._angles), x)
