@@ -126,6 +126,18 @@ def test_a_frame_is_what_the_policy_saw_and_the_pipeline_goes_back_to_the_simula
     assert (len(episode["observation.top"]), len(episode["action"])) == (5, 4)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_texts_and_a_task_that_changes_within_an_episode_are_read_by_frame(format):
+    missions, tasks = np.array(["go left", "", "go à droite", "stop"], object), ["reach", "reach", "lift"]
+    with gymbal.DatasetWriter("set", format=format) as writer:
+        episode = {"observation.mission": missions, STATE: np.ones((4, 2)), "action": np.ones((3, 1))}
+        writer.add(episode | {"task": np.array(tasks, object)})
+    data = gymbal.Dataset("set")
+    assert [(x["observation.mission"], x["task"]) for x in data] == list(zip(missions, tasks, strict=False))
+    assert data.last_observation(0)["observation.mission"] == "stop"
+    assert "observation.mission" not in gymbal.compute_stats("set", T.Scale("observation", 2))
+
+
 def test_a_bound_pipeline_need_agree_only_in_shapes_and_dtypes():
     def open_with(**spaces):
         return gymbal.Dataset("set", pipeline=gymbal.Pipeline(T.Rescale(list(spaces)), spaces))
@@ -176,6 +188,13 @@ def test_a_list_of_datasets_is_one_dataset():
     assert (len(data), data[0]["task"], data[4]["task"]) == (11, TASKS[1], "new 2")
     assert data.tasks[data[4]["task_index"]] == "new 2"
     require_frames(data, raw_episodes(paths, episodes=[1, 4]))
+
+
+def test_a_split_may_leave_out_a_whole_dataset_whose_files_are_wider_than_its_metadata_say():
+    features = {"action": {"dtype": "float32", "shape": [2]}}
+    paths = [lerobot(ramps(2), folder=name, features=features) for name in ("one", "other")]
+    data = gymbal.Dataset(paths, [1])
+    assert data[0]["action"].dtype == data.spaces["action"].dtype == np.float64
 
 
 def test_datasets_that_do_not_fit_together_are_refused_by_key():

@@ -27,6 +27,8 @@ def test_each_frame_gets_its_own_picture_in_any_order(version, codec):
     data = gymbal.Dataset(filmed(version, codec=codec, shape=(64, 64)))
     for index in [*np.random.default_rng(0).permutation(20), *range(20), 19, *range(19, -1, -1)]:
         assert is_frame(data[index][TOP], index)
+    data[3][TOP][...] = 0
+    assert is_frame(data[3][TOP], 3)
     assert [data.video_frames(number, TOP) for number in range(3)] == [9, 4, 7]
 
 

@@ -265,3 +265,19 @@ def test_a_snapshot_is_refused_but_a_run_resumes_with_its_next_episodes(robots, 
         start = resumed.restore(gymbal.Snapshot.load("run.safetensors"))
         assert digest(start) == digest(env.reset())
         assert resumed.get_attr("goal_thresh") == [0.5]
+
+
+def test_a_dataset_reads_what_maniskill_itself_records(robots):
+    import gymnasium
+    from mani_skill.utils.wrappers.record import RecordEpisode
+
+    raw = gymnasium.make("PickCube-v1", obs_mode="state_dict", **robots.BLIND)
+    env = RecordEpisode(raw, ".", trajectory_name="demos", save_video=False)
+    actions = [env.action_space.sample() for _ in range(3)]
+    seen = [env.reset(seed=4)[0], *(env.step(action)[0] for action in actions)]
+    env.close()
+    data = gymbal.Dataset("demos.h5")
+    assert (len(data), data.seeds, data.tasks) == (3, [4], ["PickCube-v1"])
+    episode = data.episode(0, final=True)
+    assert episode["observation.agent.qpos"].tolist() == [each["agent"]["qpos"][0].tolist() for each in seen]
+    assert episode["action"].tolist() == [action.tolist() for action in actions]

@@ -198,7 +198,7 @@ class Dataset:
         return frames
 
     def _space(self, key: str) -> Space:
-        feature, *others = (source.features[key] for source in self._selection.sources)
+        feature, *others = (source.features[key] for source in self._selection.used)
         space = feature.space if all(other.space == feature.space for other in others) else None
         if feature.kind == "text":
             characters = set("".join(self.tasks) if key == TASK else "") | set(map(chr, range(32, 127)))

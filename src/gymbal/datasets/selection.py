@@ -79,6 +79,8 @@ class Selection:
         self.positions = np.concatenate([np.arange(len(source.numbers)) for source in sources])[chosen]
         for owner, source in enumerate(sources):
             source.prepare(self.positions[self.owners == owner])
+        self.used = [sources[owner] for owner in np.unique(self.owners).tolist()] or sources[:1]
+        """The datasets that have a chosen episode. Only their dtypes are known for sure."""
         self.gives_final = all(source.gives_final for source in sources)
         self.available = {key: each for source in sources for key, each in source.features.items()}
         self.features: dict[str, Feature] = {}
@@ -96,14 +98,14 @@ class Selection:
     def choose_keys(self, keys: Keys | None, defaults: Iterable[str]) -> None:
         """Read the keys and nests in `keys`, or else `defaults`. All the datasets must agree on them."""
         names = list(defaults) if keys is None else self.find_keys(keys, self.available)
-        first = self.sources[0]
+        first = self.used[0]
         for owner, source in enumerate(self.sources):
             if missing := [key for key in names if key not in source.features]:
                 raise UsageError(
                     f"{source.path} lacks {missing[0]}, which another dataset has: leave it out of `keys`"
                 )
             self._probe(source, self.positions[self.owners == owner][:3].tolist(), names)
-            for key in names:
+            for key in names if source in self.used else ():
                 if (ours := first.features[key].describe()) != (theirs := source.features[key].describe()):
                     raise UsageError(
                         f"{key} is {ours} in {first.path}, but {theirs} in {source.path}: "

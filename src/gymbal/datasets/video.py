@@ -77,7 +77,10 @@ class VideoDecoder:
             with reading(file.path, file.av.FFmpegError):
                 for index, time in enumerate(times.tolist()):
                     frame = self._find(file, time, period, tolerance)
-                    picture = self._reformatter.reformat(frame, format=format).to_ndarray()
+                    converted = self._reformatter.reformat(frame, format=format)
+                    picture = converted.to_ndarray()
+                    if len(times) == 1 and converted is not frame:  # nothing else holds it: spare a copy
+                        return np.require(np.asarray(picture)[None], requirements=["C", "W"])
                     if not index:
                         pictures = np.empty((len(times), *picture.shape), picture.dtype)
                     pictures[index] = picture
