@@ -33,6 +33,17 @@ def test_pusht_goes_from_demonstrations_to_a_graph_with_the_same_actions():
     assert results["gap"] < 1e-5 * 512
 
 
+@pytest.mark.needs("gym-pusht")
+def test_pusht_from_pixels_goes_from_demonstrations_to_a_graph_of_raw_pictures():
+    import onnxruntime
+
+    example = importlib.import_module("examples.pusht_pixels")
+    example.main("out", demonstrations=2, updates=3, trials=2, steps=12, workers=0)
+    inputs = {each.name: each.shape for each in onnxruntime.InferenceSession("out/robot.onnx").get_inputs()}
+    assert inputs[example.PIXELS] == ["batch", 64, 64, 3]
+    assert example.BLOCK not in inputs
+
+
 @pytest.mark.needs("sb3-contrib")
 def test_the_manuals_compiled_game_trains_through_sb3():
     example = importlib.import_module("examples.compiled_plates")
