@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Text
 
 import gymbal
 from gymbal import transforms as T
@@ -227,12 +227,15 @@ def test_mistakes_are_named(build, message):
 def test_a_pipeline_reports_each_rotation_of_the_raw_action_once():
     stages = [
         T.Rotation("state", "quat_xyzw", "6d_rows", 3),
+        T.Select(["state", "task", "action"]),
         T.Clip("action"),
         T.Rotation("action", "quat_xyzw", "6d_rows", 3),
         T.RelativePose("action", "state", "6d_rows"),
         T.Relative("action", "state", [None] * 9 + [9], angles=9),
     ]
-    pipeline = gymbal.Pipeline(stages, dict.fromkeys(["state", "action"], Box(-4, 4, (8,))))
+    pipeline = gymbal.Pipeline(
+        stages, dict.fromkeys(["state", "action"], Box(-4, 4, (8,))) | {"task": Text(9)}
+    )
     assert pipeline.rotations() == [
         T.RotationDims("action", "quat_xyzw", [3, 4, 5, 6]),
         T.RotationDims("action", "angle", [7]),

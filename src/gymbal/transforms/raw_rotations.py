@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from gymnasium.spaces import Text
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
@@ -63,8 +64,12 @@ def _is_declared_again(dims: RotationDims, writers: list[Link], found: list[Rota
 def _follow(
     dims: RotationDims, before: Plan, sources: set[str], taken: set[tuple[str, int]]
 ) -> list[RotationDims]:
-    """The raw dimensions that become `dims`, unless they are taken or are not the action's."""
-    spaces = {key: space for key, space in before.input_spaces.items() if key in sources}
+    """The raw dimensions that become `dims`, unless they are taken."""
+    spaces = {
+        key: space
+        for key, space in before.input_spaces.items()
+        if key in sources and not isinstance(space, Text)
+    }
     starts = {key: _start(space) for key, space in spaces.items()}
 
     def output(key: str | None = None, at: int = 0, steps: int = 0) -> Array:
@@ -79,7 +84,7 @@ def _follow(
     actions = [key for key in under("action", spaces) if spaces[key].dtype.kind == "f"]
     changes = {(key, at): output(key, at, 1) - base for key in actions for at in range(starts[key][0].size)}
     causes = [[place for place, change in changes.items() if change[n]] for n in range(len(base))]
-    if taken.issuperset(place for each in causes for place in each):
+    if all(causes) and taken.issuperset(place for each in causes for place in each):
         return []
     places = [each[0] for each in causes if len(each) == 1]
     is_plain = (
@@ -91,7 +96,7 @@ def _follow(
     if not is_plain:
         raise UsageError(
             f"the rotation in {dims.key}{list(dims.indices)} is not just moved or scaled from one vector of "
-            "the raw action: declare the raw one in the `rotations` of the stage that makes it"
+            "the raw action: declare the raw one first, as a Rotation from its form to itself does"
         )
     key, indices = places[0][0], [at for _, at in places]
     start, step = (each.ravel()[indices].astype(float) for each in starts[key])
