@@ -38,7 +38,7 @@ def test_pusht_from_pixels_goes_from_demonstrations_to_a_graph_of_raw_pictures()
     import onnxruntime
 
     example = importlib.import_module("examples.pusht_pixels")
-    example.main("out", demonstrations=2, updates=3, trials=2, steps=12, workers=0)
+    example.main("out", demonstrations=2, updates=3, trials=2, steps=12)
     inputs = {each.name: each.shape for each in onnxruntime.InferenceSession("out/robot.onnx").get_inputs()}
     assert inputs[example.PIXELS] == ["batch", 64, 64, 3]
     assert example.BLOCK not in inputs
