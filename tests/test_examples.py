@@ -99,7 +99,7 @@ def test_ppo_that_is_killed_and_started_again_ends_with_the_same_weights(capsys)
 
 @pytest.mark.needs("gymnax", "optax")
 def test_jax_ppo_solves_cart_pole_for_two_seeds_under_one_vmap():
-    assert min(importlib.import_module("examples.jax_ppo").main(seeds=2, updates=20)) >= 475
+    assert min(importlib.import_module("examples.jax_ppo").main(seeds=2)) >= 475
 
 
 @pytest.mark.needs("optax")
