@@ -109,4 +109,4 @@ def test_minigrids_mission_is_text_in_the_spec_and_equals_its_own():
         space = env.spec.observation_space["mission"]
         assert type(space) is spaces.Text
         assert missions[0] in space
-        assert env.restore(env.snapshot()).observation["mission"].tolist() == missions
+    require_exact_here({name: Case(partial(gymbal.make, name), points=(3,), calls=70, limit=0)})

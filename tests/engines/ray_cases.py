@@ -21,6 +21,7 @@ from gymbal.testing.compare import require_equal
 from tests.compiled.robot import PUCK
 from tests.engines.runs import NESTED, Run, crashes, play, play_freely, story, wait_for_the_end
 from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
+from tests.texts import Talker
 from tests.toys import BRIEF_COMMAND, ROOT, Echo, Says, Scripted
 
 LIGHT = {"num_cpus": 0.01}
@@ -83,7 +84,7 @@ def test_it_conforms(source):
 
 
 @pytest.mark.parametrize(
-    "source", ["CartPole-v1", lambda: Echo(spaces.Box(0, 255, (300, 300), np.uint8)), PUCK]
+    "source", ["CartPole-v1", lambda: Echo(spaces.Box(0, 255, (300, 300), np.uint8)), PUCK, Talker]
 )
 def test_a_seed_gives_the_steps_of_the_serial_engine(source):
     with gymbal.AutoReset(gymbal.make(source, 5)) as serial, gymbal.AutoReset(on_ray(source, 5)) as remote:

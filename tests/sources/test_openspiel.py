@@ -103,6 +103,7 @@ def test_a_live_game_is_taken_even_if_no_name_loads_it():
         ("leduc_poker", {"players": "two"}, "cannot make"),
         ("chess", {"observation": "information_state_tensor"}, "offers the observations"),
         ("mfg_garnet", {}, "mfg_garnet is a mean-field game"),
+        ("crossword", {}, "crossword does not number its actions"),
         ("negotiation", {"rng_seed": 3}, "from the world's seed"),
     ],
 )

@@ -85,6 +85,7 @@ def test_pettingzoo_gets_each_agents_string():
         pytest.param(gymbal.to_rsl_rl, marks=needs("rsl-rl-lib")),
         pytest.param(gymbal.to_ding, marks=needs("di-engine")),
         gymbal.to_tianshou,
+        gymbal.to_jax,
     ],
 )
 def test_a_learner_of_numbers_refuses_text_and_names_the_ways_out(adapt):

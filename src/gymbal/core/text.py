@@ -53,5 +53,5 @@ def with_plain_text(space: Any) -> Any:
     )
 
 
-def _parts(space: spaces.Dict | spaces.Tuple) -> dict[Any, Any]:
+def _parts(space: Any) -> dict[Any, Any]:
     return space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space))

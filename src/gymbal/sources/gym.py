@@ -231,7 +231,7 @@ def _space(space: Any, key: str) -> spaces.Space[Any]:
         return spaces.MultiDiscrete(space.nvec, space.dtype)
     if isinstance(space, old.MultiBinary):
         return spaces.MultiBinary(space.n)
-    if isinstance(space, getattr(old, "Text", ())):  # new in 0.25
+    if hasattr(old, "Text") and isinstance(space, old.Text):  # new in 0.25
         return spaces.Text(space.max_length, min_length=space.min_length, charset=space.characters)
     if isinstance(space, old.Dict):  # as pairs, which Gymnasium does not sort
         return spaces.Dict([(name, _space(part, f"{key}.{name}")) for name, part in space.spaces.items()])

@@ -105,7 +105,7 @@ class _RobosuiteWorld(World):
         info = info | {"success": bool(core._check_success())}
         return self._observe(seen), reward, bool(done), truncated, info
 
-    def render(self) -> Array:
+    def render(self) -> Any:
         if not self._use_own_context():
             raise UsageError("cannot render this env: make it with has_offscreen_renderer=True")
         core, size = self._core, _PICTURE_SIZE

@@ -148,10 +148,7 @@ def _observer_and_space(game: Any, view: str) -> tuple[Any, spaces.Space[Any]]:
         return None, ANY_TEXT
     from open_spiel.python.observation import INFO_STATE_OBS_TYPE, make_observation
 
-    try:
-        shape = getattr(game, f"{view}_shape")()
-    except RuntimeError as error:
-        raise UsageError(f"{game} has no {view} ({error}): choose another `observation`") from error
+    shape = getattr(game, f"{view}_shape")()
     observer = make_observation(game, INFO_STATE_OBS_TYPE if view.startswith("information") else None)
     return observer, spaces.Box(-np.inf, np.inf, tuple(shape), np.float32)
 

@@ -43,6 +43,8 @@ def adapt(simulator: Any, options: Options) -> BatchEnv:
             f"{game} draws its chance by itself and has no rng_seed, so no seed could fix its episodes: "
             "use a game that lists its chance outcomes"
         )
+    if not game.num_distinct_actions():
+        raise UsageError(f"{kind.short_name} does not number its actions, so they fit no Discrete space")
     offered = [name for name in _VIEWS if getattr(kind, f"provides_{name}")]
     if view not in [None, *offered] or not offered:
         raise UsageError(f"{kind.short_name} offers the observations {offered}, and not {view or 'any'}")
@@ -75,7 +77,8 @@ class Match:
     def gymbal_set_state(self, saved: list[Any]) -> None:
         """Play the saved moves again. OpenSpiel's own serialisation leaves out what a game has drawn."""
         self.generator, self._seed, history = saved
-        self.state = state = None if history is None else self._new_state()
+        state: Any = None if history is None else self._new_state()
+        self.state = state
         moves = iter(history or ())
         for move in moves:
             if state.is_simultaneous_node():

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import is_jax_device
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import import_extra
+from gymbal.core.text import require_no_text
 
 if TYPE_CHECKING:
     from gymbal.trainers.jax.callback import CallbackFunctions
@@ -29,6 +30,7 @@ def to_jax(env: Env, *, info: Mapping[str, ArrayLike] | None = None) -> PureFunc
             `{"success": False}`. JAX must know their shapes beforehand. Pure functions give all entries.
     """
     require_env(env, "to_jax")
+    require_no_text(env.spec.observation_space, "to_jax")
     import_extra("jax", "jax")
     from gymbal.core.jax import ImpureError, layers_of
     from gymbal.trainers.jax.callback import CallbackFunctions
