@@ -34,9 +34,9 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
 def adapt(simulator: Any, options: Options) -> JaxEnv:
     from gymnax.environments.environment import Environment
 
-    if not isinstance(simulator, Environment) or type(simulator).step is not Environment.step:
+    if any(getattr(type(simulator), x, None) is not getattr(Environment, x) for x in ("reset", "step")):
         raise UsageError(
-            f"{type(simulator).__name__} changes gymnax's `step`, which gymbal would bypass: give the raw "
+            f"{type(simulator).__name__} changes gymnax's `reset` or `step`, which gymbal would bypass: give the raw "
             "env, and use gymbal's wrappers or a pipeline"
         )
     _require_true_flags(simulator)
