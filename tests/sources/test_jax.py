@@ -1,5 +1,7 @@
 """`JaxEnv`, on pure functions with known answers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -104,7 +106,9 @@ def test_an_agent_that_leaves_early_gets_all_its_rewards_and_is_not_truncated():
         action_space=spaces.Discrete(2),
         max_episode_steps=3,
     )
-    env = JaxEnv(spec, lambda key, params: Outcome(0, jnp.zeros(2)), step)
+    pair = partial(JaxEnv, spec, lambda key, params: Outcome(0, jnp.zeros(2)), step)
+    conformance(pair, steps=8)
+    env = pair()
     *_, middle, last = env.reset(), *(env.step([0, 0]) for _ in range(3))
     assert env.spec.holds_departed
     assert (middle.valid.tolist(), middle.acting.tolist()) == ([False, True], [False, True])

@@ -13,6 +13,13 @@ TASK = "Mjlab-Cartpole-Balance"
 FOUR_STEPS = {"episode_length_s": 0.04, "decimation": 1, "device": "cpu"}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_compiler():
+    import warp
+
+    warp.config.optimization_level = 0  # its kernels then compile in half the time
+
+
 def carts():
     return gymbal.make(f"mjlab:{TASK}", 3, env_kwargs=FOUR_STEPS)
 

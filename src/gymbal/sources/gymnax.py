@@ -36,8 +36,8 @@ def adapt(simulator: Any, options: Options) -> JaxEnv:
 
     if any(getattr(type(simulator), x, None) is not getattr(Environment, x) for x in ("reset", "step")):
         raise UsageError(
-            f"{type(simulator).__name__} changes gymnax's `reset` or `step`, which gymbal would bypass: give the raw "
-            "env, and use gymbal's wrappers or a pipeline"
+            f"{type(simulator).__name__} changes gymnax's `reset` or `step`, which gymbal would bypass: "
+            "give the raw env, and use gymbal's wrappers or a pipeline"
         )
     _require_true_flags(simulator)
     return _batch(simulator, simulator.default_params, options.num_envs)

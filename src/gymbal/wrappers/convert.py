@@ -16,6 +16,7 @@ from gymbal.arrays.convert import to_device, to_numpy, to_tensor
 from gymbal.arrays.masks import may_have_any
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import ActionCheck
+from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seed, check_where
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, import_extra
@@ -119,12 +120,15 @@ class ToNumpy(_Converter):
     On the CPU, only JAX's arrays are copied.
     """
 
-    unsaved_attributes = ("_check",)
+    unsaved_attributes = ("_check", "_layout")
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.spec = replace(env.spec, device=None)
         self._check = ActionCheck(self.spec)
+        self._layout = (
+            Layout("observation", env.spec.observation_space) if is_jax_device(env.spec.device) else None
+        )
         self.row_state["acting"] = np.ones(env.spec.rows, bool)
 
     def _convert_actions(self, actions: Tree, where: ArrayLike | None) -> Tree:
@@ -137,6 +141,9 @@ class ToNumpy(_Converter):
 
     def _convert_step(self, step: Step) -> Step:
         step = map_result(to_numpy, step)
+        if layout := self._layout:  # JAX has given 32 bits where the space has 64
+            pairs = zip(layout.leaves, layout.flatten(step.observation), strict=True)
+            step.observation = layout.build([x.astype(leaf.dtype, copy=False) for leaf, x in pairs])
         self.row_state["acting"] = step.acting.copy()
         if step.legal is not None:
             self.row_state["legal"] = step.legal.copy()

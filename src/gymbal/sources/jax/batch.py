@@ -89,7 +89,7 @@ def _start_in_groups(start: Callable[..., Any], where: jax.Array, waiting: Any, 
 def _step_fields(worlds: Arrays, events: Arrays) -> Arrays:
     nobody = jnp.zeros_like(events["valid"])
     acting = worlds.get("acting", ~worlds["done"][:, None])
-    fields = events | {"acting": acting, "legal": worlds.get("legal"), "crashed": nobody}
+    fields: Arrays = events | {"acting": acting, "legal": worlds.get("legal"), "crashed": nobody}
     if MOVE_REWARD in fields:
         fields["info"] = fields["info"] | {MOVE_REWARD: fields.pop(MOVE_REWARD), f"_{MOVE_REWARD}": ~nobody}
     return {"world_done": worlds["done"], **_by_row(fields)}

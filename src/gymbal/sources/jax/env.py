@@ -97,9 +97,8 @@ class JaxEnv(Env):
         self._state_shapes = {name: f"{x.dtype}{list(x.shape)}" for name, x in one["worlds"]["state"].items()}
         require_memory(num_envs, sum(x.nbytes for x in jax.tree.leaves(one)), available_memory())
         state = jax.tree.map(lambda x: np.repeat(x[None], num_envs, axis=0), one)
-        state["worlds"]["key"] = keys = np.random.default_rng().integers(
-            2**32, size=(num_envs, 2), dtype=np.uint32
-        )
+        keys = np.random.default_rng().integers(2**32, size=(num_envs, 2), dtype=np.uint32)
+        state["worlds"]["key"] = keys
         state["worlds"]["observation"] = tuple(map(np.concatenate, state["worlds"]["observation"]))
         self.world_state.update(self._put(state))
         nowhere = np.zeros(num_envs, bool)
@@ -111,7 +110,7 @@ class JaxEnv(Env):
         )
 
     def reset(
-        self, *, seed: Seed | jax.Array = None, where: ArrayLike | None = None, options: ResetOptions = None
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
     ) -> Step:
         self._require_open()
         request = self._seeded(self._no_request._replace(starts=self._mask(where)), seed, options)
@@ -121,7 +120,7 @@ class JaxEnv(Env):
         return Step(**self._run(self._take(actions), self._no_request._replace(moves=self._mask(where)))[0])
 
     def step_and_reset(
-        self, actions: Tree, *, seed: Seed | jax.Array = None, options: ResetOptions = None
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
     ) -> tuple[Step, Step]:
         stepped, started = self._run(self._take(actions), self._seeded(self._fused_request, seed, options))
         return Step(**stepped), Step(**started)
@@ -136,7 +135,7 @@ class JaxEnv(Env):
         chosen, params = check_where(where, self.spec.num_envs), self.world_state["params"]
         if name in params:
             values = np.asarray(params[name])[chosen]
-            return list(values) if values.ndim > 1 else values.tolist()  # type: ignore[no-any-return]
+            return list(values) if values.ndim > 1 else values.tolist()
         if not hasattr(self.simulator, name.partition(".")[0]):
             raise unknown("parameter", name, params)
         return [getattr(*resolve_attribute(self.simulator, name))] if chosen.any() else []
@@ -213,7 +212,7 @@ class JaxEnv(Env):
     def _mask(self, where: ArrayLike | None) -> Tensor:
         return self._everywhere if where is None else device_where(where, self.spec)
 
-    def _seeded(self, request: Request, seed: Seed | jax.Array, options: ResetOptions) -> Request:
+    def _seeded(self, request: Request, seed: Seed, options: ResetOptions) -> Request:
         if any(options) if isinstance(options, list) else options:
             raise UsageError("a JAX simulator takes no options: set its parameters with set_attr")
         if (seeds := world_seeds(seed, self.spec.num_envs)) is None:

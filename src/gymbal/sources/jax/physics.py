@@ -44,7 +44,7 @@ class Physics:
                     "give the raw env, from `brax.envs.get_environment` or Playground's `registry.load`"
                 )
         self._simulator, self._model_name, self._repeats = simulator, model_name, repeats
-        self._model = getattr(simulator.unwrapped, model_name, None)
+        self._model: Any = getattr(simulator.unwrapped, model_name, None)
         self._params = {} if self._model is None else {name: self._field(name) for name in parameters}
 
     def batch(self, name: str, num_envs: int, episode_length: int | None, **more: Any) -> JaxEnv:

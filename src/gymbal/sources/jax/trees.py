@@ -21,7 +21,7 @@ class Packing:
 
     def pack(self, tree: Any) -> dict[str, jax.Array]:
         leaves, structure = jax.tree.flatten(tree)
-        if structure != self._structure:
+        if structure != self._structure:  # type: ignore[operator]
             raise SimulatorError(f"step gave a state of {structure}, but reset gave {self._structure}")
         arrays = [jax.random.key_data(x) if _is_key(x) else jnp.asarray(x) for x in leaves]
         # A weak type would give way to the next step's, and that would compile again.

@@ -135,6 +135,7 @@ class PureWorld:
     def _settle(self, world: Arrays, outcome: Outcome, is_reset: bool) -> tuple[Arrays, Arrays]:
         """The world's arrays after `outcome`, and the events."""
         agents, limit = self._agents, self._spec.max_episode_steps
+        events: Arrays
         paid = self._by_agent("reward", outcome.reward, np.float32)
         terminated = self._by_agent("terminated", outcome.terminated, bool)
         if outcome.truncated is None:
