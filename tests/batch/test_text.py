@@ -1,12 +1,13 @@
 """Text in observations, from the simulator to the caller."""
 
+from contextlib import closing
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import gymbal
 from gymbal.testing import conformance
@@ -91,6 +92,15 @@ def test_what_is_no_string_is_refused(wrong):
         env.reset()
         with pytest.raises(gymbal.SimulatorError, match=r"observation is .*, not a string"):
             env.step([0])
+
+
+@pytest.mark.slow
+@pytest.mark.posix
+def test_an_async_vector_env_whose_text_would_be_stale_is_refused():
+    with closing(AsyncVectorEnv([partial(Talker, ["go", "ball"])], context="fork")) as theirs:
+        assert theirs.reset()[0]["said"][0] not in ("go", "ball")
+        with pytest.raises(gymbal.UsageError, match="shared_memory=False"):
+            gymbal.make(theirs)
 
 
 def test_text_is_no_action():

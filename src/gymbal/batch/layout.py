@@ -62,6 +62,7 @@ class Layout:
         self.tuples = list(_tuples(root, (), space))
         """The key, path and length of each Tuple."""
         self.is_flat = isinstance(space, _ARRAY_SPACES)
+        self.has_text = any(leaf.is_text for leaf in self.leaves)
         self.row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
         if not self.leaves:
             raise UsageError(f"the {root} space {space} is empty")

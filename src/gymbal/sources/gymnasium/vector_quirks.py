@@ -20,6 +20,7 @@ from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward, Rec
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
+from gymbal.batch.layout import Layout
 from gymbal.batch.spaces import cover
 from gymbal.core.errors import UsageError
 from gymbal.sources._common.attributes import MISSING, find_attribute, no_attribute
@@ -111,6 +112,15 @@ def require_exact(env: Any, mode: AutoresetMode) -> None:
         raise UsageError(f"{name}: {IGNORES_MASK}")
     if is_ale(core) and core.batch_size != core.num_envs:
         raise UsageError(f"{name} steps only some worlds at a time: make it without batch_size")
+    if (
+        isinstance(core, AsyncVectorEnv)
+        and core.shared_memory
+        and Layout("observation", core.single_observation_space).has_text
+    ):
+        raise UsageError(
+            f"{name} never reads text from its shared memory again: make it with shared_memory=False and "
+            "autoreset_mode DISABLED, or give gymbal.make the single env and workers"
+        )
     if isinstance(core, AsyncVectorEnv) and mode is AutoresetMode.NEXT_STEP and not core.shared_memory:
         raise UsageError(
             f"{name} with shared_memory=False drops the first action after a reset in NEXT_STEP: "

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
-from gymbal.core.arguments import ResetOptions, Seeds
+from gymbal.core.arguments import ResetOptions, Seeds, options_of
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import MOVE_REWARD, Step
@@ -52,7 +52,7 @@ class OpenSpielBatch(SerialBase[Adapter]):
         self._row_arrays |= {"returns": self._returns, "paid": self._paid}
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
-        if options:
+        if options and any(options_of(options, world) for world in np.flatnonzero(where)):
             raise UsageError("OpenSpiel's games take no reset options: give their parameters as env_kwargs")
         rows = where.repeat(self._players)
         self._has_begun[rows] = self._returns[rows] = self._paid[rows] = False

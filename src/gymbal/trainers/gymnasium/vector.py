@@ -60,7 +60,6 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
         self._snapshots = Snapshots(self._env, self._guard, name)
         self._worlds, self._agents = spec.num_envs, len(spec.agents)
         self._layout = Layout("observation", spec.observation_space)
-        self._has_text = any(leaf.is_text for leaf in self._layout.leaves)
         self.is_over = np.zeros(spec.num_envs, bool)
         """The worlds that wait for their reset."""
         self.num_envs, self.autoreset_mode, self.is_masked = spec.rows, mode, spec.masked
@@ -145,7 +144,7 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _observe(self, step: Step) -> Tree:
         """The observations, with text as a tuple of strings, as Gymnasium batches it."""
-        if not self._has_text:
+        if not self._layout.has_text:
             return step.observation
         return map_tree(lambda x: tuple(x) if holds_text(x) else x, step.observation)
 
