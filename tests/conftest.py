@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,9 @@ if sys.platform == "linux":
 # The tests run side by side, and the idle threads of BLAS and torch would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Compiling is most of what JAX's tests cost, and XLA's earlier emitters take half as long. 0.4 has no others.
+if any(not found.version.startswith("0.4.") for found in metadata.distributions(name="jaxlib")):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 # They start many interpreters. With PYTHONDONTWRITEBYTECODE, each would compile all that it imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False

@@ -23,7 +23,7 @@ from gymbal.engines.config import EngineConfig
 from gymbal.engines.restarts import Restarts
 from gymbal.sources import registry
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
-from gymbal.wrappers.convert import on_device
+from gymbal.wrappers.convert import moved_to
 
 Kwargs = Mapping[str, Any]
 
@@ -106,7 +106,7 @@ def make(
     if not isinstance(env, BatchEnv) or (device := env.spec.device) is None:
         return env
     env.spec = replace(env.spec, device=None)  # single simulators of tensors are joined in NumPy
-    return on_device(env, device)
+    return moved_to(env, device)
 
 
 def _is_ready(source: object) -> bool:

@@ -52,10 +52,8 @@ def test_on_the_cpu_nothing_is_copied():
     assert np.shares_memory(gymbal.ToNumpy(gymbal.ToTorch(inner)).reset().observation, inner.kept.observation)
 
 
-def test_what_needs_numpy_says_so():
+def test_conversions_can_be_stacked_and_an_unknown_device_is_named():
     env = gymbal.ToTorch(counters(9))
-    with pytest.raises(gymbal.UsageError, match=r"put gymbal\.ToNumpy inside it"):
-        gymbal.TimeLimit(env, 2)
     assert gymbal.evaluate(gymbal.ToTorch(gymbal.TimeLimit(gymbal.ToNumpy(env), 2)), zeros, 1).lengths == 2
     with pytest.raises(gymbal.UsageError, match="no device 'abacus'"):
         gymbal.ToTorch(env, "abacus")

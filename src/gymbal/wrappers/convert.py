@@ -161,7 +161,7 @@ def _in_float32(space: spaces.Space[Any]) -> spaces.Space[Any]:
     return space
 
 
-def on_device(env: Env, device: Any) -> Env:
+def moved_to(env: Env, device: Any) -> Env:
     return ToJax(env, device) if is_jax_device(device) else ToTorch(env, device)
 
 

@@ -43,7 +43,7 @@ class Monitor(Wrapper):
         self.spec = replace(env.spec, counts_episodes=True)
         self._stats = EpisodeStats(env.spec, success_key)
         self._teams = name_teams(env.spec.agents, teams)
-        self._reported = self._stats.by_agent()
+        self._reported: Array | float = 0.0
         """The totals when `recent` was last called."""
         self.row_state = self._stats.row_state
 
