@@ -107,7 +107,7 @@ def as_minari_reads(folder):
 def test_the_dataset_has_exactly_the_whole_episodes(format, held, batch, monkeypatch):
     monkeypatch.setattr("gymbal.datasets.spool._MOST_HELD", held)
     monkeypatch.setattr("gymbal.datasets.writer._WAITING_BYTES", 30000)
-    monkeypatch.setattr("gymbal.datasets.episode._BLOCK_BYTES", 100)
+    monkeypatch.setattr("gymbal.datasets.schema._BLOCK_BYTES", 100)
     monkeypatch.setattr("gymbal.datasets.lerobot.writer._FILES_IN_CHUNK", 2)
     monkeypatch.setattr("gymbal.datasets.lerobot.writer.LISTING_BYTES", 20000)
     with gymbal.Record(BATCHES[batch](), "set", format=format, unfinished="drop") as env:
@@ -400,7 +400,7 @@ def test_each_episodes_stored_statistics_are_those_of_its_frames(group, monkeypa
     import pyarrow.parquet as pq
 
     monkeypatch.setattr("gymbal.datasets.spool._MOST_HELD", 5)
-    monkeypatch.setattr("gymbal.datasets.episode._BLOCK_BYTES", group)
+    monkeypatch.setattr("gymbal.datasets.schema._BLOCK_BYTES", group)
     record(gymbal.make("CartPole-v1", 3), episodes=12)
     listing = pq.read_table("set/meta/episodes").to_pylist()
     for stored, episode in zip(listing, read(), strict=True):

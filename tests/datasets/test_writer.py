@@ -233,7 +233,7 @@ def test_timestamps_give_the_rate_and_a_gap_in_them_is_kept_or_refused():
 
 def test_a_large_episode_is_read_in_parts(monkeypatch):
     monkeypatch.setattr("gymbal.datasets.writer._WAITING_BYTES", 2**20)
-    monkeypatch.setattr("gymbal.datasets.episode._BLOCK_BYTES", 2**20)
+    monkeypatch.setattr("gymbal.datasets.schema._BLOCK_BYTES", 2**20)
     film = np.broadcast_to(np.uint8(99), (100, 240, 320, 3))  # 23 MB
     with DatasetWriter("set") as writer:
         writer.add({"observation": film[:1], "action": np.zeros(1)})

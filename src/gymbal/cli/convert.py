@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 import typer
@@ -22,10 +24,13 @@ from gymbal.datasets.schema import default_space, form_of
 from gymbal.datasets.selection import Selection
 from gymbal.datasets.source import Source
 from gymbal.datasets.writer import DatasetWriter
+from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Spaces, under
 
 _OWN_FILES = ("info", "stats", "tasks", "episodes", "episodes_stats", "gymbal")
 """What LeRobot's `meta/` has that a conversion carries over or computes anew, less the suffix."""
+Order: TypeAlias = list[tuple[Selection, int]]
+"""The episodes to copy, each as its source and its index there."""
 
 
 def convert(
@@ -48,7 +53,7 @@ def convert(
     folder = as_path(out)
     if any(folder.resolve().is_relative_to(as_path(path).resolve()) for path in sources):
         raise UsageError(f"{out} is one of the sources, or lies in one: choose another folder")
-    parts = _open_parts(sources, episodes, drop or [])
+    parts, order = _open_parts(sources, episodes, drop or [])
     rate, videos = _common_rate(parts) if fps is None else fps, _common_videos(parts)
     spaces, notes = _common_spaces(parts)
     chosen = videos if video is None else video
@@ -58,7 +63,10 @@ def convert(
     before = writer.episodes
     try:
         with writer:
-            lacking = _copy(parts, writer, task)
+            for part in parts:  # what does not fit is refused before anything is written
+                with _naming(part, 0):
+                    writer.declare(_read(part, 0, {}, fps))
+            lacking = _copy(order, writer, task, fps)
     except GymbalError as error:
         if writer.episodes == before:
             raise
@@ -81,13 +89,18 @@ def convert(
         say_line(f"note: {note}")
 
 
-def _open_parts(paths: Sequence[str], episodes: str | None, drop: Sequence[str]) -> list[Selection]:
-    """A selection for each source that has a chosen episode. Their keys may differ as the formats' do."""
+def _open_parts(
+    paths: Sequence[str], episodes: str | None, drop: Sequence[str]
+) -> tuple[list[Selection], Order]:
+    """A selection for each source that has a chosen episode, and the episodes in the order given.
+
+    The sources' keys may differ as the formats' do, so they are not read as one dataset.
+    """
     whole = Selection(paths, parse_episodes(episodes), allow_nan=True)
     for key in drop:
         if not under(key, [*whole.available, *map(plain_key, whole.available)]):
             raise unknown("key", key, whole.available)
-    parts, dropped = [], list(map(plain_key, drop))
+    parts, dropped = dict[int, Selection](), list(map(plain_key, drop))
     for owner, source in enumerate(whole.sources):
         if len(numbers := source.numbers[whole.positions[whole.owners == owner]]):
             part = Selection([source.path], numbers, allow_nan=True)
@@ -95,32 +108,37 @@ def _open_parts(paths: Sequence[str], episodes: str | None, drop: Sequence[str])
                 key for key in part.available if not any(under(x, [key, plain_key(key)]) for x in dropped)
             ]
             part.choose_keys(None, [key for key in keys if key not in COUNTERS])
-            parts.append(part)
+            parts[owner] = part
     whole.files.close()
     if not parts:
         raise UsageError("there are no episodes to convert")
-    return parts
+    indices = {owner: iter(range(len(part.numbers))) for owner, part in parts.items()}
+    return list(parts.values()), [(parts[owner], next(indices[owner])) for owner in whole.owners.tolist()]
 
 
-def _copy(parts: Sequence[Selection], writer: DatasetWriter, task: str | None) -> int:
+def _copy(order: Order, writer: DatasetWriter, task: str | None, fps: float | None) -> int:
     """Write every episode. Returns how many of them lack their last observation."""
-    for part in parts:  # what does not fit is refused before anything is written
-        with _naming(part, 0):
-            writer.declare(read_lazily(part, 0, part.features, {}))
     lacking = 0
     with progress_bar() as bar:
-        progress = bar.add_task("frames", total=sum(int(part.lengths.sum()) for part in parts))
-        for part in parts:
+        progress = bar.add_task("frames", total=sum(int(part.lengths[index]) for part, index in order))
+        for part, run in groupby(order, itemgetter(0)):
             with closing(part.files):
-                for index, length in enumerate(part.lengths.tolist()):
+                for _, index in run:
                     source, position = part.locate(index)
-                    lasts = source.read_final(position, part.features) if source.has_final(position) else {}
                     with _naming(part, index):
-                        episode = read_lazily(part, index, part.features, lasts)
-                        writer.add(episode, task, seed=source.read_seed(position))
+                        lasts = part.read_final(index, part.features) if source.has_final(position) else {}
+                        writer.add(_read(part, index, lasts, fps), task, seed=source.read_seed(position))
                     lacking += not lasts
-                    bar.advance(progress, length)
+                    bar.advance(progress, int(part.lengths[index]))
     return lacking
+
+
+def _read(part: Selection, index: int, lasts: Sample, fps: float | None) -> dict[str, Any]:
+    """An episode, with its timestamps stretched to `fps` if that replaces the source's own."""
+    episode = read_lazily(part, index, part.features, lasts)
+    if fps and part.fps and "timestamp" in episode:
+        episode["timestamp"] = episode["timestamp"] * np.float64(part.fps / fps)
+    return episode
 
 
 @contextmanager
@@ -185,9 +203,8 @@ def _read_labels(part: Selection) -> dict[str, Any]:
         }
     elif (path := folder / "data/metadata.json").exists():
         labels = {name: read_object(path).get(f"gymbal_{name}") for name in ("names", "robot_type", "agents")}
-    numbers = {plain_key(key) for key, each in part.features.items() if each.kind == "numbers"} - {
-        "timestamp"
-    }
+    numbers = {plain_key(key) for key, each in part.features.items() if each.kind == "numbers"}
+    numbers.discard("timestamp")
     labels["names"] = {
         key: x for key, x in (labels.get("names") or {}).items() if x and plain_key(key) in numbers
     }

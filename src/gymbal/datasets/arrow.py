@@ -4,6 +4,7 @@ from __future__ import annotations
 
 # PyArrow imports this at its first array. That may be in a flush at the exit, when Python refuses the import.
 import concurrent.futures.thread  # noqa: F401
+from functools import cache
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ Table: TypeAlias = Any
 Column: TypeAlias = Any
 
 
+@cache
 def pyarrow() -> ModuleType:
     import_extra("pyarrow.parquet", "datasets")
     return import_extra("pyarrow", "datasets")

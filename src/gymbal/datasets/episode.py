@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,18 +21,20 @@ COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 """The columns that a dataset numbers by itself."""
 OUTCOMES = ("reward", "terminated", "truncated", "unfinished", "done")
 """The keys that have `next.` before them in LeRobot's format."""
-_BLOCK_BYTES = 2**23
-_TOLERANCE = 1e-4
+_PLAIN_KEYS = {f"next.{key}": key for key in OUTCOMES}
+_NOT_STORED = frozenset((*COUNTERS, "task"))
+_NUMBERS = frozenset(map(np.dtype, "?bhilqBHILQefd"))
+TOLERANCE = 1e-4
 """The seconds by which LeRobot lets a frame's time differ from its picture's."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Episode:
     """One episode to write. A frame is an observation, the action taken on it, and that action's outcome."""
 
     length: int
     columns: dict[str, Any]
-    """Arrays `[time, ...]`, or objects that are sliced like them. Entries past `length` do not count."""
+    """Arrays `[time, ...]`, or `Sliced` ones. Entries past `length` do not count."""
     last: Sample
     """The values after the last action, of the keys that came with one."""
     task: str | Array
@@ -43,26 +45,29 @@ class Episode:
     uneven_times: Array | None
     """Those timestamps, if a rate does not describe them."""
 
-    @property
-    def frame_bytes(self) -> int:
-        return sum(math.prod(x.shape[1:]) * dtype_of(x).itemsize for x in self.columns.values())
+    def read(self, start: int, stop: int) -> Sample:
+        """The frames from `start` to before `stop`, as far as there are any."""
+        times = slice(start, min(stop, self.length))
+        return {key: x[times] for key, x in self.columns.items()}
 
-    @property
-    def block_frames(self) -> int:
-        """The number of frames to read at once."""
-        return max(_BLOCK_BYTES // self.frame_bytes, 1)
+    def detach(self) -> None:
+        """Replace the caller's arrays by copies."""
+        self.columns = {key: x[: self.length].copy() for key, x in self.columns.items()}
 
-    def blocks(self, frames: int) -> Iterator[tuple[int, Sample]]:
-        """Runs of at most so many frames, each with the number of its first."""
-        for start in range(0, self.length, frames):
-            stop = min(start + frames, self.length)
-            yield start, {key: _read(x, start, stop) for key, x in self.columns.items()}
 
-    def copy(self) -> Episode:
-        """The episode in arrays of its own."""
-        return replace(
-            self, columns={key: _read(x, 0, self.length).copy() for key, x in self.columns.items()}
-        )
+class Sliced:
+    """A column that is read only as it is sliced. `convert` makes an array `[time, ...]` of each slice."""
+
+    def __init__(self, column: Any, convert: Callable[[Any], Array]) -> None:
+        self._column, self._convert = column, convert
+        first = self[:1]
+        self.shape, self.dtype = (column.shape[0], *first.shape[1:]), first.dtype
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __getitem__(self, times: slice) -> Array:
+        return self._convert(self._column[times])
 
 
 def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
@@ -73,22 +78,20 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
         raise UsageError(f"task must be text, not {reprlib.repr(task)}")
     if "action_is_pad" in given:
         raise UsageError("the episode's actions are chunks: read it without `chunk` to write it")
-    parts = {key: x for key, x in given.items() if key not in COUNTERS and key != "task"}
     columns: dict[str, Any] = {}
-    for name, part in _flatten("", parts):
+    for name, part in _flatten("", given):
         key, column = plain_key(name), _as_column(name, part)
-        if key in columns and not np.array_equal(columns[key], column, column.dtype != object):
+        if key in columns and not np.array_equal(columns[key][:], column[:], column.dtype != object):
             raise UsageError(f"the episode has two different columns for {key}, one as {name}: drop one")
         columns[key] = column
-    length = _find_length(columns)
+    length, longer = _find_length(columns)
     times = columns.pop("timestamp", None)
     if not columns:
         raise UsageError("the episode has only timestamps")
     if "done" not in columns and {"terminated", "truncated"} <= columns.keys():
-        columns["done"] = np.logical_or(*(_read(columns[key], 0, length) for key in OUTCOMES[1:3]))
-    longer = [key for key, x in columns.items() if len(x) > length and key not in OUTCOMES]
-    last = {key: _read(columns[key], length, length + 1).copy()[0] for key in longer}
-    fps, uneven_times = (None, None) if times is None else _find_rate(_read(times, 0, length).ravel())
+        columns["done"] = np.logical_or(columns["terminated"][:length], columns["truncated"][:length])
+    last = {key: columns[key][length:].copy()[0] for key in longer if key != "timestamp"}
+    fps, uneven_times = (None, None) if times is None else _find_rate(times[:length].ravel())
     tasks = _check_task(given.get("task", "") if task is None else task, length)
     seed = None if seed is None else check_int("seed", seed, 0)
     return Episode(length, columns, last, tasks, seed, fps, uneven_times)
@@ -96,11 +99,7 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
 
 def plain_key(name: str) -> str:
     """A column's key: `reward` for `next.reward`, and so on."""
-    return name[5:] if name.startswith("next.") and name[5:] in OUTCOMES else name
-
-
-def dtype_of(column: Any) -> np.dtype[Any]:
-    return column.dtype if isinstance(column.dtype, np.dtype) else _read(column, 0, 1).dtype
+    return _PLAIN_KEYS.get(name, name)
 
 
 def _find_rate(times: Array) -> tuple[float | None, Array | None]:
@@ -109,19 +108,16 @@ def _find_rate(times: Array) -> tuple[float | None, Array | None]:
         return None, None
     seconds = times.astype(np.float64)
     even = np.linspace(seconds[0], seconds[-1], len(times))
-    if seconds[-1] > seconds[0] and np.allclose(seconds, even, 2**-22, _TOLERANCE):
+    if seconds[-1] > seconds[0] and np.allclose(seconds, even, 2**-22, TOLERANCE):
         return float((len(times) - 1) / (seconds[-1] - seconds[0])), None
     period = np.median(np.diff(seconds))
     return (float(f"{1 / period:.3g}") if period > 0 else None), times.astype(np.float32)
 
 
-def _read(column: Any, start: int, stop: int) -> Array:
-    part = column[start:stop]
-    return part if type(part) is np.ndarray else np.asarray(to_numpy(part))
-
-
 def _flatten(prefix: str, nest: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for name, part in nest.items():
+        if not prefix and name in _NOT_STORED:
+            continue
         if type(part) is not np.ndarray and isinstance(part, Mapping):
             yield from _flatten(f"{prefix}{name}.", part)
         else:
@@ -129,19 +125,27 @@ def _flatten(prefix: str, nest: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _as_column(key: str, given: Any) -> Any:
+    if type(given) is np.ndarray and given.dtype in _NUMBERS and given.ndim and given.size:
+        return given
     try:
         column = given if hasattr(given, "shape") and hasattr(given, "dtype") else np.asarray(given)
     except ValueError as error:
         raise UsageError(f"{key} must be an array [time, ...], but its frames differ in shape") from error
     if not len(column.shape) or not math.prod(column.shape[1:]):
         raise UsageError(f"{key} must be an array [time, ...] of numbers, but has the shape {column.shape}")
-    dtype = dtype_of(column)
-    if dtype.kind in "biuf" and dtype.itemsize <= 8:
-        return column if dtype.isnative else np.asarray(column, dtype.newbyteorder("="))
+    column = Sliced(column, _as_native)
+    if column.dtype in _NUMBERS:
+        return column
     texts = np.asarray(given, object)
     if texts.ndim != 1 or not all(isinstance(text, str) for text in texts):
-        raise UsageError(f"{key} must hold numbers, or one text for each frame, not {dtype}")
+        raise UsageError(f"{key} must hold numbers, or one text for each frame, not {column.dtype}")
     return np.array(list(map(_encodable, texts)), object)
+
+
+def _as_native(part: Any) -> Array:
+    """An array or a tensor in NumPy, in this machine's byte order."""
+    array = np.asarray(part if isinstance(part, np.ndarray) else to_numpy(part))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _encodable(text: str) -> str:
@@ -149,19 +153,22 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _find_length(columns: Mapping[str, Any]) -> int:
-    lengths = {key: len(column) for key, column in columns.items()}
-    if not lengths:
+def _find_length(columns: Mapping[str, Any]) -> tuple[int, list[str]]:
+    """The number of frames, and the keys that have a value after the last one."""
+    if not columns:
         raise UsageError("the episode has no arrays")
-    length = min(lengths.values())
-    for key, found in lengths.items():
-        if found > length + 1 or (found > length and root_of(key) in ("action", "actions", "reward")):
-            shortest = min(lengths, key=lengths.__getitem__)
+    length = min(map(len, columns.values()))
+    longer = [key for key, x in columns.items() if len(x) > length]
+    for key in longer:
+        # Minari pads a flag that it keeps among its infos.
+        is_extra = columns[key][length:].any() if key in OUTCOMES else root_of(key) in ("action", "actions")
+        if is_extra or key == "reward" or len(columns[key]) > length + 1:
+            shortest = min(columns, key=lambda key: len(columns[key]))
             raise UsageError(
-                f"{key} has {found:,} entries, but {shortest} has {length:,}: an episode has one for each "
-                "action, and its observations may have one more"
+                f"{key} has {len(columns[key]):,} entries, but {shortest} has {length:,}: an episode has one "
+                "for each action, and its observations may have one more"
             )
-    return length
+    return length, [key for key in longer if key not in OUTCOMES]
 
 
 def _check_task(task: Any, length: int) -> str | Array:

@@ -22,7 +22,7 @@ from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import flatten_spaces, root_of
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Ended:
     """An episode that the writer has not taken yet."""
 
@@ -53,6 +53,8 @@ class Recording:
         self.is_open = np.zeros(spec.rows, bool)
         """`[rows]`: the row is in an episode."""
         frame, self.text_keys = _frame_dtype(spec)
+        self._more = {key: int(root_of(key) not in ("action", "reward")) for key in frame.names or ()}
+        """The number of entries that each key has after an episode's last frame."""
         self._task_key = None if task_key is None else _find_text(task_key, self.text_keys)
         self._ended: deque[_Ended] = deque()
         self._starts = {"episode": np.zeros(spec.rows, np.int64), "seed": np.zeros(spec.rows, np.uint64)}
@@ -127,22 +129,22 @@ class Recording:
         return self.writer.episodes + self.writer.waiting
 
     def _sample(self, ended: _Ended) -> Sample:
-        frames, sample = ended.frames, dict[str, Array]()
-        for key in self.spool.frame.names or ():
-            sample[key] = self.spool.column(
-                frames, key, frames.length + (root_of(key) not in ("action", "reward"))
-            )
+        frames = ended.frames
+        sample = {
+            key: self.spool.column(frames, key, frames.length + more) for key, more in self._more.items()
+        }
         for key in self.text_keys:
             sample[key] = np.array(frames.texts, object)[sample[key][:]]
-        is_last = np.arange(frames.length) == frames.length - 1
-        is_unfinished = not (ended.terminated or ended.truncated)
-        sample |= {"done": is_last, "terminated": is_last & ended.terminated}
-        sample["truncated"] = is_last & (ended.truncated or is_unfinished)
+        never, at_end = np.zeros(frames.length, bool), np.zeros(frames.length, bool)
+        at_end[-1:] = True
+        sample["done"], sample["terminated"] = at_end, at_end if ended.terminated else never
+        sample["truncated"] = at_end if ended.truncated or not ended.terminated else never
         if self._marks_unfinished:
-            sample["unfinished"] = is_last & is_unfinished
+            sample["unfinished"] = never if ended.terminated or ended.truncated else at_end
         if self._agents > 1:
             sample["agent"] = np.full(frames.length + 1, ended.row % self._agents, np.int64)
-        return sample | {"task": sample[self._task_key] if self._task_key else self._task}
+        sample["task"] = sample[self._task_key] if self._task_key else self._task
+        return sample
 
     def _is_repeat(self, row: int, frames: Frames) -> bool:
         if self._written is None:

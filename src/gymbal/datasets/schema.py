@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -14,10 +15,12 @@ from gymnasium import spaces
 from gymbal._utils.video import choose_fps
 from gymbal.core.errors import UsageError
 from gymbal.core.text import ANY_TEXT
-from gymbal.datasets.episode import COUNTERS, Episode, dtype_of, plain_key
+from gymbal.datasets.episode import COUNTERS, Episode, Sliced, plain_key
 from gymbal.datasets.source import unbounded
 from gymbal.transforms.base import check_keys
 from gymbal.transforms.spaces import Space, Spaces, flatten_spaces
+
+_BLOCK_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -65,20 +68,22 @@ class Schema:
     def __init__(self, by_key: Spaces) -> None:
         self.spaces = by_key
         self._forms = {key: form_of(space) for key, space in by_key.items()}
+        self.frame_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._forms.values())
+        self.block_frames = max(_BLOCK_BYTES // self.frame_bytes, 1)
+        """The number of frames to read at once."""
 
-    def conform(self, episode: Episode, declared: Spaces) -> Episode:
-        """The episode in the dataset's dtypes. Only a float whose space was `declared` may lose precision."""
+    def conform(self, episode: Episode, declared: Spaces) -> None:
+        """Give an episode the dataset's dtypes. Only a float whose space was `declared` may be rounded."""
         if episode.columns.keys() != self._forms.keys():
             key = min(episode.columns.keys() ^ self._forms.keys())
             sides = ("dataset", "episode") if key in self._forms else ("episode", "dataset")
             raise UsageError(f"the {sides[0]} has the key {key}, but the {sides[1]} does not")
         for key, (shape, dtype) in self._forms.items():
             column = episode.columns[key]
-            if column.shape[1:] != shape or dtype_of(column) != dtype:
-                column = _convert(key, np.asarray(column[:]), shape, dtype, key in declared)
-                last = {key: column[-1].copy()} if key in episode.last else {}
-                episode = replace(episode, columns=episode.columns | {key: column}, last=episode.last | last)
-        return episode
+            if column.shape[1:] != shape or column.dtype != dtype:
+                episode.columns[key] = column = _convert(key, column, shape, dtype, key in declared)
+                if key in episode.last:
+                    episode.last[key] = column[episode.length :].copy()[0]
 
     def require_spaces(self, declared: Spaces) -> None:
         """Refuse spaces that differ from those that the dataset has stored."""
@@ -104,18 +109,24 @@ def is_default(space: Space) -> bool:
     return bool(space == default_space(*form_of(space)))
 
 
-def _convert(key: str, given: Any, shape: tuple[int, ...], dtype: np.dtype[Any], may_round: bool) -> Any:
-    # LeRobot cannot tell a number from a vector of one.
-    if (given.shape[1:] or (1,)) != (shape or (1,)):
-        raise UsageError(f"{key} has the shape {given.shape[1:]}, but in the dataset {shape}")
-    if (given.dtype == object) == (dtype.kind == "O"):
+def _convert(key: str, column: Any, shape: tuple[int, ...], dtype: np.dtype[Any], may_round: bool) -> Any:
+    found = column.shape[1:]
+    if column.dtype == dtype == np.uint8 and len(shape) == 3 and shape[2] == 3 and found == (3, *shape[:2]):
+        # The first release stored such a camera with its colours last, and kept no note of it.
+        return Sliced(column, lambda pictures: np.moveaxis(pictures, 1, -1))
+    if (found or (1,)) != (shape or (1,)):  # LeRobot cannot tell a number from a vector of one
+        raise UsageError(f"{key} has the shape {found}, but in the dataset {shape}")
+    if (column.dtype == object) == (dtype.kind == "O"):
+        given = column[:]
         with np.errstate(invalid="ignore", over="ignore"):
             cast = given.astype(dtype)
-        rounding = float(np.finfo(dtype).eps) if may_round and dtype.kind == "f" else 0
-        if (
-            np.allclose(cast, given, rounding, rounding, True)
-            if rounding
-            else np.array_equal(cast, given, True)
-        ):
+            if may_round and dtype.kind == "f":
+                rounding = float(np.finfo(dtype).eps)
+                fits = np.allclose(cast, given, rounding, rounding, equal_nan=True)
+            else:  # NumPy compares an integer with a float as floats, so the way back counts too
+                fits = all(
+                    np.array_equal(x, given, dtype.kind != "O") for x in (cast, cast.astype(given.dtype))
+                )
+        if fits:
             return cast.reshape(len(cast), *shape)
-    raise UsageError(f"{key} is {given.dtype}, with values that the dataset's {dtype} cannot hold exactly")
+    raise UsageError(f"{key} is {column.dtype}, with values that the dataset's {dtype} cannot hold exactly")

@@ -143,7 +143,7 @@ class Selection:
                     f"{source.path} has no last observation of episode {source.numbers[position]}"
                 )
             episode = self.read_frames(index, keys, 0, int(self.lengths[index]))
-            if final or (final is None and self.gives_final):
+            if final or (final is None and self.gives_final and source.has_final(position)):
                 episode |= {
                     key: np.concatenate([episode[key], x]) for key, x in self.read_final(index, keys).items()
                 }

@@ -19,7 +19,7 @@ _MOST_HELD = 1024
 _READ_BYTES = 2**22
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Frames:
     """The frames of an ended episode, and one more of which only the observation counts."""
 

@@ -18,7 +18,7 @@ from gymbal._utils.files import as_path
 from gymbal._utils.finalizer import Finalizer
 from gymbal._utils.video import choose_fps
 from gymbal.core.errors import GymbalError, UsageError, unknown
-from gymbal.datasets.episode import Episode, dtype_of, parse_episode
+from gymbal.datasets.episode import TOLERANCE, Episode, parse_episode
 from gymbal.datasets.folder import Folder
 from gymbal.datasets.lerobot.writer import LeRobotWriter
 from gymbal.datasets.minari.writer import MinariWriter
@@ -123,7 +123,7 @@ class DatasetWriter:
         parsed = parse_episode(episode, task, seed)
         if not parsed.length:
             raise UsageError("the episode has no frames")
-        self._queue.add(self._fit(parsed))
+        self._queue.add(parsed, self._fit(parsed).frame_bytes)
 
     def declare(self, episode: Mapping[str, Any]) -> None:
         """Fix the dataset's keys by an episode, or check it against them, without adding it."""
@@ -151,23 +151,25 @@ class DatasetWriter:
         if self._format.schema:
             self._format.schema.require_spaces(self._settings.spaces)
 
-    def _fit(self, episode: Episode) -> Episode:
+    def _fit(self, episode: Episode) -> Schema:
+        """Check an episode, and give it the dtypes of the dataset, whose schema is returned."""
         format, settings = self._format, self._settings
         if (schema := format.schema) is None:
             for key in (*settings.spaces, *settings.names):
                 if key not in episode.columns:
                     raise unknown("key in `spaces` or `names`", key, episode.columns)
-            found = {key: default_space(x.shape[1:], dtype_of(x)) for key, x in episode.columns.items()}
+            found = {key: default_space(x.shape[1:], x.dtype) for key, x in episode.columns.items()}
             schema = Schema(found | settings.spaces)
-        episode = schema.conform(episode, settings.spaces)
+        schema.conform(episode, settings.spaces)
         if format.schema is None:
             format.begin(schema, settings.fps or (choose_fps(None, episode.fps) if episode.fps else None))
         format.check(episode)
-        is_timed = episode.uneven_times is None and not settings.fps
-        if is_timed and episode.fps and format.fps and abs(episode.fps / format.fps - 1) > 1e-3:
-            rates = f"{episode.fps:g} frames a second, but the dataset has {float(format.fps):g}"
-            raise UsageError(f"the episode's timestamps have {rates}")
-        return episode
+        if episode.fps and format.fps and episode.uneven_times is None:
+            ratio = float(format.fps) / episode.fps
+            if abs(ratio - 1) > 1e-3 + 2 * TOLERANCE * float(format.fps) / (episode.length - 1):
+                rates = f"{episode.fps:g} frames a second, but the dataset has {float(format.fps):g}"
+                raise UsageError(f"the episode's timestamps have {rates}: correct them, or drop that key")
+        return schema
 
 
 class _Queue:
@@ -189,13 +191,14 @@ class _Queue:
         """The number of episodes that the dataset will have after the next flush."""
         return max(next(reversed(self._waiting), -1) + 1, self._format.episodes)
 
-    def add(self, episode: Episode) -> None:
-        size = (episode.length + 1) * episode.frame_bytes + 2048  # its objects count too
+    def add(self, episode: Episode, frame_bytes: int) -> None:
+        size = (episode.length + 1) * frame_bytes + 2048  # its objects count too
         with self._lock:
             if size > _WAITING_BYTES:  # too large to copy, so it is written while the caller still holds it
                 self.flush(episode)
                 return
-            self._waiting[self.total] = episode.copy()
+            episode.detach()
+            self._waiting[self.total] = episode
             self._bytes += size
             if self.is_due:
                 self.flush()

@@ -7,19 +7,21 @@ episodes, as when a changed dataset is pushed over an old one. So each has the c
 from __future__ import annotations
 
 import json
-import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.datasets.arrow import Table, pyarrow
 from gymbal.datasets.episode import COUNTERS
 from gymbal.datasets.files import reading
 from gymbal.transforms.samples import Sample
 
 FOLDER = "meta/gymbal"
+_MIX = 6364136223846793005
+"""An odd multiplier, which spreads a change over all higher bits."""
 
 
 class Extras:
@@ -58,7 +60,9 @@ class Extras:
         for path in self._folder.glob("meta/episodes/*/[!.]*.parquet") if paths else ():
             with reading(path, KeyError), parquet.ParquetFile(path) as file:
                 listing = file.read(["episode_index", *_checked(file.schema_arrow.names)])
-                checksums.update(zip(listing["episode_index"].to_pylist(), _checksums(listing), strict=True))
+                checksums.update(
+                    zip(listing["episode_index"].to_pylist(), _checksums(listing).tolist(), strict=True)
+                )
         for path in paths:
             with reading(path, KeyError), parquet.ParquetFile(path) as file:
                 for row, entry in enumerate(file.read(["episode_index", "checksum", "seed"]).to_pylist()):
@@ -70,17 +74,18 @@ class Extras:
 def extras_table(listing: Table, seeds: Sequence[int | None], lasts: Sequence[Sample]) -> Table:
     """The rows to store for the episodes in `listing`, which is their part of LeRobot's list of episodes."""
     pa = pyarrow()
-    keys = [
-        {key: x if isinstance(x, str) else (x.dtype.str, x.shape) for key, x in last.items()}
+    forms = [
+        tuple((key, x if isinstance(x, str) else (x.dtype, x.shape)) for key, x in last.items())
         for last in lasts
     ]
+    keys = {form: json.dumps(dict(form), default=lambda dtype: dtype.str) for form in set(forms)}
     arrays = [[x.tobytes() for x in last.values() if not isinstance(x, str)] for last in lasts]
     return pa.table(
         {
             "episode_index": listing["episode_index"],
             "checksum": _checksums(listing),
             "seed": pa.array([None if seed is None else str(seed) for seed in seeds], pa.string()),
-            "keys": list(map(json.dumps, keys)),
+            "keys": [keys[form] for form in forms],
             "arrays": pa.array(arrays, pa.list_(pa.large_binary())),
         }
     )
@@ -92,6 +97,14 @@ def _checked(names: Sequence[str]) -> list[str]:
     return ["length", *sorted(means - {f"stats/{name}/mean" for name in COUNTERS})]
 
 
-def _checksums(listing: Table) -> list[int]:
-    columns = [listing[name].to_pylist() for name in _checked(listing.column_names)]
-    return [zlib.crc32(repr(row).encode()) for row in zip(*columns, strict=True)]
+def _checksums(listing: Table) -> Array:
+    """A number for each episode, from the bits of its checked values."""
+    checksums = np.zeros(len(listing), np.int64)
+    for name in _checked(listing.column_names):
+        values, rows = listing[name].combine_chunks(), np.arange(len(listing))
+        while hasattr(values, "value_parent_indices"):  # a list
+            values, rows = values.flatten(), rows[values.value_parent_indices().to_numpy()]
+        numbers = np.nan_to_num(values.to_numpy(zero_copy_only=False).astype(np.float64))
+        np.add.at(checksums, rows, numbers.view(np.int64))
+        checksums = (checksums ^ checksums >> 32) * _MIX
+    return checksums

@@ -151,17 +151,16 @@ class LeRobotWriter:
         self, episodes: Sequence[Episode], lengths: Array, after: Contents
     ) -> Generator[Table, None, None]:
         """The frames, a row group at a time. They also go to their videos, and into `after.stats`."""
-        before, columns, edges, start = self._contents, self._columns, np.cumsum([0, *lengths]), 0
-        encoders: dict[str, VideoEncoder] = {}
+        columns, encoders, stop = self._columns, dict[str, VideoEncoder](), 0
+        numbers = self._number_frames(episodes, lengths, after.tasks)
+        all_owners = numbers["episode_index"] - self._contents.episodes
+        assert self.schema is not None
         try:
-            for frames in _grouped(episodes, after.tasks, self._info["fps"]):
-                index = start + np.arange(len(frames["timestamp"]), dtype=np.int64)
-                owners, start = edges.searchsorted(index, "right") - 1, start + len(index)
-                times, is_last = index - edges[owners], index == edges[owners + 1] - 1
-                named = columns.rename(frames) | {name: frames[name] for name in ("timestamp", "task_index")}
-                named |= {"frame_index": times, "episode_index": before.episodes + owners}
-                named["index"] = before.frames + index
-                named = {name: named[name] for name in columns.features}
+            for size, frames in _grouped(episodes, self.schema.block_frames):
+                start, stop = stop, stop + size
+                named = columns.rename(frames) | {name: x[start:stop] for name, x in numbers.items()}
+                named, owners = {name: named[name] for name in columns.features}, all_owners[start:stop]
+                is_last = numbers["frame_index"][start:stop] == lengths[owners] - 1
                 after.stats.add({name: x for name, x in named.items() if x.dtype != object}, is_last)
                 for name in columns.videos:
                     for picture, owner, is_end in zip(named.pop(name), owners, is_last, strict=True):
@@ -174,6 +173,20 @@ class LeRobotWriter:
             with ExitStack() as unfinished:
                 for encoder in encoders.values():
                     unfinished.callback(encoder.close)
+
+    def _number_frames(self, episodes: Sequence[Episode], lengths: Array, tasks: dict[str, int]) -> Sample:
+        """The columns that LeRobot adds to every frame."""
+        before, starts = self._contents, np.cumsum(lengths) - lengths
+        index, owners = np.arange(lengths.sum()), np.arange(len(episodes)).repeat(lengths)
+        frame_index = index - starts[owners]
+        times, task_index = (frame_index / self._info["fps"]).astype(np.float32), np.empty_like(index)
+        for episode, start in zip(episodes, starts.tolist(), strict=True):
+            frames, task = slice(start, start + episode.length), episode.task
+            task_index[frames] = tasks[task] if isinstance(task, str) else [tasks[text] for text in task]
+            if episode.uneven_times is not None:
+                times[frames] = episode.uneven_times
+        numbers = {"timestamp": times, "frame_index": frame_index, "task_index": task_index}
+        return numbers | {"episode_index": before.episodes + owners, "index": before.frames + index}
 
     def _open_video(self, name: str, later: int, picture: Array) -> VideoEncoder:
         path = self._folder.place(self._file_name(f"videos/{name}", later) + ".mp4")
@@ -255,23 +268,13 @@ def _continued(earlier: Table, rows: Table) -> Table:
     return rows if earlier is None else pyarrow().concat_tables([earlier, rows]).combine_chunks()
 
 
-def _grouped(episodes: Sequence[Episode], tasks: dict[str, int], fps: float) -> Iterator[Sample]:
-    """The episodes' frames with their `timestamp` and `task_index`, joined into blocks of a bounded size."""
-    most = episodes[0].block_frames
+def _grouped(episodes: Sequence[Episode], most: int) -> Iterator[tuple[int, Sample]]:
+    """The episodes' frames in blocks of about `most`, each with its number of frames."""
     group, size = list[Sample](), 0
     for episode in episodes:
-        times, task = episode.uneven_times, episode.task
-        times = (np.arange(episode.length) / fps).astype(np.float32) if times is None else times
-        numbers = (
-            np.full(len(times), tasks[task]) if isinstance(task, str) else np.array([tasks[x] for x in task])
-        )
-        for start, block in episode.blocks(most):
-            block["timestamp"], block["task_index"] = (
-                times[start : start + most],
-                numbers[start : start + most],
-            )
-            group.append(block)
-            size += len(block["timestamp"])
+        for start in range(0, episode.length, most):
+            group.append(episode.read(start, start + most))
+            size += min(most, episode.length - start)
             if size >= most or (episode is episodes[-1] and start + most >= episode.length):
-                yield {key: np.concatenate([each[key] for each in group]) for key in block}
+                yield size, {key: np.concatenate([each[key] for each in group]) for key in episode.columns}
                 group, size = [], 0

@@ -42,7 +42,7 @@ _OUTCOMES = {
 }
 _STORAGES = ("hdf5", "arrow", "parquet")
 _QUICK_BYTES = 2**12
-_NOTES = ("seed", "task", "last_observation")
+_NOTES = ("seed", "task", "last_observation", "repeated")
 _WITH_LAST = ("observations", "infos")
 """The members that have an entry for the episode's last observation too."""
 
@@ -110,8 +110,10 @@ class Minari(Source):
 
     def read_final(self, position: int, keys: Collection[str]) -> Sample:
         length, final = int(self.lengths[position]), {}
+        repeated = self._notes[position].get("repeated")
+        left_out = [TASK, *(repeated if isinstance(repeated, list) else ())]
         for key in keys:
-            if key != TASK and self._places[key][0] in _WITH_LAST:
+            if key not in left_out and self._places[key][0] in _WITH_LAST:
                 last = self._read(position, key, length, length + 1)
                 final[key] = self.decode(position, key, last) if last.dtype == OBJECTS else last
         return final

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,12 +24,15 @@ from gymbal.datasets.pictures import encode_picture, has_byte_range, pillow
 from gymbal.datasets.schema import Schema, Settings, default_space, form_of
 from gymbal.datasets.space_json import build_space, describe_space
 from gymbal.stats.summary import LEAST_SIDE
+from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Space, Spaces, flatten_spaces, root_of, under
 
 _MOST_STEPS = 2**17 - 1
 """Minari 0.5.3 splits a longer episode, since it takes each batch of PyArrow's scanner for one."""
 _ROOTS = ("observation", "action")
 _OUTCOMES = {"reward": "float64", "terminated": "bool", "truncated": "bool", "done": "bool"}
+_PADDED = ("action", "unfinished", *_OUTCOMES)
+"""The keys whose entry after the last frame is zero."""
 
 
 class MinariWriter:
@@ -83,10 +88,8 @@ class MinariWriter:
                 "Minari has no timestamps, and the episode's are not evenly spaced: drop that key"
             )
         if "done" in episode.columns and "done" not in self._metadata.get("gymbal_infos", ()):
-            done, *flags = (
-                episode.columns[key][: episode.length] for key in ("done", "terminated", "truncated")
-            )
-            if not np.array_equal(done, np.logical_or(*flags)):
+            frames = (episode.columns[key][: episode.length] for key in ("done", "terminated", "truncated"))
+            if (next(frames) != np.logical_or(*frames)).any():
                 raise UsageError(
                     "done differs from terminated or truncated, which Minari stores: rename or drop it"
                 )
@@ -95,13 +98,19 @@ class MinariWriter:
         metadata, megabytes = dict(self._metadata), self._megabytes
         options = self._pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         self._folder.begin()
+        data = self._folder.place("data/metadata.json").parent
         for number, episode in enumerate(episodes, self.episodes):
-            batch, path = self._batch(episode), self._folder.place(f"data/{number}/part-0.arrow")
-            with path.open("wb") as file:
+            batch, folder = (
+                self._batch(episode),
+                f"{data}/{number}",
+            )  # a Path takes too long for short episodes
+            os.mkdir(folder)
+            with open(f"{folder}/part-0.arrow", "wb") as file:
                 with self._pa.ipc.new_file(file, batch.schema, options=options) as writer:
                     writer.write_batch(batch)
                 megabytes += file.tell() / 1e6
-            path.with_name("metadata.json").write_text(json.dumps(self._describe(number, episode)))
+            with open(f"{folder}/metadata.json", "wb") as file:
+                file.write(json.dumps(self._describe(number, episode)).encode())
             metadata |= {
                 "total_episodes": number + 1,
                 "total_steps": metadata["total_steps"] + episode.length,
@@ -165,28 +174,19 @@ class MinariWriter:
         facts |= {} if episode.seed is None else {"seed": episode.seed}
         if len(episode.task):
             facts["task"] = episode.task if isinstance(episode.task, str) else episode.task.tolist()
-        has_last = episode.last.keys() >= set(under("observation", episode.columns))
-        return facts | ({} if has_last else {"last_observation": False})
+        if not episode.last:
+            return facts | {"last_observation": False}
+        repeated = [key for key in episode.columns if key not in episode.last and root_of(key) not in _PADDED]
+        return facts | ({"repeated": repeated} if repeated else {})
 
     def _batch(self, episode: Episode) -> Table:
         """An episode's columns. Each has an entry for the last observation, which in most is padding."""
         pa, length = self._pa, episode.length + 1
-        parts: dict[str, list[Any]] = {key: [] for key in episode.columns}
-        for start, block in episode.blocks(frames := episode.block_frames):
-            for key, x in block.items():
-                x = np.concatenate([x, _after(key, x, episode)]) if start + frames >= episode.length else x
-                parts[key] += map(encode_picture, x) if key in self._encoded else [x]
-        values: dict[str, Any] = {
-            key: x if key in self._encoded else np.concatenate(x) for key, x in parts.items()
-        }
+        values = {key: self._with_last(key, episode) for key in episode.columns}
         outcomes = {key: values[key].reshape(length) for key in _OUTCOMES if key in values}
-        # Minari needs all three. An episode ends in one way or the other.
-        is_last = np.arange(length) == episode.length - 1
-        is_cut = outcomes.get("truncated", np.zeros(length, bool)).astype(bool)
-        terminated = outcomes.get("terminated", is_last & ~is_cut & (outcomes.get("done", 0) != 0))
         columns = {f"{root}s": self._nest(root, space, values, length) for root, space in self._roots.items()}
-        columns |= {"rewards": outcomes.get("reward", np.zeros(length)), "terminations": terminated}
-        columns["truncations"] = outcomes.get("truncated", is_last & (terminated == 0))
+        columns["rewards"] = outcomes["reward"] if "reward" in outcomes else np.zeros(length)
+        columns["terminations"], columns["truncations"] = _flags(outcomes, episode.length)
         if infos := {key: values[key] for key in self._metadata.get("gymbal_infos", ())}:
             arrays = [to_column(x.reshape(length, -1) if x.ndim > 1 else x) for x in infos.values()]
             shapes = [
@@ -199,6 +199,22 @@ class MinariWriter:
         for name in ("observations", "actions") if self._types else ():
             columns[name] = columns[name].cast(self._types[name])
         return pa.RecordBatch.from_pydict(columns)
+
+    def _with_last(self, key: str, episode: Episode) -> Any:
+        """A key's frames, and then its last value, or else padding or the last frame again."""
+        column, length = episode.columns[key], episode.length
+        if key in episode.last:
+            after = np.array([episode.last[key]], column.dtype)
+        elif root_of(key) in _PADDED and column.dtype != object:
+            after = np.zeros((1, *column.shape[1:]), column.dtype)
+        else:
+            after = column[length - 1 : length]
+        if key not in self._encoded:
+            return np.concatenate([column[:length], after])
+        assert self.schema is not None
+        most = self.schema.block_frames
+        blocks = (column[start : min(start + most, length)] for start in range(0, length, most))
+        return [encode_picture(picture) for block in chain(blocks, [after]) for picture in block]
 
     def _nest(self, key: str, space: Space, values: dict[str, Any], length: int) -> Column:
         pa = self._pa
@@ -216,12 +232,16 @@ class MinariWriter:
         return to_column(values[key] if is_flat else values[key].reshape(length, -1))
 
 
-def _after(key: str, frames: Array, episode: Episode) -> Array:
-    """The entry `[1, ...]` after an episode's last frames: its own, else padding or the last frame again."""
-    if key in episode.last:
-        return np.array([episode.last[key]], frames.dtype)
-    is_padded = root_of(key) in ("action", "unfinished", *_OUTCOMES) and frames.dtype != object
-    return np.zeros_like(frames[-1:]) if is_padded else frames[-1:]
+def _flags(outcomes: Sample, length: int) -> tuple[Array, Array]:
+    """Minari's terminations and truncations. It needs both, and an episode ends in one way or the other."""
+    terminated, truncated = outcomes.get("terminated"), outcomes.get("truncated")
+    if terminated is None or truncated is None:
+        is_last = np.arange(length + 1) == length - 1
+        if terminated is None:
+            terminated = is_last & (outcomes.get("truncated", 0) == 0) & (outcomes.get("done", 0) != 0)
+        if truncated is None:
+            truncated = is_last & (terminated == 0)
+    return terminated, truncated
 
 
 def _is_image(space: Space) -> bool:
