@@ -77,8 +77,35 @@ def test_it_merges_formats_chooses_episodes_and_keeps_labels():
         "arm",
         ["episode", "time"],
     )
-    assert "lossy compression again" in command("convert", "first", "copy")
+    assert "lossy compression of observation.top" in command("convert", "first", "copy")
     assert everything("copy")[4] == ["observation.top"]
+
+
+def test_it_keeps_the_order_given_stretches_time_and_says_when_an_append_is_lossy():
+    gap = {"timestamp": np.float32([0, 0.1, 0.4, 0.5])}
+    write("first", [demonstration(0), demonstration(1) | gap])
+    write("second", [demonstration(2)], format="minari")
+    drop = ["--drop", "reward", "--drop", "terminated", "--drop", "truncated"]
+    command("convert", "first", "second", "out", "--episodes", "1,2,0", "--fps", "20", *drop)
+    found = everything("out")[0]
+    assert [each["observation.state"][0, 0] for each in found] == [1, 2, 0]
+    np.testing.assert_array_equal(found[0]["timestamp"], gap["timestamp"] / 2)
+    write("exact", [demonstration(0, top=TOP)], video=False)
+    write("filmed", [demonstration(0, top=TOP)], video="observation.top")
+    assert "lossy compression of observation.top" in command("convert", "exact", "filmed", "--append")
+    with pytest.raises(UsageError, match=r"stores observation\.top as video"):
+        command("convert", "exact", "filmed", "--append", "--no-video")
+
+
+def test_show_names_one_frozen_joint_but_no_idle_gripper_or_useless_discrete_action():
+    states = np.random.default_rng(0).random((5, 12, 3))
+    states[3, :, 1] = states[2, 4:10] = 0.5
+    states[:, :, 2], states[:2, 6:, 2] = 0, 1  # the gripper
+    times = np.arange(12)
+    others = {"observation.cell": times.clip(0, 3) + (times > 10), "action": times % 3}
+    write("set", [{"observation.state": state} | others for state in states])
+    bad = json.loads(command("show", "set", "--json"))["bad"]
+    assert bad == [{"episode": 3, "defects": ["observation.state is frozen throughout at index [1]"]}]
 
 
 def test_it_says_what_minari_needs_and_the_source_lacks():

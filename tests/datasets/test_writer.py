@@ -142,6 +142,26 @@ def test_the_first_releases_recording_takes_an_append(format):
     assert numbers_in(record(env, episodes=1, format=format, append=True)) == [0, 1, 0]
 
 
+def test_a_camera_with_its_colours_first_is_turned_for_a_dataset_that_has_them_last():
+    pictures = np.random.default_rng(0).integers(0, 256, (3, 32, 40, 3), np.uint8)
+    for given in (pictures, pictures.transpose(0, 3, 1, 2)):
+        with DatasetWriter("set", append=True) as writer:
+            writer.add({"observation": given, "action": np.zeros(2)})
+    episodes = gymbal.read_episodes("set", final=True)
+    np.testing.assert_array_equal([episode["observation"] for episode in episodes], [pictures] * 2)
+
+
+@each_format
+def test_a_key_comes_back_with_a_last_value_only_if_it_was_given_one(format):
+    short = {"observation.a": np.arange(2), "observation.b": np.arange(2), "force": [1, 2], "action": [3, 4]}
+    partly = short | {"observation.a": np.arange(3)}
+    with DatasetWriter("set", format=format) as writer:
+        writer.add(short)
+        writer.add(partly)
+    with gymbal.Dataset("set", keys=list(short)) as data:
+        np.testing.assert_equal([data.episode(0), data.episode(1, final=True)], [short, partly])
+
+
 @pytest.mark.parametrize(("format", "has_links"), [("lerobot", True), ("lerobot", False), ("minari", True)])
 def test_a_kill_at_any_moment_leaves_a_dataset_that_opens_and_goes_on(format, has_links, monkeypatch):
     import pyarrow.parquet as pq
@@ -192,6 +212,8 @@ def test_an_episode_that_does_not_fit_is_refused_by_key_and_nothing_changes():
         "action is float64, with values that": good | {"action": np.full((4, 1), 0.1)},
         "action is object, with values that": good | {"action": ["up"] * 4},
         "action has 6 entries, but observation.state has 5": good | {"action": np.ones((6, 1))},
+        "terminated has 5 entries": good | {"terminated": np.arange(5) == 4},
+        "action is int64, with values that": good | {"action": np.full((4, 1), 2**60 + 1)},
         "action must hold numbers": good | {"action": [None] * 4},
         "its frames differ in shape": good | {"action": [[1], [1, 2]]},
         "two different columns for reward": good | {"reward": np.ones(4), "next.reward": np.zeros(4)},
@@ -201,7 +223,7 @@ def test_an_episode_that_does_not_fit_is_refused_by_key_and_nothing_changes():
         "has no frames": demonstration(1, length=0),
         "a dict of arrays": [good],
     }
-    with DatasetWriter("set", append=True) as writer:
+    with DatasetWriter("set", append=True, fps=10) as writer:
         for message, episode in cases.items():
             with pytest.raises(UsageError, match=message):
                 writer.add(episode)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby
 from operator import itemgetter
@@ -22,7 +22,7 @@ from gymbal.datasets.folder import remove_dataset
 from gymbal.datasets.lazy import read_lazily
 from gymbal.datasets.schema import default_space, form_of
 from gymbal.datasets.selection import Selection
-from gymbal.datasets.source import Source
+from gymbal.datasets.source import Feature, Source
 from gymbal.datasets.writer import DatasetWriter
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Spaces, under
@@ -54,9 +54,10 @@ def convert(
     if any(folder.resolve().is_relative_to(as_path(path).resolve()) for path in sources):
         raise UsageError(f"{out} is one of the sources, or lies in one: choose another folder")
     parts, order = _open_parts(sources, episodes, drop or [])
-    rate, videos = _common_rate(parts) if fps is None else fps, _common_videos(parts)
+    rate = _common_rate(parts) if fps is None else fps
     spaces, notes = _common_spaces(parts)
-    chosen = videos if video is None else video
+    is_continued = append and (folder / "meta/info.json").exists()  # its cameras stay as they are
+    chosen = (is_continued or _common_videos(parts)) if video is None else video
     writer = DatasetWriter(
         folder, format=format, fps=rate, append=append, video=chosen, spaces=spaces, **_read_labels(parts[0])
     )
@@ -77,10 +78,12 @@ def convert(
             remove_dataset(folder)
     frames = sum(int(part.lengths.sum()) for part in parts)
     say(f"wrote {count(writer.episodes - before, 'episode')} of {count(frames, 'frame')} to {out}")
-    if format == "lerobot" and not (rate or append):
+    if format == "lerobot" and not (rate or is_continued):
         notes.append("the sources have no frame rate, so it is 30: --fps gives another")
-    if format == "lerobot" and videos and chosen:
-        notes.append(f"lossy compression again, of {', '.join(videos)}: --no-video stores frames exactly")
+    if format == "lerobot" and (videos := _list_videos(folder)):
+        notes.append(
+            f"lossy compression of {', '.join(videos)}: a new dataset with --no-video has exact frames"
+        )
     if format == "minari" and lacking:
         notes.append(f"the last observation of {count(lacking, 'episode')} is unknown, so one is repeated")
     if format == "minari" and "reward" not in writer.keys:
@@ -162,15 +165,17 @@ def _common_rate(parts: Sequence[Selection]) -> float | None:
 
 def _common_videos(parts: Sequence[Selection]) -> list[str]:
     """The colour cameras that are video in every source. Any other has exact frames, which must stay so."""
-    videos = [
-        {
-            key
-            for key, x in part.features.items()
-            if x.kind == "video" and x.dtype == np.uint8 and 3 in x.shape
-        }
-        for part in parts
-    ]
-    return sorted(set.intersection(*videos))
+    return sorted(set.intersection(*(set(_videos_in(part.features)) for part in parts)))
+
+
+def _list_videos(folder: Path) -> list[str]:
+    written = Selection([folder], [])
+    written.files.close()
+    return _videos_in(written.available)
+
+
+def _videos_in(features: Mapping[str, Feature]) -> list[str]:
+    return [key for key, x in features.items() if x.kind == "video" and x.dtype == np.uint8 and 3 in x.shape]
 
 
 def _common_spaces(parts: Sequence[Selection]) -> tuple[Spaces, list[str]]:

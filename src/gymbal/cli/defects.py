@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from gymbal.datasets.source import Feature
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of
 
-_ROBOT = ("observation", "state", "action", "actions")
+_SENSED, _ACTIONS = ("observation", "state"), ("action", "actions")
 _LEAST_FROZEN = 4
 _LONG_SECONDS, _LONG_SHARE = 2.0, 1 / 3
 """A key is frozen if it stands still for either of these, or for the whole episode."""
@@ -52,7 +53,9 @@ def find_defects(selection: Selection, index: int) -> tuple[list[Defect], Sample
         return [Defect(number, str(error))], {}
     floats = {key: x for key, x in values.items() if x.dtype.kind == "f"}
     texts = [*_not_finite(floats), *_gaps(values.get("timestamp"), selection.fps)]
-    moving = {key: x for key, x in values.items() if root_of(key) in _ROBOT and x.dtype != object}
+    # A discrete action has no range to cover, and may well do nothing.
+    moving = {key: x for key, x in values.items() if root_of(key) in _SENSED and x.dtype != object}
+    moving |= {key: x for key, x in floats.items() if root_of(key) in _ACTIONS}
     long = min(_LONG_SHARE * selection.lengths[index], _LONG_SECONDS * (selection.fps or np.inf))
     for key in (key for key in features if features[key].is_camera):
         try:
@@ -60,11 +63,36 @@ def find_defects(selection: Selection, index: int) -> tuple[list[Defect], Sample
         except FormatError as error:
             texts.append(f"{key} cannot be read: {error}")
     defects = [Defect(number, text) for text in texts]
-    for key in (key for key in moving if key in floats and not key.startswith("action")):
+    for key in (key for key in moving if key in floats and root_of(key) in _SENSED):
         x = floats[key].reshape(len(floats[key]), -1)
         changes = np.flatnonzero((x[1:] != x[:-1]).any(axis=1)) + 1
         defects += [Defect(number, text, key) for text in _frozen(key, changes, len(x), moving, long)]
     return defects, values
+
+
+class Joints:
+    """Finds a dimension of a sensor that is constant in an episode, though it keeps changing in most."""
+
+    def __init__(self) -> None:
+        self._episodes = 0
+        self._lively: dict[str, Array] = {}
+        """For each dimension, the number of episodes in which it changes in most frames."""
+        self._constant: list[tuple[int, str, Array]] = []
+
+    def add(self, episode: int, values: Sample) -> None:
+        self._episodes += 1
+        for key, x in values.items():
+            if root_of(key) in _SENSED and x.dtype.kind == "f" and x.ndim == 2 and len(x) >= _LEAST_FROZEN:
+                shares = (x[1:] != x[:-1]).mean(axis=0)
+                self._lively[key] = self._lively.get(key, 0) + (shares > _USUAL)
+                if shares.any() and not shares.all():
+                    self._constant.append((episode, key, np.packbits(shares == 0)))
+
+    def find_defects(self) -> Iterator[Defect]:
+        for episode, key, bits in self._constant:
+            is_lively = self._lively[key] > max(_USUAL * (self._episodes - 1), 1)
+            if len(stuck := np.flatnonzero(np.unpackbits(bits, count=len(is_lively)) & is_lively)):
+                yield Defect(episode, f"{key} is frozen throughout at index {reprlib.repr(stuck.tolist())}")
 
 
 def split_usual(defects: list[Defect], episodes: int) -> tuple[list[Defect], dict[str, int]]:

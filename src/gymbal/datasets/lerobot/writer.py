@@ -132,10 +132,16 @@ class LeRobotWriter:
         folder = self._folder.path
         path, stats = folder / "meta/info.json", folder / "meta/stats.json"
         if not path.exists():
-            raise UsageError(f"{folder} has no meta/info.json, so it is no LeRobot dataset to append to")
+            raise UsageError(
+                f"{folder} has no meta/info.json, so it is no LeRobot dataset to append to: give its format"
+            )
         self._info = read_object(path)
         with reading(path, KeyError, TypeError, AttributeError):
             self._columns, self.fps = Columns(self._info["features"]), choose_fps(self._info["fps"], None)
+        if self._settings.video is False and self._columns.videos:
+            raise UsageError(
+                f"{folder} stores {self._columns.videos[0]} as video, so an append cannot be without"
+            )
         self.schema = self._columns.schema(path)
         self._contents = self._opened = read_contents(folder, self._info, self._columns)
         with reading(stats, TypeError, AttributeError):

@@ -127,7 +127,8 @@ class MinariWriter:
         path = self._path
         if not path.exists():
             raise UsageError(
-                f"{self._folder.path} has no data/metadata.json, so it is no Minari dataset to append to"
+                f"{self._folder.path} has no data/metadata.json, so it is no Minari dataset to append to: "
+                "give its format"
             )
         self._metadata = metadata = read_object(path)
         if metadata.get("data_format") != "arrow":
