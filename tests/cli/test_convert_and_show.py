@@ -98,7 +98,7 @@ def test_it_keeps_the_order_given_stretches_time_and_says_when_an_append_is_loss
 
 
 def test_show_names_one_frozen_joint_but_no_idle_gripper_or_useless_discrete_action():
-    states = np.random.default_rng(0).random((5, 12, 3))
+    states = np.random.default_rng(0).random((6, 12, 3))
     states[3, :, 1] = states[2, 4:10] = 0.5
     states[:, :, 2], states[:2, 6:, 2] = 0, 1  # the gripper
     times = np.arange(12)
