@@ -255,7 +255,10 @@ def test_many_agents_are_reported_by_agent_and_by_team():
     one, other = (told["agents"][f"agent_{number}"]["return_mean"] for number in (0, 1))
     assert list(told["teams"]) == ["adversary", "agent"]
     assert told["teams"]["agent"]["return_mean"] == pytest.approx((one + other) / 2)
-    assert ["agent_0", f"{one:.2f}", "25.00"] in [line.split() for line in table.splitlines()]
+    low, high = (told["agents"]["agent_0"][f"return_{end}"] for end in ("low", "high"))
+    assert low < one == pytest.approx((low + high) / 2)  # of two episodes, they are the ends
+    row = f"agent_0 {one:.2f} {low:.2f} to {high:.2f} 25.00"
+    assert row.split() in [line.split() for line in table.splitlines()]
     assert facts("bench", "pettingzoo:classic/tictactoe-v3", "--envs", "1")["workers"] in (0, 1)
 
 

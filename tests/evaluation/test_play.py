@@ -49,6 +49,27 @@ def test_a_world_is_seeded_once_and_replays_alone():
     assert len(np.unique(alone.lengths)) > 1
 
 
+def test_a_reset_that_crashes_never_lends_its_seed_to_another_episode():
+    class AsLongAsItsSeed(Counter):
+        def reset(self, *, seed=None, options=None):
+            if seed in failing:
+                failing.remove(seed)
+                raise RuntimeError("the scene did not load")
+            self.length = seed if seed in range(9) else 9
+            return super().reset(seed=seed)
+
+    with gymbal.make(AsLongAsItsSeed, 2, on_error="restart") as made:
+        env, failing = gymbal.TimeLimit(made, 20), [2, 3, 3]
+        report = gymbal.evaluate(env, zeros, seeds=[1, 2, 3, 4])
+        assert (report.lengths[:, 0].tolist(), report.crashed) == ([1, 2, 3, 4], 3)
+        failing = [2]
+        report = gymbal.evaluate(env, zeros, 2, seed=[1, 2])
+        assert (report.lengths[:, 0].tolist(), report.seeds[1]) == ([1, 9], None)
+        failing = [2] * 30
+        with pytest.raises(gymbal.SimulatorError, match="max_restarts"):
+            gymbal.evaluate(env, zeros, seeds=[1, 2])
+
+
 @pytest.mark.parametrize(
     ("policy", "episodes", "message"), [(zeros, 0, "episodes"), (3, 1, "policy"), (zeros, 10**13, "memory")]
 )

@@ -135,6 +135,9 @@ def test_jax_arrays_get_the_same_run_and_a_pure_one():
         (lambda: mirrors(T.Delay("action", 10**12)), "past the limit"),
         (lambda: mirrors(T.Delay("reward", 1)), "last rewards"),
         (lambda: gymbal.Transformed(Nim(), T.Delay("action", 1)), "under a mask"),
+        (lambda: gymbal.Transformed(gymbal.make(Counter), T.Delay("action", 1, initial=0.5)), "no value of"),
+        (lambda: gymbal.Transformed(gymbal.make(Counter), T.Delay("action", 1, initial=99)), "no value of"),
+        (lambda: mirrors(T.Delay("observation", 1, initial=np.nan)), "no value of"),
     ],
 )
 def test_what_cannot_work_is_refused(build, problem):

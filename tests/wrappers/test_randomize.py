@@ -185,6 +185,48 @@ def test_mistakes_are_refused_by_name():
             env.set_attr("body.stiffness", [1, 2], each=True)
 
 
+@pytest.mark.parametrize("start", [1.0, None])
+def test_a_reset_that_overwrites_is_refused_when_a_curriculum_first_changes_the_value(start):
+    class Forgets(Counter):
+        mass = start
+
+        def reset(self, **arguments):
+            self.mass = 1.0
+            return super().reset(**arguments)
+
+    with Randomize(gymbal.make(Forgets, 2), {"mass": lambda rng: 1.0}) as env:
+        if start is not None:
+            env.reset()
+        env.draws["mass"] = lambda rng: 2.0
+        with pytest.raises(UsageError, match="reset overwrites 'mass'"):
+            env.reset()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_property_that_writes_to_an_object_of_all_worlds_is_refused(is_shared):
+    class Configured(Counter):
+        def __init__(self):
+            super().__init__()
+            self.config = shared if is_shared else dict(shared)
+
+        mass = property(lambda self: self.config["mass"], lambda self, x: self.config.update(mass=min(x, 3)))
+
+    shared = {"mass": 1}
+    with gymbal.make(Configured, 3) as env:
+        env.set_attr("mass", [2, 2, 2], each=True)
+        for create in (False, True):
+            with pytest.raises(UsageError, match="'config' is a dict"):
+                env.set_attr("config.mass", 2, create=create)
+        if is_shared:
+            with pytest.raises(UsageError, match="world 0 has got another world's 'mass'"):
+                env.set_attr("mass", [1, 4, 5], each=True)
+            with pytest.raises(UsageError, match="world 1 has got another world's 'mass'"):
+                env.set_attr("mass", 0, where=[True, False, False])
+        else:
+            env.set_attr("mass", [1, 4, 5], each=True)
+            assert env.get_attr("mass") == [1, 3, 3]
+
+
 def test_values_are_for_all_worlds_or_for_those_chosen():
     with gymbal.make(Spring, 3) as env:
         env.set_attr("body.stiffness", np.arange(3), each=True)

@@ -111,7 +111,11 @@ def run(
     if on_error == "restart":
         facts["crashed"] = report.crashed
     if len(report.by_agent) > 1:
-        facts |= {"agents": report.by_agent, "teams": report.by_team}
+        for noun, groups in {"agents": report.by_agent, "teams": report.by_team}.items():
+            facts[noun] = {
+                name: means | (_interval(report, "return", name) if len(groups) <= _MOST_GROUPS else {})
+                for name, means in groups.items()
+            }
     if as_json:
         terminal.print_json(facts)
     else:
@@ -158,25 +162,29 @@ def _summarise(report: gymbal.Report) -> dict[str, Any]:
     shares = ("success_once", "success_at_end", "terminated")
     facts: dict[str, Any] = spreads | {f"{x}_mean": statistic("mean", getattr(report, x)) for x in shares}
     for what in (*tables, *shares):
-        try:
-            facts[f"{what}_low"], facts[f"{what}_high"] = report.interval(what)
-        except gymbal.UsageError:  # no success was reported, or a return is NaN
-            facts[f"{what}_low"] = facts[f"{what}_high"] = np.nan
+        facts |= _interval(report, what)
     return facts
+
+
+def _interval(report: gymbal.Report, what: str, agent: str | None = None) -> dict[str, float]:
+    try:
+        low, high = report.interval(what, agent=agent)
+    except gymbal.UsageError:  # no success was reported, or a return is NaN
+        low = high = np.nan
+    return {f"{what}_low": low, f"{what}_high": high}
+
+
+def _mean_and_interval(facts: dict[str, Any], what: str, style: str) -> list[str]:
+    mean, low, high = (facts[f"{what}_{name}"] for name in ("mean", "low", "high"))
+    return [f"{mean:{style}}", "-" if np.isnan(low) else f"{low:{style}} to {high:{style}}"]
 
 
 def _print(facts: dict[str, Any], is_recorded: bool) -> None:
     def row(label: str, what: str, style: str) -> list[str]:
-        mean, low, high = (facts[f"{what}_{name}"] for name in ("mean", "low", "high"))
         spread = [
             f"{facts[key]:{style}}" for name in list(_STATISTICS)[1:] if (key := f"{what}_{name}") in facts
         ]
-        return [
-            label,
-            f"{mean:{style}}",
-            "-" if np.isnan(low) else f"{low:{style}} to {high:{style}}",
-            *spread,
-        ]
+        return [label, *_mean_and_interval(facts, what, style), *spread]
 
     rows = [row(what, what, ",.2f") for what in ("return", "length")]
     if np.isnan(facts["success_once_mean"]):
@@ -195,7 +203,11 @@ def _print(facts: dict[str, Any], is_recorded: bool) -> None:
         groups = facts.get(f"{noun}s", {})
         if 0 < len(groups) <= _MOST_GROUPS and (noun == "agent" or groups.keys() != facts["agents"].keys()):
             means = [
-                [terminal.plain(name), *(f"{each[f'{what}_mean']:,.2f}" for what in ("return", "length"))]
+                [
+                    terminal.plain(name),
+                    *_mean_and_interval(each, "return", ",.2f"),
+                    f"{each['length_mean']:,.2f}",
+                ]
                 for name, each in groups.items()
             ]
-            terminal.print_table([noun, "return", "length"], means)
+            terminal.print_table([noun, "return", "95% interval", "length"], means)

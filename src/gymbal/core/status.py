@@ -34,7 +34,18 @@ def is_evaluating() -> bool:
 class Status:
     """The state of the calls to one stack: an Env and the wrappers around it, which all share this object."""
 
-    __slots__ = ("cut", "driver", "latest", "moves", "refusal", "resets", "stops", "validates", "world_done")
+    __slots__ = (
+        "cut",
+        "driver",
+        "failed_resets",
+        "latest",
+        "moves",
+        "refusal",
+        "resets",
+        "stops",
+        "validates",
+        "world_done",
+    )
 
     def __init__(self, validates: bool = False) -> None:
         self.validates = validates
@@ -45,6 +56,8 @@ class Status:
         """A count that grows whenever worlds move."""
         self.resets = 0
         """A count that grows with each reset of the innermost Env, and with each stop."""
+        self.failed_resets = 0
+        """How often a restart has made a world's reset again, which it does from another seed."""
         self.stops = 0
         """How often the episodes were given up. Each layer must have been reset since."""
         self.driver: object = None

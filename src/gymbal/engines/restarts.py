@@ -110,6 +110,7 @@ class Restarts(BatchEnv):
             lost = self._survive(step, due, self._batch.take_faults())
             lost, restored = self._restore_late(due, lost)
             seeds = _unseeded(seeds, lost)  # a seed may be what failed
+            self._call_status.failed_resets += has_any(lost & where)
             # An episode must begin with a setting, so a world that got one only now begins again.
             due = (lost & where) | (restored & (can_start_alone or has_all(restored)))
         step = self._pending.deliver(where)

@@ -67,7 +67,7 @@ def evaluate(
     scores = _Scores(env.spec, episodes, stats, name_teams(env.spec.agents, teams), own)
     status, token, start = env._call_status, evaluating.set(True), None
     try:
-        start = env.reset(seed=scores.begin(scores.wanted, seed))
+        start = scores.begin(env, None, seed)
         _play(env, start, policy, scores, progress)
     finally:
         evaluating.reset(token)
@@ -102,7 +102,7 @@ def _play(
         if not has_any(wanted := scores.wanted):
             return
         if has_any(again := on_host.world_done & wanted):
-            step = env.reset(seed=scores.begin(again), where=again)
+            step = scores.begin(env, again)
             latest = _lay_over(latest, step, on_device(again.repeat(len(env.spec.agents)), env.spec))
         else:
             begin_episodes(policy, latest.first)
@@ -134,18 +134,28 @@ class _Scores:
         self.wanted: Array = self._playing < episodes
         """`[num_envs]` bool: the world has an episode to play."""
 
-    def begin(self, worlds: Array, seed: Seed = None) -> Seed:
-        """Note the seeds of the episodes that begin in the mask `worlds`, and give that reset its own."""
-        if self._given_seeds is None and seed is None:
-            return None
-        seeds = world_seeds(seed, len(worlds)) or [None] * len(worlds)
-        for world, episode in zip(
-            np.flatnonzero(worlds).tolist(), self._playing[worlds].tolist(), strict=True
-        ):
-            if self._given_seeds is not None:
-                seeds[world] = self._given_seeds[episode]
+    def begin(self, env: Env, where: Array | None, seed: Seed = None) -> Step:
+        """Reset the worlds in `where`, or else all, and note the seeds from which their episodes begin."""
+        status, given, num_envs = env._call_status, self._given_seeds, self._spec.num_envs
+        if given is None and seed is None:
+            return env.reset(where=where)
+        worlds = np.flatnonzero(self.wanted if where is None else where).tolist()
+        episodes = dict(zip(worlds, self._playing[worlds].tolist(), strict=True))
+        seeds = world_seeds(seed, num_envs) or [None] * num_envs
+        if given is not None:
+            for world, episode in episodes.items():
+                seeds[world] = given[episode]
+        while True:  # `max_restarts` ends it, if a seed always fails
+            failures = status.failed_resets
+            step = env.reset(seed=seed if given is None else seeds, where=where)
+            if status.failed_resets == failures:
+                break
+            if given is None:
+                return step  # which worlds have kept their seeds is unknown
+            self._crashes += 1
+        for world, episode in episodes.items():
             self._seeds[episode] = seeds[world]
-        return seeds if seed is None else seed
+        return step
 
     def add(self, step: Step) -> None:
         self._stats.count(step)

@@ -75,8 +75,7 @@ class Randomize(Wrapper):
         given = {name: self._read(name, chosen) for name in unchecked}
         step = self.env.reset(seed=seed, where=where, options=options)
         for name in unchecked:
-            _require_kept(name, before[name], given[name], self._read(name, chosen))
-            self._checked.add(name)
+            self._require_kept(name, before[name], given[name], chosen)
         self.world_state["key"], self.world_state["episodes"] = keys, episodes + chosen
         for world in drawn if self._agents > 1 else ():
             self.world_state["drawn"][world] = copy_containers(drawn[world])
@@ -134,6 +133,22 @@ class Randomize(Wrapper):
             return None if any(x is None for x in parts) else np.concatenate(parts, axis=None)
         return None
 
+    def _require_kept(self, name: str, before: Array | None, given: Array | None, where: Array) -> None:
+        """Refuse an attribute if the reset has overwritten all that the draws had changed in it."""
+        if given is not None:
+            changed = given == given
+            if before is not None and before.shape == given.shape:
+                changed &= given != before
+            if not changed.any():  # as at the start of a curriculum, so a later reset must tell
+                return
+            after = self._read(name, where)
+            if after is not None and after.shape == given.shape and not (after == given)[changed].any():
+                raise UsageError(
+                    f"the simulator's reset overwrites {name!r}, so the draws would have no effect: "
+                    "randomise an attribute that the reset reads, or pass reset options"
+                )
+        self._checked.add(name)
+
     def _report(self, step: Step, drawn: Mapping[int, dict[str, Any]]) -> Step:
         """Add each world's values to the info of its rows that begin an episode."""
         first, device = to_numpy(step.first), self.spec.device
@@ -158,15 +173,3 @@ def _check_draws(draws: object) -> Mapping[str, Draw]:
                 f"{{'g': lambda rng: rng.uniform(8, 12)}}, not {name!r}: {reprlib.repr(draw)}"
             )
     return draws
-
-
-def _require_kept(name: str, before: Array | None, given: Array | None, after: Array | None) -> None:
-    """Refuse an attribute if the reset has overwritten all that the draws had changed in it."""
-    if before is None or given is None or after is None or not before.shape == given.shape == after.shape:
-        return
-    changed = (given != before) & (given == given)
-    if changed.any() and not (after == given)[changed].any():
-        raise UsageError(
-            f"the simulator's reset overwrites {name!r}, so the draws would have no effect: randomise an "
-            "attribute that the reset reads, or pass reset options"
-        )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from gymbal._utils.copying import copy_containers
-from gymbal.arrays.backend import Array
+from gymbal.arrays.backend import Array, as_numbers
 from gymbal.core.errors import UsageError
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.introspection import layers_of
@@ -74,14 +75,8 @@ def answer(
             marker[0] = -1
 
     if method == "set_attr":
-        _set_all(
-            run,
-            adapters,
-            {world: args[1][world] if each else args[1] for world in chosen},
-            name,
-            args[2],
-            each,
-        )
+        given = {world: args[1][world] if each else args[1] for world in chosen}
+        _set_all(run, adapters, given, name, create=args[2], each=each)
         return []
     values = [run(world, find_attribute, adapters[world].env, name) for world in chosen]
     if any(value is MISSING for value in values):
@@ -107,28 +102,67 @@ def _set_all(
 ) -> None:
     path, _, last = name.rpartition(".")
     holders = {world: run(world, _holder_in, adapters[world], name, create) for world in values}
+    if any(type(holder) is dict for holder in holders.values()):
+        raise UsageError(f"the simulator's {path!r} is a dict, and a key is no attribute: set it as a whole")
     if any(holder is MISSING for holder in holders.values()):
         if create:
             raise no_attribute(path, f", in which to create {last!r}")
         raise no_attribute(name, ": check its spelling, or pass create=True to make it")
-    if path and not (each and all(name in adapters[world].set_attr_log.unshared for world in holders)):
-        owners = {id(holder): world for world, holder in reversed(holders.items())}
-        for world, adapter in enumerate(adapters):
-            held = holders[world] if world in holders else run(world, find_attribute, adapter.env, path)
-            if owners.get(id(held), world) != world and (each or world not in holders):
-                raise UsageError(f"world {world} shares the object {path!r}, so it would get {name!r} too")
-        for world in holders if each else ():
-            adapters[world].set_attr_log.unshared.add(name)
+    if each:
+        may_leak = len(adapters) > 1 and any(name not in adapters[x].set_attr_log.unshared for x in holders)
+    else:
+        may_leak = len(adapters) > len(holders)
+    if may_leak and path:
+        _require_own_holders(run, adapters, holders, name, each)
+
+    def read(world: int) -> Any:
+        return run(world, _read_numbers, adapters[world].env, name)
+
+    # A property may write to an object that worlds share, which shows only in what they then read.
+    is_watched = may_leak and any(last not in getattr(x, "__dict__", ()) for x in holders.values())
+    due = {world: read(world) for world in range(len(adapters)) if world not in holders} if is_watched else {}
+    latest = None
     for world, holder in holders.items():
         run(world, adapters[world].set_attr_log.set, adapters[world].env, holder, name, values[world])
         if path and not run(world, _is_kept, adapters[world].env, name, holder):
             raise UsageError(f"the simulator's {path!r} is a new copy at each look: set it as a whole")
+        if is_watched:
+            due[world] = latest = read(world)
+    others = [world for world, numbers in due.items() if numbers != latest] if latest else []
+    for world in others:
+        if read(world) == latest:
+            raise UsageError(
+                f"world {world} has got another world's {name!r}, since they share the object that holds it: "
+                "let each simulator make its own"
+            )
+    for world in holders if each and (others or not latest) else ():  # equal values prove nothing
+        adapters[world].set_attr_log.unshared.add(name)
+
+
+def _require_own_holders(
+    run: Callable[..., Any], adapters: Sequence[Adapter], holders: dict[int, Any], name: str, each: bool
+) -> None:
+    """Refuse to write to an object that a world shares with one that is to get another value, or none."""
+    path = name.rpartition(".")[0]
+    owners = {id(holder): world for world, holder in reversed(holders.items())}
+    for world, adapter in enumerate(adapters):
+        held = holders[world] if world in holders else run(world, find_attribute, adapter.env, path)
+        if owners.get(id(held), world) != world and (each or world not in holders):
+            raise UsageError(f"world {world} shares the object {path!r}, so it would get {name!r} too")
+
+
+def _read_numbers(env: Any, name: str) -> bytes | None:
+    with suppress(Exception):  # a property may be unreadable before the first reset
+        if (numbers := as_numbers(find_attribute(env, name, None))) is not None:
+            return bytes(numbers.tobytes())
+    return None
 
 
 def _holder_in(adapter: Adapter, name: str, create: bool) -> Any:
-    holder = find_holder(adapter.env, name)
-    if holder is MISSING and create:
-        return find_attribute(adapter.env, path) if (path := name.rpartition(".")[0]) else adapter.unwrapped
+    holder, path = find_holder(adapter.env, name), name.rpartition(".")[0]
+    if holder is MISSING:
+        parent = find_attribute(adapter.env, path) if path else adapter.unwrapped
+        return parent if create or type(parent) is dict else MISSING
     return holder
 
 

@@ -90,6 +90,7 @@ class Delay(Transform):
             require_small((self._most, *space.shape))
             if self._initial is not None:
                 _require_fit("initial", self._initial, space, key)
+                _require_held(self._initial, space, key)
         return spaces
 
     def check_env(self, spec: Spec | None) -> None:
@@ -127,6 +128,15 @@ class Delay(Transform):
         newest = np.arange(rows * (most + count), dtype=np.int32).reshape(rows, most + count)[:, most:]
         places = (to_device_of(newest, x) - delay).reshape((rows * count,))
         return xp.take(frames.reshape((rows * (most + count), *shape)), places, axis=0).reshape(x.shape)
+
+
+def _require_held(initial: Any, space: Space, key: str) -> None:
+    """Refuse what the dtype would change, or what is no choice. As elsewhere, a Box's bounds do not count."""
+    with np.errstate(invalid="ignore"):
+        held = np.broadcast_to(initial, space.shape).astype(space.dtype)
+    is_exact = (held == (held if held.dtype.kind == "f" else initial)).all()  # NaN equals nothing
+    if not (is_exact and (isinstance(space, Box) or space.contains(held))):
+        raise UsageError(f"initial is {initial.tolist()}, which is no value of {key}, a {space}")
 
 
 def _require_fit(name: str, numbers: Any, space: Space, key: str) -> None:
