@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 import gymbal
 from gymbal import DatasetWriter, FormatError, UsageError
+from gymbal.core.text import ANY_TEXT
 from gymbal.datasets.lerobot.extras import Extras
 from gymbal.datasets.space_json import build_space
 from tests.datasets.folders import FORMATS, Cameras, demonstration, picture, record, states_of_a_kill
@@ -154,12 +155,14 @@ def test_a_camera_with_its_colours_first_is_turned_for_a_dataset_that_has_them_l
 @each_format
 def test_a_key_comes_back_with_a_last_value_only_if_it_was_given_one(format):
     short = {"observation.a": np.arange(2), "observation.b": np.arange(2), "force": [1, 2], "action": [3, 4]}
+    short["observation.words"] = np.array(["up", "down"], object)
     partly = short | {"observation.a": np.arange(3)}
     with DatasetWriter("set", format=format) as writer:
         writer.add(short)
         writer.add(partly)
     with gymbal.Dataset("set", keys=list(short)) as data:
         np.testing.assert_equal([data.episode(0), data.episode(1, final=True)], [short, partly])
+        assert data.spaces["observation.words"] == ANY_TEXT
 
 
 @pytest.mark.parametrize(("format", "has_links"), [("lerobot", True), ("lerobot", False), ("minari", True)])

@@ -100,7 +100,7 @@ def _read_spans(
     for start in range(0, length, size):
         first, is_last = max(start - history, 0), start + size >= length
         parts = [*before, selection.read_frames(index, cameras, start, min(start + size, length))]
-        parts += [selection.read_final(index, cameras)] if is_last and selection.gives_final else []
+        parts += [selection.read_final(index, cameras)] if is_last and selection.gives_final(index) else []
         span = {key: np.concatenate([part[key] for part in parts if key in part]) for key in cameras}
         before = [{key: x[len(x) - history :] for key, x in span.items()}]
         span |= {key: x[first : None if is_last else start + size] for key, x in rest.items()}

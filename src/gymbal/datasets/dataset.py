@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Text
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
+from gymbal.core.text import ANY_TEXT
 from gymbal.datasets.cache import FrameCache
 from gymbal.datasets.draws import SampleSeeds
 from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
@@ -200,9 +201,11 @@ class Dataset:
     def _space(self, key: str) -> Space:
         feature, *others = (source.features[key] for source in self._selection.used)
         space = feature.space if all(other.space == feature.space for other in others) else None
-        if feature.kind == "text":
-            characters = set("".join(self.tasks) if key == TASK else "") | set(map(chr, range(32, 127)))
+        if key == TASK and feature.kind == "text":
+            characters = set("".join(self.tasks)) | set(map(chr, range(32, 127)))
             return space or Text(_MOST_CHARACTERS, min_length=0, charset="".join(sorted(characters)))
+        if feature.kind == "text":
+            return space or ANY_TEXT
         if space is not None and space.dtype == feature.dtype:
             return space
         if isinstance(space, Box):

@@ -81,7 +81,7 @@ class Selection:
             source.prepare(self.positions[self.owners == owner])
         self.used = [sources[owner] for owner in np.unique(self.owners).tolist()] or sources[:1]
         """The datasets that have a chosen episode. Only their dtypes are known for sure."""
-        self.gives_final = all(source.gives_final for source in sources)
+        self._gives_final = all(source.gives_final for source in sources)
         self.available = {key: each for source in sources for key, each in source.features.items()}
         self.features: dict[str, Feature] = {}
 
@@ -134,6 +134,11 @@ class Selection:
     def locate(self, index: int) -> tuple[Source, int]:
         return self.sources[self.owners[index]], int(self.positions[index])
 
+    def gives_final(self, index: int) -> bool:
+        """Whether an episode comes with its last observation unless the caller says otherwise."""
+        source, position = self.locate(index)
+        return self._gives_final and source.has_final(position)
+
     def read_episode(self, index: int, keys: Collection[str], final: bool | None) -> Sample:
         """The arrays `[time, ...]` of a whole episode."""
         source, position = self.locate(index)
@@ -143,7 +148,7 @@ class Selection:
                     f"{source.path} has no last observation of episode {source.numbers[position]}"
                 )
             episode = self.read_frames(index, keys, 0, int(self.lengths[index]))
-            if final or (final is None and self.gives_final and source.has_final(position)):
+            if final or (final is None and self.gives_final(index)):
                 episode |= {
                     key: np.concatenate([episode[key], x]) for key, x in self.read_final(index, keys).items()
                 }
