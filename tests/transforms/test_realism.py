@@ -70,6 +70,35 @@ def test_a_chunk_of_actions_is_delayed_step_by_step():
         assert np.ravel(env.get_attr("actions")).tolist() == [0, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize(
+    ("schedule", "played"),
+    [
+        ({"execute": 2}, [0, 1, 2, 4, 5, 7]),
+        ({"execute": 2, "delay": 1}, [0, 1, 2, 3, 5, 6]),
+        ({"execute": 2, "ensemble": 0}, [0, 1, 2, 3.5, 5, 6.5]),
+    ],
+)
+def test_chunked_delays_and_disturbs_the_commands_that_it_plays(schedule, played):
+    def commands(stage):
+        with gymbal.Chunked(gymbal.make(Mirror), 3, [stage], **schedule) as env:
+            env.reset(seed=0)
+            for chunk in np.arange(1, 10, dtype=np.float32).reshape(3, 1, 3, 1):
+                env.step(chunk)
+            return np.ravel(env.get_attr("actions"))
+
+    assert commands(T.Delay("action", 1, initial=0)).tolist() == played
+    with gymbal.Transformed(gymbal.make(Mirror), [T.Noise("action", 1)]) as env:
+        env.reset(seed=0)
+        for command in commands(T.Noise("action", 0)):
+            env.step([[command]])
+        assert (commands(T.Noise("action", 1)) == np.ravel(env.get_attr("actions"))).all()
+
+
+def test_chunked_refuses_a_delay_that_comes_after_a_stage_for_whole_chunks():
+    with gymbal.make(Mirror) as env, pytest.raises(gymbal.UsageError, match=r"Delay.* before that"):
+        gymbal.Chunked(env, 3, [T.Scale("action", 2), T.Delay("action", 1)])
+
+
 def test_noise_has_its_std_in_each_dimension_and_on_actions():
     clean = play(mirrors([], 1), 30)
     noise = play(mirrors(T.Noise("observation", [0.5, 0]), 20), 30) - clean

@@ -45,6 +45,8 @@ class Transform:
     """The number of past frames on which an output depends: `sys.maxsize` for the whole episode."""
     learns = False
     """Whether it learns while `context.learns`. Then it also writes `get_state` and `set_state`."""
+    inverts_each_step = False
+    """Whether `Chunked` inverts each action as it is played, and not its chunk. The spaces must stay."""
     takes_text = False
     """Whether its keys may be text, which it gets as NumPy arrays of objects."""
     linear_gain: float | None = None

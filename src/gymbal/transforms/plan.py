@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -140,6 +141,22 @@ class Plan:
         plan._forward_links = [link for link in self.links if link.roots - {"action"}]
         plan._inverse_links = backward
         return plan
+
+    def for_chunks(self) -> tuple[Plan, Plan | None]:
+        """This plan without the inverses that belong to each step, and the plan of those, if it has any."""
+        links = self._inverse_links
+        count = max((end for end, link in enumerate(links, 1) if link.stage.inverts_each_step), default=0)
+        if not count:
+            return self, None
+        for link in links[:count]:
+            if not link.stage.inverts_each_step:
+                raise UsageError(
+                    f"{links[count - 1].stage!r} acts on each step, but {link.stage!r} on a whole chunk: put "
+                    "it before that in the pipeline"
+                )
+        for_chunk, for_step = copy(self), copy(self)
+        for_chunk._inverse_links, for_step._inverse_links = links[count:], links[:count]
+        return for_chunk, for_step
 
     def _link(self, index: int) -> Link:
         stage, before, after = self.stages[index], self._flow[index], self._flow[index + 1]

@@ -22,7 +22,7 @@ from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.transforms.base import Transform
-from gymbal.transforms.samples import Sample, as_tree
+from gymbal.transforms.samples import Sample, as_sample, as_tree
 from gymbal.transforms.spaces import require_small
 from gymbal.wrappers.multi_step import MultiStep
 from gymbal.wrappers.schedule import Newest, Schedule, advance
@@ -151,15 +151,27 @@ class Chunked(MultiStep):
 
 
 class _Frames(Transformed):
-    """The pipeline's forward half. `Chunked` has inverted the actions already.
+    """The pipeline's forward half. `Chunked` has inverted the actions, but for `inverts_each_step`.
 
     Where chunks overlap, `world_state` has the `length` of the latest call, and the steps `left` of it.
     """
 
+    unsaved_attributes = ("_step_plan",)
+
+    def __init__(self, env: Env, pipeline: Transform | Sequence[Transform]) -> None:
+        super().__init__(env, pipeline)
+        self._plan, self._step_plan = self._plan.for_chunks()
+
     def on_actions(self, actions: Tree, where: Tensor) -> Tree:
         if "left" in (clock := self.world_state):
             clock["left"] = select(where, clock["left"] - 1, clock["left"])
-        return actions
+        if self._step_plan is None:
+            return actions
+        sample, context = as_sample(self._raw_actions, actions), self._context
+        context.index = context.first = None
+        context.valid, context.learns = self._rows_read(where), False
+        self._step_plan.inverse(sample, context)
+        return as_tree(self._raw_actions, sample)
 
     def on_reset(self, step: Step, where: Tensor, seeds: Seeds) -> Step:
         if "left" in self.world_state:

@@ -27,6 +27,7 @@ class Noise(Transform):
     """
 
     inverse_kind = "exact"
+    inverts_each_step = True
 
     def __init__(self, keys: Keys, std: Any, *, clip: bool = False) -> None:
         super().__init__(keys)
@@ -67,6 +68,7 @@ class Delay(Transform):
     """
 
     inverse_kind = "exact"
+    inverts_each_step = True
 
     def __init__(self, keys: Keys, steps: int | Sequence[int], *, initial: Any = None) -> None:
         super().__init__(keys)
@@ -117,17 +119,15 @@ class Delay(Transform):
 
     def _delayed(self, x: Tensor, key: str, delay: Tensor, context: Context) -> Tensor:
         xp, rows, most, shape = namespace(x), len(x), self._most, bound_spaces(self)[key].shape
-        count = math.prod(x.shape[1 : x.ndim - len(shape)])  # more than 1 for a chunk of actions
-        frames = x.reshape((rows, count, *shape))
-        start = frames[:, :1] if self._initial is None else to_device_of(self._initial.astype(dtype_of(x)), x)
+        newest = x.reshape((rows, 1, *shape))
+        start = newest if self._initial is None else to_device_of(self._initial.astype(dtype_of(x)), x)
         past = context.recall(key, xp.broadcast_to(start, (rows, most, *shape)), copy=False)
-        frames = xp.concat([past, frames], axis=1)
-        context.remember(key, frames[:, count:])
+        frames = xp.concat([past, newest], axis=1)
+        context.remember(key, frames[:, 1:])
         if delay is None:
-            return frames[:, :count].reshape(x.shape)
-        newest = np.arange(rows * (most + count), dtype=np.int32).reshape(rows, most + count)[:, most:]
-        places = (to_device_of(newest, x) - delay).reshape((rows * count,))
-        return xp.take(frames.reshape((rows * (most + count), *shape)), places, axis=0).reshape(x.shape)
+            return frames[:, 0]
+        places = to_device_of(np.arange(most, rows * (most + 1), most + 1, dtype=np.int32), x) - delay[:, 0]
+        return xp.take(frames.reshape((rows * (most + 1), *shape)), places, axis=0)
 
 
 def _require_held(initial: Any, space: Space, key: str) -> None:
