@@ -89,6 +89,21 @@ def test_a_frame_is_that_of_the_replayed_episode(stages):
     np.testing.assert_equal(data.episode(1), expected[1])
 
 
+def test_a_long_history_is_that_of_the_replayed_episode():
+    stages = [T.Stack(TOP, 2), Sum(STATE), Sum("action"), T.Stack("timestamp", 18)]
+    data = gymbal.Dataset(filmed(lengths=(20,)), chunk=3, pipeline=stages)
+    require_frames(data, [data.episode(0)])
+
+
+def test_a_transform_that_recalls_frames_must_declare_its_history():
+    class Forgetful(Sum):
+        history = 0
+
+    data = gymbal.Dataset(lerobot(ramps(3)), keys=NUMBERS, pipeline=[Forgetful(STATE), T.Stack("action", 2)])
+    with pytest.raises(UsageError, match=r"Forgetful.* set its `history`"):
+        data[2]
+
+
 def test_a_camera_is_decoded_only_for_the_frames_that_are_needed():
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -217,6 +232,39 @@ def test_a_nan_spoils_only_its_own_episode():
     with pytest.raises(FormatError, match=r"episode 0: .* NaN .* at frame 1"):
         data[1]
     assert np.isnan(gymbal.Dataset("set", keys=NUMBERS, allow_nan=True)[1][STATE][0])
+
+
+def temporary_bytes(data):
+    return os.fstat(data._cache._scratch._descriptor).st_size
+
+
+def test_a_bad_episode_does_not_grow_the_temporary_file_each_time(monkeypatch):
+    monkeypatch.setattr("gymbal.datasets.parquet.BATCH", 1)
+    episodes = ramps(3)
+    episodes[0][STATE][2, 0] = np.nan
+    data, sizes = gymbal.Dataset(lerobot(episodes), keys=NUMBERS), set()
+    for index in range(3):
+        with pytest.raises(FormatError, match="NaN"):
+            data[index]
+        sizes.add(temporary_bytes(data))
+    assert len(sizes) == 1
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("name", ["lerobot_pictures", "minari_pictures"])
+def test_a_temporary_file_in_memory_is_bounded_and_the_frames_stay_the_same(name, monkeypatch):
+    options = {"chunk": 2, "pipeline": T.Stack("action", 2)}
+    whole = gymbal.Dataset(FIXTURES / name, **options)
+    list(whole)
+    monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
+    monkeypatch.setenv("TMPDIR", "/dev/shm")
+    monkeypatch.setattr("gymbal.datasets.scratch._MOST_IN_MEMORY", limit := temporary_bytes(whole) - 1)
+    data = gymbal.Dataset(FIXTURES / name, chunk=2, pipeline=whole.pipeline)
+    with pytest.warns(UserWarning, match="set TMPDIR"):
+        require_frames(data, list(map(whole.episode, range(whole.num_episodes))))
+    assert temporary_bytes(data) <= limit
+    monkeypatch.delenv("TMPDIR")
+    assert len(list(gymbal.Dataset(FIXTURES / name, chunk=2, pipeline=whole.pipeline))) == len(whole)
 
 
 def test_a_large_array_and_a_range_of_frames_are_read_whole():

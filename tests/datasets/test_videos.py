@@ -120,3 +120,17 @@ def test_a_cameras_name_cannot_lead_outside_the_folder():
     edit(filmed("v2.1") / "meta/info.json", features=features)
     with pytest.raises(FormatError, match="leads outside the dataset's folder"):
         gymbal.Dataset("set")[0]
+
+
+def test_a_shared_video_that_has_lost_a_frame_gives_no_episode_its_neighbours():
+    folder = filmed()
+    write_video(VIDEOS / "0.mp4", LEVELS[1:])
+    for index in (0, 10):
+        with pytest.raises(FormatError, match=r"0.mp4 is too short or shifted: .* 1.9000 s, but .* 2.0000 s"):
+            gymbal.Dataset(folder)[index]
+
+
+def test_a_video_that_begins_late_gives_no_earlier_frame():
+    folder = filmed("v2.1", (9,), output_ts_offset="0.2")
+    with pytest.raises(FormatError, match=r"episode 0: .*0.mp4 is too short or shifted: it goes from 0.2"):
+        gymbal.Dataset(folder)[5]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -12,13 +13,16 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.decoding import as_objects
-from gymbal.datasets.scratch import Scratch
+from gymbal.datasets.scratch import NoRoomError, Scratch
 from gymbal.datasets.selection import Selection
 from gymbal.datasets.source import OBJECTS, Feature
+from gymbal.transforms.samples import Sample
 
 _MOST_INLINE_BYTES = 4096
 _EXTENT = np.dtype((np.int64, 2))
 """The offset and size of a frame's bytes."""
+_UNCOPIED = 1
+"""In place of an offset: the episode is read from the dataset's own files."""
 
 
 class FrameCache:
@@ -26,6 +30,7 @@ class FrameCache:
 
     Parquet and Arrow give a frame only with thousands of others, and memory would not hold them all. A record
     has the frame's numbers, its place in each video, and the extent of each picture's bytes in the same file.
+    An episode for which the file has no room is read from the dataset each time, which is slow.
     """
 
     def __init__(self, selection: Selection, keys: Collection[str]) -> None:
@@ -50,10 +55,12 @@ class FrameCache:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_offsets": {}}  # a copy's file may be a new one
 
-    def read(self, index: int, start: int, stop: int) -> Array:
-        """The records of some frames of an episode."""
+    def read(self, index: int, start: int, stop: int) -> Array | Sample:
+        """The entries `[time, ...]` of some frames of an episode, by key."""
         dtype = self._dtypes[self._owners[index]]
         offset = self._offsets.get(index) or self._find(index)
+        if offset == _UNCOPIED:
+            return self._selection.read_encoded(index, self._keys, start, stop)
         data = self._scratch.read(offset + start * dtype.itemsize, (stop - start) * dtype.itemsize)
         return np.frombuffer(data, dtype)
 
@@ -61,7 +68,7 @@ class FrameCache:
         """The frames `[time, ...]` for a key's entries in some records."""
         owner = self._owners[index]
         feature = self._selection.sources[owner].features[key]
-        if key in self._apart[owner]:
+        if key in self._apart[owner] and self._offsets[index] != _UNCOPIED:
             parts = [self._scratch.read(*extent) for extent in entries.tolist()]
             if feature.encoded is None:
                 return np.frombuffer(bytearray().join(parts), feature.dtype).reshape(-1, *feature.shape)
@@ -69,23 +76,35 @@ class FrameCache:
         return entries.copy() if feature.encoded is None else self._selection.decode(index, key, entries)
 
     def _find(self, index: int) -> int:
+        """The offset of an episode's records, which are written now unless some process has done so."""
+        source, position = self._selection.locate(index)
         if not self._scratch[index]:
-            source, position = self._selection.locate(index)
             with suppress(FormatError):
                 for neighbour in source.neighbours(position):
                     if (other := self._indices.get((self._owners[index], neighbour))) is not None:
-                        with suppress(FormatError):  # it is raised when that episode is asked for
-                            self._fill(other)
-        return self._fill(index)
+                        self._fill(other)
+        if (offset := self._fill(index)) == _UNCOPIED:
+            numbers = [key for key in self._keys if source.features[key].encoded is None]
+            for _ in self._selection.read_pieces(index, numbers):
+                pass  # a NaN anywhere spoils each frame
+        self._offsets[index] = offset
+        return offset
 
     def _fill(self, index: int) -> int:
-        """The offset of an episode's records, which are written now unless some process has done so."""
-        if index not in self._offsets:
-            with self._scratch.locked(index):
-                if not self._scratch[index]:
+        with self._scratch.locked(index):
+            if not self._scratch[index]:
+                try:
                     self._scratch[index] = self._write(index)
-                self._offsets[index] = self._scratch[index]
-        return self._offsets[index]
+                except FormatError:  # it is raised again when that episode is read
+                    self._scratch[index] = _UNCOPIED
+                except NoRoomError:
+                    self._scratch[index] = _UNCOPIED
+                    warnings.warn(
+                        "a Dataset reads some episodes slowly, since the temporary folder is small or in "
+                        "memory: set TMPDIR to a folder on a disk with room",
+                        stacklevel=1,
+                    )
+            return self._scratch[index]
 
     def _write(self, index: int) -> int:
         dtype, apart = self._dtypes[self._owners[index]], self._apart[self._owners[index]]

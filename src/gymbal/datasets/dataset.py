@@ -6,6 +6,7 @@ import operator
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -26,6 +27,8 @@ from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, box, root_of
 from gymbal.transforms.window import WindowRunner
 
 _MOST_CHARACTERS = 2**16
+_BLOCK_FRAMES = 16
+"""A longer history is decoded in blocks, so that its pictures are never all in memory."""
 
 
 class Dataset:
@@ -111,8 +114,12 @@ class Dataset:
         episode = bisect_right(self._starts, index) - 1
         time, length = index - self._starts[episode], self._starts[episode + 1] - self._starts[episode]
         with self._selection.files.lock:
-            frames = self._read_frames(episode, time, length)
-            sample = frames[0] if self._runner is None else self._runner.run(frames, self._seeds.take(index))
+            if self._runner is None:
+                (sample,) = self._read_block(episode, time, time, length)
+            else:
+                starts = range(max(time - self._history, 0), time + 1, _BLOCK_FRAMES)
+                frames = chain.from_iterable(self._read_block(episode, at, time, length) for at in starts)
+                sample = self._runner.run(frames, time - starts[0], self._seeds.take(index))
         for key, x in sample.items():
             if type(x) is np.ndarray and not x.ndim and x.dtype.hasobject:
                 sample[key] = x.item()
@@ -173,28 +180,30 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<Dataset of {self.num_episodes:,} episodes and {len(self):,} frames: {list(self._ages)}>"
 
-    def _read_frames(self, episode: int, time: int, length: int) -> list[Sample]:
-        """The raw frame at `time`, after the earlier ones, which have only the keys that are needed."""
-        cache, now = self._cache, min(time, self._history)
-        records = cache.read(episode, time - now, min(time + len(self._steps), length))
-        frames: list[Sample] = [{} for _ in range(now + 1)]
-        firsts = {key: now - age if age < now else 0 for key, age in self._ages.items()}
+    def _read_block(self, episode: int, start: int, time: int, length: int) -> list[Sample]:
+        """Some raw frames from `start` on, with only the keys that the sample at `time` needs of each."""
+        cache, now = self._cache, time - start
+        count = min(now + 1, _BLOCK_FRAMES)
+        records = cache.read(episode, start, min(start + count - 1 + len(self._steps), length))
+        frames: list[Sample] = [{} for _ in range(count)]
+        firsts = {key: now - age if age < now else 0 for key, age in self._ages.items() if now - age < count}
 
         def decode(key: str) -> Array:
-            return cache.decode(episode, key, records[key][firsts[key] : now + 1])
+            return cache.decode(episode, key, records[key][firsts[key] : count])
 
-        videos = dict(zip(self._videos, self._selection.files.map(decode, self._videos), strict=True))
+        filmed = [key for key in self._videos if key in firsts]
+        videos = dict(zip(filmed, self._selection.files.map(decode, filmed), strict=True))
         for key, first in firsts.items():
             if key in self._actions:
                 x = records[key] if key in cache.plain else cache.decode(episode, key, records[key])
-                for at in range(first, now + 1):
+                for at in range(first, count):
                     frames[at][key] = x.take(self._steps + at, 0, mode="clip")
             elif key in cache.plain:
-                for at in range(first, now + 1):
+                for at in range(first, count):
                     frames[at][key] = records[key][at, ...].copy()
             else:
                 x = videos[key] if key in videos else decode(key)
-                for at in range(first, now + 1):
+                for at in range(first, count):
                     frames[at][key] = x[at - first, ...]
         return frames
 

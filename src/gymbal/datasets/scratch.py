@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import context, reduction
-from typing import Any
+from typing import IO, Any
 
 from gymbal.core.errors import GymbalError
 
@@ -19,6 +20,13 @@ if sys.platform != "win32":
 IS_SHARED = sys.platform != "win32"
 """On Windows each process has a file of its own."""
 _SLOT_BYTES = 8
+_MOST_IN_MEMORY = 2**27
+_GET_SEALS = 1034
+"""Linux's F_GET_SEALS, which only a file in memory answers. Some builds of Python lack the name."""
+
+
+class NoRoomError(GymbalError):
+    """A temporary file cannot or may not grow."""
 
 
 class Scratch:
@@ -31,7 +39,7 @@ class Scratch:
         self._slots = slots
         with _writing():
             if inherited is None:
-                self._file = tempfile.TemporaryFile(buffering=0, prefix="gymbal-")  # noqa: SIM115
+                self._file = _create_file()
                 self._file.truncate((slots + 1) * _SLOT_BYTES)
             else:
                 self._file = open(inherited.detach(), "r+b", buffering=0)  # noqa: SIM115
@@ -61,9 +69,12 @@ class Scratch:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, slot)
 
     def allocate(self, size: int) -> int:
-        """The offset of so many new bytes."""
+        """The offset of so many new bytes. The file leaves more of its disk free than it takes."""
         with self.locked(self._slots), _writing():
             offset = os.fstat(self._descriptor).st_size
+            free = shutil.disk_usage(self._descriptor if IS_SHARED else tempfile.gettempdir()).free - size
+            if offset + size > (min(free, _MOST_IN_MEMORY) if _is_in_memory(self._file) else free):
+                raise NoRoomError("a Dataset's temporary file has reached its limit")
             self._file.truncate(offset + size)
         return offset
 
@@ -84,11 +95,28 @@ class Scratch:
                 offset, data = offset + written, data[written:]
 
 
+def _create_file() -> IO[bytes]:
+    """A nameless file. Many systems keep /tmp in memory, and /var/tmp for what is large."""
+    file = tempfile.TemporaryFile(buffering=0, prefix="gymbal-")  # noqa: SIM115
+    if _is_in_memory(file) and "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
+        file.close()
+        return tempfile.TemporaryFile(buffering=0, prefix="gymbal-", dir="/var/tmp")
+    return file
+
+
+def _is_in_memory(file: IO[bytes]) -> bool:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.fcntl(file, _GET_SEALS)
+            return True
+    return False
+
+
 @contextmanager
 def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise GymbalError(
+        raise NoRoomError(
             f"a Dataset cannot write its temporary file: {error.strerror}. Set TMPDIR to a folder with room"
         ) from error

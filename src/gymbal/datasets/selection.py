@@ -156,18 +156,22 @@ class Selection:
 
     def read_frames(self, index: int, keys: Collection[str], start: int, stop: int) -> Sample:
         """The arrays `[time, ...]` of some frames of an episode."""
-        features, pieces, count = self.locate(index)[0].features, [], 0
-        for piece in self.read_pieces(index, keys, start) if start < stop else ():
+        features = self.locate(index)[0].features
+        if start >= stop:
+            return {key: np.empty((0, *features[key].shape), features[key].dtype) for key in keys}
+        return {
+            key: x if features[key].encoded is None else self.decode(index, key, x)
+            for key, x in self.read_encoded(index, keys, start, stop).items()
+        }
+
+    def read_encoded(self, index: int, keys: Collection[str], start: int, stop: int) -> Sample:
+        """The same for at least one frame, with pictures and texts not yet decoded."""
+        pieces, count = [], 0
+        for piece in self.read_pieces(index, keys, start):
             pieces.append(piece)
             if (count := count + len(next(iter(piece.values())))) >= stop - start:
                 break
-        if not pieces:
-            return {key: np.empty((0, *features[key].shape), features[key].dtype) for key in keys}
-        joined = {key: np.concatenate([piece[key] for piece in pieces])[: stop - start] for key in keys}
-        return {
-            key: x if features[key].encoded is None else self.decode(index, key, x)
-            for key, x in joined.items()
-        }
+        return {key: np.concatenate([piece[key] for piece in pieces])[: stop - start] for key in keys}
 
     def read_final(self, index: int, keys: Collection[str]) -> Sample:
         """The last observation, as arrays `[1, ...]`."""

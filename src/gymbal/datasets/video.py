@@ -36,7 +36,8 @@ class VideoFile:
         """The seconds in one unit of a frame's `pts`."""
         self.frames: int = stream.frames
         """The number of its frames by its header, or 0 if that does not say."""
-        self.end = ((stream.start_time or 0) + stream.duration) * self.tick if stream.duration else math.inf
+        self.start = (stream.start_time or 0) * self.tick
+        self.end = self.start + stream.duration * self.tick if stream.duration else math.inf
 
     def read_packets(self, time: float) -> Iterator[Any]:
         """The packets from the last key frame before `time`. An empty one ends them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from gymbal.arrays import hashing
 from gymbal.arrays.backend import Tensor
 from gymbal.transforms.base import Transform, plan_of
-from gymbal.transforms.context import Context, seed_words
+from gymbal.transforms.context import Context, NoMemoryError, seed_words
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.route import Route, RouteStep
 from gymbal.transforms.samples import Sample
@@ -23,7 +23,7 @@ class WindowRunner:
 
     def __init__(self, pipeline: Transform, keys: Collection[str], training: bool) -> None:
         self._plan = plan = plan_of(pipeline)
-        self._context = _WindowContext(training)
+        self._context = _WindowContext(training, {link.scope for link in plan.links if link.stage.history})
         ages: dict[str, int] = defaultdict(int)
         self._stage_ages: list[int] = []
         """For each stage, the age of the oldest frame that it must see."""
@@ -39,19 +39,19 @@ class WindowRunner:
         self._limits = sorted({*self._stage_ages, *self.ages.values()})
         self._routes: dict[int, Route] = defaultdict(Route)
 
-    def run(self, frames: Sequence[Sample], seed: int) -> Sample:
-        """The result for the last of `frames`, which it changes. All of them get the same random draws."""
+    def run(self, frames: Iterable[Sample], oldest: int, seed: int) -> Sample:
+        """The result for the last of the frames of ages `oldest` to 0. All get the same random draws."""
         context = self._context
         context.state.clear()
         context.sample_seed = seed
-        for age, frame in zip(range(len(frames) - 1, -1, -1), frames, strict=True):
+        for age, frame in zip(range(oldest, -1, -1), frames, strict=True):
             context.draws.clear()
             kind = bisect_left(self._limits, age) if age else -1
             if self._routes[kind].fits(frame):
                 self._routes[kind].follow(frame, context)
             else:
                 self._routes[kind] = Route(frame.copy(), self._forward(frame, age))
-        return frames[-1]
+        return frame
 
     def _forward(self, frame: Sample, age: int) -> list[RouteStep]:
         if not age:
@@ -70,10 +70,31 @@ class WindowRunner:
 class _WindowContext(StreamContext):
     """The context of one robot, whose draws begin anew with each frame."""
 
-    def __init__(self, training: bool) -> None:
+    def __init__(self, training: bool, with_history: Collection[str]) -> None:
         super().__init__(None)
+        self._with_history, self._recalled = with_history, set[str]()
         self.is_training_data, self.sample_seed = training, 0
         self.draws: dict[str, int] = defaultdict(int)
+
+    @property
+    def feeds_history(self) -> bool:
+        return False  # all frames have the same draws anyway
+
+    def recall(self, name: str, initial: Tensor, *, copy: bool = True) -> Tensor:
+        self._recalled.add(self.scope + name)
+        return super().recall(name, initial, copy=copy)
+
+    def peek(self, name: str) -> Tensor | None:
+        self._recalled.add(self.scope + name)
+        return super().peek(name)
+
+    def remember(self, name: str, value: Tensor | None) -> None:
+        if self.scope not in self._with_history and self.scope + name in self._recalled:
+            raise NoMemoryError(
+                "recalls earlier frames, so a Dataset must know how many: set its `history` to their "
+                "number, or to sys.maxsize for the whole episode"
+            )
+        super().remember(name, value)
 
     def uniform(self, like: Tensor) -> Tensor:
         count = np.array(self.draws[self.scope], np.int32)

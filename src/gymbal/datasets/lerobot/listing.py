@@ -114,6 +114,14 @@ class Listing:
         require_inside("the video", filled, self._info_path)
         return self._folder / filled, begin, end
 
+    def list_video_parts(self, position: int, name: str) -> tuple[Array, Array, Array]:
+        """The begin, end and length of each episode that has this one's video file."""
+        if self.is_v2:
+            return np.zeros(1), np.full(1, math.inf), self.lengths[[position]]
+        places = self._videos[name]
+        is_same = (places[:, :2] == places[position, :2]).all(axis=1)
+        return places[is_same, 2], places[is_same, 3], self.lengths[is_same]
+
     def _name(self, chunk: int, file: int) -> str:
         return self._template.format_map({self._fields[0]: chunk, self._fields[1]: file})
 

@@ -31,17 +31,19 @@ class Videos:
         self._listing, self._files, self._period = listing, files, 1 / fps
         self._tolerance = _TOLERANCE / fps if tolerance is None else min(tolerance, 0.5 / fps)
         self._facts = {name: camera_facts(entry) for name, entry in entries.items()}
+        self._aligned: set[Path] = set()
 
     def decode(self, position: int, feature: Feature, shape: tuple[int, ...], times: Array) -> Array:
         """The pictures `[time, *shape]` at these times from the episode's start."""
         file, begin, end = self._open(position, feature.name)
-        # Some encoders leave the last frame out of a file's duration.
-        span = min(end, max(file.end, file.frames * self._period)) - begin
+        span = min(end, self._end_of(file)) - begin
         length = int(self._listing.lengths[position])
         # It is not known which frames a short video has lost, so any of the rest may be a neighbour's.
         if span < (length - 0.5) * self._period:
             frames = max(round(span / self._period), 0)
             raise FormatError(f"{file.path} is too short: it has {frames} of the episode's {length} frames")
+        if file.path not in self._aligned:
+            self._require_aligned(file, *self._listing.list_video_parts(position, feature.name))
         for time in times.tolist():
             if not -self._tolerance <= time < span - self._period / 2:
                 raise FormatError(f"{file.path} has no frame of the episode near the timestamp {time:.4f} s")
@@ -58,6 +60,20 @@ class Videos:
         self._files.close()  # a decoder may be part of the way through this file
         file, begin, end = self._open(position, name)
         return file.count_frames(begin - self._period / 2, end - self._period / 2)
+
+    def _end_of(self, file: VideoFile) -> float:
+        """Some encoders leave the last frame out of a file's duration."""
+        return max(file.end, file.frames * self._period)
+
+    def _require_aligned(self, file: VideoFile, begins: Array, ends: Array, lengths: Array) -> None:
+        """Refuse a file that begins late or ends early, since any of its episodes may have moved."""
+        first, last = np.nanmin(begins), np.nanmax(np.minimum(ends, begins + lengths * self._period))
+        if file.start > first + self._period / 2 or self._end_of(file) < last - self._period / 2:
+            raise FormatError(
+                f"{file.path} is too short or shifted: it goes from {file.start:.4f} to "
+                f"{self._end_of(file):.4f} s, but its episodes from {first:.4f} to {last:.4f} s"
+            )
+        self._aligned.add(file.path)
 
     def _open(self, position: int, name: str) -> tuple[VideoFile, float, float]:
         path, begin, end = self._listing.locate_video(position, name)

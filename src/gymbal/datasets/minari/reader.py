@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import mmap
 import reprlib
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -173,17 +175,21 @@ class Minari(Source):
 
 
 class _EpisodeTable:
-    """One episode's Arrow or Parquet file, in memory."""
+    """One episode's Arrow or Parquet file. It is whole in memory only if it is compressed."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._pa = path, pyarrow()
+        self._mapped: mmap.mmap | None = None
         require_file(path)
         with reading(path, self._pa.ArrowException), path.open("rb") as file:
             if path.suffix == ".parquet":
                 self.table = self._pa.parquet.ParquetFile(file).read(use_threads=False)
             else:
                 options = self._pa.ipc.IpcReadOptions(use_threads=False)
-                self.table = self._pa.ipc.open_file(file, options=options).read_all()
+                self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.table = self._pa.ipc.open_file(
+                    self._pa.py_buffer(self._mapped), options=options
+                ).read_all()
             self.table.validate(full=True)
 
     def column(self, place: Place, start: int, stop: int) -> Column:
@@ -193,13 +199,15 @@ class _EpisodeTable:
                 column = column.field(str(name))
         except (KeyError, AttributeError) as error:
             raise FormatError(f"{self.path}: {'.'.join(map(str, place))} is missing") from error
+        if self._mapped is not None and sys.platform != "win32":
+            self._mapped.madvise(mmap.MADV_DONTNEED)
         return column
 
     def holds_bytes(self, place: Place) -> bool:
         return str(self.column(place, 0, 1).type).endswith(("binary", "string"))
 
     def close(self) -> None:
-        """The file is closed already."""
+        """The map is closed with the last array that points into it."""
 
 
 def _find_features(metadata: dict[str, Any], path: Path) -> Iterator[tuple[Feature, Place]]:
