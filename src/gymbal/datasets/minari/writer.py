@@ -96,7 +96,10 @@ class MinariWriter:
 
     def add(self, episodes: Sequence[Episode]) -> None:
         metadata, megabytes = dict(self._metadata), self._megabytes
-        options = self._pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        # Pictures are compressed already, and a reader would have to unpack all of an episode's at once.
+        options = self._pa.ipc.IpcWriteOptions(
+            compression=None if self._encoded else "zstd", use_threads=False
+        )
         self._folder.begin()
         data = self._folder.place("data/metadata.json").parent
         for number, episode in enumerate(episodes, self.episodes):
