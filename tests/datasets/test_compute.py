@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 import gymbal
 from gymbal import FormatError, UsageError
 from gymbal import transforms as T
-from tests.datasets.folders import FORMATS, Cameras, lerobot, ramps, record
+from tests.datasets.folders import FORMATS, Cameras, filmed, lerobot, ramps, record
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
 
@@ -116,3 +116,12 @@ def test_a_misspelt_key_is_refused_though_another_is_right():
         gymbal.compute_stats("set", T.Relative("actions", to="observation", indices=[0]))
     renamed = [T.Rename({"observation": "state"}), T.Scale("state", 0.5)]
     assert gymbal.compute_stats("set", renamed)["state"]["max"][0] <= 0.5
+
+
+def test_stages_that_need_spaces_get_the_datasets_and_stay_unbound():
+    crop = T.RandomCrop("observation.images.top", 8)
+    stats = gymbal.compute_stats(filmed(), [crop, T.Stack("observation.state", 2)])
+    assert stats["observation.images.top"]["mean"].shape == (8, 8, 3)
+    states = np.concatenate([episode["observation.state"] for episode in ramps(9, 4, 7)])
+    np.testing.assert_allclose(stats["observation.state"]["mean"][1], states.mean(axis=0))
+    assert crop.spaces is None

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from copy import deepcopy
 
 import numpy as np
 
 from gymbal.core.errors import FormatError, UsageError
+from gymbal.datasets.binding import bind_pipeline
 from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
 from gymbal.datasets.selection import Episodes, Paths, Selection, name_place
 from gymbal.stats.entries import Stats
@@ -16,7 +18,7 @@ from gymbal.stats.summary import Summary
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
-from gymbal.transforms.spaces import under
+from gymbal.transforms.spaces import all_under, under
 
 _SPAN_NUMBERS = 2**23
 
@@ -53,6 +55,9 @@ def summarise(
     summaries: dict[str, Summary] = {}
     unchunked: set[str] | None = None
     with closing(selection.files):
+        needy = [key for stage in stages.transforms if stage.needs_space for key in stage.keys]
+        if stages.spaces is None and (needy if keys is None else all_under(needy, selection.features)):
+            bind_pipeline(stages := deepcopy(stages), selection, is_whole=False)  # the user's stays unbound
         for index in range(len(selection.numbers)):
             for raw, first, counted in _read_spans(selection, index, chunk, stages.history):
                 is_pad = None if chunk is None else raw.pop(IS_PAD)

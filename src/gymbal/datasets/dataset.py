@@ -10,23 +10,20 @@ from itertools import chain
 from typing import Self
 
 import numpy as np
-from gymnasium.spaces import Box, Text
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError
-from gymbal.core.text import ANY_TEXT
+from gymbal.datasets.binding import bind_pipeline, find_space
 from gymbal.datasets.cache import FrameCache
 from gymbal.datasets.draws import SampleSeeds
 from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
 from gymbal.datasets.selection import Episodes, Paths, Selection
-from gymbal.datasets.source import TASK, Feature, unbounded
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
-from gymbal.transforms.spaces import ANY_REWARD, Space, Spaces, box, root_of
+from gymbal.transforms.spaces import Spaces
 from gymbal.transforms.window import WindowRunner
 
-_MOST_CHARACTERS = 2**16
 _BLOCK_FRAMES = 16
 """A longer history is decoded in blocks, so that its pictures are never all in memory."""
 
@@ -79,7 +76,7 @@ class Dataset:
         self._starts: list[int] = [0, *self.lengths.cumsum().tolist()]
         self._runner, self._ages = None, dict.fromkeys(features, 0)
         if self.pipeline is not None:
-            self._bind(self.pipeline, is_whole=keys is None)
+            bind_pipeline(self.pipeline, selection, is_whole=keys is None)
             self._runner = WindowRunner(self.pipeline, features, training)
             self._ages = self._runner.ages
         self._history = max(self._ages.values(), default=0)
@@ -91,7 +88,8 @@ class Dataset:
     @cached_property
     def spaces(self) -> Spaces:
         """The space of each raw key: the dataset's own if it has one, and else an unbounded one."""
-        return {key: self._space(key) for key in self._selection.features}
+        with self._selection.files.lock:
+            return {key: find_space(self._selection, key) for key in self._selection.features}
 
     @property
     def tasks(self) -> list[str]:
@@ -206,50 +204,6 @@ class Dataset:
                 for at in range(first, count):
                     frames[at][key] = x[at - first, ...]
         return frames
-
-    def _space(self, key: str) -> Space:
-        feature, *others = (source.features[key] for source in self._selection.used)
-        space = feature.space if all(other.space == feature.space for other in others) else None
-        if key == TASK and feature.kind == "text":
-            characters = set("".join(self.tasks)) | set(map(chr, range(32, 127)))
-            return space or Text(_MOST_CHARACTERS, min_length=0, charset="".join(sorted(characters)))
-        if feature.kind == "text":
-            return space or ANY_TEXT
-        if space is not None and space.dtype == feature.dtype:
-            return space
-        if isinstance(space, Box):
-            return box(space.low, space.high, feature.shape, feature.dtype)
-        return unbounded(feature.shape, feature.dtype)
-
-    def _bind(self, pipeline: Pipeline, is_whole: bool) -> None:
-        features = self._selection.features
-        if pipeline.spaces is None:
-            # Bookkeeping stays unbound, so that an Env or a robot can take the pipeline as it is.
-            roots = {"observation", "action", *map(root_of, pipeline.keys)}
-            spaces = {key: self._space(key) for key in features if root_of(key) in roots}
-            pipeline.bind(spaces | {"reward": ANY_REWARD} if "reward" in spaces else spaces)
-            return
-        for key, space in pipeline.spaces.items():
-            if (
-                key in features
-                and key != "reward"
-                and (wanted := _describe(space)) != features[key].describe()
-            ):
-                raise UsageError(
-                    f"the pipeline is bound to {key} as {wanted}, "
-                    f"but the dataset has {features[key].describe()}"
-                )
-        read = {key for stage in pipeline.transforms for key in (*(stage.spaces or ()), *stage.extra_keys)}
-        missing = [key for key in pipeline.spaces if key in read - {"reward"} and key not in features]
-        if missing and is_whole:
-            raise UsageError(
-                f"the pipeline reads {missing[0]!r}, but the dataset has {list(features)}: "
-                "to go without it, choose `keys`"
-            )
-
-
-def _describe(space: Space) -> str:
-    return "text" if isinstance(space, Text) else Feature("", space.shape, space.dtype).describe()
 
 
 def _check_index(kind: str, index: int, count: int) -> int:

@@ -194,11 +194,13 @@ class _EpisodeTable:
 
     def column(self, place: Place, start: int, stop: int) -> Column:
         try:
-            column = self.table[place[0]][start:stop].combine_chunks()
+            whole = self.table[place[0]][start:stop]
+            parts = whole.chunks or [whole.combine_chunks()]
             for name in place[1:]:
-                column = column.field(str(name))
+                parts = [part.field(str(name)) for part in parts]
         except (KeyError, AttributeError) as error:
             raise FormatError(f"{self.path}: {'.'.join(map(str, place))} is missing") from error
+        column = self._pa.concat_arrays(parts)
         if self._mapped is not None and sys.platform != "win32":
             self._mapped.madvise(mmap.MADV_DONTNEED)
         return column
