@@ -21,7 +21,7 @@ from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.engines.config import EngineConfig
 from gymbal.engines.restarts import Restarts
-from gymbal.sources import registry
+from gymbal.sources import gymnax, registry
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
 from gymbal.wrappers.convert import moved_to
 
@@ -88,6 +88,7 @@ def make(
     budget = check_int("max_restarts", max_restarts, 0)
     if num_envs is not None:
         num_envs = check_int("num_envs", num_envs, 1)
+    source = gymnax.joined(source)
     for live in _listed(source):
         if isinstance(live, Env):
             require_env(live, "make")

@@ -1,5 +1,7 @@
+import copy
 import random
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -237,7 +239,7 @@ def nim():
         turn_based=True,
         masked=True,
     )
-    return JaxEnv(spec, lambda key, params: show(jnp.array(5), jnp.array(0)), step)
+    return JaxEnv(spec, lambda key, params: show(params["stones"], jnp.array(0)), step, {"stones": 5})
 
 
 @pytest.mark.parametrize(
@@ -264,3 +266,55 @@ def test_the_wrappers_that_move_worlds_themselves_are_pure(make, wrap):
         ):
             np.testing.assert_array_equal(getattr(now, name), getattr(expected, name))
         (state, now), expected = pure.step(state, actions), loop.step(actions)
+
+
+def test_runs_that_were_read_back_merge_with_their_common_past_counted_once():
+    import jax
+
+    pipeline, past = gymbal.Pipeline([T.RunningNormalize("observation")]), np.float32([[7, 1], [9, 2]])
+    pure = gymbal.to_jax(gymbal.Transformed(walk(goal=99, limit=99), pipeline, learn=True))
+    pipeline.update({"observation": past})
+    start = copy.deepcopy(pipeline)
+    frozen = gymbal.to_jax(gymbal.Transformed(walk(), pipeline))
+    unlearned, _ = frozen.reset(0)
+    seen, copies = [past], []
+    for seed, (state, _) in {seed: pure.reset(seed) for seed in (1, 2)}.items():
+        seen.append(walk().reset(seed=seed).observation)
+        for _ in range(2):  # the second copy has all that the first has
+            state, _ = pure.step(state, [1, 1, 1])
+            seen.append(seen[-1] + 1)
+            pure.read_back(jax.device_get(state))
+            frozen.read_back(unlearned)
+            copies.append(copy.deepcopy(pipeline))
+    stats = reduce(gymbal.Pipeline.merge, copies, start).transforms[0].stats["observation"]
+    assert stats["count"] == 2 + 2 * 3 * 3
+    np.testing.assert_allclose(stats["mean"], np.concatenate(seen).mean(0), rtol=1e-6)
+    np.testing.assert_allclose(stats["var"], np.concatenate(seen).var(0), rtol=1e-5)
+
+
+def test_a_changed_attribute_reaches_the_compiled_step_and_a_closure_the_next_trace():
+    import jax
+
+    bonus = [0]
+    env = Impure(walk(), lambda self, step: setattr(step, "reward", step.reward * self.gain + bonus[0]))
+    env.gain, actions = 1, np.zeros(3, np.int32)
+    pure = gymbal.to_jax(env)
+    state, _ = pure.reset(0)
+    assert pure.step(state, actions)[1].reward[0] == 1
+    env.gain = 2
+    assert pure.step(state, actions)[1].reward[0] == 2
+    bonus[0] = 10
+    assert jax.jit(lambda: pure.step(state, actions))()[1].reward[0] == 12
+
+
+def test_a_jitted_function_meets_a_new_opponent_and_new_parameters():
+    import jax
+
+    env = gymbal.Versus(nim(), lambda step: 0 * step.acting, seat="second")
+    pure = gymbal.to_jax(env)
+    stones_left = jax.jit(lambda: pure.reset(0)[1].observation[:, 0])
+    assert stones_left().tolist() == [4, 4, 4]
+    env.opponent = lambda step: 1 * step.acting
+    assert stones_left().tolist() == [3, 3, 3]
+    env.set_attr("stones", [3, 4, 5], each=True)
+    assert stones_left().tolist() == [1, 2, 3]

@@ -1,29 +1,46 @@
-"""Telling whether JAX is tracing a function, rather than running it."""
+"""Telling whether JAX is tracing a function, and having it trace again where one has gone stale."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from gymbal.arrays.backend import Tensor, is_jax
 
-_carries = ContextVar("carries", default=False)
+JITTED: set[int] = set()
+"""The ids of the stages and layers of which a function under `jax.jit` holds something as a constant."""
+
+_run = ContextVar[str | None]("run", default=None)
+
+
+def forget_traces(owners: Iterable[object]) -> None:
+    """Call it before their constants change. JAX has no way to trace only the affected functions again."""
+    if stale := JITTED.intersection(map(id, owners)):
+        sys.modules["jax"].clear_caches()
+        JITTED.difference_update(stale)
 
 
 @contextmanager
-def carrying_state() -> Iterator[None]:
-    """A context in which all state, learned moments too, goes into and out of a trace as arrays."""
-    token = _carries.set(True)
+def carrying_state(run: str = "") -> Iterator[None]:
+    """A context in which all state, learned moments too, goes into and out of a trace as arrays.
+
+    Where state is read back, `run` tells its run from others that began with the same.
+    """
+    token = _run.set(run)
     try:
         yield
     finally:
-        _carries.reset(token)
+        _run.reset(token)
 
 
 def is_carrying_state() -> bool:
-    return _carries.get()
+    return _run.get() is not None
+
+
+def carried_run() -> str | None:
+    return _run.get()
 
 
 def is_jitting() -> bool:

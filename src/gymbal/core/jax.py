@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +15,7 @@ from gymbal.arrays.backend import Tensor
 from gymbal.arrays.jax import to_jax_array
 from gymbal.arrays.tracing import carrying_state
 from gymbal.arrays.tree import Tree
+from gymbal.core.errors import UsageError
 from gymbal.core.layers import unsaved_names
 from gymbal.state.rollback import Rollback
 
@@ -25,7 +26,7 @@ StackState: TypeAlias = dict[str, dict[str, Tree]]
 _KINDS = ("row_state", "world_state", "shared_state")
 
 
-class ImpureError(Exception):
+class ImpureError(UsageError):
     """A layer keeps state that a trace cannot carry."""
 
 
@@ -51,9 +52,9 @@ def read_state(env: Any) -> StackState:
     return state
 
 
-def write_state(env: Any, state: StackState) -> None:
+def write_state(env: Any, state: StackState, run: str = "") -> None:
     """Give the layers the parts of their state that `state` has."""
-    with carrying_state():
+    with carrying_state(run):
         for name, layer in layers_of(env).items():
             for kind, entries in state[name].items():
                 own = getattr(layer, kind)  # other attributes may refer to this dict
@@ -62,26 +63,30 @@ def write_state(env: Any, state: StackState) -> None:
                 setattr(layer, kind, own)
 
 
+def watch(env: Any, others: Mapping[str, Any]) -> Rollback:
+    """A Rollback that watches `others`, and all that the layers have beside their state."""
+    layers = layers_of(env)
+    unsaved = {id(layer): unsaved_names(layer) for layer in layers.values()}
+    states = [vars(layer)[kind] for layer in layers.values() for kind in _KINDS if kind in vars(layer)]
+    return Rollback({**layers, **others}, lambda obj: unsaved.get(id(obj), ()), states)
+
+
 @contextmanager
 def swapped(env: Any, state: StackState) -> Iterator[None]:
     """A context in which the layers have `state`, as after a restore. Afterwards they are as they were.
 
     It raises ImpureError if anything else of theirs has changed, since a compiled call would not repeat that.
     """
-    layers = layers_of(env)
-    unsaved = {id(layer): unsaved_names(layer) for layer in layers.values()}
-    rollback = Rollback(
-        layers
-        | {"the generator of np.random": np.random.get_bit_generator()}  # type: ignore[attr-defined]
-        | {"the generator of random": random.random.__self__},  # type: ignore[attr-defined]
-        lambda obj: unsaved.get(id(obj), ()),
-        [vars(layer)[kind] for layer in layers.values() for kind in _KINDS if kind in vars(layer)],
-    )
+    generators = {
+        "the generator of np.random": np.random.get_bit_generator(),  # type: ignore[attr-defined]
+        "the generator of random": random.random.__self__,  # type: ignore[attr-defined]
+    }
+    rollback = watch(env, generators)
     _refuse(rollback.iterators)
     try:
         write_state(env, state)
         carried = set(rollback.changes())
-        for layer in layers.values():
+        for layer in layers_of(env).values():
             layer._call_status.refusal = layer._call_status.world_done = None
             layer._note_restore()
         with carrying_state():

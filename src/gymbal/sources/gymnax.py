@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gymbal.core.errors import UsageError, import_extra, unknown
 from gymbal.core.spec import Spec
+from gymbal.sources._common.introspection import is_a
 from gymbal.sources._common.options import BatchedFactory, Options
 
 if TYPE_CHECKING:
     from gymbal.sources.jax import JaxEnv
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An env with its parameters, as `gymnax.make` returns them. A tuple would be a source a world."""
+
+    simulator: Any
+    params: Any
+
+
+def joined(source: Any) -> Any:
+    """A Pair for such a tuple. Any other source stays as it is."""
+    classes = "gymnax.environments.environment:Environment", "gymnax.wrappers.purerl:GymnaxWrapper"
+    is_pair = type(source) is tuple and [is_a(x, *classes) for x in source] == [True, False]
+    return Pair(*source) if is_pair else source
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
@@ -26,21 +43,21 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
         simulator, params = gymnax.make(name, **{key: kwargs[key] for key in kwargs.keys() - values.keys()})
     except TypeError as error:
         raise UsageError(f"cannot make {name}: {error}. Its parameters are {list(vars(defaults))}") from error
-    for key, value in values.items():  # or `g=2` would make a parameter of whole numbers
-        values[key] = float(value) if type(value) is int and type(getattr(params, key)) is float else value
     return BatchedFactory(partial(_batch, simulator, params.replace(**values)), is_on_device=True)
 
 
-def adapt(simulator: Any, options: Options) -> JaxEnv:
-    from gymnax.environments.environment import Environment
-
-    if any(getattr(type(simulator), x, None) is not getattr(Environment, x) for x in ("reset", "step")):
+def adapt(live: Any, options: Options) -> JaxEnv:
+    simulator, params = (
+        (live.simulator, live.params) if isinstance(live, Pair) else (live, live.default_params)
+    )
+    methods = (getattr(type(simulator), name, None) for name in ("reset", "step"))
+    if not all(getattr(method, "__module__", "").startswith("gymnax.environments") for method in methods):
         raise UsageError(
             f"{type(simulator).__name__} changes gymnax's `reset` or `step`, which gymbal would bypass: "
             "give the raw env, and use gymbal's wrappers or a pipeline"
         )
     _require_true_flags(simulator)
-    return _batch(simulator, simulator.default_params, options.num_envs)
+    return _batch(simulator, params, options.num_envs)
 
 
 def _require_true_flags(simulator: Any) -> None:
@@ -64,6 +81,11 @@ def _batch(simulator: Any, params: Any, num_envs: int) -> JaxEnv:
         obs, state, reward, terminated, info = simulator.step_env(key, state, action, params)
         return Outcome(state, obs, reward, terminated, simulator.is_truncated(state, params), info=info)
 
+    for name, value in getattr(
+        params, "__dict__", {}
+    ).items():  # or `g=2` would make a parameter of whole numbers
+        if type(value) is int and type(getattr(type(params), name, None)) is float:
+            params = params.replace(**{name: float(value)})
     limit = getattr(params, "max_steps_in_episode", None)
     spec = Spec(
         num_envs=num_envs,

@@ -20,7 +20,7 @@ from gymbal.compiled.plan import Plan
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
-from gymbal.sources import compiled
+from gymbal.sources import compiled, gymnax
 from gymbal.sources._common.adapter import World
 from gymbal.sources._common.calls import outside_inference_mode
 from gymbal.sources._common.game import Game
@@ -103,6 +103,7 @@ _BUILT_IN = (
         "gymnax:CartPole-v1",
         "gymnax.environments.environment:Environment",
         "gymnax.wrappers.purerl:GymnaxWrapper",
+        "gymbal.sources.gymnax:Pair",
         is_stateless=True,
     ),
     _built_in("Pgx", "pgx", "pgx:chess", "pgx.core:Env", is_stateless=True),
@@ -190,7 +191,7 @@ def build(make: Maker, options: Options) -> Part:
     """Make one simulator, and return its adapter."""
     before = random.getstate()
     with outside_inference_mode():
-        simulator = make()
+        simulator = gymnax.joined(make())
         if isinstance(simulator, Simulator):
             options.require_only("hold_departed")
             return build_batch(Plan(simulator, 1, holds_departed=options.hold_departed))

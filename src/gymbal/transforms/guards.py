@@ -1,9 +1,8 @@
-"""Guards against a stage that writes into its input, and against a jitted function that goes stale."""
+"""Guards against a stage that writes into its input."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,16 +16,6 @@ from gymbal.transforms.spaces import all_under
 
 if TYPE_CHECKING:
     from gymbal.transforms.base import Transform
-
-JITTED: set[int] = set()
-"""The ids of the stages that learn, and whose state a function under `jax.jit` holds as constants."""
-
-
-def forget_traces(stages: Iterable[Transform]) -> None:
-    """Call it before the stages learn. JAX has no way to trace only the affected functions again."""
-    if stale := JITTED.intersection(map(id, stages)):
-        sys.modules["jax"].clear_caches()
-        JITTED.difference_update(stale)
 
 
 def run_watched(

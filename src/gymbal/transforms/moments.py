@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import weakref
+import zlib
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.buffer_pool import LEAST_BYTES
 from gymbal.arrays.coefficients import FLOAT32, FLOAT64, LEAST_COUNT, Running
 from gymbal.arrays.portable import PORTABLE, ArrayFunction
-from gymbal.arrays.tracing import is_carrying_state, is_jitting, is_tracer
+from gymbal.arrays.tracing import carried_run, is_carrying_state, is_jitting, is_tracer
 from gymbal.core.errors import UsageError
 from gymbal.stats.moments import merge
 from gymbal.transforms.context import Context
@@ -25,6 +26,7 @@ from gymbal.transforms.numbers import check_real
 
 _NEGATIVE = np.array([[-1], [1], [-1]])
 """To merge with a table times this is to take its data out."""
+_MOST_ORIGINS = 16
 _LIVING: weakref.WeakSet[Moments] = weakref.WeakSet()
 
 
@@ -40,6 +42,9 @@ class Moments(Running):
     def __init__(self, shape: tuple[int, ...], clip: float | None = None, centre: bool = True) -> None:
         super().__init__(shape, math.inf if clip is None else check_real("clip", clip, 1e-30), centre)
         self._adopt(self.table, {}, {})
+        self._origins: dict[int, dict[str, Any]] = {}
+        """The latest states from which a run of `to_jax` may have begun, by a number that the run carries."""
+        self._traced_origin: Tensor = None
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -85,27 +90,42 @@ class Moments(Running):
             )
 
     def get_state(self) -> dict[str, Any]:
-        """A copy of the table and the ledger. For `to_jax` it is only the table, in JAX's widest float."""
-        if is_carrying_state():
-            from gymbal.arrays.jax import widest_float
+        """A copy of the table and the ledger. `to_jax` gets JAX's widest float and the ledger's number."""
+        if not is_carrying_state():
+            return self._saved()
+        from gymbal.arrays.jax import widest_float
 
-            if not is_tracer(self.table) and is_jitting():
-                self.is_compiled_in = True
-            return {"table": self.table_in(widest_float())}
-        self._settle()
-        return {"table": self._settled.copy(), "counts": dict(self._counts), "parts": dict(self._parts)}
+        if is_tracer(self.table):
+            return {"table": self.table_in(widest_float()), "origin": self._traced_origin}
+        self.is_compiled_in = self.is_compiled_in or is_jitting()
+        origin = zlib.crc32(self._source.encode() + self.host_table().tobytes())
+        self._origins[origin] = self._origins.pop(origin, None) or self._saved()
+        self._origins = dict(list(self._origins.items())[-_MOST_ORIGINS:])
+        return {"table": self.table_in(widest_float()), "origin": np.uint32(origin)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Take what `get_state` gave. A table without a ledger is one source, known by its content."""
         if is_tracer(state["table"]):  # the trace will put all of this back
             self._has_data()
             self.table, self.derived, self.is_compiled_in = state["table"], {}, False
+            self._traced_origin = state.get("origin")
             return
         table = np.array(state["table"], FLOAT64)
         if is_carrying_state():
-            if np.array_equal(table, self.get_state()["table"]):  # the ledger and the last digits stay
-                return
             table = table if len(table) == 3 else table[:3] + table[3:]
+            origin = int(state.get("origin", -1))
+            if past := self._origins.pop(origin, None):
+                self._origins[origin] = past
+                if np.array_equal(table[0], past["table"][0]):  # the run has learned nothing
+                    return
+                source, part = (
+                    f"{origin:08x}-{carried_run()}",
+                    merge(np.array([table, past["table"] * _NEGATIVE])),
+                )
+                state = {
+                    "counts": past["counts"] | {source: part[0, 0]},
+                    "parts": past["parts"] | {source: part},
+                }
         name = hashlib.sha256(table.tobytes()).hexdigest()[:16]
         counts = {source: float(count) for source, count in state.get("counts", {name: table[0, 0]}).items()}
         parts = {
@@ -148,6 +168,10 @@ class Moments(Running):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Moments.__init__(self, saved["shape"], saved["clip"], saved["centre"])
         self.set_state(saved["state"])
+
+    def _saved(self) -> dict[str, Any]:
+        self._settle()
+        return {"table": self._settled.copy(), "counts": dict(self._counts), "parts": dict(self._parts)}
 
     def _has_data(self) -> bool:
         """Bring `has_learned` up to date. A traced table has data if the one that it stands for had."""

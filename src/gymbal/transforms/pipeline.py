@@ -12,14 +12,13 @@ from typing import Any, Self
 import numpy as np
 
 from gymbal.arrays.backend import namespace, to_host
-from gymbal.arrays.tracing import is_traced
+from gymbal.arrays.tracing import forget_traces, is_traced
 from gymbal.core.arguments import Seed, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.transforms.arguments import are_equal, defaults_of
 from gymbal.transforms.base import INVERSE_KINDS, Transform, all_or_nothing, plan_of
 from gymbal.transforms.builtin.normalize import Normalize
 from gymbal.transforms.context import Context
-from gymbal.transforms.guards import forget_traces
 from gymbal.transforms.io import files, importers, lerobot
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.plan import Link, Plan

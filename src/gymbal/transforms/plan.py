@@ -8,11 +8,11 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gymbal.arrays.backend import Tensor, cast, dtype_of, is_numpy
-from gymbal.arrays.tracing import is_carrying_state, is_under_jit
+from gymbal.arrays.tracing import JITTED, is_carrying_state, is_under_jit
 from gymbal.core.errors import UsageError
 from gymbal.core.text import is_text
 from gymbal.transforms.context import Context, NoMemoryError
-from gymbal.transforms.guards import JITTED, run_watched
+from gymbal.transforms.guards import run_watched
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.route import Route, RouteStep, numpy_route
 from gymbal.transforms.samples import Hop, Sample, SampleCheck

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gymbal.arrays.backend import as_numbers
+from gymbal.arrays.tracing import forget_traces
 from gymbal.state import Encoded, Native, decode, encode
 from gymbal.state.native import Write
 from gymbal.transforms.arguments import are_equal, brief, defaults_of
-from gymbal.transforms.guards import forget_traces
 
 if TYPE_CHECKING:
     from gymbal.transforms.base import Transform

@@ -10,7 +10,7 @@ from numpy import ndarray
 from gymbal.arrays.backend import Array, Tensor, cast, copy, is_jax_device, namespace
 from gymbal.arrays.coefficients import FLOAT32
 from gymbal.arrays.masks import has_all, may_have_any
-from gymbal.arrays.tracing import is_carrying_state, is_jitting
+from gymbal.arrays.tracing import JITTED, forget_traces, is_carrying_state, is_jitting
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck, check_nesting
 from gymbal.batch.layout import Layout
@@ -22,7 +22,6 @@ from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
 from gymbal.transforms.base import Transform
 from gymbal.transforms.env_spec import bind_to_env
-from gymbal.transforms.guards import JITTED, forget_traces
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.route import Route
 from gymbal.transforms.rows import RowRunner

@@ -16,7 +16,7 @@ from gymbal.arrays import hashing
 from gymbal.arrays.backend import Array, Tensor, cast, copy, namespace, to_device_of
 from gymbal.arrays.info import has_rows
 from gymbal.arrays.masks import false_like, for_agents, may_have_any, select
-from gymbal.arrays.tracing import is_tracer
+from gymbal.arrays.tracing import JITTED, forget_traces, is_tracer
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import action_check
 from gymbal.batch.layout import Layout
@@ -91,6 +91,16 @@ class Versus(Wrapper):
             **dict(zip((leaf.key for leaf in self._layout.leaves), self._layout.zeros(worlds), strict=True)),
         }
         self.world_state |= {name: on_device(array, inner) for name, array in state.items()}
+
+    @property
+    def opponent(self) -> Policy:
+        """The policy of all other agents. A jitted function that holds the old one is compiled again."""
+        return vars(self)["opponent"]  # type: ignore[no-any-return]
+
+    @opponent.setter
+    def opponent(self, policy: Policy) -> None:
+        forget_traces([self])
+        vars(self)["opponent"] = policy
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
@@ -179,8 +189,9 @@ class Versus(Wrapper):
             return note(step, now.going, step_fields(now.inner), [now.own])
 
         now = note(step, moved, state.get("inner") or step_fields(step), [])
-        if is_tracer(now.going):  # the loop's Steps need the keys that a step's info has
-            now = play(now)
+        if is_tracer(now.going):
+            JITTED.add(id(self))
+            now = play(now)  # the loop's Steps need the keys that a step's info has
         inner, own, _ = self.env.while_loop(lambda now: now.going.any(), play, now)
         acting = select(moved, own.acting & ~(own.terminated | own.truncated), state["acting"])
         state["inner"], state["acting"] = step_fields(inner), acting

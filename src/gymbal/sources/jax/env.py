@@ -17,7 +17,7 @@ from gymbal._utils.resources import available_memory
 from gymbal.arrays.backend import Array, Tensor
 from gymbal.arrays.convert import to_device, to_numpy
 from gymbal.arrays.masks import mark_as_zero
-from gymbal.arrays.tracing import is_tracer
+from gymbal.arrays.tracing import forget_traces, is_tracer
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import check_nesting
 from gymbal.batch.layout import Layout, Leaf
@@ -149,7 +149,7 @@ class JaxEnv(Env):
         create: bool = False,
         each: bool = False,
     ) -> None:
-        """Set a parameter. Nothing is compiled again."""
+        """Set a parameter. Only a jitted function that holds a reset of `to_jax` is compiled again."""
         params = self.world_state["params"]
         if name not in params:
             raise unknown("parameter", name, params)
@@ -159,6 +159,7 @@ class JaxEnv(Env):
         new = _numbers(name, value, old.dtype)
         if new.shape != (shape := old.shape if each else old.shape[1:]):
             raise UsageError(f"{name} needs a value of shape {shape}, not {new.shape}")
+        forget_traces([self.world_state])
         self.world_state["params"] = params | {name: choose(mask, new, old)}
 
     def simulator_state(self, world: int) -> Any:

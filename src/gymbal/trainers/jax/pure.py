@@ -12,13 +12,13 @@ import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
 from gymbal.arrays.backend import Tensor, is_jax
-from gymbal.arrays.tracing import is_tracer
+from gymbal.arrays.tracing import JITTED, forget_traces, is_jitting, is_tracer
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import Seed, world_seeds
 from gymbal.core.autoreset import AutoReset
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
-from gymbal.core.jax import ImpureError, StackState, read_state, swapped, write_state
+from gymbal.core.jax import ImpureError, StackState, layers_of, read_state, swapped, watch, write_state
 from gymbal.core.step import Transition
 
 
@@ -32,6 +32,8 @@ class State(NamedTuple):
     """The state after the reset, of each layer in which the first step makes new entries."""
     is_new: Tensor
     """No step has come yet, so `start` holds in place of those layers' entries in `layers`."""
+    seed: Tensor
+    """The seed of world 0, which names the run."""
 
 
 class PureFunctions:
@@ -41,25 +43,25 @@ class PureFunctions:
 
     def __init__(self, env: Env) -> None:
         self.env, self.spec = env, env.spec
-        self._reset, self._step = jax.jit(self._trace_reset), jax.jit(self._trace_step)
-        try:
-            self._form = jax.eval_shape(self._reset, read_state(env), as_seed(0, env.spec.num_envs))[0]
-        except (UsageError, ImpureError):
-            raise
-        except Exception as error:  # NumPy, and Python's own `if`, fail in many ways on a tracer
-            raise ImpureError(_describe(error, env)) from error
+        self._jit_anew()
 
     def reset(self, seed: Seed | Tensor) -> tuple[State, Transition]:
         """Start every world from an int or a key. Moments, totals and parameters begin as `env` has them."""
+        self._follow_changes()
         seed, layers = as_seed(seed, self.spec.num_envs), read_state(self.env)
-        if is_jax(seed):
+        if is_jitting():  # the caller's function holds `layers` as constants
+            JITTED.update([id(self), *(id(layer.world_state) for layer in layers_of(self.env).values())])
+        elif is_jax(seed):
             return self._reset(layers, seed)  # type: ignore[no-any-return]
         return jax.jit(partial(self._trace_reset, seed=seed))(layers)  # type: ignore[no-any-return]
 
     def step(self, state: State, actions: Tree) -> tuple[State, Transition]:
         """Act, and restart the worlds that end."""
         _require_state(state)
-        return self._step(state, map_tree(jnp.asarray, actions))  # type: ignore[no-any-return]
+        self._follow_changes()
+        # A trace of the caller's must see what the wrappers' closures hold by now.
+        step = jax.jit(partial(self._trace_step)) if is_jitting() else self._step
+        return step(state, map_tree(jnp.asarray, actions))  # type: ignore[no-any-return]
 
     def read_back(self, state: State) -> None:
         """Give `env` what all worlds share in `state`: its pipeline's moments, and its Monitor's totals."""
@@ -71,15 +73,38 @@ class PureFunctions:
         if np.ndim(state.is_new):
             raise UsageError("these are several states: choose one with jax.tree.map(lambda x: x[i], states)")
         layers = state.layers | state.start if state.is_new else state.layers
-        write_state(self.env, {name: {"shared_state": own["shared_state"]} for name, own in layers.items()})
+        shared = {name: {"shared_state": own["shared_state"]} for name, own in layers.items()}
+        self._follow_changes()
+        if jax.tree.leaves(shared):
+            forget_traces([self])
+        write_state(self.env, shared, run=str(state.seed))
+        self._constants = watch(self.env, {})
 
-    def _trace_reset(self, layers: StackState, seed: Seed) -> tuple[State, Transition]:
+    def _jit_anew(self) -> None:
+        """JAX keeps a function's traces, so these are new functions."""
+        self._reset, self._step = jax.jit(partial(self._trace_reset)), jax.jit(partial(self._trace_step))
+        layers, seed = read_state(self.env), as_seed(0, self.spec.num_envs)
+        try:
+            self._form = jax.eval_shape(self._reset, layers, seed)[0]
+        except UsageError:
+            raise
+        except Exception as error:  # NumPy, and Python's own `if`, fail in many ways on a tracer
+            raise ImpureError(_describe(error, self.env)) from error
+        self._constants = watch(self.env, {})
+
+    def _follow_changes(self) -> None:
+        """Trace again if a layer has changed an attribute, since the compiled functions hold the old one."""
+        if any(self._constants.changes()):
+            self._jit_anew()
+
+    def _trace_reset(self, layers: StackState, seed: Any) -> tuple[State, Transition]:
         """The results have the form of a step's, since `scan` must carry both alike."""
         loop = AutoReset(self.env)
         with swapped(self.env, layers):
             now = loop.reset(seed=seed)
             nothing = dict.fromkeys(("reward", "raw_reward"), jnp.zeros_like(now.reward))
-            state = State(read_state(self.env), nothing | loop._pending.row_state, {}, jnp.array(True))
+            owed, run = nothing | loop._pending.row_state, seed[0] if is_jax(seed) else (seed[0] or 0) % 2**31
+            state = State(read_state(self.env), owed, {}, jnp.array(True), jnp.asarray(run, np.int32))
         actions = create_empty_array(self.spec.action_space, self.spec.rows)
         stepped, later = jax.eval_shape(self._step, state, actions)
         if grown := _differing(state.layers, stepped.layers):
@@ -101,7 +126,7 @@ class PureFunctions:
 
         first, later = partial(advance, state.layers | state.start), partial(advance, state.layers)
         layers, owed, now = jax.lax.cond(state.is_new, first, later) if state.start else later()
-        return State(layers, owed, state.start, jnp.array(False)), now
+        return state._replace(layers=layers, owed=owed, is_new=jnp.array(False)), now
 
 
 def as_seed(seed: Seed | Tensor, num_envs: int) -> Any:
