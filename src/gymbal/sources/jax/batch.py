@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gymbal.arrays.backend import Tensor, by_row
 from gymbal.arrays.tree import Tree
@@ -44,9 +46,13 @@ def advance(
     )
     before = worlds | {"observation": observation}
     moves, idle = request.moves & ~before["done"], _idle(step, before, actions, params)
-    worlds, events = jax.lax.cond(
-        request.moves.any(), lambda: choose(moves, step(before, actions, params), idle), lambda: idle
-    )
+    blank = partial(jax.tree.map, jnp.zeros_like, idle)  # `idle` itself would be copied for the other branch
+    moved = jax.lax.cond(request.moves.any(), lambda: step(before, actions, params), blank)
+    if has_cheap_reset:
+        worlds, events = choose(moves, moved, idle)
+    else:  # mostly all worlds move, and unlike `cond`, a loop of no rounds copies nothing
+        rounds = (~moves).any().astype(np.int32)
+        worlds, events = jax.lax.fori_loop(0, rounds, lambda _, moved: choose(moves, moved, idle), moved)
     stepped = _step_fields(worlds, events) | {"observation": _by_row(worlds["observation"])}
 
     starts = request.starts | (request.restarts & worlds["done"])
