@@ -81,22 +81,31 @@ def test_a_vector_reward_is_refused_with_the_way_to_make_it_a_scalar():
 @pytest.mark.slow
 def test_a_slow_simulator_is_checked_within_its_time_and_the_rest_is_listed():
     class Slow(Counter):
-        """Each of its steps takes a second, by the clock of this test."""
+        """By the clock of this test, a step takes a second and a reset ten."""
+
+        def reset(self, **arguments):
+            now[0] += 10
+            return super().reset(**arguments)
 
         def step(self, action):
             now[0] += 1
             return super().step(action)
 
-    def check(seconds):
-        now[0], stages = 0, []
-        clock = Clock(seconds, lambda stage, _: stages.append(stage), lambda: now[0])
-        notes = examine(Slow, None, 3000, Options(), clock)
-        assert not notes.findings
-        assert now[0] <= seconds
-        return stages[-1], [line for line in notes.untested if "time" in line.partition(":")[2]]
+    class Unseeded(Slow):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, np.random.default_rng().random(), *rest
+
+    def check(simulator, seconds):
+        now[0] = 0
+        notes = examine(simulator, {"length": 50}, 3000, Options(), Clock(seconds, now=lambda: now[0]))
+        assert now[0] < seconds + 10
+        return list(notes.findings), [line.partition(":")[0] for line in notes.untested]
 
     now = [0]
-    assert check(50) == ("the first episodes", [f"{', '.join(STAGES[2:])}: the time ran out"])
-    stage, (untested,) = check(2000)
-    assert stage == "snapshots"
-    assert untested.startswith("what comes after step 266 of 3,000")  # a fifth of 2,000 - 2 * (208 + 8 * 16)
+    assert check(Slow, 20) == ([], [", ".join(STAGES[2:])])
+    assert check(Unseeded, 70)[0] == ["seed-ignored"]  # two copies differ, and no replay has ended
+    findings, untested = check(Slow, 300)
+    assert not findings
+    assert untested[1] == "what comes after step 20 of 3,000"  # a tenth of the time, less a reset
+    assert not any("replay" in line for line in untested)

@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import pytest
+from gymnasium.wrappers import RecordEpisodeStatistics
 
 import gymbal
 from gymbal.testing import conformance
@@ -104,3 +105,20 @@ def test_a_mistyped_task_or_argument_is_named():
         gymbal.make("robosuite:lift")
     with pytest.raises(gymbal.UsageError, match="horizon"):
         lift(horizn=3)
+
+
+def test_inside_its_gym_wrapper_the_horizon_is_a_truncation_and_each_world_has_its_own_draws():
+    import robosuite
+    from robosuite.wrappers import GymWrapper
+
+    def wrapped():
+        return GymWrapper(robosuite.make("Lift", robots="Panda", **BLIND))
+
+    with gymbal.make(lambda: RecordEpisodeStatistics(wrapped()), 2) as env:
+        steps = [*episode(env, [5, 6]), env.reset()]
+        assert (env.spec.max_episode_steps, env.spec.render_fps) == (3, 20)
+    assert [step.truncated[0] for step in steps] == [False, False, False, True, False]
+    assert not any(step.terminated.any() for step in steps)
+    own, action = wrapped(), np.full(7, 0.5, np.float32)
+    wanted = [own.reset(seed=5)[0], *(own.step(action)[0] for _ in range(3)), own.reset()[0]]
+    np.testing.assert_array_equal([step.observation[0] for step in steps], np.float32(wanted))

@@ -12,8 +12,9 @@ STAGES = (
     "the autoreset mode",
     "the first episodes",
     "the long run",
-    "the seed",
-    "identical or dependent worlds",
+    "a seed's replay",
+    "identical worlds",
+    "dependent worlds",
     "last observations",
     "the time limit",
     "snapshots",
@@ -48,6 +49,11 @@ class Clock:
             raise OutOfTimeError
         self._calls += 1
         self._progress(self.stage, self._calls)
+
+    def timer(self, part: float) -> Callable[[], bool]:
+        """A function that tells whether this part of the time that is left now has passed."""
+        due = (now := self._now()) + part * (self._deadline - now)
+        return lambda: self._now() >= due
 
     @contextmanager
     def share(self, part: float) -> Iterator[None]:

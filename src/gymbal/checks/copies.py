@@ -84,27 +84,27 @@ class Copy(ABC):
         self.steps = 0
         self.when = ""
         self._origin = ""
-        self.generators, self._inspector, self._clock = notes.generators, Inspector(notes), notes.clock
+        self.generators, self._inspector, self.clock = notes.generators, Inspector(notes), notes.clock
 
     @property
     def unwrapped(self) -> Any:
         return getattr(self.simulator, "unwrapped", self.simulator)
 
     def reset(self, seed: int | None) -> None:
-        self._clock.tick()
+        self.clock.tick()
         self.run, self.steps = [[] for _ in range(self.watched)], 0
         self._origin = "reset()" if seed is None else f"reset(seed={seed})"
         self.when = f"At {self._origin}"
         self._reset(seed)
 
     def restart(self, where: Array) -> None:
-        self._clock.tick()
+        self.clock.tick()
         self.when = f"At a reset {self.steps} steps after {self._origin}"
         self._restart(where)
 
     def step(self, actions: list[Array]) -> None:
         """Take one step. `actions` are leaves of `[rows, ...]`."""
-        self._clock.tick()
+        self.clock.tick()
         self.steps += 1
         self.when = f"At step {self.steps} after {self._origin}"
         self._step(actions)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from gymbal.checks.autoreset import follow_autoreset
 from gymbal.checks.clock import STAGES, Clock, OutOfTimeError
 from gymbal.checks.compare import first_difference
-from gymbal.checks.copies import Copy, Run
+from gymbal.checks.copies import Copy
 from gymbal.checks.endings import check_last_observations
 from gymbal.checks.findings import Finding, Notes, Stop
 from gymbal.checks.independence import check_copies, check_rows
 from gymbal.checks.limits import check_limit
-from gymbal.checks.play import SEEDS, play
+from gymbal.checks.play import SEEDS, play, play_within
 from gymbal.checks.restarts import check_restarts
 from gymbal.checks.seeds import Script, check_repeats, check_variety
 from gymbal.checks.snapshots import find_lost_state
@@ -31,6 +32,7 @@ _SNAPSHOT_STEPS = 1100
 """Enough for one of them."""
 _LONG_RUN_SHARE = 0.2
 """Of the time that is left. The check of snapshots later takes twice as many steps."""
+_STAGE_SHARE = 0.6
 
 
 def check(
@@ -69,8 +71,7 @@ def examine(source: Any, env_kwargs: Any, steps: int, options: Options, clock: C
                     notes.find(stop.code, stop.seen, stop.traceback)
                     notes.skip("the remaining checks", f"they cannot go on after {stop.code}")
                 except OutOfTimeError:
-                    notes.is_cut_short = True
-                    notes.skip(", ".join(STAGES[STAGES.index(notes.clock.stage) :]), "the time ran out")
+                    notes.run_out(", ".join(STAGES[STAGES.index(notes.clock.stage) :]), "the time ran out")
             if notes.generators.used:
                 uses = " and ".join(f"{name} in {call}" for name, call in notes.generators.used.items())
                 notes.find("global-generator", f"It draws from or reseeds a global generator: {uses}")
@@ -88,49 +89,55 @@ def _examine(source: Source, steps: int, notes: Notes, closing: ExitStack) -> No
         begin("the autoreset mode")
         follow_autoreset(copy, twin, steps, notes)
     begin("the first episodes")
-    script, twins_script = Script(copy), Script(twin) if twin else None
-    begin("the long run")
-    long_run, steps = _play_long(copy, steps, notes)
-    begin("the seed")
-    # The replays then begin straight after an episode's last step.
-    play(copy, SEEDS[0], next((turn.step for turn in long_run[0] if turn.is_last), 1))
+    script = Script(copy)
+    twins_script = Script(twin, like=script) if twin else None
+    if not script.is_whole:
+        more = f"seeds other than the {len(script.openings)} tried"
+        notes.run_out(more, "the first episodes had used their share of the time")
+    if script.is_short:  # another run would get little further, and a reset may take many seconds
+        long_run, played = script.openings[0][0], min(script.long, steps)
+    else:
+        begin("the long run")
+        long_run, played = play_within(_LONG_RUN_SHARE, copy, SEEDS[0], steps), copy.steps
+        # The replays then begin straight after an episode's last step.
+        play(copy, SEEDS[0], next((turn.step for turn in long_run[0] if turn.is_last), 1))
+    if played < steps:
+        rest = f"what comes after step {played:,} of {steps:,}"
+        notes.run_out(rest, "the long run had used its share of the time")
     if check_repeats(script, twins_script, drew_when_built, notes) and not notes.generators.used:
-        begin("identical or dependent worlds")
-        check_variety(script, notes)
-        if copy.spec.num_envs > 1:
-            check_rows(copy, notes)
-        if twin:
-            check_copies(copy, twin, script.shared, notes)
-        if isinstance(copy, VectorCopy) and not copy.can_interrupt and not notes.findings:
-            check_restarts(copy, long_run, notes)
+        with _stage("identical worlds", notes):
+            check_variety(script, notes)
+        with _stage("dependent worlds", notes):
+            if copy.spec.num_envs > 1:
+                check_rows(copy, notes)
+            if twin:
+                check_copies(copy, twin, script.shared, notes)
+            if isinstance(copy, VectorCopy) and not (copy.can_interrupt or notes.findings):
+                check_restarts(copy, long_run, notes)
     else:
         notes.skip("identical or dependent worlds", "the seed must first fix an episode")
     if not twin:
         notes.skip("state that copies share", "there is only this live one; pass a function that makes it")
-    begin("last observations")
-    check_last_observations(copy, long_run, notes)
-    begin("the time limit")
-    check_limit(copy, long_run, notes)
+    with _stage("last observations", notes):
+        check_last_observations(copy, long_run, notes)
+    with _stage("the time limit", notes):
+        check_limit(copy, long_run, notes)
     if source.is_live:
         notes.skip("snapshots", "there is no second copy to restore one into")
     elif not (notes.findings or notes.generators.used):  # any other fault would show here again
         begin("snapshots")
-        _check_snapshots(source, min(steps, _SNAPSHOT_STEPS), notes)
+        _check_snapshots(source, min(played, _SNAPSHOT_STEPS), notes)
 
 
-def _play_long(copy: Copy, steps: int, notes: Notes) -> tuple[Run, int]:
-    """The long run and its length. A slow simulator's stops early, to leave time for the other checks."""
+@contextmanager
+def _stage(name: str, notes: Notes) -> Iterator[None]:
+    """A check that is given up once it has used its share of the time, so that the later ones still run."""
+    notes.clock.begin(name)
     try:
-        with notes.clock.share(_LONG_RUN_SHARE):
-            return play(copy, SEEDS[0], steps), steps
+        with notes.clock.share(_STAGE_SHARE):
+            yield
     except OutOfTimeError:
-        notes.clock.tick()  # it raises if no time is left at all
-    copy.generators.watch("step")
-    notes.is_cut_short = True
-    notes.skip(
-        f"what comes after step {copy.steps:,} of {steps:,}", "the long run had used its share of the time"
-    )
-    return copy.run, copy.steps
+        notes.run_out(name, "the check had used its share of the time")
 
 
 def _check_snapshots(source: Source, steps: int, notes: Notes) -> None:

@@ -130,6 +130,11 @@ class Notes:
     def skip(self, what: str, why: str) -> None:
         self.untested.append(f"{self.prefix}{what}: {why}")
 
+    def run_out(self, what: str, why: str) -> None:
+        """`skip`, for lack of time."""
+        self.is_cut_short = True
+        self.skip(what, why)
+
 
 @dataclass(eq=False)
 class Stop(Exception):

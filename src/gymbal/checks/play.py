@@ -72,6 +72,19 @@ def play(
     return copy.run
 
 
+def play_within(
+    share: float, copy: Copy, seed: int, steps: int, action_seeds: int | Sequence[int] = 0
+) -> Run:
+    """`play`, which stops early, but not before its first step, once it has used `share` of the time left."""
+    is_due = copy.clock.timer(share)
+    play(copy, seed, 0)
+    player = Player(copy, action_seeds)
+    while copy.steps < steps and not (copy.steps and is_due()):
+        player.move()
+    copy.generators.watch("step")
+    return copy.run
+
+
 def episodes(run: Run, agent: int) -> Iterator[Episode]:
     """The agent's episodes in every watched world, finished or not."""
     for turns in run:

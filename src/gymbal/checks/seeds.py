@@ -5,10 +5,11 @@ from __future__ import annotations
 from itertools import combinations
 from typing import TypeAlias
 
+from gymbal.checks.clock import OutOfTimeError
 from gymbal.checks.copies import Copy, Run
 from gymbal.checks.findings import Notes
 from gymbal.checks.generators import digest, held_by, was_drawn_from
-from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing, difference, play
+from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing, difference, play, play_within
 from gymbal.checks.state import shared_state
 
 Opening: TypeAlias = tuple[Run, Run]
@@ -16,24 +17,50 @@ Opening: TypeAlias = tuple[Run, Run]
 
 _STEPS, _LONG = 8, 200
 _ROUNDS, _ROUNDS_TO_BE_SURE = 8, 48
+_SHARE = 0.1
+"""Of the time that is left, for the first copy's openings."""
 
 
 class Script:
-    """A copy's openings under a fixed series of seeds and actions. Every world gets the same actions."""
+    """A copy's openings under a fixed series of seeds and actions. Every world gets the same actions.
 
-    def __init__(self, copy: Copy) -> None:
+    A slow simulator's are fewer and shorter, since they are played three times. `like` then sets the sizes.
+    """
+
+    def __init__(self, copy: Copy, like: Script | None = None) -> None:
         self.copy = copy
         cls = type(copy.unwrapped)
         before = shared_state(cls)
-        self.openings = [self.open(index) for index in range(_ROUNDS + 1)]
+        self.long: int = like.long if like else _LONG
+        """The steps of the first opening, which is long, to meet what is rare."""
+        self.openings: list[Opening] = (
+            [self.open(index) for index in range(len(like.openings))] if like else self._open_in_time()
+        )
         self.shared = [name for name, now in shared_state(cls).items() if before.get(name) != now]
         """The class attributes, globals and closure variables that changed meanwhile."""
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the time did not even last for the whole first opening."""
+        return self.long < _LONG
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.openings) > _ROUNDS
+
     def open(self, index: int) -> Opening:
-        """Play one opening. That of index 0 is long, to meet what is rare."""
-        copy, steps = self.copy, _STEPS if index else _LONG
+        copy, steps = self.copy, _STEPS if index else self.long
         action_seeds = [0 if index else 1] * (copy.watched + 1)
         return play(copy, SEEDS[index], steps, action_seeds), play(copy, None, _STEPS, action_seeds)
+
+    def _open_in_time(self) -> list[Opening]:
+        copy, is_due = self.copy, self.copy.clock.timer(_SHARE)
+        seeded = play_within(_SHARE, copy, SEEDS[0], _LONG, action_seeds := [1] * (copy.watched + 1))
+        self.long = copy.steps
+        openings = [(seeded, play(copy, None, _STEPS, action_seeds))]
+        while len(openings) <= _ROUNDS and not is_due():
+            openings.append(self.open(len(openings)))
+        return openings
 
     def difference_from(self, index: int, other: Opening) -> str | None:
         pairs = zip(self.openings[index], other, strict=True)
@@ -43,16 +70,24 @@ class Script:
 
 def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str], notes: Notes) -> bool:
     """Whether the same seed and actions give the same steps. If not, the likeliest cause is noted."""
-    indices = range(len(script.openings))
+    indices, again = range(len(script.openings)), None
+    apart = twin and next(filter(None, map(script.difference_from, indices, twin.openings)), None)
+    copied = f"Two new copies got the same seeds and actions, but {apart}"
     # The first opening was played on a new simulator. Each other gets another predecessor than it had.
     replays = (script.difference_from(index, script.open(index)) for index in [0, *reversed(indices[1:])])
-    again = next(filter(None, replays), None)
-    apart = twin and next(filter(None, map(script.difference_from, indices, twin.openings)), None)
-    if not (again or apart):
-        return True
-    replayed = f"The same seed and actions gave another episode the second time: {again}"
-    copied = f"Two new copies got the same seeds and actions, but {apart}"
-    if unreached := _unreached(script):
+    notes.clock.begin("a seed's replay")
+    try:
+        again = next(filter(None, replays), None)
+        replayed = f"The same seed and actions gave another episode the second time: {again}"
+        if not (again or apart):
+            return True
+        unreached = _unreached(script)
+        follows_history = not (unreached or apart) and (twin or _follows_history(script))
+    except OutOfTimeError:
+        if again or apart:
+            notes.find("seed-ignored", f"{copied if apart else replayed}. No time was left to find the cause")
+        raise
+    if unreached:
         seen = f"{replayed if again else copied}. The seed does not reach the generator {unreached}"
         notes.find(
             "seed-ignored", f"{seen}, which is identical in every copy" if twin and not apart else seen
@@ -61,7 +96,7 @@ def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str
         notes.find("dependent-worlds", f"{copied}. They share {script.shared[0]}")
     elif apart and not again and drew_when_built:
         notes.find("global-generator", f"{copied}. Building one uses the global {drew_when_built[0]}")
-    elif not apart and (twin or _follows_history(script)):
+    elif follows_history:
         notes.find("leaky-reset", f"{replayed}. What reset gives depends on the episode before")
     else:
         unsure = ". With one live copy, state that survives reset would look the same"
@@ -72,7 +107,9 @@ def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str
 def check_variety(script: Script, notes: Notes) -> None:
     """Look for identical episodes. Few outcomes may agree by chance, so it plays on until it is sure."""
     openings = script.openings[1:]
-    if all(opening == openings[0] for opening in openings):
+    while (are_alike := all(opening == openings[0] for opening in openings)) and len(openings) < _ROUNDS:
+        openings.append(script.open(len(openings) + 1))
+    if are_alike:
         if constant := _reseeded_alike(script):
             seen = f"Each seed gave the identical episode: reset sets the generator {constant} to one state"
             notes.find("seed-ignored", f"{seen}, whatever the seed")
@@ -118,7 +155,7 @@ def _digests_after_reset(script: Script, seed: int) -> dict[str, bytes]:
 def _unreached(script: Script) -> str | None:
     """A generator that the same seed leaves in different states."""
     before = _digests_after_reset(script, SEEDS[0])
-    play(script.copy, SEEDS[0], _LONG)
+    play(script.copy, SEEDS[0], script.long)
     after = _digests_after_reset(script, SEEDS[0])
     return next((name for name, state in after.items() if before.get(name, state) != state), None)
 

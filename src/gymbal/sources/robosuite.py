@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from gymbal.sources._common.adapter import World
 from gymbal.sources._common.introspection import layers_of
 from gymbal.sources._common.options import Maker, Options
 from gymbal.sources._common.seeding import IsolatedGenerators, fit_seed
+from gymbal.sources._common.timing import step_limit, steps_per_second
 from gymbal.state import Encoded
 from gymbal.state.saving import Common
 
@@ -44,9 +46,7 @@ def _make(name: str, kwargs: Mapping[str, Any]) -> Any:
         require_known(f"argument of {name}", kwargs, list(parameters)[1:])
     arguments = {"robots": ["Panda"] * (2 if name.startswith("TwoArm") else 1)} | dict(kwargs)
     # The constructor draws the sizes of objects. Without `hard_reset` they stay, so all copies get the same.
-    generators = IsolatedGenerators()
-    generators.seed(0)
-    return generators.run(partial(tasks[name], **copy_containers(arguments)))
+    return IsolatedGenerators(0).run(partial(tasks[name], **copy_containers(arguments)))
 
 
 class _RobosuiteWorld(World):
@@ -55,25 +55,33 @@ class _RobosuiteWorld(World):
     unsaved = (*World.unsaved, "env", "_core", "_flipped")
 
     def __init__(self, env: Any) -> None:
+        core = layers_of(env)[-1]
+        self.env, self._core, self._generators = env, core, IsolatedGenerators()
+        self._seeds = np.random.default_rng()
+        observation_space, action_space = self._find_spaces()
+        spec = Spec(
+            num_envs=1,
+            observation_space=observation_space,
+            action_space=action_space,
+            max_episode_steps=step_limit(
+                layers_of(env), limit=math.inf if core.ignore_done else core.horizon
+            ),
+            render_fps=steps_per_second(layers_of(env)),
+        )
+        super().__init__(env, spec)
+
+    def _find_spaces(self) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
         from robosuite import macros
 
-        self.env, self._core, self._generators = env, layers_of(env)[-1], IsolatedGenerators()
-        self._seeds = np.random.default_rng()
-        seen, core = self._restart(), self._core  # only a reset shows the shapes of all observations
+        self._prepare_reset(None)
+        seen, core = self._generators.run(self.env.reset), self._core  # only a reset shows all the shapes
         pictures = {name for name, each in core._observables.items() if each.modality == "image"}
         self._flipped = pictures | {"image-state"} if macros.IMAGE_CONVENTION == "opengl" else set()
         parts: dict[str, spaces.Space[Any]] = {name: _space_of(np.asarray(x)) for name, x in seen.items()}
         if self._instruction() is not None:
             parts[_INSTRUCTION] = ANY_TEXT
         low, high = (np.asarray(side, np.float32) for side in core.action_spec)
-        spec = Spec(
-            num_envs=1,
-            observation_space=spaces.Dict(list(parts.items())),
-            action_space=spaces.Box(low, high),
-            max_episode_steps=None if core.ignore_done else core.horizon,
-            render_fps=core.control_freq,
-        )
-        super().__init__(env, spec)
+        return spaces.Dict(list(parts.items())), spaces.Box(low, high)
 
     @property
     def unwrapped(self) -> Any:
@@ -82,28 +90,16 @@ class _RobosuiteWorld(World):
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         options = options or {}
         require_known("reset option", options, ["init_state"] if hasattr(self.env, "set_init_state") else [])
-        for name, *_ in self.set_attr_log.get_state() if self._core.hard_reset else ():
-            if name.startswith("sim.model."):
-                raise UsageError(f"{name} would be lost in a new model: make the env with hard_reset=False")
-        if seed is not None:
-            self._generators.seed(fit_seed(seed))
-            self._seeds = np.random.default_rng(seed)
-        seen = self._restart()
+        self._require_lasting_model()
+        self._prepare_reset(seed)
+        seen = self._generators.run(self.env.reset)
         if "init_state" in options:
             seen = self._generators.run(self.env.set_init_state, np.asarray(options["init_state"]))
-        return self._observe(seen), {"success": bool(self._core._check_success())}
+        return self._observe(seen), self._with_success({})
 
     def step(self, action: Any) -> Any:
-        core = self._core
-        self._use_own_context()
-        ignores_horizon, core.ignore_done = core.ignore_done, True  # so `done` is only the task's own ending
-        try:
-            seen, reward, done, info = self._generators.run(self.env.step, action.astype(float))
-        finally:
-            core.ignore_done = ignores_horizon
-        truncated = not ignores_horizon and core.timestep >= core.horizon
-        info = info | {"success": bool(core._check_success())}
-        return self._observe(seen), reward, bool(done), truncated, info
+        seen, reward, done, info = self._step_without_horizon(action.astype(float))
+        return self._observe(seen), reward, bool(done), self._is_at_horizon(), self._with_success(info)
 
     def render(self) -> Any:
         if not self._use_own_context():
@@ -123,14 +119,37 @@ class _RobosuiteWorld(World):
         self._free_context()
         self.env.close()
 
-    def _restart(self) -> Any:
+    def _step_without_horizon(self, action: Any) -> Any:
+        """The env's step, in which `done` is only the task's own ending."""
         core = self._core
+        self._use_own_context()
+        ignores_horizon, core.ignore_done = core.ignore_done, True
+        try:
+            return self._generators.run(self.env.step, action)
+        finally:
+            core.ignore_done = ignores_horizon
+
+    def _is_at_horizon(self) -> bool:
+        return bool(not self._core.ignore_done and self._core.timestep >= self._core.horizon)
+
+    def _with_success(self, info: Mapping[str, Any]) -> dict[str, Any]:
+        return {"success": bool(self._core._check_success()), **info}
+
+    def _require_lasting_model(self) -> None:
+        for name, *_ in self.set_attr_log.get_state() if self._core.hard_reset else ():
+            if name.startswith("sim.model."):
+                raise UsageError(f"{name} would be lost in a new model: make the env with hard_reset=False")
+
+    def _prepare_reset(self, seed: int | None) -> None:
+        core = self._core
+        if seed is not None:
+            self._generators.seed(fit_seed(seed))
+            self._seeds = np.random.default_rng(seed)
         self._use_own_context()
         if core.hard_reset and not core.deterministic_reset:
             self._free_context()
         if hasattr(core, "rng"):  # its samplers may hold it, so it is seeded in place
             core.rng.bit_generator.state = np.random.PCG64(self._seeds.integers(2**63)).state
-        return self._generators.run(self.env.reset)
 
     def _observe(self, seen: Mapping[str, Any]) -> dict[str, Any]:
         parts: Any = self.spec.observation_space
@@ -154,6 +173,24 @@ class _RobosuiteWorld(World):
         if context := self._use_own_context():
             context.con.free()
             context.gl_ctx.free()
+
+
+class GymWrapperWorld(_RobosuiteWorld):
+    """The adapter of an env inside robosuite's `GymWrapper`, whose observations stay as they are."""
+
+    def _find_spaces(self) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
+        return self.env.observation_space, self.env.action_space
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        self._require_lasting_model()
+        self._prepare_reset(seed)
+        reset = partial(self.env.reset, seed=seed and fit_seed(seed), options=options)
+        observation, info = self._generators.run(reset)
+        return observation, self._with_success(info)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self._step_without_horizon(action)
+        return observation, reward, terminated, truncated or self._is_at_horizon(), self._with_success(info)
 
 
 def _space_of(value: Array) -> spaces.Box:

@@ -40,8 +40,8 @@ def make_lazy_generators(env: Any) -> None:
 class IsolatedGenerators:
     """One world's states of `np.random` and `random`, which replace the caller's while it runs."""
 
-    def __init__(self) -> None:
-        self.seed(None)
+    def __init__(self, seed: int | None = None) -> None:
+        self.seed(seed)
 
     def seed(self, seed: int | None) -> None:
         numpy = _listed(np.random.RandomState(seed).get_state(legacy=False))

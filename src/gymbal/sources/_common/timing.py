@@ -8,7 +8,7 @@ from numbers import Real
 from statistics import fmean
 from typing import Any
 
-from gymbal.sources._common.introspection import metadata_of, own_attribute
+from gymbal.sources._common.introspection import is_a, metadata_of, own_attribute
 
 ATARI_FPS = 60
 
@@ -76,6 +76,10 @@ def _stated_rates(layer: Any) -> dict[str, float]:
         rates["ale"] = ATARI_FPS / fmean(_repeats(layer))
     if callable(timestep := _peek(layer, "control_timestep")):
         rates["dm_control"] = 1 / timestep()
+    if is_a(
+        layer, "highway_env.envs.common.abstract:AbstractEnv"
+    ):  # its metadata is of videos at double speed
+        rates["highway"] = layer.config["policy_frequency"]
     metadata = metadata_of(layer)
     rates["metadata"] = metadata.get("render_fps", metadata.get("video.frames_per_second"))
     rates["maniskill"] = _peek(layer, "control_freq")

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -23,15 +24,11 @@ from gymbal.sources._common.introspection import (
     own_attribute,
     with_inner_facts,
 )
-from gymbal.sources._common.options import Options
+from gymbal.sources._common.seeding import IsolatedGenerators
 from gymbal.sources._common.timing import step_limit, steps_per_second
 
 _FROM_ID = "_gymbal_from_id"
 """Marks an env that gymbal built. If it has no render mode, it gets one when it is first rendered."""
-
-
-def adapt(simulator: gymnasium.Env[Any, Any], options: Options) -> GymnasiumWorld:
-    return GymnasiumWorld(simulator)
 
 
 class GymnasiumWorld(World):
@@ -106,7 +103,10 @@ class GymnasiumId:
             raise unknown("id", env_id, [*gymnasium.registry, *others], hint)
         entry_point = registered.entry_point
         if entry_point is None:
-            raise UsageError(f"{env_id!r} is registered only as a vector env, and gymbal needs a single one")
+            raise UsageError(
+                f"{env_id!r} is registered only as a vector env: "
+                f"pass a function that returns gymnasium.make_vec({name!r})"
+            )
         if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
             entry_point = getattr(sys.modules["__main__"], entry_point.partition(":")[2])
         # gymbal checks the order of calls and the data itself, once for the whole batch.
@@ -117,7 +117,9 @@ class GymnasiumId:
         if self.module:
             importlib.import_module(self.module)
         try:
-            env = gymnasium.make(self.registered, **self._arguments())
+            build = partial(gymnasium.make, self.registered, **self._arguments())
+            # Meta-World draws its 50 goals from `np.random` now, and all copies must have the same.
+            env = IsolatedGenerators(0).run(build) if self.registered.namespace == "Meta-World" else build()
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             raise UsageError(f"cannot make {self.registered.id}: {error}") from error
         setattr(env.unwrapped, _FROM_ID, True)

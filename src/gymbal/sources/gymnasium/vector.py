@@ -27,7 +27,7 @@ from gymbal.sources._common.serial import Serial
 from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome, with_masks
 from gymbal.sources.gymnasium import vector_quirks as quirks
 from gymbal.sources.gymnasium.final_obs import FinalObsCheck
-from gymbal.sources.gymnasium.single import GymnasiumWorld
+from gymbal.sources.gymnasium.quirks import adapt_world
 from gymbal.sources.gymnasium.vector_quirks import IGNORES_MASK, OTHER_MODE
 from gymbal.sources.gymnasium.vector_state import VectorState
 from gymbal.sources.user_env import take_info
@@ -48,7 +48,7 @@ class SyncVectorSource(Serial):
     """A batch of the single envs in a bare SyncVectorEnv. Stepping those switches its autoreset off."""
 
     def __init__(self, env: SyncVectorEnv, legal_key: str | None) -> None:
-        super().__init__([GymnasiumWorld(each) for each in env.envs], legal_key, 0, None)
+        super().__init__([adapt_world(each) for each in env.envs], legal_key, 0, None)
         self.simulator = env
 
     def _close(self) -> None:

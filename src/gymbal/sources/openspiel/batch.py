@@ -56,7 +56,7 @@ class OpenSpielBatch(SerialBase[Adapter]):
             raise UsageError("OpenSpiel's games take no reset options: give their parameters as env_kwargs")
         rows = where.repeat(self._players)
         self._has_begun[rows] = self._returns[rows] = self._paid[rows] = False
-        return self._play(where, "reset", lambda match, world: match.begin(seeds and seeds[world]))
+        return self._play(where, "reset", lambda match, world: match.begin(seeds[world] if seeds else None))
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         moves = (actions[0] * self._acting_rows).reshape(-1, self._players)  # 0 for those who have no move

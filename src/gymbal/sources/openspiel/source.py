@@ -107,8 +107,9 @@ def _load(name: str, kwargs: Mapping[str, Any], num_envs: int) -> Matches:
     if short_name not in known:
         raise unknown("id", f"openspiel:{short_name}", [f"openspiel:{each}" for each in known])
     require_known(f"argument of {short_name}", kwargs, [*known[short_name], "observation"])
+    plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in kwargs.items()}
     try:
-        parameters = pyspiel.game_parameters_from_string(name) | dict(kwargs)
+        parameters = pyspiel.game_parameters_from_string(name) | plain
         view = parameters.pop("observation", None)
         game = pyspiel.load_game(parameters.pop("name"), parameters)
     except (RuntimeError, TypeError, LookupError) as error:
