@@ -52,7 +52,7 @@ class OpenSpielBatch(SerialBase[Adapter]):
         self._row_arrays |= {"returns": self._returns, "paid": self._paid}
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
-        if options and any(options_of(options, world) for world in np.flatnonzero(where)):
+        if options and any(options_of(options, world) for world in np.flatnonzero(where).tolist()):
             raise UsageError("OpenSpiel's games take no reset options: give their parameters as env_kwargs")
         rows = where.repeat(self._players)
         self._has_begun[rows] = self._returns[rows] = self._paid[rows] = False
