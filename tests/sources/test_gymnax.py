@@ -82,9 +82,8 @@ def test_the_id_is_gymnaxs_own_and_so_is_a_live_env_of_any_number_of_worlds():
     env = gymbal.make((raw, params.replace(gravity=2)), 2)
     env.set_attr("gravity", 1.5, where=[False, True])
     assert env.get_attr("gravity") == [2, 1.5]
-    assert (
-        gymbal.make(gymnax.make("DeepSea-bsuite")).spec.max_episode_steps == 8
-    )  # it has a `step` of its own
+    with_its_own_step = gymnax.make("DeepSea-bsuite")
+    assert gymbal.make(with_its_own_step).spec.max_episode_steps == 8
 
 
 def test_what_cannot_be_exact_is_refused_with_the_way_out(monkeypatch):

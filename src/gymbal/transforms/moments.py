@@ -99,7 +99,7 @@ class Moments(Running):
             return {"table": self.table_in(widest_float()), "origin": self._traced_origin}
         self.is_compiled_in = self.is_compiled_in or is_jitting()
         origin = zlib.crc32(self._source.encode() + self.host_table().tobytes())
-        self._origins[origin] = self._origins.pop(origin, None) or self._saved()
+        self._origins[origin] = self._origins.pop(origin) if origin in self._origins else self._saved()
         self._origins = dict(list(self._origins.items())[-_MOST_ORIGINS:])
         return {"table": self.table_in(widest_float()), "origin": np.uint32(origin)}
 
