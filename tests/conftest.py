@@ -22,7 +22,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Compiling is most of what JAX's tests cost, and XLA's earlier emitters take half as long. 0.4 has no others.
 if any(not found.version.startswith("0.4.") for found in metadata.distributions(name="jaxlib")):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    # Up to AVX no product is fused with a sum, so two programs with the same arithmetic agree in every bit.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_max_isa=AVX")
 # They start many interpreters. With PYTHONDONTWRITEBYTECODE, each would compile all that it imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
