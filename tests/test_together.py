@@ -36,7 +36,7 @@ CALLS = 24
 @pytest.mark.needs("torch", "pettingzoo", "pyarrow")
 def test_each_world_of_a_random_stack_does_what_it_does_alone():
     for seed in range(STACKS):
-        check(seed, workers=2 if seed % 50 == 1 else 0)
+        check(seed, workers=2 if seed % 20 == 7 else 0)
 
 
 def check(seed, workers=0):

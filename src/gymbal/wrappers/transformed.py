@@ -45,7 +45,7 @@ class Transformed(Wrapper):
 
     fixed_attributes = ("_recipe",)
     shared_attributes = ("pipeline",)
-    unsaved_attributes = (
+    unsaved_attributes: Sequence[str] = (
         *("_plan", "_runner", "_context", "_changes_actions", "_usual_masks", "_inverse_route", "_raw_obs"),
         *("_model_obs", "_raw_actions", "_action_check", "_has_plain_actions"),
     )
