@@ -63,7 +63,7 @@ class Env(ABC):
     # A snapshot saves every attribute of a subclass. These list the exceptions, with those of its bases.
     fixed_attributes: Sequence[str] = ()
     """Settings. A snapshot that has other values for them is refused."""
-    shared_attributes: Sequence[str] = ("shared_state",)
+    shared_attributes: Sequence[str] = ()
     """State that all worlds share, though it may look as if it had an entry for each."""
     unsaved_attributes: Sequence[str] = ("spec", "_call_status", "_given")
     """What is no part of the run, such as a log file."""

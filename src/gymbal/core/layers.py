@@ -85,7 +85,7 @@ def save_layer(env: Env, episodes: bool) -> Layer:
 def prepare_layer(env: Env, layer: Layer, restore: Restore) -> Callable[[], None]:
     """Check that `layer` can be restored, changing nothing. Returns the function that does it."""
     # What the worlds of one copy share moves with them. A wrapper's `shared_attributes` may reach further.
-    is_moved = restore.moves_copy and not (env._depth and _listed(env, "shared_attributes"))
+    is_moved = restore.moves_copy and not (env._depth and _shared(env))
     unsaved = unsaved_names(env)
     if takes_attributes := restore.index is None or is_moved:
         write_attributes = prepare_state(
@@ -122,6 +122,11 @@ def fixed_settings(env: Env) -> dict[str, str]:
 def _listed(env: Env, kind: str) -> list[str]:
     """The names that the classes of `env` list under `kind`."""
     return [name for owner in (*type(env).__mro__, env) for name in vars(owner).get(kind, ())]
+
+
+def _shared(env: Env) -> list[str]:
+    """The attributes that a layer has declared as shared by all worlds."""
+    return _listed(env, "shared_attributes") + (["shared_state"] if vars(env).get("shared_state") else [])
 
 
 def unsaved_names(env: Env) -> list[str]:
@@ -184,7 +189,7 @@ def _reseed(env: Env, seeds: list[int | None]) -> None:
 
 def _lengths(env: Env) -> dict[str, bool]:
     sizes = {size for layer in env._stack()[-2:] for size in (layer.spec.rows, layer.spec.num_envs)}
-    left_out = {*unsaved_names(env), *_listed(env, "shared_attributes"), *_DECLARED}
+    left_out = {*unsaved_names(env), *_shared(env), *_DECLARED}
     attributes = {name: value for name, value in vars(env).items() if name not in left_out}
     for name in attributes.keys() & _listed(env, "policy_attributes"):
         attributes[name] = _memory_of(attributes[name], find_learners(attributes[name]))
