@@ -40,11 +40,15 @@ def first_difference(one: Any, other: Any) -> str | None:
         if a.dtype != b.dtype:
             return f"{key} is {a.dtype} and {b.dtype}"
         is_info = key.partition(".")[0].endswith("info")
-        if a.dtype == object and not is_info and a.tolist() != b.tolist():  # text
+        if a.dtype == object and not is_info and _words(a) != _words(b):
             return f"{key} differs"
-        # An object in info need not equal its own copy.
+        # Any other object need not equal its own copy.
         if a.dtype == object or (a.shape == b.shape and a.tobytes() == b.tobytes()):
             continue
         if not np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"):
             return f"{key} differs"
     return None
+
+
+def _words(objects: Any) -> list[str | None]:
+    return [x if isinstance(x, str) else None for x in objects.flat]
