@@ -19,6 +19,7 @@ from gymbal.batch.backlog import Owed
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.faults import Fault
 from gymbal.batch.results import picture
+from gymbal.compiled.attributes import answer
 from gymbal.compiled.layouts import MASKING, OBSERVING, layout_digest
 from gymbal.compiled.plan import Plan, runs_as_python
 from gymbal.compiled.table import Table
@@ -29,7 +30,6 @@ from gymbal.core.errors import (
     UsageError,
     as_simulator_error,
     require_known,
-    unknown,
 )
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
@@ -132,6 +132,7 @@ class CompiledBatch(BatchEnv):
         return step
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
+        # This repeats the checks of `step_and_reset`, since a call of a shared method would slow both.
         status = self._call_status
         if not (
             type(actions) is np.ndarray
@@ -276,18 +277,7 @@ class CompiledBatch(BatchEnv):
         return picture(frame, world)
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        name, state = args[0], self._simulator.state
-        known = ["state", *state, *self._simulator.parameters]
-        if method == "call":
-            raise UsageError(f"a compiled simulator has no methods, only the attributes {', '.join(known)}")
-        if name not in known:
-            raise unknown("attribute", name, known)
-        if method == "get_attr":
-            return self._read_state(where) if name == "state" else self._read(name, where)
-        given = self._split_state(args[1]) if name == "state" else {name: args[1]}
-        for part, value in [(part, self._convert(part, value)) for part, value in given.items()]:
-            self._table.write(part, value, where)
-        return []
+        return answer(self._simulator, self._table, method, args, where)
 
     def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
         name, values, _ = args
@@ -295,28 +285,6 @@ class CompiledBatch(BatchEnv):
             return super()._set_each(args, where)
         self._table.write(name, self._simulator.fields[name].convert_each(name, values, where), where)
         return []
-
-    def _read(self, name: str, where: Array) -> list[Any]:
-        values = self._table.read(name, where)
-        return list(values if values.ndim > 1 else values.tolist())
-
-    def _read_state(self, where: Array) -> list[Any]:
-        """Each world's whole state: a dict if the simulator's is one, and else an array."""
-        names = list(self._simulator.state)
-        parts = [self._read(name, where) for name in names]
-        worlds = [[part[index] for part in parts] for index in range(np.count_nonzero(where))]
-        if self._simulator.is_typed:
-            return [dict(zip(names, values, strict=True)) for values in worlds]
-        return list(np.array(worlds))
-
-    def _split_state(self, value: Any) -> Mapping[str, Any]:
-        names = list(self._simulator.state)
-        if isinstance(value, Mapping) and set(value) == set(names):
-            return value
-        if self._simulator.is_typed or np.shape(value) != (len(names),):
-            kind = "a dict of " if self._simulator.is_typed else ""
-            raise UsageError(f"state is {kind}({', '.join(names)}), not {value!r}")
-        return dict(zip(names, value, strict=True))
 
     def _close(self) -> None:
         del self._table

@@ -13,6 +13,7 @@ from numba import types
 
 from gymbal.arrays.backend import Array
 from gymbal.batch.results import picture
+from gymbal.compiled.attributes import read_field
 from gymbal.compiled.codegen import moves, record_loops
 from gymbal.compiled.codegen.kernels import record_constants
 from gymbal.compiled.codegen.templates import fill_templates
@@ -102,7 +103,7 @@ class MujocoBatch(RecordBatch):
         name, fields = args[0], self._simulator.fields
         if (method, name) == ("get_attr", "dt") and "frame_skip" in fields and "dt" not in fields:
             timesteps = self._rpc(method, ("model.opt.timestep",), where)
-            return list(map(mul, timesteps, self._read("frame_skip", where)))
+            return list(map(mul, timesteps, read_field(self._table, "frame_skip", where)))
         if method == "call" or not name.startswith(("data.", "model.")):
             return super()._rpc(method, args, where)
         home, _, path = name.partition(".")
