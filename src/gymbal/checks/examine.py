@@ -15,7 +15,7 @@ from gymbal.checks.endings import check_last_observations
 from gymbal.checks.findings import Finding, Notes, Stop
 from gymbal.checks.independence import check_copies, check_rows
 from gymbal.checks.limits import check_limit
-from gymbal.checks.play import SEEDS, play, play_within
+from gymbal.checks.play import SEEDS, play
 from gymbal.checks.restarts import check_restarts
 from gymbal.checks.seeds import Script, check_repeats, check_variety
 from gymbal.checks.snapshots import find_lost_state
@@ -98,7 +98,8 @@ def _examine(source: Source, steps: int, notes: Notes, closing: ExitStack) -> No
         long_run, played = script.openings[0][0], min(script.long, steps)
     else:
         begin("the long run")
-        long_run, played = play_within(_LONG_RUN_SHARE, copy, SEEDS[0], steps), copy.steps
+        long_run = play(copy, SEEDS[0], steps, is_due=notes.clock.timer(_LONG_RUN_SHARE))
+        played = copy.steps
         # The replays then begin straight after an episode's last step.
         play(copy, SEEDS[0], next((turn.step for turn in long_run[0] if turn.is_last), 1))
     if played < steps:

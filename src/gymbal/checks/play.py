@@ -59,27 +59,17 @@ def play(
     steps: int,
     action_seeds: int | Sequence[int] = 0,
     meanwhile: Callable[[], object] = lambda: None,
+    is_due: Callable[[], bool] = lambda: False,
 ) -> Run:
-    """Reset all worlds and play, with `meanwhile` before each step."""
+    """Reset all worlds and play, with `meanwhile` before each step. `is_due` may end it after any step."""
     copy.generators.pin()
     copy.reset(seed)
     copy.generators.watch("reset")
     player = Player(copy, action_seeds)
-    for _ in range(steps):
+    for taken in range(steps):
+        if taken and is_due():
+            break
         meanwhile()
-        player.move()
-    copy.generators.watch("step")
-    return copy.run
-
-
-def play_within(
-    share: float, copy: Copy, seed: int, steps: int, action_seeds: int | Sequence[int] = 0
-) -> Run:
-    """`play`, which stops early, but not before its first step, once it has used `share` of the time left."""
-    is_due = copy.clock.timer(share)
-    play(copy, seed, 0)
-    player = Player(copy, action_seeds)
-    while copy.steps < steps and not (copy.steps and is_due()):
         player.move()
     copy.generators.watch("step")
     return copy.run

@@ -9,7 +9,7 @@ from gymbal.checks.clock import OutOfTimeError
 from gymbal.checks.copies import Copy, Run
 from gymbal.checks.findings import Notes
 from gymbal.checks.generators import digest, held_by, was_drawn_from
-from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing, difference, play, play_within
+from gymbal.checks.play import BY_CHANCE, SEEDS, chance_of_agreeing, difference, play
 from gymbal.checks.state import shared_state
 
 Opening: TypeAlias = tuple[Run, Run]
@@ -55,7 +55,8 @@ class Script:
 
     def _open_in_time(self) -> list[Opening]:
         copy, is_due = self.copy, self.copy.clock.timer(_SHARE)
-        seeded = play_within(_SHARE, copy, SEEDS[0], _LONG, action_seeds := [1] * (copy.watched + 1))
+        action_seeds = [1] * (copy.watched + 1)
+        seeded = play(copy, SEEDS[0], _LONG, action_seeds, is_due=is_due)
         self.long = copy.steps
         openings = [(seeded, play(copy, None, _STEPS, action_seeds))]
         while len(openings) <= _ROUNDS and not is_due():
