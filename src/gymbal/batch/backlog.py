@@ -134,10 +134,8 @@ class Backlog:
         given, problems = {}, {}
         for world in self._worlds_in(where):
             start, seed = self.owed[world].start, seeds[world] if seeds else None
-            if start is None or (start.seed, start.options) != (
-                seed,
-                digest_options(options_of(options, world)),
-            ):
+            own = options_of(options, world)
+            if start is None or start.seed != seed or start.options != digest_options(own):
                 continue
             if start.step is not None:
                 given[world] = start.step

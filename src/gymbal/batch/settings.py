@@ -41,9 +41,8 @@ class _Value:
     """It was one world's value under `each=True`."""
 
     def encode(self, name: str) -> Encoded:
-        return {"is_own": self.is_own} | (
-            {"value": encode(self.value, name)} if _is_plain(self.value) else {}
-        )
+        value = {"value": encode(self.value, name)} if _is_plain(self.value) else {}
+        return {"is_own": self.is_own, **value}
 
 
 class Settings:

@@ -37,7 +37,7 @@ def load_policy(address: str) -> Policy | Model:
         except Exception as error:
             raise GymbalError(f"the policy {address} raised:\n{users_traceback(error)}") from error
 
-    return _standing_for(policy, guarded)
+    return _with_reset_hook(policy, guarded)
 
 
 def bind(policy: Policy | Model | None, env: Env, seed: int | None, has_pipeline: bool) -> tuple[Env, Policy]:
@@ -66,11 +66,11 @@ def only_actions(policy: Policy, spec: Spec) -> Policy:
             )
         return actions
 
-    return policy if isinstance(space, spaces.Tuple) else _standing_for(policy, checked)
+    return policy if isinstance(space, spaces.Tuple) else _with_reset_hook(policy, checked)
 
 
-def _standing_for(policy: Policy, function: Policy) -> Policy:
-    """`function`, which calls `policy`, with the hook by which that forgets an episode."""
+def _with_reset_hook(policy: Policy, function: Policy) -> Policy:
+    """`function`, with the `reset_rows` of the `policy` that it calls."""
     if hasattr(policy, "reset_rows"):
         vars(function)["reset_rows"] = policy.reset_rows
     return function

@@ -120,7 +120,8 @@ class Env(ABC):
             status.note_failure(error, moves)
             raise
 
-    _two_calls = step_and_reset
+    _default_step_and_reset = step_and_reset
+    """The default, for a list of options that an override of `step_and_reset` does not take."""
 
     def while_loop(
         self, condition: Callable[[Carry], Tensor], body: Callable[[Carry], Carry], carry: Carry

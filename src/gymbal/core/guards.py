@@ -118,7 +118,7 @@ def _guard_plain_step(method: Method) -> Method:
 def _guard_plain_pair(method: Method) -> Method:
     def step_and_reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_split = isinstance(kwargs.get("options"), list | tuple) and not self.takes_options_list
-        result = self._two_calls(*args, **kwargs) if is_split else method(self, *args, **kwargs)
+        result = self._default_step_and_reset(*args, **kwargs) if is_split else method(self, *args, **kwargs)
         return result if self._call_status.latest.depth else _keep(self, result)
 
     return step_and_reset

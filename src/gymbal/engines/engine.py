@@ -100,9 +100,8 @@ class Engine(BatchEnv):
         self._buffers.where[...] = where
         for target, leaf in zip(self._buffers.actions, actions, strict=True):
             target[...] = leaf
-        info, _ = self._move(
-            self._step_requests, where if self.spec.can_pause and not has_all(where) else None
-        )
+        moving = where if self.spec.can_pause and not has_all(where) else None
+        info, _ = self._move(self._step_requests, moving)
         return self._buffers.step.read(info)
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
@@ -198,15 +197,12 @@ class Engine(BatchEnv):
         self, method: str, shards: Iterable[int], seeds: Seeds, options: ResetOptions
     ) -> dict[int, Request]:
         """A request for each of these shards, with its own worlds' seeds and options."""
-        return {
-            shard: (
-                method,
-                seeds and seeds[worlds],
-                options[worlds] if isinstance(options, list) else options,
-            )
-            for shard in shards
-            for worlds in [self._worlds[shard]]
-        }
+        requests: dict[int, Request] = {}
+        for shard in shards:
+            worlds = self._worlds[shard]
+            own = options[worlds] if isinstance(options, list) else options
+            requests[shard] = method, seeds and seeds[worlds], own
+        return requests
 
     def _move(self, requests: Mapping[int, Request], where: Array | None) -> tuple[Info, Info]:
         """Step or reset the worlds in `where` (None for all), and return the info of both Steps."""

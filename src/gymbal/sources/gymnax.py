@@ -15,19 +15,20 @@ from gymbal.sources._common.options import BatchedFactory, Options
 if TYPE_CHECKING:
     from gymbal.sources.jax import JaxEnv
 
+CLASSES = "gymnax.environments.environment:Environment", "gymnax.wrappers.purerl:GymnaxWrapper"
+
 
 @dataclass(frozen=True)
 class Pair:
-    """An env with its parameters, as `gymnax.make` returns them. A tuple would be a source a world."""
+    """An env with its parameters, as `gymnax.make` returns them. `make` takes a tuple for several sources."""
 
     simulator: Any
     params: Any
 
 
 def joined(source: Any) -> Any:
-    """A Pair for such a tuple. Any other source stays as it is."""
-    classes = "gymnax.environments.environment:Environment", "gymnax.wrappers.purerl:GymnaxWrapper"
-    is_pair = type(source) is tuple and [is_a(x, *classes) for x in source] == [True, False]
+    """A Pair for the tuple that `gymnax.make` returns. Any other source stays as it is."""
+    is_pair = type(source) is tuple and [is_a(x, *CLASSES) for x in source] == [True, False]
     return Pair(*source) if is_pair else source
 
 
@@ -81,9 +82,8 @@ def _batch(simulator: Any, params: Any, num_envs: int) -> JaxEnv:
         obs, state, reward, terminated, info = simulator.step_env(key, state, action, params)
         return Outcome(state, obs, reward, terminated, simulator.is_truncated(state, params), info=info)
 
-    for name, value in getattr(
-        params, "__dict__", {}
-    ).items():  # or `g=2` would make a parameter of whole numbers
+    # An int for a float, as in `g=2`, would make a parameter of whole numbers.
+    for name, value in getattr(params, "__dict__", {}).items():
         if type(value) is int and type(getattr(type(params), name, None)) is float:
             params = params.replace(**{name: float(value)})
     limit = getattr(params, "max_steps_in_episode", None)

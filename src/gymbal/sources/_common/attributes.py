@@ -64,7 +64,7 @@ def answer(
     `args` are those of `BatchEnv._rpc`, and `running` is the batch's note of which world's code runs.
     """
     name, chosen, each = args[0], np.flatnonzero(where).tolist(), method == "set_each"
-    method = "set_attr" if each else method
+    method = "set_attr" if each else method  # as errors name it
 
     def run(world: int, do: Callable[..., Any], *given: Any) -> Any:
         marker = [-1] if running is None else running
@@ -120,23 +120,25 @@ def _set_all(
 
     # A property may write to an object that worlds share, which shows only in what they then read.
     is_watched = may_leak and any(last not in getattr(x, "__dict__", ()) for x in holders.values())
-    due = {world: read(world) for world in range(len(adapters)) if world not in holders} if is_watched else {}
+    watched = range(len(adapters)) if is_watched else ()
+    expected = {world: read(world) for world in watched if world not in holders}
     latest = None
     for world, holder in holders.items():
         run(world, adapters[world].set_attr_log.set, adapters[world].env, holder, name, values[world])
         if path and not run(world, _is_kept, adapters[world].env, name, holder):
             raise UsageError(f"the simulator's {path!r} is a new copy at each look: set it as a whole")
         if is_watched:
-            due[world] = latest = read(world)
-    others = [world for world, numbers in due.items() if numbers != latest] if latest else []
+            expected[world] = latest = read(world)
+    others = [world for world, numbers in expected.items() if numbers != latest] if latest else []
     for world in others:
         if read(world) == latest:
             raise UsageError(
                 f"world {world} has got another world's {name!r}, since they share the object that holds it: "
                 "let each simulator make its own"
             )
-    for world in holders if each and (others or not latest) else ():  # equal values prove nothing
-        adapters[world].set_attr_log.unshared.add(name)
+    if each and (others or not latest):  # equal values prove nothing
+        for world in holders:
+            adapters[world].set_attr_log.unshared.add(name)
 
 
 def _require_own_holders(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -30,7 +29,7 @@ class SetAttrLog:
         self._values: dict[str, Any] = {}
         self._originals: dict[str, Any] = {}
         """What each name held before it was first set, for a snapshot that was taken before that."""
-        self.unshared: builtins.set[str] = set()
+        self.unshared = set[str]()
         """The names whose holder no other world has. To find that out takes a look at every world."""
 
     def set(self, env: Any, holder: Any, name: str, value: Any) -> None:
@@ -96,7 +95,8 @@ def _assign(env: Any, holder: Any, name: str, value: Any) -> None:
     def on_the_way() -> Iterator[Any]:
         yield from layers_of(env)
         for part in accumulate(path, find_attribute, initial=env):
-            yield from (part, find_attribute(part, "model", None)) if part is not env else ()
+            if part is not env:
+                yield from (part, find_attribute(part, "model", None))
 
     change_models(on_the_way(), partial(setattr, holder, last, value))
 

@@ -76,9 +76,8 @@ def _stated_rates(layer: Any) -> dict[str, float]:
         rates["ale"] = ATARI_FPS / fmean(_repeats(layer))
     if callable(timestep := _peek(layer, "control_timestep")):
         rates["dm_control"] = 1 / timestep()
-    if is_a(
-        layer, "highway_env.envs.common.abstract:AbstractEnv"
-    ):  # its metadata is of videos at double speed
+    # highway-env's metadata is of videos at double speed.
+    if is_a(layer, "highway_env.envs.common.abstract:AbstractEnv"):
         rates["highway"] = layer.config["policy_frequency"]
     metadata = metadata_of(layer)
     rates["metadata"] = metadata.get("render_fps", metadata.get("video.frames_per_second"))

@@ -12,7 +12,7 @@ from gymbal.core.errors import SimulatorError
 
 
 class Packing:
-    """The way between pytrees like `example` and dicts of arrays, by dotted name."""
+    """A converter between pytrees like `example` and dicts of arrays, by dotted name."""
 
     def __init__(self, example: Any) -> None:
         paths, self._structure = jax.tree_util.tree_flatten_with_path(example)
