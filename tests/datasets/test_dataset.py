@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ from tests.datasets.folders import (
     FORMATS,
     TASKS,
     Cameras,
+    demonstration,
     edit,
     filmed,
     lerobot,
@@ -232,6 +234,35 @@ def test_a_nan_spoils_only_its_own_episode():
     with pytest.raises(FormatError, match=r"episode 0: .* NaN .* at frame 1"):
         data[1]
     assert np.isnan(gymbal.Dataset("set", keys=NUMBERS, allow_nan=True)[1][STATE][0])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_open_dataset_may_be_appended_to_but_not_replaced(format):
+    def write(*numbers):
+        for number in numbers:
+            with gymbal.DatasetWriter("set", format=format, append=True) as writer:
+                writer.add(demonstration(number))
+
+    write(0, 1, 2)
+    with gymbal.Dataset("set") as data:
+        write(3)
+        assert [data[index][STATE][0] for index in (0, 4)] == [0, 1]
+    shutil.rmtree("set")
+    write(4, 5, 6)
+    assert data[0][STATE][0] == 0
+    with pytest.raises(FormatError, match=r"episode 2: .* has changed since the dataset was opened"):
+        data[8]
+    with pytest.raises(FormatError, match="has changed"):
+        data.last_observation(0)
+
+
+def test_copied_numbers_never_come_with_the_video_of_another_dataset():
+    with gymbal.Dataset(filmed("v2.1", (2,))) as data:
+        data[0]
+    shutil.rmtree("set")
+    filmed("v2.1", (2,))
+    with pytest.raises(FormatError, match="has changed"):
+        data[0]
 
 
 def temporary_bytes(data):

@@ -20,6 +20,7 @@ from gymbal.batch.layout import Layout
 from gymbal.testing import Counter, Nim, conformance
 from tests.datasets.folders import FORMATS, Cameras, picture, record
 from tests.engines.traps import ArmedCounter, fall
+from tests.texts import LINES, Talker
 from tests.toys import Echo, Relay, Says, Scripted, counters, frames, zeros
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
@@ -528,3 +529,12 @@ def test_a_restore_records_no_jump_and_no_episode_twice(format):
                 env.step([action])
     assert column("action") == [[0, 0], [0, 0], [1, 0]]
     assert [frames[:2] for frames in column("observation")] == [[100, 101], [0, 1], [0, 1]]
+
+
+@each_format
+def test_a_text_observation_reads_back_as_the_same_strings(format):
+    lines = [line for line in LINES if "\ud83d" not in line]  # UTF-8 cannot hold half a surrogate pair
+    data = gymbal.Dataset(record(gymbal.make(partial(Talker, lines)), episodes=6, format=format))
+    samples = [*data, *map(data.last_observation, range(data.num_episodes))]
+    found = {(int(sample["observation.line"]), sample["observation.said"]) for sample in samples}
+    assert found == set(enumerate(lines))

@@ -6,7 +6,7 @@ import json
 import os
 import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +44,24 @@ def require_file(path: Path) -> None:
     read_start(path, 2**63)
 
 
-def require_quickly(path: str) -> None:
-    """`require_file` for each of 100,000 files. It opens only one as small as an LFS pointer."""
-    with suppress(OSError):
-        if os.stat(path).st_size >= 1024:
+class Stamps:
+    """The size and modification time of each file of frames, as first seen. An append changes neither."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[str, tuple[int, int]] = {}
+
+    def require(self, path: str | Path) -> None:
+        """Refuse a file that is missing or has changed. It is quick enough for 100,000 files."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            require_file(Path(path))  # it says what is wrong
             return
-    require_file(Path(path))
+        if status.st_size < 1024:  # it may be an LFS pointer
+            require_file(Path(path))
+        stamp = status.st_size, status.st_mtime_ns
+        if self._stamps.setdefault(str(path), stamp) != stamp:
+            raise FormatError(f"{path} has changed since the dataset was opened: open the dataset again")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from gymbal._utils.files import read_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets import parquet
-from gymbal.datasets.files import require_quickly, whole_number
+from gymbal.datasets.files import Stamps, whole_number
 from gymbal.datasets.lerobot.features import check_template, require_inside
 from gymbal.datasets.parquet import ParquetFile, to_array, to_integers
 from gymbal.datasets.source import require_length
@@ -60,6 +60,7 @@ class Listing:
         self._runs: dict[int, list[Run]] = {}
         self._groups: dict[tuple[Path, int], list[int]] = {}
         self._scanned: set[Path] = set()
+        self.stamps = Stamps()
 
     def require_files(self, positions: Array) -> None:
         pairs = dict.fromkeys(map(tuple, self._files[positions].tolist()))
@@ -68,7 +69,7 @@ class Listing:
         is_stale = not self.is_v2 and not all(map(os.path.exists, paths))
         if not (is_stale and sum(map(_count_rows, self._data_files())) >= self.lengths.sum()):
             for path in paths:
-                require_quickly(path)
+                self.stamps.require(path)
 
     def locate(self, position: int) -> list[Run]:
         """The rows of an episode. In v2 they are its whole file, whose length is not checked here."""
@@ -100,6 +101,11 @@ class Listing:
 
     def data_file(self, position: int) -> Path:
         return self._folder / self._name(*self._files[position].tolist())
+
+    def require_unchanged(self, position: int) -> None:
+        """Refuse an episode whose frames were replaced, since its videos and extras are then another's."""
+        if (path := self.data_file(position)).exists():
+            self.stamps.require(path)
 
     def locate_video(self, position: int, name: str) -> tuple[Path, float, float]:
         """The file of an episode's video, and the times in it at which the episode begins and ends."""

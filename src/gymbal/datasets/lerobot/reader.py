@@ -63,6 +63,7 @@ class LeRobot(Source):
         rows = max(parquet.BATCH // (1 + sum(math.prod(self._columns[name].shape) for name in columns)), 1)
         time = 0
         for path, start, stop, _ in self._listing.locate(position):
+            self._listing.stamps.require(path)
             skipped = min(max(first - time, 0), stop - start)
             start, time = start + skipped, time + skipped
             while start < stop:
@@ -98,6 +99,7 @@ class LeRobot(Source):
         return self._extras.last(int(self.numbers[position])) is not None
 
     def read_final(self, position: int, keys: Collection[str]) -> Sample:
+        self._listing.require_unchanged(position)
         last = self._extras.last(int(self.numbers[position])) or {}
         arrays = {key: as_objects([x]) if isinstance(x, str) else x[None] for key, x in last.items()}
         return {key: arrays[key] for key in keys if key in arrays}

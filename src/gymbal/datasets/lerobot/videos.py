@@ -77,7 +77,13 @@ class Videos:
 
     def _open(self, position: int, name: str) -> tuple[VideoFile, float, float]:
         path, begin, end = self._listing.locate_video(position, name)
-        return self._files.get((path, name), lambda: VideoFile(path)), begin, end
+
+        def open_video() -> VideoFile:
+            self._listing.require_unchanged(position)
+            self._listing.stamps.require(path)
+            return VideoFile(path)
+
+        return self._files.get((path, name), open_video), begin, end
 
 
 def _depths(facts: dict[str, Any], dtype: np.dtype[Any], path: Path) -> Array:

@@ -19,7 +19,7 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.arrow import Column, pyarrow
 from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
-from gymbal.datasets.files import read_object, reading, require_file, require_quickly, whole_number
+from gymbal.datasets.files import Stamps, read_object, reading, require_file, whole_number
 from gymbal.datasets.hdf5 import Hdf5File, split_episode
 from gymbal.datasets.open_files import OpenFiles
 from gymbal.datasets.parquet import to_array, to_bytes
@@ -60,6 +60,7 @@ class Minari(Source):
     def __init__(self, data: Path, files: OpenFiles) -> None:
         super().__init__(data.parent if data.name == "data" else data, files)
         self._data, self.stats_file = data, self.path / "stats.json"
+        self._stamps = Stamps()
         metadata = read_object(path := data / "metadata.json")
         self._storage = metadata.get("data_format", "hdf5")
         if self._storage not in _STORAGES:
@@ -133,6 +134,7 @@ class Minari(Source):
         return self.files.get(self._data, lambda: Hdf5File(self._file(0)))
 
     def _table(self, position: int) -> _EpisodeTable:
+        self._stamps.require(f"{self._data}/{position}/part-0.{self._storage}")
         name = self._data, position
         return self.files.get(name, lambda: _EpisodeTable(self._file(position)), slot="table")
 
@@ -150,7 +152,7 @@ class Minari(Source):
     def _read_notes(self, number: int) -> dict[str, Any]:
         """The useful part of an episode's own `metadata.json`."""
         folder = f"{self._data}/{number}"  # a Path for each of 100,000 episodes takes too long
-        require_quickly(f"{folder}/part-0.{self._storage}")
+        self._stamps.require(f"{folder}/part-0.{self._storage}")
         path = Path(f"{folder}/metadata.json")
         try:
             with open(path, "rb", buffering=0) as file:
