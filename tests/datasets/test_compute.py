@@ -7,6 +7,7 @@ from gymnasium.spaces import Box
 import gymbal
 from gymbal import FormatError, UsageError
 from gymbal import transforms as T
+from gymbal.stats.summary import Summary
 from tests.datasets.folders import FORMATS, Cameras, filmed, lerobot, ramps, record
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
@@ -107,6 +108,17 @@ def test_memory_does_not_grow_with_the_frames():
         tracemalloc.stop()
         assert stats["action"]["count"] == frames
     assert peaks[1] < peaks[0] + 400_000 * 14 * 4 / 2  # half of what the further states alone take
+
+
+def test_stacked_pictures_take_little_more_memory_than_their_statistics():
+    summary = Summary(shape := (2, 240, 320, 3), np.dtype(np.uint8))
+    frames = np.random.default_rng(0).integers(0, 256, (3, *shape), np.uint8)
+    tracemalloc.start()
+    summary.add(frames)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * frames[0].size
+    np.testing.assert_allclose(summary.entry()["std"], frames.std(axis=0), atol=1e-9)
 
 
 def test_a_misspelt_key_is_refused_though_another_is_right():

@@ -38,7 +38,7 @@ def compute_stats(
     The keys are those of `read_episodes`, and any camera that the pipeline names.
     """
     summaries = summarise(Selection(path, episodes), pipeline, chunk, keys)
-    return {key: summary.entry() for key, summary in summaries.items()}
+    return {key: summaries.pop(key).entry() for key in list(summaries)}  # a camera's summary is large
 
 
 def summarise(

@@ -20,6 +20,8 @@ LEAST_SIDE = 32
 """Anything smaller is more likely a grid of symbols than a picture."""
 _BLOCK = 2**19
 """About so many numbers are taken in at once."""
+_MOST_MERGED = 2**16
+"""The dimensions that are merged at once. A stack of pictures has millions, and each takes 200 bytes."""
 
 
 def colour_axis(shape: tuple[int, ...]) -> int | None:
@@ -85,18 +87,23 @@ class Summary:
             return
         block = np.ascontiguousarray(np.concatenate(self._waiting).T)
         self._waiting, self._numbers = [], 0
-        # Distances from the first value: a constant then has that very mean, and no spread.
-        start = block[:, 0].astype(np.float64)
-        distances = block - start[:, None]
-        shift = distances.mean(axis=1)
-        distances -= shift[:, None]
-        part = (
-            np.full(self._width, block.shape[1]),
-            start + shift,
-            np.einsum("ij,ij->i", distances, distances),
-        )
-        self._moments = merge(np.array([self._moments, part]))
+        moments = np.empty_like(self._moments)
+        for start in range(0, self._width, _MOST_MERGED):
+            part = slice(start, start + _MOST_MERGED)
+            moments[:, part] = merge(np.array([self._moments[:, part], _find_moments(block[part])]))
+        self._moments = moments
         self._low = np.minimum(self._low, block.min(axis=1))
         self._high = np.maximum(self._high, block.max(axis=1))
         if self._sketch is not None:
             self._sketch = self._sketch.plus(block)
+
+
+def _find_moments(block: Array) -> Array:
+    """The table `[3, dimensions]` that `merge` takes, for the values `[dimensions, numbers]`."""
+    # Distances from the first value: a constant then has that very mean, and no spread.
+    start = block[:, 0].astype(np.float64)
+    distances = block - start[:, None]
+    shift = distances.mean(axis=1)
+    distances -= shift[:, None]
+    squares = np.einsum("ij,ij->i", distances, distances)
+    return np.array([np.full(len(block), block.shape[1]), start + shift, squares])
