@@ -22,7 +22,7 @@ from gymbal.datasets.folder import remove_dataset
 from gymbal.datasets.lazy import read_lazily
 from gymbal.datasets.schema import default_space, form_of
 from gymbal.datasets.selection import Selection
-from gymbal.datasets.source import Feature, Source
+from gymbal.datasets.source import Feature, Source, common_fps
 from gymbal.datasets.writer import DatasetWriter
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Spaces, under
@@ -54,7 +54,7 @@ def convert(
     if any(folder.resolve().is_relative_to(as_path(path).resolve()) for path in sources):
         raise UsageError(f"{out} is one of the sources, or lies in one: choose another folder")
     parts, order = _open_parts(sources, episodes, drop or [])
-    rate = _common_rate(parts) if fps is None else fps
+    rate = common_fps(part.sources[0] for part in parts) if fps is None else fps
     spaces, notes = _common_spaces(parts)
     is_continued = append and (folder / "meta/info.json").exists()  # its cameras stay as they are
     chosen = (is_continued or _common_videos(parts)) if video is None else video
@@ -154,13 +154,6 @@ def _naming(part: Selection, index: int) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{where}: {error} (see --drop and --episodes)") from error
-
-
-def _common_rate(parts: Sequence[Selection]) -> float | None:
-    if len(rates := {part.fps: part.sources[0].path for part in parts if part.fps}) > 1:
-        listed = " and ".join(f"{rate:g} in {path}" for rate, path in rates.items())
-        raise UsageError(f"the datasets differ in fps, and so in what a step is: {listed}")
-    return next(iter(rates), None)
 
 
 def _common_videos(parts: Sequence[Selection]) -> list[str]:

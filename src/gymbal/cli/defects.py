@@ -14,12 +14,13 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.lazy import read_lazily
 from gymbal.datasets.pictures import pillow
+from gymbal.datasets.read import is_action
 from gymbal.datasets.selection import Selection, name_place
 from gymbal.datasets.source import Feature
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of
 
-_SENSED, _ACTIONS = ("observation", "state"), ("action", "actions")
+_SENSED = ("observation", "state")
 _LEAST_FROZEN = 4
 _LONG_SECONDS, _LONG_SHARE = 2.0, 1 / 3
 """A key is frozen if it stands still for either of these, or for the whole episode."""
@@ -55,7 +56,7 @@ def find_defects(selection: Selection, index: int) -> tuple[list[Defect], Sample
     texts = [*_not_finite(floats), *_gaps(values.get("timestamp"), selection.fps)]
     # A discrete action has no range to cover, and may well do nothing.
     moving = {key: x for key, x in values.items() if root_of(key) in _SENSED and x.dtype != object}
-    moving |= {key: x for key, x in floats.items() if root_of(key) in _ACTIONS}
+    moving |= {key: x for key, x in floats.items() if is_action(key)}
     long = min(_LONG_SHARE * selection.lengths[index], _LONG_SECONDS * (selection.fps or np.inf))
     for key in (key for key in features if features[key].is_camera):
         try:
@@ -123,10 +124,10 @@ def _check_camera(selection: Selection, index: int, key: str, moving: Sample, lo
     if feature.kind == "video" and (found := source.count_video_frames(position, key)) != length:
         yield f"the video of {key} has the wrong length: {found:,} frames, not {length:,}"
         return
-    film, changes, anchor = read_lazily(selection, index, [key], {})[key], [], None
+    camera, changes, anchor = read_lazily(selection, index, [key], {})[key], [], None
     is_lossy = feature.kind == "video" and feature.dtype == np.uint8
     for start in range(0, length, _FRAMES_AT_ONCE):
-        for time, picture in enumerate(film[start : start + _FRAMES_AT_ONCE], start):
+        for time, picture in enumerate(camera[start : start + _FRAMES_AT_ONCE], start):
             seen = _patches(picture, feature) if is_lossy else picture
             # With the first of the run, not the frame before, so that a slow change counts too.
             if anchor is None or (

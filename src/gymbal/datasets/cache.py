@@ -129,7 +129,7 @@ class FrameCache:
 
 
 def _is_apart(feature: Feature) -> bool:
-    """Whether it lies outside the records. A chunk reads many records, but one frame of a large array."""
+    """Whether a feature lies outside the records. A chunk reads many records, but one large array."""
     if feature.encoded is not None:
         return feature.encoded == OBJECTS
     return math.prod(feature.shape) * feature.dtype.itemsize > _MOST_INLINE_BYTES

@@ -90,7 +90,7 @@ def _read_spans(
 ) -> Iterator[tuple[Sample, int, int]]:
     """An episode in spans whose pictures fit in memory. Each begins with the `history` of its new frames.
 
-    It comes with the number of its first frame, and the count of those that were in the span before.
+    A span comes with the number of its first frame, and the count of frames that the span before had too.
     """
     features, length = selection.features, int(selection.lengths[index])
     cameras = [key for key, feature in features.items() if feature.is_camera]

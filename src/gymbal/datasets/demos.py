@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.decoding import as_objects
 from gymbal.datasets.files import read_object
-from gymbal.datasets.hdf5 import Hdf5File, split_episode
+from gymbal.datasets.hdf5 import Hdf5File, read_in_pieces
 from gymbal.datasets.open_files import OpenFiles
 from gymbal.datasets.source import INTEGERS, TASK, Feature, Source, as_fps
 from gymbal.transforms.samples import Sample
@@ -56,10 +56,7 @@ class Demos(Source):
 
     def read(self, position: int, keys: Collection[str], first: int = 0) -> Iterator[Sample]:
         features = {key: self.features[key] for key in keys}
-        for start, stop, later in split_episode(features, first, int(self.lengths[position])):
-            yield {
-                key: later[key] if key in later else self._read(position, key, start, stop) for key in keys
-            }
+        return read_in_pieces(features, first, int(self.lengths[position]), partial(self._read, position))
 
     def decode(self, position: int, key: str, encoded: Array) -> Array:
         if key == TASK:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
@@ -104,13 +104,13 @@ class Hdf5File:
         return FormatError(f"{self.path}: {name} is a link, which may lead outside the dataset's file")
 
 
-def split_episode(
-    features: Mapping[str, Feature], first: int, length: int
-) -> Iterator[tuple[int, int, Sample]]:
-    """The start and stop of each piece of an episode, with the frame numbers for keys that are read later."""
+def read_in_pieces(
+    features: Mapping[str, Feature], first: int, length: int, read: Callable[[str, int, int], Array]
+) -> Iterator[Sample]:
+    """An episode's pieces, by `read(key, start, stop)`. A key that is read later gets its frames' numbers."""
     later = [key for key, feature in features.items() if feature.encoded == INTEGERS]
     width = 1 + sum(math.prod(feature.shape) for key, feature in features.items() if key not in later)
     rows = max(parquet.BATCH // width, 1)
     for start in range(first, length, rows):
         stop = min(start + rows, length)
-        yield start, stop, dict.fromkeys(later, np.arange(start, stop))
+        yield {key: np.arange(start, stop) if key in later else read(key, start, stop) for key in features}

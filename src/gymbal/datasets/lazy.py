@@ -12,17 +12,12 @@ from gymbal.datasets.selection import Selection
 from gymbal.transforms.samples import Sample
 
 
-class Film:
+class LazyCamera:
     """One camera of one episode. A slice of it is an array `[time, ...]`."""
 
     def __init__(self, selection: Selection, index: int, key: str, encoded: Array, last: Array) -> None:
-        self._selection, self._index, self._key, self._encoded, self._last = (
-            selection,
-            index,
-            key,
-            encoded,
-            last,
-        )
+        self._selection, self._index, self._key = selection, index, key
+        self._encoded, self._last = encoded, last
         self.shape, self.dtype = (len(encoded) + len(last), *last.shape[1:]), last.dtype
 
     def __len__(self) -> int:
@@ -38,7 +33,7 @@ class Film:
 
 
 def read_lazily(selection: Selection, index: int, keys: Collection[str], lasts: Sample) -> dict[str, Any]:
-    """An episode's arrays, with a `Film` for each camera. `lasts` are arrays `[1, ...]` to put at the end."""
+    """An episode's arrays, with its cameras as `LazyCamera`. `lasts` are arrays `[1, ...]` to append."""
     features, pieces = selection.locate(index)[0].features, list(selection.read_pieces(index, keys))
     episode: dict[str, Any] = {}
     for key in keys:
@@ -46,7 +41,7 @@ def read_lazily(selection: Selection, index: int, keys: Collection[str], lasts: 
         stored = np.concatenate([piece[key] for piece in pieces])
         last = np.asarray(lasts.get(key, ()), feature.dtype).reshape(-1, *feature.shape)
         if feature.is_camera and feature.encoded is not None:
-            episode[key] = Film(selection, index, key, stored, last)
+            episode[key] = LazyCamera(selection, index, key, stored, last)
         else:
             values = stored if feature.encoded is None else selection.decode(index, key, stored)
             episode[key] = np.concatenate([values, last])

@@ -20,7 +20,7 @@ from gymbal.datasets.demos import Demos
 from gymbal.datasets.lerobot.reader import LeRobot
 from gymbal.datasets.minari.reader import Minari
 from gymbal.datasets.open_files import OpenFiles
-from gymbal.datasets.source import Feature, Source
+from gymbal.datasets.source import Feature, Source, common_fps
 from gymbal.transforms.base import Keys, check_keys
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import all_under, under
@@ -111,10 +111,7 @@ class Selection:
                         f"{key} is {ours} in {first.path}, but {theirs} in {source.path}: "
                         "leave it out of `keys`"
                     )
-        if len(rates := {source.fps: source.path for source in self.sources if source.fps}) > 1:
-            listed = " and ".join(f"{fps:g} in {path}" for fps, path in rates.items())
-            raise UsageError(f"the datasets differ in fps, and so in what a step is: {listed}")
-        self.fps = next(iter(rates), None)
+        self.fps = common_fps(self.sources)
         self.features = {key: first.features[key] for key in names}
 
     def find_keys(self, keys: Keys | None, known: Collection[str]) -> list[str]:
@@ -165,7 +162,7 @@ class Selection:
         }
 
     def read_encoded(self, index: int, keys: Collection[str], start: int, stop: int) -> Sample:
-        """The same for at least one frame, with pictures and texts not yet decoded."""
+        """One or more frames of an episode, with pictures and texts not yet decoded."""
         pieces, count = [], 0
         for piece in self.read_pieces(index, keys, start):
             pieces.append(piece)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -117,6 +117,14 @@ class Source(ABC):
 def as_fps(value: object) -> float | None:
     """A stored frame rate, or None if it is missing or of no use."""
     return value if isinstance(value, int | float) and 0 < value < 2**32 else None
+
+
+def common_fps(sources: Iterable[Source]) -> float | None:
+    """The frame rate of those datasets that have one, which must agree."""
+    if len(rates := {source.fps: source.path for source in sources if source.fps}) > 1:
+        listed = " and ".join(f"{fps:g} in {path}" for fps, path in rates.items())
+        raise UsageError(f"the datasets differ in fps, and so in what a step is: {listed}")
+    return next(iter(rates), None)
 
 
 def unbounded(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Space:

@@ -12,16 +12,15 @@ from gymbal.core.errors import FormatError, UsageError
 from gymbal.datasets.arrow import Table, pyarrow
 from gymbal.datasets.files import reading, whole_number
 from gymbal.datasets.lerobot.columns import Columns
+from gymbal.datasets.lerobot.listing import read_tasks
 from gymbal.datasets.lerobot.stats import Statistics
-from gymbal.datasets.parquet import to_array
+from gymbal.datasets.parquet import BATCH, to_array
 
 FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 DATA_PATH, VIDEO_PATH = f"data/{FILE}.parquet", f"videos/{{video_key}}/{FILE}.mp4"
 LISTING_BYTES, EXTRAS_BYTES = 2**23, 2**19
 """A smaller file of episodes is written again with the next ones. Opening many files takes long, and
 LeRobot's merge gives wrong numbers to all files of the list but the first."""
-_BATCH = 2**19
-"""About so many numbers are read at once."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def to_grow(table: Table, limit: int) -> Table:
 def _count_frames(path: Path, columns: Columns, stats: Statistics) -> int:
     """Add a file's numbers to `stats`, and return how many frames it has."""
     shapes = {name: tuple(columns.features[name]["shape"]) for name in columns.numbers}
-    rows = max(_BATCH // sum(map(math.prod, shapes.values())), 1)
+    rows = max(BATCH // sum(map(math.prod, shapes.values())), 1)
     with reading(path, KeyError), pyarrow().parquet.ParquetFile(path, buffer_size=2**20) as file:
         for batch in file.iter_batches(rows, columns=list(shapes), use_threads=False):
             stats.add({name: to_array(batch[name], shapes[name], f"{path}: {name}") for name in shapes})
@@ -97,9 +96,7 @@ def _numbered(folder: Path, size: int) -> list[tuple[int, Path]]:
 
 def _read_tasks(folder: Path) -> dict[str, int]:
     path = folder / "meta/tasks.parquet"
-    with reading(path, KeyError):
-        table = pyarrow().parquet.ParquetFile(path).read()
-        texts = table["task" if "task" in table.column_names else "__index_level_0__"].to_pylist()
-        if table["task_index"].to_pylist() != list(range(len(set(texts)))):
-            raise FormatError(f"{path} must number its tasks from 0 on, and have each once")
+    numbers, texts = read_tasks(path)
+    if numbers != list(range(len(set(texts)))):
+        raise FormatError(f"{path} must number its tasks from 0 on, and have each once")
     return {text: number for number, text in enumerate(texts)}

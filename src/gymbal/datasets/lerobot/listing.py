@@ -185,6 +185,14 @@ def list_parquet_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*/[!.]*.parquet"))  # macOS leaves `._` files beside the real ones
 
 
+def read_tasks(path: Path) -> tuple[list[int], list[Any]]:
+    """The numbers and the texts in the `tasks.parquet` of v3."""
+    with closing(ParquetFile(path)) as file:
+        name = "task" if "task" in file.names else "__index_level_0__"  # the texts are pandas' index
+        table = file.read_whole(["task_index", name])
+    return to_integers(table["task_index"], f"{path}: task_index").tolist(), table[name].to_pylist()
+
+
 def _count_rows(path: Path) -> int:
     with closing(ParquetFile(path)) as file:
         return file.edges[-1]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -20,10 +19,10 @@ from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
 from gymbal.datasets.files import read_object, whole_number
 from gymbal.datasets.lerobot.extras import Extras
 from gymbal.datasets.lerobot.features import parse_features
-from gymbal.datasets.lerobot.listing import Listing
+from gymbal.datasets.lerobot.listing import Listing, read_tasks
 from gymbal.datasets.lerobot.videos import Videos
 from gymbal.datasets.open_files import OpenFiles
-from gymbal.datasets.parquet import ParquetFile, to_array, to_bytes, to_integers
+from gymbal.datasets.parquet import ParquetFile, to_array, to_bytes
 from gymbal.datasets.source import INTEGERS, TASK, Feature, Source, as_fps, require_length
 from gymbal.transforms.samples import Sample
 
@@ -139,11 +138,7 @@ class LeRobot(Source):
         if self._listing.is_v2:
             tasks = {whole_number(line, "task_index", path): line.get("task") for line in read_json(path)}
         else:
-            with closing(ParquetFile(path)) as file:
-                name = "task" if "task" in file.names else "__index_level_0__"  # the texts are pandas' index
-                table = file.read_whole(["task_index", name])
-            numbers = to_integers(table["task_index"], f"{path}: task_index").tolist()
-            tasks = dict(zip(numbers, table[name].to_pylist(), strict=True))
+            tasks = dict(zip(*read_tasks(path), strict=True))
         for number, text in tasks.items():
             if not isinstance(text, str):
                 raise FormatError(f"{path}: task {number} must be text, not {text!r:.200}")

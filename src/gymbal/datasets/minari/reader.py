@@ -8,6 +8,7 @@ import reprlib
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,7 +21,7 @@ from gymbal.core.errors import FormatError
 from gymbal.datasets.arrow import Column, pyarrow
 from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
 from gymbal.datasets.files import Stamps, read_object, reading, require_file, whole_number
-from gymbal.datasets.hdf5 import Hdf5File, split_episode
+from gymbal.datasets.hdf5 import Hdf5File, read_in_pieces
 from gymbal.datasets.open_files import OpenFiles
 from gymbal.datasets.parquet import to_array, to_bytes
 from gymbal.datasets.source import (
@@ -90,10 +91,7 @@ class Minari(Source):
 
     def read(self, position: int, keys: Collection[str], first: int = 0) -> Iterator[Sample]:
         features = {key: self.features[key] for key in keys}
-        for start, stop, later in split_episode(features, first, int(self.lengths[position])):
-            yield {
-                key: later[key] if key in later else self._read(position, key, start, stop) for key in keys
-            }
+        return read_in_pieces(features, first, int(self.lengths[position]), partial(self._read, position))
 
     def decode(self, position: int, key: str, encoded: Array) -> Array:
         feature, what = self.features[key], f"{self._file(position)}: {key}"
