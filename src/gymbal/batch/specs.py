@@ -88,11 +88,6 @@ def _widest(rewards: Sequence[Any]) -> Any:
     return spaces.Box(min(float(each.low) for each in rewards), max(float(each.high) for each in rewards), ())
 
 
-def require_host(spec: Spec, user: str) -> None:
-    if spec.device is not None:
-        raise UsageError(f"{user} takes NumPy arrays: put gymbal.ToNumpy inside it, and ToTorch around it")
-
-
 def on_device(array: Array, spec: Spec) -> Tensor:
     """A NumPy array in the library and on the device of a batch."""
     return array if spec.device is None else to_device(array, spec.device)

@@ -7,7 +7,6 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.arrays.tree import Tree
 from gymbal.batch.layout import Layout
-from gymbal.batch.specs import require_host
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError
 from gymbal.core.step import Step
@@ -26,7 +25,10 @@ class Player(Wrapper):
     def __init__(self, env: Env, model: Model) -> None:
         super().__init__(env)
         spec, self._model = env.spec, model
-        require_host(spec, "an ONNX policy")
+        if spec.device is not None:
+            raise UsageError(
+                "an ONNX policy takes NumPy arrays: put gymbal.ToNumpy inside it, and ToTorch around it"
+            )
         self._observations = Layout("observation", spec.observation_space)
         self._actions = Layout("action", spec.action_space)
         self._agents = np.arange(spec.rows) % len(spec.agents)

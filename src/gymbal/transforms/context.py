@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays import hashing
-from gymbal.arrays.backend import Array, Tensor, to_device_of
+from gymbal.arrays.backend import Array, Tensor, is_jax, to_device_of
 from gymbal.arrays.portable import PORTABLE, Portable
 from gymbal.arrays.tracing import is_under_jit
 from gymbal.core.errors import UsageError
@@ -124,8 +124,10 @@ class Context:
         return compute(None)
 
 
-def seed_words(seeds: Sequence[int | None], salt: str = "") -> Array:
+def seed_words(seeds: Sequence[int | None] | Tensor, salt: str = "") -> Tensor:
     """Two int32 words for each seed, random for None. Different salts give unrelated draws."""
+    if is_jax(seeds):  # they are traced, and below 2**31
+        return seed_words([0], salt) ^ (np.array([1, 0], np.int32) * seeds[:, None])  # type: ignore[call-overload]
     mixed = zlib.crc32(salt.encode()) << 32
     numbers = [secrets.randbits(64) if seed is None else (seed ^ mixed) % 2**64 for seed in seeds]
     return np.array(numbers, np.uint64).view(np.int32).reshape(-1, 2)

@@ -132,17 +132,16 @@ class StreamContext(Context):
 
     def seed(self, seeds: Sequence[int | None], salt: str, agents: int = 1, where: Tensor = None) -> None:
         """Restart the draws of each world in `where` that has a seed. Its rows are its `agents`."""
-        if is_jax(seeds):  # they are traced, and below 2**31
+        if is_jax(seeds):
             is_seeded = np.ones(len(seeds), bool)
-            words = seed_words([0], salt) ^ (np.array([1, 0], np.int32) * seeds[:, None])  # type: ignore[call-overload]
         else:
             if where is not None and not is_jax(where):
                 chosen, where = where.tolist(), None
                 seeds = [seed if is_chosen else None for seed, is_chosen in zip(seeds, chosen, strict=True)]
-            is_seeded, words = np.array([seed is not None for seed in seeds]), seed_words(seeds, salt)
+            is_seeded = np.array([seed is not None for seed in seeds])
         is_seeded = (is_seeded if where is None else where & is_seeded).repeat(agents)
         by_agent = np.stack([np.zeros(agents), np.arange(agents)], axis=1).astype(np.int32)
-        words = words.repeat(agents, axis=0) ^ np.tile(by_agent, (len(seeds), 1))
+        words = seed_words(seeds, salt).repeat(agents, axis=0) ^ np.tile(by_agent, (len(seeds), 1))
         if self.rows is None:
             words, is_seeded = words[0], is_seeded[0, ...]
         self.state[_SEED] = namespace(is_seeded).where(

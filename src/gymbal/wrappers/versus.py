@@ -13,7 +13,7 @@ from gymnasium import Space
 from numpy.typing import ArrayLike
 
 from gymbal.arrays import hashing
-from gymbal.arrays.backend import Array, Tensor, cast, copy, namespace, to_device_of
+from gymbal.arrays.backend import Array, Tensor, cast, copy, to_device_of
 from gymbal.arrays.info import has_rows
 from gymbal.arrays.masks import false_like, for_agents, may_have_any, select
 from gymbal.arrays.tracing import JITTED, forget_traces, is_tracer
@@ -143,10 +143,9 @@ class Versus(Wrapper):
     def _reseed(self, worlds: Tensor, seeds: Seeds) -> None:
         if seeds is None:
             return
-        if is_tracer(seeds):
-            words = namespace(seeds).stack([seeds, namespace(seeds).zeros_like(seeds)], axis=1)
-        else:
-            words = on_device(seed_words(seeds), self.spec)
+        words = seed_words(seeds)
+        if not is_tracer(seeds):
+            words = on_device(words, self.spec)
             worlds = worlds & on_device(np.array([seed is not None for seed in seeds]), self.spec)
         state = self.world_state
         state["seed"], state["episodes"] = select(worlds, words, state["seed"]), state["episodes"] * ~worlds
