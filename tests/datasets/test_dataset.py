@@ -328,6 +328,17 @@ def test_open_files_are_bounded_and_threads_may_share_a_dataset():
     assert len(os.listdir("/dev/fd")) <= before
 
 
+def test_a_transform_sees_first_at_an_episodes_first_frame_and_not_at_a_windows():
+    class IsFirst(T.Transform):
+        def apply(self, sample, context):
+            if STATE in sample:
+                sample[STATE] = np.full_like(sample[STATE], context.first is not None)
+
+    data = gymbal.Dataset(filmed(), pipeline=[IsFirst(STATE), T.Stack(STATE, 2)])
+    assert [data[time][STATE][:, 0].tolist() for time in range(3)] == [[1, 1], [1, 0], [0, 0]]
+    require_frames(data, [data.episode(index) for index in range(data.num_episodes)])
+
+
 class Draw(T.Transform):
     """A user's augmentation, which shows what it drew."""
 

@@ -278,6 +278,31 @@ def test_what_is_recalled_is_the_transforms_own_to_change_and_hand_on():
         assert np.ravel(result).tolist() == [1, 2, 3] * 2
 
 
+class MarkStart(T.Transform):
+    def apply(self, sample, context):
+        if context.first is not None:
+            sample[OBS] = sample[OBS] + np.float32(100) * context.first[..., None]
+
+
+def test_a_transform_sees_first_at_an_episodes_first_frame_without_a_mark_from_the_caller():
+    pipeline, x = gymbal.Pipeline([MarkStart(OBS)]), np.ones((3, 1), np.float32)
+    one, rows, seen = pipeline.stream(), pipeline.stream(1), []
+    robot = gymbal.Controller(pipeline, lambda sample: seen.append(sample[OBS]) or [[0.0]], timeout=None)
+    for _ in range(2):
+        for t in range(3):
+            robot({OBS: x[t]})
+        for result in (
+            pipeline.replay({OBS: x, "action": x[:2]})[OBS],
+            pipeline.replay({OBS: x}, seed=0)[OBS],
+            [one({OBS: x[t]})[OBS] for t in range(3)],
+            [rows({OBS: x[t, None]})[OBS] for t in range(3)],
+            seen[-3:],
+        ):
+            assert np.ravel(result).tolist() == [101, 1, 1]
+        for each in one, rows, robot:
+            each.reset()
+
+
 @pytest.mark.parametrize("rows", [None, 1])
 def test_recall_needs_an_initial_since_a_batch_has_no_none_for_one_row(rows):
     class Vague(T.Transform):

@@ -59,7 +59,8 @@ def summarise(
         if stages.spaces is None and (needy if keys is None else all_under(needy, selection.features)):
             bind_pipeline(stages := deepcopy(stages), selection, is_whole=False)  # the user's stays unbound
         for index in range(len(selection.numbers)):
-            for raw, first, counted in _read_spans(selection, index, chunk, stages.history):
+            # `replay` takes a span's first frame for an episode's, so no result that counts may depend on it.
+            for raw, first, counted in _read_spans(selection, index, chunk, stages.history + 1):
                 is_pad = None if chunk is None else raw.pop(IS_PAD)
                 if unchunked is None and is_pad is not None and len(is_pad):
                     # A stage may rename an action, so the windows are what does not come out without one.

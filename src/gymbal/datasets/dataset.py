@@ -117,7 +117,7 @@ class Dataset:
             else:
                 starts = range(max(time - self._history, 0), time + 1, _BLOCK_FRAMES)
                 frames = chain.from_iterable(self._read_block(episode, at, time, length) for at in starts)
-                sample = self._runner.run(frames, time - starts[0], self._seeds.take(index))
+                sample = self._runner.run(frames, time - starts[0], self._seeds.take(index), starts[0] == 0)
         for key, x in sample.items():
             if type(x) is np.ndarray and not x.ndim and x.dtype.hasobject:
                 sample[key] = x.item()

@@ -124,6 +124,26 @@ class Context:
         return compute(None)
 
 
+class EpisodeContext(Context):
+    """The context of a whole episode at once. It notes a read of `first`, which has no mask here.
+
+    No one mask would fit, since the keys may differ in length. Such stages must be run frame by frame.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_episode, self.was_first_read = True, False
+
+    @property
+    def first(self) -> Tensor | None:
+        self.was_first_read = True
+        return None
+
+    @first.setter
+    def first(self, mask: Tensor | None) -> None:
+        pass
+
+
 def seed_words(seeds: Sequence[int | None] | Tensor, salt: str = "") -> Tensor:
     """Two int32 words for each seed, random for None. Different salts give unrelated draws."""
     if is_jax(seeds):  # they are traced, and below 2**31

@@ -18,7 +18,7 @@ from gymbal.core.errors import UsageError
 from gymbal.transforms.arguments import are_equal, defaults_of
 from gymbal.transforms.base import INVERSE_KINDS, Transform, all_or_nothing, plan_of
 from gymbal.transforms.builtin.normalize import Normalize
-from gymbal.transforms.context import Context
+from gymbal.transforms.context import Context, EpisodeContext
 from gymbal.transforms.io import files, importers, lerobot
 from gymbal.transforms.memory import StreamContext
 from gymbal.transforms.plan import Link, Plan
@@ -117,10 +117,10 @@ class Pipeline(Transform):
         plan = plan_of(self)
         result = plan.inputs.check(episode)
         if first is None and seed is None and not self.history and not training:
-            whole = Context()
-            whole.is_episode = True
-            plan.forward(result, whole)
-            return result
+            at_once, whole = result.copy(), EpisodeContext()
+            plan.forward(at_once, whole)
+            if not whole.was_first_read:
+                return at_once
         samples, result = self._unroll(result)
         begins = np.zeros(len(samples), bool) if first is None else to_host(first)
         if begins.dtype != bool or begins.shape != (len(samples),):
@@ -132,11 +132,11 @@ class Pipeline(Transform):
         if seeds := world_seeds(seed, 1):
             context.seed(seeds, plan.salt)
         route = Route()
-        for sample, is_first in zip(samples, begins.tolist(), strict=True):
+        for time, (sample, is_first) in enumerate(zip(samples, begins.tolist(), strict=True)):
             if route.fits(sample) and not is_first:
                 route.follow(sample, context)
             else:
-                route = Route(sample.copy(), forward_one(plan, sample, context, is_first))
+                route = Route(sample.copy(), forward_one(plan, sample, context, is_first, time == 0))
             for key, value in sample.items():
                 columns.setdefault(key, []).append(value)
         plan.forward(result, Context())

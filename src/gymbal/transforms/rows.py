@@ -49,8 +49,12 @@ class RowRunner:
         valid: Tensor | None,
         fits_route: bool,
         rowless: Collection[int] = (),
+        fresh: Tensor | None = None,
     ) -> Sample:
-        """`given` is checked, and only valid rows are `first`. `rowless` has the ids of other values."""
+        """`given` is checked, and only valid rows are `first`. `rowless` has the ids of other values.
+
+        `fresh` has the valid rows of a stream's first call, which the stages see as `first`, marked or not.
+        """
         context, sample = self.context, given.copy()
         context.index = context.valid = context.first = context.echoed = index = None
         if type(valid) is not ndarray:
@@ -67,6 +71,8 @@ class RowRunner:
         else:
             context.first = first if index is None else first[index]
             context.begin_episodes(first)
+        if fresh is not None:
+            context.first = fresh if index is None else fresh[index]
         if fits_route:
             self.route.follow(sample, context)
         else:

@@ -10,13 +10,14 @@ from array_api_compat import is_array_api_obj, is_torch_array
 from numpy import ndarray
 
 from gymbal.arrays.backend import Tensor, copy, dtype_of, is_numpy, namespace, to_device_of, to_host
+from gymbal.arrays.masks import may_have_any
 from gymbal.arrays.tracing import is_traced
 from gymbal.core.arguments import Seed, check_int, world_seeds
 from gymbal.core.errors import UsageError
 from gymbal.core.text import holds_text
 from gymbal.state import get_state, name_parts, prepare_state
 from gymbal.transforms.base import Transform, plan_of
-from gymbal.transforms.memory import StreamContext
+from gymbal.transforms.memory import OUTPUT, StreamContext
 from gymbal.transforms.numbers import NAN_FLAGS, nan_error
 from gymbal.transforms.plan import Plan
 from gymbal.transforms.route import Route, RouteStep, numpy_route
@@ -37,6 +38,8 @@ class Stream:
         self._context = StreamContext(None) if self._runner is None else self._runner.context
         if seeds := world_seeds(seed, rows or 1):
             self._context.seed(seeds, self._plan.salt)
+        self._is_fresh = True
+        """Whether no valid sample has come since the stream was made or reset."""
         self._latest: Sample = {}
         self._libraries: dict[str, str] = {}
         self._forward_route = self._inverse_route = Route()
@@ -83,7 +86,7 @@ class Stream:
         """Forget the history of every row."""
         self._context.begin_episodes()
         self._context.has_changed = False
-        self._latest, self._libraries = {}, {}
+        self._is_fresh, self._latest, self._libraries = True, {}, {}
         self._forward_route = self._inverse_route = Route()
 
     def gymbal_get_state(self) -> dict[str, Any]:
@@ -98,6 +101,7 @@ class Stream:
         self._context.state.clear()
         self._context.state |= rows
         self._latest = state["latest"]
+        self._is_fresh = not self._latest and not any(name.startswith(OUTPUT) for name in rows)
 
     def _forward_checked(self, sample: Mapping[str, Any], first: Any, valid: Any) -> Sample:
         first, valid = self._mask("first", first), self._mask("valid", valid)
@@ -112,8 +116,10 @@ class Stream:
         elif valid is not None and not valid:
             return self._repeat_latest()
         else:
-            steps = forward_one(plan, result, context, bool(starts_afresh))
+            steps = forward_one(plan, result, context, bool(starts_afresh), self._is_fresh)
             self._latest, self._forward_route = _copied(result), numpy_route(sample, steps)
+        if valid is None or may_have_any(valid):
+            self._is_fresh = False
         context.has_changed = False
         return result
 
@@ -209,7 +215,10 @@ class Stream:
         }
         if first is not None and valid is not None:
             first = first & valid
-        return runner.forward(sample, first, valid, runner.route.fits(sample), rowless)
+        fresh = None
+        if self._is_fresh:
+            fresh = to_device_of(np.ones(self._leading, bool), like) if valid is None else valid
+        return runner.forward(sample, first, valid, runner.route.fits(sample), rowless, fresh)
 
     def _repeat_latest(self) -> Sample:
         if not self._latest:
@@ -220,11 +229,17 @@ class Stream:
         return latest
 
 
-def forward_one(plan: Plan, sample: Sample, context: StreamContext, is_first: bool) -> list[RouteStep]:
-    """Run a plan over a checked sample without rows, in place. Returns the steps of its route."""
+def forward_one(
+    plan: Plan, sample: Sample, context: StreamContext, is_first: bool, is_fresh: bool = False
+) -> list[RouteStep]:
+    """Run a plan over a checked sample without rows, in place. Returns the steps of its route.
+
+    `is_fresh` says that no sample came before. The stages then see `first`, but a reward counts as earned.
+    """
     raw = sample.get("reward")
     if is_first:
         context.begin_episodes()
+    if is_first or is_fresh:
         like = next((x for x in (raw, *sample.values()) if is_array_api_obj(x)), np.zeros(()))
         context.first = to_device_of(np.array(True), like)
     try:

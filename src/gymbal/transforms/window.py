@@ -39,13 +39,17 @@ class WindowRunner:
         self._limits = sorted({*self._stage_ages, *self.ages.values()})
         self._routes: dict[int, Route] = defaultdict(Route)
 
-    def run(self, frames: Iterable[Sample], oldest: int, seed: int) -> Sample:
-        """The result for the last of the frames of ages `oldest` to 0. All get the same random draws."""
+    def run(self, frames: Iterable[Sample], oldest: int, seed: int, is_first: bool) -> Sample:
+        """The result for the last of the frames of ages `oldest` to 0. All get the same random draws.
+
+        `is_first` says that the oldest frame begins its episode.
+        """
         context = self._context
         context.state.clear()
         context.sample_seed = seed
         for age, frame in zip(range(oldest, -1, -1), frames, strict=True):
             context.draws.clear()
+            context.first = np.array(True) if is_first and age == oldest else None
             kind = bisect_left(self._limits, age) if age else -1
             if self._routes[kind].fits(frame):
                 self._routes[kind].follow(frame, context)
