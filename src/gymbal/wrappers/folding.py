@@ -10,7 +10,7 @@ from operator import attrgetter, or_
 import numpy as np
 
 from gymbal.arrays.backend import Tensor, cast, copy, is_numpy, namespace
-from gymbal.arrays.coefficients import FLOAT32, FLOAT64
+from gymbal.arrays.coefficients import FLOAT32
 from gymbal.arrays.info import Info, info_columns, lay_info
 from gymbal.arrays.masks import false_like, may_have_any, select
 from gymbal.core.step import MOVE_REWARD, Step
@@ -49,8 +49,10 @@ def only_rows(events: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
 
 def _total(steps: Sequence[Step], name: str) -> Tensor:
     """The sum of one kind of reward over the valid rows. On the host it is rounded only once."""
-    dtype = FLOAT64 if is_numpy(steps[0].valid) else FLOAT32
-    return cast(sum(select(step.valid, cast(getattr(step, name), dtype), 0) for step in steps), FLOAT32)
+    if is_numpy(steps[0].valid):
+        rewards, valid = [getattr(step, name) for step in steps], [step.valid for step in steps]
+        return np.add.reduce(rewards, dtype=np.float64, where=valid).astype(np.float32)
+    return cast(sum(select(step.valid, getattr(step, name), 0) for step in steps), FLOAT32)
 
 
 def _true_earlier(steps: Sequence[Step], names: list[str]) -> Info:
