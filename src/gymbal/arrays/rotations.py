@@ -180,7 +180,10 @@ def _gram_schmidt(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _from_matrix(matrix: Tensor, squarings: int) -> Tensor:
-    """For a rotation, `outer` is 4 q q^T. For any other matrix, its powers approach that of the nearest."""
+    """The quaternion of the rotation nearest to a matrix.
+
+    For a rotation, `outer` is 4 q q^T. For any other matrix, its powers approach that of the nearest.
+    """
     xp = namespace(matrix)
     xx, xy, xz, yx, yy, yz, zx, zy, zz = _split(matrix)
     rows = [

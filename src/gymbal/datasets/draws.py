@@ -14,7 +14,7 @@ _LATEST, _EPOCHS = 0, 1
 
 
 class SampleSeeds:
-    """For training, a new seed for each sample that is read. Otherwise a frame always has the same one.
+    """The seeds of a dataset's samples: a new one at each read in training, and else one for each frame.
 
     Workers that are started anew for each epoch begin as equal copies. So each set of workers takes the next
     number from a shared file, and a seed comes from that number, the worker's id, and its count of samples.

@@ -165,7 +165,7 @@ def _check_change(value: object) -> Array:
 
 
 def _max_angle(dims: RotationDims, size: Array) -> float:
-    """In radians, the least limit of a rotation's dimensions. That of an angle is in the angle's own unit."""
+    """The least limit among a rotation's dimensions, in radians. `size` gives an angle's in its own unit."""
     return float((size[..., list(dims.indices)] * (np.abs(dims.gain) if _is_angles(dims) else 1)).min())
 
 

@@ -91,7 +91,7 @@ class Planner:
         return {key: self._queue[key][0] for key in chunk}
 
     def _require_observations(self, frame: Sample, sample: Sample) -> None:
-        """Without spaces, the sensors that must be there are the observations that the stages name."""
+        """Refuse a frame that lacks an observation which a stage names. Without spaces, only this tells."""
         for link in plan_of(self._pipeline).links:
             for key in link.writes:
                 if root_of(key) == "observation" and not under(key, [*frame, *sample]):

@@ -43,7 +43,10 @@ _WITH_CONSTANTS = (
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
-    """But for `device`, `render_mode` and `play`, `kwargs` set the task's config, by dotted name."""
+    """The factory of an mjlab task.
+
+    `kwargs` set its config by dotted name, but for `device`, `render_mode` and `play`.
+    """
     registry = import_extra("mjlab.tasks.registry", "mjlab")
     if name not in registry.list_tasks():
         raise unknown("id", f"mjlab:{name}", [f"mjlab:{known}" for known in registry.list_tasks()])
