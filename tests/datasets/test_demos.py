@@ -112,3 +112,11 @@ def test_a_bad_file_of_demonstrations_is_named():
     h5py.File("other.h5", "w").close()
     with pytest.raises(FormatError, match="has neither robomimic's"):
         gymbal.Dataset("other.h5")
+
+
+def test_a_file_that_is_written_again_is_not_mixed_with_what_was_read():
+    with gymbal.Dataset(robomimic()) as data:
+        data[0]
+    robomimic(instruction="Stack the cups")
+    with pytest.raises(FormatError, match="has changed since the dataset was opened"):
+        data[5]

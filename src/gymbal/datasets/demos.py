@@ -14,7 +14,7 @@ from gymbal._utils.files import parse_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.decoding import as_objects
-from gymbal.datasets.files import read_object
+from gymbal.datasets.files import Stamps, read_object
 from gymbal.datasets.hdf5 import Hdf5File, read_in_pieces
 from gymbal.datasets.open_files import OpenFiles
 from gymbal.datasets.source import INTEGERS, TASK, Feature, Source, as_fps
@@ -31,6 +31,7 @@ class Demos(Source):
 
     def __init__(self, path: Path, files: OpenFiles) -> None:
         super().__init__(path, files)
+        self._stamps = Stamps()
         self.stats_file, file = path.with_suffix(".stats.json"), self._file
         self._is_maniskill = not file.has("data")
         self._prefix = "traj_" if self._is_maniskill else "data/demo_"
@@ -94,6 +95,7 @@ class Demos(Source):
 
     @property
     def _file(self) -> Hdf5File:
+        self._stamps.require(self.path)
         return self.files.get(self.path, lambda: Hdf5File(self.path))
 
     @cached_property

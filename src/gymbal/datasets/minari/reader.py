@@ -129,7 +129,8 @@ class Minari(Source):
 
     @property
     def _hdf5(self) -> Hdf5File:
-        return self.files.get(self._data, lambda: Hdf5File(self._file(0)))
+        self._stamps.require(path := self._file(0))
+        return self.files.get(self._data, lambda: Hdf5File(path))
 
     def _table(self, position: int) -> _EpisodeTable:
         self._stamps.require(f"{self._data}/{position}/part-0.{self._storage}")
