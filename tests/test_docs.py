@@ -22,7 +22,7 @@ from tests.offline import without_a_network
 from tests.toys import ROOT
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = [path for path in sorted(ROOT.glob("src/**/*.py")) if re.search(r"^ *>>> ", path.read_text(), re.M)]
 EXTRAS = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
 MAKEFILE = (ROOT / "Makefile").read_text()
@@ -34,6 +34,10 @@ class Block:
     language: str
     options: dict[str, str]
     code: str
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def sections(text):
@@ -64,7 +68,7 @@ def marks(blocks):
 
 
 EXAMPLES = {
-    f"{page.name}#{anchor}": blocks
+    f"{name_of(page)}#{anchor}": blocks
     for page in PAGES
     for anchor, blocks in sections(page.read_text()).items()
     if blocks
@@ -189,7 +193,7 @@ def test_the_readme_names_every_page_and_every_extra():
     assert EXTRAS - set(re.findall(r"`([\w-]+)`", text)) == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     def is_broken(link):
         name, _, anchor = link.partition("#")
@@ -199,6 +203,6 @@ def test_links_lead_somewhere(page):
     assert list(filter(is_broken, re.findall(r"\]\((?!https:)([^)]+)", page.read_text()))) == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_no_section_is_empty(page):
     assert re.findall(r"^(#+) (.*)\s*\n(?=\1 |\Z)", page.read_text(), re.MULTILINE) == []

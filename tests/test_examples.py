@@ -49,7 +49,7 @@ def test_the_manuals_compiled_game_trains_through_sb3():
     example = importlib.import_module("examples.compiled_plates")
     source = inspect.getsource(example)
     game = source[source.index("import numpy") : source.index("\n\ndef main")]
-    assert game in (ROOT / "docs/compiled.md").read_text()
+    assert game in (ROOT / "docs/reference/compiled.md").read_text()
     assert 0 < example.main(steps=1, episodes=256) < 0.5
 
 

@@ -1,4 +1,7 @@
-"""The file of a snapshot: safetensors with two tensors, a JSON tree and its arrays. See docs/files.md."""
+"""The file of a snapshot: safetensors with two tensors, a JSON tree and its arrays.
+
+docs/reference/files.md has the format.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The file of a pipeline: safetensors, with a JSON recipe in its metadata. docs/files.md has the format."""
+"""The file of a pipeline: safetensors, with a JSON recipe in its metadata.
+
+docs/reference/files.md has the format.
+"""
 
 from __future__ import annotations
 
