@@ -67,18 +67,25 @@ def marks(blocks):
     return [pytest.mark.slow] * is_slow + [pytest.mark.needs(*needs(blocks))]
 
 
-EXAMPLES = {
-    f"{name_of(page)}#{anchor}": blocks
-    for page in PAGES
-    for anchor, blocks in sections(page.read_text()).items()
-    if blocks
-}
+def is_lesson(name):
+    """Whether a page is followed from top to bottom, by a reader who has no clone."""
+    return name == "tutorial.md" or (name.startswith("guides/") and name != "guides/glue.md")
+
+
+def programs(page):
+    """The blocks that run together, by name: those of a whole lesson, or else those under one heading."""
+    name, by_anchor = name_of(page), sections(page.read_text())
+    if is_lesson(name):
+        return {name: [block for blocks in by_anchor.values() for block in blocks]}
+    return {f"{name}#{anchor}": blocks for anchor, blocks in by_anchor.items() if blocks}
+
+
+EXAMPLES = {name: blocks for page in PAGES for name, blocks in programs(page).items()}
 ON_RAY = {name: blocks for name, blocks in EXAMPLES.items() if "ray" in needs(blocks)}
 
 
 def play(blocks):
     """In the current folder."""
-    shutil.copytree(ROOT / "examples", "examples")
     if "mani-skill" in needs(blocks):
         importlib.import_module("tests.sources.robots").blindfold()
     names, printed = {"__name__": "example"}, None
@@ -103,7 +110,7 @@ def shell(line):
             assert target in re.search(r"^\.PHONY:(.*)", MAKEFILE, re.MULTILINE)[1].split()
         case ["pip", "install", package]:  # test_install.py installs
             assert set(re.fullmatch(r"\.\[(.*)\]", package)[1].split(",")) <= EXTRAS
-        case ["gymbal", *_]:
+        case ["gymbal" | "python", *_]:
             path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
             environment = os.environ | {"PATH": path}
             done = subprocess.run(
@@ -132,6 +139,7 @@ def play_on_ray():
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         for name, blocks in ON_RAY.items():
             with contextlib.chdir(tempfile.mkdtemp(dir=Path.cwd())):
+                shutil.copytree(ROOT / "examples", "examples")
                 play(blocks)
             print("played", name)
 
@@ -144,10 +152,13 @@ def test_docstrings_are_true(path):
 
 
 @pytest.mark.parametrize(
-    "blocks", [pytest.param(v, id=k, marks=marks(v)) for k, v in EXAMPLES.items() if k not in ON_RAY]
+    "name",
+    [pytest.param(name, marks=marks(blocks)) for name, blocks in EXAMPLES.items() if name not in ON_RAY],
 )
-def test_the_manuals_examples_run(blocks):
-    play(blocks)
+def test_the_manuals_examples_run(name):
+    if not is_lesson(name):
+        shutil.copytree(ROOT / "examples", "examples")
+    play(EXAMPLES[name])
 
 
 @pytest.mark.needs(*needs(block for blocks in ON_RAY.values() for block in blocks))
