@@ -122,7 +122,7 @@ def test_act_gives_the_actions_that_it_does_in_lerobot(execute, ensemble):
     # LeRobot averages before it unnormalises, which rounds differently.
     np.testing.assert_allclose(simulated, expected, rtol=0, atol=0 if ensemble is None else 1e-6)
     if ensemble == 0.01:
-        (block,), manual, table = EXAMPLES["robot.md#a-lerobot-checkpoint"], {}, Table()
+        (block,), manual, table = EXAMPLES["reference/robot.md#a-lerobot-checkpoint"], {}, Table()
         exec(block.code, manual)
         manual["score"](act, ".", gymbal.make(table))
         np.testing.assert_array_equal(table.actions, simulated)
