@@ -109,7 +109,7 @@ def shell(line):
         case ["make", target, *_]:  # `make test` would run this very test
             assert target in re.search(r"^\.PHONY:(.*)", MAKEFILE, re.MULTILINE)[1].split()
         case ["pip", "install", package]:  # test_install.py installs
-            assert set(re.fullmatch(r"\.\[(.*)\]", package)[1].split(",")) <= EXTRAS
+            assert package == "." or set(re.fullmatch(r"\.\[(.*)\]", package)[1].split(",")) <= EXTRAS
         case ["gymbal" | "python", *_]:
             path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
             environment = os.environ | {"PATH": path}
@@ -155,8 +155,10 @@ def test_docstrings_are_true(path):
     "name",
     [pytest.param(name, marks=marks(blocks)) for name, blocks in EXAMPLES.items() if name not in ON_RAY],
 )
-def test_the_manuals_examples_run(name):
-    if not is_lesson(name):
+def test_the_manuals_examples_run(name, monkeypatch):
+    if is_lesson(name):
+        monkeypatch.syspath_prepend(Path.cwd())  # the reader imports the files that the page has saved
+    else:
         shutil.copytree(ROOT / "examples", "examples")
     play(EXAMPLES[name])
 
