@@ -39,7 +39,7 @@ class Calls(NamedTuple):
 
     draws: dict[str, str]
     """For each global generator that it draws from, the name of a function that does."""
-    reads_pixels: bool
+    reads_surfaces: bool
 
 
 _blanks: dict[types.CodeType, types.FunctionType] = {}
@@ -60,13 +60,13 @@ def _blank(function: types.FunctionType) -> types.FunctionType:
 
 @lru_cache(maxsize=256)
 def _find_calls(classes: frozenset[type], functions: frozenset[types.FunctionType]) -> Calls:
-    draws, reads_pixels = dict[str, str](), False
+    draws, reads_surfaces = dict[str, str](), False
     for function, names, constants in _reachable(classes, functions):
         if package_of(function.__globals__.get("__name__")) not in _LIBRARIES:
-            reads_pixels |= not _PIXEL_READERS.isdisjoint(names)
+            reads_surfaces |= not _PIXEL_READERS.isdisjoint(names)
             for generator in _generators_of(function, names, constants):
                 draws[generator] = min(draws.get(generator, "~"), function.__qualname__)
-    return Calls(draws, reads_pixels)
+    return Calls(draws, reads_surfaces)
 
 
 def _reachable(

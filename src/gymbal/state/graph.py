@@ -50,6 +50,19 @@ def reaches_left_out(nodes: Sequence[Node], index: int) -> bool:
     return any(nodes[each][0] == LEFT for each in seen)
 
 
+def with_holders(nodes: Sequence[Node], indices: set[int]) -> set[int]:
+    """These nodes, and all but the root that hold one of them, however indirectly."""
+    holders: dict[int, list[int]] = {}
+    for index, node in enumerate(nodes):
+        for _, part in edges(node):
+            holders.setdefault(part, []).append(index)
+    found, queue = set(indices), list(indices)
+    for index in queue:
+        queue += (new := set(holders.get(index, ())) - found - {0})
+        found |= new
+    return found
+
+
 def pair_equal(
     nodes: Sequence[Node],
     others: Sequence[Node],

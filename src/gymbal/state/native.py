@@ -17,10 +17,22 @@ Encoded: TypeAlias = Any
 Write: TypeAlias = Callable[[], None]
 """The second half of a restore, which changes the live objects once everything has been checked."""
 
-MODULES = {"gym": "gymnasium", "gymnasium": "gymnasium", "pygame": "pygame", "torch": "torch"}
-MODULES |= {"jax": "jax", "jaxlib": "jax", "pandas": "pandas"}
-MODULES |= {"ale_py": "ale", "dm_control": "dm_control", "mujoco": "mujoco"}
-MODULES |= {"flatland": "flatland", "mani_skill": "mani_skill", "mjlab": "mjlab", "pyspiel": "pyspiel"}
+MODULES = {
+    "ale_py": "ale",
+    "dm_control": "dm_control",
+    "flatland": "flatland",
+    "gym": "gymnasium",
+    "gymnasium": "gymnasium",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "mani_skill": "mani_skill",
+    "mjlab": "mjlab",
+    "mujoco": "mujoco",
+    "pandas": "pandas",
+    "pygame": "pygame",
+    "pyspiel": "pyspiel",
+    "torch": "torch",
+}
 """For a top-level package, the module of `gymbal.state` whose `find_native(cls)` gives a Native or None."""
 
 
@@ -90,9 +102,8 @@ def find_native(cls: type) -> Native | None:
         return own
     for package in dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__):
         if package in MODULES:
-            native: Native | None = importlib.import_module(f"gymbal.state.{MODULES[package]}").find_native(
-                cls
-            )
+            module = importlib.import_module(f"gymbal.state.{MODULES[package]}")
+            native: Native | None = module.find_native(cls)
             if native is not None:
                 return native
     return None

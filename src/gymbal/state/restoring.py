@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, SnapshotError
-from gymbal.state import arrays
+from gymbal.state.arrays import make_array
 from gymbal.state.file import unpack
 from gymbal.state.graph import CODE, LEFT, SETTINGS, SKIPPED, TABLE, VIEW, Part, path_to
 from gymbal.state.kinds import BUILTIN, CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
@@ -21,6 +22,7 @@ from gymbal.state.native import Encoded, Write
 from gymbal.state.saving import get_state
 from gymbal.state.sets import fill_set
 from gymbal.state.tables import fingerprint
+from gymbal.state.views import make_view
 
 _MISFITS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, FormatError)
 _PENDING = object()
@@ -132,7 +134,7 @@ class _Restorer:
         if kind.form is Form.NATIVE:
             return kind.native.make(kind.cls, live, state, self._parts(index))
         if kind.form is Form.ARRAY:
-            return arrays.make_array(kind.cls, live, state)
+            return make_array(kind.cls, live, state)
         if kind.form is Form.FUNCTION:
             return self._make_function(index, state)
         if live is not None and (kind.base is not deque or live.maxlen == state):
@@ -157,7 +159,7 @@ class _Restorer:
             (owner,) = self._parts(index)
             if state["field"] is not None:
                 owner = kind_for(owner).native.arrays(owner)[state["field"]]
-            return arrays.make_view(owner, live, state)
+            return make_view(owner, live, state)
         if name == TABLE:
             live = match.writable.get(index)
             if (found := fingerprint(live)) and found.digest == state[0]:
@@ -238,7 +240,7 @@ class _Restorer:
             raise SnapshotError("is a set whose items are no longer all different")
         return entries, state
 
-    def _fill_array(self, index: int, array: arrays.Array) -> None:
+    def _fill_array(self, index: int, array: Array) -> None:
         state, is_live = self._nodes[index][1], array is self._match.writable.get(index)
         if "data" not in state:
             entries = np.fromiter(self._parts(index), object).reshape(array.shape)
