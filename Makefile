@@ -18,15 +18,18 @@ FOR_WINDOWS = $(UV) pip install --quiet $(LINKS) --python-platform x86_64-pc-win
 # Python compiles the few modules that are imported, and must keep them. Compiling all at install takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick lint test-current test-oldest test-accelerated test-robots test-lerobot test-windows bench bench-lerobot bench-flatland bench-scale bench-jax lock
+.PHONY: run docs fuzz test test-quick lint test-current test-oldest test-accelerated test-robots test-lerobot test-windows bench bench-lerobot bench-flatland bench-scale bench-jax lock
 
 run: .venvs/run/ready
 	.venvs/run/bin/gymbal run compiled:MountainCar-v0 --envs 1024 --episodes 1024 --seed 0 \
 		--policy examples/mountain_car.py:push --video out/video --plot out/returns.png
 
+docs: .venvs/docs/ready
+	PATH="$(CURDIR)/.venvs/docs/bin:$$PATH" mkdocs build --strict
+
 # Linting and installing each keep about one core busy, so they run side by side.
 test:
-	$(MAKE) --no-print-directory -j2 lint .venvs/oldest/ready .venvs/accelerated/ready
+	$(MAKE) --no-print-directory -j2 lint docs .venvs/oldest/ready .venvs/accelerated/ready
 	$(MAKE) --no-print-directory -j1 test-current test-oldest test-accelerated
 
 test-quick: .venvs/current/ready
@@ -42,6 +45,9 @@ test-current test-oldest test-accelerated test-robots: test-%: .venvs/%/ready
 	@[ "$$(uname)" != Linux ] || MUJOCO_GL=$${MUJOCO_GL:-egl} .venvs/$*/bin/python -c '$(DRAW)' || { \
 		echo "The tests render MuJoCo through EGL. On Debian or Ubuntu: apt-get install $(EGL)" >&2; exit 1; }
 	.venvs/$*/bin/pytest $(PYTEST) --stack $* --durations 10
+
+fuzz: .venvs/current/ready
+	.venvs/current/bin/python -m tests.fuzz --seconds $(or $(SECONDS),300) --seed $(or $(SEED),0)
 
 # Every file that has a test against real LeRobot, and of those only the tests that are named after it.
 test-lerobot: .venvs/lerobot/ready
@@ -88,6 +94,9 @@ lock: $(UV)
 	$(UV) pip compile pyproject.toml --group lerobot --python-version 3.12 \
 		--quiet --no-header --no-annotate > .venvs/lock.txt
 	cp .venvs/lock.txt requirements/lerobot.txt
+	$(UV) pip compile pyproject.toml --group docs --python-version 3.11 \
+		--quiet --no-header --no-annotate > .venvs/lock.txt
+	cp .venvs/lock.txt requirements/docs.txt
 
 $(UV):
 	$(PYTHON) -m venv .venvs/uv

@@ -103,7 +103,9 @@ class ColorJitter(_Augmentation):
     """Changes the colours of RGB pictures at random in training, and else not at all. The dtype is kept.
 
     Args:
-        brightness, contrast, saturation: How far each factor may be from 1.
+        brightness: How far the factor of brightness may be from 1.
+        contrast: The same for contrast.
+        saturation: The same for saturation.
         hue: How far colours may turn either way, as a share of the colour wheel, up to 0.5.
 
     Those that are left out are 0. If all are, they are 0.2, 0.2, 0.2 and 0.05.

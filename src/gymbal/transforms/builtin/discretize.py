@@ -69,7 +69,8 @@ class Discretize(VectorTransform):
     """Each number as the index of its bin, as int64. The inverse gives the bin's centre. Both ways saturate.
 
     Args:
-        low, high: The range, by default the space's bounds, or -1 and 1 for OpenVLA.
+        low: The start of the range: by default the space's bound, or -1 for OpenVLA.
+        high: Its end: by default the space's bound, or 1 for OpenVLA.
         convention: "uniform" has `bins` equal bins, counted from 0. "openvla" has `bins` edges, and counts
             from 1, so only `high` gets the last index. Its token is the vocabulary's size minus the index.
 

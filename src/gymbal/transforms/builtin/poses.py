@@ -143,7 +143,8 @@ class RelativePose(Anchored):
     Args:
         rotation: The form of the rotation, as in `Rotation`. It stays in that form.
         start: The dimension at which the position begins, or one for each arm.
-        to_start, to_rotation: The same for `to`, where they differ.
+        to_start: `start` for the key `to`, where it differs.
+        to_rotation: `rotation` for the key `to`, where it differs.
 
     >>> relative = RelativePose("action", to="pose", rotation="quat_xyzw")
     >>> relative({"pose": [1, 0, 0, 0, 0, 1, 0], "action": [3, 0, 0, 0, 0, 1, 0]})["action"].tolist()
