@@ -160,7 +160,11 @@ def test_the_manuals_examples_run(name, monkeypatch):
         monkeypatch.syspath_prepend(Path.cwd())  # the reader imports the files that the page has saved
     else:
         shutil.copytree(ROOT / "examples", "examples")
-    play(EXAMPLES[name])
+    try:
+        play(EXAMPLES[name])
+    finally:
+        for path in Path.cwd().glob("*.py"):  # another page may save another file of this name
+            sys.modules.pop(path.stem, None)
 
 
 @pytest.mark.needs(*needs(block for blocks in ON_RAY.values() for block in blocks))
@@ -202,7 +206,7 @@ def test_the_readmes_picture_is_of_the_command_in_make_run():
 
 def test_the_readme_names_every_page_and_every_extra():
     text = README.read_text()
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in text] == []
+    assert [page.name for page in PAGES[1:] if f"](docs/{name_of(page)})" not in text] == []
     assert EXTRAS - set(re.findall(r"`([\w-]+)`", text)) == set()
 
 
