@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 import gymbal
 from gymbal.testing.compare import require_equal
@@ -15,7 +16,7 @@ def row(observation, index=0):
 
 
 @pytest.mark.needs("metaworld")
-def test_a_seed_picks_meta_worlds_goal_among_those_of_its_seed_0_also_in_a_vector_env():
+def test_a_seed_picks_meta_worlds_goal_among_those_of_its_seed_0_also_in_any_vector_env():
     task, action = {"env_name": "reach-v3", "max_episode_steps": 2}, np.full(4, 0.5, np.float32)
     with gymbal.make("metaworld:Meta-World/MT1", env_kwargs=task) as env:
         steps = [env.reset(seed=7), env.step([action])]
@@ -30,8 +31,18 @@ def test_a_seed_picks_meta_worlds_goal_among_those_of_its_seed_0_also_in_a_vecto
     own.unwrapped.seed(7)
     wanted = [own.reset()[0], own.step(action)[0], own.step(action)[0], own.reset()[0]]
     np.testing.assert_array_equal([step.observation[0] for step in steps], wanted)
-    with gymbal.make(gymnasium.vector.SyncVectorEnv([lambda: own])) as env:
-        np.testing.assert_array_equal(env.reset(seed=7).observation[0], wanted[0])
+    for vector in (
+        SyncVectorEnv([lambda: own]),
+        VectorWrapper(SyncVectorEnv([lambda: own])),
+        AsyncVectorEnv([lambda: own] * 2, context="fork"),
+    ):
+        with gymbal.make(vector) as env:
+            seeds = [7, None][: vector.num_envs]
+            starts = [env.reset(seed=seeds).observation[0], env.reset().observation[0]]
+            np.testing.assert_array_equal(starts, [wanted[0], wanted[3]])
+    own.unwrapped._freeze_rand_vec = False
+    with pytest.raises(gymbal.UsageError, match="set the task's seeded_rand_vec to True"):
+        gymbal.make(VectorWrapper(SyncVectorEnv([lambda: own]))).reset(seed=7)
     with pytest.raises(gymbal.UsageError, match="make_vec"):
         gymbal.make("metaworld:Meta-World/MT10")
 

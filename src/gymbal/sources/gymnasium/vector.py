@@ -64,6 +64,7 @@ class VectorSource(VectorizedEnv):
         quirks.require_exact(env, self._mode)
         self._has_copies = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
         self._is_ale = quirks.is_ale(self._core)
+        self._is_meta_world = quirks.holds_meta_world(self._core)
         self._is_fresh = self._is_ale and type(env).__module__.startswith("ale_py.")
         """Each step gives new arrays, and an info of whole columns."""
         # In SAME_STEP an unknown class can do without a reset mask, so nothing is promised that needs one.
@@ -155,6 +156,8 @@ class VectorSource(VectorizedEnv):
     def _restart(self, seeds: Seeds, where: Array, options: ResetOptions) -> Info:
         if self._output is None:  # a mask needs a full reset before it
             where = np.ones_like(where)
+        if seeds and self._is_meta_world:
+            quirks.seed_meta_world(self._core, seeds)
         before, options = self._output, copy_containers(options)
         if not where.all():
             options = {**(options or {}), "reset_mask": where.copy()}

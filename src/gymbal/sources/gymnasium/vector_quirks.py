@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,28 @@ _WITHOUT_MASK = (
 
 def is_ale(core: Any) -> bool:
     return is_a(core, "ale_py.vector_env:AtariVectorEnv")
+
+
+def holds_meta_world(core: Any) -> bool:
+    """Whether the worlds are Meta-World's tasks. In other processes, only an attribute can tell."""
+    has_copies = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+    return has_copies and all(guard("get_attr", core.call, "has_wrapper_attr", "seeded_rand_vec"))
+
+
+def seed_meta_world(core: Any, seeds: Sequence[int | None]) -> None:
+    """Give each seeded task the generator that its `seed` would make, since its reset ignores a seed."""
+    names = "np_random", "_freeze_rand_vec", "seeded_rand_vec"
+    generators, is_frozen, is_seeded = (list(guard("get_attr", core.get_attr, name)) for name in names)
+    for world, seed in enumerate(seeds):
+        if seed is None:
+            continue
+        if not (is_frozen[world] or is_seeded[world]):
+            raise UsageError(
+                f"world {world} draws Meta-World's goals from np.random, which no seed reaches in this "
+                "vector env: set the task's seeded_rand_vec to True, or give gymbal.make the single env"
+            )
+        generators[world] = np.random.default_rng(seed)
+    guard("seeding", core.set_attr, "np_random", generators)
 
 
 def mode_of(env: Any) -> AutoresetMode:
