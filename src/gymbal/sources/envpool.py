@@ -106,6 +106,8 @@ class EnvPoolEnv(VectorizedEnv):
                     render_fps=_steps_per_second(config, modules),
                 )
             )
+        # The copy of the latest Step is for snapshots, which hold no episode here.
+        self._call_status.latest.copy_least()
         self._classes = type(pool), type(pool.spec)
         self._drawing = {name: value for name, value in vars(pool).items() if name.startswith("_render_")}
         self._has_begun = np.zeros(len(pool), bool)

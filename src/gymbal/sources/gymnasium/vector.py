@@ -88,6 +88,8 @@ class VectorSource(VectorizedEnv):
         """These worlds have moved on from what the caller saw."""
         self._held_info: Info = {}
         self._state = VectorState(env, self.spec)
+        if self._state.is_opaque:  # the copy of the latest Step is for snapshots, which hold no episode here
+            self._call_status.latest.copy_least()
         self._keeps_finals = not isinstance(self._core, AsyncVectorEnv)
         if isinstance(self._core, SyncVectorEnv):
             self._core._env_obs = quirks.CopyingList(self._core._env_obs)
