@@ -47,20 +47,21 @@ def batch_info(infos: Sequence[Mapping[str, Any]], at: Sequence[int], rows: int)
 
 
 def merge_info(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows: int) -> Info:
-    """Lay batched infos over each other. Each part is `(info, its rows to take, the rows they go to)`.
+    """Merge batched infos into one of `rows` rows.
 
-    It gives what `batch_info` would have given for the same values. Later parts win.
+    Each part is `(info, its rows to take, the rows they go to)`, and later parts win. The result is what
+    `batch_info` would have given for the same values.
     """
-    held: dict[str, list[tuple[Any, Array, Array]]] = {}
+    columns: dict[str, list[tuple[Any, Array, Array]]] = {}
     for info, take, put in parts:
         targets = np.arange(rows)[put]
         sources = np.arange(take.start, take.stop) if isinstance(take, slice) else take
         for name, column in info_columns(info):
             present = np.asarray(info[f"_{name}"])[sources] if f"_{name}" in info else slice(None)
             if len(targets[present]):
-                held.setdefault(name, []).append((column, sources[present], targets[present]))
+                columns.setdefault(name, []).append((column, sources[present], targets[present]))
     merged: Info = {}
-    for name, pieces in held.items():
+    for name, pieces in columns.items():
         merged[name] = _merge_column(pieces, rows)
         merged[f"_{name}"] = mask = np.zeros(rows, bool)
         for _, _, targets in pieces:
@@ -69,32 +70,32 @@ def merge_info(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows:
 
 
 def overlay_info(earlier: Info, later: Info, rows: Array) -> Info:
-    """One info of `later` in the mask `rows`, outside which it has nothing, and of `earlier` elsewhere."""
-    if not earlier:
-        return later
-    kept, new = np.flatnonzero(~rows), np.flatnonzero(rows)
-    return merge_info([(earlier, kept, kept), (later, new, new)], len(rows))
+    """The info `later` in the mask `rows`, and `earlier` elsewhere. `later` must have no other rows."""
+    return merge_masked_info([(earlier, ~rows), (later, rows)]) if earlier else later
 
 
-def lay_info(parts: Sequence[tuple[Mapping[str, Any], Tensor]]) -> Info:
-    """Lay infos over each other, each in the rows of its mask, in any array library. Later parts win.
+def merge_masked_info(parts: Sequence[tuple[Mapping[str, Any], Tensor]]) -> Info:
+    """Merge infos of one batch, each in the rows of its mask, in any array library. Later parts win.
 
     Of an entry without rows, as a user's Env may give, the last is kept.
     """
-    held: dict[str, list[tuple[Any, Tensor]]] = {}
+    columns: dict[str, list[tuple[Any, Tensor]]] = {}
     for info, rows in parts:
         for name, column in info_columns(info):
             present = rows & to_device_of(info[f"_{name}"], rows) if f"_{name}" in info else copy(rows)
             if may_have_any(present):
-                held.setdefault(name, []).append((column, present))
-    laid: Info = {}
-    for name, pieces in held.items():
+                columns.setdefault(name, []).append((column, present))
+    merged: Info = {}
+    for name, pieces in columns.items():
         latest, present = pieces[-1]
         if has_rows(latest, len(present)):
-            laid[name], laid[f"_{name}"] = _lay_column(pieces), reduce(or_, (mask for _, mask in pieces))
+            merged[name], merged[f"_{name}"] = (
+                _merge_masked_column(pieces),
+                reduce(or_, (mask for _, mask in pieces)),
+            )
         else:
-            laid[name] = latest
-    return laid
+            merged[name] = latest
+    return merged
 
 
 def has_rows(entry: Any, rows: int) -> bool:
@@ -104,19 +105,19 @@ def has_rows(entry: Any, rows: int) -> bool:
     return tuple(getattr(entry, "shape", ())[:1]) == (rows,)
 
 
-def _lay_column(pieces: list[tuple[Any, Tensor]]) -> Any:
+def _merge_masked_column(pieces: list[tuple[Any, Tensor]]) -> Any:
     columns = [column for column, _ in pieces]
     if all(isinstance(column, Mapping) for column in columns):
-        return lay_info(pieces)
+        return merge_masked_info(pieces)
     if not any(isinstance(column, Mapping) for column in columns):
-        laid = columns[0]
+        merged = columns[0]
         # NumPy has objects for values that no dtype holds. On a device, the library promotes.
         forms = {(x.shape, x.dtype if is_numpy(x) else None) for x in columns}
-        if len(forms) == 1 and not (is_numpy(laid) and laid.dtype.kind not in "biuf"):
-            laid = namespace(laid).zeros_like(laid)
+        if len(forms) == 1 and not (is_numpy(merged) and merged.dtype.kind not in "biuf"):
+            merged = namespace(merged).zeros_like(merged)
             for column, rows in pieces:
-                laid = select(rows, column, laid)
-            return laid
+                merged = select(rows, column, merged)
+            return merged
     on_host = [
         (map_tree(to_host, column), at := np.flatnonzero(to_host(rows)), at) for column, rows in pieces
     ]

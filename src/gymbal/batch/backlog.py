@@ -19,7 +19,7 @@ from gymbal.arrays.masks import has_all
 from gymbal.arrays.tree import map_tree
 from gymbal.batch.faults import Fault
 from gymbal.batch.layout import Layout
-from gymbal.batch.results import idle_step, merge_parts
+from gymbal.batch.steps import idle_step, merge_parts
 from gymbal.core.arguments import ResetOptions, Seeds, WorldOptions, options_of
 from gymbal.core.errors import SimulatorError
 from gymbal.core.spec import Spec

@@ -1,10 +1,10 @@
-"""The check of what a simulator returns."""
+"""The checks of what a simulator returns."""
 
 from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import getitem, length_hint
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
-from gymbal.arrays.info import Info, merge_info
+from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_all
-from gymbal.arrays.tree import Tree, copy_tree
+from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout, Leaf, lies_within
 from gymbal.core.errors import SimulatorError
-from gymbal.core.step import MOVE_REWARD, Step
 
 SCALARS = frozenset({bool, int, float, str, type(None), *(np.dtype(code).type for code in "?bhilqBHILQefd")})
 """The usual types whose values cannot change, and so need no copy."""
@@ -100,6 +100,43 @@ def require_no_extra_parts(layout: Layout, observation: Tree) -> None:
             raise SimulatorError(f"{key} has {given} parts, but its space says {length}")
 
 
+def flatten_observation(layout: Layout, observation: Tree) -> list[Any]:
+    """The leaves of an observation, or a SimulatorError if it does not nest as its space does."""
+    try:
+        arrays = layout.flatten(observation)
+    except LookupError as error:
+        raise SimulatorError(str(error)) from None
+    require_no_extra_parts(layout, observation)
+    return arrays
+
+
+def validate_info(key: str, info: Any, rows: int) -> Info:
+    """A copy of a batched info, whose every entry must have `rows` rows. `key` names it in an error."""
+    if not isinstance(info, Mapping):
+        raise SimulatorError(f"{key} is {reprlib.repr(info)}, not a dict")
+    copied: Info = {}
+    masks = {f"_{name}" for name in info}
+    for name, column in info.items():
+        place = f"{key}[{name!r}]"
+        if isinstance(column, Mapping) and name not in masks:
+            copied[name] = validate_info(place, column, rows)
+            continue
+        array = require_array(place, column)
+        if array.shape[:1] != (rows,):
+            raise SimulatorError(f"{place} has shape {array.shape}, not an entry for each of {rows} rows")
+        if name in masks and (array.dtype != bool or array.ndim != 1):
+            raise SimulatorError(f"{place} is a presence mask, so it must be one bool for each row")
+        copied[name] = copy_containers(array)
+    return copied
+
+
+def require_array(key: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SimulatorError(f"{key} is not an array: {error}") from error
+
+
 def require_parts(result: Any, *names: str) -> Any:
     """Returns what a simulator's `step` or `reset` returned, if that has a part for each of `names`."""
     if not isinstance(result, (tuple, list)) or len(result) != len(names):
@@ -162,44 +199,3 @@ def _bad_value(
     value = array[(row, *index)]
     text = "NaN" if value != value else value
     return SimulatorError(f"{leaf.key}{index or ''} is {text}{why}", int(worlds[row]))
-
-
-def one_row_each(
-    observation: Tree, reward: Array, valid: Array, first: Array, ends: Array, live: Array, **more: Any
-) -> Step:
-    """The Step of worlds of one agent, who acts while its world is `live`. `ends` is `[2, rows]`."""
-    return Step(
-        observation=observation,
-        reward=reward,
-        valid=valid,
-        first=first,
-        terminated=ends[0],
-        truncated=ends[1],
-        acting=live.copy(),
-        world_done=~live,
-        **more,
-    )
-
-
-def idle_step(latest: Step) -> Step:
-    """The Step of worlds to which nothing has happened since `latest`."""
-    valid, first, terminated, truncated = np.zeros((4, len(latest.valid)), bool)
-    return Step(
-        observation=copy_tree(latest.observation),
-        reward=np.zeros(len(valid), np.float32),
-        valid=valid,
-        first=first,
-        terminated=terminated,
-        truncated=truncated,
-        acting=latest.acting.copy(),
-        world_done=latest.world_done.copy(),
-        legal=None if latest.legal is None else latest.legal.copy(),
-    )
-
-
-def merge_parts(parts: Sequence[tuple[Info, Array | slice, Array | slice]], rows: int) -> Info:
-    """`merge_info` for the parts of one Step. A game's move reward is there for all rows, idle ones too."""
-    info = merge_info(parts, rows)
-    if f"_{MOVE_REWARD}" in info:
-        info[f"_{MOVE_REWARD}"].fill(True)
-    return info

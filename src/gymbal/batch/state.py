@@ -16,9 +16,7 @@ from gymbal.batch.backlog import Backlog, Owed, add_backlog, read_backlog
 from gymbal.batch.faults import WorkerLostError
 from gymbal.batch.replay import ReplayInfo
 from gymbal.batch.settings import Settings
-from gymbal.core.arguments import (
-    Seeds,
-)
+from gymbal.core.arguments import Seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.layers import Restore

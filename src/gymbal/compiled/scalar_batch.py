@@ -11,7 +11,8 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.buffer_pool import LEAST_BYTES, Arrays, block_recycler, recycler
-from gymbal.batch.results import REWARD, one_row_each, stack
+from gymbal.batch.results import REWARD, stack
+from gymbal.batch.steps import one_row_each
 from gymbal.compiled.batch import CompiledBatch
 from gymbal.compiled.codegen.kernels import ScalarKernels
 from gymbal.compiled.layouts import observation_columns, scalar_dtype

@@ -14,7 +14,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.info import Info
-from gymbal.batch.results import merge_parts
+from gymbal.batch.steps import merge_parts
 
 Form: TypeAlias = tuple[np.dtype[Any], tuple[int, ...]] | None
 """The dtype of a column of numbers and the shape of one row, or None for any other column."""

@@ -11,7 +11,7 @@ from gymbal.arrays.masks import has_all, has_any, rows_of
 from gymbal.batch.backlog import Owed, one_world
 from gymbal.batch.faults import CRASH_REASON
 from gymbal.batch.layout import Layout
-from gymbal.batch.results import merge_parts
+from gymbal.batch.steps import merge_parts
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.core.world_state import WorldState

@@ -11,7 +11,7 @@ import numpy as np
 from gymbal._utils.resources import available_memory
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_numpy
-from gymbal.arrays.info import has_rows, lay_info, split_info
+from gymbal.arrays.info import has_rows, merge_masked_info, split_info
 from gymbal.arrays.masks import has_all, has_any, select
 from gymbal.arrays.tree import map_tree
 from gymbal.batch.specs import on_device
@@ -112,7 +112,7 @@ def _play(
 def _lay_over(before: Step, start: Step, rows: Array) -> Step:
     """A reset of `rows` and the step before it as one, so that a policy with a memory misses neither."""
     events = {name: select(rows, getattr(start, name), getattr(before, name)) for name in EVENTS}
-    return replace(start, info=lay_info([(before.info, ~rows), (start.info, rows)]), **events)
+    return replace(start, info=merge_masked_info([(before.info, ~rows), (start.info, rows)]), **events)
 
 
 class _Scores:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,18 +12,19 @@ import numpy as np
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array
-from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv, close_all
 from gymbal.batch.layout import Leaf
 from gymbal.batch.results import (
     REWARD,
     flag,
-    idle_step,
+    flatten_observation,
     require_a_legal_action,
-    require_no_extra_parts,
+    require_array,
     stack,
+    validate_info,
 )
+from gymbal.batch.steps import idle_step
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.env import Env
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
@@ -35,7 +36,7 @@ from gymbal.core.world_state import WorldIndex, WorldState
 from gymbal.sources._common.calls import guard
 from gymbal.sources._common.rows import copy_worlds
 
-_OURS = UsageError, SimulatorError
+_GYMBAL_ERRORS = UsageError, SimulatorError
 """A user's Env may raise gymbal's errors itself."""
 
 
@@ -61,15 +62,17 @@ class UserEnv(BatchEnv):
         return self.env.unwrapped
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
-        if not has_any(where) and seeds is None and options is None and (shown := self._shown()):
-            return shown  # an engine asks so after a restore, and no hook may count that
+        if not has_any(where) and seeds is None and options is None and (idle := self._idle_step()):
+            return idle  # an engine makes such a call after a restore, and no wrapper may count it
         mask, options = _mask_or_none(where), copy_containers(options)
-        step = guard("reset", lambda: self.env.reset(seed=seeds, where=mask, options=options), passes=_OURS)
+        step = guard(
+            "reset", lambda: self.env.reset(seed=seeds, where=mask, options=options), passes=_GYMBAL_ERRORS
+        )
         return self._copy(step)
 
     def _step(self, actions: list[Array], where: Array) -> Step:
-        nest, mask = self.check_actions.layout.build(actions), _mask_or_none(where)
-        return self._copy(guard("step", lambda: self.env.step(nest, where=mask), passes=_OURS))
+        tree, mask = self.check_actions.layout.build(actions), _mask_or_none(where)
+        return self._copy(guard("step", lambda: self.env.step(tree, where=mask), passes=_GYMBAL_ERRORS))
 
     def _step_and_reset(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
@@ -77,7 +80,7 @@ class UserEnv(BatchEnv):
         if not self._is_fused:
             return None
         call = partial(self.env.step_and_reset, seed=seeds, options=copy_containers(options))
-        pair = guard("step", call, self.check_actions.layout.build(actions), passes=_OURS)
+        pair = guard("step", call, self.check_actions.layout.build(actions), passes=_GYMBAL_ERRORS)
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise SimulatorError(f"step_and_reset returned {reprlib.repr(pair)}, not (step, start or None)")
         step = self._copy(pair[0])
@@ -86,21 +89,24 @@ class UserEnv(BatchEnv):
         return step, self._copy(pair[1])
 
     def _render(self, world: int) -> Array:
-        return guard("render", self.env.render, world, passes=_OURS)
+        return guard("render", self.env.render, world, passes=_GYMBAL_ERRORS)
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        ask, mask = getattr(self.env, method), _mask_or_none(where)
         if method == "set_attr":
-            ask, args = partial(ask, create=True) if args[2] else ask, args[:2]
-        return (
-            guard(method, lambda: copy_containers(ask(*copy_containers(args), where=mask)), passes=_OURS)
-            or []
-        )
+            return self._set(args, where)
+        ask = partial(getattr(self.env, method), *copy_containers(args), where=_mask_or_none(where))
+        return guard(method, lambda: copy_containers(ask()), passes=_GYMBAL_ERRORS) or []
 
     def _set_each(self, args: tuple[Any, ...], where: Array) -> list[Any]:
-        name, values, create = copy_containers(args)
-        ask = partial(self.env.set_attr, create=True) if create else self.env.set_attr
-        guard("set_attr", partial(ask, name, values, where=_mask_or_none(where), each=True), passes=_OURS)
+        return self._set(args, where, each=True)
+
+    def _set(self, args: tuple[Any, ...], where: Array, **flags: bool) -> list[Any]:
+        """Call `set_attr` with only the flags that are true, since an override may lack the others."""
+        name, value, create = copy_containers(args)
+        if create:
+            flags["create"] = True
+        ask = partial(self.env.set_attr, name, value, where=_mask_or_none(where), **flags)
+        guard("set_attr", ask, passes=_GYMBAL_ERRORS)
         return []
 
     def _identify(self) -> tuple[str, dict[str, str]]:
@@ -108,35 +114,40 @@ class UserEnv(BatchEnv):
 
     def _get_state(self, episodes: bool) -> WorldState:
         """Each world's entry is the snapshot of the whole Env, which a file holds once."""
-        count, saved = self.spec.num_envs, guard("snapshot", save_layers, self.env, episodes, passes=_OURS)
+        count, saved = (
+            self.spec.num_envs,
+            guard("snapshot", save_layers, self.env, episodes, passes=_GYMBAL_ERRORS),
+        )
         state = {"env": [saved.to_tree()] * count, "env.world": np.arange(count)}
-        return state | {key: array.copy() for key, array in self._arrays(self._shown()).items()}
+        return state | {key: array.copy() for key, array in self._arrays(self._idle_step()).items()}
 
     def _prepare_state(
         self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
     ) -> Callable[[], None]:
         prepares = [
-            partial(guard, "restore", prepare_layers, self.env, saved, request, passes=_OURS)
+            partial(guard, "restore", prepare_layers, self.env, saved, request, passes=_GYMBAL_ERRORS)
             for saved, request in _plan(state, where, seeds, episodes)
         ]
         writes = [prepare() for prepare in prepares]
 
         def write() -> None:
-            shown = (None if has_all(where) else self._shown()) or self._blank()  # a broken Env shows nothing
+            idle = (
+                None if has_all(where) else self._idle_step()
+            ) or self._blank_step()  # a broken Env shows nothing
             for number, prepare in enumerate(prepares):  # each must keep what those before it have written
                 guard("restore", prepare() if number else writes[0])
-            copy_worlds(self._arrays(shown), state, where)
+            copy_worlds(self._arrays(idle), state, where)
             self.env._call_status.latest.copy_all()
-            self.env._keep(shown)
+            self.env._keep(idle)
 
         return write
 
-    def _shown(self) -> Step | None:
+    def _idle_step(self) -> Step | None:
         """The Step of a call that moves no world, or None before the first reset."""
         latest = self.env._call_status.latest.step and self.env._latest_step()
         return latest and idle_step(self._copy(latest))
 
-    def _blank(self) -> Step:
+    def _blank_step(self) -> Step:
         """The Step of worlds that have never been reset."""
         rows = self.spec.rows
         valid, first, terminated, truncated, acting = np.zeros((5, rows), bool)
@@ -152,12 +163,12 @@ class UserEnv(BatchEnv):
             legal=np.ones((rows, self.spec.action_size), bool) if self.spec.masked else None,
         )
 
-    def _arrays(self, shown: Step | None) -> dict[str, Array]:
+    def _arrays(self, idle: Step | None) -> dict[str, Array]:
         """What lasts of a Step until its world moves, by its keys in a snapshot."""
-        shown = shown or self._blank()
-        arrays = {f"latest.{n}": x for n, x in enumerate(self.observations.flatten(shown.observation))}
-        arrays |= {} if shown.legal is None else {"masks": shown.legal}
-        return arrays | {"acting": shown.acting, "done": shown.world_done}
+        idle = idle or self._blank_step()
+        arrays = {f"latest.{n}": x for n, x in enumerate(self.observations.flatten(idle.observation))}
+        arrays |= {} if idle.legal is None else {"masks": idle.legal}
+        return arrays | {"acting": idle.acting, "done": idle.world_done}
 
     def _close(self) -> None:
         close_all([(0, self.env.close)])
@@ -165,29 +176,27 @@ class UserEnv(BatchEnv):
     def _copy(self, step: object) -> Step:
         if not isinstance(step, Step):
             raise SimulatorError(f"{type(self.env).__name__} returned {type(step).__name__}, not a Step")
-        rows = self._world_of_row
-        try:
-            seen = zip(self.observations.leaves, self.observations.flatten(step.observation), strict=True)
-        except LookupError as error:
-            raise SimulatorError(str(error)) from None
-        require_no_extra_parts(self.observations, step.observation)
+        rows, leaves = self._world_of_row, self.observations.leaves
+        arrays = flatten_observation(self.observations, step.observation)
         names = ("valid", "first", "terminated", "truncated", "acting", "crashed")
-        flags: dict[str, Any] = {name: _take(flag(name), getattr(step, name), rows) for name in names}
+        flags: dict[str, Any] = {name: _validate(flag(name), getattr(step, name), rows) for name in names}
         legal = None
         if self.spec.masked:
-            legal = _take(flag("legal", self.spec.action_size), step.legal, rows)
+            legal = _validate(flag("legal", self.spec.action_size), step.legal, rows)
             require_a_legal_action(
                 self.spec.action_space, legal[flags["acting"]], rows[flags["acting"]], "legal"
             )
         elif step.legal is not None:
             raise SimulatorError("the Step has `legal`, but the spec does not say masked=True")
         return Step(
-            observation=self.observations.build([_take(leaf, array, rows) for leaf, array in seen]),
-            reward=_take(REWARD, step.reward, rows),
-            raw_reward=_take(replace(REWARD, key="raw_reward"), step.raw_reward, rows),
-            world_done=_take(flag("world_done"), step.world_done, np.arange(self.spec.num_envs)),
+            observation=self.observations.build(
+                [_validate(leaf, x, rows) for leaf, x in zip(leaves, arrays, strict=True)]
+            ),
+            reward=_validate(REWARD, step.reward, rows),
+            raw_reward=_validate(replace(REWARD, key="raw_reward"), step.raw_reward, rows),
+            world_done=_validate(flag("world_done"), step.world_done, np.arange(self.spec.num_envs)),
             legal=legal,
-            info=take_info("info", step.info, self.spec.rows),
+            info=validate_info("info", step.info, self.spec.rows),
             **flags,
         )
 
@@ -212,37 +221,12 @@ def _plan(state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> list
     return plan
 
 
-def _take(leaf: Leaf, array: Any, worlds: Array) -> Array:
-    shape = _as_array(leaf.key, array).shape
+def _validate(leaf: Leaf, array: Any, worlds: Array) -> Array:
+    """A checked copy of one field of a Step."""
+    shape = require_array(leaf.key, array).shape
     if shape[:1] != worlds.shape:
         raise SimulatorError(f"{leaf.key} has shape {shape}, not {(len(worlds), *leaf.shape)}")
     return stack(leaf, array, worlds)
-
-
-def take_info(key: str, info: Any, rows: int) -> Info:
-    if not isinstance(info, Mapping):
-        raise SimulatorError(f"{key} is {reprlib.repr(info)}, not a dict")
-    taken: Info = {}
-    masks = {f"_{name}" for name in info}
-    for name, column in info.items():
-        place = f"{key}[{name!r}]"
-        if isinstance(column, Mapping) and name not in masks:
-            taken[name] = take_info(place, column, rows)
-            continue
-        array = _as_array(place, column)
-        if array.shape[:1] != (rows,):
-            raise SimulatorError(f"{place} has shape {array.shape}, not an entry for each of {rows} rows")
-        if name in masks and (array.dtype != bool or array.ndim != 1):
-            raise SimulatorError(f"{place} is a presence mask, so it must be one bool for each row")
-        taken[name] = copy_containers(array)
-    return taken
-
-
-def _as_array(key: str, value: Any) -> Array:
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise SimulatorError(f"{key} is not an array: {error}") from error
 
 
 def _mask_or_none(where: Array) -> Array | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Tensor, cast, copy, is_numpy, namespace
 from gymbal.arrays.coefficients import FLOAT32
-from gymbal.arrays.info import Info, info_columns, lay_info
+from gymbal.arrays.info import Info, info_columns, merge_masked_info
 from gymbal.arrays.masks import false_like, may_have_any, select
 from gymbal.core.step import MOVE_REWARD, Step
 
@@ -30,7 +30,7 @@ def fold(steps: Sequence[Step], has_agents: bool = False) -> Step:
     Rewards add up, a flag is set if any Step has it, and info has each entry's latest value. With
     `has_agents`, `move_reward` adds up too. The other fields are those of the last Step.
     """
-    latest, info = steps[-1], lay_info([(step.info, step.valid) for step in steps])
+    latest, info = steps[-1], merge_masked_info([(step.info, step.valid) for step in steps])
     if info and len(steps) > 1:
         info.pop(TRUE_EARLIER, None)
         info.pop(f"_{TRUE_EARLIER}", None)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Tensor, copy, namespace
-from gymbal.arrays.info import lay_info
+from gymbal.arrays.info import merge_masked_info
 from gymbal.arrays.masks import any_agent, false_like, for_agents, may_have_any, select, unless_all
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import illegal_rows
@@ -98,7 +98,7 @@ class MultiStep(Wrapper):
         state |= {name: select(rows, value, state.get(name, value)) for name, value in values.items()}
         # This call reports the `move_reward`.
         info = {name: x for name, x in step.info.items() if name not in (MOVE_REWARD, f"_{MOVE_REWARD}")}
-        state["info"] = lay_info([(state.get("info", {}), state["held"]), (info, rows)])
+        state["info"] = merge_masked_info([(state.get("info", {}), state["held"]), (info, rows)])
         state["held"] = state["held"] | rows
         return replace(step, **only_rows(values, ~rows))
 

@@ -13,7 +13,7 @@ from gymbal.arrays.info import Info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv
 from gymbal.batch.layout import Leaf
-from gymbal.batch.results import REWARD, TERMINATED, TRUNCATED, require_no_extra_parts, stack
+from gymbal.batch.results import REWARD, TERMINATED, TRUNCATED, flatten_observation, stack
 from gymbal.core.arguments import ResetOptions, Seeds
 from gymbal.core.errors import SimulatorError
 from gymbal.core.spec import Spec
@@ -100,12 +100,8 @@ class VectorizedEnv(BatchEnv):
         return BatchResult(self.observations.zeros(worlds), reward, ends, {})
 
     def _validate_observation(self, observation: Any, worlds: Array, is_fresh: bool = False) -> list[Array]:
-        """Checked leaves of our own. With `is_fresh`, the simulator keeps no hold on its arrays."""
-        try:
-            arrays = self.observations.flatten(observation)
-        except LookupError as error:
-            raise SimulatorError(str(error)) from None
-        require_no_extra_parts(self.observations, observation)
+        """The checked leaves, as copies. With `is_fresh`, the simulator never reuses an array."""
+        arrays = flatten_observation(self.observations, observation)
         pairs = zip(self.observations.leaves, arrays, strict=True)
         return [_validate(leaf, array, worlds, is_fresh) for leaf, array in pairs]
 
@@ -128,7 +124,7 @@ def with_masks(info: Info, rows: int) -> Info:
 def _validate(leaf: Leaf, values: Any, worlds: Array, is_fresh: bool) -> Array:
     if type(values) is np.ndarray and values.shape == worlds.shape + leaf.shape:
         if is_fresh and values.dtype == leaf.dtype and leaf.dtype.kind != "f":
-            return values  # no value can be wrong, so a copy would buy nothing
+            return values  # no value can be wrong, and no copy is needed
         if leaf is REWARD and values.dtype.kind == "i":  # as ALE's, which can only be rounded
             return values.astype(leaf.dtype)
     if not isinstance(values, np.ndarray | list | tuple):

@@ -58,11 +58,15 @@ class FinalObsCheck:
         return result
 
 
+def is_one_for_each_world(final_obs: Any) -> bool:
+    """Whether `final_obs` has an object or None for each world, and is not one dense batch as in ALE."""
+    return isinstance(final_obs, list) or getattr(final_obs, "dtype", None) == np.dtype(object)
+
+
 def _finals(info: Any) -> list[Any]:
     """The last observations in `info`: an object for each world that has one, or one dense batch."""
-    given = info.get("final_obs") if isinstance(info, Mapping) else None
-    is_listed = isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)
-    return [each for each in (given if is_listed else [given]) if each is not None]  # type: ignore[union-attr]
+    given: Any = info.get("final_obs") if isinstance(info, Mapping) else None
+    return [each for each in (given if is_one_for_each_world(given) else [given]) if each is not None]
 
 
 def _is_equal(one: Any, other: Any) -> bool:

@@ -25,10 +25,13 @@ from gymbal.sources._common.introspection import (
     with_inner_facts,
 )
 from gymbal.sources._common.seeding import IsolatedGenerators
+from gymbal.sources._common.signatures import import_registrar
 from gymbal.sources._common.timing import step_limit, steps_per_second
 
 _FROM_ID = "_gymbal_from_id"
 """Marks an env that gymbal built. If it has no render mode, it gets one when it is first rendered."""
+# One object for all worlds: building and comparing a Box costs more than building a small simulator.
+_ANY_REWARD = gymnasium.spaces.Box(-float("inf"), float("inf"), ())
 
 
 class GymnasiumWorld(World):
@@ -72,13 +75,9 @@ class GymnasiumWorld(World):
             raise UsageError(f"cannot render: {error}") from error
 
 
-# One object for all worlds: building and comparing a Box costs more than building a small simulator.
-_ANY_REWARD = gymnasium.spaces.Box(-float("inf"), float("inf"), ())
-
-
 @dataclass(frozen=True)
 class GymnasiumId:
-    """Builds a registered env. It carries the registration, so a worker knows ids that the caller added."""
+    """The maker of an id. It carries the registration, so a worker knows ids that the caller added."""
 
     module: str
     registered: registration.EnvSpec
@@ -89,10 +88,7 @@ class GymnasiumId:
         """Look an id up. `others` are the ids of other kinds, to be suggested for a mistyped one."""
         module, _, env_id = name.rpartition(":")
         if module:
-            try:
-                importlib.import_module(module)
-            except (ImportError, TypeError) as error:
-                raise UsageError(f"cannot import the module of {name!r}: {error}") from error
+            import_registrar(module, name)
         versions = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == env_id]
         newest = max(versions, key=lambda spec: spec.version or 0, default=None)
         registered = gymnasium.registry.get(env_id, newest)

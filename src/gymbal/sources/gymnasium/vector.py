@@ -14,7 +14,7 @@ from gymbal.arrays.backend import Array
 from gymbal.arrays.info import Info, batch_info, merge_info
 from gymbal.arrays.masks import has_all, has_any
 from gymbal.batch.base import BatchEnv, close_all
-from gymbal.batch.results import picture, require_parts, stack
+from gymbal.batch.results import picture, require_parts, stack, validate_info
 from gymbal.core.arguments import ResetOptions, Seeds, world_seeds
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError
 from gymbal.core.spec import Spec
@@ -26,11 +26,10 @@ from gymbal.sources._common.seeding import fit_seed
 from gymbal.sources._common.serial import Serial
 from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome, with_masks
 from gymbal.sources.gymnasium import vector_quirks as quirks
-from gymbal.sources.gymnasium.final_obs import FinalObsCheck
+from gymbal.sources.gymnasium.final_obs import FinalObsCheck, is_one_for_each_world
 from gymbal.sources.gymnasium.quirks import adapt_world
 from gymbal.sources.gymnasium.vector_quirks import IGNORES_MASK, OTHER_MODE
 from gymbal.sources.gymnasium.vector_state import VectorState
-from gymbal.sources.user_env import take_info
 from gymbal.state import decode, encode
 
 _FINAL = ("final_obs", "_final_obs", "final_info", "_final_info")
@@ -62,13 +61,13 @@ class VectorSource(VectorizedEnv):
         self.simulator, self._core = env, env.unwrapped
         self._mode = quirks.mode_of(env)
         quirks.require_exact(env, self._mode)
-        self._has_copies = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
+        self._has_single_envs = quirks.has_single_envs(self._core)
         self._is_ale = quirks.is_ale(self._core)
         self._is_meta_world = quirks.holds_meta_world(self._core)
         self._is_fresh = self._is_ale and type(env).__module__.startswith("ale_py.")
         """Each step gives new arrays, and an info of whole columns."""
         # In SAME_STEP an unknown class can do without a reset mask, so nothing is promised that needs one.
-        is_unknown = not (self._has_copies or self._is_ale or env.num_envs == 1)
+        is_unknown = not (self._has_single_envs or self._is_ale or env.num_envs == 1)
         spec = Spec(
             num_envs=env.num_envs,
             observation_space=quirks.observation_space_of(env),
@@ -87,10 +86,12 @@ class VectorSource(VectorizedEnv):
         self._is_ahead = np.zeros(env.num_envs, bool)
         """These worlds have moved on from what the caller saw."""
         self._held_info: Info = {}
+        """The info of the starts that are held back."""
         self._state = VectorState(env, self.spec)
         if self._state.is_opaque:  # the copy of the latest Step is for snapshots, which hold no episode here
             self._call_status.latest.copy_least()
         self._keeps_finals = not isinstance(self._core, AsyncVectorEnv)
+        """No reset overwrites `final_obs`. Of an AsyncVectorEnv, only a first ending can show that."""
         if isinstance(self._core, SyncVectorEnv):
             self._core._env_obs = quirks.CopyingList(self._core._env_obs)
         # `require_exact` has judged Gymnasium's own wrappers.
@@ -184,7 +185,7 @@ class VectorSource(VectorizedEnv):
         try:
             return reset(seed=list(seeds), options=options)
         except Exception as error:
-            if self._has_copies:
+            if self._has_single_envs:
                 raise
             # Seed lists are no part of the vector API. With one generator for all, one seed still replays.
             # A learner spells its one seed `s` as `s + i`.
@@ -197,7 +198,7 @@ class VectorSource(VectorizedEnv):
     def _validate_info(self, info: Any) -> Info:
         if isinstance(info, Mapping):
             info = {name: column for name, column in info.items() if name not in _FINAL}
-        return take_info("info", info, len(self._all))
+        return validate_info("info", info, len(self._all))
 
     def _rows_of(self, given: Any, where: Array) -> Info:
         info = self._validate_info(given)
@@ -207,17 +208,15 @@ class VectorSource(VectorizedEnv):
         final = info.get("final_info", {})
         if not isinstance(final, Mapping):  # before Gymnasium 1.1, a dict or None for each world
             final = batch_info([each or {} for each in final], range(len(final)), len(final))
-        return take_info("info['final_info']", final, len(self._all))
+        return validate_info("info['final_info']", final, len(self._all))
 
     def _validate_finals(self, info: Info, last: Array) -> list[Array]:
         given: Any = info.get("final_obs")
         if given is None or not np.asarray(info.get("_final_obs", self._ended))[last].all():
             problem = f"its episode ended, but info has no 'final_obs', so the last one is lost: {OTHER_MODE}"
             raise SimulatorError(problem, int(last[0]))
-        if not (isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)):
-            return [
-                leaf[last] for leaf in self._validate_observation(given, self._all)
-            ]  # a dense batch, as ALE's
+        if not is_one_for_each_world(given):
+            return [leaf[last] for leaf in self._validate_observation(given, self._all)]
         worlds, layout = last.tolist(), self.observations
         rows = [guard("reading final_obs", layout.flatten, given[world], world=world) for world in worlds]
         return [stack(leaf, values, worlds) for leaf, *values in zip(layout.leaves, *rows, strict=True)]

@@ -43,10 +43,19 @@ def is_ale(core: Any) -> bool:
     return is_a(core, "ale_py.vector_env:AtariVectorEnv")
 
 
+def has_single_envs(core: Any) -> bool:
+    """Whether the vector env runs one single env for each world."""
+    return isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+
+
+def _all_have(core: Any, name: str, doing: str = "get_attr") -> bool:
+    """Whether each single env has the attribute. To ask for a missing one ends an async env's processes."""
+    return all(guard(doing, core.call, "has_wrapper_attr", name))
+
+
 def holds_meta_world(core: Any) -> bool:
     """Whether the worlds are Meta-World's tasks. In other processes, only an attribute can tell."""
-    has_copies = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
-    return has_copies and all(guard("get_attr", core.call, "has_wrapper_attr", "seeded_rand_vec"))
+    return has_single_envs(core) and _all_have(core, "seeded_rand_vec")
 
 
 def seed_meta_world(core: Any, seeds: Sequence[int | None]) -> None:
@@ -78,10 +87,11 @@ def mode_of(env: Any) -> AutoresetMode:
 
 
 def limit_of(core: Any) -> int | None:
-    if not isinstance(core, SyncVectorEnv | AsyncVectorEnv):
+    """The most steps in an episode, or None."""
+    if not has_single_envs(core):
         limit = getattr(core, "max_episode_steps", None)
         return limit if isinstance(limit, int) else None
-    if not all(guard("get_attr", core.call, "has_wrapper_attr", "_max_episode_steps")):
+    if not _all_have(core, "_max_episode_steps"):
         return None
     return int(max(guard("get_attr", core.get_attr, "_max_episode_steps")))
 
@@ -101,7 +111,7 @@ def rate_of(env: Any) -> float | None:
 
 def _stand_in(core: Any, name: str) -> Any:
     """An object like a layer of the class `name` in an AsyncVectorEnv's envs, as far as timing goes."""
-    counts = [each for each in REPEAT_COUNTS.get(name, ()) if all(core.call("has_wrapper_attr", each))]
+    counts = [each for each in REPEAT_COUNTS.get(name, ()) if _all_have(core, each)]
     return type(name, (), {"metadata": core.metadata} | {each: core.get_attr(each)[0] for each in counts})()
 
 
@@ -115,9 +125,10 @@ def observation_space_of(env: Any) -> Any:
 
 
 class CopyingList(list[Any]):
-    """Takes the place of a SyncVectorEnv's list of observations, which it joins only after all have moved.
+    """A list that copies each entry, in place of a SyncVectorEnv's list of observations.
 
-    Without a copy, worlds that share an array get the last one's values, and a reset overwrites `final_obs`.
+    The vector env joins them only after all worlds have moved. Without a copy, worlds that share an array
+    get the last one's values, and a reset overwrites `final_obs`.
     """
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -179,8 +190,7 @@ def keeping_wrapper_rows(env: Any, kept: Array) -> Iterator[None]:
 def answer_async(core: Any, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
     """Do `get_attr`, `set_attr` or `call` in an AsyncVectorEnv, whose processes know only plain names."""
     (name, _, rest), doing = args[0].partition("."), f"{method}({args[0]!r})"
-    # Asking for what is not there would end its processes.
-    if not all(guard(doing, core.call, "has_wrapper_attr", name)):
+    if not _all_have(core, name, doing):
         raise no_attribute(name, ", and an AsyncVectorEnv cannot create one" if method == "set_attr" else "")
     if rest and method != "get_attr":
         raise UsageError(
@@ -192,12 +202,8 @@ def answer_async(core: Any, method: str, args: tuple[Any, ...], where: Array) ->
         return list(guard(doing, lambda: core.call(name, *args[1], **args[2])))
     values = guard(doing, core.call, "get_wrapper_attr", name)
     if method == "set_attr":
-        guard(
-            doing,
-            core.set_attr,
-            name,
-            [args[1] if on else old for old, on in zip(values, where, strict=True)],
-        )
+        values = [args[1] if is_chosen else old for old, is_chosen in zip(values, where, strict=True)]
+        guard(doing, core.set_attr, name, values)
         return []
     found = [
         find_attribute(values[world], rest) if rest else values[world] for world in np.flatnonzero(where)
