@@ -24,7 +24,7 @@ from gymbal.arrays.backend import is_jax
 from gymbal.arrays.convert import to_numpy
 from gymbal.arrays.tree import map_tree
 from gymbal.core.step import map_result
-from gymbal.testing.referee import Referee
+from gymbal.testing.step_checker import StepChecker
 from tests import plain
 from tests.stacks import SOURCES, Stages, draw_wrapper, on, versus
 
@@ -261,7 +261,7 @@ class Reference:
     def replay(self, calls):
         stack, self.calls, self.diary = self.stack, [], None
         self.env = stack.build(self.worlds, self.keep_diary)
-        self.referee = None if stack.autoreset else Referee(self.env.spec)
+        self.checker = None if stack.autoreset else StepChecker(self.env.spec)
         is_plain = (
             stack.source == "arm" and not stack.autoreset and plain.covers(stack.wrappers, stack.stages)
         )
@@ -284,8 +284,8 @@ class Reference:
         if name == "restart":  # a restore without episodes keeps all that a reset keeps
             name, given = "reset", {} if self.stack.autoreset else {"where": np.ones(self.worlds, bool)}
         step = getattr(self.env, name)(**given)
-        if self.referee:
-            self.referee.watch(step, given.get("where", np.ones(self.worlds, bool)), name == "reset")
+        if self.checker:
+            self.checker.check(step, given.get("where", np.ones(self.worlds, bool)), name == "reset")
         if self.plain and name == "reset" and given["where"][0]:
             self.plain_result = self.plain.reset(
                 *((given.get(key) or [None])[0] for key in ("seed", "options"))

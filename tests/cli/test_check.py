@@ -41,7 +41,7 @@ def test_a_finding_says_what_why_and_how_and_exits_with_1():
     done = command("check", "mine.py:Deaf", "--steps", "300")
     lines = done.stdout.splitlines()
     assert done.returncode == 1
-    assert [line.split(":")[0] for line in lines[:3]] == ["seed-ignored", "  Why it harms", "  How to mend"]
+    assert [line.split(":")[0] for line in lines[:3]] == ["seed-ignored", "  Why it harms", "  How to fix"]
     assert lines[-1] == "mine.py:Deaf: 1 finding"
 
 

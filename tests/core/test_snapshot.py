@@ -10,7 +10,7 @@ import gymbal
 from gymbal import Snapshot, SnapshotError, UsageError
 from gymbal import transforms as T
 from gymbal.testing import Nim, Respawn
-from gymbal.testing.compare import require_equal, spoil
+from gymbal.testing.compare import overwrite, require_equal
 
 
 def play(env, step, steps=12):
@@ -178,9 +178,9 @@ def test_the_caller_may_overwrite_the_latest_step_and_the_restored_one(make):
     with make() as env:
         step = play(env, env.reset(seed=0), 2)[-1]
         expected = copy.deepcopy(step)
-        spoil(step)
+        overwrite(step)
         saved = env.snapshot()
-        spoil(env.restore(saved))
+        overwrite(env.restore(saved))
         require_equal(env.restore(env.snapshot()), expected, "the latest Step")
         require_equal(env.restore(saved), expected, "the latest Step")
 
@@ -442,7 +442,7 @@ def test_compiled_worlds_under_a_wrapper_never_save_an_observation_that_the_call
             with pytest.raises(SnapshotError, match="changed in place"):
                 env.snapshot()
             step = env.reset(seed=0)
-            spoil(step)
+            overwrite(step)
         np.testing.assert_array_equal(env.restore(env.snapshot()).observation, expected)
 
 

@@ -1,4 +1,4 @@
-"""Runs that a referee watches, what each row saw in them, and what they leave running."""
+"""Runs that are checked step by step, what each row saw in them, and what they leave running."""
 
 import copy
 import time
@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 from gymbal.testing.compare import require_equal
-from gymbal.testing.referee import Referee
+from gymbal.testing.step_checker import StepChecker
 
 NESTED = {"engine": "ray", "workers": 2, "processes_per_actor": 2}
 """The arguments of `make` for two actors of two processes each."""
@@ -29,10 +29,10 @@ def wait_for_the_end(processes, seconds):
 
 
 def _watched(env):
-    referee, steps = Referee(env.spec), []
+    checker, steps = StepChecker(env.spec), []
 
     def note(step, where, is_reset=False):
-        referee.watch(step, where, is_reset)
+        checker.check(step, where, is_reset)
         steps.append(step)
         return (
             note(env.reset(where=step.world_done), step.world_done, True) if step.world_done.any() else step
@@ -65,15 +65,15 @@ def play_freely(env, length, share=1):
 
 
 class Run:
-    """A run that a referee watches, and that a copy can continue in another env."""
+    """A run that is checked step by step, and that a copy can continue in another env."""
 
     def __init__(self, env, seed=7):
-        self.env, self.referee, self.steps = env, Referee(env.spec), []
+        self.env, self.checker, self.steps = env, StepChecker(env.spec), []
         self.everywhere = np.ones(env.spec.num_envs, bool)
         self.note(env.reset(seed=seed), self.everywhere, True)
 
     def note(self, step, where, is_reset=False):
-        self.referee.watch(step, where, is_reset)
+        self.checker.check(step, where, is_reset)
         self.steps.append(step)
 
     def call(self, is_fused=False):
@@ -97,7 +97,7 @@ class Run:
 
     def moved_to(self, env, saved):
         other = copy.copy(self)
-        other.env, other.referee, other.steps = env, copy.deepcopy(self.referee), [*self.steps]
+        other.env, other.checker, other.steps = env, copy.deepcopy(self.checker), [*self.steps]
         require_equal(env.restore(saved), self.steps[-1], "a restore gives the latest Step")
         return other
 

@@ -10,7 +10,7 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim, conformance
 from gymbal.testing.compare import require_equal
-from gymbal.testing.referee import Referee
+from gymbal.testing.step_checker import StepChecker
 from tests.engines.runs import NESTED, crashes, play, story
 from tests.engines.scripted import crash, freeze
 from tests.engines.traps import (
@@ -442,8 +442,8 @@ def test_any_mix_of_calls_and_faults_keeps_the_contract(schedule, source, place,
     draw, everywhere = np.random.default_rng(0), np.ones(6, bool)
     options = {"on_error": "restart", "max_restarts": 10**6, "timeout": 2, "wait_for": wait_for}
     with gymbal.make(source, 6, **place, **options) as env:
-        referee = Referee(env.spec)
-        referee.watch(last := env.reset(seed=0), everywhere, True)
+        checker = StepChecker(env.spec)
+        checker.check(last := env.reset(seed=0), everywhere, True)
         for _ in range(1000):
             choices = zeros(last) if last.legal is None else last.legal.argmax(axis=1)
             where, kind = draw.random(6) < 0.5, draw.random()
@@ -456,11 +456,11 @@ def test_any_mix_of_calls_and_faults_keeps_the_contract(schedule, source, place,
                         draw.choice([fall, crash, freeze]),
                     )
             elif kind < 0.3:
-                referee.watch(last := env.step(choices, where=where), where, False)
+                checker.check(last := env.step(choices, where=where), where, False)
             elif kind < 0.4:
-                referee.watch(last := env.reset(where=where), where, True)
+                checker.check(last := env.reset(where=where), where, True)
             else:
                 last, start = env.step_and_reset(choices, seed=1 if kind > 0.9 else None)
-                referee.watch(last, everywhere, False)
+                checker.check(last, everywhere, False)
                 if (done := last.world_done).any():
-                    referee.watch(last := start, done, True)
+                    checker.check(last := start, done, True)

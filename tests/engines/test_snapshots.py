@@ -83,7 +83,7 @@ def test_worlds_branch_across_shards(schedule, source, engine):
         with gymbal.make(source, 6) as alone:
             expected = Run(alone, seed=1).stories(9)[2]
         other.steps = [plans.restore(saved, worlds=[3, 0, None, 3, 1, 0])]
-        other.referee.watch = lambda *_: None
+        other.checker.check = lambda *_: None
         futures, branches = run.stories(12), other.stories(9)
     for branch, world in zip(branches, [3, 0, None, 3, 1, 0], strict=True):
         assert branch == (expected if world is None else futures[world][before - 1 :][:9])

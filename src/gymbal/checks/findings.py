@@ -1,4 +1,4 @@
-"""What a check can find, why each fault harms learning, and how to mend it."""
+"""What a check can find, why each fault harms learning, and how to fix it."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ _ADVICE = {
     ),
     "raises": (
         "It ends the run.",
-        "Mend the cause. Every legal action of the action space must be safe at every step.",
+        "Fix the cause. Every legal action of the action space must be safe at every step.",
     ),
 }
 
@@ -104,7 +104,7 @@ class Finding:
     """The simulator's traceback, if it raised."""
 
     def __str__(self) -> str:
-        text = f"{self.code}: {self.seen}\n  Why it harms: {self.harm}\n  How to mend: {self.mend}"
+        text = f"{self.code}: {self.seen}\n  Why it harms: {self.harm}\n  How to fix: {self.mend}"
         return f"{text}\n\n{self.traceback}" if self.traceback else text
 
 

@@ -21,7 +21,7 @@ def require_equal(one: Any, other: Any, rule: str) -> None:
         raise AssertionError(f"{rule}: {difference}")
 
 
-def spoil(value: Any) -> None:
+def overwrite(value: Any) -> None:
     """Overwrite every array, as its owner may."""
     for key, array in arrays(value):
         require(array.flags.writeable, f"returned arrays are the caller's, but {key} is read-only")

@@ -23,10 +23,10 @@ from gymbal.core.errors import SnapshotError, UsageError
 from gymbal.core.spec import Spec
 from gymbal.core.step import Step
 from gymbal.core.wrapper import Wrapper
-from gymbal.testing.compare import require, require_equal, spoil
-from gymbal.testing.referee import Referee
+from gymbal.testing.compare import overwrite, require, require_equal
 from gymbal.testing.refusals import check_refusals, require_refusal
 from gymbal.testing.seeding import check_seeding
+from gymbal.testing.step_checker import StepChecker
 from gymbal.wrappers.convert import ToNumpy
 
 _MOST_SILENT_CALLS = 1000
@@ -72,20 +72,20 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
 def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
     """Play random masked calls. The twin also gets every abuse that the contract allows, to no effect."""
     spec, rng = env.spec, np.random.default_rng(seed)
-    referee, policy = Referee(spec), random_policy(spec, seed)
+    checker, policy = StepChecker(spec), random_policy(spec, seed)
     kept: list[tuple[Step, Step]] = []
 
     def compare(step: Step, echo: Step) -> None:
         require_equal(
             step, echo, "equal seeds and calls give equal steps, whatever is refused, unread or overwritten"
         )
-        spoil(echo)
+        overwrite(echo)
         kept.append((step, copy.deepcopy(step)))
         require_equal(*kept[max(len(kept) - 3, 0)], "no later call changes a returned array")
         del kept[:-2]
 
     everywhere = np.ones(spec.num_envs, bool)
-    referee.watch(step := env.reset(seed=seed), everywhere, True)
+    checker.check(step := env.reset(seed=seed), everywhere, True)
     compare(step, twin.reset(seed=world_seeds(seed, spec.num_envs)))
     for count in range(steps):
         is_partial = rng.random() < (0.3 if spec.can_pause else 0.1) or count == 1
@@ -95,17 +95,17 @@ def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
             check_refusals(twin, step, actions)
         stepped = where & ~step.world_done
         given = (copy.deepcopy(actions), where.copy())
-        theirs = (_blur(spec, actions, ~read), where.copy())
-        referee.watch(step := env.step(given[0], where=given[1]), where, False)
+        theirs = (_scramble(spec, actions, ~read), where.copy())
+        checker.check(step := env.step(given[0], where=given[1]), where, False)
         require_equal(given, (actions, where), "arguments are never changed")
         echo = twin.step(theirs[0], where=theirs[1])
-        spoil(theirs)
+        overwrite(theirs)
         compare(step, echo)
         where = _to_restart(spec, step, stepped, rng)
         if where.any() or count == 0:
-            seeds, blurred = _seeds(spec, where, rng)
-            referee.watch(step := env.reset(seed=seeds, where=where.copy()), where, True)
-            compare(step, twin.reset(seed=blurred, where=where.copy()))
+            seeds, scrambled = _seeds(spec, where, rng)
+            checker.check(step := env.reset(seed=seeds, where=where.copy()), where, True)
+            compare(step, twin.reset(seed=scrambled, where=where.copy()))
 
 
 def _to_restart(spec: Spec, step: Step, stepped: Array, rng: np.random.Generator) -> Array:
@@ -185,7 +185,7 @@ def _check_step_and_reset(env: Env, twin: Env, steps: int, seed: int) -> None:
         if echo_start is None:
             require(start is None or not start.valid.any(), f"{rule}, and no reset unless a world has ended")
         else:
-            spoil(step)  # the two share no array
+            overwrite(step)  # the two share no array
             require_equal(start, echo_start, rule)
         latest = echo_start or echo
 
@@ -196,10 +196,10 @@ def _check_autoreset(env: Env, twin: Env, steps: int, seed: int) -> None:
     for _ in range(steps):
         require_equal(now, echo, "AutoReset gives the same by step_and_reset as by step and reset")
         actions, before = policy(echo), now
-        spoil(before)
-        spoiled = copy.deepcopy(before)
+        overwrite(before)
+        overwritten = copy.deepcopy(before)
         now, echo = fused.step(actions), plain.step(actions)
-        require_equal(before, spoiled, "no later call changes a returned array")
+        require_equal(before, overwritten, "no later call changes a returned array")
 
 
 def _check_snapshots(env: Env, new: Env, steps: int, seed: int) -> None:
@@ -222,7 +222,7 @@ def _check_render(env: Env) -> None:
     )
 
 
-def _blur(spec: Spec, actions: Tree, unread: Array) -> Tree:
+def _scramble(spec: Spec, actions: Tree, unread: Array) -> Tree:
     """A copy of `actions`, with nonsense in the rows that no world may read."""
     layout = Layout("action", spec.action_space)
     leaves = [leaf.copy() for leaf in layout.flatten(actions)]

@@ -1,4 +1,4 @@
-"""The law, checked step by step."""
+"""`StepChecker`, which checks each Step of an Env against the contract."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gymbal.core.step import Step
 from gymbal.testing.compare import require
 
 
-class Referee:
+class StepChecker:
     """A checker that sees every Step of one Env, and raises AssertionError at the first broken rule."""
 
     def __init__(self, spec: Spec) -> None:
@@ -25,7 +25,7 @@ class Referee:
         self._open = np.zeros(spec.rows, bool)
         self._before: Step | None = None
 
-    def watch(self, step: Step, where: Array, is_reset: bool) -> None:
+    def check(self, step: Step, where: Array, is_reset: bool) -> None:
         self._check_form(step)
         inside = self._rows(where)
         if is_reset:
