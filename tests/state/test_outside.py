@@ -262,3 +262,56 @@ def test_a_surface_whose_pixels_a_step_reads_is_state():
             for each in (env, fresh):
                 each.restore(saved)
                 assert rewards(each, 2) == [3, 4]
+
+
+@pytest.mark.needs("pygame-ce")
+def test_a_surface_is_state_however_a_step_reads_it():
+    import pygame
+
+    def by_bytes(sim):
+        sim.canvas.fill((1, 0, 0), special_flags=pygame.BLEND_ADD)
+        return pygame.image.tobytes(sim.canvas, "RGB")[0]
+
+    def by_size(sim):
+        sim.canvas = pygame.transform.scale_by(sim.canvas, 2)
+        return np.log2(sim.canvas.get_width())
+
+    class Painter(Task):
+        def step(self, action):
+            if self.render_mode == "human":
+                self.render()
+            return 0, self.render_trail(), False, False, {}
+
+        def render_trail(self):
+            self.canvas.fill((1, 0, 0), special_flags=pygame.BLEND_ADD)
+            return self.canvas.get_at((0, 0)).r
+
+    for task, pay in (Task, by_bytes), (Task, by_size), (Painter, None):
+        with gymbal.make(task(pay, canvas=pygame.Surface((1, 1), 0, 32))) as env:
+            env.reset(seed=0)
+            rewards(env, 2)
+            saved = env.snapshot()
+            rewards(env, 2)
+            env.restore(saved)
+            assert rewards(env, 2) == [3, 4]
+
+
+@pytest.mark.needs("pygame-ce")
+def test_a_surface_that_a_step_reads_only_to_fill_a_window_is_left_out():
+    import pygame
+
+    class Shown(Task):
+        def step(self, action):
+            if self.render_mode == "human":
+                self.render()
+            return super().step(action)
+
+        def render(self):
+            return pygame.surfarray.array3d(self.canvas)
+
+    with gymbal.make(Shown(gain, canvas=(canvas := pygame.Surface((1, 1), 0, 32)))) as env:
+        env.reset(seed=0)
+        saved = env.snapshot()
+        canvas.fill((7, 0, 0))
+        env.restore(saved)
+        assert env.get_attr("canvas")[0].get_at((0, 0)).r == 7

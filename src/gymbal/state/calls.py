@@ -1,10 +1,11 @@
-"""What the code behind `step` and `reset` may call: a global generator, or a reader of pygame's pixels.
+"""What the code behind `step` and `reset` may call: a global generator, or a reader of pygame's surfaces.
 
 The code is followed by the names that it mentions, so no step pays for this, and a rare draw is found too.
 """
 
 from __future__ import annotations
 
+import dis
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -31,7 +32,23 @@ _TORCH_DRAWS = frozenset(
     ]
 )
 _TENSOR_DRAWS = frozenset(["uniform_", "normal_", "bernoulli_", "random_", "exponential_", "rsample"])
-_PIXEL_READERS = frozenset(["get_at", "get_at_mapped", "surfarray", "from_surface", "PixelArray", "get_view"])
+_SURFACE_READERS = frozenset(
+    [
+        *("get_at", "get_at_mapped", "get_view", "get_buffer", "get_bounding_rect", "_pixels_address"),
+        *("get_size", "get_width", "get_height", "get_rect", "get_frect", "get_alpha", "get_colorkey"),
+        *("get_palette", "get_palette_at", "from_surface", "from_threshold", "collide_mask", "PixelArray"),
+        *("surfarray", "pixelcopy", "average_color"),
+    ]
+)
+"""The methods of pygame that tell something of a surface, and its modules that do nothing else."""
+_READING_FUNCTIONS = frozenset(
+    [
+        *("pygame.surfarray", "pygame.pixelcopy", "pygame.mask", "pygame.pixelarray"),
+        *("pygame.image.tobytes", "pygame.image.tostring", "pygame.image.save", "pygame.image.save_extended"),
+        *("pygame.transform.average_color", "pygame.transform.threshold"),
+    ]
+)
+"""The same by origin, for those that are imported under any name, or whose names others use too."""
 
 
 class Calls(NamedTuple):
@@ -63,7 +80,7 @@ def _find_calls(classes: frozenset[type], functions: frozenset[types.FunctionTyp
     draws, reads_surfaces = dict[str, str](), False
     for function, names, constants in _reachable(classes, functions):
         if package_of(function.__globals__.get("__name__")) not in _LIBRARIES:
-            reads_surfaces |= not _PIXEL_READERS.isdisjoint(names)
+            reads_surfaces |= _reads_surfaces(function, names)
             for generator in _generators_of(function, names, constants):
                 draws[generator] = min(draws.get(generator, "~"), function.__qualname__)
     return Calls(draws, reads_surfaces)
@@ -82,14 +99,41 @@ def _reachable(
             own = {name for code in codes for name in code.co_names}
             constants = {each for code in codes for each in code.co_consts}
             yield function, own, constants
-            # A step that draws itself in a window keeps no state there.
-            names |= {name for name in own if not ("human" in constants and "render" in name)} - {"__init__"}
+            calls = (
+                {name for code in codes for name in _names_but_windows(code)} if "human" in constants else own
+            )
+            names |= calls - {"__init__"}
             for value in _mentioned(function):
                 if isinstance(value, type):
                     known.add(value)
                     queue.update(_methods(value, {"__init__", "__post_init__"}))
                 else:
                     queue.update(functions_in(value))
+
+
+def _names_but_windows(code: types.CodeType) -> Iterator[str]:
+    """The names in `code`, but for the rendering under `if mode == "human"`, which only fills a window."""
+    is_test, window_end = False, 0
+    for each in dis.get_instructions(code):
+        if each.opcode in dis.hasname and not (each.offset < window_end and "render" in each.argval):
+            yield each.argval
+        if each.opname == "COMPARE_OP":
+            is_test = is_test and each.argval == "=="
+        elif each.opname.startswith("POP_JUMP"):
+            if is_test and each.opname.endswith("IF_FALSE"):
+                window_end = max(window_end, each.argval)
+            is_test = False
+        elif each.opname == "LOAD_CONST":
+            is_test = each.argval == "human"
+
+
+def _reads_surfaces(function: types.FunctionType, names: set[str]) -> bool:
+    for value in uses_of(function).values.values():
+        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+            module = getattr(value, "__module__", None)
+            if {module, f"{module}.{value.__name__}"} & _READING_FUNCTIONS:
+                return True
+    return not _SURFACE_READERS.isdisjoint(names)
 
 
 def _methods(cls: type, names: set[str]) -> Iterator[types.FunctionType]:

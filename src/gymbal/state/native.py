@@ -49,7 +49,7 @@ class Native:
     is_resource = False
     """An instance is written into whoever else holds it, as MuJoCo's model is. So is one without `make`."""
     is_drawing = False
-    """An instance is left out, unless the simulator's code reads pixels."""
+    """An instance is left out, unless the simulator's code reads from one."""
 
     def get_state(self, obj: Any, episodes: bool) -> Encoded:
         """A copy of what `obj` holds outside `attributes` and `parts`."""
