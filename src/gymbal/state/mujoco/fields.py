@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, partial
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -30,7 +31,7 @@ class Fields:
             numbers = [path for path, value in found if not isinstance(value, np.ndarray)]
             _PATHS[type(struct)] = numbers, [path for path, value in found if isinstance(value, np.ndarray)]
         self._numbers, paths = _PATHS[type(struct)]
-        self._read_numbers = attrgetter(*self._numbers)
+        self._readers = _readers(tuple(self._numbers))
         self.arrays = arrays_of(struct, paths)
         self._spans = _spans({name: array for name, array in self.arrays.items() if not skip(name, array)})
 
@@ -44,6 +45,12 @@ class Fields:
         if len(saved) != 8 * len(self._numbers) + sum(map(len, self._spans)):
             raise SnapshotError(f"is an {type(struct).__name__} with other fields than the saved one")
         return partial(self._write, struct, saved)
+
+    def _read_numbers(self, struct: Any) -> list[Any]:
+        numbers: list[Any] = []
+        for read in self._readers:
+            numbers += read(struct)
+        return numbers
 
     def _write(self, struct: Any, saved: Array) -> None:
         if self.read(struct).tobytes() == saved.tobytes():
@@ -62,6 +69,18 @@ class Fields:
 def arrays_of(struct: Any, paths: Collection[str]) -> dict[str, Array]:
     """The arrays at `paths` that are not empty."""
     return {path: array for path in paths if (array := attrgetter(path)(struct)).size}
+
+
+@cache
+def _readers(paths: tuple[str, ...]) -> list[Callable[[Any], Sequence[Any]]]:
+    """Functions that read the numbers at `paths`. Each fetches its inner struct only once, which is slow."""
+
+    def reader(outer: str, names: list[str]) -> Callable[[Any], Sequence[Any]]:
+        fetch, read = attrgetter(outer) if outer else lambda struct: struct, attrgetter(*names)
+        return lambda struct: read(fetch(struct)) if len(names) > 1 else [read(fetch(struct))]
+
+    groups = groupby((path.rpartition(".") for path in paths), key=lambda split: split[0])
+    return [reader(outer, [name for _, _, name in group]) for outer, group in groups]
 
 
 def _spans(arrays: dict[str, Array]) -> list[Array]:
