@@ -78,11 +78,16 @@ class Settings:
             if any(part.startswith("__") for part in name.split(".")):  # a file may have chosen it
                 raise SnapshotError(f"the snapshot sets {name!r}, which is no part of a simulator")
 
+        def read() -> dict[str, Array]:
+            return {name: self._read(name, state[_SET + name], where, rpc) for name in names}
+
+        checked = None if self.copies_objects else read()  # objects are copied from the restored simulators
+
         def write() -> None:
             for name in self._values.keys() - names:
                 self._values[name][where] = None
-            for name in names:
-                np.copyto(self._column(name), self._read(name, state[_SET + name], where, rpc), where=where)
+            for name, values in (read() if checked is None else checked).items():
+                np.copyto(self._column(name), values, where=where)
             lacking = {
                 name: np.where(where, state.get(_LACKING + name, False), self._lacking.get(name, False))
                 for name in self._values

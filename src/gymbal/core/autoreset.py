@@ -17,8 +17,9 @@ from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.arguments import ResetOptions, Seed, world_seeds
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import SimulatorError, UsageError
+from gymbal.core.layers import Restore
 from gymbal.core.pending_reward import PendingReward
-from gymbal.core.restoring import AUTO_RESET, Worlds, plan_restore, require_snapshot
+from gymbal.core.restoring import AUTO_RESET, Worlds, finishing_restore, plan_restore, require_snapshot
 from gymbal.core.snapshot import Layer, Snapshot
 from gymbal.core.step import Step, Transition
 
@@ -99,21 +100,9 @@ class AutoReset:
         own = saved.layers[-1] if saved.layers[-1].name == AUTO_RESET else None
         if own and worlds is None:
             own.require_settings(self._settings)
-        step, owed = self.env.restore(saved, worlds=worlds, seed=seed), self._pending.row_state
-        request = plan_restore(saved, self.spec.num_envs, worlds, None)
-        state = own.by_world if own else {"first": _opened(step)}
-        if own and request.index:
-            state = {name: request.index.take(x) for name, x in state.items()}
-        device = self.spec.device
-        state = {name: copy(x if device is None else to_device(x, device)) for name, x in state.items()}
-        if not request.where.all():
-            state = choose_worlds(request.where, state, owed | {"first": _opened(step)})
-        first, self._pending.row_state = state.pop("first"), state
-        if not saved.episodes:
-            return self._begin(step, step.info)
-        nobody, no_reward = false_like(first), namespace(first).zeros_like(step.reward)
-        flags = {name: copy(nobody) for name in ("valid", "first", "terminated", "truncated", "crashed")}
-        return self._begin(replace(step, reward=no_reward, raw_reward=no_reward, **flags), {}, first)
+        step = self.env.restore(saved, worlds=worlds, seed=seed)
+        with finishing_restore(self.env):
+            return self._resume(step, own, plan_restore(saved, self.spec.num_envs, worlds, None))
 
     def close(self) -> None:
         self.env.close()
@@ -123,6 +112,23 @@ class AutoReset:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _resume(self, step: Step, own: Layer | None, request: Restore) -> Transition:
+        """Take back its own layer, once the env has been restored and has given `step`."""
+        owed = self._pending.row_state
+        state = own.by_world if own else {"first": _opened(step)}
+        if own and request.index:
+            state = {name: request.index.take(x) for name, x in state.items()}
+        device = self.spec.device
+        state = {name: copy(x if device is None else to_device(x, device)) for name, x in state.items()}
+        if not request.where.all():
+            state = choose_worlds(request.where, state, owed | {"first": _opened(step)})
+        first, self._pending.row_state = state.pop("first"), state
+        if not request.episodes:
+            return self._begin(step, step.info)
+        nobody, no_reward = false_like(first), namespace(first).zeros_like(step.reward)
+        flags = {name: copy(nobody) for name in ("valid", "first", "terminated", "truncated", "crashed")}
+        return self._begin(replace(step, reward=no_reward, raw_reward=no_reward, **flags), {}, first)
 
     def _begin(self, start: Step, info: Info, first: Tensor | None = None) -> Transition:
         """Take over the worlds as `start` shows them, and restart those that are over."""

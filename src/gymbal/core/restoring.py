@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import reprlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -19,7 +20,7 @@ from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.masks import has_all
 from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seed, Seeds, SpreadSeeds, world_seeds
-from gymbal.core.errors import SnapshotError, UsageError
+from gymbal.core.errors import SnapshotError, UsageError, as_simulator_error
 from gymbal.core.latest import copied
 from gymbal.core.layers import Restore, naming_objects_of
 from gymbal.core.snapshot import Snapshot, name_stack
@@ -27,6 +28,7 @@ from gymbal.core.status import BROKEN, EVALUATED
 from gymbal.core.step import Step, step_fields
 from gymbal.core.undeclared import length_of
 from gymbal.core.world_state import WorldIndex
+from gymbal.state.damage import DAMAGE, damaged
 
 if TYPE_CHECKING:
     from gymbal.core.env import Env
@@ -75,14 +77,22 @@ def restore(env: Env, saved: Snapshot, worlds: Worlds, seed: Seed) -> Step:
         if is_partial and not env.spec.can_reset:
             raise UsageError("with can_reset=False, new episodes can begin only in all worlds at once")
         prepare_layers(env, saved, replace(request, seeds=None))()
-        return env.reset(seed=request.seeds, where=request.where if is_partial else None)
+        with finishing_restore(env):
+            return env.reset(seed=request.seeds, where=request.where if is_partial else None)
     others = env._latest_step() if is_partial else None
-    prepare_layers(env, saved, request)()
+    write = prepare_layers(env, saved, request)
     if latest is None or (is_partial and others is None):
-        return _step_nobody(env)
+        write()
+        with finishing_restore(env):
+            return _step_nobody(env)
     make = partial(_restored_step, latest, request, others)
+    try:
+        step = make()
+    except DAMAGE as error:
+        raise damaged("the latest Step", error) from error
+    write()
     status.latest.keep_recipe(make, env._depth)
-    return make()
+    return step
 
 
 def save_layers(env: Env, episodes: bool) -> Snapshot:
@@ -100,12 +110,15 @@ def save_layers(env: Env, episodes: bool) -> Snapshot:
 def prepare_layers(env: Env, saved: Snapshot, request: Restore) -> Callable[[], None]:
     """Check that every layer of `env` can be restored, changing none. Returns the function that does it."""
     stack, status = env._stack(), env._call_status
-    _require_same_stack(stack, saved, is_branch=request.index is not None)
     # A branch writes only into what nothing else holds, and the names would hold the wrappers' objects.
     named = stack[1:] if request.index is None else []
-    with naming_objects_of(named):
-        pairs = zip(stack, saved.layers, strict=True)
-        writers = [each._prepare_layer(layer, request) for each, layer in pairs]
+    try:
+        _require_same_stack(stack, saved, is_branch=request.index is not None)
+        with naming_objects_of(named):
+            pairs = zip(stack, saved.layers, strict=True)
+            writers = [each._prepare_layer(layer, request) for each, layer in pairs]
+    except DAMAGE as error:
+        raise damaged(name_stack([type(each).__name__ for each in stack]), error) from error
 
     def write_all() -> None:
         moves = status.moves
@@ -116,14 +129,27 @@ def prepare_layers(env: Env, saved: Snapshot, request: Restore) -> Callable[[], 
                 status.moves, status.refusal = status.moves + 1, None
                 each.on_restore(request.where, request.seeds)
         except BaseException as error:
-            if status.moves != moves or not isinstance(error, UsageError):
-                status.stop(BROKEN)
+            if status.moves == moves and isinstance(error, UsageError):
+                raise
+            status.stop(BROKEN)
+            if isinstance(error, (UsageError, *DAMAGE)):  # a UsageError would say that nothing has changed
+                raise as_simulator_error(error, 0, "restore") from error
             raise
         status.resets, status.world_done = status.resets + 1, None
         for each in stack:
             each._note_restore()
 
     return write_all
+
+
+@contextmanager
+def finishing_restore(env: Env) -> Iterator[None]:
+    """A context for the work after all layers are written, which may fail on the values of a file."""
+    try:
+        yield
+    except DAMAGE as error:
+        env._call_status.stop(BROKEN)
+        raise as_simulator_error(error, 0, "restore") from error
 
 
 def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> Restore:

@@ -11,6 +11,7 @@ from gymbal.core.errors import FormatError, SnapshotError
 from gymbal.core.step import Step, step_fields
 from gymbal.core.world_state import WorldState
 from gymbal.state import Encoded, decode, encode
+from gymbal.state.damage import DAMAGE, damaged
 from gymbal.state.file import read_file, write_file
 
 _FACTS = ("num_envs", "episodes", "versions")
@@ -29,6 +30,7 @@ class Layer:
     """What must be equal in the layer that it is restored into, such as the spaces."""
 
     def require_settings(self, live: Mapping[str, str], but: str = "") -> None:
+        """Raise a SnapshotError if a `live` setting other than `but` differs from the saved one."""
         for name, value in live.items():
             if name != but and (saved := self.settings.get(name, value)) != value:
                 raise SnapshotError(f"{self.name}: {name} is {saved} in the snapshot, but {value} here")
@@ -48,10 +50,11 @@ class Snapshot:
     """
 
     layers: tuple[Layer, ...]
-    """The innermost comes first."""
+    """The saved state of the simulator and of each wrapper, the innermost first."""
     num_envs: int
+    """The number of saved worlds."""
     episodes: bool
-    """It holds the open episodes, and not only what outlives them."""
+    """Whether it holds the open episodes, and not only what outlives them."""
     latest: Step | Encoded
     """The latest Step, or None if it went to a wrapper. One from a file is decoded at its first use, since
     its info may have classes that only the simulator imports."""
@@ -60,8 +63,13 @@ class Snapshot:
 
     @cached_property
     def step(self) -> Step | None:
-        is_encoded = isinstance(self.latest, dict)
-        return Step(**decode(self.latest, "the latest Step")) if is_encoded else self.latest
+        """The Step that `restore` gives again. It is None without episodes, or if it went to a wrapper."""
+        if not isinstance(self.latest, dict):
+            return self.latest
+        try:
+            return Step(**decode(self.latest, "the latest Step"))
+        except DAMAGE as error:
+            raise damaged("the latest Step", error) from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. After a kill or a power cut, `path` is the old file or the new one."""
@@ -69,12 +77,18 @@ class Snapshot:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Snapshot:
-        """Read what `save` wrote. Nothing is unpickled or imported."""
+        """Read what `save` wrote. Nothing is unpickled or imported.
+
+        Raises:
+            FormatError: The file is missing, damaged, no snapshot, or of a newer format.
+        """
         tree = read_file(path)
         try:
-            return cls.from_tree(tree)
-        except (TypeError, LookupError) as error:
+            saved = cls.from_tree(tree)
+            _check_outline(saved)
+        except DAMAGE as error:
             raise FormatError(f"{os.fspath(path)} is not a whole snapshot: {error}") from error
+        return saved
 
     def to_tree(self) -> Encoded:
         """The snapshot as JSON values and arrays, which another snapshot may hold."""
@@ -84,6 +98,7 @@ class Snapshot:
 
     @classmethod
     def from_tree(cls, tree: Encoded) -> Snapshot:
+        """The snapshot that `to_tree` has described."""
         layers = tuple(
             Layer(**each | {"by_world": _unpack_repeats(each["by_world"])}) for each in tree["layers"]
         )
@@ -110,6 +125,19 @@ class Snapshot:
         return f"Snapshot({self.stack}, {worlds}{'' if self.episodes else ', episodes=False'})"
 
 
+def _check_outline(saved: Snapshot) -> None:
+    """Check the parts of a file that mean the same for every env. A restore checks the rest."""
+    if type(saved.num_envs) is not int or saved.num_envs < 1 or type(saved.episodes) is not bool:
+        raise ValueError("`num_envs` must be a count, and `episodes` a bool")
+    if not saved.layers or not isinstance(saved.latest, dict | None):
+        raise ValueError("it has no layer, or its `step` is no graph")
+    texts = [*saved.versions.values()]
+    for layer in saved.layers:
+        texts += [layer.name, *layer.settings.values()]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("its names, settings and versions must be text")
+
+
 def _pack_repeats(state: WorldState) -> Encoded:
     """`state`, with each dict once that several worlds share. A file would have it for each of them."""
     packed = dict(state)
@@ -130,4 +158,5 @@ def _unpack_repeats(packed: Encoded) -> WorldState:
 
 
 def name_stack(names: Sequence[str]) -> str:
+    """The names of layers, given innermost first, as in `Monitor(Nim)`."""
     return "(".join(reversed(names)) + ")" * (len(names) - 1)

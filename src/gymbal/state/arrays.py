@@ -53,9 +53,9 @@ def get_array(array: Array) -> Encoded:
     return state
 
 
-def make_array(cls: Any, live: Array | None, state: Encoded) -> Array:
+def make_array(cls: Any, live: Array | None, state: Encoded, num_parts: int) -> Array:
     """`live` if the saved data can be written into it or is there already, and else a new array with it."""
-    data = state["data"] if "data" in state else np.empty(state["shape"], object)
+    data = state["data"] if "data" in state else np.empty(num_parts, object).reshape(state["shape"])
     axes = state.get("axes")
     if live is not None and _can_hold(live, data, state):
         return live

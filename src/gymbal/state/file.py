@@ -9,6 +9,7 @@ import ast
 import hashlib
 import json
 import math
+import operator
 import os
 import zlib
 from functools import lru_cache
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 from gymbal._utils.files import MOST_TENSOR_BYTES, as_path, read_tensors, write_whole
 from gymbal._utils.resources import pause_collector
 from gymbal.core.errors import FormatError, SnapshotError
+from gymbal.state.damage import DAMAGE
 from gymbal.state.native import Encoded
 
 FORMAT, VERSION = "gymbal.snapshot", 1
@@ -76,10 +78,13 @@ def pack(tree: Encoded) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         return {_ARRAY: [_dtype_text(array.dtype), array.shape, offsets[content]]}
 
     text = json.dumps(tree, default=place, separators=(",", ":"), check_circular=False)
+    if len(text) > MOST_TENSOR_BYTES:  # `unpack` would not read it
+        raise SnapshotError(f"the snapshot's JSON would pass the limit of {MOST_TENSOR_BYTES // 2**20:,} MiB")
     return np.frombuffer(zlib.compress(text.encode(), 1), np.uint8), np.frombuffer(memory, np.uint8)
 
 
 def unpack(text: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Encoded:
+    """The tree that `pack` was given. Its arrays are read-only views of `memory`."""
     memory = memory.view()
     memory.flags.writeable = False
 
@@ -89,11 +94,12 @@ def unpack(text: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Encoded:
         name, shape, offset = entries[_ARRAY]
         if name == _TEXT:  # the strings stand in place of an offset
             return np.array(list(map(str, offset)), object).reshape(shape)
-        return np.frombuffer(memory, _dtype_from(name), math.prod(shape), offset).reshape(shape)
+        size = math.prod(map(operator.index, shape))
+        return np.frombuffer(memory, _dtype_from(name), size, offset).reshape(shape)
 
     try:
         return json.loads(zlib.decompressobj().decompress(text.data, MOST_TENSOR_BYTES), object_hook=resolve)
-    except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, zlib.error) as error:
+    except (*DAMAGE, SyntaxError) as error:
         raise FormatError(f"its tree cannot be read ({error})") from error
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.random import SeedSequence
 
 from gymbal.core.errors import SnapshotError
 from gymbal.state.native import Encoded, Native, Write
+
+_LARGEST_POOL = 1024
+"""NumPy's has 4 words. The time to fill one grows with the square of its size."""
 
 
 class Sequences(Native):
@@ -28,6 +32,8 @@ class Sequences(Native):
         if self.get_state(obj, True) == state:
             return None
         entropy, key, size, children = state
+        if size > _LARGEST_POOL:
+            raise SnapshotError(f"is a SeedSequence with a pool of over {_LARGEST_POOL} words")
         arguments = {"spawn_key": tuple(key), "pool_size": size, "n_children_spawned": children}
         entropy = np.array(entropy, object).tolist()
         SeedSequence(entropy, **arguments)  # as a check
@@ -52,8 +58,11 @@ class BitGenerators(Native):
         return cls(parts[0] if parts else 0)
 
     def prepare_state(self, obj: Any, state: Encoded) -> Write:
-        if state["bit_generator"] != type(obj).__name__ or not 0 <= state["state"].get("pos", 0) <= 624:
+        # NumPy would read its words at any position.
+        is_within = 0 <= state["state"].get("pos", 0) <= 624 and state.get("buffer_pos", 0) >= 0
+        if state["bit_generator"] != type(obj).__name__ or not is_within:
             raise SnapshotError("has the state of another generator")
+        _spare(type(obj)).state = state  # as a check
         return lambda: setattr(obj, "state", state)
 
     def reseed(self, obj: Any, seeds: SeedSequence) -> None:
@@ -89,7 +98,8 @@ class RandomStates(Generators):
         return [obj._bit_generator]
 
     def prepare_state(self, obj: Any, state: Encoded) -> Write:
-        return lambda: obj.set_state(obj._bit_generator.state | state)
+        normal = {"has_gauss": bool(state["has_gauss"]), "gauss": float(state["gauss"])}
+        return lambda: obj.set_state(obj._bit_generator.state | normal)
 
     def reseed(self, obj: Any, seeds: SeedSequence) -> None:
         obj.set_state(obj._bit_generator.state | {"has_gauss": 0, "gauss": 0.0})
@@ -116,6 +126,12 @@ class Randoms(Native):
 
     def reseed(self, obj: Any, seeds: SeedSequence) -> None:
         obj.seed(int(seeds.generate_state(1, np.uint64)[0]))
+
+
+@cache
+def _spare(cls: type) -> Any:
+    """A bit generator that nothing draws from."""
+    return cls(0)
 
 
 _BITS = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)

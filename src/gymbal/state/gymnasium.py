@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gymbal.core.errors import SnapshotError
 from gymbal.state.native import LEFT_OUT, Encoded, Native
 
 _NO_STATE = frozenset(["EnvSpec", "WrapperSpec", "MujocoRenderer", "BaseRender", "Viewer", "RenderContext"])
+_LARGEST_BOX = 2**27
 
 
 class Boxes(Native):
@@ -26,6 +30,8 @@ class Boxes(Native):
         shape, low, high = state
         if live is not None and _as_key(self.get_state(live, True)) == _as_key(state):
             return live
+        if low.size == 1 and math.prod(map(operator.index, shape)) > _LARGEST_BOX:
+            raise SnapshotError(f"is a Box of over {_LARGEST_BOX:,} numbers, and gymbal cannot make one")
         return cls(np.full(shape, low), np.full(shape, high), tuple(shape), low.dtype.type)
 
 

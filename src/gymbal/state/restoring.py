@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.core.errors import FormatError, SnapshotError
+from gymbal.core.errors import SnapshotError
 from gymbal.state.arrays import make_array
+from gymbal.state.damage import DAMAGE, damaged
 from gymbal.state.file import unpack
 from gymbal.state.graph import CODE, LEFT, SETTINGS, SKIPPED, TABLE, VIEW, Part, path_to
 from gymbal.state.kinds import BUILTIN, CONTAINERS, Form, Kind, kind_for, kind_of, vars_of
@@ -20,12 +21,12 @@ from gymbal.state.matching import Matching, Restored
 from gymbal.state.names import SAVED_SOURCES, code_name
 from gymbal.state.native import Encoded, Write
 from gymbal.state.saving import get_state
-from gymbal.state.sets import fill_set
+from gymbal.state.sets import fill_set, require_layout
 from gymbal.state.tables import fingerprint
 from gymbal.state.views import make_view
 
-_MISFITS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, FormatError)
 _PENDING = object()
+_MADE_OF_PARTS = (Form.NATIVE, Form.FUNCTION)
 
 
 def encode(value: Any, name: str) -> Encoded:
@@ -42,8 +43,11 @@ def encode(value: Any, name: str) -> Encoded:
 def decode(encoded: Encoded, name: str = "the value") -> Any:
     """A new copy of the plain data that `encode` was given."""
     restorer = _Restorer(encoded, name, Matching(None, (), {}, False, None))
-    restorer.write()
-    return restorer.value(encoded["root"])
+    try:
+        restorer.write()
+    except DAMAGE as error:
+        raise damaged(name, error) from error
+    return restorer.root
 
 
 def prepare_state(
@@ -78,18 +82,20 @@ class _Restorer:
         self._match = match
         self._nodes = match.nodes
         try:
+            self._prepare(encoded, name)
+        except DAMAGE as error:
+            raise damaged(name, error) from error
+
+    def _prepare(self, encoded: Encoded, name: str) -> None:
+        match = self._match
+        try:
             match.run(encoded)
             self._values |= match.equal
             self._fill_all()
+            self.root = self.value(encoded["root"])
         except SnapshotError as error:
-            raise SnapshotError(
-                f"cannot restore {path_to(match.nodes, match.at, name)}: it {error}"
-            ) from None
-        except _MISFITS as error:
-            problem = f"{type(error).__name__}: {error}"
-            raise SnapshotError(
-                f"cannot restore {name or 'it'}: its saved state is damaged ({problem})"
-            ) from error
+            path = path_to(match.nodes, match.at, name)
+            raise SnapshotError(f"cannot restore {path}: it {error}") from None
 
     def write(self) -> None:
         for write in self._writes:
@@ -127,14 +133,14 @@ class _Restorer:
 
     def _make(self, index: int) -> Any:
         match = self._match
-        name, state, _, _ = self._nodes[index]
+        name, state, parts, _ = self._nodes[index]
         kind, live, match.at = match.kinds.get(index), match.writable.get(index), index
         if kind is None:
             return self._make_special(index, LEFT if index in match.kept else name, state)
         if kind.form is Form.NATIVE:
             return kind.native.make(kind.cls, live, state, self._parts(index))
         if kind.form is Form.ARRAY:
-            return make_array(kind.cls, live, state)
+            return make_array(kind.cls, live, state, len(parts))
         if kind.form is Form.FUNCTION:
             return self._make_function(index, state)
         if live is not None and (kind.base is not deque or live.maxlen == state):
@@ -236,8 +242,8 @@ class _Restorer:
         state = self._nodes[index][1]
         if kind.form is Form.DICT:
             entries = dict(zip(entries[: state["keys"]], entries[state["keys"] :], strict=True))
-        elif kind.form is Form.SET and len(set(entries)) != np.count_nonzero(state["slots"] == 1):
-            raise SnapshotError("is a set whose items are no longer all different")
+        elif kind.form is Form.SET:
+            require_layout(entries, state)
         return entries, state
 
     def _fill_array(self, index: int, array: Array) -> None:
@@ -255,9 +261,6 @@ class _Restorer:
             self._writes.append(write)
         else:
             write()
-
-
-_MADE_OF_PARTS = (Form.NATIVE, Form.FUNCTION)
 
 
 def _set_attributes(obj: Any, kind: Kind, attributes: dict[str, Any], vanished: Collection[str]) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from gymbal.core.errors import SnapshotError
 from gymbal.state.native import Encoded
 
 _SMALLEST, _WORD = 8, ctypes.sizeof(ctypes.c_void_p)
@@ -47,12 +48,22 @@ class _Interrupter(_Placeholder):
 
 
 def get_layout(items: set[Any]) -> Encoded:
+    """The slots that are taken in the table of a set, and the place from which `pop` goes on."""
     header = _header(items)
     size = header.mask + 1
     table = np.frombuffer(ctypes.string_at(header.table, 2 * size * _WORD), np.intp)
     is_taken, is_removed = table[::2] != 0, table[1::2] == _REMOVED
     slots = np.where(is_removed, 2, is_taken).astype(np.uint8)  # 0 is empty, 1 an item and 2 a removed one
     return {"slots": slots, "finger": header.finger}
+
+
+def require_layout(items: Sequence[Any], layout: Encoded) -> None:
+    """Raise unless `fill_set` can put these items into that layout."""
+    slots = layout["slots"]
+    if slots.ndim != 1 or type(layout["finger"]) is not int:
+        raise SnapshotError("is a set whose layout is damaged")
+    if not len(items) == len(set(items)) == np.count_nonzero(slots == 1):
+        raise SnapshotError("is a set whose items are no longer all different")
 
 
 def fill_set(target: set[Any], items: Sequence[Any], layout: Encoded) -> None:

@@ -55,6 +55,9 @@ class Tensors(Native):
         device = torch.device(state["device"]) if live is None else live.device
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise SnapshotError(f"was a tensor on {device}, which this machine does not have")
+        planned = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if not planned.nbytes == planned.untyped_storage().nbytes() == len(state["data"]):
+            raise SnapshotError("is a tensor whose shape does not fit its data")
         made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         return torch.Tensor._make_subclass(cls, made, state["learns"])
 

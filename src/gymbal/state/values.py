@@ -82,7 +82,11 @@ class NumpyScalars(Native):
         return obj.item() if is_plain else np.array(obj).copy()
 
     def make(self, cls: type, live: Any, state: Encoded, parts: list[Any]) -> Any:
-        return state.copy()[()] if isinstance(state, np.ndarray) else cls(state)
+        if isinstance(state, np.ndarray):
+            return state.copy()[()]
+        if issubclass(cls, np.flexible):  # which would take a number for its size
+            raise SnapshotError(f"is a {cls.__name__} without its data")
+        return cls(state)
 
 
 class Dtypes(Native):

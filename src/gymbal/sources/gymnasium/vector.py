@@ -269,6 +269,9 @@ class VectorSource(VectorizedEnv):
         self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
     ) -> Callable[[], None]:
         writes = guard("restore", self._state.prepare, state, where, passes=(SnapshotError,))
+        if not self._state.is_opaque:
+            own = decode(state["source"][0])
+            writes.append(partial(vars(self).update, {name: own[name] for name in _SAVED}))
         return partial(self._write_state, writes, state, where, seeds, episodes)
 
     def _write_state(
@@ -281,8 +284,6 @@ class VectorSource(VectorizedEnv):
         if self._state.is_opaque:
             self._seed_next_resets(state, where, seeds)
             return
-        own = decode(state["source"][0])
-        vars(self).update({name: own[name] for name in _SAVED})
         self._rows.set_state(state, where)
         if given and not episodes:  # a start that is held back came from the old stream
             self._ended[:] = False
