@@ -46,7 +46,7 @@ from gymbal.transforms.registry import KINDS
 from tests import stacks
 from tests.snapshots import digest
 from tests.state import test_values, test_version_1
-from tests.transforms import catalog
+from tests.transforms import catalog, test_lerobot
 
 MOST_BYTES, MOST_SECONDS = 2**32, 5
 """The address space of the process, and the processor time for one file."""
@@ -73,6 +73,8 @@ def damage(rng, good):
     choice = rng.random()
     if choice < 0.06:
         return damage_bytes(rng, good.read_bytes())
+    if good.suffix == ".json":
+        return damage_json(rng, good.read_text()).encode()
     if choice < 0.14:
         content = good.read_bytes()
         end = 8 + struct.unpack("<Q", content[:8])[0]
@@ -200,6 +202,28 @@ class PipelineFile:
                 call()
 
 
+class ProcessorFile(PipelineFile):
+    """A good preprocessor of LeRobot's. A damaged one takes its place in the checkpoint beside it."""
+
+    def __init__(self, folder):
+        rename = {"registry_name": "rename_observations_processor", "config": {"rename_map": {"a": "b"}}}
+        relative = {"registry_name": "relative_actions_processor", "config": {"enabled": True}}
+        relative["config"] |= {"action_names": ["wrist"], "exclude_joints": ["gripper"]}
+        with contextlib.chdir(folder):
+            test_lerobot.checkpoint(rename, relative)
+        after = json.loads((post := folder / "policy_postprocessor.json").read_text())
+        after["steps"].append(relative | {"registry_name": "absolute_actions_processor"})
+        post.write_text(json.dumps(after))
+        self.place = folder / "policy_preprocessor.json"
+        spaces = {"observation.state": Box(0, 1, (2,)), "observation.image": catalog.PICTURE}
+        super().__init__(self.place.rename(folder / "lerobot.json"), spaces | {"action": Box(0, 1, (1,))})
+        self.load(self.path)
+
+    def load(self, path):
+        self.place.write_bytes(path.read_bytes())
+        return gymbal.Pipeline.from_lerobot(self.place.parent, raw=True)
+
+
 def pipeline_files(folder):
     spaces = {"observation": catalog.VECTOR, "action": Box(-1, 1, (2,)), "reward": Box(-1, 1, ())}
     others = [
@@ -217,7 +241,7 @@ def pipeline_files(folder):
         pipeline.save(bound.path)
         yield from (unbound, bound)
     path = Path(catalog.__file__).with_name("fixtures") / "version-1.safetensors"
-    yield from [PipelineFile(path, gymbal.Pipeline.load(path).spaces)] * 8
+    yield from [PipelineFile(path, gymbal.Pipeline.load(path).spaces), ProcessorFile(folder)] * 12
 
 
 # Snapshots
@@ -253,7 +277,8 @@ class SnapshotFile:
         try:
             self.restore(saved, worlds, seed)
         except Exception:  # an earlier file may have put anything in that env
-            self.env.close()
+            with refusals():
+                self.env.close()
             self.env = self.make()
             self.restore(saved, worlds, seed)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 from gymnasium.vector.utils import create_empty_array
@@ -20,7 +20,7 @@ from gymbal.arrays.branching import choose_worlds
 from gymbal.arrays.masks import has_all
 from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seed, Seeds, SpreadSeeds, world_seeds
-from gymbal.core.errors import SnapshotError, UsageError, as_simulator_error
+from gymbal.core.errors import SimulatorError, SnapshotError, UsageError, as_simulator_error
 from gymbal.core.latest import copied
 from gymbal.core.layers import Restore, naming_objects_of
 from gymbal.core.snapshot import Snapshot, name_stack
@@ -131,10 +131,7 @@ def prepare_layers(env: Env, saved: Snapshot, request: Restore) -> Callable[[], 
         except BaseException as error:
             if status.moves == moves and isinstance(error, UsageError):
                 raise
-            status.stop(BROKEN)
-            if isinstance(error, (UsageError, *DAMAGE)):  # a UsageError would say that nothing has changed
-                raise as_simulator_error(error, 0, "restore") from error
-            raise
+            _fail(env, error)
         status.resets, status.world_done = status.resets + 1, None
         for each in stack:
             each._note_restore()
@@ -147,9 +144,16 @@ def finishing_restore(env: Env) -> Iterator[None]:
     """A context for the work after all layers are written, which may fail on the values of a file."""
     try:
         yield
-    except DAMAGE as error:
-        env._call_status.stop(BROKEN)
+    except Exception as error:
+        _fail(env, error)
+
+
+def _fail(env: Env, error: BaseException) -> NoReturn:
+    """Stop an env that a restore has begun to change. A UsageError would say that nothing has changed."""
+    env._call_status.stop(BROKEN)
+    if isinstance(error, Exception) and not isinstance(error, SimulatorError):
         raise as_simulator_error(error, 0, "restore") from error
+    raise error
 
 
 def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> Restore:

@@ -62,7 +62,7 @@ class BitGenerators(Native):
         is_within = 0 <= state["state"].get("pos", 0) <= 624 and state.get("buffer_pos", 0) >= 0
         if state["bit_generator"] != type(obj).__name__ or not is_within:
             raise SnapshotError("has the state of another generator")
-        _spare(type(obj)).state = state  # as a check
+        _spare(obj.__class__).state = state  # as a check
         return lambda: setattr(obj, "state", state)
 
     def reseed(self, obj: Any, seeds: SeedSequence) -> None:

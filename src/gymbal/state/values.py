@@ -81,7 +81,7 @@ class NumpyScalars(Native):
         is_plain = obj.dtype.kind in "biu" or (obj.dtype.char in "efd" and abs(obj) < np.inf)
         return obj.item() if is_plain else np.array(obj).copy()
 
-    def make(self, cls: type, live: Any, state: Encoded, parts: list[Any]) -> Any:
+    def make(self, cls: Any, live: Any, state: Encoded, parts: list[Any]) -> Any:
         if isinstance(state, np.ndarray):
             return state.copy()[()]
         if issubclass(cls, np.flexible):  # which would take a number for its size
