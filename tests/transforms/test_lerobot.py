@@ -219,3 +219,19 @@ def test_raw_pictures_get_lerobots_layout_and_the_bits_of_a_division():
     assert out["observation.state"].dtype == np.float32
     with pytest.raises(gymbal.UsageError, match="takes H x W x C of uint8"):
         pipeline({"camera": expected})
+
+
+def test_a_damaged_preprocessor_is_a_format_error():
+    relative = {"registry_name": "relative_actions_processor", "config": {"enabled": True}}
+    state = {key: x for key, x in STATE.items() if not key.startswith("action")}
+    file = Path("policy_preprocessor.json")
+    for steps, tensors, old, new in [
+        ([], STATE, '"normalizer_processor"', '["x"]'),
+        ([], STATE, '"observation.image"', '""'),
+        ([relative], state, '"shape": [1]', '"shape": [Infinity]'),
+        ([relative], state, '"shape": [1]', '"shape": [10000000000000]'),
+    ]:
+        checkpoint(*steps, state=tensors)
+        file.write_text(file.read_text().replace(old, new))
+        with pytest.raises(gymbal.FormatError, match=file.name):
+            gymbal.Pipeline.from_lerobot(".", raw=True)

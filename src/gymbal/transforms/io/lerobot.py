@@ -34,6 +34,7 @@ _KNOWN = {
     "policy_postprocessor.json": ("unnormalizer_processor", _RELATIVE[1]),
 }
 _STATE, _CAMERAS = "observation.state", "observation.images"
+_WIDEST_ACTION = 2**16
 
 _Steps: TypeAlias = list[tuple[str, Mapping[str, Any]]]
 """The name and the entry of each step in a file."""
@@ -51,7 +52,7 @@ def read_processors(given: str | os.PathLike[str], skip: Sequence[str], raw: boo
             "do their work yourself, and name them in skip=[...]"
         )
     forward = _read_stages(pre, steps[pre])
-    backward = _read_stages(post, _read_steps(post, skipped))
+    backward = _read_stages(post, _read_steps(post, skipped))  # which refuses a missing file
     if not are_equal(_action_work(forward), _action_work(backward)[::-1]):
         raise FormatError(
             f"the two processors in {pre.parent} do not scale the action alike, or anchor it alike"
@@ -72,13 +73,14 @@ def _from_raw(path: Path, steps: _Steps) -> list[Transform]:
     with _reading(path):
         features = [item for _, step in steps for item in step.get("config", {}).get("features", {}).items()]
         kinds = {key: feature["type"] for key, feature in features}
-    # A nest stands for the cameras, since some policies take fewer than they declare.
-    cameras = [_CAMERAS if under(_CAMERAS, [key]) else key for key, kind in kinds.items() if kind == "VISUAL"]
-    states = [key for key, kind in kinds.items() if kind in ("STATE", "ENV")]
-    if not cameras and not states:
+        # A nest stands for the cameras, since some policies take fewer than they declare.
+        pictures = [key for key, kind in kinds.items() if kind == "VISUAL"]
+        cameras = dict.fromkeys(_CAMERAS if under(_CAMERAS, [key]) else key for key in pictures)
+        states = [key for key, kind in kinds.items() if kind in ("STATE", "ENV")]
+        stages = [*map(FloatImage, cameras), *(Cast(key, "float32") for key in states)]
+    if not stages:
         raise FormatError(f"{path} declares no observations for raw=True: use T.FloatImage on your cameras")
-    stages: list[Transform] = [FloatImage(key) for key in dict.fromkeys(cameras)]
-    return stages + [Cast(key, "float32") for key in states]
+    return stages
 
 
 @contextmanager
@@ -88,7 +90,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except UsageError as error:
         raise FormatError(f"{path}: {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FormatError(f"{path} is not a LeRobot processor ({type(error).__name__}: {error})") from error
 
 
@@ -98,6 +100,8 @@ def _read_steps(path: Path, skip: Sequence[str]) -> _Steps:
     with _reading(path):
         (document,) = documents
         steps = [(step.get("registry_name") or step["class"], step) for step in document["steps"]]
+        if not all(isinstance(name, str) for name, _ in steps):
+            raise TypeError("the name of a step is no text")
         return [
             (name, step)
             for name, step in steps
@@ -157,6 +161,10 @@ def _relative(config: Mapping[str, Any], width: int | None) -> Relative:
     names = [str(name).lower() for name in config.get("action_names") or ()]
     excluded = [str(joint).lower() for joint in config.get("exclude_joints") or () if joint]
     absolute = {index for index, name in enumerate(names) if any(joint in name for joint in excluded)}
+    if width is not None and width > _WIDEST_ACTION:
+        raise UsageError(
+            f"the action has {width:,} dimensions, which is past the limit of {_WIDEST_ACTION:,}"
+        )
     indices = [None if index in absolute else index for index in range(width or len(names))]
     return Relative("action", _STATE, indices or None)
 
