@@ -34,6 +34,8 @@ def test_a_pipeline_and_a_newer_version_are_refused_by_name(tmp_path):
     with pytest.raises(FormatError, match=r"not a gymbal snapshot, but a pipeline"):
         read_file("pipeline")
     write_file("a", None)
+    with pytest.raises(FormatError, match=r"not a gymbal pipeline, but a snapshot"):
+        gymbal.Pipeline.load("a")
     tensors, metadata = read_tensors(tmp_path / "a")
     safetensors.numpy.save_file(tensors, "a", metadata | {"format_version": "2"})
     with pytest.raises(FormatError, match="format version 2, but this gymbal reads up to 1"):

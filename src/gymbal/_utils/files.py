@@ -63,6 +63,14 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         raise FormatError(f"{path} is truncated, damaged or not safetensors: {error}") from error
 
 
+def require_version(path: Path, metadata: dict[str, str], version: int) -> None:
+    """Refuse a safetensors file of gymbal's whose format has another version."""
+    if (found := metadata.get("format_version")) != str(version):
+        raise FormatError(
+            f"{path} has format version {found}, but this gymbal reads up to {version}: install a newer one"
+        )
+
+
 def read_json(path: Path) -> list[Any]:
     """The documents in a file of JSON or JSON lines."""
     read_start(path, MOST_JSON_BYTES)

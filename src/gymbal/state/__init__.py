@@ -11,7 +11,8 @@
 >>> counter.seen
 {'steps': 0}
 
-`graph` describes the encoding, and `Native` is the way to add a class whose state is not in its attributes.
+`graph` describes the encoding. `saving` and its `encoder` make it, `matching` and `restoring` put it back,
+and `file` stores it. `Native` is the way to add a class whose state is not in its attributes.
 """
 
 from gymbal.state.native import Encoded, Native

@@ -20,7 +20,7 @@ import safetensors.numpy
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from gymbal._utils.files import MOST_TENSOR_BYTES, as_path, read_tensors, write_whole
+from gymbal._utils.files import MOST_TENSOR_BYTES, as_path, read_tensors, require_version, write_whole
 from gymbal._utils.resources import pause_collector
 from gymbal.core.errors import FormatError, SnapshotError
 from gymbal.state.damage import DAMAGE
@@ -47,10 +47,7 @@ def read_file(given: str | os.PathLike[str]) -> Encoded:
     if (found := metadata.get("format")) != FORMAT:
         hint = ", but a pipeline: use Pipeline.load" if found == "gymbal.pipeline" else ""
         raise FormatError(f"{path} is not a gymbal snapshot{hint}")
-    if (version := metadata.get("format_version")) != str(VERSION):
-        raise FormatError(
-            f"{path} has format version {version}, but this gymbal reads up to {VERSION}: install a newer one"
-        )
+    require_version(path, metadata, VERSION)
     text, memory = tensors.get("tree"), tensors.get("arrays")
     if text is None or memory is None or _checksum(text, memory) != metadata.get("sha256"):
         raise FormatError(f"{path} is damaged: its content does not match its checksum")

@@ -39,6 +39,8 @@ class Form(enum.IntEnum):
 
 
 CONTAINERS = frozenset([Form.LIST, Form.DICT, Form.SET])
+WITHOUT_PARTS = frozenset([Form.CODE, Form.LEFT_OUT, Form.OPAQUE])
+"""The forms that no walk enters."""
 
 _FORMS: dict[type, Form] = {
     **dict.fromkeys([object, types.SimpleNamespace, types.CellType], Form.OBJECT),
@@ -88,6 +90,7 @@ class Kind:
 
     @property
     def draws(self) -> bool:
+        """Whether an instance holds a random generator."""
         return type(self.native).reseed is not Native.reseed
 
     def attributes(self, obj: Any, skip: Collection[str] = ()) -> dict[str, Any]:
@@ -130,10 +133,12 @@ def package_of(module: object) -> str:
 
 
 def is_standard(module: object) -> bool:
+    """Whether the module of this name is part of Python's own library."""
     return package_of(module) in sys.stdlib_module_names
 
 
 def qualified(module: object, name: str) -> str:
+    """`module:name`, which is the same for the main script in a worker."""
     return f"{'__main__' if module == '__mp_main__' else module}:{name}"
 
 
@@ -171,7 +176,7 @@ def _describe(cls: Any) -> Kind:
         has_dict=cls.__dictoffset__ != 0,
         is_simulator=is_simulator,
         is_resource=is_resource,
-        is_mutable=not (is_resource or form >= Form.CODE or (native and native.is_immutable)),
+        is_mutable=not (is_resource or form in WITHOUT_PARTS or (native and native.is_immutable)),
         is_frozen=has_own_hash and not is_simulator and (form is Form.OBJECT or form in CONTAINERS),
     )
 

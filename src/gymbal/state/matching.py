@@ -18,7 +18,7 @@ from gymbal.state.graph import (
     pair_equal,
     reaches_left_out,
 )
-from gymbal.state.kinds import CONTAINERS, Form, Kind, kind_for, kind_of
+from gymbal.state.kinds import CONTAINERS, WITHOUT_PARTS, Form, Kind, kind_for, kind_of
 from gymbal.state.names import Finder, code_name
 from gymbal.state.native import Encoded
 from gymbal.state.ownership import find_own
@@ -77,6 +77,7 @@ class Matching:
         self._described: dict[int, tuple[list[Node], list[Any], int, set[tuple[int, int]]]] = {}
 
     def run(self, encoded: Encoded) -> None:
+        """Pair the nodes of `encoded` with the live objects, and set the public attributes."""
         self.nodes += encoded["nodes"]
         self._constant_names = dict(encoded.get("constants", ()))
         self._incomplete = set(encoded.get("incomplete", ()))
@@ -130,11 +131,8 @@ class Matching:
             live = self._constants[self._constant_names[index]]
         kind = kind_for(live)
         fits = live is not None and (kind.name == name or name in _SPECIAL)
-        if (
-            fits
-            and name == kind.name
-            and (kind.form is Form.CUSTOM) != (type(state) is str and state == BY_METHODS)
-        ):
+        was_custom = type(state) is str and state == BY_METHODS
+        if fits and name == kind.name and (kind.form is Form.CUSTOM) != was_custom:
             raise SnapshotError(
                 "has the method `gymbal_get_state` either now or in the snapshot, but not both"
             )
@@ -146,12 +144,8 @@ class Matching:
         is_writable = is_free and (
             (is_constant and not self._is_branch) or not kind.is_mutable or self._may_write(index, live, kind)
         )
-        if (
-            is_free
-            and not is_writable
-            and name not in (LEFT, SKIPPED, VIEW)
-            and self._keep(index, live, stack)
-        ):
+        may_keep = is_free and not is_writable and name not in (LEFT, SKIPPED, VIEW)
+        if may_keep and self._keep(index, live, stack):
             return True
         if may_wait and not is_writable:
             return False
@@ -228,7 +222,7 @@ class Matching:
 
     def _find_kind(self, name: str) -> Kind:
         cls = self.finder.find(name)
-        if not isinstance(cls, type) or kind_of(cls).form in (Form.CODE, Form.LEFT_OUT, Form.OPAQUE):
+        if not isinstance(cls, type) or kind_of(cls).form in WITHOUT_PARTS:
             raise SnapshotError(f"was a {name}, which gymbal cannot make")
         return kind_of(cls)
 

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from gymbal.arrays.backend import is_jax
-from gymbal.state.kinds import ATOMS, Form, Kind, kind_for, package_of, vars_of
+from gymbal.state.kinds import ATOMS, WITHOUT_PARTS, Form, Kind, kind_for, package_of, vars_of
 from gymbal.state.walk import parts_of
 
 _OF_THREADS = frozenset(["threading", "queue", "concurrent", "multiprocessing"])
@@ -128,7 +128,7 @@ class _Contents:
 def _may_change(obj: Any) -> bool:
     if type(obj) in ATOMS or is_jax(obj) or package_of(type(obj).__module__) in _OF_THREADS:
         return False
-    return kind_for(obj).form < Form.CODE
+    return kind_for(obj).form not in WITHOUT_PARTS
 
 
 def _are_same(these: list[Any], those: list[Any]) -> bool:

@@ -18,10 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.state.kinds import ATOMS, Form, is_standard, kind_for, package_of, qualified
+from gymbal.state.kinds import ATOMS, WITHOUT_PARTS, Form, is_standard, kind_for, package_of, qualified
 from gymbal.state.walk import parts_of
 
 _MOST_CONSTANTS = 4096
+_NO_CONSTANTS = WITHOUT_PARTS | {Form.CUSTOM}
 
 GLOBAL_GENERATORS = {"np.random": np.random.mtrand._rand, "random": random._inst}
 
@@ -57,9 +58,6 @@ class Uses:
             for path, value in self.constants.items()
             if not kind_for(value).native.is_immutable
         }
-
-
-_NO_CONSTANTS = (Form.CODE, Form.LEFT_OUT, Form.OPAQUE, Form.CUSTOM)
 
 
 def _find_uses(owner: type | types.FunctionType) -> Uses:

@@ -13,7 +13,7 @@ import numpy as np
 
 from gymbal.core.errors import SnapshotError
 from gymbal.state.graph import SETTINGS
-from gymbal.state.kinds import ATOMS, Form, Kind, kind_for, kind_of, vars_of
+from gymbal.state.kinds import ATOMS, WITHOUT_PARTS, Form, Kind, kind_for, kind_of, vars_of
 from gymbal.state.tables import fingerprint
 
 _MOST_NOTED = 2000
@@ -30,7 +30,7 @@ def walk(root: Any, skip: Collection[str] = (), leave: Collection[Any] = ()) -> 
     for obj in queue:
         kind = kind_for(obj)
         yield obj, kind
-        if kind.form in (Form.CODE, Form.LEFT_OUT, Form.OPAQUE) or fingerprint(obj):
+        if kind.form in WITHOUT_PARTS or fingerprint(obj):
             continue
         for part in (*parts_of(obj, kind), *kind.attributes(obj, SETTINGS).values()):
             if type(part) not in ATOMS and id(part) not in seen:
@@ -46,14 +46,15 @@ def inner_layers(root: Any, skip: Collection[str]) -> list[Any]:
 
 def find_learners(policy: Any) -> list[Any]:
     """The torch modules that a policy reaches, each within the outermost object that holds it."""
-    module = getattr(sys.modules.get("torch.nn"), "Module", None)
-    learners, queue, seen = [], [policy] if module else [], {id(policy)}
+    if (module := getattr(sys.modules.get("torch.nn"), "Module", None)) is None:
+        return []
+    learners, queue, seen = [], [policy], {id(policy)}
     for obj in queue:
         kind = kind_for(obj)
         if kind.form in (Form.OBJECT, Form.CUSTOM) and kind.base is not types.CellType:
-            if module and any(issubclass(inner.cls, module) for _, inner in walk(obj)):
+            if any(issubclass(inner.cls, module) for _, inner in walk(obj)):
                 learners.append(obj)
-        elif kind.form < Form.CODE:
+        elif kind.form not in WITHOUT_PARTS:
             inner = {id(part): part for part in (*parts_of(obj, kind), *kind.attributes(obj).values())}
             queue += [part for key, part in inner.items() if key not in seen and type(part) not in ATOMS]
             seen.update(inner)
@@ -82,7 +83,7 @@ def note_built(obj: Any) -> None:
         kind = kind_for(each)
         if (stand_in := kind.native.note_built(each)) is not None:
             stand_ins[id(each)] = stand_in
-        if kind.form not in (Form.CODE, Form.LEFT_OUT, Form.OPAQUE):
+        if kind.form not in WITHOUT_PARTS:
             # Once its `__dict__` has been asked for, CPython reads each attribute of an object more slowly.
             parts = parts_of(each, kind) if kind.form is Form.FUNCTION else gc.get_referents(each)
             new = {id(x): x for x in parts if type(x) not in ATOMS and id(x) not in seen}

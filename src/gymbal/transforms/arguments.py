@@ -28,6 +28,7 @@ def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping
 
 
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The default of each parameter that has one."""
     return {
         name: p.default
         for name, p in inspect.signature(function).parameters.items()

@@ -29,11 +29,11 @@ KINDS: dict[str, type[Transform]] = {
     for kind in (
         *(AgentId, Cast, Clip, Rescale, Scale, Normalize, NormalizeReward, RunningNormalize, Relative),
         *(Rotation, RelativePose, Pad, Slice, Threshold, Discretize, RandomCrop, ColorJitter, FloatImage),
-        *(Noise, Delay),
         *(Flatten, OneHot, RangeClip, Stack, Concat, Rename, Select, ChannelsFirst, Crop, Grayscale, Resize),
-        Tokenize,
+        *(Noise, Delay, Tokenize),
     )
 }
+"""The registered classes by name."""
 _NAMES = {kind: name for name, kind in KINDS.items()}
 for _kind in _NAMES:
     _kind.has_fixed_attributes = True
@@ -43,6 +43,12 @@ def register(name: str) -> Callable[[Kind], Kind]:
     """A decorator that lets a Transform of yours be saved and loaded under `name`.
 
     A file holds the arguments that it was built with: numbers, strings, arrays, and lists and dicts of them.
+
+    Args:
+        name: What a file calls the class, such as "my_lab.Log". Keep it when you rename or move the class.
+
+    Raises:
+        UsageError: Another class has that name, or the class is no Transform.
     """
     if not isinstance(name, str) or not name:
         raise UsageError(f'register takes a name, as in @register("my_lab.Log"), not {name!r}')
@@ -61,6 +67,7 @@ def register(name: str) -> Callable[[Kind], Kind]:
 
 
 def name_of(transform: Transform) -> str:
+    """The name under which the class of a transform is registered."""
     if type(transform) not in _NAMES:
         kind = type(transform).__name__
         raise UsageError(f'{kind} cannot be saved until it is registered: put @T.register("{kind}") above it')

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
-from itertools import groupby
-from operator import attrgetter
+from itertools import groupby, repeat
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Fields:
             numbers = [path for path, value in found if not isinstance(value, np.ndarray)]
             _PATHS[type(struct)] = numbers, [path for path, value in found if isinstance(value, np.ndarray)]
         self._numbers, paths = _PATHS[type(struct)]
-        self._readers = _readers(tuple(self._numbers))
+        self._groups = _by_struct(tuple(self._numbers))
         self.arrays = arrays_of(struct, paths)
         self._spans = _spans({name: array for name, array in self.arrays.items() if not skip(name, array)})
 
@@ -48,8 +48,8 @@ class Fields:
 
     def _read_numbers(self, struct: Any) -> list[Any]:
         numbers: list[Any] = []
-        for read in self._readers:
-            numbers += read(struct)
+        for outer, names in self._groups:
+            numbers += map(getattr, repeat(_inner(struct, outer)), names)
         return numbers
 
     def _write(self, struct: Any, saved: Array) -> None:
@@ -60,7 +60,7 @@ class Fields:
         for path, old, new in zip(self._numbers, self._read_numbers(struct), numbers, strict=True):
             if old != new:
                 outer, _, name = path.rpartition(".")
-                setattr(attrgetter(outer)(struct) if outer else struct, name, type(old)(new))
+                setattr(_inner(struct, outer), name, type(old)(new))
         for span in self._spans:
             start, end = end, end + len(span)
             span[:] = saved[start:end]
@@ -72,15 +72,14 @@ def arrays_of(struct: Any, paths: Collection[str]) -> dict[str, Array]:
 
 
 @cache
-def _readers(paths: tuple[str, ...]) -> list[Callable[[Any], Sequence[Any]]]:
-    """Functions that read the numbers at `paths`. Each fetches its inner struct only once, which is slow."""
+def _by_struct(paths: tuple[str, ...]) -> list[tuple[str, list[str]]]:
+    """The paths in their order, as each inner struct's path with the names in it. To fetch one is slow."""
+    groups = groupby((path.rpartition(".") for path in paths), key=itemgetter(0))
+    return [(outer, [name for _, _, name in group]) for outer, group in groups]
 
-    def reader(outer: str, names: list[str]) -> Callable[[Any], Sequence[Any]]:
-        fetch, read = attrgetter(outer) if outer else lambda struct: struct, attrgetter(*names)
-        return lambda struct: read(fetch(struct)) if len(names) > 1 else [read(fetch(struct))]
 
-    groups = groupby((path.rpartition(".") for path in paths), key=lambda split: split[0])
-    return [reader(outer, [name for _, _, name in group]) for outer, group in groups]
+def _inner(struct: Any, path: str) -> Any:
+    return attrgetter(path)(struct) if path else struct
 
 
 def _spans(arrays: dict[str, Array]) -> list[Array]:

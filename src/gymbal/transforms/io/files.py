@@ -18,7 +18,7 @@ import safetensors.numpy
 from array_api_compat import is_array_api_obj
 from gymnasium import spaces
 
-from gymbal._utils.files import MOST_NESTING, as_path, parse_json, read_tensors, write_whole
+from gymbal._utils.files import MOST_NESTING, as_path, parse_json, read_tensors, require_version, write_whole
 from gymbal.arrays.backend import to_host
 from gymbal.core.errors import FormatError, UsageError
 from gymbal.transforms.base import Transform
@@ -33,6 +33,7 @@ Built = TypeVar("Built", bound=Transform)
 
 
 def save(stages: Sequence[Transform], inputs: Spaces | None, path: str | os.PathLike[str]) -> None:
+    """Write the stages, and the spaces that they are bound to."""
     tensors: dict[str, Any] = {}
     recipe = {
         "spaces": inputs and [[key, _encode(_describe(space), tensors)] for key, space in inputs.items()],
@@ -43,14 +44,18 @@ def save(stages: Sequence[Transform], inputs: Spaces | None, path: str | os.Path
 
 
 def load(given: str | os.PathLike[str], build: Callable[[list[Transform], Spaces | None], Built]) -> Built:
+    """The pipeline in a file. `build` makes it of its stages and its spaces."""
     path = as_path(given)
     tensors, metadata = read_tensors(path)
-    if metadata.get("format") != FORMAT:
-        raise FormatError(f"{path} is not a gymbal pipeline; if it holds statistics, use load_stats")
-    if (version := metadata.get("format_version")) != str(VERSION):
-        raise FormatError(
-            f"{path} has format version {version}, but this gymbal reads up to {VERSION}: install a newer one"
+    if (found := metadata.get("format")) != FORMAT:
+        is_snapshot = found == "gymbal.snapshot"
+        hint = (
+            ", but a snapshot: use Snapshot.load"
+            if is_snapshot
+            else "; if it holds statistics, use load_stats"
         )
+        raise FormatError(f"{path} is not a gymbal pipeline{hint}")
+    require_version(path, metadata, VERSION)
     try:
         (recipe,) = parse_json(metadata["recipe"], path)
         with warnings.catch_warnings():

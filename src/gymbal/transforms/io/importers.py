@@ -16,6 +16,7 @@ from gymbal.transforms.spaces import Spaces, flatten_spaces
 
 
 def from_sb3(env: Any) -> tuple[list[Transform], Spaces]:
+    """The stages and the spaces of each `VecNormalize` in `env`, the innermost first."""
     from stable_baselines3.common.vec_env import VecNormalize
 
     found = [layer for layer in _layers(env, "venv") if isinstance(layer, VecNormalize)]
@@ -30,14 +31,15 @@ def from_sb3(env: Any) -> tuple[list[Transform], Spaces]:
             named = rms.items() if isinstance(rms, dict) else ()
             moments = {f"observation.{name}": each for name, each in named} or {"observation": rms}
             stage = RunningNormalize(list(moments), layer.clip_obs).bind(spaces)
-            stages.append(_taught(stage, moments, layer.epsilon))
+            stages.append(_with_moments(stage, moments, layer.epsilon))
         if layer.norm_reward:
             rewards = NormalizeReward(layer.gamma, layer.clip_reward)
-            stages.append(_taught(rewards, {"reward": layer.ret_rms}, layer.epsilon))
+            stages.append(_with_moments(rewards, {"reward": layer.ret_rms}, layer.epsilon))
     return stages, flatten_spaces(spaces)
 
 
 def from_gymnasium(env: Any) -> tuple[list[Transform], Spaces | None]:
+    """The stages and the spaces of Gymnasium's normalisers in `env`, the innermost first."""
     single, vector = gymnasium.wrappers, gymnasium.wrappers.vector
     spaces, stages = None, list[Transform]()
     for layer in reversed(list(_layers(env, "env"))):
@@ -48,10 +50,10 @@ def from_gymnasium(env: Any) -> tuple[list[Transform], Spaces | None]:
             is_vector = isinstance(inner, gymnasium.vector.VectorEnv)
             spaces = {"observation": inner.single_observation_space if is_vector else inner.observation_space}
             stage = RunningNormalize("observation", None).bind(spaces)
-            stages.append(_taught(stage, {"observation": layer.obs_rms}, layer.epsilon))
+            stages.append(_with_moments(stage, {"observation": layer.obs_rms}, layer.epsilon))
         elif isinstance(layer, single.NormalizeReward | vector.NormalizeReward):
             stages.append(
-                _taught(NormalizeReward(layer.gamma, None), {"reward": layer.return_rms}, layer.epsilon)
+                _with_moments(NormalizeReward(layer.gamma, None), {"reward": layer.return_rms}, layer.epsilon)
             )
     if not stages:
         raise UsageError(f"{type(env).__name__} has no NormalizeObservation or NormalizeReward")
@@ -59,13 +61,14 @@ def from_gymnasium(env: Any) -> tuple[list[Transform], Spaces | None]:
 
 
 def _layers(env: Any, inner: str) -> Iterator[Any]:
+    """`env` and each wrapper inside it, which the attribute `inner` links."""
     while env is not None:
         yield env
         env = getattr(env, "__dict__", {}).get(inner)
 
 
-def _taught(stage: Learned, moments: dict[str, Any], epsilon: float) -> Learned:
-    """The stage with their moments and prior. An epsilon other than ours goes into the variance."""
+def _with_moments(stage: Learned, moments: dict[str, Any], epsilon: float) -> Learned:
+    """The stage, with another library's moments. An epsilon other than ours goes into the variance."""
     tables = {}
     for key, each in moments.items():
         mean, variance = (np.ravel(part).astype(float) for part in (each.mean, each.var))
