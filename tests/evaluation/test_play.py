@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gymbal
-from gymbal.testing import Counter, Nim
+from gymbal.testing import Counter, Nim, Respawn
 from tests.toys import Relay, counters, zeros
 
 
@@ -15,6 +15,16 @@ def test_episode_k_comes_from_world_k_mod_n_so_short_ones_are_not_favoured():
         assert [len(actions) for actions in env.get_attr("actions")] == [3, 20]
     assert report.lengths.tolist() == report.returns.tolist() == [[1], [10], [1], [10], [1]]
     assert told == [1, 2, 3, 4, 5]
+
+
+def test_a_nan_return_survives_an_agents_next_life():
+    class NanAtFirst(gymbal.Wrapper):
+        def on_step(self, step):
+            return replace(step, raw_reward=np.where(step.observation[:, 0] == 1, np.nan, step.raw_reward))
+
+    report = gymbal.evaluate(NanAtFirst(Respawn(["xx.xx"])), zeros, 1)
+    assert np.isnan(report.returns).all()
+    assert report.lengths.tolist() == [[2 + 2]]
 
 
 def test_spare_worlds_do_not_move():

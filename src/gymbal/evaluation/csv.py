@@ -28,14 +28,13 @@ def _cells(prefix: str, row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
             yield from _cells(f"{prefix}{name}.", value)
         else:
-            yield (
-                f"{prefix}{name}",
-                _cell(value.tolist() if isinstance(value, np.ndarray | np.generic) else value),
-            )
+            yield f"{prefix}{name}", _cell(value)
 
 
 def _cell(value: Any) -> Any:
     """A number as it is, and anything else as text. An apostrophe keeps text from being run as a formula."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if value is None or isinstance(value, int | float):
         return value
     text = str(value)

@@ -38,19 +38,28 @@ def evaluate(
     progress: Callable[[int], object] | None = None,
     teams: Mapping[str, str] | None = None,
 ) -> Report:
-    """Play `episodes` whole episodes. `progress` is told how many are done, whenever that grows.
+    """Play whole episodes with a policy, and return a `Report` of their returns, lengths and successes.
 
-    `seed` goes to one full reset. With `seeds`, episode `k` starts from `seeds[k]`, whatever the number of
-    worlds. It comes from world `k % num_envs`: taking the first to finish would favour short episodes.
-
-    No pipeline in `env` learns meanwhile. Afterwards, `env` must be reset before it steps again. A policy
-    that has `reset_rows(mask)` is told the rows that begin an episode, before it acts for them.
+    Episode `k` comes from world `k % num_envs`, because taking the first to finish would favour short ones.
+    No pipeline in `env` learns meanwhile. Afterwards, `env` must be reset before it steps again.
 
     >>> import gymbal
     >>> with gymbal.make("MountainCar-v0", 2) as env:
     ...     report = evaluate(env, gymbal.random_policy(env.spec), 3, seed=0)
     >>> report.returns.tolist()
     [[-200.0], [-200.0], [-200.0]]
+
+    Args:
+        env: An Env in any array library, without `AutoReset`.
+        policy: A function from a `Step` to the actions of all rows. If it has a method `reset_rows(mask)`,
+            that is called first, with the rows that begin an episode.
+        episodes: How many episodes to play. With `seeds`, it may be left out.
+        seed: The seed of the first reset. Later episodes continue their world's random stream.
+        seeds: In place of `seed`, one for each episode. Episode `k` then starts from `seeds[k]`, whatever
+            the number of worlds.
+        success_key: The entry of info that reports a success. By default it is `success` or `is_success`.
+        progress: A function that is called with the number of finished episodes, whenever that grows.
+        teams: The team of each agent, as in `Monitor`.
     """
     require_env(env, "evaluate")
     if seeds is not None and (isinstance(seeds, str | Mapping) or not isinstance(seeds, Sized)):
@@ -103,13 +112,13 @@ def _play(
             return
         if has_any(again := on_host.world_done & wanted):
             step = scores.begin(env, again)
-            latest = _lay_over(latest, step, on_device(again.repeat(len(env.spec.agents)), env.spec))
+            latest = _merge_reset(latest, step, on_device(again.repeat(len(env.spec.agents)), env.spec))
         else:
             begin_episodes(policy, latest.first)
             step = latest = env.step(policy(latest), where=None if has_all(wanted) else wanted)
 
 
-def _lay_over(before: Step, start: Step, rows: Array) -> Step:
+def _merge_reset(before: Step, start: Step, rows: Array) -> Step:
     """A reset of `rows` and the step before it as one, so that a policy with a memory misses neither."""
     events = {name: select(rows, getattr(start, name), getattr(before, name)) for name in EVENTS}
     return replace(start, info=merge_masked_info([(before.info, ~rows), (start.info, rows)]), **events)
@@ -178,21 +187,28 @@ class _Scores:
             self.wanted = self._playing < self._episodes
 
     def _add_lives(self, rows: Array, step: Step) -> None:
-        """Enter the lives that `rows` have ended. Those of one agent in one episode count as one."""
+        """Record the lives that `rows` have ended. An agent that respawns has its lives added up."""
         worlds, agents = np.divmod(rows, len(self._spec.agents))
-        results, episodes, life = self._results, self._playing[worlds], self._stats.row_state["last"][rows].T
-        earlier = np.nan_to_num(results[:3, episodes, agents], posinf=np.inf, neginf=-np.inf)
-        results[:2, episodes, agents] = earlier[:2] + life[:2]
-        results[2, episodes, agents] = np.maximum(earlier[2], life[2])
-        results[3:, episodes, agents] = life[3], step.terminated[rows]
+        episodes = self._playing[worlds]
+        earlier = self._results[:, episodes, agents]
+        # A NaN length marks an agent's first life. A NaN return is a result, and must stay.
+        old_return, old_length, old_once, *_ = np.where(np.isnan(earlier[1]), 0, earlier)
+        new_return, new_length, once, at_end = self._stats.row_state["last"][rows].T
+        self._results[:, episodes, agents] = (
+            old_return + new_return,
+            old_length + new_length,
+            np.maximum(old_once, once),
+            at_end,
+            step.terminated[rows],
+        )
         if info := {name: x for name, x in step.info.items() if has_rows(x, len(step.valid))}:
             infos = split_info(map_tree(lambda column: column[rows], info), len(rows))
             self._infos.update(zip(zip(episodes.tolist(), agents.tolist(), strict=True), infos, strict=True))
 
     def report(self) -> Report:
-        if not self._stats.knows_success:
-            self._results[2:4] = np.nan
         returns, lengths, once, at_end, terminated = self._results
+        if not self._stats.knows_success:
+            once[:] = at_end[:] = np.nan
         took_part = ~np.isnan(lengths)
         sums = np.where(took_part, self._results[: len(MEASURES)], 0).sum(axis=1)
         totals = took_part.sum(axis=0), sums, self._agent_crashes

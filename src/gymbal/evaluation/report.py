@@ -22,23 +22,23 @@ _SHARES = {"success": "success_once"} | {x: x for x in ("success_once", "success
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Report:
-    """The result of `evaluate`. The arrays are `[episodes, agents]` float64, NaN for an absent agent.
+    """The result of `evaluate`: each episode's return, length and success, with scores over all episodes.
 
-    A `measure` is "return", "length", "success_once" (or "success"), "success_at_end" or "terminated".
-    A `statistic` is "mean", or "iqm" for the interquartile mean. `agent` names one agent or team.
+    The arrays are `[episodes, agents]` float64, with NaN for an agent that took no part in an episode.
     """
 
     returns: Array
-    """The sums of `raw_reward`."""
+    """Each episode's sum of `raw_reward`."""
     lengths: Array
-    """The numbers of actions."""
+    """Each episode's number of actions."""
     success_once: Array
-    """As in `Monitor`, it is NaN if the simulator reports no success."""
+    """1 if any step of the episode was a success, and else 0. NaN if the simulator does not report it."""
     success_at_end: Array
+    """The same, for the episode's last step."""
     terminated: Array
     """1 if the episode terminated, and 0 if it was only truncated."""
     crashed: int = 0
-    """The episodes that a restart cut short. They are left out, and their worlds played another."""
+    """The number of episodes that a restart cut short. They are left out, and their worlds played another."""
     by_agent: dict[str, dict[str, float]]
     """For each agent, what `Monitor.summary` gives."""
     by_team: dict[str, dict[str, float]]
@@ -53,7 +53,16 @@ class Report:
     def score(
         self, measure: str = "return", *, statistic: Literal["mean", "iqm"] = "mean", agent: str | None = None
     ) -> float:
-        """The statistic of a measure over all episodes."""
+        """The mean, or another statistic, of a measure over all episodes.
+
+        Args:
+            measure: "return", "length", "success_once" (or "success"), "success_at_end" or "terminated".
+            statistic: "mean", or "iqm" for the interquartile mean.
+            agent: The name of the one agent or team that counts. By default all agents do.
+
+        Raises:
+            UsageError: A success is asked for that the simulator does not report, or a return is NaN.
+        """
         return intervals.estimate(self._table(measure, agent), statistic)
 
     def interval(
@@ -64,9 +73,10 @@ class Report:
         agent: str | None = None,
         confidence: float = 0.95,
     ) -> Interval:
-        """The confidence interval of `score`, as `(low, high)`. Each call gives the same.
+        """The confidence interval of `score`, as `(low, high)`. The other arguments are those of `score`.
 
-        It is Wilson's for one agent's share of episodes, and else the percentile bootstrap's.
+        One agent's rate of success or termination gets Wilson's interval. Anything else gets the percentile
+        bootstrap, which gives NaN for a single episode. Its draws are fixed, so each call gives the same.
         """
         table = self._table(measure, agent)
         if _is_share(measure, statistic, table) and len(flags := table[~np.isnan(table)]):
@@ -74,7 +84,11 @@ class Report:
         return intervals.percentiles(intervals.resample(table, statistic, 0), confidence)
 
     def rows(self) -> list[dict[str, Any]]:
-        """A dict for each episode and each agent that took part, with its seed, measures and last info."""
+        """A dict for each episode and each agent that took part.
+
+        Its keys are `episode`, `seed`, `agent`, `return`, `length`, `success_once`, `success_at_end`,
+        `terminated`, and `info` for the info of the last step. An unknown seed or success is None.
+        """
         agents = list(self.teams)
 
         def row(at: tuple[int, int]) -> dict[str, Any]:
@@ -100,9 +114,8 @@ class Report:
         table: Array = getattr(self, (_TABLES | _SHARES)[measure])
         if agent is not None:
             require_known("agent or team", [agent], [*self.teams, *self.by_team])
-            table = table[
-                :, [agent == x for x in (self.teams if agent in self.teams else self.teams.values())]
-            ]
+            names = self.teams.keys() if agent in self.teams else self.teams.values()
+            table = table[:, [name == agent for name in names]]
         if measure in _SHARES and np.isnan(getattr(self, _SHARES[measure])).all():
             raise UsageError("the simulator reported no success: name its entry of info with `success_key`")
         if measure == "return" and len(lost := np.argwhere(np.isnan(self.returns) & ~np.isnan(self.lengths))):
@@ -115,14 +128,17 @@ class Comparison:
     """The result of `compare`. It prints as a sentence."""
 
     measure: str
+    """What was compared, such as "return"."""
     statistic: str
+    """Either "mean" or "iqm"."""
     difference: float
-    """The score of the first report, less that of the second."""
+    """The score of the first report, minus that of the second."""
     interval: Interval
     """The confidence interval of the difference. If it holds 0, chance may explain that."""
     confidence: float
+    """The level of the interval, such as 0.95."""
     paired: bool
-    """The episodes were compared seed by seed."""
+    """Whether the episodes were compared seed by seed."""
 
     def __str__(self) -> str:
         low, high = self.interval
@@ -141,10 +157,10 @@ def compare(
     agent: str | None = None,
     confidence: float = 0.95,
 ) -> Comparison:
-    """The score of `a` less that of `b`, with a confidence interval.
+    """Compare two reports of `evaluate`: the score of `a` minus that of `b`, with a confidence interval.
 
     If both played the same seeds, in any order, episodes are paired. What a hard start costs both then
-    cancels, and the interval is narrower.
+    cancels, and the interval is narrower. The other arguments are those of `Report.interval`.
 
     >>> import gymbal
     >>> with gymbal.make("CartPole-v1", 4) as env:
@@ -169,10 +185,9 @@ def compare(
     if all(_is_share(measure, statistic, x) and not np.isnan(x).any() for x in (one, other)):
         interval = intervals.newcombe(one[:, 0], other[:, 0], is_paired, confidence)
     else:
-        values = intervals.resample(one, statistic, 0) - intervals.resample(
-            other, statistic, int(not is_paired)
-        )
-        interval = intervals.percentiles(values, confidence)
+        of_one = intervals.resample(one, statistic, seed=0)
+        of_other = intervals.resample(other, statistic, seed=0 if is_paired else 1)
+        interval = intervals.percentiles(of_one - of_other, confidence)
     return Comparison(
         measure=measure,
         statistic=statistic,
