@@ -13,6 +13,7 @@ from gymbal import transforms as T
 from gymbal.cli import app
 from gymbal.cli.plot import Plot
 from tests.datasets.folders import FORMATS, lerobot, ramps
+from tests.datasets.test_demos import robomimic
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +60,13 @@ def test_compute_writes_lerobots_layout_where_there_is_none():
     assert (written["action"]["max"], written["next.reward"]["min"]) == ([112, 10], [-2])
     assert repr(written["action"]["count"]) == "[5]"
     assert "the stored statistics agree with the data" in stats("--compute")
+
+
+def test_an_hdf5_file_has_its_statistics_beside_it():
+    file = robomimic()
+    assert "there is no lift.stats.json beside it" in command("stats", file, "--compute")
+    assert "the stored statistics agree with the data" in command("stats", file, "--compute")
+    assert json.loads(command("stats", file, "--json"))["stats"]["action"]["max"] == [10 / 10] * 7
 
 
 def test_compute_shows_what_is_off_and_replaces_it_only_when_asked():

@@ -52,6 +52,13 @@ def holds_tensors(start: bytes) -> bool:
     return start[4:9] == b"\0\0\0\0{"
 
 
+def is_hdf5(path: Path) -> bool:
+    """Whether a path names an HDF5 file, by its suffix or else by its first bytes."""
+    if path.suffix in (".h5", ".hdf5"):
+        return True
+    return os.path.isfile(path) and path.stat().st_size > 0 and read_start(path, 2**63)[:4] == b"\x89HDF"
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The arrays and the metadata of a safetensors file."""
     read_start(path, MOST_TENSOR_BYTES)

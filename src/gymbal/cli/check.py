@@ -30,7 +30,7 @@ def check(
     legal_key: Annotated[str | None, option("KEY", "The entry of info that holds the action mask.")] = None,
     critic: Annotated[bool, typer.Option("--critic", help="Check PettingZoo's state() too.")] = False,
     hold_departed: Annotated[
-        bool, typer.Option("--hold-departed", help="The simulator pays agents after they have left.")
+        bool, typer.Option("--hold-departed", help="The simulator rewards agents after they have left.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -48,12 +48,10 @@ def check(
             say(f"{finding}\n")
         for each in notes.untested:
             say(f"not tested: {each}")
-        partly = (
-            f" in what {seconds:g} seconds allowed; for the rest, raise --seconds"
-            if notes.is_cut_short
-            else ""
-        )
-        say(f"{source}: {count(len(findings), 'finding') if findings else 'no findings'}{partly}")
+        summary = count(len(findings), "finding") if findings else "no findings"
+        if notes.is_cut_short:
+            summary += f" in what {seconds:g} seconds allowed; for the rest, raise --seconds"
+        say(f"{source}: {summary}")
     raise typer.Exit(1 if findings else 0)
 
 

@@ -146,7 +146,7 @@ def _read(part: Selection, index: int, lasts: Sample, fps: float | None) -> dict
 
 @contextmanager
 def _naming(part: Selection, index: int) -> Iterator[None]:
-    """Say which episode the writer has refused."""
+    """Put the source and the episode in front of the writer's refusals."""
     where = f"{part.sources[0].path}, episode {part.numbers[index]}"
     try:
         if not part.lengths[index]:
@@ -212,9 +212,8 @@ def _read_labels(part: Selection) -> dict[str, Any]:
 def _left_out(source: Source) -> list[str]:
     """A note on what a source has that is not copied."""
     things = list(source.unread)
-    things += [
-        f"the split {name}" for name in source.list_splits() if list(source.list_splits()) != ["train"]
-    ]
+    if (splits := list(source.list_splits())) != ["train"]:
+        things += [f"the split {name}" for name in splits]
     if under("annotation", source.features):  # in GR00T's datasets these are places in the list of tasks
         things.append("the numbering of the tasks, to which annotation.* may refer")
     if (meta := source.path / "meta").is_dir():

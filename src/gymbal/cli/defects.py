@@ -71,12 +71,12 @@ def find_defects(selection: Selection, index: int) -> tuple[list[Defect], Sample
     return defects, values
 
 
-class Joints:
-    """Finds a dimension of a sensor that is constant in an episode, though it keeps changing in most."""
+class FrozenDimensions:
+    """A search for sensor dimensions that are constant in one episode, but keep changing in most."""
 
     def __init__(self) -> None:
         self._episodes = 0
-        self._lively: dict[str, Array] = {}
+        self._changing: dict[str, Array] = {}
         """For each dimension, the number of episodes in which it changes in most frames."""
         self._constant: list[tuple[int, str, Array]] = []
 
@@ -85,19 +85,19 @@ class Joints:
         for key, x in values.items():
             if root_of(key) in _SENSED and x.dtype.kind == "f" and x.ndim == 2 and len(x) >= _LEAST_FROZEN:
                 shares = (x[1:] != x[:-1]).mean(axis=0)
-                self._lively[key] = self._lively.get(key, 0) + (shares > _USUAL)
+                self._changing[key] = self._changing.get(key, 0) + (shares > _USUAL)
                 if shares.any() and not shares.all():
                     self._constant.append((episode, key, np.packbits(shares == 0)))
 
     def find_defects(self) -> Iterator[Defect]:
         for episode, key, bits in self._constant:
-            is_lively = self._lively[key] > max(_USUAL * (self._episodes - 1), 1)
-            if len(stuck := np.flatnonzero(np.unpackbits(bits, count=len(is_lively)) & is_lively)):
+            is_changing = self._changing[key] > max(_USUAL * (self._episodes - 1), 1)
+            if len(stuck := np.flatnonzero(np.unpackbits(bits, count=len(is_changing)) & is_changing)):
                 yield Defect(episode, f"{key} is frozen throughout at index {reprlib.repr(stuck.tolist())}")
 
 
 def split_usual(defects: list[Defect], episodes: int) -> tuple[list[Defect], dict[str, int]]:
-    """The defects less the sensors that usually stand still, and for each of those in how many episodes."""
+    """The other defects, and the sensors that usually stand still, each with its number of episodes."""
     counts = Counter(defect.sensor for defect in defects if defect.sensor)
     usual = {key: found for key, found in counts.items() if found > max(_USUAL * episodes, 1)}
     return [defect for defect in defects if defect.sensor not in usual], usual
@@ -129,7 +129,7 @@ def _check_camera(selection: Selection, index: int, key: str, moving: Sample, lo
     for start in range(0, length, _FRAMES_AT_ONCE):
         for time, picture in enumerate(camera[start : start + _FRAMES_AT_ONCE], start):
             seen = _patches(picture, feature) if is_lossy else picture
-            # With the first of the run, not the frame before, so that a slow change counts too.
+            # Compare with the first frame of the run, not the one before, so that a slow change counts too.
             if anchor is None or (
                 np.abs(seen - anchor).max() > _CODEC_NOISE if is_lossy else (seen != anchor).any()
             ):

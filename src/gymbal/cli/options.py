@@ -32,7 +32,7 @@ Kwargs = Annotated[
 ]
 Ray = Annotated[str | None, option("ADDRESS", "Put the workers on this running Ray cluster.", "--ray")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only one JSON object.")]
-Import = Annotated[str | None, option("MODULE", "One that registers your own transforms.", "--import")]
+Import = Annotated[str | None, option("MODULE", "A module that registers your own transforms.", "--import")]
 Episodes = Annotated[
     str | None,
     option("LIST", "Only these, such as 0-9,12, or a split's name.", "--episodes", "--episode"),

@@ -133,7 +133,7 @@ def _draw(axes: Any, summary: Summary, at: int, found: Entry, stored: Entry) -> 
 
 def _bin_edges(values: Array) -> Array:
     low, high, size = values.min(), values.max(), np.abs(values).max()
-    # Whole numbers get a bar each, or bins of unequal luck would look like structure.
+    # Whole numbers get a bar each: bins that cover unequal counts of them would show false peaks.
     if (values == values.round()).all() and high - low <= 100 and size < 1e9:
         return np.arange(low - 0.5, high + 1)
     if high - low <= 1e-9 * size:  # too close to tell apart

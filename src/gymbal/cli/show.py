@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
-from gymbal._utils.files import as_path, read_tensors
+from gymbal._utils.files import as_path, is_hdf5, read_tensors
 from gymbal.cli.options import AsJson, Episodes, Import, argument, import_transforms, option
 from gymbal.cli.show_dataset import show_dataset
 from gymbal.cli.terminal import count, say, say_line
@@ -24,7 +24,7 @@ def show(
 ) -> None:
     """Show a dataset's keys, episodes and bad episodes, a pipeline's stages, or a snapshot's layers."""
     path = as_path(file)
-    if path.is_dir() or path.suffix in (".h5", ".hdf5"):
+    if path.is_dir() or is_hdf5(path):
         show_dataset(path, episodes, plot, as_json)
         return
     import_transforms(module)

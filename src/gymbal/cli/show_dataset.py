@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from gymbal.cli.defects import Defect, Joints, find_defects, split_usual
+from gymbal.cli.defects import Defect, FrozenDimensions, find_defects, split_usual
 from gymbal.cli.options import parse_episodes
 from gymbal.cli.plot import Plot, plot_episode
 from gymbal.cli.terminal import count, print_json, progress_bar, say, say_line
@@ -19,8 +19,8 @@ from gymbal.datasets.selection import Selection
 def show_dataset(path: Path, episodes: str | None, plot: Path | None, as_json: bool) -> None:
     figure = None if plot is None else Plot(plot)
     selection = Selection([path], parse_episodes(episodes), allow_nan=True)
-    twins = ["reward"] if "next.reward" in selection.available else []
-    selection.choose_keys(None, [key for key in selection.available if key not in (*COUNTERS, *twins)])
+    aliases = ["reward"] if "next.reward" in selection.available else []
+    selection.choose_keys(None, [key for key in selection.available if key not in (*COUNTERS, *aliases)])
     with closing(selection.files):
         facts = _inspect(selection)
         (print_json if as_json else _print_facts)(facts)
@@ -37,16 +37,16 @@ def show_dataset(path: Path, episodes: str | None, plot: Path | None, as_json: b
 def _inspect(selection: Selection) -> dict[str, Any]:
     """Read every frame. Returns the object that `--json` prints."""
     (source,), episodes, defects = selection.sources, [], list[Defect]()
-    joints = Joints()
+    dimensions = FrozenDimensions()
     with progress_bar() as bar:
         for index in bar.track(range(len(selection.numbers)), description="episodes"):
             found, values = find_defects(selection, index)
             defects += found
             entry = {"episode": int(selection.numbers[index]), "frames": int(selection.lengths[index])}
-            joints.add(entry["episode"], values)
+            dimensions.add(entry["episode"], values)
             tasks = list(dict.fromkeys(values.get("task", ())))
             episodes.append(entry | {"seed": source.read_seed(selection.locate(index)[1]), "tasks": tasks})
-    defects, usual = split_usual([*defects, *joints.find_defects()], len(episodes))
+    defects, usual = split_usual([*defects, *dimensions.find_defects()], len(episodes))
     keys = {key: {"type": each.describe(), "stored": each.kind} for key, each in selection.features.items()}
     bad: dict[int, list[str]] = {}
     for defect in defects:

@@ -15,7 +15,7 @@ import typer
 from gymbal._utils.files import as_path
 from gymbal.cli.options import AsJson, argument, option
 from gymbal.cli.plot import Plot
-from gymbal.cli.survey import Survey
+from gymbal.cli.stats_compute import ComputedStats
 from gymbal.cli.terminal import print_json, say
 from gymbal.core.errors import UsageError
 from gymbal.datasets.selection import Selection
@@ -29,7 +29,7 @@ _MOST_DIMENSIONS = 256
 
 
 def stats(
-    path: Annotated[str, argument("PATH", "A file of statistics, or a dataset's folder.")],
+    path: Annotated[str, argument("PATH", "A file of statistics, or a dataset.")],
     name: Annotated[str | None, option("NAME", "The dataset, if the file has several.", "--name")] = None,
     compute: Annotated[
         bool,
@@ -65,13 +65,15 @@ def stats(
     if out and os.path.lexists(out) and not overwrite:
         raise UsageError(f"{out} exists: give --overwrite to replace it")
     dataset, figure = Selection(path), plot and Plot(plot)
-    survey = Survey(dataset, None if pipeline is None else Pipeline.load(pipeline), chunk, keys or None)
-    written = survey.write(out, overwrite) if compute else None
+    computed = ComputedStats(
+        dataset, None if pipeline is None else Pipeline.load(pipeline), chunk, keys or None
+    )
+    written = computed.write(out, overwrite) if compute else None
     if figure:
-        survey.plot(figure, path)
-    _show(survey.found, {"differences": survey.differences, "written": written and str(written)}, as_json)
+        computed.plot(figure, path)
+    _show(computed.found, {"differences": computed.differences, "written": written and str(written)}, as_json)
     if not as_json:
-        say("\n".join([*survey.differences, *survey.notes]))
+        say("\n".join([*computed.differences, *computed.notes]))
 
 
 def _show(entries: Stats, more: dict[str, Any], as_json: bool) -> None:

@@ -21,7 +21,7 @@ _results: TextIO | None = None
 
 
 def plain(text: str) -> str:
-    """Text that a terminal shows, and does not obey."""
+    """Text with its control characters escaped, so that a terminal shows them and does not obey them."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
@@ -55,6 +55,8 @@ def print_json(facts: dict[str, Any]) -> None:
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _finite(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_finite(part) for part in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

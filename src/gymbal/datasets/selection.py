@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gymbal._utils.files import as_path, read_start
+from gymbal._utils.files import as_path, is_hdf5
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError, unknown
 from gymbal.datasets.demos import Demos
@@ -35,9 +35,7 @@ def open_source(path: object, files: OpenFiles, tolerance: float | None = None) 
     if not os.path.exists(folder):
         raise FormatError(f"there is no folder or file {folder}")
     if not os.path.isdir(folder):
-        if folder.suffix in (".h5", ".hdf5") or (
-            folder.stat().st_size and b"HDF" in read_start(folder, 2**63)[:4]
-        ):
+        if is_hdf5(folder):
             return Demos(folder, files)
         raise FormatError(f"{folder} is not a dataset's folder, nor an HDF5 file")
     if os.path.lexists(folder / "meta" / "info.json"):

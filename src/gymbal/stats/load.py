@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gymbal._utils.files import MOST_TENSOR_BYTES, as_path, holds_tensors, read_json, read_start, read_tensors
+from gymbal._utils.files import (
+    MOST_TENSOR_BYTES,
+    as_path,
+    holds_tensors,
+    is_hdf5,
+    read_json,
+    read_start,
+    read_tensors,
+)
 from gymbal.core.errors import FormatError, UsageError, unknown
 from gymbal.stats import layouts
 from gymbal.stats.entries import Stats
@@ -24,7 +32,7 @@ _PATTERNS = (
 
 
 def load_stats(path: str | os.PathLike[str], name: str | None = None) -> Stats:
-    """`{key: {"mean": array, ...}}` in float64, from a file or from a dataset's folder.
+    """`{key: {"mean": array, ...}}` in float64, from a file of statistics or from a dataset.
 
     It reads the layouts of LeRobot (v1 to v3.0), openpi, OpenVLA, Octo and GR00T. `name` chooses among
     the datasets of one file.
@@ -32,6 +40,10 @@ def load_stats(path: str | os.PathLike[str], name: str | None = None) -> Stats:
     file = as_path(path)
     if os.path.isdir(file):
         file = _find(file)
+    elif is_hdf5(file):
+        dataset, file = file, file.with_suffix(".stats.json")
+        if not os.path.lexists(file):
+            raise FormatError(f"{dataset} has no statistics: there is no {file.name} beside it")
     if holds_tensors(read_start(file, MOST_TENSOR_BYTES)):
         documents = [layouts.group_tensors(read_tensors(file)[0])]
     else:

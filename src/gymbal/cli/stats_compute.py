@@ -1,4 +1,4 @@
-"""What `gymbal stats` does with a dataset's frames."""
+"""The statistics that `gymbal stats --compute` and `--plot` take from a dataset's frames."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from gymbal.stats.load import load_stats
 from gymbal.transforms.pipeline import Pipeline
 
 
-class Survey:
-    """The statistics that a dataset's frames have, beside those that it stores."""
+class ComputedStats:
+    """The statistics of a dataset's frames, and their differences from the stored ones."""
 
     def __init__(
         self, selection: Selection, pipeline: Pipeline | None, chunk: int | None, keys: list[str] | None
@@ -30,7 +30,8 @@ class Survey:
         with terminal.progress_bar() as bar:
             task = bar.add_task("episodes", total=len(selection.numbers))
             summaries = summarise(selection, pipeline, chunk, keys, lambda: bar.advance(task))
-        names = {key: feature.name for key, feature in selection.features.items()}
+        # LeRobot looks them up by its columns' names. Only gymbal reads those beside an HDF5 file, by key.
+        names = {key: each.name for key, each in selection.features.items()} if dataset.path.is_dir() else {}
         self._summaries = {names.get(key, key): summary for key, summary in summaries.items()}
         self.found = {name: summary.entry() for name, summary in self._summaries.items()}
         self.notes: list[str] = []
