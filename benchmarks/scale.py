@@ -43,7 +43,7 @@ class Sleeper(Env):
         time.sleep(seconds)
 
 
-class Toiler(Sleeper):
+class Spinner(Sleeper):
     """A simulator that spends its step on a core, not asleep."""
 
     def spend(self, seconds: float) -> None:
@@ -79,11 +79,11 @@ class Napper:
         time.sleep(seconds)
 
 
-def bare_actors(stack: ExitStack, worlds: int) -> Runner:
-    """The ceiling on Ray: eight actors that only sleep, without gymbal."""
+def bare_actors(stack: ExitStack, worlds: int, count: int = 8) -> Runner:
+    """The ceiling on Ray: actors that only sleep as long as one of eight workers would, without gymbal."""
     import ray
 
-    actors = [ray.remote(Napper).remote() for _ in range(8)]
+    actors = [ray.remote(enable_task_events=False)(Napper).remote() for _ in range(count)]
     for actor in actors:
         stack.callback(ray.kill, actor)
     naps = repeat(0.005 * worlds / 8)
@@ -107,6 +107,7 @@ def actors_of_processes(rounds: int) -> None:
         runners: dict[str, Runner] = {
             "2 x 4": run(workers=2, processes_per_actor=4),
             "one worker": run(workers=1),
+            "2 bare actors": bare_actors(stack, 8, count=2),
         }
         rates = race(runners, rounds, SECONDS)
     report("ray: 2 actors of 4 processes, 8 worlds that sleep 5 ms", rates)
@@ -137,7 +138,7 @@ def break_even(rounds: int) -> None:
     print("\nray: workers=2 against workers=0, by the time of one step of 16 busy worlds with workers=0")
     for milliseconds in (1, 2, 4, 8, 16, 64):
         with ExitStack() as stack:
-            run = partial(Arrivals, stack, partial(Toiler, milliseconds / 16e3), 16)
+            run = partial(Arrivals, stack, partial(Spinner, milliseconds / 16e3), 16)
             two, none = race({"2": run(engine="ray", workers=2), "0": run()}, rounds, SECONDS / 2).values()
         print(f"  {16e3 / statistics.median(none):5.1f} ms: {ratio(two, none):.2f}x", flush=True)
 

@@ -109,7 +109,7 @@ class PerWorldBuilder:
         first, *others = shards.values()
         if not others and (first.tolerates_faults or not restarts):
             return first
-        builder = _InlineBuilder(shards, self._remake_shard)
+        builder = _InlineBuilder(shards, self._remake_shard, len(copies), copy_size)
         pool = Pool(lambda: builder, Inline(running), len(shards), Timeouts())
         pool.launch(range(len(shards)))
         return Engine(pool, list(shards), copy_size, restarts)
@@ -144,9 +144,11 @@ class _InlineBuilder:
 
     shards: dict[range, BatchEnv]
     remake: Callable[[range, int], BatchEnv]
+    copies: int
+    copy_size: int
 
     def probe(self) -> tuple[int, int]:
-        raise NotImplementedError
+        return self.copies, self.copy_size
 
     def build(self, copies: range, copy_size: int, running: memoryview) -> BatchEnv:
         return self.shards.pop(copies) if copies in self.shards else self.remake(copies, copy_size)

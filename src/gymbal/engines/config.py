@@ -107,10 +107,8 @@ class PoolBuilder:
     def __init__(
         self, get_builder: Callable[[], Builder], count: int, timeouts: Timeouts, tolerates_faults: bool
     ) -> None:
-        self._pool, self._tolerates_faults = (
-            Pool(get_builder, Processes(count), count, timeouts),
-            tolerates_faults,
-        )
+        self._pool = Pool(get_builder, Processes(count), count, timeouts)
+        self._tolerates_faults = tolerates_faults
 
     def probe(self) -> tuple[int, int]:
         return self._pool.probe()

@@ -1,4 +1,4 @@
-"""`wait_for=k`: an engine whose step does not wait for the slowest workers."""
+"""The engine of `wait_for=k`, whose step does not wait for the slowest workers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from gymbal.engines.backends.messages import dump
 from gymbal.engines.engine import Engine
 from gymbal.engines.pending import PendingSteps, without
 from gymbal.engines.pool import Pool
-from gymbal.engines.shard_server import STEP_AND_RESET, Request
+from gymbal.engines.shard_server import STEP, STEP_AND_RESET, Request
 
 
 class _ResetArguments(NamedTuple):
@@ -110,7 +110,7 @@ class FirstReady(Engine):
         if seeds is not None or options is not None:
             requests = self._seeded("step_and_reset", requests, seeds, options)
         for shard in requests.keys() & self._shards_of(~due):  # some of its worlds must stay as they are
-            requests[shard] = ("step",)
+            requests[shard] = STEP
         self._resets |= dict.fromkeys(requests, _ResetArguments.of(seeds, options))
         step = self._send_and_deliver(requests, due, everywhere)
         if not has_any(done := self._restartable(step)):
@@ -120,7 +120,7 @@ class FirstReady(Engine):
 
     def _step(self, actions: list[Array], where: Array) -> Step:
         due = self._post(actions, where)
-        return self._send_and_deliver(dict.fromkeys(self._shards_of(due), ("step",)), due, where)
+        return self._send_and_deliver(dict.fromkeys(self._shards_of(due), STEP), due, where)
 
     def _post(self, actions: list[Array], where: Array) -> Array:
         """Write the actions of the worlds in `where` that owe a step, and return a mask of those worlds."""

@@ -1,4 +1,4 @@
-"""`on_error="restart"`: a failure costs the episodes of the worlds that broke, and nothing else."""
+"""The batch of `on_error="restart"`, in which a failure costs only the episodes of the worlds that broke."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class Workers(dict[int, WorkerHandle]):
 def close_workers(workers: Sequence[WorkerHandle], seconds: float) -> SimulatorError | None:
     """Let the workers close their simulators, within `seconds`, and end them. Returns the first error.
 
-    A simulator may hold a recording or a film, so a busy worker is interrupted before it is killed.
+    A simulator may hold a recording or a video, so a busy worker is interrupted before it is killed.
     """
     seconds = max(seconds, _LEAST_SECONDS_TO_CLOSE)
     errors, deadline = [], time.monotonic() + seconds

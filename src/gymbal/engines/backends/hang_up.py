@@ -1,4 +1,4 @@
-"""A worker process's time to close its simulators, which may have recordings and films to finish.
+"""The signals that give a worker process time to close simulators that have files to finish.
 
 A worker that is stuck in a call gets SIGHUP, from the caller or from its own thread that has seen the caller
 end. That makes it give up the call. Once it is closing, the short limit on an orphan's life is lifted.

@@ -19,6 +19,8 @@ from gymbal.engines.buffers import StepBuffers
 
 _SECONDS_TO_READ_A_MARKER = 20.0
 """Ray may have to start a process for that, on a node that is busy."""
+_DEFAULT_OPTIONS = {"scheduling_strategy": "SPREAD", "enable_task_events": False}
+"""Ray would report each step to its dashboard as a task, which slows the call."""
 _RESERVED_OPTIONS = (
     "max_concurrency",
     "max_restarts",
@@ -152,9 +154,7 @@ class Actors(Backend):
         if taken := [name for name in _RESERVED_OPTIONS if name in options]:
             raise UsageError(f"ray_options cannot set {taken[0]}: gymbal starts and ends the actors itself")
         try:
-            self._actor_class = self._ray.remote(**{"scheduling_strategy": "SPREAD", **options})(
-                ray_actor.ShardActor
-            )
+            self._actor_class = self._ray.remote(**{**_DEFAULT_OPTIONS, **options})(ray_actor.ShardActor)
         except (AssertionError, TypeError, ValueError) as error:
             raise UsageError(f"Ray refuses these ray_options: {error}") from error
         self._require_room(count, options)
