@@ -15,7 +15,7 @@ _MOVED = (
 
 
 class Guard:
-    """Refuses an adapter's calls after one has failed halfway, or something else has moved its Env.
+    """A check that refuses an adapter's calls after one has failed halfway, or someone else moved its Env.
 
     The adapter's masks and returns, and the observation that its learner acts on, would be out of date.
     """

@@ -23,7 +23,7 @@ _EVENTS = ("reward", "raw_reward", "valid", "first", "terminated", "truncated", 
 
 
 class SkipEmptyEpisodes(Wrapper):
-    """Resets a world of NumPy arrays again whenever its new episode is over before anyone can act."""
+    """A wrapper of NumPy worlds that resets one again if its new episode is over before anyone can act."""
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
@@ -48,7 +48,7 @@ class SkipEmptyEpisodes(Wrapper):
 
 
 class SkipIdleSteps(Wrapper):
-    """Steps one world on until someone is to act or it is over, and gives those steps as one."""
+    """A wrapper that steps one world on until someone must act or it is over, and joins those steps."""
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None

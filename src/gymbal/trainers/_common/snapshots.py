@@ -32,7 +32,7 @@ class Restored(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshots:
-    """Saves and restores the Env of the adapter `name`."""
+    """The `snapshot` and `restore` of the adapter `name`."""
 
     env: Env
     guard: Guard

@@ -20,7 +20,10 @@ from gymbal.core.wrapper import Wrapper
 
 
 class Subsets(Wrapper):
-    """Refuses the subsets that the simulator would not serve exactly. `way_out` is for a subset step."""
+    """A wrapper that refuses to step or reset only some worlds, where the simulator cannot do so exactly.
+
+    `way_out` is the advice in the error for such a step.
+    """
 
     def __init__(self, env: Env, way_out: str) -> None:
         super().__init__(env)

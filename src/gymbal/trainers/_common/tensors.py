@@ -1,4 +1,4 @@
-"""The way between an Env's arrays and the tensors of TorchRL and rsl-rl."""
+"""Conversions between an Env's arrays and the tensors of TorchRL and rsl-rl."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def without_jax(env: Env, device: Any, user: str) -> Env:
 
 
 def to_float32(x: Tensor, device: Any) -> Tensor:
-    """A float32 tensor there. It is cast before it moves, since the device may have no float64."""
+    """`x` as a float32 tensor on `device`. It is cast first, since the device may have no float64."""
     return to_device(to_tensor(x).float(), device)
 
 

@@ -14,13 +14,14 @@ from gymbal.trainers._common.refusals import check_name
 def to_ding(env: Env | Callable[..., Env], *, name: str | None = None, dead: Dead = "refuse") -> Any:
     """DI-engine's BaseEnv for one row, and its env manager for more, with an env for each row.
 
-    A factory, `env()` or `env(num_envs)`, gives a BaseEnv of one world. It is called only when the
-    simulator is needed, and again by a `reset` after `close`.
-
-    `name` also registers a type of env and a type of env manager, for a config to name. Each env or manager
-    that DI-engine builds then calls the factory, or takes worlds of its own out of a live Env, which so needs
-    `collector_env_num + evaluator_env_num` of them. With `dead="pad"`, agents may leave early: their rows
-    then show zeros until the world ends.
+    Args:
+        env: A batch, or a factory, `env()` or `env(num_envs)`, which gives a BaseEnv of one world. A factory
+            is called only when the simulator is needed, and again by a `reset` after `close`.
+        name: Also register a type of env and a type of env manager, for a config to name. Each env or manager
+            that DI-engine builds then calls the factory, or takes worlds of its own out of the batch, which
+            so needs `collector_env_num + evaluator_env_num` of them.
+        dead: With "pad", the row of an agent who has left shows zeros until its world ends. By default that
+            is refused.
     """
     if isinstance(env, Env) or not callable(env):
         require_env(env, "to_ding")

@@ -1,4 +1,4 @@
-"""One running Env, whose rows DI-engine seeds, resets, steps and films by number."""
+"""One running Env, whose rows DI-engine seeds, resets, steps and records by number."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class DingBatch:
             timesteps = list(map(BaseEnvTimestep, observations, rewards, is_last, self._infos(step, rows)))
             return timesteps, self._observe(start, rows) if start else observations
 
-    def film(self, folders: Mapping[int, Folder]) -> None:
+    def record_videos(self, folders: Mapping[int, Folder]) -> None:
         """Record these worlds too, each from its next reset on."""
         wanted = {**self._folders, **folders}
         if wanted != self._folders:

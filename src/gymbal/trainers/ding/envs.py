@@ -95,7 +95,7 @@ class DingEnv(_Common, BaseEnv):  # type: ignore[misc]
         self, path: Folder | None = "./video", *, replay_path: Folder | None = None
     ) -> None:
         """Record each episode from the next reset on. `replay_path` is DI-engine's name for `path`."""
-        self._lease.film({0: check_folder(replay_path or path)})
+        self._lease.record_videos({0: check_folder(replay_path or path)})
 
     def render(self, mode: str = "rgb_array", render_mode: str = "rgb_array") -> Array:
         """A picture. DI-engine's managers differ in the name of the argument."""
@@ -203,7 +203,7 @@ class DingManager(_Common, BaseEnvManager):  # type: ignore[misc]
         given = replay_path or path
         is_list = isinstance(given, list | tuple)
         folders = self._by_world("path", given) if is_list else dict.fromkeys(range(self._lease.count), given)
-        self._lease.film({world: check_folder(folder) for world, folder in folders.items()})
+        self._lease.record_videos({world: check_folder(folder) for world, folder in folders.items()})
 
     def close(self) -> None:
         self._closed, self._env_states = True, dict.fromkeys(self._env_states, EnvState.VOID)

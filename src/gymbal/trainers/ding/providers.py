@@ -149,7 +149,7 @@ class WorldLease:
         if is_dynamic:
             self._streams[world] = np.random.default_rng([seed, 1])
 
-    def film(self, folders: dict[int, Folder]) -> None:
+    def record_videos(self, folders: dict[int, Folder]) -> None:
         self._folders |= folders
 
     def reset(self, ids: Array, options: dict[str, Any] | None) -> list[Any]:
@@ -162,7 +162,7 @@ class WorldLease:
                 "seeded one by one: use one world, as with evaluator_env_num=1"
             )
         if self._folders:
-            batch.film({int(numbers[world]): folder for world, folder in self._folders.items()})
+            batch.record_videos({int(numbers[world]): folder for world, folder in self._folders.items()})
         seeds = {int(numbers[world]): self._next_seeds[world] for world in chosen}
         observations = batch.reset(self._rows(ids), seeds, options)
         for world in chosen & self._streams.keys():

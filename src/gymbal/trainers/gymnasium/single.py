@@ -53,12 +53,12 @@ class GymbalEnv(gymnasium.Env[Any, Any]):
         )
 
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
-        """`Env.snapshot`, with the return so far, and the generators of this env and its action space."""
+        """Save the Env, with the return so far, and the generators of this env and its action space."""
         self._vector.np_random = self.np_random
         return self._vector.snapshot(episodes=episodes)
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> tuple[Tree, Info]:
-        """`Env.restore`, but it gives the observation and the info. Call it in place of `reset`."""
+        """Restore the Env, and return the observation and the info. Call it in place of `reset`."""
         self._vector.np_random = self.np_random
         observations, info = self._vector.restore(saved, worlds=worlds, seed=seed)
         return take_row(self._observations, observations, 0), self._own_info(info)

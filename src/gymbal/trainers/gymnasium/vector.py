@@ -95,12 +95,12 @@ class GymbalVectorEnv(VectorEnv[Any, Any, Any]):
             return self._report(step, start or step, self._with_finals(step, start, info) if start else info)
 
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
-        """`Env.snapshot`, with the returns so far, and the generators of this env and its action spaces."""
+        """Save the Env, with the returns so far, and the generators of this env and its action spaces."""
         states = {name: each.np_random.bit_generator.state for name, each in self._samplers().items()}
         return self._snapshots.take(episodes, {}, **states)
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> tuple[Tree, Info]:
-        """`Env.restore`, but it gives the observations and the info. Call it in place of `reset`."""
+        """Restore the Env, and return the observations and the info. Call it in place of `reset`."""
         step, _, _, states = self._snapshots.restore(saved, worlds, seed, {})
         for name, each in self._samplers().items():
             if states and name in states:

@@ -165,7 +165,7 @@ class _ObjectColumns(dict[str, Any]):
 
 
 class _Masked(Wrapper):
-    """Puts the mask into the observation if it `shows` it, and otherwise refuses one that binds."""
+    """A wrapper that puts the mask into the observation if `shows`, and else refuses one that binds."""
 
     def __init__(self, env: Env, shows: bool) -> None:
         super().__init__(env)

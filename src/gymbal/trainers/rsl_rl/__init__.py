@@ -14,17 +14,20 @@ if TYPE_CHECKING:
 
 
 def to_rsl_rl(env: Env, *, seed: Seed = None, device: Any = None, dead: Dead = "refuse") -> VecEnv:
-    """An rsl-rl `VecEnv` of `env`'s rows, on `device`: by default the env's own, or the CPU.
+    """An rsl-rl `VecEnv`, with one of its envs for each row.
 
-    rsl-rl's runner neither resets nor seeds, so this resets `env` with `seed`. The group `policy` is the
-    observation as one float32 vector, without its key `critic`, which is a group of its own. The extras are
-    `time_outs`, `final_obs`, and `log` with raw returns.
-
-    Actions must be a Box, and reach `env` unclipped: `T.Clip("action")` bounds them. An agent who leaves
-    before its world ends is refused, unless `dead="pad"` fills its row with zeros.
+    The group `policy` is the observation as one float32 vector, without its key `critic`, which is a group of
+    its own. The extras are `time_outs`, `final_obs`, and `log` with raw returns.
 
         env = gymbal.to_rsl_rl(gymbal.make("Pendulum-v1", 64), seed=0)
         OnPolicyRunner(env, config).learn(100)
+
+    Args:
+        env: The batch. Its actions must be a Box, and reach it unclipped: `T.Clip("action")` bounds them.
+        seed: The seed with which this resets `env`, since rsl-rl's runner neither resets nor seeds.
+        device: The device of the learner's tensors: by default the env's own, or the CPU.
+        dead: With "pad", the row of an agent who has left shows zeros until its world ends. By default that
+            is refused.
     """
     import_extra("rsl_rl.env", "rsl-rl", "rsl-rl-lib")
     from gymbal.trainers.rsl_rl.env import RslRlEnv

@@ -70,11 +70,11 @@ class RslRlEnv(VecEnv):  # type: ignore[misc]
             return self._observations
 
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
-        """`Env.snapshot`, with the returns so far and `episode_length_buf`."""
+        """Save the Env, with the returns so far and `episode_length_buf`."""
         return self._snapshots.take(episodes, self._by_world())
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Any:
-        """`Env.restore`, but it gives the observations, as `get_observations` then does."""
+        """Restore the Env, and return the observations, as `get_observations` then does."""
         step, _, by_world, _ = self._snapshots.restore(saved, worlds, seed, self._by_world())
         self._clocks, self._is_ahead = by_world["clocks"], by_world["is_ahead"]
         self._is_resumed = saved.episodes and bool(self._clocks.any())

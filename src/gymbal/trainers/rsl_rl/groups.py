@@ -20,7 +20,7 @@ from gymbal.trainers._common.tensors import to_float32
 
 
 class Groups:
-    """Flattens an observation, as Gymnasium would, into `critic`, the key of that name, and `policy`."""
+    """A function from an observation to two flat groups: `critic`, the key of that name, and `policy`."""
 
     def __init__(self, spec: Spec, device: Any) -> None:
         self._rows, self._device = spec.rows, device

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 and sb3-contrib."""
+"""An Env for Stable-Baselines3 and sb3-contrib."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def to_sb3(env: Env, *, dead: Dead = "refuse") -> GymbalVecEnv:
     through `action_masks`. The agents of a world share one policy.
 
     Args:
-        env: Its agents must all act at every step. For a turn-based game, use `gymbal.Versus`.
+        env: The batch. Its agents must all act at every step. For a turn-based game, use `gymbal.Versus`.
         dead: With "pad", the row of an agent who is not there shows zeros until its world ends.
             By default that is refused.
     """

@@ -114,12 +114,12 @@ class GymbalVecEnv(VecEnv):  # type: ignore[misc]
             return latest.observation, step.reward, done, infos
 
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
-        """`Env.snapshot`, with the returns so far, and the seeds and options that wait for a reset."""
+        """Save the Env, with the returns so far, and the seeds and options that wait for a reset."""
         by_row = {"reset_infos": self._encoded_infos() if episodes else []}
         return self._snapshots.take(episodes, by_row, seeds=self._seeds, options=self._options)
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Tree:
-        """`Env.restore`, but it gives the observation. So does a `reset` that comes before any step."""
+        """Restore the Env, and return the observation, as a `reset` before any step then does too."""
         blank = {"reset_infos": [None] * self.num_envs}
         step, where, by_row, shared = self._snapshots.restore(saved, worlds, seed, blank)
         rows = np.flatnonzero(where.repeat(len(self._env.spec.agents))).tolist()

@@ -14,14 +14,19 @@ from gymbal.trainers._common.refusals import require_one_world
 
 
 def to_tianshou(env: Env, *, single: bool = False, dead: Dead = "refuse") -> Any:
-    """A vector env for Tianshou's Collector, or with `single` one env, from an Env of one world.
+    """A vector env for Tianshou's Collector.
 
     Each row is one of Tianshou's envs. A turn-based game is one env, as Tianshou's PettingZooEnv shows it:
     `{agent_id, obs, mask}` of the player to move, and what that move paid each of the `agents`.
 
     An episode's last info has its raw return and its length, as `episode["r"]` and `episode["l"]`. A
-    Collector reports those with `collect_stats_class=envs.RawStats`. With `dead="pad"`, agents who act at
-    once may leave early: their rows then show zeros until the world ends.
+    Collector reports those with `collect_stats_class=envs.RawStats`.
+
+    Args:
+        env: The batch.
+        single: Give one env, and not a vector env. It takes a batch of one world.
+        dead: With "pad", the row of an agent who has left shows zeros until its world ends. By default that
+            is refused.
     """
     require_env(env, "to_tianshou")
     spec = env.spec

@@ -22,7 +22,7 @@ _METHODS = frozenset(dir(Batch) + dir(dict))
 
 
 class InfoFilter:
-    """Keeps each entry of info in the form that it first had, since that fixes its column in a buffer.
+    """A filter that keeps each entry of info in its first form, since that fixes its column in a buffer.
 
     A column of ints would cut off a fraction, so that goes to a column of its own. It fails on another
     shape, and the trainer on NaN and None. A column of objects holds None wherever its entry was absent, so

@@ -66,11 +66,11 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         self.is_closed = False
 
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
-        """`Env.snapshot`, with the returns so far, and the seeds that wait for a reset."""
+        """Save the Env, with the returns so far, and the seeds that wait for a reset."""
         return self._snapshots.take(episodes, self._by_world())
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Any:
-        """`Env.restore`, but it gives the tensordict to act on, with `done` where an episode had ended.
+        """Restore the Env, and return the tensordict to act on, with `done` where an episode had ended.
 
         A plain `reset` that comes before any step restarts only those, since `rollout` and collectors reset.
         """
