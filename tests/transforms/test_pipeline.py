@@ -251,6 +251,15 @@ def test_a_pipeline_around_a_bound_one_keeps_its_spaces_and_what_it_learned():
     assert partly.bind(NUMBER | {"y": VECTOR})({"x": 3})["x"] == 1
 
 
+def test_an_infinite_bound_is_the_same_as_the_largest_number_but_not_in_another_dtype():
+    largest = np.finfo(np.float32).max
+    pipeline = gymbal.Pipeline([T.Scale("x", 2)], spaces={"x": Box(-largest, largest, (1,))})
+    assert pipeline.bind({"x": Box(-np.inf, np.inf, (1,))})({"x": [3]})["x"] == 6
+    for space in Box(-np.inf, np.inf, (1,), float), Box(-np.inf, np.inf, (2,)), Box(-1e9, np.inf, (1,)):
+        with pytest.raises(gymbal.UsageError, match="build another pipeline"):
+            pipeline.bind({"x": space})
+
+
 def test_roots_may_be_added_beside_others_but_bounds_must_be_the_very_same():
     pipeline = gymbal.Pipeline([T.Rescale("x")], spaces={"x": Box(1000, 1000.01, (), float), "goal": VECTOR})
     assert "action" in pipeline.bind({"x": Box(1000, 1000.01, (), float), "action": VECTOR}).spaces

@@ -76,9 +76,20 @@ def require_same(bound: Spaces, given: Spaces) -> None:
         old, new = bound.get(key, "nothing"), given.get(key, "missing")
         if isinstance(old, Text) and isinstance(new, Text):  # their limits bind nothing
             continue
-        # Gymnasium takes Boxes with nearly equal bounds as equal.
-        if root_of(key) in shared and not (old == new and all(map(np.array_equal, bounds(old), bounds(new)))):
-            raise UsageError(f"spaces are bound once: {key} was bound to {old}, and is now {new}")
+        if root_of(key) in shared and not _is_same(old, new):
+            raise UsageError(
+                f"spaces are bound once: {key} was bound to {old}, and is now {new}. "
+                "Give the simulator the first space, or build another pipeline for this one"
+            )
+
+
+def _is_same(old: Space, new: Space) -> bool:
+    """Whether two spaces are equal. A Box may write "no bound" as infinity or as its largest number."""
+    if not (isinstance(old, Box) and isinstance(new, Box)):
+        return bool(old == new)
+    # Gymnasium's `==` takes nearly equal bounds as equal.
+    pairs = zip(map(np.nan_to_num, bounds(old)), map(np.nan_to_num, bounds(new)), strict=True)
+    return old.dtype == new.dtype and all(np.array_equal(*pair) for pair in pairs)
 
 
 def root_of(key: str) -> str:
