@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from gymbal.checks.copies import Copy, Turn
+from gymbal.checks.copies import Copy, Frame
 from gymbal.checks.findings import Notes, Stop
-from gymbal.checks.play import SEEDS, Episode, Player
+from gymbal.checks.play import SEEDS, Episode, RandomPlayer
 from gymbal.checks.starts import Starts, often_jump, share
 from gymbal.checks.vector import VectorCopy
 
@@ -33,7 +33,7 @@ class _Ending:
     """A world's first episode, and what followed it."""
 
     episode: Episode
-    after: Turn
+    after: Frame
     """What the next step showed, with no reset between."""
     final: tuple[int, ...] | None
 
@@ -70,7 +70,7 @@ def _declared(copy: VectorCopy, is_live: bool) -> list[AutoresetMode]:
     env = copy.simulator
     attribute = getattr(env.unwrapped, "autoreset_mode", None)
     # Gymnasium may write the mode into the dict of the single env's class, where a later env overwrites it.
-    is_of_class = any(env.metadata is each.metadata for each in _classes(gymnasium.Env)) if is_live else False
+    is_of_class = is_live and any(env.metadata is each.metadata for each in _classes(gymnasium.Env))
     given = [attribute] if attribute and is_of_class else [copy.declared, attribute]
     return [mode for each in given for mode in AutoresetMode if each in (mode, mode.value)]
 
@@ -98,7 +98,7 @@ def _observe(copy: VectorCopy, steps: int, claim: AutoresetMode | None) -> Autor
     for action_seed in range(_ENDINGS):
         copy.generators.pin()
         copy.reset(SEEDS[0])
-        player, are_over = Player(copy, action_seed), False
+        player, are_over = RandomPlayer(copy, action_seed), False
         while steps and not are_over:
             steps -= 1
             are_over, has_ended = all(copy.has_ended[: copy.watched]), copy.has_ended.any()
@@ -110,16 +110,17 @@ def _observe(copy: VectorCopy, steps: int, claim: AutoresetMode | None) -> Autor
                 if has_ended and is_refusal:
                     return DISABLED
                 raise
-        for world, turns in enumerate(copy.run):
-            end = next((at for at, turn in enumerate(turns[:-1]) if turn.is_last), None)
+        for world, frames in enumerate(copy.run):
+            end = next((at for at, frame in enumerate(frames[:-1]) if frame.is_last), None)
             if end is not None:
-                endings.append(_Ending(turns[: end + 1], turns[end + 1], copy.finals.get(world)))
+                endings.append(_Ending(frames[: end + 1], frames[end + 1], copy.finals.get(world)))
         if len(endings) >= _ENDINGS or not steps:
             break
     return _judge(endings, Starts(copy), claim) if endings else None
 
 
 def _judge(endings: list[_Ending], starts: Starts, claim: AutoresetMode | None) -> AutoresetMode | None:
+    """The mode that explains which step around each ending looks like a start. None if it is unclear."""
     if any(each.final not in (None, each.episode[-1].digests) for each in endings):
         return SAME_STEP
     has_finals = any(each.final for each in endings)
@@ -129,17 +130,17 @@ def _judge(endings: list[_Ending], starts: Starts, claim: AutoresetMode | None) 
     if len(endings) > 2 and all(each.after.is_last for each in endings):
         return DISABLED
     played = [each.episode for each in endings]
-    leaps = often_jump([(each.episode[-1], each.after) for each in endings], played)
-    if leaps and not is_filler and all(episode[-1].is_blank for episode in played):
+    jumps = often_jump([(each.episode[-1], each.after) for each in endings], played)
+    if jumps and not is_filler and all(episode[-1].is_blank for episode in played):
         return DISABLED  # had the zeros been a start, an ordinary move would have followed
-    for likeness in starts.include, starts.surround:
-        before, last = (share(likeness, (episode[at] for episode in played)) for at in (-2, -1))
-        after = share(likeness, (each.after for each in endings))
+    for is_start in starts.include, starts.surround:
+        before, last = (share(is_start, (episode[at] for episode in played)) for at in (-2, -1))
+        after = share(is_start, (each.after for each in endings))
         if last >= 0.8 and before <= 0.5 and often_jump([episode[-2:] for episode in played], played):
             # It may also restart twice, which is a fault of its last observation.
             return NEXT_STEP if is_filler and after >= 0.8 and claim is NEXT_STEP else SAME_STEP
-        if after >= 0.8 and last <= 0.5 and (is_filler or likeness == starts.include):
+        if after >= 0.8 and last <= 0.5 and (is_filler or is_start == starts.include):
             return NEXT_STEP
-    if max(last, after) <= 0.2 and not (is_filler and leaps):
+    if max(last, after) <= 0.2 and not (is_filler and jumps):
         return DISABLED
-    return NEXT_STEP if is_filler and leaps and claim is SAME_STEP and not has_finals else None
+    return NEXT_STEP if is_filler and jumps and claim is SAME_STEP and not has_finals else None

@@ -1,4 +1,4 @@
-"""A simulator of each kind behind one interface. Unlike `make`, it hides and refuses nothing."""
+"""`Copy`: one interface to a built simulator of any kind. Unlike `make`, it hides and refuses nothing."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gymbal.arrays.convert import to_device
 from gymbal.batch.actions import split_mask
 from gymbal.batch.layout import Layout
 from gymbal.checks.compare import fingerprint
-from gymbal.checks.data import Inspector, numbers
+from gymbal.checks.data import DataChecker, numbers
 from gymbal.checks.findings import Notes, Stop, stop_for
 from gymbal.core.arguments import world_seeds
 from gymbal.core.env import Env
@@ -28,15 +28,15 @@ from gymbal.core.text import holds_text
 from gymbal.sources._common.attributes import MISSING, find_attribute, find_holder
 
 _MOST_WATCHED = 8
-_SKETCH = 256
+_MOST_FEATURES = 256
 _FAR = 1e30
 """The stand-in for what is not finite. A 0 would look like the start of an episode."""
 MASK_KEY = "action_mask"
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
-    """A valid step of one row."""
+class Frame:
+    """The record of one valid step of one row."""
 
     agent: int
     digests: tuple[int, ...]
@@ -48,8 +48,8 @@ class Turn:
     truncated: bool
     step: int = field(compare=False)
     """The calls of `step` since the reset of all worlds."""
-    sketch: Array = field(compare=False)
-    """The observation's numbers, or sums of neighbours if they are many."""
+    features: Array = field(compare=False)
+    """The observation as one vector. A long one is shortened by summing neighbours."""
 
     @property
     def is_last(self) -> bool:
@@ -58,11 +58,11 @@ class Turn:
     @property
     def is_blank(self) -> bool:
         """Whether it is a termination that shows only zeros, as many do. It may look like a start."""
-        return self.terminated and not self.truncated and not self.sketch.any()
+        return self.terminated and not self.truncated and not self.features.any()
 
 
-Run: TypeAlias = list[list[Turn]]
-"""The turns of each watched world, since a reset of all worlds."""
+Run: TypeAlias = list[list[Frame]]
+"""The frames of each watched world, since a reset of all worlds."""
 
 
 class Copy(ABC):
@@ -83,8 +83,9 @@ class Copy(ABC):
         self.run: Run = []
         self.steps = 0
         self.when = ""
+        """The latest call in words, with which a finding begins."""
         self._origin = ""
-        self.generators, self._inspector, self.clock = notes.generators, Inspector(notes), notes.clock
+        self.generators, self._checker, self.clock = notes.generators, DataChecker(notes), notes.clock
 
     @property
     def unwrapped(self) -> Any:
@@ -113,18 +114,18 @@ class Copy(ABC):
         """Move the time limit, if it is one that can be moved."""
         return False
 
-    def turn(self, leaves: list[Array], row: int, reward: float, *flags: Any) -> Turn:
+    def make_frame(self, leaves: list[Array], row: int, reward: float, *flags: Any) -> Frame:
         """The record of one row's step. `flags` are first, terminated and truncated."""
         parts = [[zlib.crc32(fingerprint(x[row]))] if holds_text(x) else x[row].ravel() for x in leaves]
-        sketch = np.concatenate(parts, dtype=float)
-        if len(sketch) > _SKETCH:
-            sketch = np.add.reduceat(sketch, np.arange(_SKETCH) * len(sketch) // _SKETCH)
-        if not np.isfinite(sketch).all():
-            sketch[~np.isfinite(sketch)] = _FAR
+        features = np.concatenate(parts, dtype=float)
+        if len(features) > _MOST_FEATURES:
+            features = np.add.reduceat(features, np.arange(_MOST_FEATURES) * len(features) // _MOST_FEATURES)
+        if not np.isfinite(features).all():
+            features[~np.isfinite(features)] = _FAR
         digests = tuple(hash(fingerprint(leaf[row])) for leaf in leaves)
         first, terminated, truncated = map(bool, flags)
         agent = row % len(self.spec.agents)
-        return Turn(agent, digests, str(float(reward)), first, terminated, truncated, self.steps, sketch)
+        return Frame(agent, digests, str(float(reward)), first, terminated, truncated, self.steps, features)
 
     @abstractmethod
     def _reset(self, seed: int | None) -> None: ...
@@ -174,7 +175,10 @@ class Copy(ABC):
         if self.legal is None:
             return
         legal = self.legal[rows]
-        legal[...] = masks is None or self._flags("the action mask", masks, legal.size).reshape(legal.shape)
+        if masks is None:
+            legal[...] = True
+            return
+        legal[...] = self._flags("the action mask", masks, legal.size).reshape(legal.shape)
         legal[~acting] = True
         parts = split_mask(self.spec.action_space, legal)
         if not (has_one := np.all([part.any(axis=1) for part in parts], axis=0)).all():
@@ -205,13 +209,13 @@ class WorldCopy(Copy):
         names = "observation", "reward", "terminated", "truncated", "info"
         observation, reward, *ends, info = self._unpack(result, *names)
         flags = [self._flags(name, end, 1)[0] for name, end in zip(names[2:], ends, strict=False)]
-        self._note(observation, info, self._inspector.reward(reward, 1, self.when)[0], False, *flags)
+        self._note(observation, info, self._checker.reward(reward, 1, self.when)[0], False, *flags)
 
     def _note(self, observation: Any, info: Any, reward: float, *flags: Any) -> None:
-        leaves = self._inspector.observe(self.observations, observation, self.when)
-        self.run[0].append(turn := self.turn(leaves, 0, reward, *flags))
-        self.done[0] = turn.is_last
-        if not turn.is_last:
+        leaves = self._checker.observe(self.observations, observation, self.when)
+        self.run[0].append(frame := self.make_frame(leaves, 0, reward, *flags))
+        self.done[0] = frame.is_last
+        if not frame.is_last:
             mask = self._find_mask(self._legal_key, observation, info)
             if mask is None and self.legal is not None:
                 mask = find_attribute(self._world.env, "action_masks")  # SB3's way
@@ -229,7 +233,7 @@ class GameCopy(Copy):
 
         def inspect_and_emit(agent: Any, observation: Any, *rest: Any, **named: Any) -> None:
             layout = own.get(str(agent), self.observations)
-            self._inspector.observe(layout, observation, f"{self.when}, for {agent!r}")
+            self._checker.observe(layout, observation, f"{self.when}, for {agent!r}")
             emit(agent, observation, *rest, **named)
 
         game.emit = inspect_and_emit
@@ -244,14 +248,13 @@ class GameCopy(Copy):
             self._note()
 
     def _note(self) -> None:
-        self.done[0], agents = self._game.is_over, len(self.spec.agents)
+        self.done[0], agents, layout = self._game.is_over, len(self.spec.agents), self.observations
         for agent, observation, mask, reward, *flags, _ in self._game.turns:
-            layout = self.observations
             parts = [np.asarray(x.pick(observation), x.dtype if x.is_text else None) for x in layout.leaves]
             leaves = [np.broadcast_to(part, (agents, *part.shape)) for part in parts]
-            amount = self._inspector.reward(reward, 1, self.when)[0]
-            self.run[0].append(turn := self.turn(leaves, agent, amount, *flags))
-            self._take_masks(mask, np.array([not turn.is_last]), slice(agent, agent + 1))
+            amount = self._checker.reward(reward, 1, self.when)[0]
+            self.run[0].append(frame := self.make_frame(leaves, agent, amount, *flags))
+            self._take_masks(mask, np.array([not frame.is_last]), slice(agent, agent + 1))
 
 
 class EnvCopy(Copy):
@@ -279,18 +282,18 @@ class EnvCopy(Copy):
             raise Stop("bad-result", f"{self.when}, it returned {type(step).__name__}, not a Step")
         spec, names = self.spec, ("valid", "acting", "first", "terminated", "truncated")
         valid, acting, *flags = (self._flags(name, getattr(step, name), spec.rows) for name in names)
-        leaves = self._inspector.observe(self.observations, step.observation, self.when, valid)
-        reward = self._inspector.reward(step.reward, spec.rows, self.when)
+        leaves = self._checker.observe(self.observations, step.observation, self.when, valid)
+        reward = self._checker.reward(step.reward, spec.rows, self.when)
         self.done = self._flags("world_done", step.world_done, spec.num_envs)
         for row in np.flatnonzero(valid[: self.watched * len(spec.agents)]).tolist():
-            turn = self.turn(leaves, row, reward[row], *(flag[row] for flag in flags))
-            self.run[row // len(spec.agents)].append(turn)
+            frame = self.make_frame(leaves, row, reward[row], *(flag[row] for flag in flags))
+            self.run[row // len(spec.agents)].append(frame)
         self._take_masks(step.legal, acting)
 
 
 def _side_by_side(mask: Any) -> Any:
     """A mask in one array, if it has Gymnasium's form for a MultiDiscrete: a tuple of its parts' masks."""
     is_nested = isinstance(mask, tuple) or (isinstance(mask, np.ndarray) and mask.dtype == object)
-    return (
-        np.concatenate([np.ravel(_side_by_side(part)) for part in mask]) if is_nested and len(mask) else mask
-    )
+    if not (is_nested and len(mask)):
+        return mask
+    return np.concatenate([np.ravel(_side_by_side(part)) for part in mask])

@@ -22,8 +22,8 @@ from gymbal.core.text import ANY_TEXT
 _KEPT, _CALLS_WITH_KEEPING = 8, 400
 
 
-class Inspector:
-    """The judge of each observation and reward. It keeps the latest, to see whether they are overwritten."""
+class DataChecker:
+    """The checks of each observation and reward. It keeps the latest, to see if they are overwritten."""
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes

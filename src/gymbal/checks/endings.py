@@ -15,9 +15,9 @@ _MOST_AGENTS = 4
 
 
 def check_last_observations(copy: Copy, long_run: Run, notes: Notes) -> None:
-    lasts = [turn for turns in long_run for turn in turns if turn.is_last]
-    if sum(not turn.is_blank for turn in lasts) < _LEAST:
-        has_blanks = any(turn.is_blank for turn in lasts)
+    lasts = [frame for frames in long_run for frame in frames if frame.is_last]
+    if sum(not frame.is_blank for frame in lasts) < _LEAST:
+        has_blanks = any(frame.is_blank for frame in lasts)
         but = ", but for terminations that show only zeros" if has_blanks else ""
         notes.skip("last observations", f"fewer than {_LEAST} episodes ended{but}")
         return
@@ -39,10 +39,12 @@ def check_last_observations(copy: Copy, long_run: Run, notes: Notes) -> None:
             if len(group) < _LEAST or not often_jump([episode[-2:] for episode in group], played):
                 continue
             starts = starts or Starts(copy, agent)
-            for likeness in starts.include, starts.surround:
-                before, last = (share(likeness, (episode[at] for episode in group)) for at in (-2, -1))
+            for is_start in starts.include, starts.surround:
+                before, last = (share(is_start, (episode[at] for episode in group)) for at in (-2, -1))
                 if last >= 0.95 and before <= 0.5:
-                    seen = f"In {len(group)} {which}, the last observation leapt back to where episodes start"
+                    seen = (
+                        f"In {len(group)} {which}, the last observation jumped back to where episodes start"
+                    )
                     notes.find("lost-last-observation", f"{seen}: it is the first one of the next episode")
                     return
 

@@ -1,4 +1,4 @@
-"""All the checks, in an order in which one fault gives one finding."""
+"""`check`, which runs all the checks, in an order in which one fault gives one finding."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gymbal.checks.independence import check_copies, check_rows
 from gymbal.checks.limits import check_limit
 from gymbal.checks.play import SEEDS, play
 from gymbal.checks.restarts import check_restarts
-from gymbal.checks.seeds import Script, check_repeats, check_variety
+from gymbal.checks.seeds import Baseline, check_repeats, check_variety
 from gymbal.checks.snapshots import find_lost_state
 from gymbal.checks.sources import Source, entries
 from gymbal.checks.vector import VectorCopy
@@ -29,10 +29,11 @@ from gymbal.sources._common.options import Options
 STEPS = 3000
 """Enough for three episodes of 1,000 steps, the longest that are usual."""
 _SNAPSHOT_STEPS = 1100
-"""Enough for one of them."""
+"""Enough for one such episode."""
 _LONG_RUN_SHARE = 0.2
-"""Of the time that is left. The check of snapshots later takes twice as many steps."""
+"""The long run's share of the time that is left. The check of snapshots later takes twice as many steps."""
 _STAGE_SHARE = 0.6
+"""A later check's share of the time that is left."""
 
 
 def check(
@@ -44,13 +45,23 @@ def check(
     critic: bool = False,
     hold_departed: bool = False,
 ) -> list[Finding]:
-    """Test a simulator for the faults that train silently. A sound one gives an empty list.
+    """Test a simulator for faults that raise no error but harm learning, such as an ignored seed.
 
-    `source` and the other arguments are those of `make`. `steps` is the length of the longest run, which
-    looks for rare values and for the ends of episodes. A live simulator is played, and left open.
+    It plays random legal actions in this process, and returns at most one `Finding` of each kind. A sound
+    simulator gives an empty list. The global random generators are left as they were.
 
     >>> check("CartPole-v1")
     []
+
+    Args:
+        source: Anything that `make` takes, single or batched. A live simulator is played and left open, and
+            neither snapshots nor state that copies share are then tested.
+        env_kwargs: The simulator's arguments, as for `make`. Each different entry of a list is checked.
+        steps: The length of the longest run, which looks for rare values and for the ends of episodes. It
+            should cover three episodes.
+        legal_key: The entry of info that holds the action mask.
+        critic: Whether to check a PettingZoo env's `state()` too.
+        hold_departed: Whether the simulator rewards agents after they have left, as for `make`.
     """
     notes = examine(source, env_kwargs, steps, Options(legal_key, critic, hold_departed))
     return list(notes.findings.values())
@@ -89,30 +100,30 @@ def _examine(source: Source, steps: int, notes: Notes, closing: ExitStack) -> No
         begin("the autoreset mode")
         follow_autoreset(copy, twin, steps, notes)
     begin("the first episodes")
-    script = Script(copy)
-    twins_script = Script(twin, like=script) if twin else None
-    if not script.is_whole:
-        more = f"seeds other than the {len(script.openings)} tried"
+    baseline = Baseline(copy)
+    twin_baseline = Baseline(twin, like=baseline) if twin else None
+    if not baseline.is_whole:
+        more = f"seeds other than the {len(baseline.openings)} tried"
         notes.run_out(more, "the first episodes had used their share of the time")
-    if script.is_short:  # another run would get little further, and a reset may take many seconds
-        long_run, played = script.openings[0][0], min(script.long, steps)
+    if baseline.is_short:  # another run would get little further, and a reset may take many seconds
+        long_run, played = baseline.openings[0][0], min(baseline.long, steps)
     else:
         begin("the long run")
         long_run = play(copy, SEEDS[0], steps, is_due=notes.clock.timer(_LONG_RUN_SHARE))
         played = copy.steps
         # The replays then begin straight after an episode's last step.
-        play(copy, SEEDS[0], next((turn.step for turn in long_run[0] if turn.is_last), 1))
+        play(copy, SEEDS[0], next((frame.step for frame in long_run[0] if frame.is_last), 1))
     if played < steps:
         rest = f"what comes after step {played:,} of {steps:,}"
         notes.run_out(rest, "the long run had used its share of the time")
-    if check_repeats(script, twins_script, drew_when_built, notes) and not notes.generators.used:
+    if check_repeats(baseline, twin_baseline, drew_when_built, notes) and not notes.generators.used:
         with _stage("identical worlds", notes):
-            check_variety(script, notes)
+            check_variety(baseline, notes)
         with _stage("dependent worlds", notes):
             if copy.spec.num_envs > 1:
                 check_rows(copy, notes)
             if twin:
-                check_copies(copy, twin, script.shared, notes)
+                check_copies(copy, twin, baseline.shared, notes)
             if isinstance(copy, VectorCopy) and not (copy.can_interrupt or notes.findings):
                 check_restarts(copy, long_run, notes)
     else:

@@ -92,14 +92,16 @@ _ADVICE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One fault of a simulator."""
+    """One fault of a simulator, as `check` reports it. Printing it shows all of its fields."""
 
     code: str
     """A stable name for its kind, such as `seed-ignored`."""
     seen: str
+    """What the check saw."""
     harm: str
     """Why it harms learning."""
     mend: str
+    """How to fix it."""
     traceback: str | None = None
     """The simulator's traceback, if it raised."""
 
@@ -146,7 +148,7 @@ class Stop(Exception):
 
 
 def stop_for(error: BaseException, when: str) -> Stop:
-    """The fault for a simulator's exception. An Env from `make` raises SimulatorError, whose words stay."""
+    """The fault for a simulator's exception. A SimulatorError, from `make`, keeps its own message."""
     if isinstance(error, SimulatorError):
         code = "raises" if error.traceback else "bad-result"
         return Stop(code, f"{when}: {error.problem}", error.traceback)

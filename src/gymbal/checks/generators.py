@@ -87,9 +87,8 @@ def was_drawn_from(generator: Any) -> bool:
         return bool(state_of(generator)["state"].get("pos", _UNDRAWN) != _UNDRAWN)
     if isinstance(generator, random.Random):
         return bool(generator.getstate()[1][-1] != _UNDRAWN)
-    return digest(generator) != digest(
-        type(generator)(generator.device).manual_seed(generator.initial_seed())
-    )
+    fresh = type(generator)(generator.device).manual_seed(generator.initial_seed())  # torch's
+    return digest(generator) != digest(fresh)
 
 
 def _globals() -> dict[str, Any]:
@@ -117,6 +116,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def parts_of(holder: Any) -> list[tuple[str, Any]]:
+    """An object's attributes or a container's first entries, each with its path, such as `.env` or `[0]`."""
     if isinstance(holder, dict):
         return [(f"[{key!r}]", part) for key, part in islice(holder.items(), _MOST_ENTRIES)]
     if isinstance(holder, list | tuple):

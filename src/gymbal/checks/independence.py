@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.checks.copies import Copy, Turn
+from gymbal.checks.copies import Copy, Frame
 from gymbal.checks.findings import Notes
 from gymbal.checks.generators import digest, held_by, set_state, state_of
-from gymbal.checks.play import SEEDS, Player, difference, play
+from gymbal.checks.play import SEEDS, RandomPlayer, difference, play
 
 _STEPS = 60
 _INTERRUPTED_AT = 2
@@ -21,7 +21,7 @@ _INTERRUPTED_AT = 2
 
 def check_copies(copy: Copy, twin: Copy, shared: list[str], notes: Notes) -> None:
     """Play a copy alone, and beside its twin. `shared` names the shared data known to change."""
-    neighbour = Player(twin, 2)
+    neighbour = RandomPlayer(twin, 2)
 
     def disturb() -> None:
         if copy.steps % (_STEPS // 3) == 0:
@@ -74,7 +74,7 @@ class _Trial:
         """Their digests after each step."""
         self.is_noisy = False
         """Whether the batch draws also in steps that restart no world."""
-        self.run, player = copy.run, Player(copy, action_seeds)
+        self.run, player = copy.run, RandomPlayer(copy, action_seeds)
         for step in range(_STEPS):
             where = copy.done.copy()
             if interrupted is not None and step == _INTERRUPTED_AT:
@@ -88,12 +88,12 @@ class _Trial:
             before = list(map(digest, common.values()))
             player.move()
             self.digests.append(list(map(digest, common.values())))
-            has_restarted = any(turns[-1].first and turns[-1].step > step for turns in self.run if turns)
+            has_restarted = any(frames[-1].first and frames[-1].step > step for frames in self.run if frames)
             self.is_noisy |= before != self.digests[-1] and not has_restarted
         copy.generators.watch("step")
 
 
-def _may_be_noise(ours: list[Turn], theirs: list[Turn], usual: _Trial, trial: _Trial) -> bool:
+def _may_be_noise(ours: list[Frame], theirs: list[Frame], usual: _Trial, trial: _Trial) -> bool:
     """Whether the episodes differ only after a step whose draws were shifted, which moves no time limit."""
     a, b = next((a, b) for a, b in zip_longest(ours, theirs) if a != b)
     if a and b and replace(a, truncated=b.truncated) == b:
@@ -102,14 +102,14 @@ def _may_be_noise(ours: list[Turn], theirs: list[Turn], usual: _Trial, trial: _T
     return (usual.is_noisy or trial.is_noisy) and usual.digests[:step] != trial.digests[:step]
 
 
-def _first_episode(turns: list[Turn]) -> list[Turn]:
-    """The turns until all agents have ended. Later episodes may start from a generator of the batch."""
+def _first_episode(frames: list[Frame]) -> list[Frame]:
+    """The frames until all agents have ended. Later episodes may start from a generator of the batch."""
     kept, open_agents = [], set()
-    for turn in turns:
-        kept.append(turn)
-        open_agents.add(turn.agent)
-        if turn.is_last:
-            open_agents.remove(turn.agent)
+    for frame in frames:
+        kept.append(frame)
+        open_agents.add(frame.agent)
+        if frame.is_last:
+            open_agents.remove(frame.agent)
         if not open_agents:
             break
     return kept

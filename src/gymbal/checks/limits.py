@@ -20,7 +20,7 @@ def check_limit(copy: Copy, long_run: Run, notes: Notes) -> None:
         if seen := _judge(copy, played, agent):
             notes.find("limit-as-termination", seen)
             return
-    if any(turn.truncated for turns in long_run for turn in turns):
+    if any(frame.truncated for frames in long_run for frame in frames):
         return
     if limit is None:
         if len(lengths) < _LEAST:
@@ -64,9 +64,9 @@ def _pile_up(played: list[Episode], count: int, longest: int) -> bool:
 def _show_the_end(full: list[Episode]) -> bool:
     """Whether the observation tells when the end is near. Then the horizon is part of the task."""
     before_last = {episode[-2].digests for episode in full}
-    if len(before_last) == 1 and not any(turn.digests in before_last for x in full for turn in x[:-2]):
+    if len(before_last) == 1 and not any(frame.digests in before_last for x in full for frame in x[:-2]):
         return True
-    numbers = np.array([[turn.sketch for turn in episode] for episode in full])
+    numbers = np.array([[frame.features for frame in episode] for episode in full])
     if numbers.shape[1] <= 2:
         return True
     clock = numbers[0][:, (numbers == numbers[0]).all(axis=(0, 1))]  # what the time alone decides
@@ -90,8 +90,8 @@ def _try_shorter(copy: Copy, limit: int, shorter: int, notes: Notes) -> None:
         lasts = [play(copy, SEEDS[trial], shorter, trial)[0][-1] for trial in range(_TRIALS)]
     finally:
         copy.set_limit(limit)
-    if all(turn.terminated for turn in lasts):
+    if all(frame.terminated for frame in lasts):
         moved = f"With its time limit moved from {limit} to {shorter} steps"
         notes.find("limit-as-termination", f"{moved}, every episode was terminated there")
-    elif not any(turn.truncated for turn in lasts):
+    elif not any(frame.truncated for frame in lasts):
         notes.skip("the time limit", f"no episode reached step {limit}")

@@ -13,9 +13,9 @@ import numpy as np
 
 from gymbal._policy import random_policy
 from gymbal.arrays.backend import Array
-from gymbal.checks.copies import Copy, Run, Turn
+from gymbal.checks.copies import Copy, Frame, Run
 
-Episode: TypeAlias = list[Turn]
+Episode: TypeAlias = list[Frame]
 
 SEEDS = range(0, 10**7, 100_003)
 """Seeds from 0, which `if seed:` drops. They are far apart, since a vector env gives world `i` `s + i`."""
@@ -23,7 +23,7 @@ BY_CHANCE = 1e-6
 """What is less likely than this is no accident."""
 
 
-class Player:
+class RandomPlayer:
     """A source of legal random actions, with a seed for each watched world and one for all the others."""
 
     def __init__(self, copy: Copy, action_seeds: int | Sequence[int]) -> None:
@@ -65,7 +65,7 @@ def play(
     copy.generators.pin()
     copy.reset(seed)
     copy.generators.watch("reset")
-    player = Player(copy, action_seeds)
+    player = RandomPlayer(copy, action_seeds)
     for taken in range(steps):
         if taken and is_due():
             break
@@ -77,13 +77,13 @@ def play(
 
 def episodes(run: Run, agent: int) -> Iterator[Episode]:
     """The agent's episodes in every watched world, finished or not."""
-    for turns in run:
+    for frames in run:
         episode: Episode = []
-        for turn in (turn for turn in turns if turn.agent == agent):
-            if turn.first and episode:
+        for frame in (frame for frame in frames if frame.agent == agent):
+            if frame.first and episode:
                 yield episode
                 episode = []
-            episode.append(turn)
+            episode.append(frame)
         if episode:
             yield episode
 

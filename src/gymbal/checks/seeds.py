@@ -18,16 +18,16 @@ Opening: TypeAlias = tuple[Run, Run]
 _STEPS, _LONG = 8, 200
 _ROUNDS, _ROUNDS_TO_BE_SURE = 8, 48
 _SHARE = 0.1
-"""Of the time that is left, for the first copy's openings."""
+"""The share of the time that is left which the first copy's openings may take."""
 
 
-class Script:
-    """A copy's openings under a fixed series of seeds and actions. Every world gets the same actions.
+class Baseline:
+    """A copy's openings under fixed seeds and actions, to compare replays with. All worlds act alike.
 
     A slow simulator's are fewer and shorter, since they are played three times. `like` then sets the sizes.
     """
 
-    def __init__(self, copy: Copy, like: Script | None = None) -> None:
+    def __init__(self, copy: Copy, like: Baseline | None = None) -> None:
         self.copy = copy
         cls = type(copy.unwrapped)
         before = shared_state(cls)
@@ -69,32 +69,34 @@ class Script:
         return seeded or (unseeded and f"they part after a further reset without a seed, where {unseeded}")
 
 
-def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str], notes: Notes) -> bool:
+def check_repeats(
+    baseline: Baseline, twin: Baseline | None, drew_when_built: list[str], notes: Notes
+) -> bool:
     """Whether the same seed and actions give the same steps. If not, the likeliest cause is noted."""
-    indices, again = range(len(script.openings)), None
-    apart = twin and next(filter(None, map(script.difference_from, indices, twin.openings)), None)
+    indices, again = range(len(baseline.openings)), None
+    apart = twin and next(filter(None, map(baseline.difference_from, indices, twin.openings)), None)
     copied = f"Two new copies got the same seeds and actions, but {apart}"
     # The first opening was played on a new simulator. Each other gets another predecessor than it had.
-    replays = (script.difference_from(index, script.open(index)) for index in [0, *reversed(indices[1:])])
+    replays = (baseline.difference_from(index, baseline.open(index)) for index in [0, *reversed(indices[1:])])
     notes.clock.begin("a seed's replay")
     try:
         again = next(filter(None, replays), None)
         replayed = f"The same seed and actions gave another episode the second time: {again}"
         if not (again or apart):
             return True
-        unreached = _unreached(script)
-        follows_history = not (unreached or apart) and (twin or _follows_history(script))
+        unreached = _unreached(baseline)
+        follows_history = not (unreached or apart) and (twin or _follows_history(baseline))
     except OutOfTimeError:
         if again or apart:
             notes.find("seed-ignored", f"{copied if apart else replayed}. No time was left to find the cause")
         raise
     if unreached:
         seen = f"{replayed if again else copied}. The seed does not reach the generator {unreached}"
-        notes.find(
-            "seed-ignored", f"{seen}, which is identical in every copy" if twin and not apart else seen
-        )
-    elif apart and script.shared:
-        notes.find("dependent-worlds", f"{copied}. They share {script.shared[0]}")
+        if twin and not apart:
+            seen += ", which is identical in every copy"
+        notes.find("seed-ignored", seen)
+    elif apart and baseline.shared:
+        notes.find("dependent-worlds", f"{copied}. They share {baseline.shared[0]}")
     elif apart and not again and drew_when_built:
         notes.find("global-generator", f"{copied}. Building one uses the global {drew_when_built[0]}")
     elif follows_history:
@@ -105,13 +107,13 @@ def check_repeats(script: Script, twin: Script | None, drew_when_built: list[str
     return False
 
 
-def check_variety(script: Script, notes: Notes) -> None:
+def check_variety(baseline: Baseline, notes: Notes) -> None:
     """Look for identical episodes. Few outcomes may agree by chance, so it plays on until it is sure."""
-    openings = script.openings[1:]
+    openings = baseline.openings[1:]
     while (are_alike := all(opening == openings[0] for opening in openings)) and len(openings) < _ROUNDS:
-        openings.append(script.open(len(openings) + 1))
+        openings.append(baseline.open(len(openings) + 1))
     if are_alike:
-        if constant := _reseeded_alike(script):
+        if constant := _reseeded_alike(baseline):
             seen = f"Each seed gave the identical episode: reset sets the generator {constant} to one state"
             notes.find("seed-ignored", f"{seen}, whatever the seed")
         else:
@@ -123,7 +125,7 @@ def check_variety(script: Script, notes: Notes) -> None:
             notes.find(code, f"{seen}, with each of {len(openings)} seeds and the same actions")
         if chance < BY_CHANCE or len(openings) >= _ROUNDS_TO_BE_SURE:
             return
-        openings.append(script.open(len(openings) + 1))
+        openings.append(baseline.open(len(openings) + 1))
 
 
 def _suspicions(openings: list[Opening]) -> list[tuple[float, str, str]]:
@@ -148,26 +150,26 @@ def _suspicions(openings: list[Opening]) -> list[tuple[float, str, str]]:
     return [each for each in found if each[0] < 1]
 
 
-def _digests_after_reset(script: Script, seed: int) -> dict[str, bytes]:
-    play(script.copy, seed, 0)
-    return {name: digest(generator) for name, generator in held_by(script.copy.simulator).items()}
+def _digests_after_reset(baseline: Baseline, seed: int) -> dict[str, bytes]:
+    play(baseline.copy, seed, 0)
+    return {name: digest(generator) for name, generator in held_by(baseline.copy.simulator).items()}
 
 
-def _unreached(script: Script) -> str | None:
+def _unreached(baseline: Baseline) -> str | None:
     """A generator that the same seed leaves in different states."""
-    before = _digests_after_reset(script, SEEDS[0])
-    play(script.copy, SEEDS[0], script.long)
-    after = _digests_after_reset(script, SEEDS[0])
+    before = _digests_after_reset(baseline, SEEDS[0])
+    play(baseline.copy, SEEDS[0], baseline.long)
+    after = _digests_after_reset(baseline, SEEDS[0])
     return next((name for name, state in after.items() if before.get(name, state) != state), None)
 
 
-def _reseeded_alike(script: Script) -> str | None:
+def _reseeded_alike(baseline: Baseline) -> str | None:
     """A generator that is drawn from, and that every seed leaves in the same state."""
-    copy = script.copy
-    before = _digests_after_reset(script, SEEDS[0])
+    copy = baseline.copy
+    before = _digests_after_reset(baseline, SEEDS[0])
     play(copy, SEEDS[0], _STEPS)
     used = {name: (x, digest(x)) for name, x in held_by(copy.simulator).items() if was_drawn_from(x)}
-    after, held = _digests_after_reset(script, SEEDS[1]), held_by(copy.simulator)
+    after, held = _digests_after_reset(baseline, SEEDS[1]), held_by(copy.simulator)
     for name, (generator, state) in used.items():
         is_renewed = held.get(name) is not generator or after[name] != state
         if is_renewed and name in after and before.get(name) == after[name]:
@@ -175,21 +177,21 @@ def _reseeded_alike(script: Script) -> str | None:
     return None
 
 
-def _follows_history(script: Script) -> bool:
+def _follows_history(baseline: Baseline) -> bool:
     """Whether the past, and not chance, changes an episode. It needs no second copy."""
 
     def agree(steps: int) -> bool:
-        runs = [play(script.copy, SEEDS[0], steps) for _ in range(2 * _ROUNDS)]
+        runs = [play(baseline.copy, SEEDS[0], steps) for _ in range(2 * _ROUNDS)]
         return all(run == runs[1] for run in runs[1:])
 
     def start_after(action_seed: int) -> Run:
-        play(script.copy, SEEDS[0], _STEPS + action_seed, action_seed)
-        return play(script.copy, SEEDS[0], 0)
+        play(baseline.copy, SEEDS[0], _STEPS + action_seed, action_seed)
+        return play(baseline.copy, SEEDS[0], 0)
 
     if not agree(0):
         return False
     starts = [start_after(action_seed) for action_seed in range(_ROUNDS)]
     if any(start != starts[0] for start in starts):
         return True
-    again = [script.open(0) for _ in range(_ROUNDS)]
+    again = [baseline.open(0) for _ in range(_ROUNDS)]
     return all(opening == again[1] for opening in again[1:])

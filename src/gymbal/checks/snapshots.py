@@ -44,20 +44,21 @@ def find_lost_state(
     calls: list[_Call] = []
     saved: dict[int, Snapshot] = {}
     has_ended = False
+    followed_to_end = _OPENING * 3 // 2
     for index, call in enumerate(_play(env, steps, seed)):
         tick()
         calls.append(call)
         is_first_end = not has_ended and to_numpy(call.step.world_done).any()
         has_ended = has_ended or is_first_end
-        if is_first_end or index in (_OPENING // 2, _OPENING * 3 // 2):
+        if is_first_end or index in (_OPENING // 2, followed_to_end):
             saved[index] = env.snapshot()
     # From the latest back, so that `new` is never where a snapshot was taken.
     for index in reversed(saved):
-        end = len(calls) if index == _OPENING * 3 // 2 else index + _WINDOW
+        end = len(calls) if index == followed_to_end else index + _WINDOW
         if problem := _follow(new, _through_a_file(saved[index]), calls[index:end], compare):
             names = _not_restored(env, new, steps, seed, index)[:_MOST_NAMES]
-            blamed = f". It did not bring back {', '.join(names)}" if names else ""
-            return f"After a snapshot was restored into a new copy, {problem}{blamed}"
+            cause = f". It did not bring back {', '.join(names)}" if names else ""
+            return f"After a snapshot was restored into a new copy, {problem}{cause}"
     return None
 
 

@@ -89,10 +89,8 @@ def entries(source: Any, env_kwargs: Any) -> dict[int, tuple[Any, Kwargs]]:
 def _is_plain_vector(simulator: Any) -> bool:
     """Whether it is a Gymnasium vector env without an adapter of its own, as ManiSkill's has."""
     layers = simulator, getattr(simulator, "unwrapped", None)
-    kind = next(
-        (kind for kind in registry.kinds() if any(is_a(layer, *kind.classes) for layer in layers)), None
-    )
-    return kind is not None and kind.name == "Gymnasium vector"
+    names = (kind.name for kind in registry.kinds() if any(is_a(layer, *kind.classes) for layer in layers))
+    return next(names, None) == "Gymnasium vector"
 
 
 def _close(owner: list[Any], notes: Notes) -> None:

@@ -9,10 +9,11 @@ from typing import TypeAlias
 import numpy as np
 
 from gymbal.arrays.backend import Array
-from gymbal.checks.copies import Copy, Turn
+from gymbal.checks.copies import Copy, Frame
 from gymbal.checks.play import SEEDS, Episode, episodes, play
 
-Likeness: TypeAlias = Callable[[Turn], bool]
+StartTest: TypeAlias = Callable[[Frame], bool]
+"""A function that tells whether a frame looks like the start of an episode."""
 
 RESETS = 48
 
@@ -36,31 +37,33 @@ class Starts:
         steps = len(copy.spec.agents) if copy.spec.turn_based else 0  # until each has had a turn
         runs = [play(copy, None if index else SEEDS[0], steps, index) for index in range(RESETS)]
         firsts = [episode[0] for run in runs for episode in episodes(run, agent)]
-        self._digests = {turn.digests for turn in firsts}
-        self._range = Range([turn.sketch for turn in firsts]) if firsts else None
+        self._digests = {frame.digests for frame in firsts}
+        self._range = Range([frame.features for frame in firsts]) if firsts else None
 
-    def include(self, turn: Turn) -> bool:
-        return turn.digests in self._digests
+    def include(self, frame: Frame) -> bool:
+        """Whether the observation equals one of the starts."""
+        return frame.digests in self._digests
 
-    def surround(self, turn: Turn) -> bool:
-        return self._range is not None and not self.exceeded_by(turn).any()
+    def surround(self, frame: Frame) -> bool:
+        """Whether the observation lies within the range of the starts."""
+        return self._range is not None and not self.exceeded_by(frame).any()
 
-    def exceeded_by(self, turn: Turn) -> Array:
-        """A mask of the turn's numbers that no start is near."""
+    def exceeded_by(self, frame: Frame) -> Array:
+        """A mask of the frame's numbers that no start is near."""
         assert self._range is not None
-        return self._range.exceeded_by(turn.sketch)
+        return self._range.exceeded_by(frame.features)
 
 
-def share(likeness: Likeness, turns: Iterable[Turn]) -> float:
-    return float(np.mean([likeness(turn) for turn in turns]))
+def share(is_start: StartTest, frames: Iterable[Frame]) -> float:
+    """The share of `frames` that look like a start."""
+    return float(np.mean([is_start(frame) for frame in frames]))
 
 
-def often_jump(pairs: Sequence[Sequence[Turn]], played: Iterable[Episode]) -> bool:
+def often_jump(pairs: Sequence[Sequence[Frame]], played: Iterable[Episode]) -> bool:
     """Whether several of these moves are unlike any within the episodes."""
-    moves = [b.sketch - a.sketch for episode in played for a, b in pairwise(episode) if not b.is_last]
+    moves = [b.features - a.features for episode in played for a, b in pairwise(episode) if not b.is_last]
     if not moves:
         return False
     usual = Range(moves)
-    return sum(bool(usual.exceeded_by(b.sketch - a.sketch).any()) for a, b in pairs) >= max(
-        2, len(pairs) / 10
-    )
+    jumps = sum(bool(usual.exceeded_by(b.features - a.features).any()) for a, b in pairs)
+    return jumps >= max(2, len(pairs) / 10)

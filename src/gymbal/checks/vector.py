@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from gymbal.arrays.backend import Array
 from gymbal.checks.copies import MASK_KEY, Copy
-from gymbal.checks.data import Inspector
+from gymbal.checks.data import DataChecker
 from gymbal.checks.findings import Notes, Stop
 from gymbal.core.spec import Spec
 from gymbal.sources.gymnasium.vector_quirks import limit_of
@@ -38,7 +38,7 @@ class VectorCopy(Copy):
     def follow(self, mode: AutoresetMode | None) -> None:
         """Read steps in this mode. With None they are recorded as they come, and are not judged."""
         self._mode, self.can_interrupt = mode, mode is AutoresetMode.DISABLED
-        self._inspector, self._of_finals = (Inspector(self._notes if mode else Notes()) for _ in range(2))
+        self._checker, self._of_finals = (DataChecker(self._notes if mode else Notes()) for _ in range(2))
 
     def _reset(self, seed: int | None) -> None:
         self.finals, self.has_ended = {}, ~self._all
@@ -50,10 +50,10 @@ class VectorCopy(Copy):
 
     def _start(self, result: Any, where: Array) -> None:
         observation, info = self._unpack(result, "observation", "info")
-        leaves = self._inspector.observe(self.observations, observation, self.when, where)
+        leaves = self._checker.observe(self.observations, observation, self.when, where)
         self._ended, self.done = self._ended & ~where, self.done & ~where
         for world in np.flatnonzero(where[: self.watched]).tolist():
-            self.run[world].append(self.turn(leaves, world, 0, True, False, False))
+            self.run[world].append(self.make_frame(leaves, world, 0, True, False, False))
         self._mask(observation, info, where, ~where)
 
     def _step(self, actions: list[Array]) -> None:
@@ -61,25 +61,29 @@ class VectorCopy(Copy):
         result = self._call(self.simulator.step, self.actions.build(actions))
         names = "observation", "reward", "terminated", "truncated", "info"
         observation, reward, *flags, info = self._unpack(result, *names)
-        leaves = self._inspector.observe(self.observations, observation, self.when, self._all)
-        reward = self._inspector.reward(reward, count, self.when)
+        leaves = self._checker.observe(self.observations, observation, self.when, self._all)
+        reward = self._checker.reward(reward, count, self.when)
         ends = np.array([self._flags(name, end, count) for name, end in zip(names[2:], flags, strict=False)])
         is_filler = self._ended & (mode is AutoresetMode.NEXT_STEP)
         self._ended = ended = ends.any(axis=0) & ~is_filler
-        for world, turns in enumerate(self.run):
+        for world, frames in enumerate(self.run):
             start = leaves, world, 0, True, False, False
             outcome = reward[world], False, *ends[:, world]
             if ended[world] and mode is AutoresetMode.SAME_STEP:
                 if (final := self._final(info, world)) is None:
                     seen = f"{self.when}, world {world} ended and restarted, but info has no 'final_obs'"
                     self._notes.find("lost-last-observation", f"{seen}: only the next first one is shown")
-                turns.append(self.turn(final, 0, *outcome) if final else self.turn(leaves, world, *outcome))
-                turns.append(self.turn(*start))
+                frames.append(
+                    self.make_frame(final, 0, *outcome) if final else self.make_frame(leaves, world, *outcome)
+                )
+                frames.append(self.make_frame(*start))
                 continue
-            turns.append(self.turn(*start) if is_filler[world] else self.turn(leaves, world, *outcome))
+            frames.append(
+                self.make_frame(*start) if is_filler[world] else self.make_frame(leaves, world, *outcome)
+            )
             is_new = ended[world] and mode is None and not self.has_ended[world]
             if is_new and (final := self._final(info, world)):
-                self.finals[world] = self.turn(final, 0, *outcome).digests
+                self.finals[world] = self.make_frame(final, 0, *outcome).digests
         self.has_ended = self.has_ended | ended
         self.done = ended & (mode is AutoresetMode.DISABLED)
         self._mask(observation, info, ~ended | (mode is AutoresetMode.SAME_STEP), ~self._all)
@@ -88,12 +92,12 @@ class VectorCopy(Copy):
         given, is_present = info.get("final_obs"), info.get("_final_obs", self._all)
         if given is None or not self._flags("_final_obs", is_present, len(self._all))[world]:
             return None
-        when, inspector = f"{self.when}, in info['final_obs']", self._of_finals
+        when, checker = f"{self.when}, in info['final_obs']", self._of_finals
         if isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object):
             if len(given) != len(self._all):
                 raise Stop("bad-result", f"{when}, there are {len(given)} entries, not one for each world")
-            return None if given[world] is None else inspector.observe(self.observations, given[world], when)
-        leaves = inspector.observe(self.observations, given, when, np.arange(len(self._all)) == world)
+            return None if given[world] is None else checker.observe(self.observations, given[world], when)
+        leaves = checker.observe(self.observations, given, when, np.arange(len(self._all)) == world)
         return [leaf[world : world + 1] for leaf in leaves]
 
     def _mask(self, observation: Any, info: Any, acting: Array, kept: Array) -> None:

@@ -10,7 +10,7 @@ from gymbal.checks.compare import arrays, first_difference
 
 
 def require(holds: Any, rule: str) -> None:
-    """`holds` is a bool, or an array of them. It is no `assert`, which `python -O` would drop."""
+    """Raise AssertionError unless a bool, or all of an array, is true. `python -O` would drop an `assert`."""
     if holds is not True and not np.asarray(holds).all():
         at = f" (at index {np.argwhere(~holds)[0].tolist()})" if np.ndim(holds) else ""
         raise AssertionError(f"{rule}{at}")

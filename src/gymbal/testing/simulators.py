@@ -21,8 +21,12 @@ from gymbal.core.step import Step
 class Counter(gymnasium.Env[Array, Any]):
     """A Gymnasium env that counts its steps, from 0 in its first episode, 100 in its second, and so on.
 
-    Each step pays 1, and step `length` sets the flags that `end` names. A seed starts again from 0.
-    `actions` lists all that it was given, and its picture is a grey of 10 for each step.
+    Each step has the reward 1. A seeded reset starts again from 0. The attributes `episode` and `steps` hold
+    the two counts, and `actions` lists every action that it was given.
+
+    Args:
+        length: The steps in an episode.
+        end: The flag that an episode's last step sets: "terminated", "truncated" or "both".
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 10}  # type: ignore[misc]
@@ -40,24 +44,22 @@ class Counter(gymnasium.Env[Array, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
+        """Start the next episode, or with a seed the first."""
         super().reset(seed=seed)
         self.episode = self.episode + 1 if seed is None else 0
         self.steps = 0
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        """Count one step, whatever the action."""
         self.actions.append(action)
         self.steps += 1
         is_over = self.steps >= self.length
-        return (
-            self._observe(),
-            1.0,
-            is_over and self.end != "truncated",
-            is_over and self.end != "terminated",
-            {},
-        )
+        terminated, truncated = is_over and self.end != "truncated", is_over and self.end != "terminated"
+        return self._observe(), 1.0, terminated, truncated, {}
 
     def render(self) -> Any:
+        """A grey `[32, 48, 3]` image, which is 10 levels brighter after each step."""
         return np.full((32, 48, 3), 10 * self.steps % 256, np.uint8)
 
     def _observe(self) -> Array:
@@ -67,8 +69,12 @@ class Counter(gymnasium.Env[Array, Any]):
 class Nim(Env):
     """An Env of two players, who take turns to remove `action + 1` stones, up to 3, from one pile.
 
-    The last stone pays its taker 1 and the other player -1. A player sees the pile, which starts at
-    `stones`, or else at a random number from 1 to 9.
+    The player who takes the last stone gets the reward 1, and the other -1. A player observes the size of the
+    pile, and the mask forbids taking more than it holds.
+
+    Args:
+        num_envs: The number of worlds.
+        stones: The size of each pile at the start. By default it is drawn from 1 to 9.
     """
 
     def __init__(self, num_envs: int = 1, stones: int | None = None) -> None:
@@ -133,10 +139,15 @@ class Nim(Env):
 
 
 class Respawn(Env):
-    """An Env of agents who act at once, die and come back. `lives` has a string for each.
+    """An Env of agents who act at once, die and come back.
 
-    An agent is alive at time `t` if its letter `t` is `x`. It sees the time, and earns 1 for an action and 10
-    for joining. Info's `success` is true at time 3 alone. After the last letter, the world is truncated.
+    An agent observes the time, and gets the reward 1 for an action and 10 for joining. Info's `success` is
+    true at time 3 alone.
+
+    Args:
+        lives: A string for each agent, all of one length. The agent is alive at time `t` if letter `t` is
+            `x`. After the last letter, the world is truncated.
+        num_envs: The number of worlds.
     """
 
     shared_attributes = ("_alive",)

@@ -26,6 +26,7 @@ class StepChecker:
         self._before: Step | None = None
 
     def check(self, step: Step, where: Array, is_reset: bool) -> None:
+        """Check what `reset` or `step` has returned for the worlds in `where`."""
         self._check_form(step)
         inside = self._rows(where)
         if is_reset:

@@ -33,13 +33,21 @@ _MOST_SILENT_CALLS = 1000
 
 
 def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -> None:
-    """Check the contract on Envs from `factory`, and raise AssertionError at the first broken rule.
+    """Test that an Env or a wrapper of your own keeps gymbal's contract.
 
-    Two of them must agree when they are seeded alike, and a third must go on from a snapshot of the first as
-    that one did, unless the snapshot is refused. `steps` should be enough for episodes to end.
+    It builds three Envs, and closes them. Two must agree when they are seeded alike, and the third must go on
+    from a snapshot of the first as that one did, unless the snapshot is refused.
 
     >>> import gymbal
     >>> conformance(lambda: gymbal.make("CartPole-v1", 3))
+
+    Args:
+        factory: A function that returns a new Env each time, with an equal spec.
+        steps: The length of each run. It should be enough for episodes to end.
+        seed: The seed of the worlds, the actions and the masks.
+
+    Raises:
+        AssertionError: A rule is broken. The message names the first.
     """
     with factory() as given, factory() as other:
         require_env(given, "conformance")
@@ -70,7 +78,7 @@ def conformance(factory: Callable[[], Env], *, steps: int = 60, seed: int = 0) -
 
 
 def _check_masked_play(env: Env, twin: Env, steps: int, seed: int) -> None:
-    """Play random masked calls. The twin also gets every abuse that the contract allows, to no effect."""
+    """Play random masked calls. The twin also gets bad calls and overwritten arrays, to no effect."""
     spec, rng = env.spec, np.random.default_rng(seed)
     checker, policy = StepChecker(spec), random_policy(spec, seed)
     kept: list[tuple[Step, Step]] = []
