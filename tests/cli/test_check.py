@@ -54,8 +54,8 @@ def test_json_is_all_that_is_printed():
     assert facts["untested"] == ["identical or dependent worlds: the seed must first fix an episode"]
 
 
-def test_the_simulators_words_stay_text():
-    done = command("check", "mine:Shouts")
+def test_the_simulators_words_stay_text(command_here):
+    done = command_here("check", "mine:Shouts")
     assert "\x1b" not in done.stdout
     assert r"ValueError: \x1b[2Jgone" in done.stdout
 
@@ -69,7 +69,7 @@ def test_the_simulators_words_stay_text():
         ("x" * 300 + ".py:Deaf", "there is no simulator file"),
     ],
 )
-def test_a_source_that_names_nothing_exits_with_2(source, message):
-    done = command("check", source)
+def test_a_source_that_names_nothing_exits_with_2(command_here, source, message):
+    done = command_here("check", source)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr

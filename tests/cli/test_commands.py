@@ -110,8 +110,8 @@ def test_json_is_alone_on_stdout_with_a_users_module_as_saved_on_windows(tmp_pat
         (["run", "CartPole-v1", "--envs", "999999999999"], "worlds fit"),
     ],
 )
-def test_a_mistake_is_one_line_on_stderr(arguments, message):
-    done = command(*arguments)
+def test_a_mistake_is_one_line_on_stderr(command_here, arguments, message):
+    done = command_here(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
 
@@ -249,9 +249,9 @@ def test_bench_times_the_peers_and_names_a_worker_count():
     assert advice.startswith("Use workers=")
 
 
-def test_many_agents_are_reported_by_agent_and_by_team():
+def test_many_agents_are_reported_by_agent_and_by_team(command_here):
     arguments = "run", "pettingzoo:mpe/simple_adversary-v3", "--episodes", "2", "--seed", "0"
-    told, table = facts(*arguments), command(*arguments).stdout
+    told, table = facts(*arguments), command_here(*arguments).stdout
     one, other = (told["agents"][f"agent_{number}"]["return_mean"] for number in (0, 1))
     assert list(told["teams"]) == ["adversary", "agent"]
     assert told["teams"]["agent"]["return_mean"] == pytest.approx((one + other) / 2)
@@ -259,7 +259,8 @@ def test_many_agents_are_reported_by_agent_and_by_team():
     assert low < one == pytest.approx((low + high) / 2)  # of two episodes, they are the ends
     row = f"agent_0 {one:.2f} {low:.2f} to {high:.2f} 25.00"
     assert row.split() in [line.split() for line in table.splitlines()]
-    assert facts("bench", "pettingzoo:classic/tictactoe-v3", "--envs", "1")["workers"] in (0, 1)
+    timed = facts("bench", "pettingzoo:classic/tictactoe-v3", "--envs", "1", program=BRIEF_COMMAND)
+    assert timed["workers"] in (0, 1)
 
 
 def test_sources_lists_each_kind_and_imports_none():

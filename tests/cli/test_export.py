@@ -50,10 +50,10 @@ def test_an_exported_graph_plays_as_its_policy_does_in_chunks_through_the_pipeli
         assert played[f"return_{name}"] == pytest.approx(getattr(np, name)(returns), rel=1e-6)
 
 
-def test_a_pipeline_is_never_applied_twice_or_to_part_of_a_chunk(pipeline):
+def test_a_pipeline_is_never_applied_twice_or_to_part_of_a_chunk(command_here, pipeline):
     gymbal.to_onnx(pipeline, "robot.onnx")
     for policy, message in {"robot.onnx": "leave out --pipeline", "policy.onnx": "gymbal export"}.items():
-        done = command("run", *PENDULUM, "--policy", policy, "--pipeline", "pipeline.safetensors")
+        done = command_here("run", *PENDULUM, "--policy", policy, "--pipeline", "pipeline.safetensors")
         assert done.returncode == 2
         assert message in done.stderr
 
@@ -66,8 +66,8 @@ def test_a_pipeline_is_never_applied_twice_or_to_part_of_a_chunk(pipeline):
         ("observation", 3, "takes Box(-2.0"),
     ],
 )
-def test_a_graph_for_another_simulator_is_refused(key, width, message):
+def test_a_graph_for_another_simulator_is_refused(command_here, key, width, message):
     echo(key, Box(0, 1, (width,)))
-    done = command("run", *PENDULUM, "--policy", "policy.onnx")
+    done = command_here("run", *PENDULUM, "--policy", "policy.onnx")
     assert done.returncode == 2
     assert f"but the simulator {message}" in done.stderr

@@ -58,10 +58,10 @@ def test_stats_prints_a_table_and_warns():
     assert (told["stats"], len(told["warnings"])) == (STATS, 3)
 
 
-def test_a_bad_file_gives_one_line():
+def test_a_bad_file_gives_one_line(command_here):
     Path("cut.json").write_text('{"action": {"mean": [1')
     for arguments in ["stats"], ["show"], ["run", "CartPole-v1", "--pipeline"]:
-        done = command(*arguments, "cut.json")
+        done = command_here(*arguments, "cut.json")
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
         assert "cut.json is truncated" in done.stderr
 
