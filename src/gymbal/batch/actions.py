@@ -18,7 +18,7 @@ from gymbal.core.spec import Spec
 
 
 def integer_bounds(space: Any) -> tuple[Any, Any] | None:
-    """The least and greatest choice of a discrete space. None for a Box, whose bounds do not bind."""
+    """The least and greatest choice of a discrete space. None for a Box, whose bounds are not enforced."""
     if isinstance(space, spaces.Discrete):
         return int(space.start), int(space.start) + int(space.n) - 1
     if isinstance(space, spaces.MultiDiscrete):
@@ -55,7 +55,7 @@ def illegal_rows(space: Any, actions: Tensor, legal: Tensor) -> Tensor:
 
 
 class ActionCheck:
-    """Turns a caller's actions into arrays of our own, one for each leaf, or raises UsageError."""
+    """The check of a caller's actions. A call returns a new array for each leaf, or raises UsageError."""
 
     def __init__(self, spec: Spec) -> None:
         self.layout = Layout("action", spec.action_space)

@@ -55,21 +55,32 @@ def close_all(closers: Iterable[tuple[int, Callable[[], None]]]) -> None:
 
 
 class BatchEnv(BatchState):
-    """An Env that checks its arguments and the order of calls. A subclass writes the hooks at the end.
+    """An Env that checks its arguments and the order of calls, and trusts the Steps that a subclass builds.
 
-    For snapshots, it also writes those of `BatchState`.
+    A subclass passes its `Spec` to `__init__`, and writes these hooks. `where` is always a `[num_envs]` bool
+    array, and `actions` a list with a checked array `[rows, ...]` for each leaf of the action space.
 
-    The hooks get masks as arrays, and actions as checked leaves. So do the methods named `..._validated`,
-    through which one batch calls another without a second check.
+    - `_reset(seeds, where, options)` and `_step(actions, where)` return a Step of new arrays. `seeds` is
+      None, or has an int or None for each world. They may raise `UsageError` only while nothing has moved.
+    - `_render(world)` returns an H x W x 3 uint8 picture, and `_close()` releases everything.
+    - `_rpc(method, args, where)` returns a list of results for `"get_attr"` with `(name,)`, for `"call"` with
+      `(name, args, kwargs)`, and an empty one for `"set_attr"` with `(name, value, create)`.
+    - For snapshots, `_get_state(episodes)` returns a dict of arrays or lists with an entry for each world,
+      and `_set_state(state, where, seeds, episodes)` writes it back.
+
+    The methods named `..._validated` take such arguments too. Through them, one batch calls another without
+    a second check.
     """
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.observations = Layout("observation", spec.observation_space)
+        """The observation space as a list of leaves. Its `build(arrays)` nests them as the space does."""
         self.check_actions = ActionCheck(spec)
+        """The check of a caller's actions. Its `layout.build(actions)` nests the leaves that a hook gets."""
         self._everyone = np.ones(spec.num_envs, bool)
         self.running = new_marker()
-        """The world whose simulator runs, or -1. An engine puts it where it outlives a crash."""
+        """`running[0]` is the world whose simulator runs, or -1. An engine reads it after a crash."""
         self.faults: list[Fault] = []
         """The failures that it has tolerated since `take_faults`."""
 
@@ -83,16 +94,14 @@ class BatchEnv(BatchState):
         self._call_status.check_reset(chosen)
         if self._refusal == BROKEN and not chosen.all():
             raise UsageError(BROKEN)
-        if (
-            not (self.spec.can_reset or self.tolerates_faults or chosen.all())
-            and (stuck := chosen & ~self._ready).any()
-        ):
+        can_restart_any = self.spec.can_reset or self.tolerates_faults or chosen.all()
+        if not can_restart_any and (stuck := chosen & ~self._ready).any():
             when = "once it is done" if self.spec.can_pause else "between its last step and the next"
             raise UsageError(
                 f"world {stuck.argmax()} cannot restart now: with can_reset=False a world restarts "
                 f"only {when}, or in a reset of all worlds"
             )
-        before, self._refusal = self._refusal, BROKEN  # until it is through, be it stopped by Ctrl-C
+        before, self._refusal = self._refusal, BROKEN  # it stays so if Ctrl-C stops the reset
         try:
             if self._backlog is None:
                 step = self._reset(seeds, chosen, options)
@@ -179,7 +188,7 @@ class BatchEnv(BatchState):
 
     @contextmanager
     def _losing_a_step(self) -> Iterator[None]:
-        """The reset of a `step_and_reset`. If that fails, even by a refusal, the caller misses the step."""
+        """Guard the reset of a `step_and_reset`. If that fails or is refused, the caller loses the step."""
         try:
             yield
         except BaseException:
@@ -210,7 +219,7 @@ class BatchEnv(BatchState):
         raise NotImplementedError
 
     def take_faults(self) -> list[Fault]:
-        """Empty `faults`, and return them in the order of their worlds."""
+        """Return the `faults` in the order of their worlds, and empty that list."""
         faults, self.faults = self.faults, []
         return sorted(faults, key=lambda fault: fault.worlds.start)
 
@@ -249,7 +258,10 @@ class BatchEnv(BatchState):
         self.rpc_validated(method, (name, value, bool(create)), self._choose(name, where))
 
     def rpc_validated(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
-        """`call`, `get_attr` or `set_attr`, for checked arguments: see `_rpc` and `_set_each`."""
+        """Do `call`, `get_attr` or `set_attr`, for arguments as `_rpc` gets them.
+
+        The method `"set_each"` is `set_attr(each=True)`, and has a list with a value for each world.
+        """
         try:
             values = self._set_each(args, where) if method == "set_each" else self._rpc(method, args, where)
         except KeyboardInterrupt:

@@ -36,7 +36,7 @@ def array_bytes(spec: Spec) -> int:
 
 
 class GrowthWatch:
-    """A watch on the memory that the first worlds take, which refuses a batch that would not fit."""
+    """A measure of the memory that the first worlds take. It refuses a batch that would not fit."""
 
     def __init__(self, num_envs: int, available: int) -> None:
         self._num_envs = num_envs

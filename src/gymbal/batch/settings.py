@@ -1,6 +1,7 @@
 """The log of `set_attr` calls, from which a new simulator gets what the one before it had.
 
-Every batch keeps one, since its snapshot may be restored into a batch that replaces simulators.
+Every batch keeps one, since its snapshot may be restored into a batch that replaces simulators. It outlives
+a crashed worker, unlike a simulator's own `SetAttrLog`, which can also take a value back.
 """
 
 from __future__ import annotations

@@ -30,9 +30,9 @@ class BatchState(Env):
     """The half of `BatchEnv` that saves and restores. A subclass writes the hooks at the end."""
 
     tolerates_faults = False
-    """A step or a reset goes on past a failure, and adds it to `faults`. `rebuild` must follow."""
+    """Whether a step or a reset goes on past a failure, and adds it to `faults`. `rebuild` must follow."""
     holds_simulators = True
-    """It does not pass its calls on to other batches."""
+    """False for a batch that passes its calls on to other batches, as an engine does."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -68,7 +68,7 @@ class BatchState(Env):
     def prepare_state_validated(
         self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
     ) -> Callable[[], None]:
-        """Check such a state, with an entry for each world of this batch, and change nothing.
+        """Check a state from `get_state_validated`, with an entry for each world here. It changes nothing.
 
         Returns the function that writes it into the worlds of `where`. So all shards agree before any writes.
         """
@@ -84,7 +84,7 @@ class BatchState(Env):
                 write_worlds()
                 write_settings()
             except (UsageError, WorkerLostError) as error:
-                if isinstance(error, UsageError) or self.tolerates_faults:  # which is restored again
+                if isinstance(error, UsageError) or self.tolerates_faults:  # `Restarts` tries again
                     self._refusal = before
                 raise
             self._replay.set_state(state, where, seeds)
@@ -98,7 +98,10 @@ class BatchState(Env):
         return write
 
     def replace_backlog(self, where: Array, owed: dict[int, Owed]) -> None:
-        """Forget what the worlds in `where` owed since a restore, and have them owe this."""
+        """Replace the pending results of the worlds in `where` with `owed`.
+
+        These are the steps and resets that were in flight at a snapshot, and that a restore gives out first.
+        """
         if self._backlog:
             owed = {world: own for world, own in self._backlog.owed.items() if not where[world]} | owed
         self._backlog = Backlog(self.spec, owed) if owed else None
@@ -154,7 +157,7 @@ class BatchState(Env):
         return partial(self._set_state, state, where, seeds, episodes)
 
     def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
-        """Write `state` into the worlds of `where`, be they new or broken, and reseed those with a seed.
+        """Write `state` into the worlds of `where`, even new or broken ones, and reseed those with a seed.
 
         It leaves `state` as it is, and keeps no array of it. Without `episodes`, a reset follows.
         """

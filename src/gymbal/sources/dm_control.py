@@ -87,11 +87,11 @@ class _DmWorld(World):
         if self._globals is None:
             return self.env.reset().observation, {}
         observation = self._globals.run(self.env.reset).observation
-        self._watch_for_hidden_chance(observation, seed, self._globals)
+        self._warn_of_lost_seed(observation, seed, self._globals)
         return observation, {}
 
     def step(self, action: Any) -> Any:
-        action = _in_form(self._action_spec, action)
+        action = _as_in_spec(self._action_spec, action)
         now = self.env.step(action) if self._globals is None else self._globals.run(self.env.step, action)
         is_last = bool(now.last())
         terminated = is_last and not np.any(now.discount)
@@ -127,7 +127,7 @@ class _DmWorld(World):
             )
             note_built(core.physics)
 
-    def _watch_for_hidden_chance(self, start: Any, seed: int | None, own: IsolatedGenerators) -> None:
+    def _warn_of_lost_seed(self, start: Any, seed: int | None, own: IsolatedGenerators) -> None:
         """Report a seed that reached nothing, once the episodes vary. Until then it is harmless."""
         if self._seeded_start is not None and not data_equivalence(start, self._seeded_start, exact=True):
             self._seeded_start = None
@@ -196,10 +196,10 @@ def _space(spec: Any, key: str) -> spaces.Space[Any]:
     return spaces.Box(low, high, spec.shape, spec.dtype.type)
 
 
-def _in_form(spec: Any, action: Any) -> Any:
+def _as_in_spec(spec: Any, action: Any) -> Any:
     """The action with the spec's own containers and dtypes, on which `spec.validate` insists."""
     if isinstance(spec, Mapping):
-        return {name: _in_form(part, action[name]) for name, part in spec.items()}
+        return {name: _as_in_spec(part, action[name]) for name, part in spec.items()}
     if isinstance(spec, list | tuple):
-        return getattr(spec, "_make", type(spec))(map(_in_form, spec, action))
+        return getattr(spec, "_make", type(spec))(map(_as_in_spec, spec, action))
     return np.asarray(action, spec.dtype)[()]

@@ -31,13 +31,13 @@ from gymbal.sources._common.seeding import fit_seed
 from gymbal.sources._common.timing import ATARI_FPS
 from gymbal.sources._common.vectorized import BatchResult, VectorizedEnv, validate_outcome, with_masks
 
-_OURS = {
+_RESERVED = {
     "num_envs": "give num_envs to gymbal.make",
     "batch_size": "all worlds step together",
     "seed": "give the seed to reset",
     "env_seed": "give the seeds to reset",
 }
-_DRAWING = ("from_pixels", "render_mode", "render_width", "render_height", "render_camera_id")
+_RENDER_SETTINGS = ("from_pixels", "render_mode", "render_width", "render_height", "render_camera_id")
 _NO_LIMIT = 2**31 - 1
 # EnvPool hides a termination on the last allowed step. In these families nothing else reads the limit,
 # so their pools get one step more, and the truncation is ours.
@@ -49,11 +49,11 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
     if name not in (names := envpool.list_all_envs()):
         known = [f"envpool:{each}" for each in names]
         raise unknown("id", f"envpool:{name}", known, "envpool.list_all_envs() has the names")
-    drawing = {key: kwargs[key] for key in _DRAWING if key in kwargs}
-    settings = [*envpool.make_spec(name, **drawing).config._fields, *_DRAWING]
+    render_settings = {key: kwargs[key] for key in _RENDER_SETTINGS if key in kwargs}
+    settings = [*envpool.make_spec(name, **render_settings).config._fields, *_RENDER_SETTINGS]
     for key in kwargs:
-        if key in _OURS:
-            raise UsageError(f"env_kwargs of an EnvPool id may not hold {key!r}: {_OURS[key]}")
+        if key in _RESERVED:
+            raise UsageError(f"env_kwargs of an EnvPool id may not hold {key!r}: {_RESERVED[key]}")
         if key not in settings:
             raise unknown(f"argument of envpool:{name}", key, settings)
     return BatchedFactory(partial(_make, name, kwargs))
@@ -77,16 +77,16 @@ def adapt(simulator: Any, options: Options) -> EnvPoolEnv:
 
 
 @dataclass
-class _Share:
+class _PoolPart:
     """The worlds that run in one pool, ascending, and their ids there."""
 
     pool: Any
     worlds: Array
     ids: Array
 
-    def within(self, where: Array) -> _Share:
+    def within(self, where: Array) -> _PoolPart:
         chosen = where[self.worlds]
-        return _Share(self.pool, self.worlds[chosen], self.ids[chosen])
+        return _PoolPart(self.pool, self.worlds[chosen], self.ids[chosen])
 
 
 class EnvPoolEnv(VectorizedEnv):
@@ -96,7 +96,7 @@ class EnvPoolEnv(VectorizedEnv):
         self._config = config = pool.config
         limit = config["max_episode_steps"]
         modules = " ".join(base.__module__ for base in type(pool).__mro__)
-        with _quietly():
+        with _ignoring_precision_warning():
             super().__init__(
                 Spec(
                     num_envs=len(pool),
@@ -109,35 +109,36 @@ class EnvPoolEnv(VectorizedEnv):
         # The copy of the latest Step is for snapshots, which hold no episode here.
         self._call_status.latest.copy_least()
         self._classes = type(pool), type(pool.spec)
-        self._drawing = {name: value for name, value in vars(pool).items() if name.startswith("_render_")}
+        self._render_settings = {name: x for name, x in vars(pool).items() if name.startswith("_render_")}
         self._has_begun = np.zeros(len(pool), bool)
         self._is_over = np.zeros(len(pool), bool)
         """The pool knows that these worlds have ended, and would restart them at their next step."""
         self._needs_opengl = "envpool.mujoco" in modules
         is_plain = any(family in modules for family in _PLAIN_LIMITS)
         self._own_limit = self.spec.max_episode_steps if is_plain else None
-        self._shares = [_Share(pool, self._all, self._all.astype(np.int32))]
+        self._parts = [_PoolPart(pool, self._all, self._all.astype(np.int32))]
         self._is_one_pool = True
         """One pool holds all worlds, and no others."""
         if self._own_limit:
             config["max_episode_steps"] += 1
-            self._move(self._all, config["env_seed"] or [config["seed"] + w for w in range(len(pool))])
+            seeds = config["env_seed"] or [config["seed"] + world for world in range(len(pool))]
+            self._move_to_new_pool(self._all, seeds)
 
     def _step_batch(self, actions: list[Array], moving: Array) -> BatchResult:
         if self._is_one_pool and has_all(moving):
             action = self.check_actions.layout.build(actions)
-            return self._read(guard("step", self._shares[0].pool.step, action), self._all)
-        shares = self._within(moving)
-        for share in shares:  # all are sent before any is awaited, so that the pools work side by side
-            action = self.check_actions.layout.build([leaf[share.worlds] for leaf in actions])
-            guard("step", share.pool.send, action, share.ids)
-        results = [guard("step", share.pool.recv) for share in shares]
+            return self._read(guard("step", self._parts[0].pool.step, action), self._all)
+        parts = self._within(moving)
+        for part in parts:  # all are sent before any is awaited, so that the pools work side by side
+            action = self.check_actions.layout.build([leaf[part.worlds] for leaf in actions])
+            guard("step", part.pool.send, action, part.ids)
+        results = [guard("step", part.pool.recv) for part in parts]
         (final, reward, ends, _), infos = self._zeros(), []
-        for share, result in zip(shares, results, strict=True):
-            leaves, reward[share.worlds], ends[:, share.worlds], info = self._read(result, share.worlds)
+        for part, result in zip(parts, results, strict=True):
+            leaves, reward[part.worlds], ends[:, part.worlds], info = self._read(result, part.worlds)
             for leaf, values in zip(final, leaves, strict=True):
-                leaf[share.worlds] = values
-            infos.append((info, np.arange(len(share.worlds)), share.worlds))
+                leaf[part.worlds] = values
+            infos.append((info, np.arange(len(part.worlds)), part.worlds))
         return BatchResult(final, reward, ends, merge_info(infos, len(moving)))
 
     def _read(self, result: Any, worlds: Array) -> BatchResult:
@@ -147,7 +148,7 @@ class EnvPoolEnv(VectorizedEnv):
             self._is_over[worlds] = ends[0] | ends[1]
         if self._own_limit:
             ends[1] |= info["elapsed_step"] >= self._own_limit
-        elif has_any(ends) and "terminated" in info:  # Atari's own word for a game that is over
+        elif has_any(ends) and "terminated" in info:  # in Atari it tells a game that is over
             ends[0] |= ends[1] & (info["terminated"] != 0)
         leaves = self._validate_observation(observation, worlds, is_fresh=True)
         return BatchResult(leaves, reward, ends, _read_info(info, len(worlds)))
@@ -155,17 +156,16 @@ class EnvPoolEnv(VectorizedEnv):
     def _reset_batch(self, seeds: Seeds, where: Array, options: ResetOptions) -> Info:
         if options:
             raise UsageError("EnvPool takes no reset options: give settings in env_kwargs")
-        if seeded := {
-            world: fit_seed(seed, 31) for world, seed in enumerate(seeds or ()) if seed is not None
-        }:
-            self._move(np.array(list(seeded)), list(seeded.values()))
+        seeded = {world: fit_seed(seed, 31) for world, seed in enumerate(seeds or ()) if seed is not None}
+        if seeded:
+            self._move_to_new_pool(np.array(list(seeded)), list(seeded.values()))
         forced = self._within(where & ~self._is_over)
-        results = [(share.worlds, guard("reset", share.pool.reset, share.ids)) for share in forced]
+        results = [(part.worlds, guard("reset", part.pool.reset, part.ids)) for part in forced]
         # With episodic_life, the pool's own restart goes on with the game, while `reset` begins a new one.
-        for share in self._within(where & self._is_over):
-            idle = [np.repeat(leaf[None], len(share.ids), 0) for leaf in self._idle_action]
+        for part in self._within(where & self._is_over):
+            idle = [np.repeat(leaf[None], len(part.ids), 0) for leaf in self._idle_action]
             action = self.check_actions.layout.build(idle)
-            results.append((share.worlds, guard("reset", share.pool.step, action, share.ids)))
+            results.append((part.worlds, guard("reset", part.pool.step, action, part.ids)))
         self._is_over &= ~where
         self._has_begun |= where
         infos = []
@@ -174,34 +174,34 @@ class EnvPoolEnv(VectorizedEnv):
             infos.append((_read_info(info, len(worlds)), np.arange(len(worlds)), worlds))
         return merge_info(infos, len(where))
 
-    def _move(self, worlds: Array, seeds: list[int]) -> None:
+    def _move_to_new_pool(self, worlds: Array, seeds: list[int]) -> None:
         pool_class, spec_class = self._classes
         config = {**self._config, "num_envs": len(worlds), "batch_size": len(worlds), "env_seed": seeds}
         pool = guard("seeding", lambda: pool_class(spec_class(spec_class.gen_config(**config))))
-        vars(pool).update(self._drawing)
-        with _quietly():
+        vars(pool).update(self._render_settings)
+        with _ignoring_precision_warning():
             _ = pool.observation_space
-        shares = [share.within(~np.isin(self._all, worlds)) for share in self._shares]
-        self._shares = [share for share in shares if len(share.worlds)]
-        self._shares.append(_Share(pool, worlds, np.arange(len(worlds), dtype=np.int32)))
+        parts = [part.within(~np.isin(self._all, worlds)) for part in self._parts]
+        self._parts = [part for part in parts if len(part.worlds)]
+        self._parts.append(_PoolPart(pool, worlds, np.arange(len(worlds), dtype=np.int32)))
         self._is_over[worlds], self._is_one_pool = False, len(worlds) == len(self._all)
-        close_all((0, share.pool.close) for share in shares if not len(share.worlds))
+        close_all((0, part.pool.close) for part in parts if not len(part.worlds))
 
-    def _within(self, where: Array) -> list[_Share]:
-        return [part for share in self._shares if len((part := share.within(where)).worlds)]
+    def _within(self, where: Array) -> list[_PoolPart]:
+        return [chosen for part in self._parts if len((chosen := part.within(where)).worlds)]
 
     def _render(self, world: int) -> Array:
-        (share,) = self._within(self._all == world)
+        (part,) = self._within(self._all == world)
         if not self._has_begun[world]:
             raise UsageError(f"render came before the first reset of world {world}")
-        if self._needs_opengl and share.pool.render_mode != "rgb_array":
+        if self._needs_opengl and part.pool.render_mode != "rgb_array":
             raise UsageError(
                 "EnvPool's MuJoCo ends the process if it cannot load OpenGL, so it renders only "
                 "when asked to: give render_mode='rgb_array' in env_kwargs"
             )
-        share.pool._render_mode = "rgb_array"  # only `render` reads it, so it can be set late
+        part.pool._render_mode = "rgb_array"  # only `render` reads it, so it can be set late
         try:
-            return picture(share.pool.render(share.ids)[0], world)
+            return picture(part.pool.render(part.ids)[0], world)
         except RuntimeError as error:
             raise UsageError(f"cannot render: {error}") from error
 
@@ -209,8 +209,8 @@ class EnvPoolEnv(VectorizedEnv):
         name, settings = args[0], {**self._config, "max_episode_steps": self.spec.max_episode_steps}
         if method != "get_attr":
             raise UsageError(f"EnvPool's worlds are closed to {method}: give settings in env_kwargs")
-        if name not in settings or name in _OURS:
-            raise unknown("setting", name, [each for each in settings if each not in _OURS])
+        if name not in settings or name in _RESERVED:
+            raise unknown("setting", name, [each for each in settings if each not in _RESERVED])
         return [copy_containers(settings[name]) for _ in np.flatnonzero(where)]
 
     def _identify(self) -> tuple[str, dict[str, str]]:
@@ -232,8 +232,8 @@ class EnvPoolEnv(VectorizedEnv):
         self._seed_next_resets(state, where, seeds)
 
     def _close(self) -> None:
-        shares, self._shares = self._shares, []  # a pool's threads end only when it is freed
-        close_all((int(share.worlds[0]), share.pool.close) for share in shares)
+        parts, self._parts = self._parts, []  # a pool's threads end only when it is freed
+        close_all((int(part.worlds[0]), part.pool.close) for part in parts)
 
 
 def _steps_per_second(config: Mapping[str, Any], modules: str) -> float | None:
@@ -255,7 +255,7 @@ def _read_info(info: Info, rows: int) -> Info:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _ignoring_precision_warning() -> Iterator[None]:
     """Hide a pool's warning about its own float64 bounds, when it builds its spaces on first use."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*precision lowered")

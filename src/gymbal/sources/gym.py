@@ -64,10 +64,8 @@ def _make(module: str, registered: Any, kwargs: Mapping[str, Any]) -> Any:
         entry = registered.entry_point
         creator = gym.envs.registration.load(entry) if isinstance(entry, str) else entry
         of_make = [name for name in inspect.signature(gym.make).parameters if name not in ("id", "kwargs")]
-        strange = [name for name in kwargs if not takes(creator, name)]
-        require_known(
-            f"argument of {registered.id}", strange, [*inspect.signature(creator).parameters, *of_make]
-        )
+        known = [*inspect.signature(creator).parameters, *of_make]
+        require_known(f"argument of {registered.id}", [x for x in kwargs if not takes(creator, x)], known)
         if "disable_env_checker" in of_make:
             arguments.setdefault("disable_env_checker", True)
         # Up to 0.25 the mode is an argument of `render`. There, one given now would draw at every step.

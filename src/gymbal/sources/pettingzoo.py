@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -64,14 +64,14 @@ def _make(registered: Any, kwargs: Mapping[str, Any]) -> Any:
         raise UsageError(f"cannot make {registered.id}: {error}") from error
     if type(env) is conversions.aec_to_parallel_wrapper:
         env.aec_env = bare(env.aec_env)
-    env._gymbal_painter = partial(registered.make, **{**kwargs, "render_mode": "rgb_array"})
+    env._gymbal_make_twin = partial(registered.make, **{**kwargs, "render_mode": "rgb_array"})
     return env
 
 
 class _Zoo(Game):
     """What the adapters of both forms share: spaces, masks, the critic's state and rendering."""
 
-    unsaved = (*Game.unsaved, "_painter", "_twin", "_views")
+    unsaved = (*Game.unsaved, "_make_twin", "_twin", "_views")
 
     def __init__(self, env: Any, options: Options, **facts: Any) -> None:
         if not hasattr(env, "possible_agents"):
@@ -80,7 +80,8 @@ class _Zoo(Game):
         action_spaces = [env.action_space(agent) for agent in agents]
         is_masked = all(isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in action_spaces)
         self._has_critic = options.critic
-        self._painter = getattr(env, "__dict__", {}).pop("_gymbal_painter", None)
+        self._make_twin: Any = getattr(env, "__dict__", {}).pop("_gymbal_make_twin", None)
+        """It builds the same game with a render mode. Only a simulator from an id has it."""
         self._twin: Any = None
         state = _state_space(env) if options.critic else None
         self._views = {agent: _View(env.observation_space(agent), is_masked, state) for agent in agents}
@@ -100,21 +101,21 @@ class _Zoo(Game):
         core = self.env.unwrapped
         offered = offers_pictures(core)
         mode = getattr(core, "render_mode", None)
-        if self._painter and offered and mode is None:
-            return self._paint(self._painter)
+        if self._make_twin and offered and mode is None:
+            return self._render_without_mode()
         if mode != "rgb_array":
             way_out = "make it with render_mode='rgb_array'" if offered else "use call('render')"
             raise UsageError(f"cannot render a simulator whose render_mode is {mode!r}: {way_out}")
         return self.env.render()
 
-    def _paint(self, painter: Callable[[], Any]) -> Any:
+    def _render_without_mode(self) -> Any:
         """Render an id's world that has no render mode.
 
         With one, some games draw at every reset, or give other observations. Others load their pictures only
         if they are built with one. So the world borrows the mode, and a twin's canvas, just for this call.
         """
         if self._twin is None:
-            self._twin = painter()
+            self._twin = self._make_twin()
             self._twin.reset(seed=0)
         with ExitStack() as undo:
             for ours, theirs in zip(_cores(self.env), _cores(self._twin), strict=False):
@@ -262,5 +263,6 @@ def _cores(env: Any) -> Iterator[Any]:
 def _give_back(
     own: dict[str, Any], spare: dict[str, Any], kept: dict[str, Any], lent: dict[str, Any]
 ) -> None:
+    """Undo a loan: move the names in `lent` from `own` back to `spare`, and restore those in `kept`."""
     spare.update({name: own.pop(name) for name in lent})
     own.update(kept)

@@ -161,13 +161,12 @@ def is_live(source: object) -> bool:
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> Maker | BatchedFactory | Simulator:
-    """What an id stands for."""
+    """The maker, factory or compiled Simulator of an id."""
     prefix, colon, rest = name.partition(":")
     if colon:
         if kind := next((kind for kind in kinds() if kind.prefix == prefix), None):
-            found: Maker | BatchedFactory | Simulator = importlib.import_module(kind.module).find(
-                rest, kwargs
-            )
+            module = importlib.import_module(kind.module)
+            found: Maker | BatchedFactory | Simulator = module.find(rest, kwargs)
             return found
         if plugin := next(iter(metadata.entry_points(group="gymbal.sources", name=prefix)), None):
             return maker(partial(plugin.load(), rest), kwargs)
@@ -220,6 +219,7 @@ def build(make: Maker, options: Options) -> Part:
 
 
 def _checked(env: Env, options: Options, is_ours: bool = False) -> Env:
+    """`env`, inside a layer that checks its calls and results unless it does so itself."""
     require_env(env, "make")
     if isinstance(env, BatchEnv):
         return env

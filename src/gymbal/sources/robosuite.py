@@ -74,10 +74,10 @@ class _RobosuiteWorld(World):
         from robosuite import macros
 
         self._prepare_reset(None)
-        seen, core = self._generators.run(self.env.reset), self._core  # only a reset shows all the shapes
+        start, core = self._generators.run(self.env.reset), self._core  # only a reset shows all the shapes
         pictures = {name for name, each in core._observables.items() if each.modality == "image"}
         self._flipped = pictures | {"image-state"} if macros.IMAGE_CONVENTION == "opengl" else set()
-        parts: dict[str, spaces.Space[Any]] = {name: _space_of(np.asarray(x)) for name, x in seen.items()}
+        parts: dict[str, spaces.Space[Any]] = {name: _space_of(np.asarray(x)) for name, x in start.items()}
         if self._instruction() is not None:
             parts[_INSTRUCTION] = ANY_TEXT
         low, high = (np.asarray(side, np.float32) for side in core.action_spec)
@@ -92,14 +92,14 @@ class _RobosuiteWorld(World):
         require_known("reset option", options, ["init_state"] if hasattr(self.env, "set_init_state") else [])
         self._require_lasting_model()
         self._prepare_reset(seed)
-        seen = self._generators.run(self.env.reset)
+        observation = self._generators.run(self.env.reset)
         if "init_state" in options:
-            seen = self._generators.run(self.env.set_init_state, np.asarray(options["init_state"]))
-        return self._observe(seen), self._with_success({})
+            observation = self._generators.run(self.env.set_init_state, np.asarray(options["init_state"]))
+        return self._observe(observation), self._with_success({})
 
     def step(self, action: Any) -> Any:
-        seen, reward, done, info = self._step_without_horizon(action.astype(float))
-        return self._observe(seen), reward, bool(done), self._is_at_horizon(), self._with_success(info)
+        observation, reward, done, info = self._step_without_horizon(action.astype(float))
+        return self._observe(observation), reward, bool(done), self._is_at_horizon(), self._with_success(info)
 
     def render(self) -> Any:
         if not self._use_own_context():
@@ -151,9 +151,9 @@ class _RobosuiteWorld(World):
         if hasattr(core, "rng"):  # its samplers may hold it, so it is seeded in place
             core.rng.bit_generator.state = np.random.PCG64(self._seeds.integers(2**63)).state
 
-    def _observe(self, seen: Mapping[str, Any]) -> dict[str, Any]:
+    def _observe(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         parts: Any = self.spec.observation_space
-        arrays: dict[str, Any] = {name: np.asarray(x, parts[name].dtype) for name, x in seen.items()}
+        arrays: dict[str, Any] = {name: np.asarray(x, parts[name].dtype) for name, x in observation.items()}
         arrays |= {name: arrays[name][::-1] for name in self._flipped & arrays.keys()}
         return arrays | {_INSTRUCTION: self._instruction()}
 

@@ -20,7 +20,7 @@ from gymbal.state.saving import Common
 
 
 class Adapter:
-    """What stands for the simulator `env` in a batch. `spec` describes its one world.
+    """The base of `World` and `Game`: one simulator `env` in a batch, whose one world `spec` describes.
 
     A snapshot holds the adapter's attributes, and so those of `env` and of all that it holds.
     """
@@ -29,8 +29,14 @@ class Adapter:
     """The attributes that a snapshot leaves out, and a restore leaves alone."""
 
     def __init__(self, env: Any, spec: Spec) -> None:
-        self.env, self.spec = env, spec
-        self.simulator_name, self.set_attr_log = name_of(env), SetAttrLog()
+        self.env = env
+        """The simulator."""
+        self.spec = spec
+        """The Spec of its one world."""
+        self.simulator_name = name_of(env)
+        """The classes of its layers, and its id. A snapshot with another name is refused."""
+        self.set_attr_log = SetAttrLog()
+        """What `set_attr` has set, which a restore sets again."""
 
     @property
     def unwrapped(self) -> Any:
@@ -38,15 +44,21 @@ class Adapter:
         return self.env.unwrapped if hasattr(self.env, "unwrapped") else layers_of(self.env)[-1]
 
     def render(self) -> Any:
-        """Returns an H x W x 3 uint8 picture."""
+        """Return an H x W x 3 uint8 picture. By default, rendering is refused."""
         raise UsageError(f"{type(self.env).__name__} cannot be rendered")
 
     def close(self) -> None:
+        """Call the simulator's `close`, if it has one."""
         if hasattr(self.env, "close"):
             self.env.close()
 
     def save_world(self, episodes: bool, common: Common | None = None) -> Encoded:
-        """The state of the world. Without `episodes`, what cannot be saved is left out."""
+        """Return the state of the world, for a snapshot.
+
+        Args:
+            episodes: If false, what cannot be saved is left out instead of refused.
+            common: What the worlds of one snapshot have in common. An override passes it on.
+        """
         make_lazy_generators(self.env)
         if episodes:
             self.set_attr_log.require_known_code(self)
@@ -69,12 +81,19 @@ class Adapter:
 
     @property
     def saves_itself(self) -> bool:
+        """Whether the adapter, or a layer of the simulator, has its own `gymbal_get_state`."""
         return any(hasattr(type(layer), "gymbal_get_state") for layer in (self, *layers_of(self.env)))
 
     def prepare_restore(
         self, state: Encoded, is_branch: bool, restored: Restored | None = None
     ) -> Callable[[], None]:
-        """Check what `save_world` gave, and return the function that writes it."""
+        """Check what `save_world` gave, and return the function that writes it. The check changes nothing.
+
+        Args:
+            state: The saved world.
+            is_branch: Whether the restore was given `worlds`, so that what worlds share stays as it is.
+            restored: The objects that this restore has matched in other worlds. An override passes it on.
+        """
         if state is None:
             raise SnapshotError(f"the saved world is of another kind of simulator than {self.simulator_name}")
         if state["name"] != self.simulator_name:
@@ -112,13 +131,18 @@ class Adapter:
 class World(Adapter, ABC):
     """An adapter for a simulator of one world and one agent.
 
-    It need not check or copy anything: the batch checks each action, and checks and copies each result.
+    A subclass writes `reset` and `step`. It need not check or copy anything: the batch checks each action,
+    and checks and copies each result. A snapshot holds the adapter's attributes, and so the simulator's.
+
+    Args:
+        env: The simulator.
+        spec: Its spaces and limits, with `num_envs=1`.
     """
 
     @abstractmethod
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        """Returns `(observation, info)`."""
+        """Start an episode, and return `(observation, info)`. Without a seed, the random stream goes on."""
 
     @abstractmethod
     def step(self, action: Any) -> Any:
-        """Returns `(observation, reward, terminated, truncated, info)`."""
+        """Take one action, and return `(observation, reward, terminated, truncated, info)`."""

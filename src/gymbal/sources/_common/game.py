@@ -40,11 +40,17 @@ class Turn(NamedTuple):
 class Game(Adapter, ABC):
     """An adapter for one world of several agents, who may take turns, join late and leave early.
 
-    A subclass writes `_reset` and `_step`. In them it calls `add_rewards`, and then `emit` for each agent
-    who must act or has just left. The world is over when nobody must act.
+    A subclass writes `_reset(seed, options)` and `_step(actions)`, whose dict has the action of each acting
+    agent by its id. In them it calls `add_rewards`, and then `emit` for each agent who must act or has just
+    left. The world is over when nobody must act.
 
-    `agents` maps the simulator's own ids to names, and `facts` are further fields of the Spec. With
-    `hold_departed`, an agent's last step waits until the world is over, so that it has all of its rewards.
+    Args:
+        env: The simulator.
+        agents: The simulator's own id of each possible agent, mapped to its name, in the order of the rows.
+        observation_spaces: A space for each agent. Spaces of different sizes are padded to one.
+        action_spaces: A space for each agent, padded in the same way.
+        hold_departed: Hold an agent's last step until the world is over, so that it has all of its rewards.
+        **facts: Further fields of the `Spec`, such as `turn_based=True` or `masked=True`.
     """
 
     unsaved = (*Adapter.unsaved, "_ids", "_numbers", "_observations", "_actions", "turns", "move_rewards")
@@ -83,6 +89,7 @@ class Game(Adapter, ABC):
         self.move_rewards: dict[int, float] = {}
         """The rewards of the latest call, by the agent's number."""
         self.is_over = True
+        """Whether the world waits for a reset."""
 
     @abstractmethod
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
@@ -93,6 +100,7 @@ class Game(Adapter, ABC):
         """Make one move. `actions` has an entry for each acting agent, by the simulator's id."""
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        """Start an episode through `_reset`. The batch calls this, and then reads `turns`."""
         count = len(self._ids)
         self._status, self._pending, self._held = [_ABSENT] * count, [0.0] * count, dict[int, Turn]()
         self.turns, self.move_rewards, self._acting = [], {}, list[int]()
@@ -100,7 +108,7 @@ class Game(Adapter, ABC):
         self._finish_move()
 
     def step(self, actions: Sequence[Any] | Array, start: int) -> None:
-        """Make one move. `actions` has an entry for each agent, from index `start` on."""
+        """Make one move through `_step`. `actions` has all rows, and this world's begin at `start`."""
         cut = self._actions.cut if self._actions.is_needed else None
         chosen = {
             self._ids[n]: cut(n, actions[start + n]) if cut else actions[start + n] for n in self._acting
@@ -114,7 +122,13 @@ class Game(Adapter, ABC):
         return [not self.is_over and self._status[n] in (_PLAYING, _HELD) for n in range(len(self._ids))]
 
     def add_rewards(self, rewards: Mapping[Any, Any], *, pending: bool = True) -> None:
-        """Note this move's rewards, by agent id. They join the agents' next steps, if `pending`."""
+        """Record the rewards of this move, which appear in `Step.move_reward`.
+
+        Args:
+            rewards: A number for each agent id. Agents that are left out get 0.
+            pending: Also add them to the rewards of the agents' next steps. Pass False for a simulator that
+                sums rewards itself, and give its sums to `add_pending_reward`.
+        """
         for agent, reward in rewards.items():
             if type(reward) is np.ndarray or reward != 0:
                 self.move_rewards[self._number(agent)] = _amount(reward)
@@ -134,7 +148,18 @@ class Game(Adapter, ABC):
         mask: Any = None,
         info: Info | None = None,
     ) -> None:
-        """Give the agent a step: its last if a flag is set, and otherwise one on which it must act."""
+        """Give an agent a step: its last if a flag is set, and otherwise one on which it must act.
+
+        The step has the rewards that were added for the agent since its previous one.
+
+        Args:
+            agent: The simulator's id of the agent.
+            observation: A value of the agent's own observation space.
+            terminated: The agent's episode has ended by the rules.
+            truncated: Its episode was cut short.
+            mask: Its legal actions, in a Game with `masked=True`. None allows all.
+            info: A plain dict for this agent.
+        """
         number, is_last = self._number(agent), bool(terminated or truncated)
         status, info = self._status[number], {} if info is None else info
         if not (type(info) is dict or isinstance(info, Mapping)):

@@ -1,4 +1,4 @@
-"""A look into a simulator: its wrappers, its classes and its metadata."""
+"""Functions that read a simulator's wrappers, classes and metadata."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def offers_pictures(env: Any) -> bool:
 
 
 def with_inner_facts(spec: Spec, simulator: Any) -> Spec:
-    """`spec`, with what the layers of a gymbal Env do, if `simulator` is an adapter's face for one."""
+    """`spec`, with the facts of the gymbal Env inside `simulator`, if a trainer adapter has made that."""
     inner = getattr(getattr(simulator, "unwrapped", None), "gymbal_spec", None)
     if not isinstance(inner, Spec):
         return spec

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from gymbal.core.errors import UsageError
 
-_TAKERS = {
+_KINDS_BY_OPTION = {
     "legal_key": "single Gymnasium and Gym",
     "critic": "PettingZoo",
     "hold_departed": "PettingZoo and compiled",
@@ -24,8 +24,9 @@ class Kind:
     """A kind of simulator: how to recognise one, and where its adapter is."""
 
     name: str
+    """What errors and `gymbal sources` call it."""
     module: str
-    """It has `adapt(simulator, options)` and, with a prefix, `find(name, kwargs)`. It is imported late."""
+    """The module with `adapt(simulator, options)` and any `find(name, kwargs)`. It is imported late."""
     classes: tuple[str, ...] = ()
     """The simulators' base classes, each as `module:Class`. None of these modules is imported."""
     prefix: str | None = None
@@ -42,35 +43,40 @@ class Kind:
     example: str | None = None
     """An id, for `gymbal sources`, which also says whether `package` is installed."""
     package: str | None = None
+    """The name by which the simulator's package is imported."""
     extra: str | None = None
     """The extra of gymbal that installs `package`."""
 
 
 @dataclass(frozen=True)
 class BatchedFactory:
-    """A natively batched simulator. `make(n)` returns one of `n` worlds, and each shard has one."""
+    """What a kind's `find` returns for a simulator that steps many worlds in one call."""
 
     make: Callable[[int], Any]
+    """`make(n)` returns one simulator of `n` worlds. Each worker calls it once, for its share of them."""
     is_on_device: bool = False
     """Its arrays stay on a device, so `make` refuses workers before it starts any."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `make` that only some kinds take."""
+    """The arguments of `make` that only some kinds take. A kind's `adapt` gets them."""
 
     legal_key: str | None = None
+    """The entry of info that holds the action mask."""
     critic: bool = False
+    """Add the simulator's global state to each agent's observation, under the key `"critic"`."""
     hold_departed: bool = False
+    """Hold an agent's last step until its world is over."""
     check_values: bool = False
-    """NumPy values are always checked, so every kind takes it."""
+    """Check the values on a device too. NumPy's are always checked, so every kind takes it."""
     restarts: bool = False
-    """The batch `tolerates_faults`."""
+    """`make` was given `on_error="restart"`."""
     num_envs: int = 1
     """The worlds to make of a simulator whose kind `is_stateless`."""
 
     def require_only(self, *accepted: str) -> None:
         """Raise UsageError if any option is set but these."""
-        for name, taker in _TAKERS.items():
+        for name, kinds in _KINDS_BY_OPTION.items():
             if name not in accepted and getattr(self, name) not in (None, False):
-                raise UsageError(f"{name} is for {taker} simulators")
+                raise UsageError(f"{name} is for {kinds} simulators")

@@ -27,26 +27,26 @@ class Padding:
         self._row = Layout(root, self.space)
         self._own = [Layout(root, space) for space in own.values()] if self.is_needed else []
 
-    def pad(self, agent: int, nest: Tree) -> Tree:
+    def pad(self, agent: int, tree: Tree) -> Tree:
         leaves = {leaf.path: leaf for leaf in self._own[agent].leaves}
         padded = [np.zeros(leaf.shape, leaf.dtype) for leaf in self._row.leaves]
         for wide, target in zip(self._row.leaves, padded, strict=True):
             leaf = leaves[wide.path]
             try:
-                target[corner(leaf.shape)] = stack(leaf, [leaf.pick(nest)], [0])[0]
+                target[corner(leaf.shape)] = stack(leaf, [leaf.pick(tree)], [0])[0]
             except LookupError as error:
                 raise SimulatorError(str(error)) from None
         return self._row.build(padded)
 
-    def cut(self, agent: int, nest: Tree) -> Tree:
+    def cut(self, agent: int, tree: Tree) -> Tree:
         own = self._own[agent]
-        return own.build([leaf.pick(nest)[corner(leaf.shape)].astype(leaf.dtype) for leaf in own.leaves])
+        return own.build([leaf.pick(tree)[corner(leaf.shape)].astype(leaf.dtype) for leaf in own.leaves])
 
 
 def _require_paddable(key: str, own: dict[str, Any]) -> None:
     (agent, first), *others = own.items()
     for other, space in others:
-        if why := _obstacle(key, first, space):
+        if why := _why_unpaddable(key, first, space):
             raise UsageError(
                 f"{key} cannot be padded to one space: {agent} has {first} and {other} has {space}, {why}"
             )
@@ -55,7 +55,7 @@ def _require_paddable(key: str, own: dict[str, Any]) -> None:
             _require_paddable(f"{key}.{part}", {agent: space[part] for agent, space in own.items()})
 
 
-def _obstacle(key: str, one: Any, other: Any) -> str | None:
+def _why_unpaddable(key: str, one: Any, other: Any) -> str | None:
     if type(one) is not type(other):
         return "which are of different kinds"
     if isinstance(one, spaces.Dict):

@@ -83,10 +83,8 @@ class Serial(SerialBase[World]):
                     self._rows.put(world, observation)
                 rewards[world] = reward if type(reward) in SCALARS else stack(REWARD, [reward], [0])[0]
                 if terminated is not False or truncated is not False:
-                    ends[0, world], ends[1, world] = (
-                        _flag(TERMINATED, terminated),
-                        _flag(TRUNCATED, truncated),
-                    )
+                    ends[0, world] = _flag(TERMINATED, terminated)
+                    ends[1, world] = _flag(TRUNCATED, truncated)
                 if type(info) is not dict or info:
                     infos[world] = copy_info(info)
 

@@ -93,7 +93,7 @@ class SerialBase(BatchEnv, Generic[A]):
         if self._never_reset:
             self._never_reset.difference_update(worlds)
         self._calls[doing] = calls = self._calls[doing] + 1
-        if not calls & (calls - 1):  # a look costs more than a step, so only powers of two get one
+        if not calls & (calls - 1):  # watching costs more than a step, so only calls 1, 2, 4, ... are watched
             move = partial(self._global_draws.watch, move)
         running, remaining = self.running, iter(worlds)
         faults: dict[int, SimulatorError] = {}
@@ -139,9 +139,8 @@ class SerialBase(BatchEnv, Generic[A]):
         return actions[0] if layout.is_flat else [layout.build(row) for row in zip(*actions, strict=True)]
 
     def _render(self, world: int) -> Array:
-        return picture(
-            guard("render", self._adapters[world].render, world=world, passes=(UsageError,)), world
-        )
+        frame = guard("render", self._adapters[world].render, world=world, passes=(UsageError,))
+        return picture(frame, world)
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         return answer(method, args, self._adapters, where, self.running)
@@ -177,9 +176,8 @@ class SerialBase(BatchEnv, Generic[A]):
         for world, adapter in chosen.items():
             is_new = world in self._never_reset and (episodes or adapter.saves_itself)
             prepare = partial(_prepare_new_world, adapter) if is_new else adapter.prepare_restore
-            writes[world] = self._run(
-                world, "restore", prepare, state["simulator"][world], is_branch, restored
-            )
+            saved = state["simulator"][world]
+            writes[world] = self._run(world, "restore", prepare, saved, is_branch, restored)
 
         def write_all() -> None:
             self._never_reset -= chosen.keys()

@@ -59,12 +59,7 @@ class SerialMultiAgent(SerialBase[Game]):
     def _play(self, where: Array, doing: str, do: Callable[[Game, int], None]) -> Step:
         """`do` the game of each world in `where`, and gather its turns into a Step."""
         rows, agents, choices = self.spec.rows, self._agents, self._choices
-        valid, first, terminated, truncated = (
-            bytearray(rows),
-            bytearray(rows),
-            bytearray(rows),
-            bytearray(rows),
-        )
+        valid, first, terminated, truncated = (bytearray(rows) for _ in range(4))
         rewards, move_rewards = array("f", bytes(4 * rows)), array("f", bytes(4 * rows))
         acting, legal, put = self._acting_rows, self._legal_rows, self._rows.put
         infos: dict[int, Info] = {}

@@ -1,4 +1,4 @@
-"""The ids and arguments that the simulators of dm_env, old Gym and DI-engine take."""
+"""Checks of the modules that ids name, and of the arguments that a simulator's methods take."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymbal.arrays.backend import Array
-from gymbal.sources.flatland.kernels import DONE, MOVING, Network, grow, predict
+from gymbal.sources.flatland.kernels import DONE, MOVING, Network, build_trees, predict
 from gymbal.sources.flatland.trees import split_trees, tree_space, tree_widths
 
 
@@ -56,7 +56,7 @@ class TreeBuilder:
         if self._times:
             predict(network, trains, plans, bookings)
         groups = {name: np.full((len(trains), width), -np.inf) for name, width in self._widths.items()}
-        grow(network, trains, plans, bookings, *groups.values())
+        build_trees(network, trains, plans, bookings, *groups.values())
         trees = split_trees(groups)
         return {handle: trees[handle] for handle in handles}
 

@@ -1,4 +1,4 @@
-"""The loops that grow Flatland's trees.
+"""The compiled loops that build Flatland's tree observations.
 
 A cell is `row * width + column`, and a way is 0 to 3, clockwise from north. A place is `4 * cell + heading`.
 A cell of the grid has four bits for each heading, which are the ways out, with north highest in both.
@@ -42,7 +42,7 @@ class Network(NamedTuple):
 
 
 def _compile(function: Function) -> Function:
-    """Bounds are checked, since a track may run off the map."""
+    """Compile with checks of bounds, since a track may run off the map."""
     return cached_njit(function, boundscheck=True)
 
 
@@ -112,8 +112,8 @@ def predict(network: Network, trains: Array, plans: Array, bookings: Array) -> N
 
 
 @_compile
-def _meets(plan: Array, bookings: Array, due: int, place: int, exits: int) -> bool:
-    """Whether a train that is due here then would face another. Only the nearest time with company counts."""
+def _has_conflict(plan: Array, bookings: Array, due: int, place: int, exits: int) -> bool:
+    """Whether a train that is due here then would face another. Only the nearest shared time counts."""
     cell = place >> 2
     for time in (due, max(due - 1, 0), min(due + 1, len(bookings) - 1)):
         booked = bookings[time, cell]
@@ -126,51 +126,51 @@ def _meets(plan: Array, bookings: Array, due: int, place: int, exits: int) -> bo
 
 
 @_compile
-def _census(cells: int, trains: Array) -> Array:
+def _occupancy(cells: int, trains: Array) -> Array:
     """`[cells, 2]`: the last train that is in each or -1, and how many wait to depart from it."""
-    census = np.zeros((cells, 2), np.int32)
+    occupancy = np.zeros((cells, 2), np.int32)
     for cell in range(cells):
-        census[cell, 0] = -1
+        occupancy[cell, 0] = -1
     for train in range(len(trains)):
         if trains[train, _STATE] < MOVING:
-            census[int(trains[train, _PLACE]) >> 2, 1] += 1
+            occupancy[int(trains[train, _PLACE]) >> 2, 1] += 1
         elif trains[train, _STATE] != DONE:
-            census[int(trains[train, _PLACE]) >> 2, 0] = train
-    return census
+            occupancy[int(trains[train, _PLACE]) >> 2, 0] = train
+    return occupancy
 
 
 @_compile
-def _walk(scene: Any, train: int, stretch: int, note: Array) -> Any:
-    """Follow the track from where the `note` says, to a fork, a dead end or the target.
+def _walk(scene: Any, train: int, stretch: int, start: Array) -> Any:
+    """Follow the track from `start`, to a fork, a dead end or the target.
 
     It gives the three groups of that node, then where it ends, how far that is, and the ways on.
     """
-    network, trains, plans, bookings, census, walkers = scene
+    network, trains, plans, bookings, occupancy, visited_by = scene
     grid, strides, is_target, targets, distances, paces, _ = network
     own = other = met = conflict = trailing = end = np.inf
     along = against = countdown = queued = 0.0
-    place, far, slowest, ways_on, plan = note[0], note[1], 1.0, 0, plans[train]
+    place, far, slowest, ways_on, plan = start[0], start[1], 1.0, 0, plans[train]
     while True:
         cell, exits = place >> 2, _exits(grid, place)
-        there = census[cell, 0]
+        there = occupancy[cell, 0]
         if there >= 0:
             met, countdown = min(met, far), max(countdown, trains[there, _COUNTDOWN])
-            queued += census[cell, 1]  # the library overlooks a queue at an empty cell
+            queued += occupancy[cell, 1]  # the library overlooks a queue at an empty cell
             if trains[there, _PLACE] == place:
                 along, slowest = along + 1, min(slowest, trains[there, _SPEED])
             else:
                 against += 1
         due = int(far * paces[train])
-        if due < len(bookings) and far < conflict and _meets(plan, bookings, due, place, exits):
+        if due < len(bookings) and far < conflict and _has_conflict(plan, bookings, due, place, exits):
             conflict = far
         if cell == targets[train]:
             own = end = far
             break
         if is_target[cell]:
             other = min(other, far)
-        if walkers[place] == stretch:  # a ring, which has no end
+        if visited_by[place] == stretch:  # a ring, which has no end
             break
-        walkers[place], choices, tracks = stretch, _count(exits), _count(grid[cell])
+        visited_by[place], choices, tracks = stretch, _count(exits), _count(grid[cell])
         if choices < 2 < tracks and grid[cell] != _CROSSING:
             trailing = min(trailing, far)
         if choices != 1 or tracks == 1:
@@ -183,7 +183,7 @@ def _walk(scene: Any, train: int, stretch: int, note: Array) -> Any:
 
 
 @_compile
-def grow(
+def build_trees(
     network: Network,
     trains: Array,
     plans: Array,
@@ -197,17 +197,18 @@ def grow(
     In pre-order a parent comes before its children, so it need only note where each of them begins.
     """
     cells, size = len(network.grid), distance.shape[1]
-    walkers = np.zeros(4 * cells, np.int64)  # the stretch that last passed each place
-    scene = network, trains, plans, bookings, _census(cells, trains), walkers
-    notes = np.zeros((size, 3), np.int64)  # a node's first place, how far that is, and the size of its tree
+    visited_by = np.zeros(4 * cells, np.int64)  # the stretch that last passed each place
+    scene = network, trains, plans, bookings, _occupancy(cells, trains), visited_by
+    # Each node's first place, how far that is, and the size of its tree.
+    node_starts = np.zeros((size, 3), np.int64)
     for train in range(len(trains)):
-        notes[0, 2] = size
+        node_starts[0, 2] = size
         for node in range(size):
-            if not notes[node, 2]:
+            if not node_starts[node, 2]:
                 continue
-            span, notes[node, 2] = notes[node, 2] // 4, 0
+            span, node_starts[node, 2] = node_starts[node, 2] // 4, 0
             if node:
-                groups, place, far, exits = _walk(scene, train, train * size + node, notes[node])
+                groups, place, far, exits = _walk(scene, train, train * size + node, node_starts[node])
             else:
                 place, far = int(trains[train, _PLACE]), 0
                 itself = 0.0, 0.0, trains[train, _COUNTDOWN], trains[train, _SPEED], 0.0
@@ -221,5 +222,5 @@ def grow(
             for turn in range(4 if span else 0):  # left, forward, right, back
                 way, child = _forward(exits, place) + turn - 1, node + 1 + turn * span
                 if _leads(exits, way):
-                    notes[child, 0], notes[child, 1] = _move(network.strides, place, way), far + 1
-                    notes[child, 2] = span
+                    node_starts[child, 0], node_starts[child, 1] = _move(network.strides, place, way), far + 1
+                    node_starts[child, 2] = span

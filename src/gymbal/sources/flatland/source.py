@@ -52,6 +52,7 @@ def _sparse(
     if not (isinstance(malfunction_rate, Real) and 0 <= float(malfunction_rate) < np.inf):
         raise UsageError(f"malfunction_rate must be a number of at least 0, not {malfunction_rate!r}")
     faults = malfunction_generators.MalfunctionParameters(malfunction_rate, *_MALFUNCTION_STEPS)
+    malfunctions = malfunction_generators.ParamMalfunctionGen(faults) if malfunction_rate else None
     return RailEnv(
         check_int("size", size, 1),
         size,
@@ -59,9 +60,7 @@ def _sparse(
         line_generator=line_generators.sparse_line_generator(),
         number_of_agents=check_int("trains", trains, 1),
         obs_builder_object=_builder(tree, check_int("depth", depth, 1), conflicts),
-        malfunction_generator=malfunction_generators.ParamMalfunctionGen(faults)
-        if malfunction_rate
-        else None,
+        malfunction_generator=malfunctions,
     )
 
 
@@ -86,7 +85,7 @@ def _builder(tree: object, depth: int, conflicts: object) -> Any:
 class _Railway(Game):
     """The adapter of a RailEnv. It may pay a train after its arrival, so last steps wait for the end."""
 
-    unsaved = (*Game.unsaved, "_painter")
+    unsaved = (*Game.unsaved, "_renderer")
 
     def __init__(self, env: Any) -> None:
         from flatland.envs.observations import TreeObsForRailEnv
@@ -107,14 +106,14 @@ class _Railway(Game):
         super().__init__(
             env, names, own_spaces, [spaces.Discrete(_ACTIONS)] * len(trains), hold_departed=True
         )
-        self._random, self._painter = random.Random().getstate(), None
+        self._random, self._renderer = random.Random().getstate(), None
 
     def close(self) -> None:
         """A RailEnv holds nothing open."""
 
     def after_restore(self) -> None:
-        if self._painter is not None:
-            self._painter.reset()
+        if self._renderer is not None:
+            self._renderer.reset()
 
     def reseed_world(self, seed: int) -> None:
         super().reseed_world(seed)
@@ -123,9 +122,9 @@ class _Railway(Game):
     def render(self) -> Any:
         from flatland.utils.rendertools import RenderTool
 
-        painter = self._painter = self._painter or RenderTool(self.env, gl="PILSVG")
+        renderer = self._renderer = self._renderer or RenderTool(self.env, gl="PILSVG")
         with self._own_random():
-            return painter.render_env(show=False, show_observations=False, return_image=True)
+            return renderer.render_env(show=False, show_observations=False, return_image=True)
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         env = self.env
@@ -141,15 +140,14 @@ class _Railway(Game):
             raise SimulatorError(
                 f"it has {len(env.agents)} trains, not its {len(self.spec.agents)} number_of_agents"
             )
-        if self._painter is not None:
-            self._painter.reset()
+        if self._renderer is not None:
+            self._renderer.reset()
         self._emit_all(range(len(env.agents)), observations, info, False)
 
     def _step(self, actions: dict[Any, Any]) -> None:
+        moves = {train: int(action) for train, action in actions.items()}
         with self._own_random():
-            observations, rewards, dones, info = self.env.step(
-                {train: int(x) for train, x in actions.items()}
-            )
+            observations, rewards, dones, info = self.env.step(moves)
         self.add_rewards(rewards)
         self._emit_all(list(actions), observations, info, dones["__all__"])
 

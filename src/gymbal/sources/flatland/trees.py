@@ -47,9 +47,8 @@ def flatten_trees(trees: Sequence[Any], depth: int) -> dict[str, Array]:
         if tree is not None:
             visit(tree, index * size, size)
     table = np.full((len(trees) * size, _NUMBERS), -np.inf)
-    table[places] = np.fromiter(chain.from_iterable(nodes), float, _NUMBERS * len(nodes)).reshape(
-        -1, _NUMBERS
-    )
+    numbers = np.fromiter(chain.from_iterable(nodes), float, _NUMBERS * len(nodes))
+    table[places] = numbers.reshape(-1, _NUMBERS)
     return {name: table[:, group].reshape(len(trees), -1) for name, group in _GROUPS.items()}
 
 

@@ -45,9 +45,8 @@ class ManiSkillBatch(Env):
         refuse_env_idx(options)
         torch, device = self._torch, self.spec.device
         chosen, given = check_where(where, self.spec.num_envs), world_seeds(seed, self.spec.num_envs) or []
-        seeds: Any = (
-            given if any(each is not None and on for each, on in zip(given, chosen, strict=False)) else None
-        )
+        has_seed = any(each is not None and on for each, on in zip(given, chosen, strict=False))
+        seeds: Any = given if has_seed else None
         if seeds and (None in seeds or not chosen.all()):
             raise UsageError("ManiSkill seeds all of its worlds at once: give each a seed, in a reset of all")
         restarts_all = chosen.all() or (chosen.any() and self._must_restart_all(chosen, options))

@@ -1,4 +1,4 @@
-"""What a ManiSkill env says of itself, among its wrappers."""
+"""The Spec and the pictures of a ManiSkill env, under any wrappers."""
 
 from __future__ import annotations
 

@@ -28,13 +28,13 @@ _CHANCE, _TERMINAL = -1, -4
 
 
 class OpenSpielBatch(SerialBase[Adapter]):
-    """A batch of `Match`es of one game. It plays chance's moves, and pays each change in the returns."""
+    """A batch of `Match`es of one game. It plays chance's moves, and a reward is a change in a return."""
 
     def __init__(self, matches: list[Any], view: str) -> None:
         game, kind = matches[0].game, matches[0].game.get_type()
         self._matches, self._view, self._players = matches, view, game.num_players()
         self._is_sequential = kind.dynamics == kind.Dynamics.SEQUENTIAL
-        self._pays_early = kind.reward_model == kind.RewardModel.REWARDS
+        self._has_early_rewards = kind.reward_model == kind.RewardModel.REWARDS
         self._observer, space = _observer_and_space(game, view)
         one = Spec(
             num_envs=1,
@@ -46,16 +46,16 @@ class OpenSpielBatch(SerialBase[Adapter]):
         )
         super().__init__(replace(one, num_envs=len(matches)), [Adapter(x, one) for x in matches], None)
         self._acting_rows, self._has_begun = np.zeros((2, self.spec.rows), bool)
-        self._returns, self._paid = np.zeros((2, self.spec.rows))
+        self._returns, self._reported_returns = np.zeros((2, self.spec.rows))
         self._masks = np.ones((self.spec.rows, one.action_size), bool)
         self._row_arrays = {"acting": self._acting_rows, "has_begun": self._has_begun, "masks": self._masks}
-        self._row_arrays |= {"returns": self._returns, "paid": self._paid}
+        self._row_arrays |= {"returns": self._returns, "paid": self._reported_returns}
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         if options and any(options_of(options, world) for world in np.flatnonzero(where).tolist()):
             raise UsageError("OpenSpiel's games take no reset options: give their parameters as env_kwargs")
         rows = where.repeat(self._players)
-        self._has_begun[rows] = self._returns[rows] = self._paid[rows] = False
+        self._has_begun[rows] = self._returns[rows] = self._reported_returns[rows] = False
         return self._play(where, "reset", lambda match, world: match.begin(seeds[world] if seeds else None))
 
     def _step(self, actions: list[Array], where: Array) -> Step:
@@ -87,7 +87,7 @@ class OpenSpielBatch(SerialBase[Adapter]):
                 while (mover := state.current_player()) == _CHANCE:
                     state.apply_action(_draw(state.chance_outcomes(), match.generator.random()))
                 ended[world] = is_over = mover == _TERMINAL
-                if is_over or self._pays_early:
+                if is_over or self._has_early_rewards:
                     self._returns[start : start + players] = state.returns()
                 for player in (mover,) if mover >= 0 else everyone:
                     legal, row = () if is_over else state.legal_actions(player), start + player
@@ -110,8 +110,8 @@ class OpenSpielBatch(SerialBase[Adapter]):
     def _build_step(self, where: Array, valid: Array, ended: Array, before: Array) -> Step:
         """The Step in which the worlds in `where` have moved. `before` has the returns until then."""
         terminated, first = ended.repeat(self._players), valid & ~self._has_begun
-        reward = ((self._returns - self._paid) * valid).astype(np.float32)
-        np.copyto(self._paid, self._returns, where=valid)
+        reward = ((self._returns - self._reported_returns) * valid).astype(np.float32)
+        np.copyto(self._reported_returns, self._returns, where=valid)
         np.copyto(self._rows.live, ~ended, where=where)
         np.copyto(self._acting_rows, valid & ~terminated, where=where.repeat(self._players))
         self._has_begun |= valid
