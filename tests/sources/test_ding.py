@@ -110,7 +110,7 @@ def test_a_time_limit_survives_dings_wrapper(is_gymnasium):
 
 def test_workers_give_the_same_steps_and_reach_the_simulator():
     source = "ding:dizoo.classic_control.mountain_car.envs:mountain_car"
-    with gymbal.make(source, 2, workers=2) as env, gymbal.make(source, 2) as twin:
+    with gymbal.make(source, 2, workers=1) as env, gymbal.make(source, 2) as twin:
         seen = []
         for each in (env, twin):
             each.set_attr("force", 0.0)

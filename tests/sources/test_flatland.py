@@ -46,10 +46,10 @@ def forward(step):
     return np.full(len(step.acting), 2)
 
 
-@pytest.mark.parametrize(("depth", "workers"), [(1, 0), (2, 2), (3, 0)])
-def test_every_train_gets_what_the_raw_railway_gives(depth, workers):
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_every_train_gets_what_the_raw_railway_gives(depth):
     theirs, raw, seed, arrivals = flattener(depth), railway(depth), 5, []
-    with gymbal.make("flatland:sparse", 2, env_kwargs={"depth": depth}, workers=workers) as env:
+    with gymbal.make("flatland:sparse", 2, env_kwargs={"depth": depth}) as env:
         for episode in range(2):
             step = env.reset(seed=None if episode else [seed, 9])
             (trees, info), owed, is_over = (

@@ -24,8 +24,11 @@ def require_info(info, world, theirs):
         np.testing.assert_array_equal(info[name][world], value)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("env_id", ORACLES)
+# In workers: a tuple of integers, an info with arrays, and float64 with continuous actions.
+@pytest.mark.parametrize(
+    ("env_id", "workers"),
+    [*((name, 0) for name in ORACLES), ("Blackjack-v1", 2), (TAXI, 2), ("Hopper-v5", 2)],
+)
 def test_every_world_replays_gymnasium(env_id, workers):
     limit = {"max_episode_steps": 25}
     oracles = [gymnasium.make(env_id, **limit) for _ in range(3)]

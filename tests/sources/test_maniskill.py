@@ -1,18 +1,19 @@
 """The real CPU simulator, and many worlds on one device."""
 
+import gc
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import gymbal
 from gymbal import transforms as T
 from gymbal.batch.layout import Layout
+from gymbal.cli import app
 from gymbal.testing import conformance
 from tests.snapshots import digest
-from tests.toys import ROOT, frames, python
+from tests.toys import frames, python
 from tests.transforms.test_libraries import devices, without_synchronisation
 
 pytestmark = pytest.mark.needs("mani-skill")
@@ -23,7 +24,9 @@ def robots():
     from tests.sources import robots
 
     robots.blindfold()
-    return robots
+    gc.freeze()  # ManiSkill collects garbage for each scene, which takes far longer than building it
+    yield robots
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize(("obs_mode", "workers"), [("state", 1), ("state_dict", 0)])
@@ -75,16 +78,11 @@ def test_the_real_simulator_conforms(robots):
     conformance(lambda: gymbal.make(robots.pick_cube, 2, env_kwargs={"max_episode_steps": 5}), steps=12)
 
 
-def test_the_command_runs_it(tmp_path):
-    (tmp_path / "still.py").write_text("from tests.sources.robots import *\nblindfold()\n")
+def test_the_command_runs_it(robots, tmp_path):
+    (tmp_path / "still.py").write_text("from tests.sources.robots import stand_still\n")
     arguments = ["maniskill:PickCube-v1", "--episodes", "1", "--policy", "still.py:stand_still", "--kwargs"]
-    done = subprocess.run(
-        [sys.executable, "-m", "gymbal", "run", *arguments, '{"render_backend": "none"}', "--json"],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
-    )
-    assert '"length_mean": 50.0' in done.stdout, done.stderr
+    done = CliRunner().invoke(app, ["run", *arguments, '{"render_backend": "none"}', "--json"])
+    assert '"length_mean": 50.0' in done.stdout, done.output
 
 
 @pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="no Vulkan driver is named")

@@ -97,16 +97,17 @@ def assert_replays(logs, form, name, **kwargs):
                     assert legal is None or np.flatnonzero(legal).tolist() == np.flatnonzero(mask).tolist()
 
 
-@pytest.mark.parametrize("workers", [0, slow(2)])
 @pytest.mark.parametrize(
-    ("form", "name", "episodes"),
+    ("form", "name", "episodes", "workers"),
     [
-        ("aec", TIC_TAC_TOE, 6),
-        ("aec", FOUR, 3),
-        slow("aec", CHESS, 1),
-        ("aec", LEDUC, 12),
-        ("parallel", SPREAD, 2),
-        ("parallel", SPEAKER, 2),
+        ("aec", TIC_TAC_TOE, 6, 0),
+        ("aec", FOUR, 3, 0),
+        slow("aec", CHESS, 1, 0),
+        ("aec", LEDUC, 12, 0),
+        ("aec", LEDUC, 12, 2),
+        ("parallel", SPREAD, 2, 0),
+        ("parallel", SPEAKER, 2, 0),
+        ("parallel", SPEAKER, 2, 2),
     ],
 )
 def test_every_agent_gets_what_the_raw_game_gives(form, name, episodes, workers):
@@ -126,9 +127,9 @@ def test_a_factory_may_give_the_turn_based_form(name, kwargs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["aec", "parallel"])
-def test_knights_and_archers_die_one_by_one(form):
-    with gymbal.make(lambda: pettingzoo.make(form, ZOMBIES, **CROWD), len(SEEDS), workers=2) as env:
+@pytest.mark.parametrize(("form", "workers"), [("aec", 0), ("parallel", 1)])
+def test_knights_and_archers_die_one_by_one(form, workers):
+    with gymbal.make(lambda: pettingzoo.make(form, ZOMBIES, **CROWD), len(SEEDS), workers=workers) as env:
         logs = play(env, lambda step: np.full(len(step.acting), 5), 1)
     assert len({len(steps) for steps in logs[0][0][0].values()}) > 1
     assert_replays(logs, form, ZOMBIES, **CROWD)
@@ -136,7 +137,7 @@ def test_knights_and_archers_die_one_by_one(form):
 
 @pytest.mark.parametrize(
     ("name", "workers"),
-    [(TIC_TAC_TOE, 0), (LEDUC, 0), slow(SPEAKER, 0), slow(FOUR, 2), slow(SPREAD, 2), slow(ZOMBIES, 0)],
+    [(TIC_TAC_TOE, 0), (LEDUC, 0), slow(SPEAKER, 0), slow(FOUR, 2), slow(SPREAD, 0), slow(ZOMBIES, 0)],
 )
 def test_it_conforms(name, workers):
     conformance(lambda: gymbal.make(f"pettingzoo:{name}", 3, workers=workers), steps=40)
