@@ -37,18 +37,11 @@ _SURFACE_READERS = frozenset(
         *("get_at", "get_at_mapped", "get_view", "get_buffer", "get_bounding_rect", "_pixels_address"),
         *("get_size", "get_width", "get_height", "get_rect", "get_frect", "get_alpha", "get_colorkey"),
         *("get_palette", "get_palette_at", "from_surface", "from_threshold", "collide_mask", "PixelArray"),
-        *("surfarray", "pixelcopy", "average_color"),
+        *("surfarray", "pixelcopy", "average_color", "tobytes", "tostring"),
     ]
 )
-"""The methods of pygame that tell something of a surface, and its modules that do nothing else."""
-_READING_FUNCTIONS = frozenset(
-    [
-        *("pygame.surfarray", "pygame.pixelcopy", "pygame.mask", "pygame.pixelarray"),
-        *("pygame.image.tobytes", "pygame.image.tostring", "pygame.image.save", "pygame.image.save_extended"),
-        *("pygame.transform.average_color", "pygame.transform.threshold"),
-    ]
-)
-"""The same by origin, for those that are imported under any name, or whose names others use too."""
+"""The names by which pygame tells something of a surface."""
+_READING_MODULES = frozenset(["pygame.mask", "pygame.pixelarray", "pygame.pixelcopy", "pygame.surfarray"])
 
 
 class Calls(NamedTuple):
@@ -128,12 +121,11 @@ def _names_but_windows(code: types.CodeType) -> Iterator[str]:
 
 
 def _reads_surfaces(function: types.FunctionType, names: set[str]) -> bool:
-    for value in uses_of(function).values.values():
-        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-            module = getattr(value, "__module__", None)
-            if {module, f"{module}.{value.__name__}"} & _READING_FUNCTIONS:
-                return True
-    return not _SURFACE_READERS.isdisjoint(names)
+    for value in uses_of(function).values.values():  # which may have been imported under other names
+        is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+        if is_code and (value.__module__ in _READING_MODULES or value.__name__ in _SURFACE_READERS):
+            return True
+    return {"transform", "threshold"} <= names or not _SURFACE_READERS.isdisjoint(names)
 
 
 def _methods(cls: type, names: set[str]) -> Iterator[types.FunctionType]:
