@@ -171,3 +171,15 @@ def test_later_batches_give_what_a_first_one_does(name):
         samples = [draw(pipeline.spaces, (3,), seed) for seed in range(3)]
         for sample, result in zip(samples, [*map(pipeline, samples)], strict=True):
             assert_same(result, build(name)(sample))
+
+
+def test_a_stage_may_give_a_plain_number_at_every_tick():
+    class Total(T.Transform):
+        out_keys = ("total",)
+
+        def apply(self, sample, context):
+            sample["total"] = float(sample["x"].sum())
+
+    stream = gymbal.Pipeline([Total("x")]).stream()
+    assert [stream({"x": np.full(2, value)})["total"] for value in (1, 2, 3)] == [2, 4, 6]
+    assert stream({"x": np.zeros(2)}, valid=False)["total"] == 6

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from array_api_compat import is_torch_array
+from numpy import add, divide, multiply, subtract
 
 from gymbal.arrays.backend import (
     Constant,
@@ -86,12 +87,12 @@ class Portable:
             return x
 
         needs_no_cast = type(like) is np.ndarray and like.ndim and like.dtype == work == dtype
-        if needs_no_cast and len(numbers) == 2:  # a robot's Normalize, where a loop would cost a tenth
+        if needs_no_cast and len(numbers) == 2:  # a robot's Normalize, where loops and operators would show
             (one, a), (other, b) = numbers
             if (one, other) == (operator.sub, operator.truediv):
-                return lambda x: (x - a) / b
+                return lambda x: divide(subtract(x, a), b)
             if (one, other) == (operator.mul, operator.add):
-                return lambda x: x * a + b
+                return lambda x: add(multiply(x, a), b)
         return apply_to_numpy if needs_no_cast else apply
 
     def standardize(self, x: Tensor, running: Running, learns: bool, valid: Tensor | None) -> Tensor:

@@ -58,8 +58,8 @@ class Stream:
         result: Sample = sample.copy()  # type: ignore[attr-defined]
         route.follow(result, context)
         latest = {}
-        for key in result:
-            latest[key] = result[key].copy()
+        for key, y in result.items():
+            latest[key] = y.copy() if type(y) is ndarray else _copied_value(y)
         self._latest = latest
         context.has_changed = False
         return result
@@ -275,4 +275,8 @@ def _bad_command(key: str) -> UsageError:
 
 
 def _copied(sample: Sample) -> Sample:
-    return {key: copy(value) if is_array_api_obj(value) else value for key, value in sample.items()}
+    return {key: _copied_value(value) for key, value in sample.items()}
+
+
+def _copied_value(value: Any) -> Any:
+    return copy(value) if is_array_api_obj(value) else value
