@@ -11,10 +11,13 @@ import zlib
 
 import numpy as np
 
-from gymbal.arrays.backend import Tensor, cast, namespace, to_device_of
+from gymbal.arrays.backend import Tensor, cast, is_numpy, namespace, to_device_of
 from gymbal.arrays.coefficients import FLOAT32
 
 _BITS = 23
+_CONSTANTS = 16, 0xFFFF, 0x85EBCA6B - 2**32, 13, 0x7FFFF, 0xC2B2AE35 - 2**32
+_AS_ARRAYS = tuple(np.array(number, np.int32) for number in _CONSTANTS)
+"""For a small array, NumPy takes longer to convert a Python number than to compute with it."""
 
 
 def uniform(seed: Tensor, count: Tensor, like: Tensor, salt: str = "") -> Tensor:
@@ -35,6 +38,7 @@ def as_normal(one: Tensor, other: Tensor) -> Tensor:
 
 def _mix(x: Tensor) -> Tensor:
     """The finaliser of MurmurHash3. The masks undo the sign that a right shift brings in."""
-    x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
-    x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
-    return x ^ ((x >> 16) & 0xFFFF)
+    shift, mask, factor, next_shift, next_mask, next_factor = _AS_ARRAYS if is_numpy(x) else _CONSTANTS
+    x = (x ^ ((x >> shift) & mask)) * factor
+    x = (x ^ ((x >> next_shift) & next_mask)) * next_factor
+    return x ^ ((x >> shift) & mask)

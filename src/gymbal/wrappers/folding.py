@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import reduce
 from operator import attrgetter, or_
 
 import numpy as np
 
 from gymbal.arrays.backend import Tensor, cast, copy, is_numpy, namespace
-from gymbal.arrays.coefficients import FLOAT32
+from gymbal.arrays.coefficients import FLOAT32, FLOAT64
 from gymbal.arrays.info import Info, info_columns, merge_masked_info
 from gymbal.arrays.masks import false_like, may_have_any, select
 from gymbal.core.step import MOVE_REWARD, Step
@@ -23,6 +22,8 @@ FLAGS = ("valid", "first", "terminated", "truncated", "crashed")
 EVENTS = REWARDS + FLAGS
 """The fields that a Step says only once. The others hold until they change."""
 
+_rewards_of, _flags_of = attrgetter(*REWARDS), attrgetter(*FLAGS)
+
 
 def fold(steps: Sequence[Step], has_agents: bool = False) -> Step:
     """The sum of Steps, in which no row may begin an episode after it has ended one.
@@ -30,7 +31,7 @@ def fold(steps: Sequence[Step], has_agents: bool = False) -> Step:
     Rewards add up, a flag is set if any Step has it, and info has each entry's latest value. With
     `has_agents`, `move_reward` adds up too. The other fields are those of the last Step.
     """
-    latest, info = steps[-1], merge_masked_info([(step.info, step.valid) for step in steps])
+    latest, info = steps[-1], merge_masked_info([(step.info, step.valid) for step in steps if step.info])
     if info and len(steps) > 1:
         info.pop(TRUE_EARLIER, None)
         info.pop(f"_{TRUE_EARLIER}", None)
@@ -38,8 +39,14 @@ def fold(steps: Sequence[Step], has_agents: bool = False) -> Step:
     if has_agents and MOVE_REWARD in latest.info:
         info[MOVE_REWARD] = sum(step.info[MOVE_REWARD] for step in steps if MOVE_REWARD in step.info)
         info[f"_{MOVE_REWARD}"] = ~false_like(latest.valid)
-    flags = {name: reduce(or_, map(attrgetter(name), steps)) for name in FLAGS}
-    return replace(latest, info=info, **flags, **{name: _total(steps, name) for name in REWARDS})
+    return Step(
+        observation=latest.observation,
+        acting=latest.acting,
+        world_done=latest.world_done,
+        legal=latest.legal,
+        info=info,
+        **dict(zip(EVENTS, _sum_events(steps), strict=True)),
+    )
 
 
 def only_rows(events: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
@@ -47,12 +54,15 @@ def only_rows(events: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
     return {name: events[name] & rows if name in FLAGS else select(rows, events[name], 0) for name in EVENTS}
 
 
-def _total(steps: Sequence[Step], name: str) -> Tensor:
-    """The sum of one kind of reward over the valid rows. On the host it is rounded only once."""
+def _sum_events(steps: Sequence[Step]) -> list[Tensor]:
+    """The `EVENTS` of all Steps together. Rewards count in valid rows, and on the host are rounded once."""
+    flags = [reduce(or_, masks) for masks in zip(*map(_flags_of, steps), strict=True)]
     if is_numpy(steps[0].valid):
-        rewards, valid = [getattr(step, name) for step in steps], [step.valid for step in steps]
-        return np.add.reduce(rewards, dtype=np.float64, where=valid).astype(np.float32)
-    return cast(sum(select(step.valid, getattr(step, name), 0) for step in steps), FLOAT32)
+        rewards, valid = np.array(list(map(_rewards_of, steps)), FLOAT64), [[step.valid] for step in steps]
+        totals = np.add.reduce(rewards, where=valid).astype(FLOAT32)
+        return [totals[0], totals[1], *flags]
+    sums = (sum(select(step.valid, getattr(step, name), 0) for step in steps) for name in REWARDS)
+    return [*(cast(total, FLOAT32) for total in sums), *flags]
 
 
 def _true_earlier(steps: Sequence[Step], names: list[str]) -> Info:

@@ -58,24 +58,26 @@ class MultiStep(Wrapper):
 
     def _play(self, moves: Iterable[Tree], chosen: Tensor) -> Step:
         """Take the actions of `moves` one after the other, in the worlds of the mask `chosen`."""
-        held, agents, steps = self.row_state["held"], self._agents, list[Step]()
-        released = held & for_agents(chosen, agents)
+        held, agents = self.row_state["held"], self._agents
+        steps: list[Step] = []
         going, ended, step = chosen & ~any_agent(held, agents), false_like(held), None
         # On a device a Step would be held at every move, just in case. A lone agent's world stops instead.
         holds = agents > 1 or self.spec.device is None
         for actions in moves:
             if step is not None:
-                ended = ended | step.terminated | step.truncated
+                if may_have_any(step.terminated) or may_have_any(step.truncated):
+                    ended = ended | step.terminated | step.truncated
                 stops = any_agent(self._must_choose(step, actions), agents) | step.world_done
-                going = going & ~(stops if holds else stops | ended)
+                if may_have_any(stops):
+                    going = going & ~(stops if holds else stops | ended)
                 if not may_have_any(going):
                     break
             before, step = step, self._player.step(actions, where=unless_all(going))
-            if holds and before is not None and may_have_any(back := step.first & ended):
+            if holds and before and may_have_any(step.first) and may_have_any(back := step.first & ended):
                 steps.append(self._hold(step, back, before))
             else:
                 steps.append(step)
-        if self._may_hold(released):
+        if self._may_hold(held) and may_have_any(released := held & for_agents(chosen, agents)):
             steps.append(self._release(steps[-1], released))
         return self._output(fold(steps, agents > 1))
 

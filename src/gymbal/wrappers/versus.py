@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from gymbal.arrays import hashing
 from gymbal.arrays.backend import Array, Tensor, cast, copy, to_device_of
 from gymbal.arrays.info import has_rows
-from gymbal.arrays.masks import false_like, for_agents, may_have_any, select
+from gymbal.arrays.masks import false_like, for_agents, may_have_any, select, unless_all
 from gymbal.arrays.tracing import JITTED, forget_traces, is_tracer
 from gymbal.arrays.tree import Tree, map_tree
 from gymbal.batch.actions import action_check
@@ -117,12 +117,14 @@ class Versus(Wrapper):
             raise UsageError(NEW)
         before, rows = Step(**self.world_state["inner"]), self._rows()
         moving = device_where(where, self.spec) & self.world_state["acting"]
-        ours = self._check(actions, moving, None if before.legal is None else before.legal[rows])
+        ours = self._check(actions, moving, None if before.legal is None else _take(before.legal, rows))
         leaves = [for_agents(leaf, self._agents) for leaf in ours]
         if not self.env.spec.turn_based:
             theirs = self._ask_opponent(before, moving)
             leaves = [select(self._is_learner(), *pair) for pair in zip(leaves, theirs, strict=True)]
-        return self._play_on(self.env.step(self._check.layout.build(leaves), where=moving), moving)
+        return self._play_on(
+            self.env.step(self._check.layout.build(leaves), where=unless_all(moving)), moving
+        )
 
     def on_restore(self, where: Array, seeds: Seeds) -> None:
         self._reseed(on_device(where, self.spec), seeds)
@@ -163,8 +165,10 @@ class Versus(Wrapper):
         if not may_have_any(acting := step.acting & theirs):
             return self._check.layout.zeros(len(acting))
         legal = None if step.legal is None else step.legal | ~acting[:, None]
-        events = only_rows(step_fields(step), rows)
-        actions = self.opponent(replace(step, acting=copy(acting), legal=legal, **events))
+        fields = step_fields(step)
+        actions = self.opponent(
+            Step(**fields | only_rows(fields, rows) | {"acting": copy(acting), "legal": legal})
+        )
         try:
             return self._check_opponent(actions, acting, step.legal)
         except UsageError as error:
@@ -177,14 +181,16 @@ class Versus(Wrapper):
 
         def note(step: Step, going: Tensor, before: Mapping[str, Tensor], earlier: Sequence[Step]) -> _Round:
             own = fold([*earlier, _learner_step(step, rows)])
-            has_moved = for_agents(going, self._agents)
-            events = {name: select(has_moved, getattr(step, name), before[name]) for name in EVENTS}
+            if unless_all(going) is not None:
+                has_moved = for_agents(going, self._agents)
+                events = {name: select(has_moved, getattr(step, name), before[name]) for name in EVENTS}
+                step = Step(**step_fields(step) | events)
             is_over = own.terminated | own.truncated | step.world_done
-            return _Round(replace(step, **events), own, going & ~(own.acting | is_over))
+            return _Round(step, own, going & ~(own.acting | is_over))
 
         def play(now: _Round) -> _Round:
             actions = self._check.layout.build(self._ask_opponent(now.inner, now.going))
-            step = self.env.step(actions, where=copy(now.going))
+            step = self.env.step(actions, where=unless_all(copy(now.going)))
             return note(step, now.going, step_fields(now.inner), [now.own])
 
         now = note(step, moved, state.get("inner") or step_fields(step), [])
@@ -196,14 +202,11 @@ class Versus(Wrapper):
         state["inner"], state["acting"] = step_fields(inner), acting
         for leaf in self._layout.leaves:
             state[leaf.key] = select(own.valid, _take(leaf.pick(inner.observation), rows), state[leaf.key])
-        return replace(
-            own,
-            observation=self._layout.build([copy(state[leaf.key]) for leaf in self._layout.leaves]),
-            acting=copy(acting),
-            world_done=~acting,
-            legal=None if inner.legal is None else inner.legal[rows] | ~acting[:, None],
-            info=own.info | {"seat": copy(state["seat"]), "_seat": ~false_like(acting)},
-        )
+        own.observation = self._layout.build([copy(state[leaf.key]) for leaf in self._layout.leaves])
+        own.acting, own.world_done = copy(acting), ~acting
+        own.legal = None if inner.legal is None else _take(inner.legal, rows) | own.world_done[:, None]
+        own.info = own.info | {"seat": copy(state["seat"]), "_seat": ~false_like(acting)}
+        return own
 
 
 def _learner_step(step: Step, rows: Tensor) -> Step:
@@ -219,6 +222,8 @@ def _learner_step(step: Step, rows: Tensor) -> Step:
 
 def _take(array: Tensor, rows: Tensor) -> Tensor:
     """Some rows of an array, which may be text that has stayed on the host."""
+    if type(array) is type(rows) is np.ndarray:  # for several axes, indexing takes three times as long
+        return array.take(rows, 0)
     return array[rows if type(rows) is type(array) else to_device_of(rows, array)]
 
 
