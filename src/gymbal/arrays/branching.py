@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gymbal.arrays.backend import Array, by_row, namespace, to_device_of
+from gymbal.arrays.backend import Array, namespace
+from gymbal.arrays.masks import select
 from gymbal.arrays.tree import Tree
 
 
@@ -30,7 +31,7 @@ def choose_worlds(where: Array, chosen: Tree, other: Tree) -> Tree:
         return [new if is_chosen else old for is_chosen, new, old in zip(rows, chosen, other, strict=True)]
     if chosen.shape != other.shape:  # info that has changed its shape
         return np.fromiter(choose_worlds(where, list(chosen), list(other)), object)
-    return namespace(like).where(by_row(to_device_of(rows, like), like), chosen, other)
+    return select(rows, chosen, other)
 
 
 def _absent(like: Any) -> Any:

@@ -18,6 +18,7 @@ from gymbal._utils.finalizer import Finalizer
 from gymbal._utils.video import VideoEncoder, choose_fps
 from gymbal.arrays.backend import Array
 from gymbal.arrays.convert import to_numpy
+from gymbal.arrays.masks import any_agent
 from gymbal.arrays.tree import Tree
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int, check_where, check_world
 from gymbal.core.env import Env
@@ -138,9 +139,10 @@ class Video(Wrapper):
             file.close()
 
     def _add_frames(self, step: Step, chosen: Array) -> Step:
+        agents = len(self.spec.agents)
         if self.spec.first_ready:
-            chosen = chosen & to_numpy(step.valid).reshape(len(chosen), -1).any(axis=1)
-        chosen = chosen & ~to_numpy(step.crashed).reshape(len(chosen), -1).any(axis=1)
+            chosen = chosen & any_agent(to_numpy(step.valid), agents)
+        chosen = chosen & ~any_agent(to_numpy(step.crashed), agents)
         for world in [world for world in self._first_frames if chosen[world]]:
             stem, frame = self._first_frames.pop(world)
             self._files[world] = _VideoFile(self._folder, stem, self._fps, frame, self._was_restored)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array, Tensor, detach, has_float64, namespace
 from gymbal.arrays.convert import to_device, to_numpy
-from gymbal.arrays.masks import false_like, has_all, has_any
+from gymbal.arrays.masks import any_agent, false_like, for_agents, has_all, has_any
 from gymbal.arrays.tree import Tree, copy_tree
 from gymbal.batch.layout import Layout
 from gymbal.batch.specs import require_every_row
@@ -182,11 +182,11 @@ class DenseRows(Wrapper):
         )
 
     def _rows_of(self, worlds: Tensor) -> Tensor:
-        return worlds if self._agents == 1 else worlds.repeat(self._agents)
+        return for_agents(worlds, self._agents)
 
     def _whole_worlds(self, rows: Tensor) -> Tensor:
         """The mask of all rows of the worlds that have one in `rows`."""
-        return rows if self._agents == 1 else self._rows_of(rows.reshape(-1, self._agents).any(axis=1))
+        return self._rows_of(any_agent(rows, self._agents))
 
 
 def check_dead(dead: object) -> None:
