@@ -95,7 +95,7 @@ class Recycling:
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         new = self._recyclers.get((shape, dtype))
         if new is None:
-            if shape[:1] != (self._rows,):
+            if not shape or shape[0] != self._rows:
                 return np.empty(shape, dtype)
             new = self._recyclers[shape, dtype] = recycler(shape, dtype)
         return new()

@@ -6,8 +6,11 @@ from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy import ndarray
 
 from gymbal.arrays.backend import Array, Tensor, by_row, copy, is_jax, namespace, to_device_of
+
+BOOL = np.dtype(bool)
 
 
 def has_any(mask: Array) -> bool:
@@ -21,31 +24,40 @@ def has_all(mask: Array) -> bool:
 def rows_of(mask: Array) -> slice | Array:
     """An index of the true entries. Where they are neighbours it is a slice, which is far quicker."""
     flags = mask.tobytes()
-    start, stop = max(flags.find(1), 0), flags.rfind(1) + 1
-    return slice(start, stop) if flags.find(0, start, stop) < 0 else mask.nonzero()[0]
+    start, stop = flags.find(1), flags.rfind(1) + 1
+    if not stop:
+        return slice(0, 0)
+    return mask.nonzero()[0] if 0 in flags[start:stop] else slice(start, stop)
 
 
 def may_have_any(mask: Tensor) -> bool:
     """False only if no entry is true. On a device, where a look would wait, it is always True."""
-    return type(mask) is not np.ndarray or 1 in mask.tobytes()
+    return type(mask) is not ndarray or 1 in mask.tobytes()
+
+
+def all_true(size: int) -> Array:
+    """A new NumPy mask, in a third of the time of `np.ones`."""
+    mask = np.empty(size, BOOL)
+    mask.fill(True)
+    return mask
 
 
 def false_like(mask: Tensor) -> Tensor:
     """A new mask of the same shape and on the same device, all false."""
-    if type(mask) is np.ndarray:
-        return np.zeros(mask.shape, bool)
+    if type(mask) is ndarray:
+        return np.zeros(mask.shape, BOOL)
     is_tensor = is_jax(mask) or hasattr(mask, "device")
     return namespace(mask).zeros_like(mask) if is_tensor else np.zeros(np.shape(mask), bool)
 
 
 def unless_all(mask: Tensor) -> Tensor | None:
     """A mask as the `where` of a call: None if it surely chooses every world, which is quicker."""
-    return None if type(mask) is np.ndarray and has_all(mask) else mask
+    return None if type(mask) is ndarray and has_all(mask) else mask
 
 
 def select(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """A new array, of `chosen` in the rows of `mask` and of `other` in the rest. `chosen` sets the device."""
-    if type(mask) is np.ndarray and type(chosen) is np.ndarray:
+    if type(mask) is ndarray and type(chosen) is ndarray:
         return np.where(mask if chosen.ndim == 1 else by_row(mask, chosen), chosen, other)
     return namespace(chosen).where(by_row(to_device_of(mask, chosen), chosen), chosen, other)
 
@@ -54,7 +66,7 @@ def for_agents(x: Tensor, agents: int) -> Tensor:
     """`[rows, ...]` from `[num_envs, ...]`: each world's entry, for each of its agents."""
     if agents == 1:
         return x
-    if type(x) is np.ndarray:
+    if type(x) is ndarray:
         return x.repeat(agents, axis=0)
     return namespace(x).stack([x] * agents, axis=1).reshape((-1, *x.shape[1:]))
 
@@ -83,7 +95,7 @@ FrozenMask: TypeAlias = bytes | tuple[Tensor, int, Tensor]
 
 
 def freeze(mask: Tensor) -> FrozenMask:
-    return mask.tobytes() if type(mask) is np.ndarray else (mask, _version(mask), copy(mask))
+    return mask.tobytes() if type(mask) is ndarray else (mask, _version(mask), copy(mask))
 
 
 def thaw(frozen: FrozenMask) -> Tensor:
@@ -93,7 +105,7 @@ def thaw(frozen: FrozenMask) -> Tensor:
 def is_unchanged(mask: Tensor, frozen: FrozenMask) -> bool:
     """Whether `mask` surely is as it was frozen. It does not wait for a device, so False may be wrong."""
     if isinstance(frozen, bytes):
-        return type(mask) is np.ndarray and mask.tobytes() == frozen
+        return type(mask) is ndarray and mask.tobytes() == frozen
     tensor, version, _ = frozen
     return mask is tensor and _version(mask) == version
 

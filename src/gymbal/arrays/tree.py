@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 Tree: TypeAlias = Any
 """An array `[rows, ...]`, or dicts and tuples of them, as the space nests."""
 
 
 def map_tree(function: Callable[[Any], Any], nest: Tree) -> Tree:
-    if type(nest) is np.ndarray:  # the usual case, and a test for a Mapping is slow
+    if type(nest) is ndarray:  # the usual case, and a test for a Mapping is slow
         return function(nest)
     if type(nest) is dict or isinstance(nest, Mapping):
         return {name: map_tree(function, part) for name, part in nest.items()}
@@ -22,4 +23,4 @@ def map_tree(function: Callable[[Any], Any], nest: Tree) -> Tree:
 
 
 def copy_tree(nest: Tree) -> Tree:
-    return nest.copy() if type(nest) is np.ndarray else map_tree(np.copy, nest)
+    return nest.copy() if type(nest) is ndarray else map_tree(np.copy, nest)

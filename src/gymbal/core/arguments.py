@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array, Tensor, dtype_of, is_jax, to_host
 from gymbal.arrays.convert import to_device
+from gymbal.arrays.masks import BOOL, all_true
 from gymbal.arrays.tracing import is_tracer
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
@@ -46,12 +47,12 @@ def check_world(world: object, num_envs: int) -> int:
 def check_where(where: ArrayLike | None, num_envs: int) -> Array:
     """A new `[num_envs]` bool array from the `where` of a call. None chooses all worlds."""
     if where is None:
-        return np.ones(num_envs, bool)
+        return all_true(num_envs)
     try:
         mask = np.array(where) if type(where) is np.ndarray else to_host(where)
     except ValueError:
         mask = np.array(where, object)
-    if mask.dtype != bool or mask.shape != (num_envs,):
+    if mask.dtype != BOOL or mask.shape != (num_envs,):
         raise UsageError(
             f"where must be a bool mask of shape ({num_envs},), not {mask.dtype} of shape {mask.shape}"
         )

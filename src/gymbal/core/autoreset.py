@@ -6,7 +6,7 @@ import reprlib
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-import numpy as np
+from numpy import ndarray
 
 from gymbal.arrays.backend import Array, Tensor, copy, is_jax, jit_on_jax, namespace, to_host
 from gymbal.arrays.branching import choose_worlds
@@ -155,7 +155,7 @@ class AutoReset:
         now.reward, now.raw_reward = step.reward, step.raw_reward
         now.terminated, now.truncated = step.terminated, step.truncated
         # The usual step is told from a few masks. They are read as bytes, since here each call would show.
-        is_numpy, nobody, no_reward = type(first) is np.ndarray, self._nobody, self._no_reward
+        is_numpy, nobody, no_reward = type(first) is ndarray, self._nobody, self._no_reward
         is_usual = is_numpy and first.tobytes() == nobody and not self._pending.row_state
         if not is_usual:  # a first step closes no action
             if not is_numpy and is_jax(first):
@@ -165,7 +165,7 @@ class AutoReset:
             now.terminated, now.truncated = step.terminated & now.valid, step.truncated & now.valid
         if start is None or (is_numpy and 1 not in step.world_done.tobytes()):
             obs = step.observation
-            now.observation = obs.copy() if type(obs) is np.ndarray else map_tree(copy, obs)
+            now.observation = obs.copy() if type(obs) is ndarray else map_tree(copy, obs)
             now.legal, now.acting, now.reset_info = step.legal, step.acting, {}
         elif (
             is_usual
@@ -208,7 +208,7 @@ class AutoReset:
             now.observation, now.legal, now.acting = start.observation, start.legal, start.acting
             now.first = now.first | _opened(start) if may_have_any(now.first) else _opened(start)
             done, self._first = start.world_done, (self._status.moves, copy(now.first))
-            if type(done) is not np.ndarray:
+            if type(done) is not ndarray:
                 now.reset_info = start.info
                 return now
             now.reset_info = overlay_info(now.reset_info, start.info, start.valid)

@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array, to_device_of, to_host
 from gymbal.arrays.branching import choose_worlds
-from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import ResetOptions, WorldOptions, check_options, check_where, options_of
 from gymbal.core.errors import UsageError
-from gymbal.core.latest import copied
+from gymbal.core.latest import copied_tree
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step, step_fields
 
@@ -52,7 +51,7 @@ def reset_in_groups(
     fields: dict[str, Any] = {}
     for own, worlds in groups:
         try:
-            latest = map_tree(copied, step_fields(reset(where=worlds, options=own, **kwargs)))
+            latest = copied_tree(step_fields(reset(where=worlds, options=own, **kwargs)))
         except UsageError:
             if fields:  # other worlds have restarted unseen
                 env._call_status.stop(BROKEN)

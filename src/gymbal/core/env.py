@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
-import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from gymbal._utils.attributes import resolve_attribute
@@ -109,7 +109,7 @@ class Env(ABC):
             step = self.step(actions)
             status.moves += 1
             done = step.world_done
-            if type(done) is not np.ndarray:
+            if type(done) is not ndarray:
                 if is_jax(done):  # a look would wait for the device, and under a trace there is no value
                     return step, self.reset(seed=seed, where=done, options=options)
                 done = to_numpy(done)

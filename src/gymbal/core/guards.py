@@ -21,6 +21,8 @@ from gymbal.core.step import Step
 
 Method: TypeAlias = Callable[..., Any]
 
+_LISTS = list, tuple
+
 
 def guard_env(cls: type, is_wrapper: bool, is_batch: bool, is_fused: bool) -> None:
     """Make an Env refuse to answer a wrapper's hook, keep its latest Step, and lift a refusal at a reset."""
@@ -95,7 +97,7 @@ def _guard_plain_reset(method: Method) -> Method:
         status = self._call_status
         if status.refusal is IN_HOOK:
             raise UsageError(IN_HOOK)
-        if isinstance(kwargs.get("options"), list | tuple) and not self.takes_options_list:
+        if isinstance(kwargs.get("options"), _LISTS) and not self.takes_options_list:
             step = reset_in_groups(self, partial(method, self), **kwargs)
         else:
             step = method(self, *args, **kwargs)
@@ -117,7 +119,7 @@ def _guard_plain_step(method: Method) -> Method:
 
 def _guard_plain_pair(method: Method) -> Method:
     def step_and_reset(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_split = isinstance(kwargs.get("options"), list | tuple) and not self.takes_options_list
+        is_split = isinstance(kwargs.get("options"), _LISTS) and not self.takes_options_list
         result = self._default_step_and_reset(*args, **kwargs) if is_split else method(self, *args, **kwargs)
         return result if self._call_status.latest.depth else _keep(self, result)
 

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from gymbal._utils.copying import copy_containers
 from gymbal.arrays.backend import Array, Tensor, copy, detach, is_jax
-from gymbal.arrays.tree import map_tree
+from gymbal.arrays.tree import Tree, map_tree
 from gymbal.core.errors import SnapshotError
 from gymbal.core.step import Step, step_fields
 from gymbal.core.text import holds_text
@@ -52,7 +53,7 @@ class LatestStep:
     def keep(self, step: Step, depth: int) -> None:
         self.step, self.depth = step, depth
         self._obs = obs = step.observation
-        if type(obs) is not np.ndarray or obs.dtype.hasobject:
+        if type(obs) is not ndarray or obs.dtype.hasobject:
             self._obs = map_tree(self._keep_leaf, obs)
         elif obs.nbytes <= self.most_bytes:
             self._bytes = obs.tobytes()
@@ -64,9 +65,9 @@ class LatestStep:
         # fmt: off
         self._rest = (
             None if step.legal is None else copied(step.legal),
-            map_tree(copied, step.info) if step.info else {},
+            copied_tree(step.info) if step.info else {},
             # Bytes take a third of the time of arrays. On a device, each copy would be a kernel.
-            () if type(step.reward) is not np.ndarray else (
+            () if type(step.reward) is not ndarray else (
                 step.reward.tobytes(), step.raw_reward.tobytes(), step.valid.tobytes(), step.first.tobytes(),
                 step.terminated.tobytes(), step.truncated.tobytes(), step.crashed.tobytes(),
                 step.acting.tobytes(), step.world_done.tobytes(),
@@ -85,7 +86,7 @@ class LatestStep:
         self.copy_all()
         if not isinstance(self.step, Step):
             return self.step()
-        fields, is_flat = step_fields(self.step), type(self._obs) is np.ndarray
+        fields, is_flat = step_fields(self.step), type(self._obs) is ndarray
         fields["observation"] = (
             _as_it_was(self._obs, self._bytes) if is_flat else map_tree(operator.call, self._obs)
         )
@@ -94,15 +95,15 @@ class LatestStep:
             for name, data in zip(_REWARDS + _FLAGS, events, strict=False):
                 dtype = f"f{len(data) // len(fields['valid'])}" if name in _REWARDS else "bool"
                 fields[name] = np.frombuffer(data, dtype)
-        return Step(**map_tree(copied, fields))
+        return Step(**copied_tree(fields))
 
     def _keep_leaf(self, x: Tensor) -> Callable[[], Tensor]:
         """A function that gives `x` as it is now. It never waits for a device."""
-        if is_jax(x) or not hasattr(x, "nbytes"):  # it cannot change, or a check further out refuses it
-            return lambda: x
-        if holds_text(x):
+        if type(x) is ndarray and (x.nbytes <= self.most_bytes or holds_text(x)):
             kept = x.copy()
             return lambda: kept
+        if is_jax(x) or not hasattr(x, "nbytes"):  # it cannot change, or a check further out refuses it
+            return lambda: x
         if x.nbytes <= self.most_bytes:
             kept = copied(x)
             return lambda: kept
@@ -112,14 +113,24 @@ class LatestStep:
 
 def copied(x: Any) -> Any:
     """A copy of one field of a Step, or of one column of its info."""
-    if type(x) is np.ndarray:
+    if type(x) is ndarray:
         return copy_containers(x) if x.dtype.hasobject else x.copy()
     return copy(detach(x)) if hasattr(x, "dtype") else copy_containers(x)
 
 
+def copied_tree(tree: Tree) -> Tree:
+    """`copied` for each leaf. An info has many small columns, so those of numbers take no further call."""
+    if type(tree) is not dict:
+        return map_tree(copied, tree)
+    return {
+        name: x.copy() if type(x) is ndarray and not x.dtype.hasobject else copied_tree(x)
+        for name, x in tree.items()
+    }
+
+
 def _first_rows(x: Tensor) -> Any:
     """The bytes of an array's first rows, or torch's count of the changes to a tensor."""
-    if isinstance(x, np.ndarray):
+    if isinstance(x, ndarray):
         return x[: _FEW_BYTES * len(x) // x.nbytes or 1].tobytes()
     return 0 if x.is_inference() else x._version
 

@@ -17,11 +17,11 @@ from gymnasium.vector.utils import create_empty_array
 
 from gymbal.arrays.backend import Array, to_host
 from gymbal.arrays.branching import choose_worlds
-from gymbal.arrays.masks import has_all
+from gymbal.arrays.masks import all_true, has_all
 from gymbal.arrays.tree import map_tree
 from gymbal.core.arguments import Seed, Seeds, SpreadSeeds, world_seeds
 from gymbal.core.errors import SimulatorError, SnapshotError, UsageError, as_simulator_error
-from gymbal.core.latest import copied
+from gymbal.core.latest import copied, copied_tree
 from gymbal.core.layers import Restore, naming_objects_of
 from gymbal.core.snapshot import Snapshot, name_stack
 from gymbal.core.status import BROKEN, EVALUATED
@@ -166,7 +166,7 @@ def plan_restore(saved: Snapshot, num_envs: int, worlds: Worlds, seed: Seed) -> 
             f"pass `worlds`, such as [0] * {num_envs}"
         )
     index, where = (None, None) if worlds is None else _check_worlds(worlds, num_envs, saved.num_envs)
-    where = np.frombuffer(bytearray(b"\1") * num_envs, bool) if where is None else where
+    where = all_true(num_envs) if where is None else where
     if seeds is not None and not has_all(where):
         seeds = [each if is_chosen else None for each, is_chosen in zip(seeds, where.tolist(), strict=True)]
     return Restore(index, where, seeds, saved.episodes)
@@ -229,7 +229,7 @@ def _restored_step(saved: Step, request: Restore, others: Step | None) -> Step:
     take = copied if request.index is None else partial(_take, request.index)
     fields = {name: map_tree(take, value) for name, value in step_fields(saved).items()}
     if others is not None:
-        fields = choose_worlds(request.where, fields, map_tree(copied, step_fields(others)))
+        fields = choose_worlds(request.where, fields, copied_tree(step_fields(others)))
     return Step(**fields)
 
 

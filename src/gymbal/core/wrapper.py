@@ -8,6 +8,7 @@ from inspect import unwrap
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array, Tensor, copy, is_jax
@@ -208,8 +209,8 @@ class Wrapper(Env):
         """An inner Step, after `on_step`, or after `on_reset` if `reset_where` is given."""
         status.moves += 1
         if step.raw_reward is step.reward:  # or a hook that changes one in place would change both
-            step.raw_reward = step.reward.copy() if type(step.reward) is np.ndarray else copy(step.reward)
-        done, is_numpy = step.world_done, type(step.world_done) is np.ndarray
+            step.raw_reward = step.reward.copy() if type(step.reward) is ndarray else copy(step.reward)
+        done, is_numpy = step.world_done, type(step.world_done) is ndarray
         before = done.tobytes() if is_numpy else freeze(done)
         status.refusal = IN_HOOK
         step = self.on_step(step) if reset_where is None else self.on_reset(step, reset_where, seeds)

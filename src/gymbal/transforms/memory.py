@@ -12,7 +12,6 @@ from gymbal.arrays.backend import (
     Array,
     Tensor,
     blank,
-    by_row,
     copy,
     in_float64,
     is_jax,
@@ -22,7 +21,7 @@ from gymbal.arrays.backend import (
     to_device_of,
 )
 from gymbal.arrays.buffer_pool import LEAST_BYTES, Recycling
-from gymbal.arrays.masks import has_all, has_any
+from gymbal.arrays.masks import has_all, has_any, select
 from gymbal.core.errors import UsageError
 from gymbal.transforms.context import NEVER, Context, seed_words
 
@@ -114,8 +113,11 @@ class StreamContext(Context):
         self.state[name] = whole
         return whole
 
-    def begin_episodes(self, first: Tensor | None = None) -> None:
-        """Forget what the rows in the mask `first` have remembered. With None, forget all but the seeds."""
+    def begin_episodes(self, first: Tensor | None = None, rows: slice | Array | None = None) -> None:
+        """Forget what the rows in the mask `first` have remembered. With None, forget all but the seeds.
+
+        `rows` is an index of the same rows, if one is at hand, which is quicker.
+        """
         state = self.state
         if first is None:
             for name in [name for name in state if not name.startswith((_SEED, _DRAWS))]:
@@ -126,7 +128,7 @@ class StreamContext(Context):
             if not name.startswith(_STAGE) or name + HAS_BEGUN in state:
                 continue
             if type(first) is ndarray and type(value) is ndarray:
-                value[first] = 0
+                value[first if rows is None else rows] = 0
             else:
                 state[name] = _where(~first, to_device_of(value, first), None)
 
@@ -217,12 +219,11 @@ def _copied(value: Tensor) -> Tensor:
 def _where(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:
     """`value` in the rows of the mask, and `other` or zeros in the rest."""
     with in_float64(value):
-        return _chosen(rows, value, other)
+        return _select_or_blank(rows, value, other)
 
 
 @jit_on_jax
-def _chosen(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:
-    xp = namespace(value)
+def _select_or_blank(rows: Tensor, value: Tensor, other: Tensor | None) -> Tensor:
     if other is None:
-        other = blank((), value.dtype) if hasattr(value.dtype, "kind") else xp.zeros_like(value)
-    return xp.where(by_row(to_device_of(rows, value), value), value, other)
+        other = blank((), value.dtype) if hasattr(value.dtype, "kind") else namespace(value).zeros_like(value)
+    return select(rows, value, other)

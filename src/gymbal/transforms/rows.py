@@ -70,7 +70,8 @@ class RowRunner:
             first = None
         else:
             context.first = first if index is None else first[index]
-            context.begin_episodes(first)
+            is_reset = index is not None and 0 not in context.first.tobytes()
+            context.begin_episodes(first, index if is_reset else None)
         if fresh is not None:
             context.first = fresh if index is None else fresh[index]
         if fits_route:

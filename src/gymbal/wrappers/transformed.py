@@ -7,9 +7,9 @@ from functools import cached_property
 
 from numpy import ndarray
 
-from gymbal.arrays.backend import Array, Tensor, cast, copy, is_jax_device, namespace
+from gymbal.arrays.backend import Array, Tensor, cast, copy, is_jax_device
 from gymbal.arrays.coefficients import FLOAT32
-from gymbal.arrays.masks import has_all, may_have_any
+from gymbal.arrays.masks import for_agents, has_all
 from gymbal.arrays.tracing import JITTED, forget_traces, is_carrying_state, is_jitting
 from gymbal.arrays.tree import Tree
 from gymbal.batch.actions import ActionCheck, check_nesting
@@ -46,8 +46,8 @@ class Transformed(Wrapper):
     fixed_attributes = ("_recipe",)
     shared_attributes = ("pipeline",)
     unsaved_attributes: Sequence[str] = (
-        *("_plan", "_runner", "_context", "_changes_actions", "_usual_masks", "_inverse_route", "_raw_obs"),
-        *("_model_obs", "_raw_actions", "_action_check", "_has_plain_actions"),
+        *("_plan", "_runner", "_context", "_changes_actions", "_inverse_route", "_raw_obs", "_model_obs"),
+        *("_raw_actions", "_action_check", "_has_plain_actions"),
     )
 
     def __init__(self, env: Env, pipeline: Transform | Sequence[Transform], learn: bool = False) -> None:
@@ -65,8 +65,6 @@ class Transformed(Wrapper):
             self._context.portable = Jitted()
         self._changes_actions = "action" in map(root_of, written)
         self.row_state = self._context.state
-        self._usual_masks = b"\1" * inner.rows + bytes(2 * inner.rows)
-        """The bytes of `valid`, `first` and `crashed` where all rows simply go on."""
         self._inverse_route = Route()
 
         self._raw_obs = Layout("observation", inner.observation_space)
@@ -110,12 +108,11 @@ class Transformed(Wrapper):
         if not (fits_route := runner.route.fits(sample)):
             self._check_shapes(sample)
         is_on_host = type(valid) is ndarray
-        masks = valid.tobytes() + step.first.tobytes() + step.crashed.tobytes() if is_on_host else None
-        if fits_route and masks == self._usual_masks:
+        if not is_on_host or 1 in step.crashed.tobytes():
+            valid = valid & ~step.crashed  # a crash repeats the step before, so nothing may learn from it
+        if is_on_host and fits_route and 0 not in valid.tobytes() and 1 not in step.first.tobytes():
             runner.forward_all(sample)
         else:
-            if may_have_any(step.crashed):  # it only repeats the step before, so nothing may learn from it
-                valid = valid & ~step.crashed
             sample = runner.forward(sample, step.first, valid, fits_route)
         layout = self._model_obs
         step.observation = sample["observation"] if layout.is_flat else as_tree(layout, sample)
@@ -171,8 +168,7 @@ class Transformed(Wrapper):
 
     def _rows_read(self, where: Tensor) -> Tensor:
         """The mask of the rows whose actions a step of the worlds in `where` reads."""
-        agents, acting = len(self.spec.agents), self.row_state.get("acting")
-        rows = where if agents == 1 else namespace(where).stack([where] * agents, axis=1).reshape((-1,))
+        rows, acting = for_agents(where, len(self.spec.agents)), self.row_state.get("acting")
         return rows if acting is None else rows & acting
 
     def _invert(self, sample: Sample, read: Tensor | None) -> None:
