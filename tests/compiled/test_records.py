@@ -183,6 +183,25 @@ def test_threads_and_plain_python_give_the_steps_of_one_thread(make, monkeypatch
     np.testing.assert_equal(play(gymbal.AutoReset(make(PATH, 20))), alone)
 
 
+def test_an_end_on_one_thread_gives_a_reset_step_for_the_worlds_of_all(monkeypatch):
+    def second_steps():
+        env = gymbal.make(PATH, env_kwargs=[{}] * 10 + [{"max_episode_steps": 4}] + [{}] * 9)
+        env.reset(seed=0)
+        starts = [env.step_and_reset(np.zeros((20, 2), int))[1] for _ in range(6)]
+        return [start and fields(start) for start in starts]
+
+    alone = second_steps()
+    assert [start and start["valid"].nonzero()[0].tolist() for start in alone] == [
+        *[None] * 3,
+        [10],
+        None,
+        None,
+    ]
+    monkeypatch.setattr(threads, "SECONDS_PER_THREAD", 1e-12)
+    monkeypatch.setattr(threads, "most_threads", lambda: 3)
+    np.testing.assert_equal(second_steps(), alone)
+
+
 def test_without_the_jit_a_simulator_can_print_under_wrappers_too():
     code = """
         import dataclasses, gymbal

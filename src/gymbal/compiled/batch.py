@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,6 +35,8 @@ from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
 from gymbal.core.world_state import WorldState
 
+Result = TypeVar("Result")
+
 
 class CompiledBatch(BatchEnv):
     """The worlds of a `Simulator`, in a table. A subclass runs kernels over it, in the hooks at the end."""
@@ -50,6 +52,7 @@ class CompiledBatch(BatchEnv):
             table.write(name, [self._convert(name, each.get(name, default)) for each in plan.settings])
         self._write_options(plan.simulator.options)
         self._proven_options: dict[str, Any] = {}
+        """The latest options with which a reset succeeded. Only with others may it have to be undone."""
         self._live = np.zeros(plan.num_envs, bool)
         self._can_fuse = False
         """Every world is in an episode, and a failure need not be undone."""
@@ -58,7 +61,10 @@ class CompiledBatch(BatchEnv):
         (action,) = self.check_actions.layout.leaves
         self._action_shape, self._action_dtype = (self.spec.rows, *action.shape), action.dtype
         self._call_status.latest.copy_least()
-        self._kept_at, self._has_owed = -1, False
+        self._kept_at = -1
+        """The count of moves at which the latest Step was kept, or restored."""
+        self._has_owed = False
+        """The latest restore brought a backlog of steps."""
 
     def _reset(self, seeds: Seeds, where: Array, options: ResetOptions) -> Step:
         if self.tolerates_faults:
@@ -132,21 +138,43 @@ class CompiledBatch(BatchEnv):
         return step
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        # This repeats the checks of `step_and_reset`, since a call of a shared method would slow both.
-        status = self._call_status
+        step = self._run_directly(self._step_worlds, actions) if where is None else None
+        if step is None:
+            return super().step(actions, where=where)
+        if not (self._can_fuse and self._has_fixed_masks):
+            return self._remember(step, None, is_reset=False)
+        self._call_status.moves += 1
+        self._refusal = None
+        return step
+
+    def step_and_reset(
+        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
+    ) -> tuple[Step, Step | None]:
+        pair = self._run_directly(self._run_pair, actions) if seed is None and options is None else None
+        if pair is None:
+            return super().step_and_reset(actions, seed=seed, options=options)
+        self._call_status.moves += 1
+        self._refusal = None
+        return pair
+
+    def _run_directly(self, run: Callable[[Array], Result], actions: Tree) -> Result | None:
+        """`run(actions)`, which steps all worlds and checks the actions' values. The caller ends the refusal.
+
+        It returns None, with nothing moved, if the call needs the checks of `BatchEnv`. For a small batch
+        those take several times as long as the kernel.
+        """
         if not (
             type(actions) is np.ndarray
             and actions.dtype is self._action_dtype
             and actions.shape == self._action_shape
             and actions.flags.carray
             and self._can_fuse
-            and where is None
-            and not (self._refusal or status.refusal)
+            and not (self._refusal or self._call_status.refusal)
         ):
-            return super().step(actions, where=where)
+            return None
         self._refusal = BROKEN
         try:
-            step = self._step_worlds(actions, self._everyone)
+            result = run(actions)
         except UsageError:
             self._refusal = None
             raise
@@ -154,41 +182,7 @@ class CompiledBatch(BatchEnv):
             self._replay.label(error, is_step=True)
             raise
         self._replay.ticks += 1
-        if self._can_fuse and self._has_fixed_masks:  # the masks are as they were
-            self._refusal, status.moves = None, status.moves + 1
-            return step
-        return self._remember(step, None, is_reset=False)
-
-    def step_and_reset(
-        self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
-    ) -> tuple[Step, Step | None]:
-        # At 64 worlds the kernel takes half a microsecond, so each line here counts. It checks the actions'
-        # values itself.
-        status = self._call_status
-        if (
-            type(actions) is np.ndarray
-            and actions.dtype is self._action_dtype
-            and actions.shape == self._action_shape
-            and actions.flags.carray
-            and self._can_fuse
-            and seed is None
-            and options is None
-            and not (self._refusal or status.refusal)
-        ):
-            self._refusal = BROKEN
-            try:
-                pair = self._run_pair(actions)
-            except UsageError:
-                self._refusal = None
-                raise
-            except SimulatorError as error:
-                self._replay.label(error, is_step=True)
-                raise
-            self._replay.ticks += 1
-            status.moves += 1
-            self._refusal = None
-            return pair
-        return super().step_and_reset(actions, seed=seed, options=options)
+        return result
 
     def _step_and_reset(
         self, actions: list[Array], seeds: Seeds, options: ResetOptions
@@ -249,16 +243,16 @@ class CompiledBatch(BatchEnv):
         self._note_live(np.where(where, state["live"], self._live))
 
     def _raise_for(self, error: Exception, doing: str) -> NoReturn:
-        """Blame the world in which a kernel raised `error`."""
+        """Raise a SimulatorError that names the world in which a kernel raised `error`."""
         self._refusal = BROKEN
         running = self._table.read("_is_running")
         world = int(running.argmax())
         doing = {OBSERVING: "observe", MASKING: "legal"}.get(running[world], doing)
         self._table.write("_is_running", 0)
-        blamed = as_simulator_error(error, world, doing)
+        named = as_simulator_error(error, world, doing)
         if self._is_compiled:  # the traceback would show nothing of the user's
-            blamed = SimulatorError(blamed.problem, blamed.world)
-        raise self._explain(blamed) from error
+            named = SimulatorError(named.problem, named.world)
+        raise self._explain(named) from error
 
     def _convert(self, name: str, value: Any) -> Array:
         return self._simulator.fields[name].convert(name, value)
@@ -294,10 +288,10 @@ class CompiledBatch(BatchEnv):
         """Reset these worlds, and `_note_live`."""
 
     @abstractmethod
-    def _step_worlds(self, actions: Array, where: Array) -> Step:
+    def _step_worlds(self, actions: Array, where: Array | None = None) -> Step:
         """Step these worlds, all of which are in an episode, and `_note_live`.
 
-        If `where` is `_everyone` itself, the actions' values have yet to be checked.
+        Without `where` it steps all worlds, and first checks the actions' values.
         """
 
     @abstractmethod

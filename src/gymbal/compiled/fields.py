@@ -46,6 +46,7 @@ class Field(NamedTuple):
 
 
 FLOAT64 = Field(np.dtype(np.float64))
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def declared_field(name: str, kind: Any) -> Field:

@@ -41,14 +41,20 @@ class RecordBatch(CompiledBatch):
 
     def _load_kernel(self) -> Callable[..., int]:
         """`record_loops.run` for all worlds, so without its first two arguments."""
-        return threaded(record_kernel(self._simulator, self._table.dtype), self.spec.num_envs)
+        kernel, nobody = record_kernel(self._simulator, self._table.dtype), ~self._everyone
+
+        def reset_nobody(begin: int, end: int, table: Array, _: int, actions: Array, *arrays: Array) -> int:
+            return kernel(begin, end, table, RESET, actions, nobody, *arrays[1:])
+
+        return threaded(kernel, self.spec.num_envs, reset_nobody)
 
     def _reset_worlds(self, where: Array) -> Step:
         return self._run("reset", RESET, self._no_actions, where)
 
-    def _step_worlds(self, actions: Array, where: Array) -> Step:
-        if where is self._everyone:
+    def _step_worlds(self, actions: Array, where: Array | None = None) -> Step:
+        if where is None:
             self._check_values(actions)
+            where = self._everyone
         return self._run("step", STEP, actions, where)
 
     def _run(self, doing: str, mode: int, actions: Array, where: Array) -> Step:
@@ -87,7 +93,6 @@ class RecordBatch(CompiledBatch):
             self._kernel(self._table.array, BOTH, actions, self._everyone, final, outcome, first, opening)
         except Exception as error:
             self._raise_for(error, "step or reset")
-        # With threads there is always a second Step.
         last, rest = (start, opening) if has_any(step.world_done) else (step, outcome)
         self._latest_rest, self._latest_is_reset = rest.tobytes(), last is start
         if self._step_info and last is start:

@@ -18,7 +18,7 @@ from gymbal.compiled.codegen.kernels import ScalarKernels
 from gymbal.compiled.layouts import observation_columns, scalar_dtype
 from gymbal.compiled.plan import Plan
 from gymbal.compiled.table import LANES, Table
-from gymbal.compiled.threads import threaded
+from gymbal.compiled.threads import OK, threaded
 from gymbal.core.errors import SimulatorError
 from gymbal.core.status import BROKEN
 from gymbal.core.step import Step
@@ -47,17 +47,18 @@ class ScalarBatch(CompiledBatch):
         return threaded(self._kernels.step_and_reset(), len(self._table.array))
 
     def _reset_worlds(self, where: Array) -> Step:
-        observation = self._new_observation()
-        self._run("reset", self._kernels.reset_some, where, observation)
+        observation = self._reset_some(where)
         self._last_call = where.tobytes(), True
         reward, flags = np.zeros(len(where), _FLOAT32), np.zeros((2, len(where)), bool)
         self._note_live(self._live | where)
         return one_row_each(observation, reward, where, where.copy(), flags, self._live)
 
-    def _step_worlds(self, actions: Array, where: Array) -> Step:
+    def _step_worlds(self, actions: Array, where: Array | None = None) -> Step:
         step, ((rewards, flags), views) = _new_step(Step), self._new_outcome()
-        observation = self._new_observation()
-        if is_partial := where is not self._everyone:
+        observation, is_partial = self._new_observation(), where is not None
+        if where is None:
+            where = self._everyone
+        else:
             rewards.fill(0)
             flags.fill(False)
         try:
@@ -91,7 +92,7 @@ class ScalarBatch(CompiledBatch):
             outcome = kernel(self._table.array, actions, final, first, rewards, flags)
         except Exception as error:
             self._raise_for(error, "step or reset")
-        if outcome > 0:
+        if outcome > OK:
             self.check_actions(actions, None, None)  # if they are at fault, the kernel moved nothing
             self._raise_for_results()
         # fmt: off
@@ -105,16 +106,16 @@ class ScalarBatch(CompiledBatch):
         ) = views
         # fmt: on
         step.legal, step.info, start.legal, start.info, self._last_call = None, {}, None, {}, None
-        return step, None if outcome else start  # below 0, no world has ended
+        return step, start if outcome == OK else None
 
     def _recall_step(self) -> Step:
-        read, observation = self._table.read, self._new_observation()
+        read = self._table.read
         if self._last_call is None:
             is_new = read("steps") == 0
             valid, is_reset = (is_new, True) if is_new.any() else (~is_new, False)
         else:
             valid, is_reset = np.frombuffer(self._last_call[0], bool), self._last_call[1]
-        self._run("reset", self._kernels.reset_some, np.zeros_like(valid), observation)
+        observation = self._reset_some(np.zeros_like(valid))
         has_stepped = valid & (not is_reset)
         ends = np.array([read("_terminated") != 0, read("steps") >= read("max_episode_steps")]) & has_stepped
         reward = np.where(has_stepped, read("_reward"), 0).astype(_FLOAT32)
@@ -124,15 +125,19 @@ class ScalarBatch(CompiledBatch):
         if not self.tolerates_faults:  # else it never takes the shortcut
             _ = self._pair_kernel
 
-    def _run(self, doing: str, kernel: Callable[..., int], *arrays: Array) -> None:
+    def _reset_some(self, where: Array) -> Array:
+        """Reset these worlds, and return the observation of all."""
+        observation = self._new_observation()
         try:
-            failed = kernel(self._table.array, *arrays)
+            failed = self._kernels.reset_some(self._table.array, where, observation)
         except Exception as error:
-            self._raise_for(error, doing)
+            self._raise_for(error, "reset")
         if failed:
             self._raise_for_results()
+        return observation
 
     def _raise_for_results(self) -> NoReturn:
+        """Raise a SimulatorError for the observation or the reward that a kernel has refused."""
         self._refusal = BROKEN
         worlds = np.arange(self.spec.num_envs)
         obs = np.stack([self._table.read(name) for name in observation_columns(self._simulator)], axis=1)

@@ -20,16 +20,17 @@ from gymbal.compiled.codegen.primitives import (
     put_outcome,
     world_at,
 )
+from gymbal.compiled.fields import LARGEST_FLOAT32
 from gymbal.compiled.layouts import MOVING, OBSERVING
 from gymbal.compiled.table import LANES
+from gymbal.compiled.threads import NONE_ENDED, OK
 
 FLAGS = VALID, FIRST, TERMINATED, TRUNCATED, ACTING, DONE, CRASHED = tuple(range(7))
 """The order of a Step's flags in a block of them."""
 RESET = len(FLAGS)
 """The place in that block of a second Step's."""
-OK, BAD_ACTION, BAD_RESULT, NONE_ENDED = 0, 1, 2, -1
-_LARGEST = float(np.finfo(np.float32).max)
-"""A number within this needs no closer look."""
+BAD_ACTION, BAD_RESULT = 1, 2
+"""The faults that a kernel returns."""
 
 # Each copy has its own values for these.
 reset: Any = None
@@ -197,7 +198,7 @@ def _step_lanes(cells: Any, tile: int, low: int, high: int, choices: Any, outcom
     (reward, terminated, truncated), is_plain = outcome, True
     for lane in range(low, high):
         world, row = world_at(WORLD, cells, tile, lane), tile * LANES + lane
-        is_plain &= abs(world._reward) <= _LARGEST
+        is_plain &= abs(world._reward) <= LARGEST_FLOAT32
         reward[row] = world._reward
         terminated[row], truncated[row] = world._terminated != 0.0, world.steps >= world.max_episode_steps
     if is_plain:
@@ -214,7 +215,7 @@ def _write_obs(cells: Any, tile: int, low: int, high: int, output: Any) -> bool:
     for lane in range(low, high):
         for index in range(OBS_SIZE):
             value = obs_at(world_at(WORLD, cells, tile, lane), index)
-            is_plain &= abs(value) <= _LARGEST if OBS_IS_FLOAT else _cast(value) == value
+            is_plain &= abs(value) <= LARGEST_FLOAT32 if OBS_IS_FLOAT else _cast(value) == value
             output[(tile * LANES + lane) * OBS_SIZE + index] = _cast(value)
     if is_plain:
         return False

@@ -9,8 +9,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from gymbal.compiled.codegen.primitives import (
     action_at,
     clear,
@@ -23,13 +21,13 @@ from gymbal.compiled.codegen.primitives import (
     require_none,
     row_at,
 )
+from gymbal.compiled.fields import LARGEST_FLOAT32
 from gymbal.compiled.layouts import MASKING, MOVING, OBSERVING
 from gymbal.core.errors import SimulatorError
 
 ABSENT, WAITING, PLAYING, HELD, GONE = range(5)
 """An agent's status: it has not joined, it awaits its first step, it plays, its last step is held back, or it
 has had that step."""
-_LARGEST = float(np.finfo(np.float32).max)
 
 # Each copy has its own values for these. Numba drops the branches that they rule out.
 reset: Any = None
@@ -192,4 +190,4 @@ def _pay(world: Any, agent: int, is_over: bool) -> None:
 
 
 def _is_reward(value: float) -> bool:
-    return (abs(value) <= _LARGEST) | (abs(value) == math.inf)
+    return (abs(value) <= LARGEST_FLOAT32) | (abs(value) == math.inf)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from gymbal.arrays.backend import Array
-from gymbal.compiled.codegen.loops import OK
 from gymbal.compiled.codegen.moves import idle_world, reset_world, step_world
 from gymbal.compiled.codegen.primitives import pointer, publish, world_at
+from gymbal.compiled.threads import NONE_ENDED, OK
 
 STEP, RESET, BOTH = range(3)
 _PART = 8
@@ -32,12 +32,12 @@ def run(
     """Step or reset the worlds in `where`, in a range of them. The last four are the blocks of two Steps.
 
     One kernel serves each mode, so that the user's functions are compiled once. `BOTH` steps, and resets the
-    worlds that end. Given all worlds, it writes no reset unless one ends.
+    worlds that end. If none does it writes no reset, unless its range is one world, as on MuJoCo's threads.
     """
     cells, choices, chosen, worlds = pointer(table), pointer(actions), pointer(where), len(where)
     final, outcome = pointer(step_observation), pointer(step_rest)
     first, opening = pointer(start_observation), pointer(start_rest)
-    has_reset, written = mode == RESET or (mode == BOTH and end - begin < worlds), begin
+    has_reset, written = mode == RESET or (mode == BOTH and end - begin == 1), begin
     for start in range(begin, end, _PART):
         stop = min(start + _PART, end)
         for index in range(start, 0 if mode == RESET else stop):
@@ -56,4 +56,4 @@ def run(
                 idle_world(world)
             publish(world, written, worlds, first, opening)
             written += 1
-    return OK
+    return NONE_ENDED if mode == BOTH and not has_reset else OK
