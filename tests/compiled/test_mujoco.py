@@ -134,8 +134,14 @@ def test_a_branch_takes_its_worlds_masses_along_and_another_model_is_refused(rob
             )
     other = replace(robot.PUCK)
     other.model.dof_armature[0] = 0.5
-    with gymbal.make(other, 4) as env, pytest.raises(gymbal.UsageError, match="another MuJoCo model"):
-        env.restore(saved)
+    with gymbal.make([robot.PUCK, other]) as env:
+        env.reset(seed=0)
+        mixed = env.snapshot()
+        env.reset(seed=1)
+        before = env.get_attr("data.qpos")
+        with pytest.raises(gymbal.UsageError, match="another MuJoCo model"):
+            env.restore(mixed, worlds=[0, 0])
+        np.testing.assert_array_equal(env.get_attr("data.qpos"), before)
 
 
 def test_a_worker_needs_no_file_and_gives_the_same_steps_also_from_a_snapshot(robot, tmp_path):
@@ -250,18 +256,18 @@ def test_a_field_that_is_not_there_is_refused_with_the_way_out_and_the_line(robo
         gymbal.make(wrong)
 
 
-def test_a_simulator_without_a_model_may_have_a_field_named_like_a_method(robot):
+def test_a_simulator_without_a_model_may_have_fields_named_like_methods_or_random(robot):
     gymbal.make(robot.PUCK).close()
     plain = Simulator(
-        observation_space=spaces.Box(0, 9, (1,)),
+        observation_space=spaces.Box(0, 9, (3,)),
         action_space=spaces.Discrete(2),
         state=[],
-        parameters={"forward": 3.0},
+        parameters={"forward": 3.0, "random": 16.0, "shuffle": 5.0},
         reset=lambda world: None,
         step=lambda world, action: (0.0, False),
-        observe=lambda world: world.forward,
+        observe=lambda world: (world.forward, np.sqrt(world.random), world.shuffle),
     )
-    assert gymbal.make(plain).reset().observation.tolist() == [[3.0]]
+    assert gymbal.make(plain).reset().observation.tolist() == [[3, 4, 5]]
 
 
 @pytest.mark.needs("rsl-rl-lib")

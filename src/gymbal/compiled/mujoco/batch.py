@@ -28,7 +28,7 @@ from gymbal.compiled.mujoco.fields import (
 from gymbal.compiled.mujoco.library import field_of, mujoco
 from gymbal.compiled.mujoco.physics import FORWARD, RESTART, Scratch
 from gymbal.compiled.mujoco.rendering import Renderer, camera_settings
-from gymbal.compiled.mujoco.threads import ARGUMENTS, Threads, in_turn
+from gymbal.compiled.mujoco.threads import ARGUMENTS, Threads, without_threads
 from gymbal.compiled.mujoco.world import SimulationType, plain_world_at
 from gymbal.compiled.plan import Plan
 from gymbal.compiled.record_batch import RecordBatch
@@ -70,7 +70,7 @@ class MujocoBatch(RecordBatch):
             constants["world_at"] = plain_world_at
         templates = fill_templates([moves, record_loops], constants, ["run"])
         if is_plain:
-            return in_turn(templates.compile("run"), table, self._scratch)
+            return without_threads(templates.compile("run"), table, self._scratch)
         signature = [types.int64, types.int64, *ARGUMENTS]
         signature[4] = numba.from_dtype(self._action_dtype)[::1]
         return Threads(templates.address("run", *signature), table, scratches)
@@ -94,10 +94,13 @@ class MujocoBatch(RecordBatch):
     def _get_state(self, episodes: bool) -> WorldState:
         return super()._get_state(episodes) | {"model": np.full(self.spec.num_envs, self._model_digest)}
 
-    def _set_state(self, state: WorldState, where: Array, seeds: Seeds, episodes: bool) -> None:
+    def _prepare_state(
+        self, state: WorldState, where: Array, seeds: Seeds, episodes: bool
+    ) -> Callable[[], None]:
+        write = super()._prepare_state(state, where, seeds, episodes)
         if "model" not in state or (np.asarray(state["model"])[where] != self._model_digest).any():
             raise SnapshotError("the snapshot's worlds have another MuJoCo model than these")
-        super()._set_state(state, where, seeds, episodes)
+        return write
 
     def _rpc(self, method: str, args: tuple[Any, ...], where: Array) -> list[Any]:
         name, fields = args[0], self._simulator.fields

@@ -16,7 +16,7 @@ from gymbal.compiled.mujoco.library import (
     field_of,
     model_numbers,
     mujoco,
-    unfit,
+    unsupported,
 )
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.errors import UsageError, require_known, unknown
@@ -64,7 +64,7 @@ def kept_fields(simulator: Simulator) -> Kept:
     model, data = simulator.model, mujoco.MjData(simulator.model)
     size = sum(field_of(data, name).size for name in STATE)
     if size != mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION):
-        raise unfit("its state has parts that gymbal does not know")
+        raise unsupported("its state has parts that gymbal does not know")
     own, (inputs, outputs) = sorted(set(simulator.model_fields)), constants()
     applied = [path for path in own if path in inputs or path.startswith("opt.")]
     named = {path for path in READABLE_MODEL if names.issuperset(path.split("."))} | {"opt.timestep"}

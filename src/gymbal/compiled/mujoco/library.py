@@ -22,7 +22,8 @@ _PROBE = """<mujoco><worldbody><body><joint name="a"/><geom size="1"/><site/></b
 <actuator><motor joint="a"/></actuator><sensor><jointpos joint="a"/></sensor></mujoco>"""
 
 
-def unfit(problem: str) -> UsageError:
+def unsupported(problem: str) -> UsageError:
+    """The error for an installed MuJoCo that compiled simulators cannot use."""
     return UsageError(
         f"compiled simulators cannot use MuJoCo {mujoco.__version__}: {problem}. Install mujoco 4.2, or use "
         "Gymnasium's env of the task"
@@ -35,7 +36,7 @@ try:
 
     from gymbal.state.mujoco.layout import layout_of
 except ImportError as error:
-    raise unfit(str(error)) from error
+    raise unsupported(str(error)) from error
 
 __all__ = ["DATA_FIELDS", "MODEL_FIELDS", "mujoco"]
 
@@ -86,7 +87,7 @@ def check_layout(struct: Any, layout: np.dtype[Any]) -> None:
         else:
             fits = not isinstance(value, int | float) or view[name] == value
         if not fits:
-            raise unfit(f"{type(struct).__name__}.{name} is not where its headers say")
+            raise unsupported(f"{type(struct).__name__}.{name} is not where its headers say")
 
 
 @cache
@@ -96,7 +97,7 @@ def constants() -> tuple[frozenset[str], frozenset[str]]:
     uses = re.findall(r"X *\( *(\w+),[ 0,]*mjSC_(\w+)(.*)\)", header)
     scalars = re.search(r"#define MJSETCONST_SCALARS(.*\\\n)+.*", header)
     if not uses or not scalars:
-        raise unfit("its headers do not say what mj_setConst derives")
+        raise unsupported("its headers do not say what mj_setConst derives")
     read = [name for name, first, _ in uses if first != "OUT"]
     written = [name for name, first, later in uses if "OUT" in first + later]
     return frozenset(read), frozenset(written + re.findall(r"X *\( *(\w+)", scalars[0]))
@@ -107,7 +108,7 @@ def c_library() -> ctypes.CDLL:
     """The library that the package `mujoco` has loaded."""
     files = [*_FOLDER.glob("libmujoco.so*"), *_FOLDER.glob("libmujoco.*dylib"), *_FOLDER.glob("mujoco.dll")]
     if not files:
-        raise unfit(f"its library is not in {_FOLDER}")
+        raise unsupported(f"its library is not in {_FOLDER}")
     return ctypes.CDLL(str(files[0]))
 
 
@@ -137,7 +138,7 @@ class NativeBatch:
             ctypes.c_void_p(model._address), threads, config, error, len(error)
         )
         if not self.address or library.mjb_nthread(ctypes.c_void_p(self.address)) != threads:
-            raise unfit(f"it cannot make a batch of {threads} threads ({error.value.decode()})")
+            raise unsupported(f"it cannot make a batch of {threads} threads ({error.value.decode()})")
         self.process = os.getpid()
         weakref.finalize(self, _delete_batch, self.address, self.process).atexit = False
 
@@ -166,6 +167,6 @@ def _layouts() -> dict[type, np.dtype[Any]]:
         try:
             layouts[type(struct)] = layout = layout_of(structs.STRUCTS[name])
         except KeyError as error:
-            raise unfit(f"{name} holds the unknown type {error}") from None
+            raise unsupported(f"{name} holds the unknown type {error}") from None
         check_layout(struct, layout)
     return layouts

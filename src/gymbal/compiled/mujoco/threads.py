@@ -70,8 +70,8 @@ class Threads:
             raise SimulatorError(self._scratches[self._pool["failed_thread"]].describe_problem()) from None
 
 
-def in_turn(kernel: Callable[..., int], table: Table, scratch: Scratch) -> Callable[..., int]:
-    """What `Threads` does, for a kernel in plain Python."""
+def without_threads(kernel: Callable[..., int], table: Table, scratch: Scratch) -> Callable[..., int]:
+    """A kernel in plain Python as a function of all worlds, which runs one after another."""
 
     def run(*arguments: Any) -> int:
         for index, record in enumerate(table.array):
