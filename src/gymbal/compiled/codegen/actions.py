@@ -19,10 +19,9 @@ NO_MASK = np.zeros((0, 0), bool)
 
 def action_bounds(space: spaces.Space[Any]) -> tuple[Array, Array]:
     """The bounds that bind each number of an action, as flat arrays."""
-    low, high = integer_bounds(space) or (-math.inf, math.inf)
-    return np.broadcast_to(low, space.shape or ()).flatten(), np.broadcast_to(
-        high, space.shape or ()
-    ).flatten()
+    bounds = integer_bounds(space) or (-math.inf, math.inf)
+    low, high = (np.broadcast_to(bound, space.shape or ()).flatten() for bound in bounds)
+    return low, high
 
 
 def action_test(space: spaces.Space[Any]) -> Callable[[Array, Array, Array], bool]:

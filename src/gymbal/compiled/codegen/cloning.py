@@ -7,6 +7,7 @@ compiled as a copy whose name holds the fingerprint of all that it reaches.
 from __future__ import annotations
 
 import builtins
+from functools import partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -25,45 +26,53 @@ from gymbal.compiled.codegen.fingerprint import (
 )
 from gymbal.compiled.codegen.safety import CheckingCompiler
 
+_ONLY_CALLERS = ("gymbal.compiled.codegen.", "gymbal.compiled.mujoco.", "gymbal.compiled.trig")
+"""These modules pass no function as a value. So what they call needs no C wrapper, and compiles sooner."""
+
 
 class Cloner:
     """Compiles copies of functions, each with `tag` in its name and with the checks of `safety`."""
 
     def __init__(self, tag: str, is_scalar: bool) -> None:
         self._tag, self._is_scalar = tag, is_scalar
-        self._clones: dict[Any, Any] = {}
+        self._clones: dict[tuple[Any, bool], Any] = {}
 
-    def compile(self, original: Any, *, cache: bool = False, **options: Any) -> Any:
+    def compile(
+        self, original: Any, *, cache: bool = False, no_cfunc_wrapper: bool = True, **options: Any
+    ) -> Any:
         """A jitted copy of `original`: a function, or a user's `@njit` of one, whose settings it keeps."""
         function = getattr(original, "py_func", original)
         own_options, signatures = jit_settings(original)
         scope = {"__name__": __name__, "__builtins__": builtins}
         cells = tuple(CellType() for _ in function.__closure__ or ())
         names = names_in(function.__code__)
-        defaults = self._adopt(function.__defaults__, names)  # Numba reads them when it wraps the copy
+        only_calls = str(function.__module__).startswith(_ONLY_CALLERS)
+        adopt = partial(self._adopt, names=names, is_only_called=only_calls)
+        defaults = adopt(function.__defaults__)  # Numba reads them when it wraps the copy
         copy = FunctionType(function.__code__, scope, function.__name__, defaults, cells)
         copy.__qualname__ = f"{function.__name__}_{self._tag}_{len(self._clones)}"
         vars(copy)["error_model"] = own_options.get("error_model", "numpy")  # for `/` of floats
         vars(copy)["is_scalar"] = self._is_scalar
         options = {"boundscheck": True, "error_model": "python", **options, **own_options}
-        # Only a function that is passed as a value needs a C wrapper.
-        options.setdefault("no_cfunc_wrapper", str(function.__module__).startswith("gymbal."))
+        options.setdefault("no_cfunc_wrapper", no_cfunc_wrapper)
         jit: Any = cached_njit if cache else numba.njit
-        self._clones[original] = clone = jit(copy, pipeline_class=CheckingCompiler, **options)
-        scope.update({name: self._adopt(value, names) for name, value in used(function.__globals__, names)})
+        clone = jit(copy, pipeline_class=CheckingCompiler, **options)
+        self._clones[original, no_cfunc_wrapper] = clone
+        scope.update({name: adopt(value) for name, value in used(function.__globals__, names)})
         for cell, given in zip(cells, function.__closure__ or (), strict=True):
-            cell.cell_contents = self._adopt(given.cell_contents, names)
+            cell.cell_contents = adopt(given.cell_contents)
         for signature in signatures:
             clone.compile(signature)
         clone.disable_compile(bool(signatures))
         return clone
 
-    def _adopt(self, value: Any, names: tuple[str, ...]) -> Any:
+    def _adopt(self, value: Any, names: tuple[str, ...], is_only_called: bool = False) -> Any:
         """What a copy sees in place of `value`, which is a global, a default or part of a closure."""
         if value is trig.multiply_add:
             return primitives.multiply_add
         if is_plain_function(value):
-            return self._clones.get(value) or self.compile(value, forceinline=True, no_cpython_wrapper=True)
+            options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": is_only_called}
+            return self._clones.get((value, is_only_called)) or self.compile(value, **options)
         if is_plain_module(value):
             # Of `helpers.drag(x)`, the code holds only the names. Each is looked up once, so cycles end.
             module = ModuleType(value.__name__)

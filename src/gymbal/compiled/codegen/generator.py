@@ -9,24 +9,22 @@ import math
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload, overload_method, register_jitable
 from numba.np.random import distributions
 from numba.np.random.generator_core import next_double, next_uint64
 
 from gymbal.compiled.codegen.linking import LinkingCompiler
-from gymbal.compiled.codegen.world import WorldType
+from gymbal.compiled.codegen.world import WIDE, WORD, WorldType
 from gymbal.compiled.generator import GENERATOR, HAS_SPARE, normal
 from gymbal.core.errors import UsageError
 
 _PCG64_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
-_WORD, _WIDE = ir.IntType(64), ir.IntType(128)
 _INNER = {"pipeline_class": LinkingCompiler}
 
 
 def _cells(builder: Any, kind: WorldType, world: Any) -> list[Any]:
-    return [builder.bitcast(kind.cell(builder, world, name), _WORD.as_pointer()) for name in GENERATOR]
+    return [builder.bitcast(kind.cell(builder, world, name), WORD.as_pointer()) for name in GENERATOR]
 
 
 @intrinsic
@@ -35,14 +33,14 @@ def _advance(_: Any, world: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         cells = _cells(builder, world, args[0])
-        words = [builder.zext(builder.load(cell), _WIDE) for cell in cells[:4]]
-        state, increment = (builder.or_(builder.shl(words[i], _WIDE(64)), words[i + 1]) for i in (0, 2))
-        state = builder.add(builder.mul(state, _WIDE(_PCG64_MULTIPLIER)), increment)
-        high, low = builder.trunc(builder.lshr(state, _WIDE(64)), _WORD), builder.trunc(state, _WORD)
+        words = [builder.zext(builder.load(cell), WIDE) for cell in cells[:4]]
+        state, increment = (builder.or_(builder.shl(words[i], WIDE(64)), words[i + 1]) for i in (0, 2))
+        state = builder.add(builder.mul(state, WIDE(_PCG64_MULTIPLIER)), increment)
+        high, low = builder.trunc(builder.lshr(state, WIDE(64)), WORD), builder.trunc(state, WORD)
         builder.store(high, cells[0])
         builder.store(low, cells[1])
-        folded, turn = builder.xor(high, low), builder.lshr(high, _WORD(58))
-        back = builder.and_(builder.neg(turn), _WORD(63))
+        folded, turn = builder.xor(high, low), builder.lshr(high, WORD(58))
+        back = builder.and_(builder.neg(turn), WORD(63))
         return builder.or_(builder.lshr(folded, turn), builder.shl(folded, back))
 
     return types.uint64(world), generate
@@ -66,8 +64,8 @@ def _high_product(_: Any, a: Any, b: Any) -> Any:
     """The upper 64 bits of `a * b`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        product = builder.mul(*(builder.zext(each, _WIDE) for each in args))
-        return builder.trunc(builder.lshr(product, _WIDE(64)), _WORD)
+        product = builder.mul(*(builder.zext(each, WIDE) for each in args))
+        return builder.trunc(builder.lshr(product, WIDE(64)), WORD)
 
     return types.uint64(types.uint64, types.uint64), generate
 

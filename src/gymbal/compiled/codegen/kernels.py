@@ -41,9 +41,10 @@ class ScalarKernels:
             "OBS_RANGE": (float(obs.limits[0]), min(obs.limits[1] + 1.0, 2.0**63)),
         }
         self._templates = fill_templates([loops], constants, ["reset_some", "step_some", "step_and_reset"])
-        self.reset_some = self._templates.compile("reset_some", _TABLE, _MASK, self._observations)
         results = self._observations, types.float32[:, ::1], types.boolean[:, ::1], types.boolean
+        # The step comes first, since most mistakes lie there and the user waits for their error.
         self.step_some = self._templates.compile("step_some", *_RANGE, _TABLE, self._actions, _MASK, *results)
+        self.reset_some = self._templates.compile("reset_some", _TABLE, _MASK, self._observations)
 
     def step_and_reset(self) -> Callable[..., int]:
         """The kernel that also resets. It is slow to compile, so that waits for its first use."""

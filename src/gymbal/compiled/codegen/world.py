@@ -16,8 +16,7 @@ from numba.extending import models, register_model
 from gymbal.batch.layout import Leaf
 from gymbal.compiled.layouts import layout_digest
 
-WORD, BYTE_POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
-_WIDE = ir.IntType(128)
+WORD, WIDE, BYTE_POINTER = ir.IntType(64), ir.IntType(128), ir.IntType(8).as_pointer()
 
 
 class RecordType(types.Type):
@@ -59,15 +58,8 @@ class RecordType(types.Type):
         """Store a value of the type `given` in a field. An array has been changed in place already."""
         field = self.dtype[name]
         if not field.shape and field.names is None:
-            put_number(
-                context,
-                builder,
-                self.cell(builder, record, name),
-                field,
-                value,
-                given,
-                f"{self.title}.{name}",
-            )
+            cell = self.cell(builder, record, name)
+            put_number(context, builder, cell, field, value, given, f"{self.title}.{name}")
 
 
 class WorldType(RecordType):
@@ -157,8 +149,8 @@ def fits(context: Any, builder: Any, value: Any, number: Any, dtype: np.dtype[An
     """Whether `dtype` can hold a value of the type `number`."""
     low, high = Leaf("", (), None, (), dtype).limits
     if isinstance(number, types.Integer) and dtype.kind != "f":
-        wide = (builder.sext if number.signed else builder.zext)(value, _WIDE)
-        return builder.icmp_unsigned("<=", builder.sub(wide, _WIDE(low)), _WIDE(high - low))
+        wide = (builder.sext if number.signed else builder.zext)(value, WIDE)
+        return builder.icmp_unsigned("<=", builder.sub(wide, WIDE(low)), WIDE(high - low))
     real = context.cast(builder, value, number, types.float64)
     if dtype.kind == "f":
         size = builder.call(builder.module.declare_intrinsic("llvm.fabs", [real.type]), [real])
