@@ -14,7 +14,7 @@ GENERATOR = ("_state_high", "_state_low", "_increment_high", "_increment_low", "
 HAS_SPARE = 2**32
 METHODS = ("uniform", "normal", "integers", "standard_normal", "shuffle")
 """The methods of a world that draw."""
-_ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 1, 1], np.uint64)
+_ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 
 
 def seeded_words(seed: int) -> Array:
@@ -27,9 +27,10 @@ def hashed_words(seeds: Array) -> Array:
     mixed = seeds + _ODD[0]
     for shift, factor in ((30, _ODD[1]), (27, _ODD[2])):  # SplitMix64
         mixed = (mixed ^ mixed >> np.uint64(shift)) * factor
-    words: Array = (mixed ^ mixed >> np.uint64(31)) * _ODD[:, None]
-    words[GENERATOR.index("_increment_low")] |= np.uint64(1)
-    words[GENERATOR.index("_spare")] = 0
+    mixed ^= mixed >> np.uint64(31)
+    words = np.zeros((len(GENERATOR), len(seeds)), np.uint64)
+    np.multiply(mixed, _ODD[:, None], out=words[: len(_ODD)])
+    words[GENERATOR.index("_increment_low")] = mixed | np.uint64(1)
     return words.transpose()
 
 

@@ -71,7 +71,11 @@ class Table:
 
     def set_words(self, words: Array, where: Array) -> None:
         """Write such a copy into the worlds of `where`."""
-        _put(self._worlds, words, where)
+        if words.strides[0] == 0 and has_all(where):  # one world for all, as a planner branches it
+            self._worlds[0] = words[0]
+            self.array[1:] = self.array[0]
+        else:
+            _put(self._worlds, words, where)
 
     def _places(self, where: Array | None) -> tuple[Array, Array]:
         """The tile and the lane of each chosen world."""
