@@ -161,8 +161,10 @@ class AutoReset:
             if not is_numpy and is_jax(first):
                 return self._finish_on_jax(now, step, start)
             now.reward, now.raw_reward = self._pending.settle(step)
-            now.first, now.valid = _opened(step), step.valid & ~first
-            now.terminated, now.truncated = step.terminated & now.valid, step.truncated & now.valid
+            now.valid = step.valid & ~first
+            if not is_numpy or has_any(first & (step.terminated | step.truncated)):  # it is over at once
+                now.first = _opened(step)
+                now.terminated, now.truncated = step.terminated & now.valid, step.truncated & now.valid
         if start is None or (is_numpy and 1 not in step.world_done.tobytes()):
             obs = step.observation
             now.observation = obs.copy() if type(obs) is ndarray else map_tree(copy, obs)
