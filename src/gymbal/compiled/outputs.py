@@ -71,13 +71,10 @@ class Outputs:
     def __init__(self, spec: Spec, world: np.dtype[Any]) -> None:
         columns, layout = columns_of(world), Layout("observation", spec.observation_space)
         self._layout, self._is_masked, self._info_keys = layout, spec.masked, columns.info
-        paths = [leaf.path for leaf in layout.leaves]
-        self._keys = [path[0] for path in paths] if all(len(path) == 1 for path in paths) else None
-        """The keys of a Dict that does not nest. `Layout.build` would take as long as the rest of `new`."""
         shapes = [leaf.shape for leaf in layout.leaves]
-        self._new_observation = view_recycler(partial(_carve, columns.observation, shapes, spec.num_envs))
+        self._new_observation = view_recycler(partial(_new_block, columns.observation, shapes, spec.num_envs))
         shapes = [column.dtype.shape for column in columns.rest]
-        self._new_rest = view_recycler(partial(_carve, columns.rest, shapes, spec.num_envs))
+        self._new_rest = view_recycler(partial(_new_block, columns.rest, shapes, spec.num_envs))
 
     def new(self) -> tuple[Step, Array, Array]:
         """A Step that is not filled in yet, and its two blocks."""
@@ -89,13 +86,13 @@ class Outputs:
             step.crashed, step.acting, step.world_done, *others,
         ) = views
         # fmt: on
-        step.observation = dict(zip(self._keys, leaves)) if self._keys else self._layout.build(leaves)  # noqa: B905
+        step.observation = self._layout.build(leaves)
         step.raw_reward, step.legal = step.reward, others.pop(0) if self._is_masked else None
         step.info = dict(zip(self._info_keys, others)) if others else {}  # noqa: B905
         return step, observation, rest
 
 
-def _carve(columns: list[Column], shapes: list[tuple[int, ...]], num_envs: int) -> tuple[Arrays, Arrays]:
+def _new_block(columns: list[Column], shapes: list[tuple[int, ...]], num_envs: int) -> tuple[Arrays, Arrays]:
     """A new block, and a view of each column in it. `shapes` are those of one entry."""
     *starts, size = column_starts(columns, num_envs)
     block = empty_block((size,), np.dtype(np.uint8))

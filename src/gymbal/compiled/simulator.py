@@ -63,23 +63,31 @@ class Simulator:
     """
 
     observation_space: spaces.Space[Any]
+    """One agent's observation: one array, or a Dict whose keys are identifiers."""
     action_space: spaces.Space[Any]
+    """One agent's action: one array, such as a Discrete, a MultiDiscrete or a Box."""
     state: Sequence[str] | Mapping[str, Any] = field(default_factory=dict)
     """A dtype or `(dtype, shape)` for each name. With a list of names, every attribute is a float64."""
     reset: Callable[[Any], None]
+    """`reset(world)` starts an episode. The state is zeros at first, and keeps what `reset` does not set."""
     step: Callable[[Any, Any], tuple[float, bool] | None]
-    """`(world, action) -> (reward, terminated)`. The action is a number, or a flat tuple of them.
+    """`step(world, action)` returns `reward, terminated`. The action is a number, or a flat tuple of them.
 
     With several agents it sets `world.reward[agent]` and `world.terminated[agent]` instead. It then gets an
     array of all actions or, in turns, the action of `world.turn`, and sets the next `world.turn`.
     """
     observe: Callable[..., Any]
-    """`world ->` a number or a flat tuple of them. Or `(world, out)`, which fills an array of zeros, or one
-    for each key of a Dict. With several agents it is `(world, agent, out)`."""
+    """`observe(world)` returns a number or a flat tuple of them, or `observe(world, out)` fills `out`.
+
+    `out` is an array of zeros or, for a Dict, has one for each key, as in `out.image`. With several agents
+    the function is `observe(world, agent, out)`.
+    """
     legal: Callable[..., None] | None = None
-    """`(world, out)` or `(world, agent, out)`, which marks the legal actions in an array of False."""
+    """`legal(world, out)` or `legal(world, agent, out)` marks the legal actions in an array of False."""
     agents: Sequence[str] = ("agent",)
+    """The agents' names. Each has a row in every world, and the functions get its index as `agent`."""
     turn_based: bool = False
+    """Whether only the agent `world.turn` acts in a step. Otherwise all who are in play act at once."""
     info: Sequence[str] = ()
     """The parts of the state that appear in each row's info."""
     agent_info: Sequence[str] = ()
@@ -91,11 +99,13 @@ class Simulator:
     options: Mapping[str, Any] = field(default_factory=dict)
     """What a reset's `options` may set for the length of that reset, with the defaults."""
     reward_space: spaces.Space[Any] = field(default_factory=lambda: spaces.Box(-np.inf, np.inf, ()))
-    """What one step may pay: a Box of shape ()."""
+    """The bounds of one step's reward: a Box of shape ()."""
     max_episode_steps: int | None = None
+    """The number of steps after which an episode is truncated. `env_kwargs` may set another."""
     render: Callable[[Any], Array] | None = None
-    """`world ->` H x W x 3 uint8. It is not compiled."""
+    """`render(world)` returns H x W x 3 uint8. It is not compiled, and gets a copy of the world."""
     render_fps: float | None = None
+    """The steps in one second of a video."""
     name: str | None = None
     """What a snapshot calls this simulator, so that no other restores it."""
     model: Any = None
@@ -106,7 +116,7 @@ class Simulator:
     camera: str | Mapping[str, Any] | None = None
     """The name of the model's camera that `render` uses, or the settings of MuJoCo's free camera."""
     built_from: Sequence[str] = ()
-    """The `env_kwargs` from which an id has made this simulator, so that its batch need not apply them."""
+    """The `env_kwargs` from which this simulator was built, such as "xml_file". Its batch skips them."""
 
     def __post_init__(self) -> None:
         for role in ("state", "agents", "info", "agent_info", "model_fields"):
@@ -139,6 +149,7 @@ class Simulator:
 
     @property
     def is_game(self) -> bool:
+        """Whether a world has several agents."""
         return len(self.agents) > 1
 
     @property

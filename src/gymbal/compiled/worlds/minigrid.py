@@ -173,8 +173,8 @@ def _simulator(reset: Callable[[Any], None], size: int, max_steps: int, sees_thr
 
 
 MINIGRID = {
-    f"MiniGrid-{name}-{size}x{size}-v0": _simulator(reset, size, steps_a_cell * size * size, sees_through)
-    for name, reset, sizes, steps_a_cell, sees_through in [
+    f"MiniGrid-{name}-{size}x{size}-v0": _simulator(reset, size, steps_per_cell * size * size, sees_through)
+    for name, reset, sizes, steps_per_cell, sees_through in [
         ("Empty", reset_empty, (5, 6, 8, 16), 4, True),
         ("Empty-Random", reset_empty_at_random, (5, 6), 4, True),
         ("DoorKey", reset_door_key, (5, 6, 8, 16), 10, False),
