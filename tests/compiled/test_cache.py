@@ -68,30 +68,31 @@ def test_each_make_sees_the_constants_of_its_time_also_in_code_that_compiles_lat
     assert gymbal.make(simulator).reset().observation.tolist() == [[2, 20]]
 
 
-def answer_after_writing(folder, source):
-    """In a new process: the answer of a user's module, and whether code was saved and loaded.
+ANSWER = """
+import gymbal
+from gymnasium.spaces import Box, Discrete
+from gymbal.compiled import Simulator
 
-    The standard library also has a module `wave`.
-    """
-    (folder / "wave.py").write_text(f"import numba, numba.experimental, numpy as np\n{source}\n")
-    code = """
-        import gymbal, wave
-        from gymnasium.spaces import Box, Discrete
-        from gymbal.compiled import Simulator
-        simulator = Simulator(
-            observation_space=Box(0, 99, ()), action_space=Discrete(1), state=[], reset=lambda world: None,
-            step=lambda world, action: (0.0, False), observe=lambda world: wave.answer(0.0),
-        )
-        print(gymbal.make(simulator).reset().observation[0])
-    """
-    output = python(code, NUMBA_CACHE_DIR=str(folder / "cache"), NUMBA_DEBUG_CACHE="1")
-    return float(output.splitlines()[-1]), "data saved" in output, "data loaded" in output
+def print_answer(source):
+    with open("wave.py", "w") as file:  # the standard library also has a module `wave`
+        file.write(f"import numba, numba.experimental, numpy as np\\n{source}\\n")
+    import wave
+    simulator = Simulator(
+        observation_space=Box(0, 99, ()), action_space=Discrete(1), state=[], reset=lambda world: None,
+        step=lambda world, action: (0.0, False), observe=lambda world: wave.answer(0.0),
+    )
+    print(gymbal.make(simulator).reset().observation[0], flush=True)
+"""
 
 
 @pytest.mark.slow
 def test_code_is_cached_on_disk_until_anything_that_it_reaches_changes(tmp_path):
-    source = "ANSWER = {}\ndef answer(x): return ANSWER"
-    results = [answer_after_writing(tmp_path, source.format(answer)) for answer in (1.0, 1.0, 22.0)]
+    results = []
+    for answer in (1.0, 1.0, 22.0):
+        source = f"ANSWER = {answer}\ndef answer(x): return ANSWER"
+        code = f"{ANSWER}print_answer({source!r})"
+        output = python(code, NUMBA_CACHE_DIR=str(tmp_path / "cache"), NUMBA_DEBUG_CACHE="1")
+        results.append((float(output.splitlines()[-1]), "data saved" in output, "data loaded" in output))
     assert results == [(1, True, False), (1, False, True), (22, True, False)]
 
 
@@ -107,7 +108,20 @@ HIDDEN = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", HIDDEN)
-def test_an_edit_is_seen_also_inside_an_extension_of_numba(tmp_path, kind):
-    for answer in (1.0, 22.0):
-        assert answer_after_writing(tmp_path, HIDDEN[kind].format(answer))[0] == answer
+@pytest.mark.posix
+def test_an_edit_is_seen_also_inside_an_extension_of_numba(tmp_path):
+    sources = [source.format(answer) for source in HIDDEN.values() for answer in (1.0, 22.0)]
+    # Each version needs a process of its own. A forked one need not load Numba again.
+    code = f"""{ANSWER}
+import multiprocessing, numba, gymbal.compiled.scalar_batch
+numba.njit(lambda: 0)()
+for source in {sources!r}:
+    child = multiprocessing.get_context("fork").Process(target=print_answer, args=[source])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+"""
+    answers = list(map(float, python(code, NUMBA_CACHE_DIR=str(tmp_path / "cache")).split()))
+    assert dict(zip(HIDDEN, np.reshape(answers, (-1, 2)).tolist(), strict=True)) == {
+        kind: [1, 22] for kind in HIDDEN
+    }

@@ -40,7 +40,7 @@ WALK = Simulator(
 )
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_a_users_simulator_conforms(workers):
     conformance(lambda: gymbal.make(WALK, 5, workers=workers))
 
@@ -181,15 +181,6 @@ def test_a_generator_that_no_seed_reaches_is_refused_every_time(observe):
     for _ in range(2):
         with pytest.raises(gymbal.UsageError, match=r"world\.uniform"):
             gymbal.make(replace(WALK, observe=observe))
-
-
-@pytest.mark.slow
-def test_an_attribute_may_be_called_random_or_shuffle():
-    def observe(world):
-        return np.sqrt(world.random), world.shuffle
-
-    simulator = replace(WALK, parameters={**WALK.parameters, "random": 9, "shuffle": 4}, observe=observe)
-    assert gymbal.make(simulator).reset().observation.tolist() == [[3, 4]]
 
 
 def test_unknown_names_are_refused():

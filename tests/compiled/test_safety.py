@@ -116,15 +116,21 @@ CASES = {
 }
 
 
+def divide_by_zero(world):
+    world.x = np.where(world.steps >= 0, whole(3.75), 0.0)
+    return 1.0 / (world.x - 3.0), False
+
+
 @pytest.fixture(scope="module")
 def every_case():
     """One simulator, so that there is one compilation. Action `4 * case + n` gives `n` to that case."""
     scope = {f"case_{at}": function for at, (function, _, _) in enumerate(CASES.values())}
+    scope["last_case"] = divide_by_zero
     lines = [
         f" if action // 4 == {at}: return float(case_{at}(action % 4)), False" for at in range(len(CASES))
     ]
-    exec("\n".join(["def step(world, action):", *lines, " return 0.0, False"]), scope)
-    with gymbal.make(simulator(scope["step"], 4 * len(CASES)), 2) as env:
+    exec("\n".join(["def step(world, action):", *lines, " return last_case(world)"]), scope)
+    with gymbal.make(simulator(scope["step"], 4 * len(CASES) + 1), 2) as env:
         yield env
 
 
@@ -137,14 +143,9 @@ def test_what_raises_in_python_raises_when_compiled(every_case, case):
         every_case.step([first + 2, first + 3])
 
 
-def test_floats_divide_as_numpys_and_an_njit_function_keeps_its_signature():
-    def step(world, action):
-        world.x = np.where(action > 0, whole(3.75), 0.0)
-        return 1.0 / (world.x - 3.0), False
-
-    with gymbal.make(simulator(step)) as env:
-        env.reset()
-        assert env.step([1]).reward.tolist() == [math.inf]
+def test_floats_divide_as_numpys_and_an_njit_function_keeps_its_signature(every_case):
+    every_case.reset()
+    assert every_case.step([4 * len(CASES)] * 2).reward.tolist() == [math.inf] * 2
 
 
 def store(world, action):

@@ -22,8 +22,10 @@ def run(env, step, calls=25):
     return list(map(fields, seen))
 
 
-@pytest.mark.both
-@pytest.mark.parametrize(("source", "workers"), [(CART_POLE, 0), (PATH, 0), (PATH, 2)])
+@pytest.mark.parametrize(
+    ("source", "workers"),
+    [*(pytest.param(source, 0, marks=pytest.mark.both) for source in (CART_POLE, PATH)), (PATH, 2)],
+)
 def test_a_run_goes_on_bit_for_bit_from_a_file(tmp_path, source, workers):
     with gymbal.make(source, 70) as env, gymbal.make(source, 70, workers=workers) as other:
         env.set_attr("wind" if source is PATH else "sutton_barto_reward", [1, 2] if source is PATH else True)

@@ -1,12 +1,16 @@
 """Threads and vector instructions change the speed of a compiled batch, and nothing else."""
 
+import re
 import threading
+from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import gymbal
-from gymbal.compiled import threads
+from gymbal.compiled import sin, threads
 from gymbal.testing import conformance
 from tests.compiled.test_kit import WALK
 from tests.toys import python
@@ -104,21 +108,16 @@ threading.Thread(target=train).start()
 
 
 @pytest.mark.slow
-def test_a_users_step_is_compiled_to_vector_instructions(tmp_path):
-    code = """
-import re, gymbal, gymnasium
-from gymbal.compiled import Simulator, sin
-def reset(world):
-    world.x = world.uniform()
-def step(world, action):
-    world.x += sin(world.x) / (7.0 + world.x) if action % 2 else -0.25
-    return 1.0, world.x > 3.0
-env = gymbal.make(Simulator(
-    observation_space=gymnasium.spaces.Box(-9, 9, (1,)), action_space=gymnasium.spaces.Discrete(2),
-    state=["x"], reset=reset, step=step, observe=lambda world: (world.x,),
-))
-env.warm_up()
-for loop in map(env._kernels._templates._loops.get, ["step_some", "step_and_reset"]):
-    print(bool(re.search(r"fdiv <\\d+ x double>", loop.inspect_llvm(loop.signatures[0]))))
-"""
-    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["True", "True"]
+def test_a_users_step_is_compiled_to_vector_instructions(tmp_path, monkeypatch):
+    def reset(world):
+        world.x = world.uniform()
+
+    def step(world, action):
+        world.x += sin(world.x) / (7.0 + world.x) if action % 2 else -0.25
+        return 1.0, world.x > 3.0
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))  # cached code has no LLVM to show
+    env = gymbal.make(replace(WALK, action_space=spaces.Discrete(2), reset=reset, step=step))
+    env.warm_up()
+    for loop in map(env._kernels._templates._loops.get, ["step_some", "step_and_reset"]):
+        assert re.search(r"fdiv <\d+ x double>", loop.inspect_llvm(loop.signatures[0]))

@@ -117,16 +117,16 @@ def test_unseeded_worlds_differ():
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("options", [{"low": 0.1}, {"low": -np.inf}])
-def test_options_that_cannot_start_a_world_are_refused_and_nothing_moves(options, workers):
+def test_options_that_cannot_start_a_world_are_refused_and_nothing_moves(workers):
     with gymbal.make("compiled:CartPole-v1", 2, workers=workers) as env:
         twin = gymbal.make("compiled:CartPole-v1", 2)
         env.reset(seed=0)
         twin.reset(seed=0)
-        with pytest.raises(gymbal.UsageError, match=r"options .*'high': 0\.05"):
-            env.reset(seed=1, options=options)
-        assert (env.step([0, 1]).observation == twin.step([0, 1]).observation).all()
-        assert (env.reset().observation == twin.reset().observation).all()
+        for low in (0.1, -np.inf):
+            with pytest.raises(gymbal.UsageError, match=r"options .*'high': 0\.05"):
+                env.reset(seed=1, options={"low": low})
+            assert (env.step([0, 1]).observation == twin.step([0, 1]).observation).all()
+            assert (env.reset().observation == twin.reset().observation).all()
 
 
 @pytest.mark.slow
