@@ -480,3 +480,14 @@ def test_a_class_that_has_gained_the_two_methods_refuses_an_older_snapshot():
         env.reset()
         with pytest.raises(SnapshotError, match="either now or in the snapshot"):
             other.restore(env.snapshot())
+
+
+def test_whole_number_rewards_of_a_users_wrapper_come_back_as_they_were():
+    class Tens(gymbal.Wrapper):
+        def on_step(self, step):
+            step.reward = np.where(step.reward > 0, 10, 0)
+            return step
+
+    with Tens(poles(2)) as env:
+        env.reset(), env.step([0, 0])
+        assert env.restore(env.snapshot()).reward.tolist() == [10, 10]

@@ -18,7 +18,6 @@ from gymbal.core.step import Step, step_fields
 from gymbal.core.text import holds_text
 
 _FEW_BYTES = 8192
-_REWARDS = ("reward", "raw_reward")
 _FLAGS = ("valid", "first", "terminated", "truncated", "crashed", "acting", "world_done")
 
 
@@ -48,9 +47,11 @@ class LatestStep:
         self.most_bytes, self.copies_rest = sys.maxsize, True
 
     def copy_least(self) -> None:
+        """Keep only the first rows of each later observation."""
         self.most_bytes, self.copies_rest = _FEW_BYTES, False
 
     def keep(self, step: Step, depth: int) -> None:
+        """Copy `step`, which the layer at `depth` is about to give out."""
         self.step, self.depth = step, depth
         self._obs = obs = step.observation
         if type(obs) is not ndarray or obs.dtype.hasobject:
@@ -67,7 +68,8 @@ class LatestStep:
             None if step.legal is None else copied(step.legal),
             copied_tree(step.info) if step.info else {},
             # Bytes take a third of the time of arrays. On a device, each copy would be a kernel.
-            () if type(step.reward) is not ndarray else (
+            None if type(step.reward) is not ndarray else (
+                step.reward.dtype, step.raw_reward.dtype,
                 step.reward.tobytes(), step.raw_reward.tobytes(), step.valid.tobytes(), step.first.tobytes(),
                 step.terminated.tobytes(), step.truncated.tobytes(), step.crashed.tobytes(),
                 step.acting.tobytes(), step.world_done.tobytes(),
@@ -92,9 +94,11 @@ class LatestStep:
         )
         if self._rest is not None:
             fields["legal"], fields["info"], events = self._rest
-            for name, data in zip(_REWARDS + _FLAGS, events, strict=False):
-                dtype = f"f{len(data) // len(fields['valid'])}" if name in _REWARDS else "bool"
-                fields[name] = np.frombuffer(data, dtype)
+            if events is not None:
+                reward_dtype, raw_dtype, reward, raw_reward, *flags = events
+                fields["reward"] = np.frombuffer(reward, reward_dtype)
+                fields["raw_reward"] = np.frombuffer(raw_reward, raw_dtype)
+                fields |= {name: np.frombuffer(data, bool) for name, data in zip(_FLAGS, flags, strict=True)}
         return Step(**copied_tree(fields))
 
     def _keep_leaf(self, x: Tensor) -> Callable[[], Tensor]:
