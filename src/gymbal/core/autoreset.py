@@ -30,8 +30,12 @@ _new = object.__new__
 class AutoReset:
     """A loop for learners: it gives transitions, and restarts each world in the call in which it ends.
 
-    It is outermost: it is not an `Env`, and wrappers go inside it. `seed` and `options` apply at every
-    restart, which replays one episode; to seed a run, pass `seed` to `reset`.
+    It is outermost: it is not an `Env`, and wrappers go inside it.
+
+    Args:
+        env: The batch, which stays at hand as `.env`.
+        seed: The seed of every restart, which replays one episode. To seed a run, pass `seed` to `reset`.
+        options: The options of every restart, as in `Env.reset`.
 
     >>> import gymbal
     >>> with gymbal.AutoReset(gymbal.make("CartPole-v1", 4)) as env:
@@ -61,14 +65,14 @@ class AutoReset:
         self._nobody, self._everybody, self._no_reward = bytes(rows), b"\1" * rows, bytes(4 * rows)
 
     def reset(self, *, seed: Seed = None, options: ResetOptions = None) -> Transition:
-        """Start every world. No row of the result is valid, and the info is in `reset_info`."""
+        """Start every world, as `Env.reset` does. No row is valid, and the info is in `reset_info`."""
         start = self.env.reset(
             seed=self._seeds if seed is None else seed, options=self._options if options is None else options
         )
         return self._begin(start, start.info)
 
     def step(self, actions: Tree) -> Transition:
-        """Act. Of `actions` (`[rows, ...]`), exactly the acting rows are read."""
+        """Step all worlds, and restart those that end. Of `actions` `[rows, ...]`, acting rows are read."""
         status = self._status
         if status.stops:
             status.check_step(self._stops_at_reset)
@@ -105,6 +109,7 @@ class AutoReset:
             return self._resume(step, own, plan_restore(saved, self.spec.num_envs, worlds, None))
 
     def close(self) -> None:
+        """Close the env inside."""
         self.env.close()
 
     def __enter__(self) -> Self:

@@ -57,6 +57,7 @@ class Env(ABC):
     """
 
     spec: Spec
+    """The batch's size and spaces. A subclass sets it in `__init__`."""
     takes_options_list = False
     """Whether `reset` takes a list of options. If not, it is called for each group of worlds that agree."""
 
@@ -81,14 +82,23 @@ class Env(ABC):
     ) -> Step:
         """Start new episodes. Those still open in the chosen worlds are abandoned.
 
-        `seed` is an int or None for each world (also under `where`), or one int `s`, which gives world
-        `i` the seed `(s + i * 2654435761) % 2**31`, plus the bits of `s` above those. An unseeded world
-        keeps its random stream. `options` is one dict for all worlds, or a list with a dict or None for each.
+        Args:
+            seed: An int or None for each world (also under `where`), or one int `s`, which gives world `i`
+                the seed `(s + i * 2654435761) % 2**31`, plus the bits of `s` above those. An unseeded world
+                keeps its random stream.
+            where: The `[num_envs]` bool mask of the worlds to reset, or None for all.
+            options: One dict for all simulators, or a list with a dict or None for each world.
         """
 
     @abstractmethod
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
-        """Move the worlds on. Of `actions` (`[rows, ...]`), exactly the acting rows in `where` are read."""
+        """Take one step in each chosen world that is not done.
+
+        Args:
+            actions: `[rows, ...]`, nested as the action space is. Exactly the acting rows of the chosen
+                worlds are read.
+            where: The `[num_envs]` bool mask of the worlds to step, or None for all.
+        """
 
     def step_and_reset(
         self, actions: Tree, *, seed: Seed = None, options: ResetOptions = None
@@ -142,16 +152,26 @@ class Env(ABC):
     def snapshot(self, *, episodes: bool = True) -> Snapshot:
         """The state of the simulators and of every wrapper. It changes nothing.
 
-        What cannot be saved exactly is refused. With `episodes=False`, which works for every simulator, it
-        holds only what outlives an episode, and `restore` starts new ones.
+        Args:
+            episodes: Whether to save the running episodes. With False, which works for every simulator, it
+                holds only what outlives an episode, and `restore` starts new ones.
+
+        Raises:
+            SnapshotError: Some state cannot be saved exactly.
         """
         return take_snapshot(self, bool(episodes))
 
     def restore(self, saved: Snapshot, *, worlds: Worlds = None, seed: Seed = None) -> Step:
-        """Go back to a snapshot, and give its latest Step again. If it is refused, nothing has changed.
+        """Go back to a snapshot, and give its latest Step again.
 
-        With `worlds`, world `i` becomes the saved world `worlds[i]`, or is left alone for None, and what all
-        worlds share stays as it is. `seed`, as in `reset`, gives the restored worlds new random futures.
+        Args:
+            saved: A snapshot of the same simulator under the same wrappers.
+            worlds: To branch: world `i` becomes the saved world `worlds[i]`, or is left alone for None. What
+                all worlds share then stays as it is.
+            seed: Seeds as in `reset`, which give the restored worlds new random futures.
+
+        Raises:
+            SnapshotError: The snapshot does not fit. Nothing has changed.
         """
         return restore(self, saved, worlds, seed)
 
@@ -191,12 +211,12 @@ class Env(ABC):
         *,
         where: ArrayLike | None = None,
     ) -> list[Any]:
-        """Call a method of each simulator, and list the results."""
+        """Call the method `name` of each simulator in the mask `where`, and list the results."""
         args, kwargs = check_call(args, kwargs)
         return [method(*args, **kwargs) for method in self.get_attr(name, where=where)]
 
     def get_attr(self, name: str, *, where: ArrayLike | None = None) -> list[Any]:
-        """List an attribute of each simulator. Here and in `call` and `set_attr`, `name` may have dots."""
+        """List an attribute of each simulator in the mask `where`. `name` may have dots, as in `call`."""
         holder, last = resolve_attribute(self, name)
         return [getattr(holder, last)] if check_where(where, self.spec.num_envs).any() else []
 
@@ -209,10 +229,15 @@ class Env(ABC):
         create: bool = False,
         each: bool = False,
     ) -> None:
-        """Set an attribute of each simulator to `value`. Only with `create` may it be a new one.
+        """Set an attribute of each simulator.
 
-        With `each`, `value` has an entry for each world, or for each world in `where`. An override always
-        gets the former, and one without the argument `each` is called once for each world.
+        Args:
+            name: The attribute, which may have dots.
+            value: The one value for all chosen worlds, unless `each` is set.
+            where: The `[num_envs]` bool mask of the worlds, or None for all.
+            create: Whether the attribute may be a new one.
+            each: Whether `value` has an entry for each world, or for each world in `where`. An override
+                always gets the former, and one without this argument is called once for each world.
         """
         chosen, (holder, last) = check_where(where, self.spec.num_envs), resolve_attribute(self, name, create)
         column = getattr(holder, last, None) if each else None

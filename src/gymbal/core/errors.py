@@ -18,7 +18,10 @@ class UsageError(GymbalError):
 
 
 class ActionError(UsageError):
-    """An action was refused. `world` is the world that it was for, and `is_illegal` blames the mask."""
+    """An action was refused. `world` is the world that it was for.
+
+    `is_illegal` says that the action mask forbade it.
+    """
 
     def __init__(self, message: str, world: int = 0, is_illegal: bool = False) -> None:
         super().__init__(message)
@@ -72,7 +75,7 @@ class SimulatorError(GymbalError):
 
 
 def as_simulator_error(error: Exception, world: int, doing: str) -> SimulatorError:
-    """A SimulatorError that blames `world` for `error`. If `error` names a world, it counts from `world`."""
+    """`error` as a SimulatorError of `world`. If it names a world itself, that counts from `world`."""
     if isinstance(error, SimulatorError):
         return SimulatorError(error.problem, world + error.world, error.traceback)
     problem = f"{doing} raised {type(error).__name__}: {error}"

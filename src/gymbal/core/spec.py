@@ -1,8 +1,4 @@
-"""`Spec`: the fixed facts of a batch.
-
-A *world* is one running copy of a simulator, and a *row* is one agent in one world. Rows go world by
-world: agent `a` of world `w` is row `w * len(agents) + a`.
-"""
+"""`Spec`: the fixed facts of a batch."""
 
 from __future__ import annotations
 
@@ -22,15 +18,26 @@ from gymbal.core.text import require_no_text, with_plain_text
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """The fixed facts of a batch. The spaces are those of one row."""
+    """The fixed facts of a batch: its size, its spaces, and what its simulator can do.
+
+    A *world* is one running copy of a simulator, and a *row* is one agent in one world. Agent `a` of world
+    `w` is row `w * len(agents) + a`. A wrapper changes a spec with `dataclasses.replace`.
+    """
 
     num_envs: int
+    """The number of worlds."""
     observation_space: spaces.Space[Any]
+    """The space of one row's observation."""
     action_space: spaces.Space[Any]
+    """The space of one row's action."""
     agents: tuple[str, ...] = ("agent",)
+    """The names of each world's agents, in the order of their rows."""
     reward_space: spaces.Space[Any] = field(default_factory=lambda: spaces.Box(-np.inf, np.inf, ()))
+    """The bounds of one row's reward."""
     max_episode_steps: int | None = None
+    """The time limit of a world, if it is known."""
     turn_based: bool = False
+    """The agents move in turns, so only some rows of a world act in a step."""
     masked: bool = False
     """Steps carry `legal`."""
     mask_is_optional: bool = False
@@ -54,6 +61,7 @@ class Spec:
     agent_observation_spaces: tuple[spaces.Space[Any], ...] | None = None
     """Each agent's own space, if they differ. The row's space is then padded to hold them all."""
     agent_action_spaces: tuple[spaces.Space[Any], ...] | None = None
+    """The same for actions."""
     counts_episodes: bool = False
     """A layer counts, films or records episodes, so a wrapper around it must not cut them short."""
     learns: bool = False
@@ -77,10 +85,11 @@ class Spec:
             object.__setattr__(self, "agent_observation_spaces", tuple(map(with_plain_text, own)))
 
     def observation_space_of(self, agent: str) -> spaces.Space[Any]:
-        """The agent's own space, without padding."""
+        """The observation space of the agent of this name, without padding."""
         return self._own(agent, self.agent_observation_spaces, self.observation_space)
 
     def action_space_of(self, agent: str) -> spaces.Space[Any]:
+        """The action space of the agent of this name, without padding."""
         return self._own(agent, self.agent_action_spaces, self.action_space)
 
     def _own(
@@ -92,6 +101,7 @@ class Spec:
 
     @property
     def rows(self) -> int:
+        """The length of a Step's arrays: `num_envs * len(agents)`."""
         return self.num_envs * len(self.agents)
 
     @property

@@ -25,19 +25,22 @@ Policy: TypeAlias = Callable[[Any], Tree]
 class Step:
     """What one call of `reset` or `step` did. The arrays are the caller's to keep and to change.
 
-    The law: the valid steps of any row read as ordinary single-agent episodes. There is one step
-    with `first`, any number of plain ones, and one with `terminated` or `truncated`.
+    The valid steps of any row read as ordinary single-agent episodes. There is one step with `first`, any
+    number of plain ones, and one with `terminated` or `truncated`.
     """
 
     observation: Tree
-    """An invalid row shows its latest observation again, or zeros before it has one."""
+    """`[rows, ...]`, nested as its space is. An invalid row repeats its latest, or has zeros before one."""
     reward: Array
     """`[rows]` float32: earned since this row's previous valid step."""
     valid: Array
     """`[rows]` bool: something happened to this row. An invalid row has reward 0 and no flag."""
     first: Array
+    """`[rows]` bool: this step begins the row's episode."""
     terminated: Array
+    """`[rows]` bool: the task has ended this episode."""
     truncated: Array
+    """`[rows]` bool: the episode was cut short, as by a time limit. A learner bootstraps through that."""
     acting: Array
     """`[rows]` bool: owes an action. True until its world reads one."""
     world_done: Array
@@ -45,7 +48,7 @@ class Step:
     legal: Array | None = None
     """`[rows, action_size]` bool, if `spec.masked`. It binds an acting row, and is all true for others."""
     raw_reward: Array = None  # type: ignore[assignment]
-    """The reward before any transform. Left out, it is `reward`."""
+    """`[rows]` float32: the reward before any transform. Left out, it is `reward`."""
     crashed: Array = None  # type: ignore[assignment]
     """`[rows]` bool: a restart of the simulator has truncated this episode. It is no end of the task."""
     info: Info = field(default_factory=dict)
@@ -71,21 +74,30 @@ class Transition:
     """What `AutoReset` returns: what to act on next, and the outcome of each row's latest action."""
 
     observation: Tree
+    """`[rows, ...]`: what to act on. Where a world has ended, it is the first of the next episode."""
     legal: Array | None
+    """`[rows, action_size]` bool: the actions that `observation` allows, if `spec.masked`."""
     acting: Array
+    """`[rows]` bool: the next step reads this row's action."""
     first: Array
-    """`observation` opens an episode."""
+    """`[rows]` bool: `observation` begins an episode."""
 
     valid: Array
-    """This closes an action. Only then do the fields below say anything about the row."""
+    """`[rows]` bool: the row's latest action has its outcome. Only then do the fields below count."""
     reward: Array
+    """`[rows]` float32: the reward for that action."""
     raw_reward: Array
+    """`[rows]` float32: the same before any transform."""
     terminated: Array
+    """`[rows]` bool: the task has ended the episode."""
     truncated: Array
+    """`[rows]` bool: the episode was cut short. Bootstrap from `final_observation`."""
     crashed: Array = None  # type: ignore[assignment]
+    """`[rows]` bool: it was a restart of the simulator that cut it short."""
     final_observation: Tree
-    """What the action led to, before any restart."""
+    """`[rows, ...]`: what the action led to, before any restart."""
     info: Info
+    """The info of the step, before any restart, in columns as in `Step.info`."""
 
     world_done: Array
     """`[num_envs]` bool: the world ended in this call, and was restarted."""

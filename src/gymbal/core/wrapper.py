@@ -60,18 +60,30 @@ class Wrapper(Env):
     def __init__(self, env: Env) -> None:
         require_env(env, type(self).__name__)
         self.env = env
+        """The Env inside."""
         self.spec = env.spec
 
     def on_actions(self, actions: Tree, where: Tensor) -> Tree:
-        """The actions for the inner env. `where` masks the worlds that step. Change neither in place."""
+        """Return the actions for the inner env.
+
+        Args:
+            actions: `[rows, ...]`, as the caller gave them. Do not change them in place.
+            where: The `[num_envs]` bool mask of the worlds that step. Do not change it.
+        """
         return actions
 
     def on_step(self, step: Step) -> Step:
-        """The Step to give out in place of the inner one, which may be changed. `world_done` must stay."""
+        """Return the Step to give out. You may change the inner `step`, but not its `world_done`."""
         return step
 
     def on_reset(self, step: Step, where: Tensor, seeds: Seeds) -> Step:
-        """The same for the Step of a reset of the worlds in `where`. `seeds` has one a world, or is None."""
+        """Return the Step to give out after a reset. By default it calls `on_step`.
+
+        Args:
+            step: The inner env's Step.
+            where: The `[num_envs]` bool mask of the worlds that were reset.
+            seeds: A seed or None for each world, or None if no world has one.
+        """
         return self.on_step(step)
 
     def reset(

@@ -35,10 +35,14 @@ class Transform:
     and `space` if it changes bounds, shape or dtype. For several keys, row state, learning or random draws,
     it writes `apply`, `invert` and `map_spaces` in their place. `prepare` is only for speed. Arrays have any
     leading axes, and must not be changed in place.
+
+    Args:
+        keys: The dotted key that it works on, or a list of them. A key also stands for all in the nest
+            below it, as `"observation"` does for `"observation.state"`.
     """
 
     inverse_kind = "absent"
-    """"exact" (but for the rounding of floats), "lossy" or "absent"."""
+    """How well its inverse undoes it: "exact" (but for the rounding of floats), "lossy" or "absent"."""
     needs_space = False
     """Whether it refuses to run until it is bound."""
     history = 0
@@ -56,6 +60,7 @@ class Transform:
     """Whether a snapshot may leave its attributes out, as it would a large table. It is not inherited."""
 
     keys: tuple[str, ...] = ()
+    """The keys that it works on."""
     extra_keys: tuple[str, ...] = ()
     """The keys that it reads beside `keys`, and leaves as they are."""
     out_keys: tuple[str, ...] = ()
@@ -81,11 +86,11 @@ class Transform:
         return by_name(self.__init__, *self._call_arguments)  # type: ignore[misc]
 
     def forward(self, x: Tensor, key: str) -> Tensor:
-        """One array in a model's units."""
+        """Return the array `x` of `key` in a model's units."""
         raise NotImplementedError(f"{type(self).__name__} has no `forward` for one array")
 
     def backward(self, y: Tensor, key: str) -> Tensor:
-        """One array in raw units."""
+        """Return the array `y` of `key` in raw units."""
         raise NotImplementedError(f"{type(self).__name__} has no `backward` for one array")
 
     def space(self, space: Space, key: str) -> Space:
@@ -100,7 +105,7 @@ class Transform:
         return lambda x: self._forward_checked(x, key)
 
     def prepare_inverse(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
-        """The same for the way back. By default `backward`."""
+        """`prepare` for the inverse. By default its function calls `backward`."""
         return lambda y: self._backward_checked(y, key)
 
     def apply(self, sample: Sample, context: Context) -> None:
@@ -109,7 +114,7 @@ class Transform:
             sample[key] = self.prepare(sample[key], key, context)(sample[key])
 
     def invert(self, sample: Sample, context: Context) -> None:
-        """The way back of `apply`."""
+        """Undo `apply`, in the dict `sample`. By default it takes each key by itself."""
         for key in self.keys_in(sample):
             sample[key] = self.prepare_inverse(sample[key], key, context)(sample[key])
 
@@ -150,6 +155,7 @@ class Transform:
         """Raise if it cannot serve this Env. It is asked before binding, and with None before an export."""
 
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
+        """A new dict with the raw sample in a model's units. Nothing learns, and no history is kept."""
         return plan_of(self).forward_batch(sample)
 
     def inverse(self, sample: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Sample:

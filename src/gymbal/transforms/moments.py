@@ -31,12 +31,15 @@ _LIVING: weakref.WeakSet[Moments] = weakref.WeakSet()
 
 
 class Moments(Running):
-    """The running moments of arrays of `shape`, for a transform that learns. `clip` limits its results.
-
-    Without `centre` no mean is removed, and values pass unchanged until they vary.
+    """A running mean and variance, for a transform that learns.
 
     Each object that learns is a *source*, and so is each of its copies. A ledger has every source's count,
     and the latest sources' own moments, so that `merge` counts what two objects have in common once.
+
+    Args:
+        shape: The shape of one row's array.
+        clip: The limit on the size of its results, or None for none.
+        centre: Whether the mean is removed. If not, values pass unchanged until they vary.
     """
 
     def __init__(self, shape: tuple[int, ...], clip: float | None = None, centre: bool = True) -> None:
@@ -77,7 +80,7 @@ class Moments(Running):
         return apply
 
     def unstandardize(self, y: Tensor, dtype: np.dtype[Any] = FLOAT32) -> Tensor:
-        """The way back: float64 if `y` or `dtype` is, and else float32."""
+        """The inverse of `prepare`'s function: float64 if `y` or `dtype` is, and else float32."""
         self.require_learned()
         return PORTABLE.unstandardize(y, self, dtype)
 

@@ -34,6 +34,13 @@ from gymbal.transforms.stream import Stream, forward_one
 class Pipeline(Transform):
     """Transforms in a row, for datasets, simulators and robots alike. It is itself a transform.
 
+    A sample is a flat dict of arrays, with dotted keys such as `"observation.state"`. Calling the pipeline
+    takes one from raw units to a model's, and `inverse` takes one back.
+
+    Args:
+        transforms: The transforms in their forward order. A Pipeline among them stands for its own.
+        spaces: The Gymnasium space of each raw key, as for `bind`. `Transformed` binds a pipeline itself.
+
     >>> from gymnasium.spaces import Box
     >>> from gymbal import transforms as T
     >>> pipeline = Pipeline([T.Rescale("action")], spaces={"action": Box(0, 10, (1,))})
@@ -80,7 +87,7 @@ class Pipeline(Transform):
 
     @property
     def inverse_kind(self) -> str:  # type: ignore[override]
-        """The worst of its transforms'."""
+        """The worst `inverse_kind` among its transforms."""
         return max(
             (stage.inverse_kind for stage in self.transforms), key=INVERSE_KINDS.index, default="exact"
         )
@@ -95,9 +102,14 @@ class Pipeline(Transform):
         return raw_rotations(plan_of(self))
 
     def stream(self, rows: int | None = None, *, seed: Seed = None) -> Stream:
-        """A stream holds row state, such as a frame stack. Without `rows`, its samples have no batch axis.
+        """A new stream, which takes samples in their order and keeps their history, such as a frame stack.
 
-        `seed` fixes the draws of random transforms, as that of `Env.reset` does.
+        `stream(sample, first=None, valid=None)` goes forward, `stream.inverse(sample)` goes back, and
+        `stream.reset()` forgets the history.
+
+        Args:
+            rows: The length of the batch axis, or None for samples without one, as a robot has.
+            seed: It fixes the draws of random transforms, as that of `Env.reset` does.
         """
         return Stream(self, rows, seed)
 
@@ -109,10 +121,14 @@ class Pipeline(Transform):
         seed: int | None = None,
         training: bool = False,
     ) -> Sample:
-        """What a stream gives for arrays of shape `[time, ...]`. `first` marks where further episodes begin.
+        """What a stream gives for a whole episode, as arrays `[time, ...]`.
 
-        A key may be longer than the others, as observations are with their last one. Actions may be
-        windows `[time, n, ...]`. With `training`, the stages that augment act, but none learns.
+        Args:
+            episode: Raw arrays `[time, ...]`. A key may be longer than the others, as observations are with
+                their last one. Actions may be windows `[time, n, ...]`.
+            first: The `[time]` bool mask of the frames at which further episodes begin.
+            seed: It fixes the draws of random transforms.
+            training: Whether the stages that augment act. None learns.
         """
         plan = plan_of(self)
         result = plan.inputs.check(episode)
@@ -143,7 +159,12 @@ class Pipeline(Transform):
         return result | {key: namespace(column[0]).stack(column) for key, column in columns.items()}
 
     def update(self, batch: Mapping[str, Any], *, episode: bool = False) -> None:
-        """Learn from raw data, wholly or not at all. With `episode`, it is one episode `[time, ...]`."""
+        """Let the transforms that learn do so from raw data. If it raises, none has learned.
+
+        Args:
+            batch: Raw arrays, with any leading axes.
+            episode: Whether they are one episode `[time, ...]`, as a stage with history needs.
+        """
         plan = plan_of(self)
         sample = plan.inputs.check(batch)
         if any(map(is_traced, sample.values())):

@@ -104,7 +104,7 @@ class Plan:
         return result
 
     def inverse(self, sample: Sample, context: Context) -> list[RouteStep]:
-        """The same for their inverses."""
+        """Run the inverses over a checked sample, in place. Returns the steps of a `Route` like it."""
         route: list[RouteStep] = []
         for link in reversed(self._inverse_links):
             if _can_run(link, sample, is_inverse=True):

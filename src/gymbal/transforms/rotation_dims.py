@@ -30,10 +30,15 @@ class RotationDims:
     """
 
     key: str
+    """The dotted key of the array."""
     form: str
+    """How the numbers stand for a rotation, such as "quat_xyzw"."""
     indices: Sequence[int]
+    """Their places along the last axis."""
     gain: float | Sequence[float] = 1.0
+    """The factor that takes them to the units of `form`, or one for each."""
     offset: float | Sequence[float] = 0.0
+    """What is added after that."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "indices", tuple(check_dimensions("indices", self.indices)))

@@ -19,7 +19,7 @@ class ActionRepeat(MultiStep):
     """A wrapper that takes each action `n` times, and adds up the rewards.
 
     A world stops early when it ends, when an agent joins, or when an action has become illegal. Info has
-    each entry's latest value.
+    each entry's latest value. A turn-based game is refused.
     """
 
     def __init__(self, env: Env, n: int) -> None:

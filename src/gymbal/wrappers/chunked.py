@@ -35,8 +35,17 @@ class Chunked(MultiStep):
     Every frame goes forward through `pipeline`, and a chunk goes back once, so `Relative` anchors all of it
     on the observation that it answers. A world drops the rest of its chunk when it ends or an agent joins.
 
-    `execute`, `ensemble` and `newest` are as in `Controller`, and a call plays until that would ask again.
-    With a `delay`, each chunk but an episode's first arrives so many steps late, and the old one plays on.
+    One call plays until a `Controller` with the same arguments would ask its policy again.
+
+    Args:
+        env: The batch.
+        n: The number of actions in a chunk.
+        pipeline: A Pipeline, a transform or a list of them, which is kept as `.pipeline`.
+        execute: The steps after which the policy is asked again. By default that is `n`, or 1 with an
+            `ensemble` or a `delay`.
+        ensemble: `m`, to average the chunks that cover a step with the weights `exp(-m * i)`, oldest first.
+        delay: The steps by which each chunk but an episode's first is late. The old one plays on meanwhile.
+        newest: The dimensions of the raw action that are not averaged, but taken from the newest chunk.
 
     >>> import gymbal
     >>> with Chunked(gymbal.make("MountainCar-v0"), 3) as env:

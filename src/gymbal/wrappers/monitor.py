@@ -18,11 +18,15 @@ from gymbal.wrappers.teams import MEASURES, name_teams
 
 
 class Monitor(Wrapper):
-    """A wrapper that counts each row's episodes, on `raw_reward`, but for abandoned and crashed ones.
+    """A wrapper that keeps the returns, lengths and successes of finished episodes.
 
-    Success is info's `success_key`, by default `success` or `is_success`. It is NaN until the simulator
-    first reports it. From then on, a step without it, or with NaN, counts as no success.
-    `teams` maps an agent to its team, which is by default its name without its number.
+    A return is the sum of `raw_reward`. Abandoned and crashed episodes are left out.
+
+    Args:
+        env: The batch.
+        success_key: The entry of info that reports success, by default `success` or `is_success`. Success is
+            NaN until it is first reported. From then on, a step without it, or with NaN, counts as none.
+        teams: The team of each agent, which is by default its name without its number.
 
     >>> import gymbal
     >>> with Monitor(gymbal.make("MountainCar-v0", 2)) as env:
@@ -49,8 +53,10 @@ class Monitor(Wrapper):
 
     @property
     def last(self) -> dict[str, Array]:
-        """Each row's latest finished episode, NaN before one: `return`, `length` (in actions),
-        `success_once` and `success_at_end`. On a device, these are tensors there."""
+        """Each row's latest finished episode, as `[rows]` arrays or tensors that are NaN before one.
+
+        The keys are `return`, `length` (in actions), `success_once` and `success_at_end`.
+        """
         last = list(copy(self.row_state["last"].T))
         if not self._stats.knows_success:
             last[2:] = [namespace(x).full_like(x, np.nan) for x in last[2:]]
@@ -70,9 +76,15 @@ class Monitor(Wrapper):
     @overload
     def summary(self, by: Literal["agent", "team"]) -> dict[str, dict[str, float]]: ...
     def summary(self, by: str | None = None) -> Any:
-        """`episodes`, and over all of them `return_mean`, `length_mean`, `success_once_mean` and
-        `success_at_end_mean`. `crashed` counts the episodes that a restart has cut short.
-        With `by`, there is one such dict for each agent or team."""
+        """The means over all finished episodes.
+
+        Args:
+            by: "agent" or "team", for a dict of results by those names.
+
+        Returns:
+            `episodes`, `return_mean`, `length_mean`, `success_once_mean`, `success_at_end_mean`, and in
+            `crashed` the number of episodes that a restart has cut short.
+        """
         return self._means(self._stats.by_agent(), by)
 
     @overload

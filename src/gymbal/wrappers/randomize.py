@@ -34,7 +34,12 @@ class Randomize(Wrapper):
     """A wrapper that sets a world's attribute `name` to `draws[name](rng)` before each of its resets.
 
     `rng` depends only on the world's seed, its episodes since then, and the name. The values appear in the
-    episode's first info, under "randomized". For a curriculum, change the dict `draws` at any time.
+    episode's first info, under "randomized".
+
+    Args:
+        env: The batch.
+        draws: For the name of each attribute, which may have dots, a function from a NumPy generator to its
+            value. For a curriculum, change the dict `.draws` at any time.
 
     >>> import gymbal
     >>> with Randomize(gymbal.make("Pendulum-v1", 2), {"g": lambda rng: rng.uniform(8, 12)}) as env:
@@ -92,7 +97,7 @@ class Randomize(Wrapper):
             return super().step_and_reset(actions, seed=seed, options=options)
         step = self.env.step(actions)
         done = step.world_done if type(step.world_done) is np.ndarray else to_numpy(step.world_done)
-        return step, self.reset(where=done.copy()) if 1 in done.tobytes() else None
+        return step, self.reset(where=done.copy()) if has_any(done) else None
 
     def on_restore(self, where: Array, seeds: Seeds) -> None:
         self.world_state["key"], self.world_state["episodes"] = self._streams(seeds, where)

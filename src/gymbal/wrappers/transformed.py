@@ -33,8 +33,13 @@ from gymbal.transforms.spaces import nearest_zero, root_of
 class Transformed(Wrapper):
     """A wrapper that sends observations and rewards forward through `pipeline`, and actions back.
 
-    It binds the pipeline. With `learn`, transforms learn from the valid rows, but never under `evaluate`.
     An invalid row repeats its last output.
+
+    Args:
+        env: The batch.
+        pipeline: A Pipeline, a transform or a list of them. It is bound to the env's spaces, and kept as
+            `.pipeline`. A training env and an evaluation env may share one.
+        learn: Whether transforms learn from the valid rows. They never do under `evaluate`.
 
     >>> import gymbal
     >>> from gymbal import transforms as T

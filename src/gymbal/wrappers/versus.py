@@ -43,12 +43,14 @@ class _Round(NamedTuple):
 
 
 class Versus(Wrapper):
-    """A batch with one row a world: the learner's. `opponent` plays every other agent.
+    """A wrapper that turns a game into a single-agent env, whose one row in each world is the learner's.
 
-    `opponent` is a policy, which sees the inner step with only its own rows acting. Assign to
-    `.opponent` to swap it.
-
-    `seat` is an agent's name or number, or "random", which draws one for each episode from the world's seed.
+    Args:
+        env: A batch with several agents.
+        opponent: The policy of all other agents. It gets a Step of `env` in which only its own rows act, and
+            returns actions for all rows. Assign to `.opponent` to swap it.
+        seat: The learner's agent, by name or number. "random" draws one for each episode from the world's
+            seed. Its number is in `info["seat"]`.
 
     >>> import gymbal
     >>> from gymbal.testing import Nim

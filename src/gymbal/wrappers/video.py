@@ -28,14 +28,20 @@ from gymbal.core.wrapper import Wrapper
 
 
 class Video(Wrapper):
-    """Records every `every`-th episode of `worlds`, each as `folder/world-W-episode-E.mp4`.
+    """A wrapper that films episodes, each as `folder/world-W-episode-E.mp4`. It needs the extra `video`.
 
     A file has a frame for the reset and one for each step. An episode that is cut short keeps
-    `-unfinished` in its name, or leaves no file if it never took a step. `fps` is by default the
-    simulator's, or 30 if that is no usable number.
+    `-unfinished` in its name, or leaves no file if it never took a step.
 
     A restore cuts the open episodes short. One that is restored before its first step is filmed anew, and
     any other is not. A film that equals an earlier one of its name is not kept.
+
+    Args:
+        env: A batch that can render.
+        folder: Where the files go. It is made if need be, and no file in it is replaced.
+        worlds: The numbers of the worlds to film.
+        every: Film one episode in so many, from each world's first on.
+        fps: The frames in a second. By default the simulator's, or 30 if that is no usable number.
     """
 
     unsaved_attributes = (
