@@ -386,7 +386,7 @@ def try_file(rng, good, path):
     return loaded is not None
 
 
-def search(corpora, path, arguments):
+def search(corpora, folder, arguments):
     """Returns the number of files that failed."""
     outcomes, kinds, end = Counter(), set(), time.process_time() + arguments.seconds
     for number in range(arguments.first, arguments.first + arguments.files):
@@ -394,6 +394,7 @@ def search(corpora, path, arguments):
             break
         rng = random.Random(f"{arguments.seed} {number}")
         good = rng.choice(rng.choice(corpora))
+        path = folder / f"damaged-{number}"
         try:
             outcomes["loaded" if try_file(rng, good, path) else "refused"] += 1
         except (Exception, TooSlow) as error:
@@ -407,6 +408,7 @@ def search(corpora, path, arguments):
                 print(f"file {number}, from {good.path.name}: {place}: {error!r:.300}", flush=True)
             if arguments.files == 1:
                 traceback.print_exception(error)
+        path.unlink(missing_ok=True)
     print(f"{outcomes.total():,} files: {dict(outcomes)}")
     return outcomes["failed"]
 
@@ -428,9 +430,10 @@ def main():
     signal.signal(signal.SIGPROF, stop)
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     with TemporaryDirectory() as folder:
+        print(f"After a crash, {folder} has the last file, as damaged-N.", flush=True)
         makers = {"pipelines": pipeline_files, "snapshots": snapshot_files}
         corpora = [[*make(Path(folder))] for name, make in makers.items() if arguments.only in (None, name)]
-        sys.exit(search(corpora, Path(folder, "damaged.safetensors"), arguments) > 0)
+        sys.exit(search(corpora, Path(folder), arguments) > 0)
 
 
 if __name__ == "__main__":

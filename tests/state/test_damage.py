@@ -1,6 +1,7 @@
 """Snapshots whose checksum is right, but whose content gymbal did not write. tests/fuzz.py finds such."""
 
 import random
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -122,3 +123,29 @@ def test_a_damaged_value_is_refused_without_taking_memory_or_time(value, path, w
     put(saved["nodes"][0], path, wrong)
     with pytest.raises(SnapshotError, match="cannot restore the value"):
         decode(saved)
+
+
+def test_a_view_cannot_take_an_arrays_bytes_for_objects():
+    base = np.ones(2)
+    saved = encode([base, base[1:]], "value")
+    saved["nodes"][2][1]["like"] = np.array([], object)
+    with pytest.raises(SnapshotError, match="no such memory"):
+        decode(saved)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wrap", [gymbal.Monitor, partial(gymbal.Transformed, pipeline=[T.NormalizeReward()], learn=True)]
+)
+def test_no_compiled_loop_writes_past_the_end_of_a_restored_array(wrap):
+    with wrap(gymbal.make("compiled:CartPole-v1", 2)) as env:
+        env.reset(seed=0)
+        env.step([0, 0])
+        saved = env.snapshot()
+        layer = saved.layers[1]
+        for _, state, _, _ in layer.declared["nodes"] + layer.shared["attributes"]["nodes"]:
+            if isinstance(state, dict) and "data" in state and state["data"].shape in [(2,), (2, 6)]:
+                state["data"] = state["data"][:1]
+        env.restore(saved)
+        with pytest.raises(gymbal.UsageError, match="rows"):
+            env.step([0, 0])

@@ -83,6 +83,8 @@ class Compiled(Portable):
             _make_ready(running, learns)
         out = np.empty(len(reward), FLOAT32)
         returns = np.zeros(len(reward)) if returns is None else returns
+        if len(returns) != len(reward):  # they may come from a file, and Numba checks no index
+            raise UsageError(f"there are discounted returns for {len(returns)} rows, not for {len(reward)}")
         kernels.standardize_rewards(reward, running.table, running.limit, learns, returns, first, gamma, out)
         return out, returns
 

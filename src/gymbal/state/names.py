@@ -19,7 +19,7 @@ from gymbal.state.walk import parts_of, walk
 
 _Source: TypeAlias = tuple[types.CodeType, dict[str, Any]]
 
-_LARGE_PACKAGES = frozenset(["gymbal", "jax", "numpy", "pandas", "torch"])
+_LARGE_PACKAGES = frozenset(["gymbal", "jax", "numba", "numpy", "pandas", "scipy", "torch"])
 """Their code is found by its name alone, since a search of it would take seconds."""
 
 SAVED_SOURCES: dict[str, _Source] = {}

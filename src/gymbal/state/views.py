@@ -43,7 +43,7 @@ def link_views(graph: Encoder) -> None:
 
 def make_view(owner: Array, live: Any, state: Encoded) -> Array:
     """The saved view of `owner`, which is `live` if that is the same."""
-    if owner.dtype.hasobject or state["offset"] < 0:
+    if owner.dtype.hasobject or state["like"].dtype.hasobject or state["offset"] < 0:
         raise SnapshotError("is a view of something that has no such memory")
     view: Array = np.ndarray(state["shape"], state["like"].dtype, owner, state["offset"], state["strides"])
     if "read_only" in state:

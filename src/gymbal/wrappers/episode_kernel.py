@@ -26,6 +26,8 @@ def count_episodes(
     `success` is `[2, rows]`: within the step, and at its end. It has no rows until a success is reported.
     """
     rows = len(episode)
+    if episode.shape[1] != 4 or last.shape != episode.shape or totals.shape != (rows, 6):
+        return False  # the tables may come from a file, and Numba checks no index
     for length in (len(reward), len(valid), len(first), len(terminated), len(truncated), len(crashed)):
         if length != rows:
             return False
