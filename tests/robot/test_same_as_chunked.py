@@ -41,10 +41,11 @@ def predict(frames):
     return np.sin(frames.sum(axis=-2, keepdims=True) + np.arange(8)[:, None])
 
 
-@pytest.mark.parametrize("ensemble", [None, 0.3])
+@pytest.mark.parametrize(("ensemble", "max_change"), [(None, None), (0.3, None), (None, 2), (0.3, [4, 1])])
 @pytest.mark.parametrize(("execute", "delay"), [(None, 0), (3, 0), (None, 1), (None, 3), (2, 4), (5, 3)])
-def test_the_commands_are_equal_in_every_episode_of_every_world(execute, ensemble, delay):
-    lengths, schedule = (7, 13), {"execute": execute, "ensemble": ensemble, "newest": [1]}
+def test_the_commands_are_equal_in_every_episode_of_every_world(execute, ensemble, delay, max_change):
+    lengths = 7, 13
+    schedule = {"execute": execute, "ensemble": ensemble, "newest": [1], "max_change": max_change}
     with gymbal.Chunked(gymbal.make(list(map(Slider, lengths))), 8, stages(), delay=delay, **schedule) as env:
         gymbal.evaluate(env, lambda step: predict(step.observation["position"]), 4, seed=[0, 1])
         simulated = env.get_attr("actions")

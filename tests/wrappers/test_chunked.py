@@ -232,6 +232,40 @@ def test_chunks_that_overlap_conform_and_survive_a_snapshot():
     require_exact_here({"Chunked": Case(make, points=(0, 2), calls=8)})
 
 
+def test_max_change_keeps_commands_to_the_bounds_and_to_the_last_one_of_their_episode():
+    with gymbal.Chunked(gymbal.make([Slider(2), Slider(9)]), 3, max_change=[10, np.inf]) as env:
+        for where in ([True, True], [True, False]):
+            env.reset(where=where)
+            env.step([[[2000, 0], [0, -2000], [0, 5]]] * 2)
+        short, long = env.get_attr("actions")
+    assert short == [[1000, 0], [990, -1000]] * 2
+    assert long == [[1000, 0], [990, -1000], [980, 5], [990, 0], [980, -1000], [970, 5]]
+
+
+def test_max_change_turns_an_angle_the_short_way_and_comes_before_the_motors_delay():
+    pipeline = [T.Delay("action", 1), T.Relative("action", POSITION, [None, None], angles=[0])]
+    with gymbal.Chunked(gymbal.make(Slider), 3, pipeline, max_change=0.25) as env:
+        env.reset()
+        env.step([[[3, 0], [-3, 1], [0, 0]]])
+        assert env.get_attr("actions") == [[[3, 0], [3, 0], [3.25, 0.25]]]
+
+
+def test_a_max_change_that_does_not_fit_is_refused_at_once():
+    with gymbal.make(Slider) as env, pytest.raises(gymbal.UsageError, match=r"max_change have shape \(3,\)"):
+        gymbal.Chunked(env, 3, max_change=[1, 1, 1])
+    with gymbal.make(Counter) as env, pytest.raises(gymbal.UsageError, match="are choices"):
+        gymbal.Chunked(env, 3, max_change=1)
+
+
+@pytest.mark.slow
+def test_with_max_change_it_conforms_and_survives_a_snapshot():
+    def make():
+        return gymbal.Chunked(gymbal.make([Slider(4), Slider(9)]), 3, stages(), max_change=1)
+
+    conformance(make, steps=10)
+    require_exact_here({"Chunked": Case(make, points=(0, 2), calls=8)})
+
+
 class Turns(gymbal.Wrapper):
     """Takes an angle and a number, and pays their sum. The inner env, of any library, gets the action 1."""
 

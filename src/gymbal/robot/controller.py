@@ -15,7 +15,6 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from gymbal.core.errors import ControlError, UsageError
-from gymbal.robot.limits import Limits
 from gymbal.robot.onnx import OnnxPolicy
 from gymbal.robot.planner import ChunkPolicy, Planner
 from gymbal.robot.sensors import SensorCheck, Times
@@ -24,6 +23,7 @@ from gymbal.transforms.base import Transform
 from gymbal.transforms.numbers import check_real
 from gymbal.transforms.pipeline import Pipeline
 from gymbal.transforms.samples import Sample
+from gymbal.wrappers.limits import Limits, MaxChange
 from gymbal.wrappers.schedule import Newest, Schedule
 
 _MOST_SECONDS = 1e6
@@ -70,7 +70,7 @@ class Controller:
         execute: int | None = None,
         ensemble: float | None = None,
         asynchronous: bool = False,
-        max_change: ArrayLike | Mapping[str, ArrayLike] | None = None,
+        max_change: MaxChange | None = None,
         *,
         newest: Newest = (),
         max_age: float | None = None,

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import Tensor, cast, dtype_of, jit_on_jax, namespace
 from gymbal.arrays.masks import any_agent, for_agents, select
 from gymbal.arrays.tree import Tree
-from gymbal.batch.actions import action_check
+from gymbal.batch.actions import ActionCheck, action_check
 from gymbal.batch.specs import on_device, require_every_row
-from gymbal.core.arguments import Seeds, check_int, device_where
+from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int, device_where
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
@@ -24,28 +24,30 @@ from gymbal.core.step import Step
 from gymbal.transforms.base import Transform
 from gymbal.transforms.samples import Sample, as_sample, as_tree
 from gymbal.transforms.spaces import require_small
+from gymbal.wrappers.limits import Limits, MaxChange
 from gymbal.wrappers.multi_step import MultiStep
 from gymbal.wrappers.schedule import Newest, Schedule, advance
 from gymbal.wrappers.transformed import Transformed
 
 
 class Chunked(MultiStep):
-    """A wrapper that takes actions `[rows, n, ...]`, plays them one by one, and adds up the rewards.
+    """A wrapper that takes chunks `[rows, n, ...]`, plays their actions one by one, and adds up the rewards.
 
-    Every frame goes forward through `pipeline`, and a chunk goes back once, so `Relative` anchors all of it
-    on the observation that it answers. A world drops the rest of its chunk when it ends or an agent joins.
-
-    One call plays until a `Controller` with the same arguments would ask its policy again.
+    It plays them as a `Controller` does on a robot. One `step` lasts until that would ask the policy again.
+    A world drops the rest of its chunk when it ends or an agent joins.
 
     Args:
-        env: The batch.
+        env: The env that takes the single actions.
         n: The number of actions in a chunk.
-        pipeline: A Pipeline, a transform or a list of them, which is kept as `.pipeline`.
-        execute: The steps after which the policy is asked again. By default that is `n`, or 1 with an
-            `ensemble` or a `delay`.
+        pipeline: A Pipeline, a transform or a list of them, kept as `.pipeline`. Every frame goes forward
+            through it. A chunk goes back once, so `Relative` anchors all of it on the frame that it answers.
+        execute: The number of actions after which the policy is asked again. By default that is `n`, but 1
+            with `ensemble` or `delay`.
         ensemble: `m`, to average the chunks that cover a step with the weights `exp(-m * i)`, oldest first.
-        delay: The steps by which each chunk but an episode's first is late. The old one plays on meanwhile.
-        newest: The dimensions of the raw action that are not averaged, but taken from the newest chunk.
+        delay: The steps by which each chunk but an episode's first arrives late. The old one plays on.
+        max_change: The most by which two raw commands differ, as in `Controller`. With it, even if it is
+            infinite, commands also keep to the action's bounds. It needs an env of NumPy arrays.
+        newest: The dimensions that `ensemble` leaves to the newest chunk, or a dict of them by key.
 
     >>> import gymbal
     >>> with Chunked(gymbal.make("MountainCar-v0"), 3) as env:
@@ -54,9 +56,9 @@ class Chunked(MultiStep):
     (MultiDiscrete([3 3 3]), [-3.0])
     """
 
-    fixed_attributes = ("_chunk", "_execute", "_delay", "_averaging")
+    fixed_attributes = ("_chunk", "_execute", "_delay", "_averaging", "_max_change")
     # `_frames` is a layer, and saves the pipeline.
-    unsaved_attributes = ("pipeline", "_raw_check", "_check", "_schedule", "_merge")
+    unsaved_attributes = ("pipeline", "_raw_check", "_check", "_schedule", "_merge", "_limits")
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class Chunked(MultiStep):
         ensemble: float | None = None,
         delay: int = 0,
         *,
+        max_change: MaxChange | None = None,
         newest: Newest = (),
     ) -> None:
         require_env(env, "Chunked")
@@ -75,7 +78,7 @@ class Chunked(MultiStep):
         self._raw_check = action_check(_in_chunks(spec, self._chunk))
         self._frames = _Frames(env, [] if pipeline is None else pipeline)
         self.pipeline, self._averaging = self._frames.pipeline, (ensemble, newest)
-        rotations = [] if ensemble is None else self.pipeline.rotations()
+        rotations = [] if ensemble is None and max_change is None else self.pipeline.rotations()
         self._schedule = Schedule(execute, ensemble, newest, delay > 0, self.pipeline.spaces or {}, rotations)
         self._execute = self._schedule.interval(self._chunk)
         # A policy that is still at work cannot be asked, so a long delay makes a call longer.
@@ -94,6 +97,17 @@ class Chunked(MultiStep):
         self._check = action_check(self.spec)
         if self._schedule.overlaps:
             self._begin_queues()
+        self._max_change, self._limits = max_change, Limits(self.pipeline.spaces or {}, rotations, max_change)
+        if max_change is not None:
+            self._begin_limits()
+
+    def reset(
+        self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
+    ) -> Step:
+        step = super().reset(seed=seed, where=where, options=options)
+        if self._max_change is not None:
+            self.row_state["has_last"] &= ~step.first
+        return step
 
     def step(self, actions: Tree, *, where: ArrayLike | None = None) -> Step:
         chosen, layout = device_where(where, self.spec), self._raw_check.layout
@@ -104,6 +118,27 @@ class Chunked(MultiStep):
             return self._play_leaves(leaves, chosen)
         chunk = {leaf.key: cast(x, leaf.dtype) for leaf, x in zip(layout.leaves, leaves, strict=True)}
         return self._play_overlapping(chunk, chosen, read)
+
+    def _move(self, actions: Tree, going: Tensor) -> Step:
+        if self._max_change is None:
+            return super()._move(actions, going)
+        state, layout = self.row_state, self._raw_check.layout
+        read = state["acting"] & for_agents(going, self._agents)
+        commands = {leaf.key: np.array(leaf.pick(actions), leaf.dtype) for leaf in layout.leaves}
+        for row in np.flatnonzero(read):
+            self._limit(commands, row)
+        last = {key: select(read, x, state["last"][key]) for key, x in commands.items()}
+        step = super()._move(as_tree(layout, commands), going)
+        state["last"], state["has_last"] = last, (state["has_last"] | read) & ~step.first
+        return step
+
+    def _limit(self, commands: Sample, row: int) -> None:
+        """Replace one row's commands by those that a `Controller` would send."""
+        limits, state = self._limits, self.row_state
+        limits.last = {key: x[row, ...] for key, x in state["last"].items()} if state["has_last"][row] else {}
+        chunk = limits.admit({key: x[row, None] for key, x in commands.items()})
+        for key, x in limits.command(chunk, 0).items():
+            commands[key][row] = x
 
     def _play_leaves(self, leaves: list[Tensor], chosen: Tensor) -> Step:
         build = self._raw_check.layout.build
@@ -158,6 +193,14 @@ class Chunked(MultiStep):
         self.row_state["queue"] = {name: on_device(np.zeros_like(x), spec) for name, x in queue.items()}
         self._merge = jit_on_jax(self._merge_chunk)
 
+    def _begin_limits(self) -> None:
+        spec, layout = self.spec, self._raw_check.layout
+        if spec.device is not None:
+            raise UsageError("max_change needs NumPy arrays: put gymbal.ToNumpy inside Chunked")
+        last = {leaf.key: np.zeros((spec.rows, *leaf.shape[1:]), leaf.dtype) for leaf in layout.leaves}
+        self._limits.admit(last)  # refuses a `max_change` that does not fit the action
+        self.row_state |= {"last": last, "has_last": np.zeros(spec.rows, bool)}
+
 
 class _Frames(Transformed):
     """The pipeline's forward half. `Chunked` has inverted the actions, but for `inverts_each_step`.
@@ -191,7 +234,8 @@ class _Frames(Transformed):
         """Count the latest call of these worlds as cut short."""
         self.world_state["left"] = namespace(worlds).where(worlds, -1, self.world_state["left"])
 
-    def raw_chunk(self, check: Any, actions: Tree, read: Tensor) -> Tree:
+    def raw_chunk(self, check: ActionCheck, actions: Tree, read: Tensor) -> Tree:
+        """The chunk in raw units. Only the rows in `read` count."""
         if self.spec.device is None:
             return self._raw_actions_of(check, actions, read)
         leaves = zip(check.layout.leaves, check(actions, read, None), strict=True)
@@ -222,7 +266,7 @@ def _in_chunks(spec: Spec, n: int) -> Spec:
 
 
 def _repeated(space: Any, n: int) -> Any:
-    """Gymnasium would make a Box of a MultiDiscrete or a MultiBinary, and a Box's bounds do not bind."""
+    """The space of `n` actions. `batch_space` would make choices a Box, whose bounds go unchecked."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(name, _repeated(part, n)) for name, part in space.items()])
     if isinstance(space, spaces.Tuple):

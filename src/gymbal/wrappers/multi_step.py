@@ -72,7 +72,7 @@ class MultiStep(Wrapper):
                     going = going & ~(stops if holds else stops | ended)
                 if not may_have_any(going):
                     break
-            before, step = step, self._player.step(actions, where=unless_all(going))
+            before, step = step, self._move(actions, going)
             if holds and before and may_have_any(step.first) and may_have_any(back := step.first & ended):
                 steps.append(self._hold(step, back, before))
             else:
@@ -80,6 +80,10 @@ class MultiStep(Wrapper):
         if self._may_hold(held) and may_have_any(released := held & for_agents(chosen, agents)):
             steps.append(self._release(steps[-1], released))
         return self._output(fold(steps, agents > 1))
+
+    def _move(self, actions: Tree, going: Tensor) -> Step:
+        """Take one step of `player`, in the worlds of the mask `going`."""
+        return self._player.step(actions, where=unless_all(going))
 
     def _may_hold(self, rows: Tensor) -> bool:
         return "reward" in self.row_state and may_have_any(rows)

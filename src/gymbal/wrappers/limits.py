@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box
+from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array
 from gymbal.arrays.rotations import conjugate, from_quaternion, multiply, to_quaternion, whole_turns
@@ -17,16 +18,19 @@ from gymbal.transforms.rotation_dims import RotationDims, is_circle, turn_into_b
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Space, Spaces, bounds
 
+MaxChange: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
+"""One number, one for each dimension, or a dict of those by key."""
+
 _ROUNDS = 10
-"""The most rounds in which a rotation that a bound has cut is mended."""
+"""The most attempts to make a rotation valid again after a bound has clipped it."""
 
 
 class Limits:
     """Keeps each command within the bounds of its space, and within `max_change` of the one before."""
 
-    def __init__(self, spaces: Spaces, rotations: list[RotationDims], max_change: Any) -> None:
+    def __init__(self, spaces: Spaces, rotations: list[RotationDims], max_change: MaxChange | None) -> None:
         self._spaces, self._rotations = spaces, rotations
-        self._max_change = max_change
+        self._max_change: Array | dict[str, Array] | None = None
         if isinstance(max_change, Mapping):
             self._max_change = {key: _check_change(each) for key, each in max_change.items()}
         elif max_change is not None:
@@ -35,7 +39,7 @@ class Limits:
         self._start: Sample | None = None
         """The command that `reset` was given, until a chunk shows what it must look like."""
         self.last: Sample = {}
-        """The latest command."""
+        """The latest command, from which `max_change` counts. It is empty before the first."""
 
     def reset(self, command: Any) -> None:
         """Go on from `command`, which is a dict, the array `action`, or None."""
