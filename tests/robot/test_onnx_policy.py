@@ -68,3 +68,16 @@ def test_the_inverse_in_an_exported_graph_does_not_hide_a_policy_that_overflows(
     robot = gymbal.Controller(None, "robot.onnx")
     with robot, pytest.raises(gymbal.ControlError, match=r"the policy returned (infinity|NaN) in action"):
         robot({"observation": [3e38, 0]})
+
+
+def test_a_policy_that_also_predicts_the_next_observation_still_gets_the_sensors():
+    import onnx
+
+    text = """<ir_version: 8, opset_import: ["": 18]>
+        policy (float[N,1] observation) => (float[N,1] action, float[N,1] next_observation) {
+            action = Neg(observation)
+            next_observation = Identity(observation)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), "policy.onnx")
+    with gymbal.Controller(None, "policy.onnx") as robot:
+        assert [robot({"observation": [x]})["action"].item() for x in (1.0, 2.0)] == [-1, -2]

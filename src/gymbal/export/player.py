@@ -36,13 +36,11 @@ class Player(Wrapper):
             key: space.shape for key, space in flatten_spaces({"observation": spec.observation_space}).items()
         }
         shapes["agent"] = ()
-        self._state: dict[str, Array] = {}
+        self._state = model.initial_state(spec.rows)
         for key, port in model.inputs.items():
             if key in shapes:
                 port.require(key, shapes[key], "the simulator")
-            elif NEXT + key in model.outputs and None not in port.shape:
-                self._state[key] = np.zeros((spec.rows, *port.shape), port.dtype)
-            else:
+            elif key not in self._state:
                 raise UsageError(f"{model.name} takes {key!r}, but the simulator gives {list(shapes)[:-1]}")
         wanted = [leaf.key for leaf in self._actions.leaves]
         if not model.outputs.keys() >= {*wanted}:

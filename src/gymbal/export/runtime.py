@@ -11,6 +11,7 @@ import numpy as np
 from gymbal._utils.files import MOST_TENSOR_BYTES, read_start
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError, import_extra
+from gymbal.transforms.spaces import root_of
 
 PRODUCER = "gymbal"
 POLICY = "policy/"
@@ -71,6 +72,7 @@ class Model:
 
     @classmethod
     def load(cls, path: Path) -> Model:
+        """Read an ONNX file, with any weights that lie beside it."""
         onnx = import_extra("onnx", "onnx")
         read_start(path, MOST_TENSOR_BYTES)
         try:
@@ -82,6 +84,7 @@ class Model:
         return cls(proto, str(path))
 
     def __call__(self, sample: dict[str, Array]) -> dict[str, Array]:
+        """The outputs and the `predictions` by name, for a batch of inputs."""
         feed = {key: np.asarray(sample[key], port.dtype) for key, port in self.inputs.items()}
         try:
             return dict(zip([*self.outputs, *self.predictions], self._session.run(None, feed), strict=True))
@@ -90,6 +93,14 @@ class Model:
             raise UsageError(
                 f"{self.name} fails on a batch of {rows}; was it exported with a dynamic first axis? {error}"
             ) from error
+
+    def initial_state(self, rows: int) -> dict[str, Array]:
+        """Zeros for each input that an output feeds. `next_observation` is a prediction, and feeds none."""
+        return {
+            key: np.zeros((rows, *port.shape), port.dtype)
+            for key, port in self.inputs.items()
+            if NEXT + key in self.outputs and None not in port.shape and root_of(key) != "observation"
+        }
 
     def _port(self, value: Any) -> Port:
         tensor = value.type.tensor_type

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gymbal.arrays.backend import Array
+from gymbal.arrays.masks import select
 from gymbal.core.errors import UsageError
 from gymbal.export.runtime import NEXT, Model
 from gymbal.transforms.pipeline import Pipeline
@@ -20,17 +21,13 @@ _BATCHES, _STEPS = (1, 5), 6
 
 def verify(whole: Model, pipeline: Pipeline, policy: Model, spaces: Spaces) -> None:
     """Raise unless `whole` gives the actions of the pipeline and the policy, for random samples."""
-    rng, pairs = np.random.default_rng(0), dict[str, list[tuple[Array, Array]]]()
+    rng = np.random.default_rng(0)
+    pairs: dict[str, list[tuple[Array, Array]]] = {}
     for rows in _BATCHES:
-        stream = pipeline.stream(rows)
-        state = {
-            name: np.zeros((rows, *port.shape), port.dtype)
-            for name, port in whole.inputs.items()
-            if name not in spaces
-        }
+        stream, state = pipeline.stream(rows), whole.initial_state(rows)
         for step in range(_STEPS):
             first = np.arange(rows) % _STEPS == step - 2  # some rows begin again
-            state = {name: np.where(first, np.zeros_like(x.T), x.T).T for name, x in state.items()}
+            state = {name: select(first, np.zeros_like(x), x) for name, x in state.items()}
             raw = {key: _draw(space, rows, rng) for key, space in spaces.items()}
             predicted = policy(stream(raw, first))
             expected = stream.inverse({key: predicted[key] for key in under("action", predicted)})

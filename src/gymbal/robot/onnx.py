@@ -31,11 +31,7 @@ class OnnxPolicy:
         self._actions = under("action", model.outputs)
         if not self._actions:
             raise UsageError(f"{model.name} gives {list(model.outputs)}, but a policy gives 'action'")
-        self._state: dict[str, Array] = {
-            key: np.zeros((1, *port.shape), port.dtype)
-            for key, port in model.inputs.items()
-            if NEXT + key in model.outputs and None not in port.shape
-        }
+        self._state = model.initial_state(1)
         self.has_pipeline, self.has_state = model.has_pipeline, bool(self._state)
         if self.has_state:  # the nodes that make the next state, which are seldom the policy's
             extractor = import_extra("onnx.utils", "onnx").Extractor(model.proto)
@@ -49,7 +45,7 @@ class OnnxPolicy:
         return {key: self._as_chunk(results[key][0], key) for key in self._actions}
 
     def rotations(self) -> list[RotationDims]:
-        """Those of the raw action, as the pipeline in the graph declared them."""
+        """The rotations in the raw action, as the pipeline in the graph declared them."""
         if self._rotations is None:
             raise UsageError(
                 f"{self._model.name} does not say where its action's rotations are, which ensemble and "
@@ -62,7 +58,7 @@ class OnnxPolicy:
         self._run(self._state_model, sample)
 
     def reset_rows(self, mask: Array) -> None:
-        self._state = {key: np.zeros_like(x) for key, x in self._state.items()}
+        self._state = self._model.initial_state(1)
 
     def _run(self, model: Model, sample: Sample) -> dict[str, Array]:
         feed = dict(self._state)
