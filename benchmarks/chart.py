@@ -6,59 +6,83 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.contest import FASTEST, read_results
+from benchmarks.contest import Rates, read_results
 
 CHART = Path("docs/speed.svg")
-_NUMPY, _POOL = "Gymnasium's NumPy CartPole", "EnvPool, 2 threads"
-_CHEETAH, _PONG = "compiled:HalfCheetah-v5, 16 worlds", "atari:Pong-v5, 16 worlds, workers=2"
-_CART_POLE = "CartPole-v1, 64 worlds, workers=2"
-_FLATLAND = "Flatland, 50 trains on 60 x 60 at depth 2, without resets"
 
-# A report's title and peer, and what the chart calls them.
-BARS = [
-    ("compiled:MountainCar-v0, 4,096 worlds", _POOL, "compiled MountainCar, 4,096 worlds", "EnvPool"),
-    ("compiled:CartPole-v1, 64 worlds", _NUMPY, "compiled CartPole, 64 worlds", "Gymnasium's NumPy one"),
-    (
-        "compiled:CartPole-v1, 4,096 worlds",
-        _NUMPY,
-        "compiled CartPole, 4,096 worlds",
-        "Gymnasium's NumPy one",
-    ),
-    (_FLATLAND, "gymbal with the library's tree", "a Flatland step, 50 trains", "Flatland's own tree"),
-    ("the PPO stack, 64 x 17", FASTEST, "PPO's wrappers, 64 x 17", "SB3 or Gymnasium"),
-    ("the PPO stack, 4,096 x 48", FASTEST, "PPO's wrappers, 4,096 x 48", "SB3 or Gymnasium"),
-    ("examples/ppo.py", "Gymnasium Sync", "learning CartPole with PPO", "Gymnasium Sync"),
-    ("examples/ppo.py", _NUMPY, "learning CartPole with PPO", "Gymnasium's NumPy one"),
-    (_PONG, FASTEST, "Pong, 2 workers", "Gymnasium"),
-    (_PONG, "ALE's vector env, 2 threads", "Pong, 2 workers", "ALE's vector env"),
-    (_PONG, _POOL, "Pong, 2 workers", "EnvPool"),
-    (_CHEETAH, "Gymnasium Sync", "compiled HalfCheetah", "Gymnasium Sync"),
-    (_CHEETAH, _POOL, "compiled HalfCheetah", "EnvPool"),
-    ("compiled:Humanoid-v5, 16 worlds", _POOL, "compiled Humanoid", "EnvPool"),
-    (_CART_POLE, FASTEST, "Python CartPole, 2 workers", "SB3 or Gymnasium"),
-    (_CART_POLE, _POOL, "Python CartPole, 2 workers", "EnvPool"),
-]
+# The peers, by their name in a report, and what the chart calls them. Ceilings are no peers.
+PEERS = {
+    "EnvPool, 2 threads": "EnvPool",
+    "ALE's vector env, 2 threads": "ALE's vector env",
+    "Gymnasium's NumPy CartPole": "Gymnasium's NumPy env",
+    "gymnax under scan": "gymnax under scan",
+    "Pgx under scan": "Pgx under scan",
+    "Gymnasium Sync": "Gymnasium Sync",
+    "Gymnasium Async": "Gymnasium Async",
+    "SB3 Dummy": "SB3's DummyVecEnv",
+    "SB3 Subproc": "SB3's SubprocVecEnv",
+    "Gymnasium's vector wrappers": "Gymnasium's",
+    "SB3's VecMonitor and VecNormalize": "SB3's",
+}
+_NATIVE = ["EnvPool, 2 threads"]
+
+# Each bar's label, its report's title, and the peers that are left out since they run another simulator.
+GROUPS: dict[str, list[tuple[str, str, list[str]]]] = {
+    "Each library's fastest version of a task": [
+        ("HalfCheetah, 16 worlds", "compiled:HalfCheetah-v5, 16 worlds", []),
+        ("Hopper, 16 worlds", "compiled:Hopper-v5, 16 worlds", []),
+        ("Ant, 16 worlds", "compiled:Ant-v5, 16 worlds", []),
+        ("Humanoid, 16 worlds", "compiled:Humanoid-v5, 16 worlds", []),
+        ("Atari Pong, 16 worlds", "atari:Pong-v5, 16 worlds, workers=2", []),
+        ("MiniGrid DoorKey, 64 worlds", "compiled:MiniGrid-DoorKey-8x8-v0, 64 worlds", []),
+        ("connect four, 64 worlds", "compiled:connect_four-v3, 64 worlds", []),
+        ("connect four, 1,024 worlds", "compiled:connect_four-v3, 1,024 worlds", []),
+        ("CartPole, 64 worlds", "compiled:CartPole-v1, 64 worlds, beside JAX", []),
+        ("CartPole, 4,096 worlds", "compiled:CartPole-v1, 4,096 worlds, beside JAX", []),
+    ],
+    "The same Python simulator on both sides": [
+        ("HalfCheetah, 16 worlds", "HalfCheetah-v5, 16 worlds, workers=2", _NATIVE),
+        ("CartPole, 64 worlds", "CartPole-v1, 64 worlds, workers=2", _NATIVE),
+    ],
+    "PPO's normalisers and episode statistics": [
+        ("64 worlds of 17 numbers", "the PPO stack, 64 x 17", []),
+        ("4,096 worlds of 48 numbers", "the PPO stack, 4,096 x 48", []),
+    ],
+    "A whole training run with PPO": [
+        ("HalfCheetah, with SB3", "SB3's PPO on HalfCheetah-v5", []),
+        ("CartPole, with examples/ppo.py", "examples/ppo.py", []),
+    ],
+}
+
+
+def fastest_peer(ratios: Rates, left_out: list[str]) -> str:
+    peers = [peer for peer in ratios if peer in PEERS and peer not in left_out]
+    return min(peers, key=lambda peer: statistics.median(ratios[peer]))
 
 
 def main() -> None:
     results = read_results()
-    if missing := [title for title, peer, *_ in BARS if peer not in results.get(title, {})]:
+    if missing := [title for bars in GROUPS.values() for _, title, _ in bars if title not in results]:
         raise SystemExit(f"{missing[0]!r} has not been measured: run `make bench`")
-    figure = Figure((8.5, 5), layout="constrained")
-    axes = figure.subplots()
-    for place, (title, peer, *_) in enumerate(BARS):
-        paired = results[title][peer]
-        low, ratio, high = statistics.quantiles(paired, n=4, method="inclusive")
-        axes.barh(place, ratio - 1, 0.7, left=1, color="#2a6fb0" if ratio >= 1 else "#d9822b")
-        axes.plot([low, high], [place, place], color="#222222", linewidth=1)
-        axes.text(max(high, 1) * 1.08, place, f"{ratio:.{3 if ratio >= 10 else 2}g}x", va="center")
-    axes.axvline(1, color="#222222", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.3, 1500), ylim=(len(BARS) - 0.4, -0.6))
-    axes.set_xticks([1, 10, 100, 1000], ["1x", "10x", "100x", "1,000x"])
-    axes.set_yticks(range(len(BARS)), [f"{work}  vs  {peer}" for *_, work, peer in BARS])
-    axes.set_xlabel("gymbal's speed over the peer's (median and middle half)")
-    axes.tick_params(axis="y", length=0)
-    axes.spines[["top", "right", "left"]].set_visible(False)
+    figure = Figure((8.5, 6), layout="constrained")
+    panels = figure.subplots(len(GROUPS), sharex=True, height_ratios=list(map(len, GROUPS.values())))
+    for axes, (heading, bars) in zip(panels, GROUPS.items(), strict=True):
+        for place, (_, title, left_out) in enumerate(bars):
+            peer = fastest_peer(results[title], left_out)
+            low, ratio, high = statistics.quantiles(results[title][peer], n=4, method="inclusive")
+            axes.barh(place, ratio - 1, 0.7, left=1, color="#2a6fb0" if ratio >= 1 else "#d9822b")
+            axes.plot([low, high], [place, place], color="#222222", linewidth=1)
+            axes.text(
+                max(high, 1) * 1.05, place, f"{ratio:#.2g}".rstrip(".") + f"x {PEERS[peer]}", va="center"
+            )
+        axes.axvline(1, color="#222222", linewidth=0.8)
+        axes.set(xscale="log", xlim=(0.6, 100), ylim=(len(bars) - 0.5, -0.5))
+        axes.set_title(heading, loc="left", fontsize="medium", fontweight="bold")
+        axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
+        axes.tick_params(which="both", length=0)
+        axes.spines[:].set_visible(False)
+    panels[-1].set_xticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
+    panels[-1].set_xlabel("gymbal's speed over its fastest peer's, on two cores (median and middle half)")
     with rc_context({"svg.hashsalt": "gymbal"}):  # equal ratios give an equal file
         figure.savefig(CHART, metadata={"Date": None, "Creator": None})
     print(f"\nwrote {CHART}")

@@ -11,7 +11,7 @@ import pgx
 from pgx.experimental import auto_reset
 
 import gymbal
-from benchmarks.contest import SECONDS, report
+from benchmarks.contest import SECONDS, Contest, report
 from gymbal.cli.race import Runner, race
 
 WORLDS, SCANNED = 4096, 32
@@ -19,17 +19,17 @@ Step = Callable[[Any, jax.Array], tuple[Any, Any]]
 """A function from a state and actions to the next state, and to the observations, rewards and ends."""
 
 
-def gymnax_loop() -> tuple[Step, Any]:
+def gymnax_loop(num_envs: int = WORLDS) -> tuple[Step, Any]:
     env, params = gymnax.make("CartPole-v1")
 
     def step(state: Any, actions: jax.Array) -> Any:
         key, own = jax.random.split(state[0])
-        move, keys = jax.vmap(env.step, (0, 0, 0, None)), jax.random.split(own, WORLDS)
+        move, keys = jax.vmap(env.step, (0, 0, 0, None)), jax.random.split(own, num_envs)
         obs, worlds, reward, terminated, _, _ = move(keys, state[1], actions, params)
         return (key, worlds), (obs, reward, terminated)
 
     key = jax.random.key(0)
-    return step, (key, jax.vmap(env.reset, (0, None))(jax.random.split(key, WORLDS), params)[1])
+    return step, (key, jax.vmap(env.reset, (0, None))(jax.random.split(key, num_envs), params)[1])
 
 
 def pgx_loop() -> tuple[Step, Any]:
@@ -85,7 +85,21 @@ def runners(source: str, library: Callable[[], tuple[Step, Any]]) -> dict[str, d
     }
 
 
+def compiled_cart_pole(num_envs: int, rounds: int) -> None:
+    """The compiled CartPole, called from Python at each step, beside gymnax's, which stays inside XLA."""
+    with Contest(num_envs) as contest:
+        ours = contest.gymbal("compiled:CartPole-v1")
+        theirs = scanned(*gymnax_loop(num_envs), jax.numpy.array(4 * contest.actions))
+        theirs.transitions = 4 * len(contest.actions) * num_envs
+        in_numpy = contest.gymnasium("CartPole-v1", "vector_entry_point")
+        peers = {"gymnax under scan": theirs, "Gymnasium's NumPy CartPole": in_numpy}
+        rates = race({"gymbal": ours, **peers}, rounds, SECONDS)
+    report(f"compiled:CartPole-v1, {num_envs:,} worlds, beside JAX", rates)
+
+
 def main(rounds: int = 15) -> None:
+    for num_envs in (64, WORLDS):
+        compiled_cart_pole(num_envs, rounds)
     for source, library in (("gymnax:CartPole-v1", gymnax_loop), ("pgx:connect_four", pgx_loop)):
         for title, pair in runners(source, library).items():
             report(f"{source}, {WORLDS:,} worlds, {title}", race(pair, rounds, SECONDS))
