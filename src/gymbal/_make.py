@@ -21,7 +21,7 @@ from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError, unknown
 from gymbal.engines.config import EngineConfig
 from gymbal.engines.restarts import Restarts
-from gymbal.sources import gymnax, registry
+from gymbal.sources import registry
 from gymbal.sources._common.options import BatchedFactory, Maker, Options
 from gymbal.wrappers.convert import moved_to
 
@@ -88,7 +88,6 @@ def make(
     budget = check_int("max_restarts", max_restarts, 0)
     if num_envs is not None:
         num_envs = check_int("num_envs", num_envs, 1)
-    source = gymnax.joined(source)
     for live in _listed(source):
         if isinstance(live, Env):
             require_env(live, "make")
@@ -120,7 +119,7 @@ def _choose_builder(
 ) -> PerWorldBuilder | CompiledBuilder | BatchedBuilder:
     in_workers = config.workers > 0
     pairs = pair_up(source, env_kwargs, num_envs)
-    if isinstance(source, list | tuple) or isinstance(env_kwargs, list | tuple):
+    if _is_list(source) or _is_list(env_kwargs):
         num_envs = len(pairs)
     sources, settings = _listed(source), [kwargs for _, kwargs in pairs]
     must_be_made = in_workers or any(settings) or (len(sources) == 1 and _needs_copies(sources[0], num_envs))
@@ -153,7 +152,7 @@ def _choose_builder(
 def pair_up(source: Any, env_kwargs: Any, num_envs: int | None = None) -> list[tuple[Any, Kwargs]]:
     """A source and its arguments for each world if either is a list, and else one pair for all."""
     for name, given in (("source", source), ("env_kwargs", env_kwargs)):
-        if isinstance(given, list | tuple):
+        if _is_list(given):
             if not given or len(given) != (num_envs or len(given)):
                 raise UsageError(
                     f"{name} needs one entry a world, but has {len(given)} for {num_envs or 'any'}"
@@ -184,8 +183,13 @@ def _of_one_world(maker: Maker | BatchedFactory | Simulator, kwargs: Kwargs, opt
     return partial(maker.make, 1) if isinstance(maker, BatchedFactory) else maker
 
 
+def _is_list(given: object) -> bool:
+    """Whether `given` has an entry for each world. A tuple may also be one simulator, as gymnax's is."""
+    return isinstance(given, list | tuple) and not registry.is_live(given)
+
+
 def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
+    return list(given) if _is_list(given) else [given]
 
 
 def _needs_copies(live: object, num_envs: int | None) -> bool:

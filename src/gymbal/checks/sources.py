@@ -16,7 +16,7 @@ from gymbal.checks.vector import VectorCopy
 from gymbal.compiled.simulator import Simulator
 from gymbal.core.env import Env, require_env
 from gymbal.core.errors import UsageError
-from gymbal.sources import gymnax, registry
+from gymbal.sources import registry
 from gymbal.sources._common.game import Game
 from gymbal.sources._common.introspection import is_a
 from gymbal.sources._common.options import BatchedFactory, Options
@@ -80,7 +80,7 @@ class Source:
 
 def entries(source: Any, env_kwargs: Any) -> dict[int, tuple[Any, Kwargs]]:
     """Each different pair of source and arguments, by the first world that has it."""
-    pairs, firsts = pair_up(gymnax.joined(source), env_kwargs), dict[tuple[Any, str], int]()
+    pairs, firsts = pair_up(source, env_kwargs), dict[tuple[Any, str], int]()
     for world, (each, kwargs) in enumerate(pairs):
         firsts.setdefault((each if isinstance(each, str) else id(each), repr(kwargs)), world)
     return {world: pairs[world] for world in firsts.values()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +17,9 @@ if TYPE_CHECKING:
 CLASSES = "gymnax.environments.environment:Environment", "gymnax.wrappers.purerl:GymnaxWrapper"
 
 
-@dataclass(frozen=True)
-class Pair:
-    """An env with its parameters, as `gymnax.make` returns them. `make` takes a tuple for several sources."""
-
-    simulator: Any
-    params: Any
-
-
-def joined(source: Any) -> Any:
-    """A Pair for the tuple that `gymnax.make` returns. Any other source stays as it is."""
-    is_pair = type(source) is tuple and [is_a(x, *CLASSES) for x in source] == [True, False]
-    return Pair(*source) if is_pair else source
+def is_pair(source: object) -> bool:
+    """Whether `source` is an env with its parameters, as `gymnax.make` returns them."""
+    return type(source) is tuple and len(source) == 2 and [is_a(x, *CLASSES) for x in source] == [True, False]
 
 
 def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
@@ -48,9 +38,7 @@ def find(name: str, kwargs: Mapping[str, Any]) -> BatchedFactory:
 
 
 def adapt(live: Any, options: Options) -> JaxEnv:
-    simulator, params = (
-        (live.simulator, live.params) if isinstance(live, Pair) else (live, live.default_params)
-    )
+    simulator, params = live if is_pair(live) else (live, live.default_params)
     methods = (getattr(type(simulator), name, None) for name in ("reset", "step"))
     if not all(getattr(method, "__module__", "").startswith("gymnax.environments") for method in methods):
         raise UsageError(

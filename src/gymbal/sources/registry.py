@@ -105,14 +105,7 @@ _BUILT_IN = (
         options=("hold_departed",),
         seeds_global_random=True,
     ),
-    _built_in(
-        "gymnax",
-        "gymnax",
-        "gymnax:CartPole-v1",
-        *gymnax.CLASSES,
-        "gymbal.sources.gymnax:Pair",
-        is_stateless=True,
-    ),
+    _built_in("gymnax", "gymnax", "gymnax:CartPole-v1", *gymnax.CLASSES, is_stateless=True),
     _built_in("Pgx", "pgx", "pgx:chess", "pgx.core:Env", is_stateless=True),
     _built_in("Brax", "brax", "brax:ant", "brax.envs.base:Env", is_stateless=True),
     _built_in(
@@ -146,7 +139,9 @@ def _installed_kinds(_search_path: tuple[str, ...]) -> tuple[Kind, ...]:
     return tuple(found)
 
 
-def kind_of(simulator: object) -> Kind | None:
+def kind_of(simulator: Any) -> Kind | None:
+    if gymnax.is_pair(simulator):
+        simulator = simulator[0]
     for kind in kinds():
         is_wrapper = is_a(simulator, *kind.inside)
         if is_a(simulator, *kind.classes) or (
@@ -197,7 +192,7 @@ def build(make: Maker, options: Options) -> Part:
     """Make one simulator, and return its adapter."""
     before = random.getstate()
     with outside_inference_mode():
-        simulator = gymnax.joined(make())
+        simulator = make()
         if isinstance(simulator, Simulator):
             options.require_only("hold_departed")
             return build_batch(Plan(simulator, 1, holds_departed=options.hold_departed))
