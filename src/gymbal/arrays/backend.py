@@ -130,6 +130,8 @@ def has_float64(device: Any) -> bool:
     """Whether a device has float64. Apple's lacks it, and JAX has it only on request."""
     if is_jax_device(device):
         return bool(sys.modules["jax"].config.jax_enable_x64)
+    if getattr(device, "type", None) == "cuda":  # the trial below would be a kernel at every step
+        return True
     try:
         sys.modules["torch"].zeros(1, dtype=sys.modules["torch"].float64, device=device)
     except (TypeError, RuntimeError):

@@ -45,6 +45,8 @@ Standardizer: TypeAlias = Callable[[Tensor, bool, Tensor, Tensor], Tensor]
 
 def bound(x: Tensor, low: Any, high: Any) -> Tensor:
     """A clip that keeps NaN, and the whole gradient of a value on a bound. None is no bound."""
+    if type(x) is not np.ndarray and is_torch_array(x) and x.is_floating_point() and not x.requires_grad:
+        return x if low is None and high is None else x.clamp(low, high)  # one kernel in place of up to six
     xp = namespace(x)
     if low is not None:
         x = xp.where(x < low, low, x)
@@ -185,12 +187,13 @@ def _accumulated(x: Tensor, valid: Tensor | None, table: Tensor) -> Tensor:
     rows, ones = xp.where(counts, rows, 0.0), cast(counts, dtype)
     count, added = table[0], xp.sum(ones)
     # Distances are taken from the mean, or at first from some row, so that nothing large cancels.
-    mean = xp.where(count > 0, table[1], xp.take(rows, xp.argmax(ones, axis=0), axis=0)[0])
+    mean = xp.where(count > 0, table[1], rows[xp.argmax(ones, axis=0)][0])
     distances = (rows - mean if dtype == FLOAT64 else rows - mean - table[4]) * ones
     offset = xp.sum(distances, axis=0) / bound(added, 1.0, None)
     shift = offset * (added / bound(count + added, 1.0, None))
     squares = xp.sum(((distances - offset) * ones) ** 2, axis=0) + offset * shift * count
-    old, change = xp.stack([count, mean, table[2]]), xp.stack([xp.zeros_like(count) + added, shift, squares])
+    old = xp.stack([count, mean, table[2]])
+    change = xp.stack([xp.broadcast_to(added, count.shape), shift, squares])
     return old + change if dtype == FLOAT64 else xp.concat(two_sum(old, change + table[3:]))
 
 
@@ -213,13 +216,12 @@ def _derive(running: Running, x: Tensor) -> Tensor:
             count, mean, squares = table[:3]
             deviation = xp.sqrt(squares / bound(count, LEAST_COUNT, None) + VARIANCE_FLOOR)
             limit = xp.full_like(mean, running.limit)
-            rest = mean - cast(cast(mean, dtype), FLOAT64) if len(table) == 3 else table[4]
-            if not running.is_centred:
+            if running.is_centred:
+                rest = mean - cast(cast(mean, dtype), FLOAT64) if len(table) == 3 else table[4]
+            else:
                 mean = rest = xp.zeros_like(mean)
-                deviation, limit = (
-                    xp.where(squares > 0, deviation, 1.0),
-                    xp.where(squares > 0, limit, math.inf),
-                )
+                varies = squares > 0
+                deviation, limit = xp.where(varies, deviation, 1.0), xp.where(varies, limit, math.inf)
             terms = xp.stack([mean, rest, deviation, limit])
             running.derived[dtype] = Constant(cast(terms, dtype).reshape((4, *running.shape)))
     return running.derived[dtype].to_device_of(x)

@@ -34,10 +34,10 @@ class PendingReward:
         ):
             return reward, raw_reward
         xp, settled, pending = namespace(reward), [], {}
+        closes, zero = step.valid & ~first, xp.zeros_like(reward)
         for name, earned in (("reward", reward), ("raw_reward", raw_reward)):
-            zero = xp.zeros_like(earned)
             owed = self.row_state.get(name, zero)
-            settled.append(xp.where(step.valid & ~first, owed + earned, zero))
+            settled.append(xp.where(closes, owed + earned, zero))
             pending[name] = xp.where(first, earned, xp.where(step.valid, zero, owed))
         self.row_state = {} if is_numpy and not any(owed.any() for owed in pending.values()) else pending
         return settled[0], settled[1]

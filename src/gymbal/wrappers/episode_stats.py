@@ -152,12 +152,12 @@ def _counted(
         xp.where(once, 1.0, so_far[:, 2]),
         xp.where(valid, xp.astype(at_end, so_far.dtype), so_far[:, 3]),
     ]
-    ended = ends & ~crashed
-    counts = [xp.astype(mask, so_far.dtype) for mask in (ended, crashed)]
-    added = xp.stack([*(xp.where(ended, x, 0.0) for x in columns), *counts], axis=1)
+    episode, ended = xp.stack(columns).T, ends & ~crashed
+    counts = xp.astype(xp.stack([ended, crashed], axis=1), so_far.dtype)
+    added = xp.concat([xp.where(ended[:, None], episode, 0.0), counts], axis=1)
     if rounding is None:
         totals = totals + added
     else:
         totals, rounding = two_sum(totals, added + rounding)
         rounding = xp.where(xp.isfinite(totals), rounding, 0.0)
-    return xp.stack(columns).T, xp.where(ended[:, None], xp.stack(columns, axis=1), last), totals, rounding
+    return episode, xp.where(ended[:, None], episode, last), totals, rounding
