@@ -11,6 +11,7 @@ import gymbal
 from gymbal import transforms as T
 from tests.datasets.folders import record
 from tests.transforms.catalog import PICTURE, draw
+from tests.transforms.test_libraries import devices
 
 # Each pixel holds its own row and column.
 GRID = np.stack([*np.indices((9, 12)), np.zeros((9, 12))], axis=-1).astype(np.uint8)
@@ -145,3 +146,23 @@ def test_torch_and_jax_draw_the_same():
 
     for y in run(torch.from_numpy(x)), jax.jit(run)(x):
         np.testing.assert_allclose(np.asarray(y, float), run(x), atol=1)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("torch", "jax")
+@pytest.mark.parametrize("shape", [(64, 64, 3), (3, 64, 64)])
+def test_a_jitter_keeps_all_digits_where_a_matrix_product_would_not(shape):
+    """On a GPU, JAX's default for a product is TF32."""
+    import jax
+    import torch
+
+    spaces, device = {"x": Box(0, 1, shape)}, devices()[-1]
+    pipeline, x = gymbal.Pipeline([T.ColorJitter("x")], spaces), draw(spaces, (2,))["x"]
+
+    def run(x):
+        return pipeline.replay({"x": x}, training=True, seed=0)["x"]
+
+    with torch.autocast(device):
+        tensor = run(torch.from_numpy(x).to(device))
+    for y in tensor.cpu(), jax.jit(run)(x):
+        np.testing.assert_allclose(y, run(x), atol=1e-6)

@@ -171,10 +171,18 @@ class ColorJitter(_Augmentation):
             matrix = brightness * contrast * (grey + saturation * hue)
             if axis == -3:
                 x = x.reshape((len(x), -1, pixels, 3))
-                y, greys = x @ xp.matrix_transpose(matrix), (x @ grey[0])[..., None]
+                y, greys = _product(x, xp.matrix_transpose(matrix)), _product(x, grey[0][:, None])
             else:
                 x = x.reshape((len(x), -1, 3, pixels))
-                y, greys = matrix @ x, grey[:1] @ x
+                y, greys = _product(matrix, x), _product(grey[:1], x)
         rounding = 0 if dtype.kind == "f" else 0.5
         y += brightness * (1 - contrast) * xp.mean(greys, axis=(-2, -1), keepdims=True) + rounding
         return cast(y.clip(0, self._tops[key]), dtype).reshape(frames.shape)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` over three channels. A device's own may keep only three digits, as under TF32 or autocast."""
+    if is_numpy(a) and is_numpy(b):
+        return a @ b
+    red, green, blue = (a[..., :, n : n + 1] * b[..., n : n + 1, :] for n in range(3))
+    return red + green + blue
