@@ -10,10 +10,13 @@ from gymbal.core.step import map_result, step_fields
 from gymbal.testing import Counter, Nim, Respawn
 from tests.sources.games import Knockout
 from tests.toys import counters
+from tests.transforms.test_libraries import devices
 
 pytestmark = pytest.mark.slow
 LIBRARIES = [
-    pytest.param(gymbal.ToTorch, marks=pytest.mark.needs("torch")),
+    pytest.param(
+        lambda env: gymbal.ToTorch(env, devices()[-1]), id="ToTorch", marks=pytest.mark.needs("torch")
+    ),
     pytest.param(gymbal.ToJax, marks=pytest.mark.needs("jax")),
 ]
 

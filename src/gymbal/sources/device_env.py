@@ -45,7 +45,7 @@ class DeviceEnv(Wrapper):
         self._is_ours, self._replay = is_ours, ReplayInfo(env.spec.num_envs)
         self._may_be_traced = is_jax_device(env.spec.device) and not check_values
         self._checks_values, self._check = check_values, ActionCheck(env.spec)
-        self._seen = Layout("observation", env.spec.observation_space)
+        self._observations = Layout("observation", env.spec.observation_space)
         self._flags = [
             flag(name) for name in ("valid", "first", "terminated", "truncated", "acting", "world_done")
         ]
@@ -187,8 +187,8 @@ class DeviceEnv(Wrapper):
         if not isinstance(given, Step):
             raise SimulatorError(f"{type(self.env).__name__} returned {type(given).__name__}, not a Step")
         rows, step = self.spec.rows, map_result(self._own, given)
-        arrays = [(leaf, _fit(leaf, leaf.pick(step.observation), rows)) for leaf in self._seen.leaves]
-        step.observation = self._seen.build([x for _, x in arrays])
+        arrays = [(leaf, _fit(leaf, leaf.pick(step.observation), rows)) for leaf in self._observations.leaves]
+        step.observation = self._observations.build([x for _, x in arrays])
         step.reward, step.raw_reward = _fit(REWARD, step.reward, rows), _fit(REWARD, step.raw_reward, rows)
         arrays.append((REWARD, step.reward))
         for leaf in self._flags:

@@ -32,16 +32,15 @@ def adapt(game: Any, options: Options) -> JaxEnv:
     import jax
 
     from gymbal.sources.jax import JaxEnv, Outcome
+    from gymbal.sources.jax.trees import space_of
 
     players = jax.numpy.arange(game.num_players)
 
     def outcome(state: Any) -> Outcome:
         obs = state.observation
         if len(players) > 1:
-            with (
-                warnings.catch_warnings()
-            ):  # the deprecated argument is the only way to the last mover's view
-                warnings.simplefilter("ignore", DeprecationWarning)
+            # The deprecated argument is the only way to the last mover's view.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 obs = jax.vmap(game.observe, (None, 0))(state, players)
         flags, acting = (state.terminated, state.truncated), players == state.current_player
         kept = state.replace(observation=None)  # a second copy would be chosen and written at each step
@@ -55,20 +54,13 @@ def adapt(game: Any, options: Options) -> JaxEnv:
         return outcome(game.step(state, actions[state.current_player] if len(players) > 1 else actions, key))
 
     example = jax.eval_shape(game.init, np.zeros(2, np.uint32))
+    names = tuple(f"player_{player}" for player in range(len(players)))
     spec = Spec(
         num_envs=options.num_envs,
-        agents=tuple(f"player_{player}" for player in range(len(players)))
-        if len(players) > 1
-        else ("agent",),
-        observation_space=_whole_range(example.observation.shape, example.observation.dtype),
+        agents=names if len(players) > 1 else ("agent",),
+        observation_space=space_of(example.observation),
         action_space=spaces.Discrete(len(example.legal_action_mask)),
         masked=True,
         turn_based=len(players) > 1,
     )
     return JaxEnv(spec, reset, step, name=f"pgx:{game.id}", simulator=game)
-
-
-def _whole_range(shape: tuple[int, ...], dtype: Any) -> spaces.Box:
-    if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
-    return spaces.Box(0, 1, shape, dtype) if dtype.kind == "b" else spaces.Box(-np.inf, np.inf, shape, dtype)

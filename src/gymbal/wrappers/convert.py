@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,12 +20,17 @@ from gymbal.batch.layout import Layout
 from gymbal.core.arguments import ResetOptions, Seed, check_where
 from gymbal.core.env import Env
 from gymbal.core.errors import UsageError, import_extra
+from gymbal.core.spec import Spec
 from gymbal.core.step import Step, map_result
 from gymbal.core.wrapper import Wrapper
 
 
 class _Converter(Wrapper):
     """A wrapper that changes the array library. It overrides the calls, since `world_done` changes too."""
+
+    unsaved_attributes: Sequence[str] = ("_outward",)
+    _outward: Callable[[Any], Any]
+    """The conversion of one array of a Step."""
 
     def reset(
         self, *, seed: Seed = None, where: ArrayLike | None = None, options: ResetOptions = None
@@ -53,17 +58,16 @@ class _Converter(Wrapper):
         device = self.env.spec.device
         return map_tree(to_numpy if device is None else partial(to_device, device=device), actions)
 
-    @abstractmethod
-    def _convert_step(self, step: Step) -> Step: ...
+    def _convert_step(self, step: Step) -> Step:
+        return map_result(self._outward, step)
 
 
 class ToTorch(_Converter):
     """A wrapper that gives torch tensors on `device`, and takes tensors or arrays.
 
-    On the CPU, only what comes from JAX is copied. Where a device lacks float64, that becomes float32.
+    `device` is a torch device or its name, such as "cuda". On the CPU, only what comes from JAX is copied.
+    Where a device lacks float64, that becomes float32. Text stays in NumPy.
     """
-
-    unsaved_attributes = ("_outward",)
 
     def __init__(self, env: Env, device: Any = "cpu") -> None:
         super().__init__(env)
@@ -72,16 +76,9 @@ class ToTorch(_Converter):
             place = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
         except (RuntimeError, TypeError, AssertionError) as error:
             raise UsageError(f"torch has no device {device!r} here: {error}") from error
-        space, inner = env.spec.observation_space, env.spec.device
-        self.spec = replace(
-            env.spec, device=place, observation_space=space if has_float64(place) else _in_float32(space)
-        )
-        self._outward = (
-            to_tensor if inner is None and place.type == "cpu" else partial(to_device, device=place)
-        )
-
-    def _convert_step(self, step: Step) -> Step:
-        return map_result(self._outward, step)
+        self.spec = _spec_on(place, env.spec)
+        stays_on_host = env.spec.device is None and place.type == "cpu"
+        self._outward = to_tensor if stays_on_host else partial(to_device, device=place)
 
 
 class ToJax(_Converter):
@@ -90,8 +87,6 @@ class ToJax(_Converter):
     `device` is a JAX device or a platform such as "cpu". By default it is that of `env` if that is JAX's,
     and else JAX's first. Unless `jax_enable_x64` is set, numbers of 64 bits become numbers of 32.
     """
-
-    unsaved_attributes = ("_outward",)
 
     def __init__(self, env: Env, device: Any = None) -> None:
         super().__init__(env)
@@ -104,14 +99,8 @@ class ToJax(_Converter):
             place = device if is_jax_device(device) else jax.devices(device)[0]
         except RuntimeError as error:
             raise UsageError(f"JAX has no device {device!r} here: {error}") from error
-        space = env.spec.observation_space
-        self.spec = replace(
-            env.spec, device=place, observation_space=space if has_float64(place) else _in_float32(space)
-        )
+        self.spec = _spec_on(place, env.spec)
         self._outward = partial(to_jax_array, device=place, share=True)  # a Step's arrays are its caller's
-
-    def _convert_step(self, step: Step) -> Step:
-        return map_result(self._outward, step)
 
 
 class ToNumpy(_Converter):
@@ -150,6 +139,13 @@ class ToNumpy(_Converter):
         return step
 
 
+def _spec_on(device: Any, spec: Spec) -> Spec:
+    space = spec.observation_space
+    return replace(
+        spec, device=device, observation_space=space if has_float64(device) else _in_float32(space)
+    )
+
+
 def _in_float32(space: spaces.Space[Any]) -> spaces.Space[Any]:
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(name, _in_float32(part)) for name, part in space.items()])
@@ -162,8 +158,10 @@ def _in_float32(space: spaces.Space[Any]) -> spaces.Space[Any]:
 
 
 def moved_to(env: Env, device: Any) -> Env:
+    """`env` in the library of `device`, and on it."""
     return ToJax(env, device) if is_jax_device(device) else ToTorch(env, device)
 
 
 def on_host(env: Env) -> Env:
+    """`env` itself if it gives NumPy arrays, and else under `ToNumpy`."""
     return env if env.spec.device is None else ToNumpy(env)

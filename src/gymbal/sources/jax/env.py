@@ -51,6 +51,8 @@ class JaxEnv(Env):
 
     Args:
         spec: The number of worlds, the spaces and the other facts. Its device is by default JAX's.
+        reset: Starts an episode of one world. `key` is a `jax.random.PRNGKey`, and new in each call.
+        step: Moves one world on, from the `state` of its latest `Outcome`.
         params: A pytree, of which each world gets a copy. `get_attr` and `set_attr` reach its leaves.
         has_cheap_reset: Compute a reset for all worlds at each step, which is quicker than to gather those
             that need one if a reset is no more than a few random numbers.
@@ -149,7 +151,11 @@ class JaxEnv(Env):
         create: bool = False,
         each: bool = False,
     ) -> None:
-        """Set a parameter. Only a jitted function that holds a reset of `to_jax` is compiled again."""
+        """Set a parameter of the worlds in `where`: to `value`, or with `each` to each world's entry of it.
+
+        `name` is the dotted path of a leaf of `params`, and no new one can be created. The step is not
+        compiled again. Only a jitted function that holds a reset of `to_jax` is.
+        """
         params = self.world_state["params"]
         if name not in params:
             raise unknown("parameter", name, params)

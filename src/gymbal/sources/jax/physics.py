@@ -17,6 +17,7 @@ from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.sources._common.introspection import layers_of
 from gymbal.sources.jax.env import JaxEnv
+from gymbal.sources.jax.trees import space_of
 from gymbal.sources.jax.world import Outcome
 
 MJX_PARAMETERS = (
@@ -53,7 +54,7 @@ class Physics:
         example = reset.eval_shape(np.zeros(2, np.uint32), self._params)
         spec = Spec(
             num_envs=num_envs,
-            observation_space=_unbounded(example.observation),
+            observation_space=space_of(example.observation),
             action_space=spaces.Box(-1, 1, (self._simulator.action_size,)),
             max_episode_steps=episode_length and -(-episode_length // self._repeats),
             render_fps=None if self._model is None else 1 / float(self._simulator.dt * self._repeats),
@@ -108,14 +109,3 @@ class Physics:
 def _reseed(key: jax.Array, state: Any) -> Any:
     """`step` takes no key, so a task that needs one keeps it in its info."""
     return state.replace(info=state.info | {"rng": key}) if "rng" in state.info else state
-
-
-def _unbounded(example: Any) -> spaces.Space[Any]:
-    if isinstance(example, dict):
-        return spaces.Dict({name: _unbounded(part) for name, part in example.items()})
-    if example.dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, example.shape, example.dtype)
-    limits = (
-        (0, 1) if example.dtype.kind == "b" else (np.iinfo(example.dtype).min, np.iinfo(example.dtype).max)
-    )
-    return spaces.Box(*limits, example.shape, example.dtype)

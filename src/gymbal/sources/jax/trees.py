@@ -1,4 +1,4 @@
-"""A simulator's pytrees as dicts of plain arrays, which a snapshot can hold and index."""
+"""A simulator's pytrees: as dicts of plain arrays, which a snapshot can hold and index, and as spaces."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
 
 from gymbal.core.errors import SimulatorError
 
@@ -33,6 +35,16 @@ class Packing:
             jax.random.wrap_key_data(arrays[name]) if is_key else arrays[name] for name, is_key in pairs
         ]
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def space_of(example: Any) -> spaces.Space[Any]:
+    """The space of all values of an array's shape and dtype, or a Dict of such spaces."""
+    if isinstance(example, dict):
+        return spaces.Dict({name: space_of(part) for name, part in example.items()})
+    shape, dtype = example.shape, example.dtype
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    return spaces.Box(0, 1, shape, dtype) if dtype.kind == "b" else spaces.Box(-np.inf, np.inf, shape, dtype)
 
 
 def _name(part: Any) -> str:

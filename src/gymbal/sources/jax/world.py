@@ -34,8 +34,9 @@ class Outcome(NamedTuple):
     state: Any
     """Any pytree. The next step gets it."""
     observation: Tree
+    """Nested as the observation space is. It is cast to the space's dtype."""
     reward: Tensor = 0.0
-    """What this call paid: one number for all agents, or one for each."""
+    """The reward of this call: one number for all agents, or one for each."""
     terminated: Tensor = False
     """One flag, or one for each agent. An agent that leaves early has its last step when the world ends."""
     truncated: Tensor = None
@@ -136,7 +137,7 @@ class PureWorld:
         """The world's arrays after `outcome`, and the events."""
         agents, limit = self._agents, self._spec.max_episode_steps
         events: Arrays
-        paid = self._by_agent("reward", outcome.reward, np.float32)
+        reward = self._by_agent("reward", outcome.reward, np.float32)
         terminated = self._by_agent("terminated", outcome.terminated, bool)
         if outcome.truncated is None:
             is_cut = jnp.asarray(limit is not None and world["steps"] >= limit)
@@ -145,16 +146,16 @@ class PureWorld:
         if agents == 1:
             done, valid = terminated[0] | is_cut, jnp.ones(1, bool)
             acting, changes = ~done[None], {}
-            events = {"reward": paid, "first": valid & is_reset, "truncated": is_cut[None]}
+            events = {"reward": reward, "first": valid & is_reset, "truncated": is_cut[None]}
         else:
             terminated |= world["has_left"]
-            done, owed = terminated.all() | is_cut, world["owed"] + paid
+            done, owed = terminated.all() | is_cut, world["owed"] + reward
             acting = self._by_agent("acting", outcome.acting, bool) & ~terminated & ~done
             valid = acting | done
             changes = {"acting": acting, "has_left": terminated, "has_begun": world["has_begun"] | valid}
             changes["owed"] = jnp.where(valid, 0, owed)
             events = {"reward": jnp.where(valid, owed, 0), "first": valid & ~world["has_begun"]}
-            events |= {"truncated": is_cut & ~world["has_left"], MOVE_REWARD: paid}
+            events |= {"truncated": is_cut & ~world["has_left"], MOVE_REWARD: reward}
         events |= {"valid": valid, "terminated": terminated & done, "info": self._info(outcome.info, valid)}
         if self._spec.masked != (outcome.legal is not None):
             raise SimulatorError("an Outcome must have `legal` exactly where the spec has masked=True")

@@ -19,15 +19,20 @@ if TYPE_CHECKING:
 
 
 def to_jax(env: Env, *, info: Mapping[str, ArrayLike] | None = None) -> PureFunctions | CallbackFunctions:
-    """`reset(seed)` and `step(state, actions)` for `jax.jit` and `scan`. Both give `(state, transition)`.
+    """The functions `reset(seed)` and `step(state, actions)` of an Env, for `jax.jit` and `scan`.
 
-    The transitions are those of `AutoReset`. For a JAX simulator the functions are pure, so `vmap` works too,
-    and `env` is left as it is. Any other Env is stepped by an ordered callback. `is_pure` tells which.
+    Both give `(state, transition)`, where the transitions are those of `AutoReset`. For a JAX simulator the
+    functions are pure, so `vmap` works too, and `env` is left as it is. Any other Env is stepped by an
+    ordered callback. `is_pure` tells which.
 
     Args:
         env: The simulators, with their wrappers.
         info: An example of one row's value for each entry of info that a callback is to pass on, such as
             `{"success": False}`. JAX must know their shapes beforehand. Pure functions give all entries.
+
+    Returns:
+        An object with `reset`, `step`, `spec` and `is_pure`. Its `read_back(state)` gives `env` the moments
+        and totals that a run has gathered in `state`.
     """
     require_env(env, "to_jax")
     require_no_text(env.spec.observation_space, "to_jax")
