@@ -134,3 +134,15 @@ def test_a_video_that_begins_late_gives_no_earlier_frame():
     folder = filmed("v2.1", (9,), output_ts_offset="0.2")
     with pytest.raises(FormatError, match=r"episode 0: .*0.mp4 is too short or shifted: it goes from 0.2"):
         gymbal.Dataset(folder)[5]
+
+
+def test_reading_a_video_prints_nothing_though_ffmpegs_log_is_on(capfd):
+    import av
+
+    data = gymbal.Dataset(filmed())
+    av.logging.restore_default_callback()  # as LeRobot does whenever it has written a video
+    try:
+        assert is_frame(data[5][TOP], 5)
+    finally:
+        av.logging.set_level(None)
+    assert capfd.readouterr().err == ""

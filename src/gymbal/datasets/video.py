@@ -13,10 +13,10 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, import_extra
 from gymbal.datasets.files import reading, require_file
 
-_OPTIONS = {
-    "format_whitelist": "mov,matroska,avi",  # a playlist could name other files, or an address
-    "codec_whitelist": "none",  # else FFmpeg decodes a frame just to open the file
-}
+_CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
+"""A playlist could name other files, or an address."""
+_NO_PROBING = {"skip_frame": "all", "pixel_format": "yuv420p"}
+"""FFmpeg decodes a frame on opening a file, only to learn its pixel format. `VideoDecoder` finds the real one."""
 
 
 class VideoFile:
@@ -26,7 +26,9 @@ class VideoFile:
         self.path, self.av = path, import_extra("av", "video")
         require_file(path)
         with reading(path, self.av.FFmpegError):
-            self._container = self.av.open(str(path), container_options=_OPTIONS, metadata_errors="replace")
+            self._container = self.av.open(
+                str(path), options=_NO_PROBING, container_options=_CONTAINERS, metadata_errors="replace"
+            )
         self._stream = stream = next(iter(self._container.streams.video), None)
         if stream is None or stream.codec_context is None:
             self.close()
