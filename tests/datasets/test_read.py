@@ -12,7 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 import gymbal
 from gymbal import FormatError, UsageError
 from gymbal.batch.layout import Layout
-from tests.datasets.folders import Cameras, edit, lerobot, ramps, record, require_frames, rewrite
+from tests.datasets.folders import Cameras, edit, filmed, lerobot, ramps, record, require_frames, rewrite
 from tests.toys import NESTED, Echo
 from tests.transforms.catalog import SHARED, needs_shared
 
@@ -217,6 +217,15 @@ def test_an_episode_may_go_on_in_the_next_file_and_a_left_over_file_is_not_opene
         pq.write_table(part, f"set/data/chunk-000/file-00{number}.parquet")
     Path("set/data/chunk-000/file-002.parquet").write_bytes(b"PAR1")
     np.testing.assert_equal(read("set"), expected)
+
+
+def test_a_task_with_two_texts_is_refused_and_a_null_one_is_empty():
+    with (filmed("v2.1", (2,), cameras=()) / "meta/tasks.jsonl").open("a") as tasks:
+        tasks.write('{"task_index": 0, "task": "wave"}')
+    with pytest.raises(FormatError, match="task 0 is both 'pick the cube' and 'wave'"):
+        read("set", keys="task")
+    edit(Path(record(gymbal.make(Echo), "other", 1, format="minari"), "data/0/metadata.json"), task=None)
+    assert gymbal.Dataset("other").tasks == [""]
 
 
 def test_what_is_no_dataset_is_named():

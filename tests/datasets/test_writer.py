@@ -223,6 +223,8 @@ def test_an_episode_that_does_not_fit_is_refused_by_key_and_nothing_changes():
         "a text for each of the 4 frames": good | {"task": ["up"]},
         "actions are chunks": good | {"action_is_pad": np.zeros((4, 2), bool)},
         "have 20 frames a second, but the dataset has 10": good | {"timestamp": np.arange(4) / 20},
+        "timestamp must be one number": good | {"timestamp": ["12:00"] * 4},
+        r"terminated has the shape \(4, 1\)": good | {"terminated": np.ones((4, 1)), "truncated": np.ones(4)},
         "has no frames": demonstration(1, length=0),
         "a dict of arrays": [good],
     }
@@ -254,6 +256,23 @@ def test_timestamps_give_the_rate_and_a_gap_in_them_is_kept_or_refused():
     for format in FORMATS:
         with DatasetWriter(format, format=format) as writer, pytest.raises(UsageError, match="not evenly"):
             writer.add(gap)
+
+
+def test_a_clocks_timestamps_keep_their_gap_and_count_from_the_first_frame():
+    seconds = np.array([[0, 0.125, 0.25, 0.375], [0, 0.125, 0.5, 0.625]])
+    with DatasetWriter("set") as writer:
+        for times in seconds:
+            writer.add(demonstration(0) | {"timestamp": 1.7e9 + times})
+    assert info_of()["fps"] == 8
+    np.testing.assert_array_equal([episode["timestamp"] for episode in gymbal.read_episodes("set")], seconds)
+
+
+def test_minaris_format_refuses_several_rewards_a_step_and_takes_the_next_episode():
+    with DatasetWriter("set", format="minari") as writer:
+        with pytest.raises(UsageError, match=r"one reward a step, not an array of shape \(2,\)"):
+            writer.add(demonstration(0) | {"reward": np.ones((4, 2))})
+        writer.add(demonstration(1))
+    assert numbers_in() == [1]
 
 
 def test_a_large_episode_is_read_in_parts(monkeypatch):

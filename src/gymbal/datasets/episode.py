@@ -89,9 +89,9 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
     if not columns:
         raise UsageError("the episode has only timestamps")
     if "done" not in columns and {"terminated", "truncated"} <= columns.keys():
-        columns["done"] = np.logical_or(columns["terminated"][:length], columns["truncated"][:length])
+        columns["done"] = _find_done(columns["terminated"][:length], columns["truncated"][:length])
     last = {key: columns[key][length:].copy()[0] for key in longer if key != "timestamp"}
-    fps, uneven_times = (None, None) if times is None else _find_rate(times[:length].ravel())
+    fps, uneven_times = (None, None) if times is None else _find_rate(times[:length])
     tasks = _check_task(given.get("task", "") if task is None else task, length)
     seed = None if seed is None else check_int("seed", seed, 0)
     return Episode(length, columns, last, tasks, seed, fps, uneven_times)
@@ -102,16 +102,27 @@ def plain_key(name: str) -> str:
     return _PLAIN_KEYS.get(name, name)
 
 
+def _find_done(terminated: Array, truncated: Array) -> Array:
+    if terminated.shape != truncated.shape:
+        raise UsageError(f"terminated has the shape {terminated.shape}, but truncated {truncated.shape}")
+    done: Array = np.logical_or(terminated, truncated)
+    return done
+
+
 def _find_rate(times: Array) -> tuple[float | None, Array | None]:
-    """The frames a second of these timestamps, and the timestamps themselves if they are uneven."""
+    """The frames a second of these timestamps, and the timestamps as they are stored if they are uneven."""
+    if times.dtype == object or times.size != len(times):
+        raise UsageError("timestamp must be one number of seconds for each frame: correct or drop that key")
     if len(times) < 2:
         return None, None
-    seconds = times.astype(np.float64)
+    seconds = times.astype(np.float64).ravel()
+    if not np.allclose(seconds.astype(np.float32), seconds, 0, TOLERANCE):
+        seconds -= seconds[0]  # a clock's time, such as `time.time()`, which float32 would round to minutes
     even = np.linspace(seconds[0], seconds[-1], len(times))
     if seconds[-1] > seconds[0] and np.allclose(seconds, even, 2**-22, TOLERANCE):
         return float((len(times) - 1) / (seconds[-1] - seconds[0])), None
     period = np.median(np.diff(seconds))
-    return (float(f"{1 / period:.3g}") if period > 0 else None), times.astype(np.float32)
+    return (float(f"{1 / period:.3g}") if period > 0 else None), seconds.astype(np.float32)
 
 
 def _flatten(prefix: str, nest: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:

@@ -136,12 +136,15 @@ class LeRobot(Source):
         if "task_index" not in self._columns and not path.exists():
             return {0: ""}
         if self._listing.is_v2:
-            tasks = {whole_number(line, "task_index", path): line.get("task") for line in read_json(path)}
+            listed = [(whole_number(line, "task_index", path), line.get("task")) for line in read_json(path)]
         else:
-            tasks = dict(zip(*read_tasks(path), strict=True))
-        for number, text in tasks.items():
+            listed = list(zip(*read_tasks(path), strict=True))
+        tasks: dict[int, str] = {}
+        for number, text in listed:
             if not isinstance(text, str):
                 raise FormatError(f"{path}: task {number} must be text, not {text!r:.200}")
+            if tasks.setdefault(number, text) != text:
+                raise FormatError(f"{path}: task {number} is both {tasks[number]!r:.200} and {text!r:.200}")
         return tasks
 
     @staticmethod

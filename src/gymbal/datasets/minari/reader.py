@@ -144,7 +144,8 @@ class Minari(Source):
 
     def _tasks(self, position: int) -> list[str]:
         """The task of an episode, or of each of its frames."""
-        tasks = self._notes[position].get("task", "")
+        if (tasks := self._notes[position].get("task")) is None:
+            return [""]
         is_by_frame = isinstance(tasks, list) and len(tasks) == self.lengths[position]
         return list(map(str, tasks)) if is_by_frame else [str(tasks)]
 

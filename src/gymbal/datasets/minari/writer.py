@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -59,6 +60,9 @@ class MinariWriter:
         self._roots = {root: _nest_spaces(root, schema.spaces, settings.nests) for root in _ROOTS}
         nested = flatten_spaces(self._roots)
         others = {key: form_of(space) for key, space in schema.spaces.items() if key not in nested}
+        for key, (shape, _) in others.items():
+            if key in _OUTCOMES and math.prod(shape) != 1:
+                raise UsageError(f"Minari's format has one {key} a step, not an array of shape {shape}")
         if others.keys() >= {"terminated", "truncated"} and others["done"][1].kind == "b":
             del others["done"]  # it follows from those
         infos = {key: list(others[key][0]) for key in others if key == "done" or key not in _OUTCOMES}
