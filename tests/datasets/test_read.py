@@ -98,7 +98,8 @@ def test_bad_arguments_are_refused_at_the_call(options, message):
 @pytest.mark.both
 @pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
 @pytest.mark.parametrize("simulator", [partial(Echo, WITHOUT_PIXELS), Cameras], ids=["nested", "cameras"])
-def test_it_reads_what_minari_itself_reads(storage, simulator):
+def test_it_reads_what_minari_itself_reads(storage, simulator, monkeypatch):
+    monkeypatch.setattr("gymbal.datasets.parquet.BATCH", 10_000)  # two frames with a camera
     env = simulator()
     folder, theirs = minari(env, storage)
     leaves = Layout("observation", env.observation_space).leaves, Layout("action", env.action_space).leaves

@@ -17,7 +17,7 @@ from gymbal import DatasetWriter, FormatError, UsageError
 from gymbal.core.text import ANY_TEXT
 from gymbal.datasets.lerobot.extras import Extras
 from gymbal.datasets.space_json import build_space
-from tests.datasets.folders import FORMATS, Cameras, demonstration, picture, record, states_of_a_kill
+from tests.datasets.folders import FORMATS, Cameras, demonstration, edit, picture, record, states_of_a_kill
 from tests.toys import frames
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
@@ -287,6 +287,47 @@ def test_a_large_episode_is_read_in_parts(monkeypatch):
         tracemalloc.stop()
     assert peak < film.size * 0.75
     assert len(frames("set/videos/observation/chunk-000/file-001.mp4")) == 100
+
+
+@pytest.mark.parametrize("length", [7, 8])  # the last observation shares a batch, or has its own
+def test_a_large_minari_episode_is_written_in_batches_that_minari_joins(length, monkeypatch):
+    import minari
+    import pyarrow as pa
+
+    episode = demonstration(1, length, top=(3, 32, 32), side=(32, 32, 3)) | {"force": np.arange(length)}
+    monkeypatch.setattr("gymbal.datasets.minari.writer._MOST_BATCH_BYTES", 2**14)
+    monkeypatch.setattr("gymbal.datasets.schema._BLOCK_BYTES", 2**14)
+    monkeypatch.setattr("gymbal.datasets.parquet.BATCH", 20_000)  # three frames, against batches of two
+    with DatasetWriter("set", format="minari") as writer:
+        writer.add(episode)
+    assert pa.ipc.open_file("set/data/0/part-0.arrow").num_record_batches == length // 2 + 1
+    with gymbal.Dataset("set", keys=list(episode)) as data:
+        np.testing.assert_equal(data.episode(0), episode)
+        np.testing.assert_equal(data.raw_frames(0, 1, 6), {key: x[1:6] for key, x in episode.items()})
+    (theirs,) = minari.MinariDataset("set/data")
+    np.testing.assert_equal(theirs.observations["top"], episode["observation.top"])
+    np.testing.assert_equal(theirs.observations["side"], episode["observation.side"])
+    assert theirs.truncations.tolist() == [False] * (length - 1) + [True]
+
+
+def test_a_long_minari_episode_in_parquet_is_read_in_parts(monkeypatch):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    film = np.random.default_rng(0).integers(0, 256, (101, 64, 64, 3), np.uint8)
+    with DatasetWriter("set", format="minari") as writer:
+        writer.add({"observation": {"top": film, "time": np.arange(101)}, "action": np.zeros(100)})
+    with pa.ipc.open_file("set/data/0/part-0.arrow") as file:
+        pq.write_table(file.read_all(), "set/data/0/part-0.parquet", row_group_size=10)
+    edit("set/data/metadata.json", data_format="parquet")
+    monkeypatch.setattr("gymbal.datasets.parquet.BATCH", 3 * film[0].size)
+    before = pa.total_allocated_bytes()
+    with gymbal.Dataset("set") as data:
+        for start in (50, 98, 9):
+            frames = data.raw_frames(0, start, start + 2)
+            np.testing.assert_array_equal(frames["observation.top"], film[start : start + 2])
+            assert frames["observation.time"].tolist() == [start, start + 1]
+            assert pa.total_allocated_bytes() - before < film.size / 2
 
 
 class Orders(gymnasium.Env):

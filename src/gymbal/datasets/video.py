@@ -16,7 +16,7 @@ from gymbal.datasets.files import reading, require_file
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
 """A playlist could name other files, or an address."""
 _NO_PROBING = {"skip_frame": "all", "pixel_format": "yuv420p"}
-"""FFmpeg decodes a frame on opening a file, only to learn its pixel format. `VideoDecoder` finds the real one."""
+"""Else FFmpeg decodes a frame on opening a file, for its pixel format. The decoder finds the real one."""
 
 
 class VideoFile:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import json
-import mmap
+import math
 import reprlib
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from gymbal._utils.files import parse_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
-from gymbal.datasets.arrow import Column, pyarrow
+from gymbal.datasets import parquet
 from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
-from gymbal.datasets.files import Stamps, read_object, reading, require_file, whole_number
+from gymbal.datasets.files import Stamps, read_object, whole_number
 from gymbal.datasets.hdf5 import Hdf5File, read_in_pieces
+from gymbal.datasets.minari.table import ArrowTable, EpisodeTable, ParquetTable, Place
 from gymbal.datasets.open_files import OpenFiles
 from gymbal.datasets.parquet import to_array, to_bytes
 from gymbal.datasets.source import (
@@ -48,9 +48,6 @@ _QUICK_BYTES = 2**12
 _NOTES = ("seed", "task", "last_observation", "repeated")
 _WITH_LAST = ("observations", "infos")
 """The members that have an entry for the episode's last observation too."""
-
-Place: TypeAlias = tuple[str | int, ...]
-"""The path of a key in a stored episode. A number is a place in a Tuple."""
 
 
 class Minari(Source):
@@ -86,7 +83,7 @@ class Minari(Source):
             may_hold_bytes = place[0] == "infos" or (feature.dtype == np.uint8 and len(feature.shape) > 1)
             if self._storage == "hdf5":
                 self.features[key] = replace(feature, encoded=INTEGERS) if feature.is_camera else feature
-            elif may_hold_bytes and self._table(int(positions[0])).holds_bytes(place):
+            elif may_hold_bytes and self._holds_bytes(int(positions[0]), key):
                 self.features[key] = replace(feature, encoded=OBJECTS) if feature.shape else Feature.text(key)
 
     def read(self, position: int, keys: Collection[str], first: int = 0) -> Iterator[Sample]:
@@ -132,10 +129,17 @@ class Minari(Source):
         self._stamps.require(path := self._file(0))
         return self.files.get(self._data, lambda: Hdf5File(path))
 
-    def _table(self, position: int) -> _EpisodeTable:
+    def _table(self, position: int) -> EpisodeTable:
         self._stamps.require(f"{self._data}/{position}/part-0.{self._storage}")
-        name = self._data, position
-        return self.files.get(name, lambda: _EpisodeTable(self._file(position)), slot="table")
+        kind = ParquetTable if self._storage == "parquet" else ArrowTable
+        return self.files.get((self._data, position), lambda: kind(self._file(position)), slot="table")
+
+    def _holds_bytes(self, position: int, key: str) -> bool:
+        first = self._table(position).column(self._places[key], 0, 1, self._batch_rows(key))
+        return str(first.type).endswith(("binary", "string"))
+
+    def _batch_rows(self, key: str) -> int:
+        return max(parquet.BATCH // (1 + math.prod(self.features[key].shape)), 1)
 
     def _file(self, position: int) -> Path:
         return self._data / (
@@ -158,9 +162,7 @@ class Minari(Source):
             with open(path, "rb", buffering=0) as file:
                 notes = json.loads(file.read(_QUICK_BYTES))
         except (OSError, ValueError, RecursionError):  # it is long, or needs an error that says what is wrong
-            notes = (
-                read_object(path) if path.exists() else {"total_steps": len(self._table(number).table) - 1}
-            )
+            notes = read_object(path) if path.exists() else {"total_steps": self._table(number).rows - 1}
         length = whole_number(notes, "total_steps", path)
         return {name: notes[name] for name in _NOTES if name in notes} | {"total_steps": length}
 
@@ -170,48 +172,11 @@ class Minari(Source):
             name = "/".join(part if isinstance(part, str) else f"_index_{part}" for part in place)
             length += place[0] in _WITH_LAST
             return self._hdf5.read(f"episode_{position}/{name}", feature, length, start, stop)
-        episode = self._table(position)
-        require_length(episode.path, len(episode.table) - 1, length)  # the last entry of an action is padding
-        column, what = episode.column(place, start, stop), f"{episode.path}: {key}"
+        table = self._table(position)
+        require_length(table.path, table.rows - 1, length)  # the last entry of an action is padding
+        column = table.column(place, start, stop, self._batch_rows(key))
+        what = f"{table.path}: {key}"
         return to_bytes(column, what) if feature.encoded == OBJECTS else to_array(column, feature.shape, what)
-
-
-class _EpisodeTable:
-    """One episode's Arrow or Parquet file. It is whole in memory only if it is compressed."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._pa = path, pyarrow()
-        self._mapped: mmap.mmap | None = None
-        require_file(path)
-        with reading(path, self._pa.ArrowException), path.open("rb") as file:
-            if path.suffix == ".parquet":
-                self.table = self._pa.parquet.ParquetFile(file).read(use_threads=False)
-            else:
-                options = self._pa.ipc.IpcReadOptions(use_threads=False)
-                self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                self.table = self._pa.ipc.open_file(
-                    self._pa.py_buffer(self._mapped), options=options
-                ).read_all()
-            self.table.validate(full=True)
-
-    def column(self, place: Place, start: int, stop: int) -> Column:
-        try:
-            whole = self.table[place[0]][start:stop]
-            parts = whole.chunks or [whole.combine_chunks()]
-            for name in place[1:]:
-                parts = [part.field(str(name)) for part in parts]
-        except (KeyError, AttributeError) as error:
-            raise FormatError(f"{self.path}: {'.'.join(map(str, place))} is missing") from error
-        column = self._pa.concat_arrays(parts)
-        if self._mapped is not None and sys.platform != "win32":
-            self._mapped.madvise(mmap.MADV_DONTNEED)
-        return column
-
-    def holds_bytes(self, place: Place) -> bool:
-        return str(self.column(place, 0, 1).type).endswith(("binary", "string"))
-
-    def close(self) -> None:
-        """The map is closed with the last array that points into it."""
 
 
 def _find_features(metadata: dict[str, Any], path: Path) -> Iterator[tuple[Feature, Place]]:

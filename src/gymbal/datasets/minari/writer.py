@@ -30,6 +30,11 @@ from gymbal.transforms.spaces import Space, Spaces, flatten_spaces, root_of, und
 
 _MOST_STEPS = 2**17 - 1
 """Minari 0.5.3 splits a longer episode, since it takes each batch of PyArrow's scanner for one."""
+_MOST_BATCH_BYTES = 2**28
+"""An episode with larger arrays is written in several batches, which also takes Minari 0.6 to read.
+
+A reader must unpack a whole batch at once, and Arrow writes none with more than 2**31 numbers in a column.
+"""
 _ROOTS = ("observation", "action")
 _OUTCOMES = {"reward": "float64", "terminated": "bool", "truncated": "bool", "done": "bool"}
 _PADDED = ("action", "unfinished", *_OUTCOMES)
@@ -81,7 +86,7 @@ class MinariWriter:
             "gymbal_dtypes": {key: dtype.name for key, (_, dtype) in others.items()},
             **{f"gymbal_{fact}": value for fact, value in facts.items() if value},
         }
-        self._choose_encoded(metadata)
+        self._choose_encoded(metadata, schema)
         self._folder.begin()
         self._commit(metadata)
         self.schema, self.fps = schema, fps
@@ -107,14 +112,14 @@ class MinariWriter:
         self._folder.begin()
         data = self._folder.place("data/metadata.json").parent
         for number, episode in enumerate(episodes, self.episodes):
-            batch, folder = (
-                self._batch(episode),
-                f"{data}/{number}",
-            )  # a Path takes too long for short episodes
+            folder, spans = f"{data}/{number}", self._split(episode)  # a Path is slow for short episodes
             os.mkdir(folder)
             with open(f"{folder}/part-0.arrow", "wb") as file:
-                with self._pa.ipc.new_file(file, batch.schema, options=options) as writer:
-                    writer.write_batch(batch)
+                batches = (self._batch(episode, rows) for rows in spans)
+                first = next(batches)
+                with self._pa.ipc.new_file(file, first.schema, options=options) as writer:
+                    for batch in chain([first], batches):
+                        writer.write_batch(batch)
                 megabytes += file.tell() / 1e6
             with open(f"{folder}/metadata.json", "wb") as file:
                 file.write(json.dumps(self._describe(number, episode)).encode())
@@ -122,7 +127,7 @@ class MinariWriter:
                 "total_episodes": number + 1,
                 "total_steps": metadata["total_steps"] + episode.length,
             }
-            if episode.length > _MOST_STEPS:
+            if episode.length > _MOST_STEPS or len(spans) > 1:
                 metadata["minari_version"] = "0.6.0"
         self._commit(metadata | {"dataset_size": round(megabytes, 1)})
         self._megabytes = megabytes
@@ -160,11 +165,16 @@ class MinariWriter:
             others = {key: default_space(infos.get(key, ()), np.dtype(name)) for key, name in dtypes.items()}
         self.schema = Schema(flatten_spaces(self._roots) | others)
         self.fps = choose_fps(metadata["gymbal_fps"], None) if "gymbal_fps" in metadata else None
-        self._choose_encoded(metadata)
+        self._choose_encoded(metadata, self.schema)
 
-    def _choose_encoded(self, metadata: dict[str, Any]) -> None:
+    def _choose_encoded(self, metadata: dict[str, Any], schema: Schema) -> None:
+        """Note which keys are stored as PNG, and the bytes that a frame of the others takes."""
         images = [key for key, space in flatten_spaces(self._roots).items() if _is_image(space)]
         self._encoded = images if metadata.get("jpeg_encoding", True) else []
+        self._raw_bytes = schema.frame_bytes - sum(
+            math.prod(schema.spaces[key].shape) for key in self._encoded
+        )
+        self._block_frames = schema.block_frames
         if self._encoded:
             pillow()
 
@@ -187,14 +197,20 @@ class MinariWriter:
         repeated = [key for key in episode.columns if key not in episode.last and root_of(key) not in _PADDED]
         return facts | ({"repeated": repeated} if repeated else {})
 
-    def _batch(self, episode: Episode) -> Table:
-        """An episode's columns. Each has an entry for the last observation, which in most is padding."""
-        pa, length = self._pa, episode.length + 1
-        values = {key: self._with_last(key, episode) for key in episode.columns}
+    def _split(self, episode: Episode) -> list[range]:
+        """The rows of each of an episode's batches. There is a row for the last observation too."""
+        rows = range(episode.length + 1)
+        size = len(rows) if len(rows) * self._raw_bytes <= _MOST_BATCH_BYTES else self._block_frames
+        return [rows[start : start + size] for start in rows[::size]]
+
+    def _batch(self, episode: Episode, rows: range) -> Table:
+        """Some rows of an episode's columns."""
+        pa, length = self._pa, len(rows)
+        values = {key: self._read_rows(key, episode, rows) for key in episode.columns}
         outcomes = {key: values[key].reshape(length) for key in _OUTCOMES if key in values}
         columns = {f"{root}s": self._nest(root, space, values, length) for root, space in self._roots.items()}
         columns["rewards"] = outcomes["reward"] if "reward" in outcomes else np.zeros(length)
-        columns["terminations"], columns["truncations"] = _flags(outcomes, episode.length)
+        columns["terminations"], columns["truncations"] = _flags(outcomes, rows, episode.length)
         if infos := {key: values[key] for key in self._metadata.get("gymbal_infos", ())}:
             arrays = [to_column(x.reshape(length, -1) if x.ndim > 1 else x) for x in infos.values()]
             shapes = [
@@ -208,21 +224,15 @@ class MinariWriter:
             columns[name] = columns[name].cast(self._types[name])
         return pa.RecordBatch.from_pydict(columns)
 
-    def _with_last(self, key: str, episode: Episode) -> Any:
-        """A key's frames, and then its last value, or else padding or the last frame again."""
-        column, length = episode.columns[key], episode.length
-        if key in episode.last:
-            after = np.array([episode.last[key]], column.dtype)
-        elif root_of(key) in _PADDED and column.dtype != object:
-            after = np.zeros((1, *column.shape[1:]), column.dtype)
-        else:
-            after = column[length - 1 : length]
+    def _read_rows(self, key: str, episode: Episode, rows: range) -> Any:
+        """Some rows of a key: an array, or for pictures a list of PNG files."""
+        column, stop = episode.columns[key], min(rows.stop, episode.length)
+        after = [_after_last_frame(key, episode)] if rows.stop > stop else []
         if key not in self._encoded:
-            return np.concatenate([column[:length], after])
-        assert self.schema is not None
-        most = self.schema.block_frames
-        blocks = (column[start : min(start + most, length)] for start in range(0, length, most))
-        return [encode_picture(picture) for block in chain(blocks, [after]) for picture in block]
+            return np.concatenate([column[rows.start : stop], *after] if rows.start < stop else after)
+        most = self._block_frames
+        blocks = (column[start : min(start + most, stop)] for start in range(rows.start, stop, most))
+        return [encode_picture(picture) for block in chain(blocks, after) for picture in block]
 
     def _nest(self, key: str, space: Space, values: dict[str, Any], length: int) -> Column:
         pa = self._pa
@@ -240,11 +250,21 @@ class MinariWriter:
         return to_column(values[key] if is_flat else values[key].reshape(length, -1))
 
 
-def _flags(outcomes: Sample, length: int) -> tuple[Array, Array]:
+def _after_last_frame(key: str, episode: Episode) -> Any:
+    """The array `[1, ...]` that ends a column: its last value, or else padding or the last frame again."""
+    column = episode.columns[key]
+    if key in episode.last:
+        return np.array([episode.last[key]], column.dtype)
+    if root_of(key) in _PADDED and column.dtype != object:
+        return np.zeros((1, *column.shape[1:]), column.dtype)
+    return column[episode.length - 1 : episode.length]
+
+
+def _flags(outcomes: Sample, rows: range, length: int) -> tuple[Array, Array]:
     """Minari's terminations and truncations. It needs both, and an episode ends in one way or the other."""
     terminated, truncated = outcomes.get("terminated"), outcomes.get("truncated")
     if terminated is None or truncated is None:
-        is_last = np.arange(length + 1) == length - 1
+        is_last = np.arange(rows.start, rows.stop) == length - 1
         if terminated is None:
             terminated = is_last & (outcomes.get("truncated", 0) == 0) & (outcomes.get("done", 0) != 0)
         if truncated is None:
