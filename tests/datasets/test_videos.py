@@ -48,9 +48,11 @@ def test_statistics_are_the_same_though_an_episodes_pictures_do_not_fit_in_memor
     with gymbal.Dataset(record(gymbal.make(lambda: Cameras(7)), format=format, episodes=1)) as data:
         spaces = {key: data.spaces[key] for key in ("observation.top", "observation.state")}
     pipeline = gymbal.Pipeline([T.Resize("observation.top", (2, 2)), T.Stack("observation", 3)], spaces)
-    whole = gymbal.compute_stats("set", pipeline, chunk=4)
+    options = {"chunk": 4, "keys": ["observation", "action", "task"]}
+    whole, raw = gymbal.compute_stats("set", pipeline, **options), gymbal.compute_stats("set", **options)
     monkeypatch.setattr("gymbal.datasets.compute._SPAN_NUMBERS", 3 * 32 * 48 * 3)
-    np.testing.assert_equal(gymbal.compute_stats("set", pipeline, chunk=4), whole)
+    np.testing.assert_equal(gymbal.compute_stats("set", pipeline, **options), whole)
+    np.testing.assert_equal(gymbal.compute_stats("set", **options), raw)
 
 
 def cut(path, share):

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
+from typing import NamedTuple
 
 import numpy as np
 
+from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError
 from gymbal.datasets.binding import bind_pipeline
 from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
@@ -59,23 +61,20 @@ def summarise(
         if stages.spaces is None and (needy if keys is None else all_under(needy, selection.features)):
             bind_pipeline(stages := deepcopy(stages), selection, is_whole=False)  # the user's stays unbound
         for index in range(len(selection.numbers)):
-            # `replay` takes a span's first frame for an episode's, so no result that counts may depend on it.
-            for raw, first, counted in _read_spans(selection, index, chunk, stages.history + 1):
-                is_pad = None if chunk is None else raw.pop(IS_PAD)
+            for first, raw, result, is_pad in _transform_episode(selection, index, chunk, stages):
                 if unchunked is None and is_pad is not None and len(is_pad):
                     # A stage may rename an action, so the windows are what does not come out without one.
                     unchunked = set(stages.stream()({k: x[0] for k, x in raw.items() if not is_action(k)}))
-                for key, x in (stages.replay(raw) if stages.transforms else raw).items():
+                for key, x in result.items():
                     if x.dtype.kind == "f" and not np.isfinite(x).all():
                         source, position = selection.locate(index)
-                        after = "" if x is raw.get(key) else " after the pipeline"
+                        after = "" if np.array_equal(x, raw.get(key, ())) else " after the pipeline"
                         raise FormatError(
                             f"{source.path}: episode {source.numbers[position]} has {x[~np.isfinite(x)][0]} "
                             f"in {key}{after}, {name_place(~np.isfinite(x), first)}"
                         )
-                    x = x[counted:]
                     if is_pad is not None and key not in (unchunked or ()):
-                        x = x[~is_pad[counted:]]
+                        x = x[~is_pad]
                     if x.size and x.dtype != object:
                         if key not in summaries:
                             summaries[key] = Summary(x.shape[1:], x.dtype)
@@ -86,31 +85,59 @@ def summarise(
     return summaries
 
 
-def _read_spans(
-    selection: Selection, index: int, chunk: int | None, history: int
-) -> Iterator[tuple[Sample, int, int]]:
-    """An episode in spans whose pictures fit in memory. Each begins with the `history` of its new frames.
+class _Part(NamedTuple):
+    """Some frames of an episode from `first` on, as arrays `[time, ...]` before and after the pipeline."""
 
-    A span comes with the number of its first frame, and the count of frames that the span before had too.
-    """
-    features, length = selection.features, int(selection.lengths[index])
+    first: int
+    raw: Sample
+    result: Sample
+    is_pad: Array | None
+
+
+def _transform_episode(
+    selection: Selection, index: int, chunk: int | None, stages: Pipeline
+) -> Iterator[_Part]:
+    """An episode through the pipeline: at once if its pictures are few, and else a frame at a time."""
+    features = selection.features
     cameras = [key for key, feature in features.items() if feature.is_camera]
-    size = max(_SPAN_NUMBERS // max(sum(math.prod(features[key].shape) for key in cameras), 1), history, 1)
-    if not cameras or length <= size:
-        yield in_windows(selection.read_episode(index, features, None), chunk), 0, 0
+    size = max(_SPAN_NUMBERS // max(sum(math.prod(features[key].shape) for key in cameras), 1), 1)
+    if not cameras or selection.lengths[index] <= size:
+        raw = in_windows(selection.read_episode(index, features, None), chunk)
+        is_pad = None if chunk is None else raw.pop(IS_PAD)
+        yield _Part(0, raw, stages.replay(raw) if stages.transforms else raw, is_pad)
         return
-    rest = in_windows(
-        selection.read_episode(index, [key for key in features if key not in cameras], None), chunk
-    )
-    before: list[Sample] = []
+    stream = stages.stream()
+    for first, span in _read_spans(selection, index, chunk, cameras, size):
+        is_pad = None if chunk is None else span.pop(IS_PAD)
+        if not stages.transforms:
+            yield _Part(first, span, span, is_pad)
+            continue
+        for time in range(max(map(len, span.values()))):
+            now = slice(time, time + 1)
+            raw = {
+                key: x[now] for key, x in span.items() if time < len(x)
+            }  # the last observation has no action
+            result = stream({key: x[0, ...] for key, x in raw.items()})
+            result = {key: np.asarray(x)[None] for key, x in result.items()}
+            yield _Part(first + time, raw, result, None if is_pad is None else is_pad[now])
+
+
+def _read_spans(
+    selection: Selection, index: int, chunk: int | None, cameras: list[str], size: int
+) -> Iterator[tuple[int, Sample]]:
+    """An episode in spans of `size` frames, each with the number of its first. Its numbers are read whole."""
+    features, length = selection.features, int(selection.lengths[index])
+    others = [key for key in features if key not in cameras]
+    numbers = in_windows(selection.read_episode(index, others, None), chunk)
     for start in range(0, length, size):
-        first, is_last = max(start - history, 0), start + size >= length
-        parts = [*before, selection.read_frames(index, cameras, start, min(start + size, length))]
-        parts += [selection.read_final(index, cameras)] if is_last and selection.gives_final(index) else []
-        span = {key: np.concatenate([part[key] for part in parts if key in part]) for key in cameras}
-        before = [{key: x[len(x) - history :] for key, x in span.items()}]
-        span |= {key: x[first : None if is_last else start + size] for key, x in rest.items()}
-        yield {key: span[key] for key in [*features, IS_PAD] if key in span}, first, start - first
+        is_last = start + size >= length
+        span = selection.read_frames(index, cameras, start, min(start + size, length))
+        if is_last and selection.gives_final(index):
+            span |= {
+                key: np.concatenate([span[key], x]) for key, x in selection.read_final(index, cameras).items()
+            }
+        span |= {key: x[start : None if is_last else start + size] for key, x in numbers.items()}
+        yield start, {key: span[key] for key in [*features, IS_PAD] if key in span}
 
 
 def _require_keys(pipeline: Pipeline, known: list[str]) -> None:

@@ -20,7 +20,7 @@ LEAST_SIDE = 32
 """Anything smaller is more likely a grid of symbols than a picture."""
 _BLOCK = 2**19
 """About so many numbers are taken in at once."""
-_MOST_MERGED = 2**16
+_MOST_MERGED = 2**14
 """The dimensions that are merged at once. A stack of pictures has millions, and each takes 200 bytes."""
 
 
@@ -39,11 +39,12 @@ class Summary:
         self.shape = shape if self._colours is None else (3, 1, 1)
         self._unit = 255 if self._colours is not None and dtype == np.uint8 else 1
         self._width = math.prod(self.shape)
-        self._moments = np.zeros((3, self._width))
+        self._moments = np.zeros((2, self._width))
+        """Each dimension's mean and sum of squared distances, over `_rows` values."""
         self._low, self._high = np.full(self._width, np.inf), np.full(self._width, -np.inf)
         self._sketch = Sketch() if self._width <= _MOST_SKETCHED else None
         self._waiting: list[Array] = []
-        self._numbers = self._count = 0
+        self._numbers = self._rows = self._count = 0
 
     @property
     def has_quantiles(self) -> bool:
@@ -62,14 +63,15 @@ class Summary:
 
     def copy(self) -> Summary:
         self._flush()
-        twin = copy.copy(self)  # no array is ever changed in place
+        twin = copy.copy(self)  # the sketch never changes in place
+        twin._moments, twin._low, twin._high = self._moments.copy(), self._low.copy(), self._high.copy()
         twin._waiting = []
         return twin
 
     def entry(self, with_quantiles: bool = True) -> Entry:
         self._flush()
-        count, mean, squares = self._moments
-        found = {"mean": mean, "std": np.sqrt(squares / count), "min": self._low, "max": self._high}
+        mean, squares = self._moments
+        found = {"mean": mean, "std": np.sqrt(squares / self._rows), "min": self._low, "max": self._high}
         if with_quantiles and self._sketch is not None:
             found.update(zip(QUANTILES, self._sketch.quantiles(np.array([*QUANTILES.values()])), strict=True))
         shaped = {name: (x / self._unit).reshape(self.shape) for name, x in found.items()}
@@ -87,13 +89,14 @@ class Summary:
             return
         block = np.ascontiguousarray(np.concatenate(self._waiting).T)
         self._waiting, self._numbers = [], 0
-        moments = np.empty_like(self._moments)
         for start in range(0, self._width, _MOST_MERGED):
             part = slice(start, start + _MOST_MERGED)
-            moments[:, part] = merge(np.array([self._moments[:, part], _find_moments(block[part])]))
-        self._moments = moments
-        self._low = np.minimum(self._low, block.min(axis=1))
-        self._high = np.maximum(self._high, block.max(axis=1))
+            new = _find_moments(block[part])
+            old = np.array([np.full(new.shape[1], self._rows), *self._moments[:, part]])
+            self._moments[:, part] = merge(np.array([old, new]))[1:]
+        self._rows += block.shape[1]
+        np.minimum(self._low, block.min(axis=1), out=self._low)
+        np.maximum(self._high, block.max(axis=1), out=self._high)
         if self._sketch is not None:
             self._sketch = self._sketch.plus(block)
 

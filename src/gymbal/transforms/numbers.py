@@ -112,6 +112,8 @@ class DtypeRestorer:
 
 def _inward(side: Any, work: np.dtype[Any], way: int) -> Constant:
     """An integer bound as a float that does not pass it, or the cast back would wrap."""
+    if side.size and side.min() == side.max():
+        side = side.min()  # a camera's bounds would take 24 bytes for each of its numbers
     near = np.asarray(side).astype(work)
     is_rough = np.array(np.abs(near) > 2.0 ** np.finfo(work).nmant)
     is_rough[is_rough] = near[is_rough].astype(object) != np.asarray(side)[is_rough].astype(object)
