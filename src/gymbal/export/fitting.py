@@ -59,7 +59,7 @@ def fit(pipeline: Pipeline, policy: Model) -> tuple[Pipeline, dict[str, Array]]:
 
 
 def _spaces_of(policy: Model, pipeline: Pipeline) -> Spaces:
-    """The sensors' spaces for an unbound pipeline. Its stages keep shapes, and note dtypes they change."""
+    """The sensors' spaces for an unbound pipeline: the policy's shapes, in the dtypes that the stages saw."""
     raw_dtypes = {
         key: dtype
         for stage in reversed(pipeline.transforms)

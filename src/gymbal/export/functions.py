@@ -23,9 +23,8 @@ def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 def cross(u: Tensor, v: Tensor, axis: int = -1) -> Tensor:
     ahead, behind = [1, 2, 0], [2, 0, 1]
-    return np.take(u, ahead, axis) * np.take(v, behind, axis) - np.take(u, behind, axis) * np.take(
-        v, ahead, axis
-    )
+    plus = np.take(u, ahead, axis) * np.take(v, behind, axis)
+    return plus - np.take(u, behind, axis) * np.take(v, ahead, axis)
 
 
 def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:

@@ -30,11 +30,20 @@ from gymbal.transforms.spaces import box, under
 def to_onnx(
     pipeline: Pipeline, path: str | os.PathLike[str], policy: str | os.PathLike[str] = "policy.onnx"
 ) -> None:
-    """Write one graph from raw observations to raw actions: the pipeline, the policy, and the inverse.
+    """Write one ONNX graph from raw observations to raw actions: the pipeline, the policy, and the inverse.
 
     In both graphs the first axis is the batch, inputs are named by sample key, and the output is `action`.
     A frame stack adds inputs `state.*`, which are zeros when an episode begins, and after that the outputs
-    `next_state.*` of the step before. Nothing is written unless the graph agrees with the pipeline.
+    `next_state.*` of the step before.
+
+    Args:
+        pipeline: The pipeline that the policy was trained with.
+        path: The file to write.
+        policy: The ONNX file of the bare policy, which works in the model's units.
+
+    Raises:
+        UsageError: A transform cannot be exported, the policy does not fit the pipeline, or the graph
+            disagrees with the two on random samples. Nothing is written then.
     """
     export(pipeline, path, policy)
 

@@ -41,15 +41,23 @@ _COMPARISONS = {
 }
 _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_not": "Not"}
 _ALIASES = {
-    **{"abs": "absolute", "pow": "power", "round": "rint", "concatenate": "concat"},
-    **{"acos": "arccos", "asin": "arcsin", "atan": "arctan", "atan2": "arctan2"},
-    **{"permute_dims": "transpose", "vector_norm": "norm"},
+    "abs": "absolute",
+    "acos": "arccos",
+    "asin": "arcsin",
+    "atan": "arctan",
+    "atan2": "arctan2",
+    "concatenate": "concat",
+    "permute_dims": "transpose",
+    "pow": "power",
+    "round": "rint",
+    "vector_norm": "norm",
 }
 _CONSTANTS = {"arange", "eye", "full", "ones", "zeros", "finfo", "inf", "nan", "newaxis", "pi"}
 """Names whose results depend on no input, and so are NumPy's."""
 
 
 def _elementwise(name: str, *operands: Any) -> Symbol:
+    """The node for NumPy's ufunc `name`."""
     result = getattr(np, name)(*map(_example, operands))
     if name in _LOGIC:
         return _apply(_LOGIC[name], operands, result.dtype, result)
@@ -65,6 +73,7 @@ def _bitwise(name: str, *operands: Any) -> Symbol:
 
 
 def _operator(name: str, is_reflected: bool = False, apply: Any = _elementwise) -> Any:
+    """A method of `Symbol` that calls `apply(name, ...)`. A reflected one swaps its operands."""
     return lambda *operands: apply(name, *(operands[::-1] if is_reflected else operands))
 
 
@@ -291,6 +300,7 @@ def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _name(graph: Graph, x: Any, dtype: np.dtype[Any]) -> str:
+    """The name of an operand in `dtype`. Anything but a symbol is added as a constant."""
     return astype(x, dtype).name if isinstance(x, Symbol) else graph.constant(x, dtype)
 
 

@@ -1,1 +1,1 @@
-"""The way from a robot's sensors to its commands, without an Env."""
+"""`Controller` and its parts, which turn a robot's sensors into its commands without an Env."""

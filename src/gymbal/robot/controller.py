@@ -41,20 +41,24 @@ class _Request(NamedTuple):
 class Controller:
     """Plays a policy's chunks on a robot: each call takes the raw sensors, and returns one raw command.
 
-    A fault raises `ControlError`, and no command is returned.
+    Call it once in each period of the control loop. A fault raises `ControlError`, and gives no command.
 
     Args:
-        policy: A function from a sample in the model's units to a chunk `[n, ...]`, or an ONNX file.
+        pipeline: What takes the sensors to the model's units, and a chunk back. If it has spaces, sensors and
+            chunks are checked against them, and commands keep to the action's bounds.
+        policy: A function from a sample in the model's units to a chunk `[n, ...]`, or an ONNX file. Neither
+            the sample nor the chunk has a batch axis. For a nested action it returns a dict of chunks.
         execute: The number of actions after which the policy is asked again. By default that is the whole
             chunk, but 1 with `ensemble` or `asynchronous`.
         ensemble: `m`, to average the chunks that cover a step with the weights `exp(-m * i)`, oldest first.
         asynchronous: Whether the old chunk plays on while the policy runs. Then only the first call waits.
-        max_change: The most by which two commands differ: a number, one a dimension, or a dict of such.
+        max_change: The most by which a command may differ from the last, in raw units: one number, one for
+            each dimension, or a dict of those by key. For a rotation it limits the angle.
         newest: The dimensions that `ensemble` leaves to the newest chunk, or a dict of them by key.
         max_age: The seconds after which a sensor's reading is too old.
         hold: The seconds for which the last command is repeated when a chunk has run out.
         timeout: The seconds that the policy may take. With None, a synchronous one runs in this thread.
-        clock: Gives the time in seconds.
+        clock: The function that gives the time in seconds.
 
     >>> from gymbal import transforms as T
     >>> pipeline = Pipeline([T.Relative("action", to="observation")])
@@ -82,7 +86,8 @@ class Controller:
         spaces, find_rotations, observe = self.pipeline.spaces or {}, self.pipeline.rotations, None
         if isinstance(policy, str | os.PathLike):
             policy = graph = OnnxPolicy(policy, self.pipeline)
-            spaces, observe = graph.spaces | spaces, graph.observe if graph.has_state else None
+            spaces = graph.spaces | spaces
+            observe = graph.observe if graph.has_state else None
             find_rotations = graph.rotations if graph.has_pipeline else find_rotations
         try:
             rotations = find_rotations()
@@ -96,15 +101,11 @@ class Controller:
             raise UsageError(f"clock must be a function that gives the time in seconds, not {clock!r}")
         self._clock, self._is_asynchronous = clock, bool(asynchronous)
         self._hold = check_real("hold", hold, 0, _MOST_SECONDS)
-        self._timeout, max_age = (
-            None if value is None else check_real(name, value, 0, _MOST_SECONDS)
-            for name, value in (("timeout", timeout), ("max_age", max_age))
-        )
+        self._timeout = None if timeout is None else check_real("timeout", timeout, 0, _MOST_SECONDS)
+        max_age = None if max_age is None else check_real("max_age", max_age, 0, _MOST_SECONDS)
         self._schedule = Schedule(execute, ensemble, newest, self._is_asynchronous, spaces, rotations)
-        self._sensors, self._limits = (
-            SensorCheck(spaces, max_age, clock),
-            Limits(spaces, rotations, max_change),
-        )
+        self._sensors = SensorCheck(spaces, max_age, clock)
+        self._limits = Limits(spaces, rotations, max_change)
         self._planner = Planner(self.pipeline, spaces, self._schedule, policy, observe)
         self._worker = Worker() if asynchronous or timeout is not None else None
         self._request: _Request | None = None
@@ -126,7 +127,17 @@ class Controller:
         self._ran_out_at: float | None = None
 
     def __call__(self, sensors: Mapping[str, Any], times: Times = None) -> Sample:
-        """The command for this step. `times` says when the sensors were read, for `max_age`."""
+        """The raw command for this step, as a dict of arrays such as `{"action": x}`.
+
+        Args:
+            sensors: One raw sample, without a batch axis. Its buffers may be overwritten after the call.
+            times: When the sensors were read, by `clock`: one number, or a dict by key or nest. `max_age`
+                needs it.
+
+        Raises:
+            ControlError: A sensor is bad or too old, the policy has failed or hangs, or the chunk has run
+                out.
+        """
         frame = self._sensors.check(sensors, times)
         if self._request is not None:
             self._take_answer(self._request)
@@ -145,7 +156,13 @@ class Controller:
         return self._limits.command(self._chunk, step - self._chunk_start)
 
     def reset(self, command: ArrayLike | Mapping[str, ArrayLike] | None = None) -> None:
-        """Begin a new episode. `command` is where the robot stands, from which `max_change` counts."""
+        """Begin a new episode: drop the history, the chunks and any answer that is on its way.
+
+        Args:
+            command: The command before the first, from which `max_change` counts. It is usually where the
+                robot stands: the array `action`, or a dict by key. Without it, only the bounds limit the
+                first command.
+        """
         self._start_afresh()
         self._timed_out = None
         self._limits.reset(command)
@@ -161,7 +178,12 @@ class Controller:
             wait([self._request.answer], self._timeout)
 
     def summary(self) -> dict[str, float]:
-        """Counts and latencies in seconds, over all episodes. `max_delay` is in steps."""
+        """Counts and latencies over all episodes, which tell whether the policy keeps up.
+
+        `commands` and `chunks` count those, and `ran_out` the calls that found no action. `latency` (the
+        latest), `mean_latency` and `max_latency` are the seconds from a frame to its chunk. `max_delay` is
+        the most calls by which a chunk was late, and is the `delay` to give `Chunked`.
+        """
         return {
             "commands": self._commands,
             "chunks": self._chunks,
@@ -173,7 +195,7 @@ class Controller:
         }
 
     def close(self) -> None:
-        """End the policy's thread."""
+        """End the policy's thread. Leaving a `with` block does so too."""
         self._start_afresh()
         self._is_closed = True
         if self._worker is not None:

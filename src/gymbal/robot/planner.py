@@ -26,9 +26,9 @@ ChunkPolicy: TypeAlias = Callable[[Sample], Any]
 
 
 class Planner:
-    """One episode's stream and averages. It works only when the policy is asked, and in the policy's thread.
+    """Turns one episode's frames into raw chunks. It runs in the policy's thread, when the policy is asked.
 
-    So the stream still stands at the frame that a chunk answers when that goes back, however late it is.
+    So its stream is still at the frame that a chunk answers when that chunk is inverted, however late it is.
     `observe` is for a policy with a history of its own, and is given each frame that the policy is not.
     """
 

@@ -89,4 +89,5 @@ class SensorCheck:
 
 
 def missing_sensor(key: str, frame: Sample) -> ControlError:
+    """The error for a frame that lacks `key`."""
     return ControlError(f"the sensor {key} is missing: the sample has {reprlib.repr(list(frame))}")

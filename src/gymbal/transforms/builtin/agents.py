@@ -18,8 +18,12 @@ from gymbal.transforms.spaces import Space, Spaces, bounds, box
 class AgentId(Transform):
     """Appends a one-hot of each row's agent along the last axis, so that a shared policy can tell them apart.
 
-    `agents` is their number, which `Transformed` knows. Rows go world by world there, and in a stream with
-    rows. Any other sample needs the key "agent", with each entry's number.
+    In an Env and in a stream with rows, the rows go world by world, so a row's number gives its agent. Any
+    other sample needs the key "agent", with each entry's number. The inverse drops the one-hot.
+
+    Args:
+        keys: The arrays to extend. Their dtype stays.
+        agents: The number of agents. `Transformed` fills it in.
     """
 
     inverse_kind = "exact"

@@ -60,7 +60,15 @@ def _draw(like: Tensor, context: Context) -> Tensor:
 
 
 class RandomCrop(_Augmentation):
-    """Cuts out `size`, which is (height, width): at a random place in training, and else in the middle."""
+    """Cuts a rectangle out of each picture: at a random place in training, and otherwise in the middle.
+
+    Training is a `Dataset` or `replay` with `training=True`, `update`, or `Transformed` with `learn=True`.
+    All keys and stacked frames of a sample share one draw. It needs spaces, and has no inverse.
+
+    Args:
+        keys: The pictures, with channels first or last.
+        size: The rectangle's (height, width), or one number for both.
+    """
 
     _draws = 2
 
@@ -100,15 +108,17 @@ class RandomCrop(_Augmentation):
 
 
 class ColorJitter(_Augmentation):
-    """Changes the colours of RGB pictures at random in training, and else not at all. The dtype is kept.
+    """Changes the colours of pictures at random in training, and otherwise not at all. The dtype stays.
+
+    Training is as for `RandomCrop`. An amount that is left out is 0, but if all four are, they are 0.2, 0.2,
+    0.2 and 0.05. It needs spaces, and its inverse does nothing.
 
     Args:
+        keys: RGB pictures from 0 to their space's bound. Grey ones take only `brightness` and `contrast`.
         brightness: How far the factor of brightness may be from 1.
         contrast: The same for contrast.
         saturation: The same for saturation.
         hue: How far colours may turn either way, as a share of the colour wheel, up to 0.5.
-
-    Those that are left out are 0. If all are, they are 0.2, 0.2, 0.2 and 0.05.
     """
 
     inverse_kind = "lossy"

@@ -66,10 +66,15 @@ class _Bins:
 
 
 class Discretize(VectorTransform):
-    """Each number as the index of its bin, as int64. The inverse gives the bin's centre. Both ways saturate.
+    """Replaces each number by the int64 index of its bin. The inverse gives the bin's centre.
+
+    Values outside the range go to the first or last bin. It needs spaces, unless both bounds are given.
 
     Args:
-        low: The start of the range: by default the space's bound, or -1 for OpenVLA.
+        keys: The arrays to discretize. Their space becomes a MultiDiscrete, or a Discrete for one number.
+        bins: The number of indices.
+        low: The start of the range, or one for each dimension. By default it is the space's bound, or -1
+            for OpenVLA.
         high: Its end: by default the space's bound, or 1 for OpenVLA.
         convention: "uniform" has `bins` equal bins, counted from 0. "openvla" has `bins` edges, and counts
             from 1, so only `high` gets the last index. Its token is the vocabulary's size minus the index.

@@ -17,10 +17,13 @@ _DATA, _DISTANCE, _AGENTS = _KEYS = ("observation.data", "observation.distance",
 
 
 def tree_pipeline(memory: int = 2, convention: str = "range", *, radius: float = 2) -> Pipeline:
-    """One flat `observation` from -1 to 1: the last `memory` frames, each of data, distance and agents.
+    """The pipeline that turns Flatland's tree observation into one flat `observation` from -1 to 1.
 
-    With "range", data and distance are each scaled by their own range. "library" is flatland-rl's
-    normaliser, which divides data by `radius`, and adds 1 to the top of the distances' range.
+    Args:
+        memory: The number of frames, oldest first. Each has the data, the distances and the agents.
+        convention: "range" scales data and distances each by their own range. "library" is flatland-rl's
+            normaliser, which divides data by `radius`, and adds 1 to the top of the distances' range.
+        radius: The divisor for "library".
     """
     stages: list[Transform]
     if convention == "range":

@@ -44,6 +44,7 @@ def window(axis: int, top: int, left: int, size: Sequence[int]) -> tuple[Any, ..
 
 
 def check_size(size: Any) -> tuple[int, int]:
+    """A picture's size as (height, width)."""
     sides = (size, size) if isinstance(size, Integral) else size
     if not isinstance(sides, Sequence) or len(sides) != 2:
         raise UsageError(f"size must be (height, width) or one number for both, not {size!r}")
@@ -92,11 +93,17 @@ class _Resizing:
 
 
 class Resize(Transform):
-    """Resizes to `size`, which is (height, width), and keeps the dtype. The inverse resizes back.
+    """Resizes pictures, and keeps their dtype. It needs spaces. The inverse resizes back.
+
+    A picture is the last axes of its space: H x W x C if the last has at most 4 entries, and otherwise H x W.
+    So channels may come first, and frames may be stacked.
 
     Args:
-        mode: "stretch", or "letterbox", which keeps the proportions and centres the picture in `pad`.
+        keys: The pictures.
+        size: The new (height, width), or one number for both.
+        mode: "stretch", or "letterbox", which keeps the proportions and centres the picture.
         method: "bilinear", which is antialiased as in Pillow; "area"; or "nearest".
+        pad: The value of a letterbox's borders.
     """
 
     inverse_kind = "lossy"
@@ -153,7 +160,14 @@ class Resize(Transform):
 
 
 class Crop(Transform):
-    """Cuts out `size`, which is (height, width). It lies in the middle, unless `top` or `left` says where."""
+    """Cuts a fixed rectangle out of each picture. It needs spaces, and has no inverse.
+
+    Args:
+        keys: The pictures, with channels first or last.
+        size: The rectangle's (height, width), or one number for both.
+        top: Its first row. By default it is centred vertically.
+        left: Its first column. By default it is centred horizontally.
+    """
 
     needs_space = True
 
@@ -180,7 +194,14 @@ class Crop(Transform):
 
 
 class Grayscale(Transform):
-    """`0.299 R + 0.587 G + 0.114 B`, in the same dtype. The channel axis goes, unless `keep_dim`."""
+    """Turns pictures grey, as `0.299 R + 0.587 G + 0.114 B` in the same dtype.
+
+    It needs spaces, and has no inverse.
+
+    Args:
+        keys: RGB or RGBA pictures, with channels first or last.
+        keep_dim: Whether the axis of channels stays, with one entry.
+    """
 
     needs_space = True
 
@@ -206,7 +227,7 @@ class Grayscale(Transform):
 
 
 class ChannelsFirst(Transform):
-    """Moves the channels: H x W x C to C x H x W."""
+    """Turns pictures of H x W x C into C x H x W, which torch's convolutions take. It needs spaces."""
 
     inverse_kind = "exact"
     needs_space = True
@@ -225,7 +246,10 @@ class ChannelsFirst(Transform):
 
 
 class FloatImage(Transform):
-    """A camera's H x W x C bytes as C x H x W float32 from 0 to 1, with the bits of a division by 255."""
+    """Turns H x W x C pictures of uint8 into C x H x W of float32 from 0 to 1.
+
+    It divides by 255, and so gives the same bits as LeRobot. The inverse is exact.
+    """
 
     inverse_kind = "exact"
 

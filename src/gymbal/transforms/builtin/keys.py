@@ -22,9 +22,13 @@ Pairs: TypeAlias = tuple[tuple[str, str], ...]
 
 
 class Concat(Transform):
-    """Joins `keys` along their last axis, in the order given, and puts `out` in their place.
+    """Joins arrays along their last axis, under one key. It needs spaces. The inverse splits them again.
 
     A single number counts as a vector of one. If any part is a float, so is the whole.
+
+    Args:
+        keys: The parts, in their order. A sample must have all of them or none.
+        out: The key that replaces them.
     """
 
     inverse_kind = "exact"
@@ -104,7 +108,14 @@ class Concat(Transform):
 
 
 class Rename(Transform):
-    """Renames keys by `{old: new}`. A nest moves whole."""
+    """Renames keys. The inverse names them back.
+
+    Args:
+        names: `{old: new}`. If `old` is a nest, all keys under it move.
+
+    >>> Rename({"observation.pixels": "camera"})({"observation.pixels.top": 1}).keys()
+    dict_keys(['camera.top'])
+    """
 
     inverse_kind = "exact"
     takes_text = True
@@ -151,7 +162,10 @@ def _replace(sample: Sample, result: Sample) -> None:
 
 
 class Select(Transform):
-    """Keeps `keys` and drops the rest. The action and the reward stay, unless `keys` names a part of them."""
+    """Keeps `keys`, and drops all others. The inverse cannot bring those back.
+
+    The action and the reward stay too, unless `keys` names a part of them.
+    """
 
     inverse_kind = "lossy"
     takes_text = True
@@ -168,4 +182,4 @@ class Select(Transform):
         _replace(sample, self._keep(sample))
 
     def invert(self, sample: Sample, context: Context) -> None:
-        """Nothing: the keys that were kept are unchanged."""
+        pass  # the keys that were kept are unchanged

@@ -29,19 +29,24 @@ _FORWARD, _BACKWARD = 0, 1
 
 
 class Normalize(Transform):
-    """Scales by `stats`, which is `{key: {"mean": array, ...}}`, as `load_stats` gives it.
+    """Scales arrays by fixed statistics, such as a dataset's. The inverse scales them back.
+
+    It keeps float64, and gives float32 for any other input. `.statistics` has the statistics that it uses.
 
     Args:
+        keys: The arrays to scale. A key without statistics of its own names a nest.
+        stats: `{key: {"mean": array, ...}}`, as `load_stats` and `compute_stats` give it. Each statistic
+            matches the last axes of its array.
         mode: "mean_std", or "min_max" or "quantile", which map their range to [-1, 1].
         convention: "safe", where a constant dimension is only centred; or the formulas of "lerobot",
-            "openpi", "openvla", "octo" or "gr00t".
+            "openpi", "openvla", "octo" or "gr00t". Choose the one that the policy was trained with.
         out_keys: Where the results go. The input keys then stay too.
         inverse_keys: What the inverse reads, by default `out_keys`. It takes the statistics under this
             key, or else under its output key.
         inverse_out_keys: Where the inverse's results go, by default `keys`.
         mask: False for a dimension that stays raw. It is by default each key's statistic "mask".
         quantiles: The names of the two statistics for "quantile".
-        eps: In place of the convention's own.
+        eps: The epsilon to use in place of the convention's own.
 
     >>> normalize = Normalize("action", {"action": {"min": [0, 10], "max": [4, 20]}}, "min_max")
     >>> normalize({"action": [1, 20]})

@@ -87,11 +87,17 @@ def _to_raw(q: Tensor, form: str, space: Space, start: int) -> Tensor:
 
 
 class Rotation(VectorTransform):
-    """Converts the rotation that begins at dimension `start`, or one at each of several starts.
+    """Converts a rotation within a vector from one form to another. The other dimensions stay.
 
     The forms are "quat_xyzw", "quat_wxyz", "rotvec", "matrix" (row by row), "6d_rows" and "6d_columns" (the
-    matrix's first two, end to end), and Euler angles as in SciPy, such as "euler_xyz" or "euler_ZYX". Both
-    directions normalise what they read, and give quaternions with w >= 0.
+    matrix's first two, end to end), and Euler angles as in SciPy, such as "euler_xyz" or "euler_ZYX". Angles
+    are radians. Both directions normalise what they read, and give quaternions with w >= 0.
+
+    Args:
+        keys: The vectors.
+        source: The raw form.
+        target: The model's form. If it is `source`, this only tells a `Controller` where the rotation is.
+        start: The dimension of the raw vector at which the rotation begins, or one for each arm.
 
     >>> rotation = Rotation("pose", "quat_wxyz", "6d_rows", start=1)
     >>> rotation({"pose": [7, 0, -2, 0, 0]})["pose"].tolist() == [7, 1, 0, 0, 0, -1, 0]
@@ -136,11 +142,13 @@ class Rotation(VectorTransform):
 
 
 class RelativePose(Anchored):
-    """A position and the rotation after it, in the frame of the anchor, which is the pose in the vector `to`.
+    """Expresses a position and the rotation after it in the frame of another pose, the anchor.
 
-    A window of actions `[..., n, width]` shares one anchor, and a stream keeps the latest, as in `Relative`.
+    A chunk of actions `[..., n, width]` shares one anchor. A stream keeps the latest for the inverse.
 
     Args:
+        keys: The vectors, usually "action". Their other dimensions stay.
+        to: The key of the vector that holds the anchor.
         rotation: The form of the rotation, as in `Rotation`. It stays in that form.
         start: The dimension at which the position begins, or one for each arm.
         to_start: `start` for the key `to`, where it differs.

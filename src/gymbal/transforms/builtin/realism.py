@@ -22,8 +22,13 @@ from gymbal.transforms.spaces import Space, Spaces, box, require_small, root_of
 class Noise(Transform):
     """Adds Gaussian noise to observations on their way out of an Env, and to actions on their way in.
 
-    `std` is a number, or has one for each dimension. An observation of floats loses its bounds, unless `clip`
-    keeps the values within them. Whole numbers, such as pixels, are always rounded and clipped.
+    It does nothing in a robot's stream, a dataset or an ONNX graph. The env's seed fixes its draws.
+
+    Args:
+        keys: Arrays whose space is a Box.
+        std: The standard deviation, or one for each dimension.
+        clip: Whether floats stay within their bounds. Without it, an observation's space loses its bounds.
+            Integers, such as pixels, are always rounded and clipped.
     """
 
     inverse_kind = "exact"
@@ -61,10 +66,14 @@ class Noise(Transform):
 
 
 class Delay(Transform):
-    """Makes an Env's observations, or its actions, arrive `steps` steps late.
+    """Makes an Env's observations, or its actions, arrive some steps late.
 
-    With a `range`, or a pair `(least, most)`, each row draws its delay for each episode. Until its first
-    value is due, a row gets that value itself, or else `initial`.
+    It does nothing in a robot's stream, a dataset or an ONNX graph.
+
+    Args:
+        keys: Observations or actions, but no reward.
+        steps: The delay. With a pair `(least, most)` or a `range`, each row draws one for each episode.
+        initial: What a row gets until its episode's first value is due. By default it is that value.
     """
 
     inverse_kind = "exact"

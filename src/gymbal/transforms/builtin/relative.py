@@ -37,9 +37,11 @@ class Anchored(Transform):
         raise NotImplementedError
 
     def _subtract(self, x: Tensor, anchor: Tensor, key: str) -> Tensor:
+        """The raw `x`, relative to the anchor."""
         raise NotImplementedError
 
     def _add(self, y: Tensor, anchor: Tensor, key: str, context: Context) -> Tensor:
+        """The inverse of `_subtract`."""
         raise NotImplementedError
 
     def _image(self, space: Box, anchor_space: Space, key: str) -> Space:
@@ -115,12 +117,17 @@ class Anchored(Transform):
 
 
 class Relative(Anchored):
-    """`keys` as offsets from the vector `to`, as that is at this place in the pipeline. It is the anchor.
+    """Turns vectors, usually actions, into offsets from another vector, the anchor. The inverse adds it back.
 
-    `indices` has, for each dimension of `keys`, that of `to`, or None for one that stays absolute. Without
-    it the two are equally wide. A window of actions `[..., n, width]` shares one anchor. A stream keeps
-    each row's latest for the inverse. Until a row has been valid, its anchor is 0, as its observation is.
-    `angles` lists the dimensions of `keys` that are radians, whose offsets wrap at pi.
+    A chunk of actions `[..., n, width]` shares one anchor. A stream keeps each row's latest for the inverse.
+    Until a row has been valid, its anchor is 0, as its observation is.
+
+    Args:
+        keys: The vectors to make relative.
+        to: The key of the anchor. Its value is that at this place in the pipeline.
+        indices: For each dimension of `keys`, the anchor's dimension, or None for one that stays absolute.
+            Without it the two must be equally wide.
+        angles: The dimensions of `keys` that are radians, whose offsets wrap at pi.
 
     >>> relative = Relative("action", to="state", indices=[1, None])
     >>> offsets = relative({"state": [7, 10], "action": [[11, 1], [12, 0]]})["action"]

@@ -12,6 +12,7 @@ METHODS = ("bilinear", "area", "nearest")
 
 
 def resizing(old: int, new: int, method: str) -> Taps:
+    """The source pixels and weights of each new pixel, for an axis that goes from `old` pixels to `new`."""
     scale = old / new
     centres = (np.arange(new) + 0.5) * scale
     if method == "nearest":

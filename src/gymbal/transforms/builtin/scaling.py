@@ -64,7 +64,13 @@ class Retyping(Transform):
 
 
 class Scale(Retyping):
-    """To float32, and times `factor`, or a factor for each dimension. The inverse restores the dtype.
+    """Casts arrays to float32, and multiplies them by a factor.
+
+    The inverse divides, and restores the dtype of the space, or else the first dtype that it saw.
+
+    Args:
+        keys: The arrays to scale, which may include "reward".
+        factor: One number other than 0, or one for each dimension.
 
     >>> scale = Scale("pixels", 1 / 255)
     >>> scale.inverse(scale({"pixels": np.array([0, 7, 255], np.uint8)}))
@@ -104,7 +110,14 @@ class Scale(Retyping):
 
 
 class Cast(Retyping):
-    """To `dtype`. A cast to integers rounds and saturates, both ways."""
+    """Casts arrays to another dtype. A cast to integers rounds and saturates, in both directions.
+
+    The inverse restores the dtype of the space, or else the first dtype that it saw.
+
+    Args:
+        keys: The arrays to cast.
+        dtype: A NumPy dtype of real numbers, also for tensors and JAX arrays.
+    """
 
     inverse_kind = "lossy"
 
@@ -147,7 +160,11 @@ def _convert(x: Tensor, restore: DtypeRestorer, key: str) -> Tensor:
 
 
 class Rescale(Transform):
-    """Maps the space's bounds to [-1, 1]. Equal bounds map to 0, and every value comes back to them."""
+    """Maps the bounds of each key's space to [-1, 1]. They must be finite. The inverse maps them back.
+
+    It does not clip. Equal bounds map to 0, and every value comes back to them. It keeps float64, and gives
+    float32 for any other input.
+    """
 
     inverse_kind = "exact"
     needs_space = True
@@ -186,7 +203,15 @@ def _between(space: Space, key: str) -> tuple[Affine, Affine]:
 
 
 class Clip(Transform):
-    """Bounds a value, in the same way in both directions. The bounds are by default the space's."""
+    """Clips arrays to bounds, in the same way in both directions.
+
+    It needs spaces, unless a bound is given. Without spaces, a fractional bound makes integers float32.
+
+    Args:
+        keys: The arrays to clip, which may include "reward".
+        low: The lower bound, or one for each dimension. By default it is the space's.
+        high: The upper bound, likewise.
+    """
 
     inverse_kind = "lossy"
 

@@ -26,9 +26,15 @@ def leading(x: Tensor, axes: int) -> tuple[int, ...]:
 
 
 class Stack(Transform):
-    """The last `n` frames on a new first feature axis: oldest first, and padded with an episode's first.
+    """Stacks the last `n` frames on a new axis: a space of shape `(...)` becomes `(n, ...)`.
 
-    The inverse gives the newest frame.
+    The oldest frame comes first, and an episode's first frame fills in for those before it. It needs spaces,
+    and samples in their order, as in an Env, a stream, a `Dataset` or `replay`. The inverse gives the newest
+    frame.
+
+    Args:
+        keys: The arrays to stack, each by itself.
+        n: The number of frames, with the current one.
     """
 
     inverse_kind = "exact"
@@ -58,7 +64,10 @@ class Stack(Transform):
 
 
 class Flatten(Transform):
-    """Makes each key one vector. A Discrete becomes one number: see `OneHot`."""
+    """Reshapes each array to one vector, in C's order. It needs spaces. The inverse reshapes it back.
+
+    A Discrete becomes a vector of one number; `OneHot` encodes it instead. `Concat` joins several keys.
+    """
 
     inverse_kind = "exact"
     needs_space = True
@@ -76,7 +85,10 @@ class Flatten(Transform):
 
 
 class OneHot(Transform):
-    """A Discrete as a float32 vector, and a MultiDiscrete as several end to end. The inverse is argmax."""
+    """Encodes a Discrete as a float32 one-hot vector, and a MultiDiscrete as several of them end to end.
+
+    It needs spaces. The inverse takes the argmax, so a policy may give logits.
+    """
 
     inverse_kind = "exact"
     needs_space = True
@@ -113,10 +125,17 @@ class OneHot(Transform):
 
 
 class RangeClip(Transform):
-    """Scales each vector (the last axis) by its own range, and clips it to [low, high].
+    """Scales each vector (the last axis) by its own range, and clips it, as float32. It has no inverse.
 
-    The top of the range is the largest value below `ceiling`, at least 1, plus `margin`. Its bottom is
-    the smallest value that is not negative, or 0 if none lies below the top. Infinities are ordinary input.
+    The top of the range maps to 1, and its bottom to 0. The bottom is the smallest value that is not
+    negative, or 0 if none lies below the top. Infinities are ordinary input.
+
+    Args:
+        keys: The vectors.
+        low: The least result.
+        high: The greatest result.
+        ceiling: The top of the range is the largest value below this, but at least 1.
+        margin: What is added to the top.
 
     >>> RangeClip("x")({"x": [2, 4, 10, np.inf, -np.inf]})["x"].tolist()
     [0.0, 0.25, 1.0, 1.0, -1.0]

@@ -24,11 +24,17 @@ _WORD = re.compile(rf"[^\s{_MARKS}]+|\S")
 
 
 class Tokenize(Transform):
-    """Each string as `length` integers in a NumPy array: the numbers of its words, and then zeros.
+    """Turns each string into `length` int64 numbers in a NumPy array: those of its words, and then zeros.
 
-    Words are parted by white space, and each ASCII punctuation mark but `_` is a word. Case counts.
-    `vocabulary` lists the words, which are numbered from 1. Any other word is refused, unless `unknown` names
-    the entry that stands for it. So is a text of more than `length` words, unless `truncate` is set.
+    Words are split at white space, and each ASCII punctuation mark but `_` is a word. Case matters. The
+    inverse joins the words with spaces.
+
+    Args:
+        keys: The texts, each one string or a list or array of them.
+        vocabulary: The words, which are numbered from 1.
+        length: The number of tokens for each text.
+        unknown: The entry of the vocabulary that stands for all other words. Without it they are refused.
+        truncate: Whether a longer text is cut. Otherwise it is refused.
 
     >>> Tokenize("task", ["go", "left", "right", ","], 5)({"task": "go right, left"})["task"].tolist()
     [1, 3, 4, 2, 0]

@@ -21,7 +21,7 @@ from gymbal.transforms.spaces import NO_BOUND, Space, Spaces, bounds, box, requi
 
 
 class VectorTransform(Transform):
-    """A transform whose raw arrays cannot be told from its results, so that an export needs its spaces."""
+    """A transform that needs spaces to be exported, since a policy's inputs do not show the raw arrays."""
 
     def check_env(self, spec: Spec | None) -> None:
         if spec is None and self.spaces is None:
@@ -62,7 +62,14 @@ def _appender(numbers: Array, dtype: np.dtype[Any], key: str) -> ArrayFunction:
 
 
 class Pad(VectorTransform):
-    """Makes each vector `size` wide, with `value` at its end. The inverse cuts it to its space's width.
+    """Appends a constant to each vector (the last axis), up to a width.
+
+    The inverse cuts it to the width of its space, and so needs spaces.
+
+    Args:
+        keys: The vectors.
+        size: The new width.
+        value: The number to append.
 
     >>> Pad("state", 4)({"state": [7, 8]})["state"].tolist()
     [7, 8, 0, 0]
@@ -90,9 +97,14 @@ class Pad(VectorTransform):
 
 
 class Slice(VectorTransform):
-    """Keeps the dimensions `indices` of each vector, in that order.
+    """Keeps some dimensions of each vector (the last axis), in a given order.
 
-    It has an inverse if it keeps them all, or with `fill`: one number for those that it drops, or one each.
+    It has an inverse if it has spaces, and either keeps all dimensions or has a `fill`.
+
+    Args:
+        keys: The vectors.
+        indices: The dimensions to keep. Negative ones count from the end.
+        fill: What the inverse puts in the dropped dimensions: one number for all, or one for each.
 
     >>> Slice("state", [-1, 0])({"state": [7, 8, 9]})["state"].tolist()
     [9, 7]
@@ -134,9 +146,14 @@ class Slice(VectorTransform):
 
 
 class Threshold(Transform):
-    """1 where a number is above `at`, and else 0, in the dimensions `indices` or in all. NaN stays NaN.
+    """Replaces numbers by 1.0 above a threshold, and otherwise by 0.0, as for a gripper. NaN stays NaN.
 
-    The inverse gives `high` for a number above 0.5, and else `low`. They are by default the space's bounds.
+    Args:
+        keys: The arrays.
+        at: The threshold, or one for each dimension that it changes.
+        indices: The dimensions of the last axis to change, by default all.
+        low: What the inverse gives for a number up to 0.5. By default it is the space's lower bound.
+        high: What it gives for a number above 0.5. By default it is the space's upper bound.
 
     >>> gripper = Threshold("action", 0.04, indices=[1], low=0, high=0.5)
     >>> gripper({"action": [0.25, 0.07]})["action"].tolist(), gripper.inverse({"action": [3, 0.9]})["action"]
