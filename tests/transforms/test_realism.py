@@ -156,7 +156,7 @@ def test_jax_arrays_get_the_same_run_and_a_pure_one():
     ("build", "problem"),
     [
         (lambda: T.Noise("action", -1), "at least 0"),
-        (lambda: mirrors(T.Noise("observation", [1, 2, 3])), r"std has shape \(3,\)"),
+        (lambda: mirrors(T.Noise("observation", [1, 2, 3])), r"std have shape \(3,\)"),
         (lambda: gymbal.Transformed(Nim(), T.Noise("action", 1)), "takes a Box"),
         (lambda: T.Delay("action", (3, 1)), "least, most"),
         (lambda: T.Delay("action", range(0, 4, 2)), "without gaps"),

@@ -14,8 +14,9 @@ from gymbal.export.runtime import Model, loses_fractions
 from gymbal.export.symbols import ROWS
 from gymbal.transforms.base import connect, plan_of
 from gymbal.transforms.builtin.scaling import Retyping
+from gymbal.transforms.numbers import range_of
 from gymbal.transforms.pipeline import Pipeline
-from gymbal.transforms.spaces import Spaces, box, root_of, under
+from gymbal.transforms.spaces import Space, Spaces, box, root_of, under
 
 
 def sensors(spaces: Spaces | None) -> Spaces:
@@ -74,11 +75,8 @@ def _spaces_of(policy: Model, pipeline: Pipeline) -> Spaces:
     }
 
 
-def _widest_space(shape: Any, dtype: np.dtype[Any]) -> Any:
-    if dtype.kind == "f":
-        return box(-np.inf, np.inf, shape, dtype)
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return box(low, high, shape, dtype)
+def _widest_space(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Space:
+    return box(*range_of(dtype), shape, dtype)
 
 
 def _bind_a_copy(pipeline: Pipeline, spaces: Spaces) -> Pipeline:

@@ -13,9 +13,9 @@ from gymbal.transforms.builtin.realism import Delay, Noise
 from gymbal.transforms.builtin.relative import Relative
 from gymbal.transforms.builtin.running import NormalizeReward, RunningNormalize
 from gymbal.transforms.builtin.scaling import Cast, Clip, Rescale, Scale
-from gymbal.transforms.builtin.shapes import Flatten, OneHot, RangeClip, Stack
+from gymbal.transforms.builtin.shapes import Flatten, OneHot, Stack
 from gymbal.transforms.builtin.text import Tokenize
-from gymbal.transforms.builtin.vectors import Pad, Slice, Threshold
+from gymbal.transforms.builtin.vectors import Pad, RangeClip, Slice, Threshold
 from gymbal.transforms.context import Context
 from gymbal.transforms.moments import Moments
 from gymbal.transforms.registry import register

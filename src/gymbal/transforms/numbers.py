@@ -75,6 +75,13 @@ def float_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
+def range_of(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The least and the greatest value of a dtype. Those of floats are infinite."""
+    if dtype.kind == "f":
+        return -math.inf, math.inf
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def survives_float32(space: Space) -> bool:
     """Whether every value of the space comes back from float32."""
     low, high = bounds(space)
@@ -93,8 +100,7 @@ class DtypeRestorer:
         self.is_float, self.float_dtype = dtype.kind == "f", float_for(dtype)
         self._bounds: dict[np.dtype[Any], list[Constant]] = {}
         if not self.is_float:
-            widest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            low, high = np.array(widest, dtype) if space is None else bounds(space)
+            low, high = np.array(range_of(dtype), dtype) if space is None else bounds(space)
             self._bounds = {
                 work: [_inward(low, work, 1), _inward(high, work, -1)] for work in (FLOAT32, FLOAT64)
             }

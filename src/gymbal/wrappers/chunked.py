@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from gymbal.arrays.backend import Tensor, cast, dtype_of, jit_on_jax, namespace
 from gymbal.arrays.masks import any_agent, for_agents, select
 from gymbal.arrays.tree import Tree
-from gymbal.batch.actions import ActionCheck, action_check
+from gymbal.batch.actions import action_check
 from gymbal.batch.specs import on_device, require_every_row
 from gymbal.core.arguments import ResetOptions, Seed, Seeds, check_int, device_where
 from gymbal.core.env import Env, require_env
@@ -125,7 +125,7 @@ class Chunked(MultiStep):
         state, layout = self.row_state, self._raw_check.layout
         read = state["acting"] & for_agents(going, self._agents)
         commands = {leaf.key: np.array(leaf.pick(actions), leaf.dtype) for leaf in layout.leaves}
-        for row in np.flatnonzero(read):
+        for row in np.flatnonzero(read).tolist():
             self._limit(commands, row)
         last = {key: select(read, x, state["last"][key]) for key, x in commands.items()}
         step = super()._move(as_tree(layout, commands), going)
@@ -234,7 +234,7 @@ class _Frames(Transformed):
         """Count the latest call of these worlds as cut short."""
         self.world_state["left"] = namespace(worlds).where(worlds, -1, self.world_state["left"])
 
-    def raw_chunk(self, check: ActionCheck, actions: Tree, read: Tensor) -> Tree:
+    def raw_chunk(self, check: Any, actions: Tree, read: Tensor) -> Tree:
         """The chunk in raw units. Only the rows in `read` count."""
         if self.spec.device is None:
             return self._raw_actions_of(check, actions, read)

@@ -55,7 +55,7 @@ class Limits:
         were_whole = [key for key, limit in self._changes.items() if limit.dtype.kind != "f"]
         has_fractions = any(chunk[key].dtype.kind == "f" for key in were_whole)
         if self._max_change is not None and (has_fractions or not self._changes):
-            self._changes = self._limits_for(chunk)
+            self._changes = self._limits_for(chunk, self._max_change)
         if self._start is not None:
             self.last = {key: limit.as_start(self._start) for key, limit in self._changes.items()}
             self._start = None
@@ -73,13 +73,12 @@ class Limits:
     def _rotations_of(self, key: str) -> list[RotationDims]:
         return [dims for dims in self._rotations if dims.key == key]
 
-    def _limits_for(self, chunk: Sample) -> dict[str, _ChangeLimit]:
+    def _limits_for(self, chunk: Sample, given: Array | dict[str, Array]) -> dict[str, _ChangeLimit]:
         # A flag, or a choice of a Discrete, has no distance from another.
         choices = [key for key, space in self._spaces.items() if not isinstance(space, Box)]
         keys = [key for key, x in chunk.items() if key not in choices and x.dtype != bool]
         if not keys:
             raise UsageError(f"max_change limits numbers, but the commands {list(chunk)} are choices")
-        given = self._max_change
         sizes = given if isinstance(given, dict) else dict.fromkeys(keys, given)
         require_known("command for max_change", sizes, keys)
         return {

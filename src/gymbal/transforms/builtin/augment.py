@@ -11,7 +11,14 @@ from gymbal.arrays.backend import Constant, Tensor, cast, dtype_of, is_numpy, na
 from gymbal.arrays.coefficients import FLOAT32
 from gymbal.core.errors import UsageError
 from gymbal.transforms.base import Keys, Transform, bound_spaces
-from gymbal.transforms.builtin.images import LUMA, check_size, height_axis, window
+from gymbal.transforms.builtin.images import (
+    LUMA,
+    check_size,
+    height_axis,
+    resized_shape,
+    spare_pixels,
+    window,
+)
 from gymbal.transforms.builtin.shapes import leading
 from gymbal.transforms.context import Context
 from gymbal.transforms.numbers import check_real
@@ -82,7 +89,7 @@ class RandomCrop(_Augmentation):
             raise UsageError(f"{self!r} reaches outside {key}, which has shape {space.shape}")
         low, high = bounds(space)
         low, high = low.min((axis, axis + 1), keepdims=True), high.max((axis, axis + 1), keepdims=True)
-        return box(low, high, (*space.shape[:axis], *self._size, *space.shape[axis:][2:]), space.dtype)
+        return box(low, high, resized_shape(space, axis, self._size), space.dtype)
 
     def forward(self, x: Tensor, key: str) -> Tensor:
         axis, (rows, columns) = self._room(key)
@@ -92,7 +99,7 @@ class RandomCrop(_Augmentation):
         """The axis of the height, and how many rows and columns are cut off."""
         space = bound_spaces(self)[key]
         axis = height_axis(space, key)
-        return axis, [side - cut for side, cut in zip(space.shape[axis:], self._size, strict=False)]
+        return axis, spare_pixels(space, axis, self._size)
 
     def _augment(self, frames: Tensor, draws: Tensor, key: str) -> Tensor:
         axis, spare = self._room(key)

@@ -9,7 +9,8 @@ from gymbal.core.errors import unknown
 from gymbal.transforms.base import Transform
 from gymbal.transforms.builtin.keys import Concat
 from gymbal.transforms.builtin.scaling import Cast, Clip, Scale
-from gymbal.transforms.builtin.shapes import Flatten, RangeClip, Stack
+from gymbal.transforms.builtin.shapes import Flatten, Stack
+from gymbal.transforms.builtin.vectors import RangeClip
 from gymbal.transforms.numbers import check_real
 from gymbal.transforms.pipeline import Pipeline
 

@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_torch_array
 
 from gymbal.arrays.backend import Constant, Tensor, cast, dtype_of, namespace
 from gymbal.arrays.coefficients import FLOAT32, Affine, Taps
@@ -43,6 +44,16 @@ def window(axis: int, top: int, left: int, size: Sequence[int]) -> tuple[Any, ..
     return (..., slice(top, top + size[0]), slice(left, left + size[1]), *[slice(None)] * (-axis - 2))
 
 
+def spare_pixels(space: Space, axis: int, size: Sequence[int]) -> list[int]:
+    """The numbers of rows and columns that a crop to `size` cuts off."""
+    return [side - cut for side, cut in zip(space.shape[axis:], size, strict=False)]
+
+
+def resized_shape(space: Space, axis: int, size: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a space whose pictures have become `size`."""
+    return (*space.shape[:axis], *size, *space.shape[axis:][2:])
+
+
 def check_size(size: Any) -> tuple[int, int]:
     """A picture's size as (height, width)."""
     sides = (size, size) if isinstance(size, Integral) else size
@@ -70,12 +81,14 @@ class _Range:
 class _Resizing:
     """The weights and margins that resize one key."""
 
-    def __init__(self, space: Space, axis: int, size: tuple[int, int], is_boxed: bool, method: str) -> None:
+    def __init__(
+        self, space: Space, axis: int, size: tuple[int, int], is_letterbox: bool, method: str
+    ) -> None:
         height, width = old = space.shape[axis:][:2]
         new = size
-        if is_boxed and height * size[1] > width * size[0]:
+        if is_letterbox and height * size[1] > width * size[0]:
             new = size[0], max(1, width * size[0] // height)
-        elif is_boxed:
+        elif is_letterbox:
             new = max(1, height * size[1] // width), size[1]
         self.axis, self.range = axis, _Range(space)
         self.forward = [resizing(*sides, method) for sides in zip(old, new, strict=True)]
@@ -122,7 +135,7 @@ class Resize(Transform):
         for kind, name, known in (("mode", mode, ("stretch", "letterbox")), ("method", method, METHODS)):
             if name not in known:
                 raise unknown(kind, str(name), known)
-        self._size, self._is_boxed, self._method = check_size(size), mode == "letterbox", method
+        self._size, self._is_letterbox, self._method = check_size(size), mode == "letterbox", method
         self._pad = check_real("pad", pad)
 
     def map_spaces(self, spaces: Spaces) -> Spaces:
@@ -134,12 +147,10 @@ class Resize(Transform):
         pad = DtypeRestorer(space.dtype)(np.array(self._pad), key)
         if space.dtype.kind != "f" and pad != self._pad:
             raise UsageError(f"pad is {self._pad}, which the {space.dtype} of {key} cannot hold")
-        plan = _Resizing(space, axis, self._size, self._is_boxed, self._method)
+        plan = _Resizing(space, axis, self._size, self._is_letterbox, self._method)
         self._plans[key] = plan, Constant(pad)
-        ends = [plan.range.low, plan.range.high, *([pad] if self._is_boxed else [])]
-        return box(
-            min(ends), max(ends), (*space.shape[:axis], *self._size, *space.shape[axis:][2:]), space.dtype
-        )
+        ends = [plan.range.low, plan.range.high, *([pad] if self._is_letterbox else [])]
+        return box(min(ends), max(ends), resized_shape(space, axis, self._size), space.dtype)
 
     def apply(self, sample: Sample, context: Context) -> None:
         for key in self.keys_in(sample):
@@ -181,7 +192,7 @@ class Crop(Transform):
 
     def space(self, space: Space, key: str) -> Space:
         axis = height_axis(space, key)
-        spare = [side - cut for side, cut in zip(space.shape[axis:], self._size, strict=False)]
+        spare = spare_pixels(space, axis, self._size)
         top, left = (room // 2 if at is None else at for at, room in zip(self._corner, spare, strict=True))
         if not (0 <= top <= spare[0] and 0 <= left <= spare[1]):
             raise UsageError(f"{self!r} reaches outside {key}, which has shape {space.shape}")
@@ -258,7 +269,7 @@ class FloatImage(Transform):
         return box(low, high, low.shape, FLOAT32)
 
     def forward(self, x: Tensor, key: str) -> Tensor:
-        if dtype_of(x) != np.uint8 or x.ndim < 3 or x.shape[-1] > 4:
+        if dtype_of(x) != np.uint8 or x.ndim < 3 or x.shape[-1] > _MOST_CHANNELS:
             raise UsageError(
                 f"FloatImage takes H x W x C of uint8, but {key} is {x.dtype} of shape {tuple(x.shape)}"
             )
@@ -270,4 +281,6 @@ class FloatImage(Transform):
 
 def _packed(x: Tensor) -> Tensor:
     """The array in C's order, which torch's `view` needs."""
-    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else getattr(x, "contiguous", lambda: x)()
+    if isinstance(x, np.ndarray):
+        return np.ascontiguousarray(x)
+    return x.contiguous() if is_torch_array(x) else x

@@ -108,11 +108,8 @@ class Normalize(Transform):
                 for name, entry in self.statistics.items()
             }
         )
-        for name, entry in self.statistics.items() if convention == "safe" else ():
-            if (flat := constant_dimensions(entry, names) & entry.get("mask", True)).any():
-                warnings.warn(
-                    f"{name} is constant in {name_dimensions(flat)}, and only centred there", stacklevel=2
-                )
+        if convention == "safe":
+            _warn_of_constants(self.statistics, names)
 
     def keys_in(self, sample: Sample) -> list[str]:
         return list(self._sources(sample, _FORWARD).values())
@@ -203,6 +200,7 @@ class Normalize(Transform):
         return self._fitted[form], restore or DtypeRestorer(float_for(dtype_of(x)))
 
     def _name(self, choices: list[str]) -> str:
+        """The first of `choices` that has statistics."""
         for name in choices:
             if name in self._maps:
                 return name
@@ -242,6 +240,7 @@ def _pair(name: str, keys: Sequence[str], other: str, others: Sequence[str]) -> 
 
 
 def _find(choices: Sequence[str], stats: Mapping[str, Any]) -> list[str]:
+    """The names of the statistics for the first of `choices` that has any, itself or in its nest."""
     for key in choices:
         if names := [key] if key in stats else under(key, stats):
             return names
@@ -254,6 +253,7 @@ def _no_statistics(choices: Sequence[str], known: Iterable[str]) -> UsageError:
 
 
 def _take(given: Any, key: str, names: tuple[str, str], mask: Any) -> dict[str, Any]:
+    """The checked statistics of one key that the mode needs, with its min, max and mask."""
     if not isinstance(given, Mapping):
         raise UsageError(f"the statistics of {key} must be a dict, not {type(given).__name__}")
     has = {name: value for name, value in given.items() if value is not None}
@@ -265,6 +265,14 @@ def _take(given: Any, key: str, names: tuple[str, str], mask: Any) -> dict[str, 
     if np.any(entry[names[1]] < (0 if names[1] == "std" else entry[names[0]])):
         raise UsageError(f"{key} has a {names[1]} below {'0' if names[1] == 'std' else f'its {names[0]}'}")
     return entry
+
+
+def _warn_of_constants(statistics: Mapping[str, Any], names: tuple[str, str]) -> None:
+    for key, entry in statistics.items():
+        if (flat := constant_dimensions(entry, names) & entry.get("mask", True)).any():
+            warnings.warn(
+                f"{key} is constant in {name_dimensions(flat)}, and only centred there", stacklevel=3
+            )
 
 
 def _cut_or_pad(table: Any, width: int, may_pad: bool) -> Any:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
+from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Constant, Tensor, as_numbers, cast, dtype_of, namespace, to_device_of
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
 from gymbal.core.spec import Spec
 from gymbal.transforms.base import Keys, Transform, bound_spaces
+from gymbal.transforms.builtin.scaling import require_fit
 from gymbal.transforms.context import Context
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Space, Spaces, box, require_small, root_of
@@ -34,7 +36,7 @@ class Noise(Transform):
     inverse_kind = "exact"
     inverts_each_step = True
 
-    def __init__(self, keys: Keys, std: Any, *, clip: bool = False) -> None:
+    def __init__(self, keys: Keys, std: ArrayLike, *, clip: bool = False) -> None:
         super().__init__(keys)
         numbers = as_numbers(std)
         if numbers is None or not (np.isfinite(numbers) & (numbers >= 0)).all():
@@ -45,7 +47,7 @@ class Noise(Transform):
     def space(self, space: Space, key: str) -> Space:
         if not isinstance(space, Box) or space.dtype.kind == "b":
             raise UsageError(f"Noise takes a Box of numbers, but {key} is {space}")
-        _require_fit("std", self._std.value, space, key)
+        require_fit("the numbers of std", self._std.value.shape, key, space.shape)
         if self._clips or space.dtype.kind != "f":
             self._bounds[key] = Constant(space.low), Constant(space.high)
         elif root_of(key) != "action":
@@ -53,7 +55,9 @@ class Noise(Transform):
         return space
 
     def apply(self, sample: Sample, context: Context) -> None:
-        for key in self.keys_in(sample) if context.is_env else ():
+        if not context.is_env:
+            return
+        for key in self.keys_in(sample):
             x, xp = sample[key], namespace(sample[key])
             noise, is_float = context.normal(x) * self._std.to_device_of(x), dtype_of(x).kind == "f"
             noisy = x + noise if is_float else xp.round(x + noise)
@@ -79,7 +83,7 @@ class Delay(Transform):
     inverse_kind = "exact"
     inverts_each_step = True
 
-    def __init__(self, keys: Keys, steps: int | Sequence[int], *, initial: Any = None) -> None:
+    def __init__(self, keys: Keys, steps: int | Sequence[int], *, initial: ArrayLike | None = None) -> None:
         super().__init__(keys)
         choices: Sequence[Any] = steps if isinstance(steps, list | tuple | range) else [steps]
         require_small((len(choices),))
@@ -100,7 +104,7 @@ class Delay(Transform):
                 )
             require_small((self._most, *space.shape))
             if self._initial is not None:
-                _require_fit("initial", self._initial, space, key)
+                require_fit("the numbers of initial", self._initial.shape, key, space.shape)
                 _require_held(self._initial, space, key)
         return spaces
 
@@ -146,9 +150,3 @@ def _require_held(initial: Any, space: Space, key: str) -> None:
     is_exact = (held == (held if held.dtype.kind == "f" else initial)).all()  # NaN equals nothing
     if not (is_exact and (isinstance(space, Box) or space.contains(held))):
         raise UsageError(f"initial is {initial.tolist()}, which is no value of {key}, a {space}")
-
-
-def _require_fit(name: str, numbers: Any, space: Space, key: str) -> None:
-    sizes = zip(numbers.shape[::-1], space.shape[::-1], strict=False)
-    if numbers.ndim > len(space.shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise UsageError(f"{name} has shape {numbers.shape}, but {key} has shape {space.shape}")

@@ -13,7 +13,14 @@ from gymbal.arrays.portable import PORTABLE, ArrayFunction, bound
 from gymbal.core.errors import UsageError
 from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.context import NEVER, Context
-from gymbal.transforms.numbers import DtypeRestorer, check_numbers, check_real, float_for, survives_float32
+from gymbal.transforms.numbers import (
+    DtypeRestorer,
+    check_numbers,
+    check_real,
+    float_for,
+    range_of,
+    survives_float32,
+)
 from gymbal.transforms.spaces import Space, Spaces, bounds, box
 
 
@@ -151,7 +158,7 @@ class Cast(Retyping):
         low, high = (side.ravel().tolist() for side in bounds(space))
         if target.kind == "f":
             return bool(max(map(abs, low + high)) <= 2 ** (np.finfo(target).nmant + 1))
-        least, most = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+        least, most = range_of(target)
         return bool(least <= min(low) and max(high) <= most)
 
 

@@ -1,4 +1,4 @@
-"""Transforms of one array's shape: `Stack`, `Flatten`, `OneHot`; and `RangeClip`, which works by vectors."""
+"""Transforms of one array's shape: `Stack`, `Flatten` and `OneHot`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from gymbal.arrays.backend import Constant, Tensor, cast, is_numpy, namespace
 from gymbal.arrays.coefficients import FLOAT32
-from gymbal.arrays.portable import ArrayFunction
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
 from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.context import Context
-from gymbal.transforms.numbers import check_real, refuse_nan
+from gymbal.transforms.numbers import refuse_nan
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Space, Spaces, bounds, box, require_small
 
@@ -122,41 +121,3 @@ class OneHot(Transform):
         places = xp.stack([xp.argmax(y[..., begin:end], axis=-1) + begin for begin, end in parts], axis=-1)
         chosen = xp.take(values.to_device_of(y), places.reshape((-1,)), axis=0)
         return cast(chosen, space.dtype).reshape((*leading(y, 1), *space.shape))
-
-
-class RangeClip(Transform):
-    """Scales each vector (the last axis) by its own range, and clips it, as float32. It has no inverse.
-
-    The top of the range maps to 1, and its bottom to 0. The bottom is the smallest value that is not
-    negative, or 0 if none lies below the top. Infinities are ordinary input.
-
-    Args:
-        keys: The vectors.
-        low: The least result.
-        high: The greatest result.
-        ceiling: The top of the range is the largest value below this, but at least 1.
-        margin: What is added to the top.
-
-    >>> RangeClip("x")({"x": [2, 4, 10, np.inf, -np.inf]})["x"].tolist()
-    [0.0, 0.25, 1.0, 1.0, -1.0]
-    """
-
-    def __init__(
-        self, keys: Keys, low: float = -1, high: float = 1, ceiling: float = 1000, *, margin: float = 0
-    ) -> None:
-        super().__init__(keys)
-        ends = check_real("low", low), check_real("high", high, low)
-        self._limits = *ends, check_real("ceiling", ceiling), check_real("margin", margin, 0, 1e30)
-
-    def space(self, space: Space, key: str) -> Space:
-        _require_vectors(space.shape, key)
-        return box(*self._limits[:2], space.shape, FLOAT32)
-
-    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
-        _require_vectors(like.shape, key)
-        return lambda x: context.primitives(x).range_clip(x, *self._limits)
-
-
-def _require_vectors(shape: tuple[int, ...], key: str) -> None:
-    if not shape or not shape[-1]:
-        raise UsageError(f"RangeClip takes vectors, but {key} has shape {tuple(shape)}")

@@ -57,7 +57,8 @@ class Tokenize(Transform):
         require_small((self._length,))
         if not isinstance(vocabulary, list | tuple) or not all(isinstance(x, str) for x in vocabulary):
             raise UsageError(f"vocabulary must be a list of words, not {reprlib.repr(vocabulary)}")
-        self._words, self._numbers = ["", *vocabulary], dict[str, int]()
+        self._words = ["", *vocabulary]
+        self._numbers: dict[str, int] = {}
         for number, word in enumerate(vocabulary, 1):
             if word != unknown and not _WORD.fullmatch(word):
                 raise UsageError(f"{word!r} is not one word, so list its parts: {_WORD.findall(word)}")

@@ -1,4 +1,4 @@
-"""Transforms along a vector's dimensions: `Pad`, `Slice` and `Threshold`."""
+"""Transforms along a vector's dimensions: `Pad`, `Slice`, `Threshold` and `RangeClip`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gymbal.arrays.backend import Array, Constant, Tensor, cast, dtype_of, namespace
+from gymbal.arrays.coefficients import FLOAT32
 from gymbal.arrays.portable import ArrayFunction
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
@@ -16,7 +17,7 @@ from gymbal.core.spec import Spec
 from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.builtin.scaling import require_fit
 from gymbal.transforms.context import Context
-from gymbal.transforms.numbers import DtypeRestorer, check_dimensions, check_finite, float_for
+from gymbal.transforms.numbers import DtypeRestorer, check_dimensions, check_finite, check_real, float_for
 from gymbal.transforms.spaces import NO_BOUND, Space, Spaces, bounds, box, require_small
 
 
@@ -227,3 +228,41 @@ class Threshold(Transform):
             return xp.where(is_chosen & (x > at), high, xp.where(is_chosen & (x <= at), low, x))
 
         return choose
+
+
+class RangeClip(Transform):
+    """Scales each vector (the last axis) by its own range, and clips it, as float32. It has no inverse.
+
+    The top of the range maps to 1, and its bottom to 0. The bottom is the smallest value that is not
+    negative, or 0 if none lies below the top. Infinities are ordinary input.
+
+    Args:
+        keys: The vectors.
+        low: The least result.
+        high: The greatest result.
+        ceiling: The top of the range is the largest value below this, but at least 1.
+        margin: What is added to the top.
+
+    >>> RangeClip("x")({"x": [2, 4, 10, np.inf, -np.inf]})["x"].tolist()
+    [0.0, 0.25, 1.0, 1.0, -1.0]
+    """
+
+    def __init__(
+        self, keys: Keys, low: float = -1, high: float = 1, ceiling: float = 1000, *, margin: float = 0
+    ) -> None:
+        super().__init__(keys)
+        ends = check_real("low", low), check_real("high", high, low)
+        self._limits = *ends, check_real("ceiling", ceiling), check_real("margin", margin, 0, 1e30)
+
+    def space(self, space: Space, key: str) -> Space:
+        _require_vectors(space.shape, key)
+        return box(*self._limits[:2], space.shape, FLOAT32)
+
+    def prepare(self, like: Tensor, key: str, context: Context) -> ArrayFunction:
+        _require_vectors(like.shape, key)
+        return lambda x: context.primitives(x).range_clip(x, *self._limits)
+
+
+def _require_vectors(shape: tuple[int, ...], key: str) -> None:
+    if not shape or not shape[-1]:
+        raise UsageError(f"RangeClip takes vectors, but {key} has shape {tuple(shape)}")
