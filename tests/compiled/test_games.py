@@ -131,7 +131,7 @@ def test_agents_in_turns_get_pettingzoos_steps(make, holds):
 
 @pytest.mark.parametrize(
     ("simulator", "options"),
-    [(SCRIPT, {}), (KNOCKOUT, {"hold_departed": True}), (KNOCKOUT, {"workers": 1, "on_error": "restart"})],
+    [(SCRIPT, {}), (KNOCKOUT, {"hold_departed": True}), (KNOCKOUT, {"workers": 2, "on_error": "restart"})],
 )
 def test_a_game_conforms(simulator, options):
     conformance(lambda: gymbal.make(simulator, 5, **options), steps=30)

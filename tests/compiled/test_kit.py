@@ -40,7 +40,7 @@ WALK = Simulator(
 )
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_users_simulator_conforms(workers):
     conformance(lambda: gymbal.make(WALK, 5, workers=workers))
 

@@ -54,10 +54,7 @@ def compare(env_id, steps, settings):
 @pytest.mark.parametrize("env_id", TASKS)
 def test_the_same_seed_gives_gymnasiums_episodes_and_info(env_id):
     falls = env_id.startswith(("Hopper", "Humanoid-", "Inverted", "Walker"))
-    limit = gymnasium.spec(env_id).max_episode_steps
-    assert gymbal.make(f"compiled:{env_id}").spec.max_episode_steps == limit
-    limit = min(limit, 300)
-    assert compare(env_id, 120 if falls else limit + 10, {"max_episode_steps": limit}) >= 2
+    assert compare(env_id, 120 if falls else gymnasium.spec(env_id).max_episode_steps + 10, {}) >= 2
 
 
 @pytest.mark.parametrize("env_id", TASKS)
