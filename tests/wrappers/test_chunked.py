@@ -317,3 +317,9 @@ def test_under_to_jax_it_is_a_pure_function_that_plays_as_with_arrays():
 
     (rewards,) = jax.jit(jax.vmap(run))(np.zeros(1, np.int32))  # a callback would refuse vmap
     np.testing.assert_allclose(rewards, rewards_of(counters(4, 4)), atol=1e-5)
+
+
+@pytest.mark.needs("torch")
+def test_max_change_is_refused_on_a_device_with_the_way_out():
+    with pytest.raises(gymbal.UsageError, match=r"put gymbal\.ToNumpy inside Chunked"):
+        gymbal.Chunked(gymbal.ToTorch(gymbal.make("Pendulum-v1")), 2, max_change=0.1)
