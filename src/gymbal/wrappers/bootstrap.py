@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Literal
 
 from gymbal.core.env import Env
@@ -33,7 +32,7 @@ class Bootstrap(Wrapper):
         self._truncates = rule == "always"
 
     def on_step(self, step: Step) -> Step:
-        step, ends = copy.copy(step), step.terminated | step.truncated
+        ends = step.terminated | step.truncated
         step.truncated = ends if self._truncates else ends & step.crashed
         step.terminated = ends ^ step.truncated
         return step

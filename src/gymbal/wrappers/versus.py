@@ -168,9 +168,9 @@ class Versus(Wrapper):
             return self._check.layout.zeros(len(acting))
         legal = None if step.legal is None else step.legal | ~acting[:, None]
         fields = step_fields(step)
-        actions = self.opponent(
-            Step(**fields | only_rows(fields, rows) | {"acting": copy(acting), "legal": legal})
-        )
+        fields |= only_rows(fields, rows)
+        fields["acting"], fields["legal"] = copy(acting), legal
+        actions = self.opponent(Step(**fields))
         try:
             return self._check_opponent(actions, acting, step.legal)
         except UsageError as error:
