@@ -1,4 +1,7 @@
-"""Conversions among NumPy, torch and JAX, by DLPack. Only `to_numpy` waits for a device."""
+"""Conversions among NumPy, torch and JAX, by DLPack.
+
+A conversion waits for a GPU only on the way to the host, or between torch and JAX.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +31,10 @@ def to_device(x: Any, device: Any) -> Tensor:
     kind = _torch().device(device).type
     if x.dtype is _torch().float64 and kind not in ("cpu", "cuda") and not has_float64(device):
         x = x.float()
-    # Only CUDA keeps the source of a copy that does not block alive, and orders later reads after it.
-    return x.to(device, non_blocking=kind == "cuda")
+    if kind != "cuda":
+        return x.to(device)
+    # CUDA reads ordinary memory before this call returns, but pinned memory later, when it may have changed.
+    return (x.clone() if x.is_pinned() else x).to(device, non_blocking=True)
 
 
 def to_tensor(x: Any) -> Tensor:
@@ -37,13 +42,21 @@ def to_tensor(x: Any) -> Tensor:
     if type(x) is not np.ndarray:
         if _torch().is_tensor(x):
             return x
-        if is_jax(x):  # a tensor may be changed in place, and JAX's memory must not be
-            return _torch().from_dlpack(x).clone()
+        if is_jax(x):
+            return _copied_from_jax(x)
         x = np.asarray(x)
     if x.dtype.kind not in "biufc":
         return x
     is_shareable = x.flags.carray or (x.flags.writeable and min(x.strides, default=0) >= 0)
     return _torch().from_numpy(x if is_shareable else x.copy())
+
+
+def _copied_from_jax(x: Tensor) -> Tensor:
+    """A copy, since a tensor may be changed in place, and JAX's memory must not be."""
+    tensor = _torch().from_dlpack(x).clone()
+    if tensor.is_cuda:  # JAX has its own stream, and may reuse the memory as soon as `x` is dropped
+        _torch().cuda.current_stream(tensor.device).synchronize()
+    return tensor
 
 
 @cache

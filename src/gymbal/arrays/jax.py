@@ -24,11 +24,7 @@ def to_jax_array(x: Any, device: Any, *, share: bool = False) -> Tensor:
     if isinstance(x, jax.core.Tracer):
         return x
     if is_torch_array(x):
-        x = x.detach().contiguous()
-        if x.is_floating_point() or x.element_size() < 8:
-            x = jnp.from_dlpack(x if share else x.clone())
-        else:
-            x = x.cpu().numpy()
+        x = _from_tensor(x.detach().contiguous(), share)
     if isinstance(x, jax.Array):
         return x if x.devices() == {device} else jax.device_put(x, device)
     x = np.asarray(x)
@@ -39,6 +35,16 @@ def to_jax_array(x: Any, device: Any, *, share: bool = False) -> Tensor:
         return x
     # A jitted function is compiled again for an array whose device has been named.
     return jax.device_put(narrow, None if device == jax.devices()[0] else device)
+
+
+def _from_tensor(x: Tensor, share: bool) -> Tensor:
+    """A JAX array where the tensor is. Integers of 64 bits come in NumPy, to be checked for their size."""
+    if not x.is_floating_point() and x.element_size() == 8:
+        return x.cpu().numpy()
+    if x.is_cuda:  # torch has its own stream, and may reuse the memory while JAX has yet to read it
+        lent = jnp.from_dlpack(x.clone())
+        return lent.copy().block_until_ready()
+    return jnp.from_dlpack(x if share else x.clone())
 
 
 def narrowed(x: Array) -> Array:
