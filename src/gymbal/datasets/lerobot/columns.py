@@ -52,6 +52,10 @@ class Columns:
         self.numbers = [
             name for name in features if features[name]["dtype"] not in ("image", "video", "string")
         ]
+        self.has_narrow_integers = any(
+            re.fullmatch(r"u?int(8|16)", each["dtype"]) for each in stored.values()
+        )
+        """Parquet widens them to 32 bits, so they gain by its dictionaries. Other numbers only lose time."""
         if self.videos:
             import_extra("av", "video")
         if self.pictures:

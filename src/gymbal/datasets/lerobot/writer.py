@@ -108,7 +108,7 @@ class LeRobotWriter:
         self._folder.begin()
         path = self._folder.place(self._file_name("data") + ".parquet")
         with closing(self._frame_tables(episodes, lengths, after)) as tables, path.open("wb") as file:
-            self._write_parquet(file, tables)
+            self._write_parquet(file, tables, use_dictionary=self._columns.has_narrow_integers)
         after = self._write_lists(
             episodes, lengths, replace(after, frames=before.frames + int(lengths.sum()))
         )
@@ -256,12 +256,12 @@ class LeRobotWriter:
 
     def _write_meta(self, name: str, table: Table) -> None:
         """Write a table and sync it, since it may replace one that had earlier episodes."""
-        self._write_parquet(file := io.BytesIO(), iter([table]))
+        self._write_parquet(file := io.BytesIO(), iter([table]), use_dictionary=False)
         write_whole(self._folder.place(f"{name}.parquet"), file.getvalue())
 
-    def _write_parquet(self, file: Any, tables: Iterator[Table]) -> None:
-        first = next(tables)
-        with self._pa.parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
+    def _write_parquet(self, file: Any, tables: Iterator[Table], use_dictionary: bool) -> None:
+        first, options = next(tables), {"compression": "zstd", "use_dictionary": use_dictionary}
+        with self._pa.parquet.ParquetWriter(file, first.schema, **options) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
 
