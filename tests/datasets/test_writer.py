@@ -240,6 +240,13 @@ def test_an_episode_that_does_not_fit_is_refused_by_key_and_nothing_changes():
         with pytest.raises(UsageError, match=message):
             DatasetWriter("set", append=True, **options)
     assert contents() == before
+    features, number = info_of()["features"], {"dtype": "float32", "shape": [1]}
+    edit(
+        shutil.copytree("set", "both") + "/meta/info.json",
+        features=features | dict.fromkeys(("reward", "next.reward"), number),
+    )
+    with pytest.raises(UsageError, match="reward has another feature's key"):
+        DatasetWriter("both", append=True)
     Path("set/data/chunk-000/file-000.parquet").unlink()
     with pytest.raises(FormatError, match="disagree"):
         DatasetWriter("set", append=True)

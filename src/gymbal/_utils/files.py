@@ -88,6 +88,7 @@ def read_json(path: Path) -> list[Any]:
 
 
 def parse_json(text: str, path: Path | str) -> list[Any]:
+    """The documents in a text of JSON or JSON lines. `path` names it in an error."""
     documents, decoder, at = [], json.JSONDecoder(), 0
     too_deep = FormatError(f"{path} nests past the limit of {MOST_NESTING} levels")
     try:

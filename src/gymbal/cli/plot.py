@@ -12,7 +12,7 @@ from gymbal._utils.files import as_path, require_writable
 from gymbal.arrays.backend import Array
 from gymbal.cli.terminal import plain
 from gymbal.core.errors import UsageError, import_extra
-from gymbal.datasets.lerobot.reader import BOOKKEEPING
+from gymbal.datasets.episode import BOOKKEEPING
 from gymbal.datasets.source import Feature
 from gymbal.evaluation.report import Report
 from gymbal.stats.entries import Entry, Stats

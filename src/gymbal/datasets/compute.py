@@ -13,7 +13,8 @@ import numpy as np
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError
 from gymbal.datasets.binding import bind_pipeline
-from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
+from gymbal.datasets.episode import IS_PAD
+from gymbal.datasets.read import check_chunk, in_windows, is_action
 from gymbal.datasets.selection import Episodes, Paths, Selection, name_place
 from gymbal.stats.entries import Stats
 from gymbal.stats.summary import Summary
@@ -33,11 +34,21 @@ def compute_stats(
     keys: Keys | None = None,
     episodes: Episodes = None,
 ) -> Stats:
-    """`{key: {"mean": array, ...}}` in float64, over all episodes, after `pipeline`, in bounded memory.
+    """Compute the statistics of a dataset's frames, in bounded memory, for `transforms.Normalize`.
 
-    Each key gets mean, std, min, max, count, q01, q10, q50, q90 and q99. With `chunk`, the pipeline sees
-    the windows of `read_episodes`, and an action's statistics are over all their steps but the padding.
-    The keys are those of `read_episodes`, and any camera that the pipeline names.
+    Args:
+        path: A dataset's folder or HDF5 file, or a list of them, as for `Dataset`.
+        pipeline: A pipeline, or its transforms. The statistics are of what comes out of it.
+        chunk: Gives the pipeline windows of so many actions, as `read_episodes` does. An action's statistics
+            are then over all steps of all windows but the padding.
+        keys: The keys or nests to read. By default they are those of `read_episodes`, and any camera that
+            the pipeline names.
+        episodes: The episodes to count: a list of their numbers, a slice, or the name of a split.
+
+    Returns:
+        `{key: {"mean": array, ...}}` in float64, with mean, std, min, max, count, q01, q10, q50, q90 and q99.
+        A picture's have the shape `(3, 1, 1)`, and count uint8 from 0 to 1. Any other key of more than 1,024
+        numbers has no quantiles.
     """
     summaries = summarise(Selection(path, episodes), pipeline, chunk, keys)
     return {key: summaries.pop(key).entry() for key in list(summaries)}  # a camera's summary is large
@@ -50,6 +61,7 @@ def summarise(
     keys: Keys | None,
     advance: Callable[[], object] = lambda: None,
 ) -> dict[str, Summary]:
+    """The summaries from which `compute_stats` takes its result. `advance` is called after each episode."""
     stages = pipeline if isinstance(pipeline, Pipeline) else Pipeline(() if pipeline is None else pipeline)
     _require_keys(stages, list(selection.available))
     selection.choose_keys(keys, selection.list_defaults(lambda feature: feature.in_episodes, stages.keys))

@@ -16,7 +16,8 @@ from gymbal.core.errors import UsageError
 from gymbal.datasets.binding import bind_pipeline, find_space
 from gymbal.datasets.cache import FrameCache
 from gymbal.datasets.draws import SampleSeeds
-from gymbal.datasets.read import IS_PAD, check_chunk, in_windows, is_action
+from gymbal.datasets.episode import IS_PAD
+from gymbal.datasets.read import check_chunk, in_windows, is_action
 from gymbal.datasets.selection import Episodes, Paths, Selection
 from gymbal.transforms.base import Keys, Transform
 from gymbal.transforms.pipeline import Pipeline
@@ -29,17 +30,26 @@ _BLOCK_FRAMES = 16
 
 
 class Dataset:
-    """The frames of a LeRobot, Minari, robomimic, LIBERO or ManiSkill dataset, or of a list of them.
+    """The frames of a LeRobot, Minari, robomimic, LIBERO or ManiSkill dataset, ready for a `DataLoader`.
 
-    `data[i]` is a flat dict of NumPy arrays, with the text of its "task". It equals that frame of
-    `pipeline.replay(episode)`. `episodes` chooses some by number, slice or a split's name, and `keys` some
-    keys or nests. With `chunk`, an action is the window `[chunk, ...]` of those from that frame on.
+    `data[i]` is one frame: a flat dict of NumPy arrays, with the text of its "task". It equals that frame of
+    `pipeline.replay(episode)`, and so what the policy sees live. `len(data)` is the number of frames.
 
-    With `training`, the stages that augment act, with new draws for each sample that `seed` fixes. Nothing
-    learns. A pipeline without spaces is bound to the dataset's.
+    Args:
+        path: A dataset's folder or HDF5 file, or a list of them, which are then read as one.
+        episodes: The episodes to read: a list of their numbers, a slice, or the name of a split.
+        keys: The keys or nests to read. No others are decoded.
+        chunk: Makes each action the window `[chunk, ...]` of those from that frame on. Past the episode's
+            end it repeats the last action, and `action_is_pad` is true.
+        pipeline: A pipeline, or its transforms. One without spaces is bound to the dataset's.
+        training: Whether the stages that augment act, with new draws for each sample. No stage learns.
+        seed: Fixes those draws.
+        allow_nan: Gives a NaN as it is. Otherwise reading its episode raises `FormatError`.
+        tolerance: The seconds by which a timestamp may miss its video's frame. By default it is a tenth of a
+            frame's period, and at most it is half.
 
-    A NaN is an error unless `allow_nan`. `tolerance` is the seconds by which a timestamp may miss its video's
-    frame: by default a tenth of a frame's period, and at most half.
+    Raises:
+        FormatError: If a file is missing or damaged. Frames are checked when they are first read.
     """
 
     def __init__(
@@ -57,6 +67,7 @@ class Dataset:
     ) -> None:
         self._selection = selection = Selection(path, episodes, allow_nan, tolerance)
         self.pipeline = pipeline if pipeline is None or isinstance(pipeline, Pipeline) else Pipeline(pipeline)
+        """The `Pipeline` that the frames go through, or None."""
         named = () if self.pipeline is None else self.pipeline.keys
         selection.choose_keys(keys, selection.list_defaults(lambda feature: feature.in_dataset, named))
         features = selection.features
@@ -66,10 +77,14 @@ class Dataset:
         """The number of frames in each episode."""
         self.episode_numbers: Array = selection.numbers.copy()
         """The number of each episode in the whole dataset, as `episodes` takes it."""
-        self.num_episodes, self.fps = len(self.lengths), selection.fps
+        self.num_episodes = len(self.lengths)
+        """The number of chosen episodes."""
+        self.fps = selection.fps
+        """The frames a second, or None if the dataset does not say."""
         self.unread = list(dict.fromkeys(key for source in selection.sources for key in source.unread))
         """The columns of a kind that gymbal does not read."""
         self.cameras = [key for key, feature in features.items() if feature.is_camera]
+        """The keys of all pictures."""
         kinds = {key: [each.features[key].kind == "video" for each in selection.sources] for key in features}
         self.videos = [key for key in features if any(kinds[key])]
         """The cameras that are stored as video, which is lossy."""
@@ -105,9 +120,11 @@ class Dataset:
             return [source.read_seed(position) for source, position in places]
 
     def __len__(self) -> int:
+        """The number of frames in the chosen episodes."""
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Sample:
+        """One frame, through the pipeline. Frames are counted across the chosen episodes, in their order."""
         index = _check_index("frame", index, self._starts[-1])
         episode = bisect_right(self._starts, index) - 1
         time, length = index - self._starts[episode], self._starts[episode + 1] - self._starts[episode]
@@ -126,9 +143,13 @@ class Dataset:
         return sample
 
     def episode(self, index: int, final: bool | None = None, *, keys: Keys | None = None) -> Sample:
-        """The arrays `[time, ...]` of one of the `num_episodes`, in chunks and through the pipeline.
+        """One whole episode as arrays `[time, ...]`, in chunks and through the pipeline.
 
-        `final` is as for `read_episodes`, and `keys` reads only some of the dataset's.
+        Args:
+            index: The episode's place among the chosen ones, from 0 to `num_episodes - 1`.
+            final: Whether the observations have one entry more than the actions: the last observation.
+                By default only Minari's do.
+            keys: Reads only these of the dataset's keys or nests.
         """
         index, selection = _check_index("episode", index, self.num_episodes), self._selection
         names = list(self._ages) if keys is None else selection.find_keys(keys, selection.features)
@@ -141,7 +162,7 @@ class Dataset:
         return self.pipeline.replay(episode, seed=seed, training=self._training) | padding
 
     def raw_frames(self, index: int, start: int, stop: int, keys: Keys | None = None) -> Sample:
-        """The arrays `[time, ...]` of the frames `start:stop` of an episode, without chunks or pipeline."""
+        """The frames `start:stop` of episode `index` as arrays `[time, ...]`, with no chunks or pipeline."""
         index, selection = _check_index("episode", index, self.num_episodes), self._selection
         start, stop, _ = slice(start, stop).indices(self.lengths[index])
         with selection.files.lock:
@@ -158,7 +179,7 @@ class Dataset:
         return {key: x[0] if x.dtype == object else x[0, ...] for key, x in last.items()}
 
     def video_frames(self, index: int, key: str) -> int:
-        """The number of frames that an episode's video really has, which should be the episode's length."""
+        """The number of frames that the video `key` really has in an episode, to compare with `lengths`."""
         index = _check_index("episode", index, self.num_episodes)
         if key not in self.videos:
             raise UsageError(f"{key!r} is not among the videos {self.videos}")

@@ -15,9 +15,9 @@ from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets.decoding import as_objects
 from gymbal.datasets.files import Stamps, read_object
-from gymbal.datasets.hdf5 import Hdf5File, read_in_pieces
+from gymbal.datasets.hdf5 import Hdf5File
 from gymbal.datasets.open_files import OpenFiles
-from gymbal.datasets.source import INTEGERS, TASK, Feature, Source, as_fps
+from gymbal.datasets.source import INTEGERS, TASK, Feature, Source, as_fps, read_in_pieces
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of
 

@@ -19,6 +19,11 @@ from gymbal.transforms.spaces import root_of
 
 COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 """The columns that a dataset numbers by itself."""
+BOOKKEEPING = ("timestamp", *COUNTERS)
+"""The columns that LeRobot adds to every frame."""
+ACTIONS = ("action", "actions")
+"""The roots of the keys of actions. The second is openpi's."""
+IS_PAD = "action_is_pad"
 OUTCOMES = ("reward", "terminated", "truncated", "unfinished", "done")
 """The keys that have `next.` before them in LeRobot's format."""
 _PLAIN_KEYS = {f"next.{key}": key for key in OUTCOMES}
@@ -76,7 +81,7 @@ def parse_episode(given: object, task: str | None, seed: int | None) -> Episode:
         raise UsageError(f"an episode is a dict of arrays [time, ...], not {type(given).__name__}")
     if not isinstance(task, str | None):
         raise UsageError(f"task must be text, not {reprlib.repr(task)}")
-    if "action_is_pad" in given:
+    if IS_PAD in given:
         raise UsageError("the episode's actions are chunks: read it without `chunk` to write it")
     columns: dict[str, Any] = {}
     for name, part in _flatten("", given):
@@ -172,7 +177,7 @@ def _find_length(columns: Mapping[str, Any]) -> tuple[int, list[str]]:
     longer = [key for key, x in columns.items() if len(x) > length]
     for key in longer:
         # Minari pads a flag that it keeps among its infos.
-        is_extra = columns[key][length:].any() if key in OUTCOMES else root_of(key) in ("action", "actions")
+        is_extra = columns[key][length:].any() if key in OUTCOMES else root_of(key) in ACTIONS
         if is_extra or key == "reward" or len(columns[key]) > length + 1:
             shortest = min(columns, key=lambda key: len(columns[key]))
             raise UsageError(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
@@ -13,11 +12,9 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, import_extra
-from gymbal.datasets import parquet
 from gymbal.datasets.decoding import as_objects, decode_pictures
 from gymbal.datasets.files import reading, require_file
-from gymbal.datasets.source import INTEGERS, Feature
-from gymbal.transforms.samples import Sample
+from gymbal.datasets.source import Feature
 
 
 class Hdf5File:
@@ -102,15 +99,3 @@ class Hdf5File:
 
     def _leads_outside(self, name: str) -> FormatError:
         return FormatError(f"{self.path}: {name} is a link, which may lead outside the dataset's file")
-
-
-def read_in_pieces(
-    features: Mapping[str, Feature], first: int, length: int, read: Callable[[str, int, int], Array]
-) -> Iterator[Sample]:
-    """An episode's pieces, by `read(key, start, stop)`. A key that is read later gets its frames' numbers."""
-    later = [key for key, feature in features.items() if feature.encoded == INTEGERS]
-    width = 1 + sum(math.prod(feature.shape) for key, feature in features.items() if key not in later)
-    rows = max(parquet.BATCH // width, 1)
-    for start in range(first, length, rows):
-        stop = min(start + rows, length)
-        yield {key: np.arange(start, stop) if key in later else read(key, start, stop) for key in features}

@@ -1,20 +1,15 @@
-"""Parquet files and PyArrow's columns, read as arrays."""
+"""`ParquetFile`: the rows of a Parquet file, read in batches."""
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
-
-from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
-from gymbal.datasets.arrow import Column, Table, pyarrow
-from gymbal.datasets.decoding import as_objects
+from gymbal.datasets.arrow import Table, pyarrow
 from gymbal.datasets.files import reading, require_file
 from gymbal.transforms.samples import Sample
 
@@ -96,51 +91,3 @@ class ParquetFile:
     def _require(self, columns: Collection[str]) -> None:
         if missing := [name for name in columns if name not in self.names]:
             raise FormatError(f"{self.path} lacks the column {missing[0]!r}")
-
-
-def to_bytes(column: Column, what: str) -> Array:
-    """The bytes `[time]` of a column of texts or of files. A missing one is empty."""
-    pa = pyarrow()
-    try:
-        column = column.field("bytes") if pa.types.is_struct(column.type) else column
-        return as_objects([each or b"" for each in column.cast(pa.large_binary()).to_pylist()])
-    except (KeyError, pa.ArrowException) as error:
-        raise FormatError(f"{what} holds {column.type}, not texts or pictures") from error
-
-
-def to_integers(column: Column, what: str) -> Array:
-    numbers = to_array(column, (), what)
-    if not np.isfinite(numbers).all():
-        raise FormatError(f"{what} has a missing value")
-    return numbers.astype(np.int64)
-
-
-def to_array(column: Column, shape: tuple[int, ...], what: str) -> Array:
-    """The array `[time, *shape]` of a column of numbers, in lists of any depth. A missing one is NaN."""
-    pa, rows = pyarrow(), len(column)
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    column = column.storage if isinstance(column, pa.ExtensionArray) else column
-    while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        if column.null_count:
-            column = column.fill_null(_list_of_nulls(column))
-        if not isinstance(column, pa.FixedSizeListArray):
-            lengths = np.diff(np.asarray(column.offsets))
-            if len(lengths) and lengths.min() < lengths.max():
-                raise FormatError(f"{what} has lists of {lengths.min()} and of {lengths.max()} entries")
-        column = column.flatten()
-    kinds = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_null
-    if not any(is_kind(column.type) for is_kind in kinds):
-        raise FormatError(f"{what} holds {column.type}, not numbers")
-    if len(column) != rows * math.prod(shape):
-        raise FormatError(f"{what} has {len(column) // rows} numbers a frame, but its shape is {list(shape)}")
-    if column.null_count:
-        column = column.cast(pa.float64(), safe=False)
-    array: Array = column.to_numpy(zero_copy_only=False).reshape(rows, *shape)
-    return array
-
-
-def _list_of_nulls(lists: Column) -> object:
-    """A list as long as these, of missing entries."""
-    whole = lists.drop_null()
-    length = len(whole[0]) if len(whole) else getattr(lists.type, "list_size", 0)
-    return pyarrow().scalar([None] * length, lists.type)

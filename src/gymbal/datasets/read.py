@@ -9,13 +9,12 @@ import numpy as np
 
 from gymbal.core.arguments import check_int
 from gymbal.core.errors import UsageError
-from gymbal.datasets.lerobot.features import ACTIONS
+from gymbal.datasets.episode import ACTIONS, IS_PAD
 from gymbal.datasets.selection import Episodes, Paths, Selection
 from gymbal.transforms.base import Keys
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import root_of
 
-IS_PAD = "action_is_pad"
 _MOST_CHUNK = 4096
 
 
@@ -28,13 +27,18 @@ def read_episodes(
     final: bool | None = None,
     allow_nan: bool = False,
 ) -> Iterator[Sample]:
-    """A sample of arrays `[time, ...]` for each episode of a dataset, which may be any that `Dataset` opens.
+    """Yield each episode of a dataset as a flat dict of arrays `[time, ...]`. One is in memory at a time.
 
-    It has all numbers, and the pictures that are Minari's or that gymbal stored exactly. `keys` chooses
-    others, such as a video or "task". With `chunk`, an action is the window `[time, chunk, ...]` of those
-    from that step on. Past the episode's end it repeats the last one, and `action_is_pad` is true.
-
-    With `final`, the observations have one entry more than the actions: the last one. By default Minari's do.
+    Args:
+        path: A dataset's folder or HDF5 file, or a list of them, as for `Dataset`.
+        chunk: Makes an action the windows `[time, chunk, ...]` of those from each step on. Past the episode's
+            end a window repeats the last action, and `action_is_pad` is true.
+        keys: The keys or nests to read, such as a video or "task". By default they are all numbers, and the
+            pictures that are Minari's or that gymbal stored exactly.
+        episodes: The episodes to read: a list of their numbers, a slice, or the name of a split.
+        final: Whether the observations have one entry more than the actions: the last observation.
+            By default only Minari's do.
+        allow_nan: Gives a NaN as it is, where otherwise it raises `FormatError`.
     """
     selection = Selection(path, episodes, allow_nan)
     selection.choose_keys(keys, selection.list_defaults(lambda feature: feature.in_episodes))
@@ -61,6 +65,7 @@ def is_action(key: str) -> bool:
 
 
 def in_windows(episode: Sample, chunk: int | None) -> Sample:
+    """An episode with its actions as windows `[time, chunk, ...]`, and the mask of their padding."""
     actions = {key: x for key, x in episode.items() if is_action(key)}
     if chunk is None or not actions:
         return episode

@@ -29,19 +29,27 @@ _UNFINISHED = ("auto", "keep", "drop")
 
 
 class Record(Wrapper):
-    """Writes the episodes of every row to a dataset in `folder`, through a `DatasetWriter`.
+    """A wrapper that writes the episodes of every row to a LeRobot or Minari dataset.
 
-    Episodes are numbered as they end. One that has crashed or has no action is left out. They are flushed
-    with the first, then every `flush_seconds`, and by `close` or the end of the program.
-
-    `unfinished` is for episodes that a reset or `close` ends. "keep" stores them as truncated, with a mark,
-    and "drop" leaves them out. "auto" keeps them if the simulator has no time limit and has never ended one.
-
-    An episode's task is `task`, or the text under `task_key` in its observation. `fps` is by default the
-    simulator's, or 30. `format`, `video` and `append` are the writer's.
+    Episodes are numbered as they end. One that has crashed or has no action is left out. The first is flushed
+    at once, later ones every `flush_seconds`, and all by `close` or the end of the program.
 
     A restore ends the open episodes as a reset does. One that is restored before its first action is recorded
     anew, and any other is not. An episode that a restored run plays again just as before is written once.
+
+    Args:
+        env: The env, whose observations and actions are recorded as it shows them.
+        folder: A new or empty folder, or with `append` one that has a dataset.
+        format: "lerobot" (v3.0) or "minari".
+        task: The text of every episode's task.
+        task_key: The key of a text in the observation, such as "mission", that is each frame's task instead.
+        fps: The frame rate. By default it is the simulator's, or 30.
+        video: The cameras to compress as video, as for `DatasetWriter`.
+        flush_seconds: The time between two writes of the finished episodes.
+        unfinished: What happens to an episode that a reset or `close` ends. "keep" stores it as truncated,
+            with a mark, and "drop" leaves it out. "auto" keeps it if the simulator has no time limit and has
+            never ended an episode itself, as in teleoperation.
+        append: Whether to add to the dataset in `folder`, if it has one.
     """
 
     unsaved_attributes = (

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gymbal._utils.video import choose_fps
 from gymbal.core.errors import UsageError
 from gymbal.core.text import ANY_TEXT
-from gymbal.datasets.episode import COUNTERS, Episode, Sliced, plain_key
+from gymbal.datasets.episode import BOOKKEEPING, Episode, Sliced, plain_key
 from gymbal.datasets.source import unbounded
 from gymbal.transforms.base import check_keys
 from gymbal.transforms.spaces import Space, Spaces, flatten_spaces
@@ -57,7 +57,7 @@ def check_settings(
         robot_type=robot_type,
         agents=list(map(str, agents)),
         names={plain_key(key): each for key, each in labels.items()},
-        spaces={plain_key(key): flat[key] for key in flat if key not in (*COUNTERS, "timestamp", "task")},
+        spaces={plain_key(key): flat[key] for key in flat if key not in (*BOOKKEEPING, "task")},
         nests=dict(nests or {}),
     )
 

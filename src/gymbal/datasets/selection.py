@@ -276,6 +276,7 @@ class Selection:
 
 
 def name_place(is_wrong: Array, first: int = 0) -> str:
+    """The first true place of a mask `[time, ...]`, in words. Its frames are numbered from `first`."""
     frame, *rest = map(int, np.unravel_index(is_wrong.argmax(), is_wrong.shape))
     return f"at frame {first + frame}" + (f", index {rest}" if rest else "")
 

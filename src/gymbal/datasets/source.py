@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +13,7 @@ import numpy as np
 
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError, UsageError
+from gymbal.datasets import parquet
 from gymbal.datasets.open_files import OpenFiles
 from gymbal.transforms.samples import Sample
 from gymbal.transforms.spaces import Space, box
@@ -112,6 +114,18 @@ class Source(ABC):
     def count_video_frames(self, position: int, key: str) -> int:
         """The number of pictures that a camera has in an episode. Only a video can have too few or many."""
         return int(self.lengths[position])
+
+
+def read_in_pieces(
+    features: Mapping[str, Feature], first: int, length: int, read: Callable[[str, int, int], Array]
+) -> Iterator[Sample]:
+    """An episode's pieces, by `read(key, start, stop)`. A key that is read later gets its frames' numbers."""
+    later = [key for key, feature in features.items() if feature.encoded == INTEGERS]
+    width = 1 + sum(math.prod(feature.shape) for key, feature in features.items() if key not in later)
+    rows = max(parquet.BATCH // width, 1)
+    for start in range(first, length, rows):
+        stop = min(start + rows, length)
+        yield {key: np.arange(start, stop) if key in later else read(key, start, stop) for key in features}
 
 
 def as_fps(value: object) -> float | None:

@@ -119,9 +119,8 @@ class Spool:
                 self._file.seek((frames.pages[place] * self._size + begin % self._size) * self.frame.itemsize)
                 self._file.readinto(found[begin - start : end - start].view(np.uint8).data)
             else:
-                found[begin - start : end - start] = frames.tail[begin - len(frames.pages) * self._size :][
-                    : end - begin
-                ]
+                paged = len(frames.pages) * self._size
+                found[begin - start : end - start] = frames.tail[begin - paged : end - paged]
         return found
 
     def release(self, frames: Frames) -> None:
@@ -165,7 +164,6 @@ class _Paged:
         values = np.empty((stop - start, *self.shape[1:]), self.dtype)
         most = max(_READ_BYTES // self._spool.frame.itemsize, 1)  # the other keys are read too
         for at in range(0, len(values), most):
-            values[at : at + most] = self._spool.read(self._frames, start + at, min(start + at + most, stop))[
-                self._key
-            ]
+            frames = self._spool.read(self._frames, start + at, min(start + at + most, stop))
+            values[at : at + most] = frames[self._key]
         return values

@@ -53,16 +53,24 @@ FORMATS: dict[str, Callable[[Folder, Settings], Format]] = {"lerobot": LeRobotWr
 
 
 class DatasetWriter:
-    """Writes whole episodes to a dataset in `folder`, as LeRobot v3.0 or as Minari.
+    """Writes whole episodes to a dataset, in LeRobot's or Minari's format.
 
-    The folder must be new or empty, unless `append` continues its dataset. The first episode fixes the keys,
-    shapes and dtypes. It is flushed at once, later ones by the first `add` after `flush_seconds`, and all by
-    `close` or the end of the program. A writer that is killed leaves what it had flushed.
+    The first episode fixes the keys, shapes and dtypes. It is flushed at once, later ones by the first `add`
+    after `flush_seconds`, and all by `close` or the end of the program. A writer that is killed leaves what
+    it had flushed.
 
-    `fps` is by default that of the first episode's timestamps, or 30. `video` lists the pictures that
-    LeRobot's format compresses: True is all that are plainly cameras, and False is none. The others are
-    stored exactly. `spaces` and `names` give the space of some keys, and the names of their dimensions.
-    `agents` names the values of the key `agent`.
+    Args:
+        folder: A new or empty folder, or with `append` one that has a dataset.
+        format: "lerobot" (v3.0) or "minari".
+        fps: The frame rate. By default it is that of the first episode's `timestamp`, or 30.
+        append: Whether to add to the dataset in `folder`, if it has one.
+        video: The keys or nests of the pictures that LeRobot's format compresses as video, which is lossy.
+            True is all that are plainly cameras, and False is none. The others are stored exactly.
+        spaces: The Gymnasium space of some keys or nests. The others are unbounded.
+        names: The names of the dimensions of some keys, such as a robot's joints.
+        robot_type: The robot's name, for the metadata.
+        agents: The names for which the values of the key `agent` stand.
+        flush_seconds: The time between two writes of the waiting episodes.
     """
 
     def __init__(
@@ -114,10 +122,17 @@ class DatasetWriter:
         return list(self._format.schema.spaces) if self._format.schema else []
 
     def add(self, episode: Mapping[str, Any], task: str | None = None, *, seed: int | None = None) -> None:
-        """Add a dict of arrays `[time, ...]`. Its observations may have one entry more: the last one.
+        """Check an episode, and take a copy of it for the next flush.
 
-        `task` is by default the episode's own key "task". An array may be anything that has `shape` and
-        `dtype` and can be sliced, such as an HDF5 dataset: a large one is then never in memory whole.
+        Args:
+            episode: A dict of arrays `[time, ...]`. Its observations may have one entry more than its
+                actions: the last observation. An array may be anything that has `shape` and `dtype` and can
+                be sliced, such as an HDF5 dataset, and a large one is then never in memory whole.
+            task: The text of its task. By default it is the episode's key "task".
+            seed: The seed from which it began, for `Dataset.seeds`.
+
+        Raises:
+            UsageError: If the episode does not fit the dataset, which then stays as it was.
         """
         self._finalizer.claim()
         parsed = parse_episode(episode, task, seed)
@@ -130,11 +145,15 @@ class DatasetWriter:
         self._fit(parse_episode(episode, None, None))
 
     def flush(self, only_if_due: bool = False) -> None:
-        """Write the waiting episodes now. If that fails, they wait for the next time."""
+        """Write the waiting episodes now. If that fails, they wait for the next time.
+
+        With `only_if_due`, it does nothing until `flush_seconds` have passed since the last flush.
+        """
         if self._finalizer.is_open and (not only_if_due or self._queue.is_due):
             self._queue.flush()
 
     def close(self) -> None:
+        """Write the waiting episodes and the statistics, and unlock the folder."""
         self._finalizer.close()
 
     def __enter__(self) -> Self:

@@ -79,6 +79,7 @@ def in_lerobot_layout(stats: Mapping[str, Entry]) -> dict[str, Any]:
 
 
 def join_entries(key: str, entries: Mapping[str, Entry]) -> Entry:
+    """The statistics of a key over several episodes, from each one's. Quantiles are left out."""
     names, shape = ("count", "mean", "std", "min", "max"), None
     for episode, entry in entries.items():
         if missing := [name for name in names if name not in entry]:

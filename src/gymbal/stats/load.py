@@ -32,10 +32,15 @@ _PATTERNS = (
 
 
 def load_stats(path: str | os.PathLike[str], name: str | None = None) -> Stats:
-    """`{key: {"mean": array, ...}}` in float64, from a file of statistics or from a dataset.
+    """Read stored statistics as `{key: {"mean": array, ...}}` in float64, for `transforms.Normalize`.
 
-    It reads the layouts of LeRobot (v1 to v3.0), openpi, OpenVLA, Octo and GR00T. `name` chooses among
-    the datasets of one file.
+    Args:
+        path: A dataset, or a file of statistics in the layout of LeRobot (v1 to v3.0), openpi, OpenVLA, Octo
+            or GR00T.
+        name: The dataset to take from a file that has several.
+
+    Raises:
+        FormatError: If there are no statistics, or they are damaged or not finite.
     """
     file = as_path(path)
     if os.path.isdir(file):

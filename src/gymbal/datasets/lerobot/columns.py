@@ -13,9 +13,9 @@ from gymbal._utils.video import CODECS, pixel_format
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import UsageError, import_extra
 from gymbal.datasets.arrow import Column, pyarrow, to_column
-from gymbal.datasets.episode import COUNTERS, OUTCOMES, Episode, plain_key
+from gymbal.datasets.episode import ACTIONS, BOOKKEEPING, COUNTERS, OUTCOMES, Episode, plain_key
 from gymbal.datasets.files import reading
-from gymbal.datasets.lerobot.features import ACTIONS, camera_facts
+from gymbal.datasets.lerobot.features import camera_facts, depth_dtype
 from gymbal.datasets.pictures import encode_picture, has_byte_range, pillow
 from gymbal.datasets.schema import Schema, Settings, default_space, form_of, is_default
 from gymbal.datasets.space_json import build_space, describe_space
@@ -39,11 +39,11 @@ class Columns:
 
     def __init__(self, features: dict[str, Feature]) -> None:
         self.features = features
-        stored = {name: each for name, each in features.items() if name not in (*COUNTERS, "timestamp")}
+        stored = {name: each for name, each in features.items() if name not in BOOKKEEPING}
         self.names = {plain_key(each.get("key", name)): name for name, each in stored.items()}
         """The name of each key's feature."""
         self.pictures = {
-            name: 1 if _depth_dtype(each) else 255
+            name: 1 if depth_dtype(each) else 255
             for name, each in stored.items()
             if each["dtype"] in ("image", "video")
         }
@@ -77,7 +77,7 @@ class Columns:
             feature |= {} if is_default(space) else {"space": describe_space(space, is_short=True)}
             feature |= {} if plain_key(name) == key else {"key": key}
             feature |= {"agents": settings.agents} if key == "agent" and settings.agents else {}
-        for name in ("timestamp", *COUNTERS):
+        for name in BOOKKEEPING:
             features[name] = {
                 "dtype": "int64" if name in COUNTERS else "float32",
                 "shape": [1],
@@ -93,6 +93,8 @@ class Columns:
 
     def schema(self, path: Path) -> Schema:
         """The keys of a dataset to append to, whose features are from the file `path`."""
+        if twice := self.features.keys() - {*self.names.values(), *BOOKKEEPING}:
+            raise UsageError(f"cannot append to {path}, in which {min(twice)} has another feature's key")
         with reading(path, KeyError, TypeError, AssertionError, AttributeError):
             return Schema({key: _find_space(name, self.features[name]) for key, name in self.names.items()})
 
@@ -124,11 +126,6 @@ class Columns:
 def codec_of(feature: Feature) -> str:
     """A camera's codec. LeRobot joins videos without decoding them, so an append must keep it."""
     return str(camera_facts(feature).get("codec", "h264"))
-
-
-def _depth_dtype(feature: Feature) -> str | None:
-    facts = camera_facts(feature)
-    return ("float32" if facts.get("depth_unit") == "m" else "uint16") if facts.get("is_depth_map") else None
 
 
 def _describe_picture(key: str, space: Space, is_named: bool, is_auto: bool, fps: float) -> Feature | None:
@@ -164,14 +161,13 @@ def _describe_values(key: str, space: Space, names: object) -> Feature:
 
 def _find_space(name: str, feature: Feature) -> Space:
     shape, kind = tuple(feature["shape"]), feature["dtype"]
-    if kind == "image" and (depth := _depth_dtype(feature)):
+    if kind == "image" and (depth := depth_dtype(feature)):
         kind = depth
     elif kind in ("image", "video"):
         if 3 not in shape[::2] or _NOT_IN_FILE_NAMES.search(name) or codec_of(feature) not in CODECS:
             raise UsageError(f"cannot append to {name}, which is no video of colours in H.264 or AV1")
-        shape = (
-            shape if shape[2] == 3 else (*shape[1:], 3)
-        )  # some datasets give the shape of LeRobot's tensor
+        if shape[2] != 3:  # some datasets give the shape of LeRobot's tensor
+            shape = (*shape[1:], 3)
         shape, kind = (3, *shape[:2]) if feature.get("colour_axis") == 0 else shape, "uint8"
     elif not re.fullmatch(r"string|bool|(u?int|float)\d+", kind):
         raise UsageError(f"cannot append to {name}, which has the dtype {kind}")

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from gymbal.core.errors import FormatError, UsageError
-from gymbal.datasets.arrow import Table, pyarrow
+from gymbal.datasets.arrow import Table, pyarrow, to_array
 from gymbal.datasets.files import reading, whole_number
 from gymbal.datasets.lerobot.columns import Columns
 from gymbal.datasets.lerobot.listing import read_tasks
 from gymbal.datasets.lerobot.stats import Statistics
-from gymbal.datasets.parquet import BATCH, to_array
+from gymbal.datasets.parquet import BATCH
 
 FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 DATA_PATH, VIDEO_PATH = f"data/{FILE}.parquet", f"videos/{{video_key}}/{FILE}.mp4"

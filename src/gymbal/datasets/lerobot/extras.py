@@ -17,6 +17,7 @@ from gymbal.arrays.backend import Array
 from gymbal.datasets.arrow import Table, pyarrow
 from gymbal.datasets.episode import COUNTERS
 from gymbal.datasets.files import reading
+from gymbal.datasets.lerobot.listing import list_parquet_files
 from gymbal.transforms.samples import Sample
 
 FOLDER = "meta/gymbal"
@@ -57,7 +58,7 @@ class Extras:
         """The file, the row and the seed of each episode that is still the one that they were written for."""
         parquet, checksums, places = pyarrow().parquet, dict[int, int](), {}
         paths = sorted((self._folder / FOLDER).glob("[!.]*.parquet"))
-        for path in self._folder.glob("meta/episodes/*/[!.]*.parquet") if paths else ():
+        for path in list_parquet_files(self._folder / "meta/episodes") if paths else ():
             with reading(path, KeyError), parquet.ParquetFile(path) as file:
                 listing = file.read(["episode_index", *_checked(file.schema_arrow.names)])
                 checksums.update(

@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from gymbal.core.errors import FormatError
+from gymbal.datasets.episode import ACTIONS
 from gymbal.datasets.source import OBJECTS, SPACE_ERRORS, Feature
 from gymbal.datasets.space_json import build_space
 from gymbal.transforms.spaces import Space, root_of
-
-ACTIONS = ("action", "actions")
-"""The roots of the keys of actions. The second is openpi's."""
 
 _NUMERIC = re.compile(r"bool|double|(u?int|float)\d*")
 _FIELD = re.compile(r"\{(\w+)(?::(0\d{1,2})?d)?\}")
@@ -41,6 +39,12 @@ def camera_facts(entry: dict[str, Any]) -> dict[str, Any]:
     """A camera's settings. Versions differ in where they keep them, and in the prefix of their names."""
     parts = [part for name in ("video_info", "info") if isinstance(part := entry.get(name), dict)]
     return {name.removeprefix("video."): value for part in parts for name, value in part.items()}
+
+
+def depth_dtype(entry: dict[str, Any]) -> str | None:
+    """The dtype of a depth camera's pictures, or None for any other camera."""
+    facts = camera_facts(entry)
+    return ("float32" if facts.get("depth_unit") == "m" else "uint16") if facts.get("is_depth_map") else None
 
 
 def require_inside(name: str, template: str, path: Path) -> None:
@@ -96,9 +100,7 @@ def _parse_camera(name: str, entry: dict[str, Any], shape: tuple[int, ...]) -> F
         shape = (*shape[1:], shape[0])
     if entry.get("colour_axis") == 0:  # Record's note of how the simulator gave it
         shape = (shape[2], *shape[:2])
-    facts = camera_facts(entry)
-    depth = "float32" if facts.get("depth_unit") == "m" else "uint16"
-    dtype = np.dtype(depth if facts.get("is_depth_map") else "uint8")
+    dtype = np.dtype(depth_dtype(entry) or "uint8")
     if entry["dtype"] == "video":
         return Feature(name, shape, dtype, "video", np.dtype(np.float64), in_episodes=False)
     return Feature(name, shape, dtype, "picture", OBJECTS, in_episodes="colour_axis" in entry)

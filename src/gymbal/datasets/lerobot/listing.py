@@ -16,9 +16,10 @@ from gymbal._utils.files import read_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets import parquet
+from gymbal.datasets.arrow import to_array, to_integers
 from gymbal.datasets.files import Stamps, whole_number
 from gymbal.datasets.lerobot.features import check_template, require_inside
-from gymbal.datasets.parquet import ParquetFile, to_array, to_integers
+from gymbal.datasets.parquet import ParquetFile
 from gymbal.datasets.source import require_length
 
 _V2_FIELDS, _V3_FIELDS = ("episode_chunk", "episode_index"), ("chunk_index", "file_index")

@@ -14,7 +14,7 @@ from gymbal._utils.files import read_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets import parquet
-from gymbal.datasets.arrow import Table
+from gymbal.datasets.arrow import Table, to_array, to_bytes
 from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
 from gymbal.datasets.files import read_object, whole_number
 from gymbal.datasets.lerobot.extras import Extras
@@ -22,11 +22,9 @@ from gymbal.datasets.lerobot.features import parse_features
 from gymbal.datasets.lerobot.listing import Listing, read_tasks
 from gymbal.datasets.lerobot.videos import Videos
 from gymbal.datasets.open_files import OpenFiles
-from gymbal.datasets.parquet import ParquetFile, to_array, to_bytes
+from gymbal.datasets.parquet import ParquetFile
 from gymbal.datasets.source import INTEGERS, TASK, Feature, Source, as_fps, require_length
 from gymbal.transforms.samples import Sample
-
-BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
 class LeRobot(Source):

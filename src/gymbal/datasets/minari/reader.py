@@ -18,12 +18,12 @@ from gymbal._utils.files import parse_json
 from gymbal.arrays.backend import Array
 from gymbal.core.errors import FormatError
 from gymbal.datasets import parquet
+from gymbal.datasets.arrow import to_array, to_bytes
 from gymbal.datasets.decoding import as_objects, decode_pictures, decode_texts
 from gymbal.datasets.files import Stamps, read_object, whole_number
-from gymbal.datasets.hdf5 import Hdf5File, read_in_pieces
+from gymbal.datasets.hdf5 import Hdf5File
 from gymbal.datasets.minari.table import ArrowTable, EpisodeTable, ParquetTable, Place
 from gymbal.datasets.open_files import OpenFiles
-from gymbal.datasets.parquet import to_array, to_bytes
 from gymbal.datasets.source import (
     INTEGERS,
     OBJECTS,
@@ -32,6 +32,7 @@ from gymbal.datasets.source import (
     Feature,
     Source,
     as_fps,
+    read_in_pieces,
     require_length,
 )
 from gymbal.datasets.space_json import build_space
