@@ -66,8 +66,8 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default, all")
 parser.add_argument("--rounds", type=int, default=15)
 arguments = parser.parse_args()
-if strangers := set(arguments.parts) - set(PARTS):
-    parser.error(f"unknown parts: {', '.join(strangers)}")
+if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"unknown parts: {', '.join(unknown)}")
 
 packages = (
     "numpy",

@@ -24,13 +24,13 @@ def tianshou_runners(stack: ExitStack) -> dict[str, Runner]:
         env = stack.enter_context(
             closing(kind([lambda: theirs.PettingZooEnv(pettingzoo.make("aec", FOUR))] * WORLDS))
         )
-        seen, rng = env.reset()[0], np.random.default_rng(0)
+        obs, rng = env.reset()[0], np.random.default_rng(0)
 
         def step(_: None) -> None:
-            legal = np.array([each["mask"] for each in seen])
-            seen[:], _, terminated, truncated, _ = env.step((rng.random(legal.shape) * legal).argmax(axis=1))
+            legal = np.array([each["mask"] for each in obs])
+            obs[:], _, terminated, truncated, _ = env.step((rng.random(legal.shape) * legal).argmax(axis=1))
             if len(ended := np.flatnonzero(terminated | truncated)):
-                seen[ended] = env.reset(ended)[0]
+                obs[ended] = env.reset(ended)[0]
 
         return Runner(step, cycle([None]), WORLDS)
 

@@ -14,7 +14,7 @@ from gymbal.cli.race import gymbal_runner, race
 from gymbal.compiled import Simulator, sin
 
 
-class Mine(gymbal.Wrapper):
+class UserWrapper(gymbal.Wrapper):
     """A user's wrapper with a hook, which costs nothing but its call."""
 
     def on_step(self, step: gymbal.Step) -> gymbal.Step:
@@ -22,7 +22,7 @@ class Mine(gymbal.Wrapper):
 
 
 WRAPPERS = {
-    "a user's wrapper": Mine,
+    "a user's wrapper": UserWrapper,
     "Monitor": gymbal.Monitor,
     "TimeLimit": partial(gymbal.TimeLimit, steps=200),
 }
@@ -35,7 +35,8 @@ def main(rounds: int) -> None:
             runners["Gymnasium's NumPy CartPole"] = contest.gymnasium("CartPole-v1", "vector_entry_point")
             report(f"compiled:CartPole-v1, {num_envs:,} worlds", race(runners, rounds, SECONDS))
             for name, wrap in WRAPPERS.items():
-                runners["gymbal"], _ = gymbal_runner(wrap(gymbal.make("compiled:CartPole-v1", num_envs)))
+                env = contest.enter_context(wrap(gymbal.make("compiled:CartPole-v1", num_envs)))
+                runners["gymbal"], _ = gymbal_runner(env)
                 report(f"compiled:CartPole-v1, {num_envs:,} worlds, {name}", race(runners, rounds, SECONDS))
     with Contest(4096) as contest:
         runners = {"gymbal": contest.gymbal("compiled:MountainCar-v0")}
@@ -44,25 +45,25 @@ def main(rounds: int) -> None:
 
 
 def threads(rounds: int) -> None:
-    """A batch as it comes, beside the same one kept to a single thread."""
+    """A batch with the default threads, beside the same one kept to a single thread."""
     for source, num_envs in [("compiled:CartPole-v1", n) for n in (65536, 262144)] + [(CHAIN, 4096)]:
         with Contest(num_envs) as contest:
             runners = {"gymbal": contest.gymbal(source), "one thread": contest.gymbal(source)}
-            runners["one thread"].time = partial(_alone, runners["one thread"].time)
+            runners["one thread"].time = partial(_in_one_thread, runners["one thread"].time)
             name = source if isinstance(source, str) else "a user's chain of 200 sines"
             report(f"{name}, {num_envs:,} worlds, threads", race(runners, rounds, SECONDS))
 
 
-def _alone(time: Callable[[int], float], steps: int) -> float:
+def _in_one_thread(time: Callable[[int], float], steps: int) -> float:
     with mock.patch("gymbal.compiled.threads.SECONDS_PER_THREAD", math.inf):
         return time(steps)
 
 
-def _begin(world: Any) -> None:
+def _reset(world: Any) -> None:
     world.x = world.uniform()
 
 
-def _swing(world: Any, action: int) -> tuple[float, bool]:
+def _step(world: Any, action: int) -> tuple[float, bool]:
     for _ in range(200):
         world.x += 0.01 * sin(world.x + action)
     return 1.0, False
@@ -72,8 +73,8 @@ CHAIN = Simulator(
     observation_space=Box(-math.inf, math.inf, (1,)),
     action_space=Discrete(2),
     state=["x"],
-    reset=_begin,
-    step=_swing,
+    reset=_reset,
+    step=_step,
     observe=lambda world: world.x,
     max_episode_steps=100,
 )

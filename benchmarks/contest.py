@@ -66,7 +66,7 @@ class Contest(ExitStack):
     def loops(self, env_id: str) -> dict[str, Runner]:
         """The ceilings for two workers: two processes that step half of the worlds each, and send nothing.
 
-        Free ones never wait. Those in step spin until both are through a step, as any batch must wait.
+        Free loops never wait. Loops in step wait for each other after every step, as a batch must.
         """
         runners: dict[str, Runner] = {}
         for name, counts in (

@@ -24,12 +24,12 @@ def _normalize() -> T.Normalize:
 
 
 def main(rounds: int) -> None:
-    quiet_call(rounds)
+    call_without_inference(rounds)
     memory()
     cameras()
 
 
-def quiet_call(rounds: int) -> None:
+def call_without_inference(rounds: int) -> None:
     pipeline, state = gymbal.Pipeline([_normalize()], JOINTS), np.ones(WIDTH, np.float32)
     stream, chunk = pipeline.stream(), np.zeros((10**6, WIDTH), np.float32)  # so that calls need no inference
     with (

@@ -36,7 +36,7 @@ print(*numpy.diff([began, *times]), int(peak) * 1024, len(os.listdir("/proc/self
 
 
 def write_dataset(folder: str, frames: int) -> None:
-    """LeRobot v3.0, as hard on memory as that comes: one file, in row groups of a million frames."""
+    """LeRobot v3.0, in the layout that needs most memory: one file, in row groups of a million frames."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -51,7 +51,7 @@ def _kill_every_second(others: set[psutil.Process], stop: threading.Event, kills
 
 
 def soak(_: int) -> None:
-    """Each episode and each step is counted here from the transitions, and must be in Monitor's books."""
+    """Count each episode and step from the transitions, and check that Monitor's totals agree."""
     me, stop, kills, warnings = psutil.Process(), threading.Event(), list[int](), _Warnings()
     others, descriptors = set(me.children()), me.num_fds()
     killer = threading.Thread(target=_kill_every_second, args=(others, stop, kills))
@@ -60,19 +60,19 @@ def soak(_: int) -> None:
         gymbal.make("CartPole-v1", 16, workers=2, on_error="restart", max_restarts=10**6)
     )
     lengths, began = np.zeros(16, int), time.perf_counter()
-    started = finished = crashed = paid = counted = lost = 0
+    started = finished = crashed = steps = counted = lost = 0
     with gymbal.AutoReset(monitor) as env:
         policy, now = gymbal.random_policy(env.spec, 0), env.reset(seed=0)
         killer.start()
         try:
-            while paid < STEPS:
+            while steps < STEPS:
                 started += int(now.first.sum())
                 now = env.step(policy(now))
                 assert now.valid.all()
                 cut = now.crashed
                 whole = (now.terminated | now.truncated) & ~cut
                 lengths += ~cut
-                paid += int(now.reward.sum())
+                steps += int(now.reward.sum())
                 finished, crashed = finished + int(whole.sum()), crashed + int(cut.sum())
                 counted, lost = counted + int(lengths[whole].sum()), lost + int(lengths[cut].sum())
                 lengths[whole | cut] = 0
@@ -80,14 +80,14 @@ def soak(_: int) -> None:
             stop.set()
             killer.join()
             logging.getLogger("gymbal").removeHandler(warnings)
-    books = monitor.summary()
+    summary = monitor.summary()
     assert started + int(now.first.sum()) == finished + crashed + 16
-    assert (books["episodes"], books["crashed"]) == (finished, crashed)
-    assert round(books["return_mean"] * finished) == counted == paid - lost - lengths.sum()
+    assert (summary["episodes"], summary["crashed"]) == (finished, crashed)
+    assert round(summary["return_mean"] * finished) == counted == steps - lost - lengths.sum()
     assert set(me.children()) <= others
     assert me.num_fds() <= descriptors
     print(
-        f"\nsoak: {paid:,} steps in {time.perf_counter() - began:.0f} s, {len(kills)} kills and "
+        f"\nsoak: {steps:,} steps in {time.perf_counter() - began:.0f} s, {len(kills)} kills and "
         f"{warnings.count} restarts.\n"
         f"  episodes: {finished:,} finished, {crashed:,} crashed, 16 open, none missing"
     )

@@ -99,7 +99,7 @@ def ppo(rounds: int) -> None:
                 model.learn(steps)
                 seconds[name].append(time.perf_counter() - began)
     report(
-        "SB3's PPO on HalfCheetah-v5", {name: [steps / x for x in taken] for name, taken in seconds.items()}
+        "SB3's PPO on HalfCheetah-v5", {name: [steps / x for x in times] for name, times in seconds.items()}
     )
-    for name, taken in seconds.items():
-        print(f"  {name}: {np.median(taken):.2f} s for {steps:,} steps")
+    for name, times in seconds.items():
+        print(f"  {name}: {np.median(times):.2f} s for {steps:,} steps")

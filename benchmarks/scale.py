@@ -53,7 +53,7 @@ class Spinner(Sleeper):
 
 
 class Arrivals(Runner):
-    """Its unit is a transition that has arrived, and not a call."""
+    """A runner that counts the transitions that have arrived, and not calls."""
 
     transitions = 1
 
@@ -72,10 +72,10 @@ class Arrivals(Runner):
         return (time.perf_counter() - began) * steps / arrived
 
 
-class Napper:
+class SleepingActor:
     """A bare Ray actor that sleeps."""
 
-    def nap(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
 
@@ -83,11 +83,11 @@ def bare_actors(stack: ExitStack, worlds: int, count: int = 8) -> Runner:
     """The ceiling on Ray: actors that only sleep as long as one of eight workers would, without gymbal."""
     import ray
 
-    actors = [ray.remote(enable_task_events=False)(Napper).remote() for _ in range(count)]
+    actors = [ray.remote(enable_task_events=False)(SleepingActor).remote() for _ in range(count)]
     for actor in actors:
         stack.callback(ray.kill, actor)
-    naps = repeat(0.005 * worlds / 8)
-    return Runner(lambda seconds: ray.get([actor.nap.remote(seconds) for actor in actors]), naps, worlds)
+    seconds = repeat(0.005 * worlds / 8)
+    return Runner(lambda each: ray.get([actor.sleep.remote(each) for actor in actors]), seconds, worlds)
 
 
 def many_workers(engine: str, rounds: int) -> None:

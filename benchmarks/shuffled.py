@@ -38,10 +38,10 @@ def write(folder: Path, codec: str | None, episodes: int, length: int) -> None:
     for _ in range(episodes):
         for step in range(length):
             state, action = rng.standard_normal((2, WIDTH), np.float32)
-            seen = {
+            images = {
                 key: scene[200 * n + step :, 3 * step :][:480, :640].copy() for n, key in enumerate(cameras)
             }
-            data.add_frame({"observation.state": state, "action": action, "task": "Stack the cups"} | seen)
+            data.add_frame({"observation.state": state, "action": action, "task": "Stack the cups"} | images)
         data.save_episode()
     data.finalize()
 
@@ -59,16 +59,16 @@ def measure(data: object, order: list[int], batch: int | None) -> np.ndarray:
 def compare(folder: Path, samples: int) -> None:
     """LeRobot gives uint8 too, which is faster than its default of floats."""
     options = {"delta_timestamps": {"action": [step / FPS for step in range(CHUNK)]}, "return_uint8": True}
-    rivals = {"gymbal": gymbal.Dataset(folder, chunk=CHUNK)}
-    for backend in ("torchcodec", "pyav") if rivals["gymbal"].videos else ("pyav",):
-        rivals[backend] = LeRobotDataset("local/set", folder, video_backend=backend, **options)
+    readers = {"gymbal": gymbal.Dataset(folder, chunk=CHUNK)}
+    for backend in ("torchcodec", "pyav") if readers["gymbal"].videos else ("pyav",):
+        readers[backend] = LeRobotDataset("local/set", folder, video_backend=backend, **options)
     rng = np.random.default_rng(0)
     for batch in (None, BATCH):
-        orders = [rng.permutation(len(rivals["gymbal"]))[:samples].tolist() for _ in range(ROUNDS)]
+        orders = [rng.permutation(len(readers["gymbal"]))[:samples].tolist() for _ in range(ROUNDS)]
         times = np.min(
-            [[measure(data, order, batch) for data in rivals.values()] for order in orders], axis=0
+            [[measure(data, order, batch) for data in readers.values()] for order in orders], axis=0
         )
-        for name, (clock, processor) in zip(list(rivals)[1:], times[1:], strict=True):
+        for name, (clock, processor) in zip(list(readers)[1:], times[1:], strict=True):
             print(
                 f"{folder.name:10} {'DataLoader' if batch else 'data[i]':10} {1e6 * times[0, 0]:7.0f} µs, "
                 f"LeRobot with {name:10} {1e6 * clock:7.0f} µs: "

@@ -68,8 +68,8 @@ def main(rounds: int) -> None:
             with closing(makers[name]()) as env:
                 actor = ppo.train(env, seed)
             seconds[name].append(time.perf_counter() - began)
-            scores[name].append(ppo.judge(actor, seed + 1))
+            scores[name].append(ppo.mean_return(actor, seed + 1))
     steps = ppo.WORLDS * ppo.HORIZON * ppo.UPDATES
-    report("examples/ppo.py", {name: [steps / each for each in taken] for name, taken in seconds.items()})
-    for name, taken in seconds.items():
-        print(f"  {name}: {statistics.median(taken):.2f} s, scores {[round(each) for each in scores[name]]}")
+    report("examples/ppo.py", {name: [steps / each for each in times] for name, times in seconds.items()})
+    for name, times in seconds.items():
+        print(f"  {name}: {statistics.median(times):.2f} s, scores {[round(each) for each in scores[name]]}")

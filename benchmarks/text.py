@@ -49,20 +49,20 @@ def bare_runner(name: str, view: str) -> Runner:
 
     game, rng = pyspiel.load_game(name), np.random.default_rng(0)
     states, read = [game.new_initial_state() for _ in range(WORLDS)], getattr(pyspiel.State, view)
-    seen = np.zeros((WORLDS, getattr(game, f"{view}_size")()), np.float32)
+    obs = np.zeros((WORLDS, getattr(game, f"{view}_size")()), np.float32)
     legal, returns = np.zeros((WORLDS, game.num_distinct_actions()), bool), np.zeros((WORLDS, 2))
 
     def advance(world: int, state: Any) -> None:
         if state.is_terminal():
             returns[world] = state.returns()
             for player in range(2):
-                seen[world] = read(state, player)
+                obs[world] = read(state, player)
             states[world] = state = game.new_initial_state()
         while state.is_chance_node():
             left = rng.random()
             state.apply_action(next(x for x, p in state.chance_outcomes() if (left := left - p) < 1e-9))
         player = state.current_player()
-        seen[world], legal[world] = read(state, player), state.legal_actions_mask(player)
+        obs[world], legal[world] = read(state, player), state.legal_actions_mask(player)
 
     def step(_: None) -> None:
         for world, action in enumerate(choose(rng, legal).tolist()):

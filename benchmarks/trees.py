@@ -29,14 +29,14 @@ class _Episode(Runner):
         self._reset, self.step, self._script, self.transitions = reset, step, script, len(script)
 
     def time(self, steps: int) -> float:
-        taken = 0.0
+        seconds = 0.0
         for _ in range(steps):
             self._reset()
             began = time.perf_counter()
             for actions in self._script:
                 _held = self.step(actions)
-            taken += time.perf_counter() - began
-        return taken
+            seconds += time.perf_counter() - began
+        return seconds
 
 
 def whole_steps(rounds: int) -> None:

@@ -1,1 +1,1 @@
-"""Whole programs. It is a package so that the tests import it, and not one that a dependency installs."""
+"""Whole programs. This file makes the tests import this folder, and not a dependency's `examples`."""

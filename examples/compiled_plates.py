@@ -1,5 +1,7 @@
 """A compiled game for two, and a policy that both share: they win when each stands on one of two plates.
 
+It needs the extra `sb3`, and sb3-contrib.
+
 python examples/compiled_plates.py [SEED]
 """
 

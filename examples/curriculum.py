@@ -24,8 +24,8 @@ def cart_poles(level, late):
     """CartPoles with noisy sensors, and a motor that is up to `late` steps late. Also returns the draws."""
     worlds = gymbal.make("CartPole-v1", WORLDS, env_kwargs={"max_episode_steps": STEPS})
     randomized = gymbal.Randomize(worlds, physics(level))
-    real = [T.Noise("observation", 0.005), T.Delay("action", (0, late))]
-    return gymbal.Transformed(randomized, real), randomized.draws
+    noise_and_delay = [T.Noise("observation", 0.005), T.Delay("action", (0, late))]
+    return gymbal.Transformed(randomized, noise_and_delay), randomized.draws
 
 
 def linear(weights):
@@ -34,7 +34,7 @@ def linear(weights):
 
 
 def train(has_curriculum):
-    """The cross-entropy method: each world tries its own weights, and the best ones breed."""
+    """The cross-entropy method: each world tries its own weights, and the best set the next mean."""
     rng, mean, std, level = np.random.default_rng(0), np.zeros(4), np.ones(4), 0.0
     env, draws = cart_poles(level, late=2 if has_curriculum else 0)
     with env:

@@ -15,7 +15,7 @@ from gymbal import transforms as T
 
 
 def cars(num_envs: int) -> gymbal.Env:
-    """Long pushes let random play find the flag. The speed, which is below 0.07, grows to a useful size."""
+    """Repeated actions let random play reach the flag. Rescale enlarges the speed, which is below 0.07."""
     env = gymbal.ActionRepeat(gymbal.make("compiled:MountainCar-v0", num_envs), 8)
     return gymbal.Transformed(env, [T.Rescale("observation"), T.Scale("reward", 1 / 80)])
 

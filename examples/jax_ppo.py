@@ -21,7 +21,7 @@ GAMMA, LAMBDA, CLIP, LEARNING_RATE = 0.99, 0.95, 0.2, 3e-3
 
 def network(key, inputs, outputs, gain):
     shapes, gains = pairwise([inputs, 32, 32, outputs]), [1, 1, gain]
-    noise = jax.random.normal(key, (3, max(inputs, 32), max(outputs, 32)))  # each draw takes long to compile
+    noise = jax.random.normal(key, (3, max(inputs, 32), max(outputs, 32)))  # one draw compiles faster
     layers = zip(noise, shapes, gains, strict=True)
     return [(g * w[:n, :m] / n**0.5, jnp.zeros(m)) for w, (n, m), g in layers]
 
@@ -37,18 +37,19 @@ def log_prob(actor, obs, action):
 
 
 def advantages(critic, value, after):
-    """`value` is `[time, rows]`, and `after` has the Transition that followed each action."""
-    # Only a termination ends the future. A time-out keeps the value of its last observation.
+    """GAE. `value` is `[time, rows]`, and `after` has the Transition that followed each action."""
+    # Bootstrap from the last observation after a time-out, but not after a termination.
     final_value = forward(critic, after.final_observation)[..., 0]
-    surprise = after.reward + GAMMA * ~after.terminated * final_value - value
-    # Either one ends the trace, since the next step belongs to another episode.
+    td_error = after.reward + GAMMA * ~after.terminated * final_value - value
+    # Any end stops the sum, since the next step belongs to another episode.
     decay = GAMMA * LAMBDA * ~(after.terminated | after.truncated)
 
     def add(later, now):
-        total = now[0] + now[1] * later
+        error, factor = now
+        total = error + factor * later
         return total, total
 
-    return jax.lax.scan(add, jnp.zeros_like(value[0]), (surprise, decay), reverse=True)[1]
+    return jax.lax.scan(add, jnp.zeros_like(value[0]), (td_error, decay), reverse=True)[1]
 
 
 def loss(params, obs, action, old, advantage, target):
@@ -69,9 +70,9 @@ def train(pure, updates, key):
         return (state, after), (now.observation, action, after)
 
     def descend(learner, minibatch):
-        params, moments = learner
-        change, moments = optimizer.update(jax.grad(loss)(params, *minibatch), moments)
-        return (optax.apply_updates(params, change), moments), None
+        params, opt_state = learner
+        change, opt_state = optimizer.update(jax.grad(loss)(params, *minibatch), opt_state)
+        return (optax.apply_updates(params, change), opt_state), None
 
     def update(carry, key):
         learner, env = carry

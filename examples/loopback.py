@@ -22,24 +22,25 @@ VARIABLES = {
 @contextmanager
 def local_ray(**settings: Any) -> Iterator[None]:
     """Start Ray on 127.0.0.1, with `settings` for `ray.init`. Import Ray inside the block, not before."""
-    with surroundings():
+    with offline_environment():
         import ray
 
         try:
-            ray.init(address="local", _node_ip_address="127.0.0.1", **for_a_node(**settings))
+            ray.init(address="local", _node_ip_address="127.0.0.1", **node_settings(**settings))
             yield
         finally:
             ray.shutdown()
 
 
-def for_a_node(**settings: Any) -> dict[str, Any]:
+def node_settings(**settings: Any) -> dict[str, Any]:
+    """`settings`, with those that keep a Ray node from contacting a metadata server."""
     resources = {**settings.pop("resources", {}), "TPU": 0}  # counting one asks for its metadata
     return dict(include_dashboard=False, num_gpus=0, resources=resources, **settings)
 
 
 @contextmanager
-def surroundings() -> Iterator[None]:
-    """The variables and the home folder that each process of Ray must start with."""
+def offline_environment() -> Iterator[None]:
+    """Set the variables and the home folder that each process of Ray must start with."""
     _require_no_early_import()
     before = {name: os.environ.get(name) for name in [*VARIABLES, "HOME"]}
     with tempfile.TemporaryDirectory() as home:

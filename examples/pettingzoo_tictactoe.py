@@ -1,5 +1,7 @@
 """Tabular Q-learning by self-play, written against PettingZoo's turn-based API.
 
+It needs the extra `pettingzoo`.
+
 python examples/pettingzoo_tictactoe.py [SEED]
 """
 
@@ -49,9 +51,7 @@ def main(seed: int = 0, games: int = 5000) -> float:
         with gymbal.Versus(game, gymbal.random_policy(game.spec, seed)) as env:
             policy = greedy if is_trained else gymbal.random_policy(env.spec, seed + 1)
             scores.append(gymbal.evaluate(env, policy, games // 10, seed=seed).returns.mean())
-    print(
-        f"wins less losses for each game against random play: {scores[0]:.2f}, and {scores[1]:.2f} at random"
-    )
+    print(f"wins minus losses per game against random play: {scores[0]:.2f} (random: {scores[1]:.2f})")
     return scores[0]
 
 

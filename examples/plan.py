@@ -20,7 +20,7 @@ def improve(
     space = model.spec.action_space
     plans = np.clip(plan + rng.normal(0, NOISE, (PLANS, *plan.shape)), space.low, space.high)
     model.restore(now, worlds=[0] * PLANS)
-    # A world that ends waits and pays nothing, so a plan may reach past the end of the episode.
+    # A world that ends waits and gives no reward, so a plan may reach past the end of the episode.
     returns = sum(model.step(plans[:, t]).reward for t in range(HORIZON))
     weights = np.exp((returns - returns.max()) / TEMPERATURE)
     return np.average(plans, axis=0, weights=weights)

@@ -23,13 +23,14 @@ def network(inputs: int, outputs: int) -> nn.Module:
 def advantages(
     reward: Tensor, value: Tensor, final_value: Tensor, terminated: Tensor, ended: Tensor
 ) -> Tensor:
-    """All are `[time, rows]`. `final_value` is the value of what each action led to, before any restart."""
-    # Only a termination ends the future. A time-out keeps the value of its last observation.
-    surprise = reward + GAMMA * ~terminated * final_value - value
-    # Either one ends the trace, since the next step belongs to another episode.
-    for t in reversed(range(len(surprise) - 1)):
-        surprise[t] += GAMMA * LAMBDA * ~ended[t] * surprise[t + 1]
-    return surprise
+    """GAE, on arrays `[time, rows]`. `final_value` is the value of each `final_observation`."""
+    # Bootstrap from the last observation after a time-out, but not after a termination.
+    td_error = reward + GAMMA * ~terminated * final_value - value
+    advantage = td_error.clone()
+    # Any end stops the sum, since the next step belongs to another episode.
+    for t in reversed(range(len(td_error) - 1)):
+        advantage[t] += GAMMA * LAMBDA * ~ended[t] * advantage[t + 1]
+    return advantage
 
 
 def train(env: gymbal.AutoReset, seed: int) -> nn.Module:
@@ -67,7 +68,7 @@ def train(env: gymbal.AutoReset, seed: int) -> nn.Module:
     return actor
 
 
-def judge(actor: nn.Module, seed: int) -> float:
+def mean_return(actor: nn.Module, seed: int) -> float:
     def greedy(step: gymbal.Step) -> np.ndarray:
         return actor(torch.from_numpy(step.observation)).argmax(dim=1).numpy()
 
@@ -79,7 +80,7 @@ def main(seed: int = 0) -> float:
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     with gymbal.AutoReset(gymbal.make("compiled:CartPole-v1", WORLDS)) as env:
-        score = judge(train(env, seed), seed + 1)
+        score = mean_return(train(env, seed), seed + 1)
     print(f"mean return of 100 episodes in Gymnasium's CartPole-v1: {score:.1f} (475 solves it)")
     return score
 

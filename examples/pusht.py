@@ -22,7 +22,7 @@ CHUNK, WORLDS = 4, 20
 AGENT, BLOCK = "observation.agent_pos", "observation.environment_state"
 
 # The script's geometry, as complex numbers in the frame of the T. The agent circles on RING, and from each
-# of its points can push the nearest of the T. A push moves the centre of mass, and turns the T by SPIN.
+# of its points can push the T's nearest point. A push moves the centre of mass, and turns the T by SPIN.
 TEE = shapely.Polygon([(-60, 0), (60, 0), (60, 30), (15, 30), (15, 120), (-15, 120), (-15, 30), (-60, 30)])
 STOPS, CENTRE, GYRATION, AGENT_RADIUS = 72, 45j, 55, 15
 _stops = shapely.line_interpolate_point(TEE.buffer(30).exterior, np.arange(STOPS) / STOPS, normalized=True)
@@ -34,7 +34,7 @@ GOAL = 256 + 256j + CENTRE * GOAL_TURN
 
 
 def script(step: gymbal.Step) -> np.ndarray:
-    """Go round to the push that helps most, for the way that it takes, and push."""
+    """The expert: choose the best push, allowing for the distance to it, circle there, and push."""
     corners, agent = (step.observation[name].view(complex) for name in ("environment_state", "agent_pos"))
     origin, turn = (corners[:, :1] + corners[:, 1:2]) / 2, (corners[:, 1:2] - corners[:, :1]) / 120
     shift, spin = (GOAL - origin) / turn - CENTRE, GYRATION * np.angle(GOAL_TURN / turn)
@@ -115,7 +115,7 @@ def main(
     with gymbal.Record(pusht(min(demonstrations, WORLDS), steps), dataset, task="Push the T") as env:
         gymbal.evaluate(env, script, demonstrations, seed=0)
 
-    # The statistics are those of what Normalize will see: windows of offsets from the agent.
+    # The statistics are those of what Normalize will see: chunks of offsets from the agent.
     relative = T.Relative("action", to=AGENT)
     stats = gymbal.compute_stats(dataset, [relative], chunk=CHUNK)
     spaces = {"observation": env.spec.observation_space, "action": env.spec.action_space}

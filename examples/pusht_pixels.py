@@ -2,7 +2,7 @@
 
 python examples/pusht_pixels.py [FOLDER]
 
-The policy sees the last two pictures and the agent's position. Two choices let it learn in minutes on a CPU:
+The policy sees the last two images and the agent's position. Two choices let it learn in minutes on a CPU:
 its keypoints are taught from the T's recorded corners, and it chooses its actions in the frame of the T.
 It needs what examples/pusht.py needs.
 """
@@ -30,7 +30,7 @@ TABLE, STEM, TO_CENTRE, REACH = 512, 120, 45, 30  # lengths in the simulator's u
 
 
 class WithCorners(gymnasium.ObservationWrapper):
-    """PushT with pictures, and with the two outer corners of the T's bar, for the script and as labels."""
+    """PushT with images, and with the two outer corners of the T's bar, for the script and as labels."""
 
     def __init__(self, steps: int) -> None:
         settings = {"obs_type": "pixels_agent_pos", "observation_width": SIDE, "observation_height": SIDE}
@@ -52,7 +52,7 @@ def turn(points: Tensor, by: Tensor) -> Tensor:
 
 
 class Policy(nn.Module):
-    """A network from a stack of pictures and the agent's position to a chunk of offsets from the agent."""
+    """A network from a stack of images and the agent's position to a chunk of offsets from the agent."""
 
     def __init__(self, width: int = 256) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class Policy(nn.Module):
             *(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, CHUNK * 2)),
         )
 
-    def look(self, pixels: Tensor) -> Tensor:
+    def keypoints(self, pixels: Tensor) -> Tensor:
         """The T's top and foot, by spatial softmax. They are offsets from the agent, which no crop moves."""
         keypoints = self.heatmaps(1 - pixels.flatten(1, 2)).flatten(2).softmax(-1) @ self.cells
         return keypoints[:, :2] - keypoints[:, 2:]
@@ -82,11 +82,11 @@ class Policy(nn.Module):
         goal_turn = torch.tensor([GOAL_TURN.real, GOAL_TURN.imag]).float().expand_as(down)
         near_goal = to_goal / (to_goal.norm(dim=-1, keepdim=True) + 40)
         features = torch.cat([centre / 40, 2 * near_goal, 2 * goal_turn], dim=1)
-        seen_from_t = turn(features, down * torch.tensor([1, -1]))
-        return turn(self.head(seen_from_t.flatten(1)).reshape(-1, CHUNK, 2), down)
+        in_t_frame = turn(features, down * torch.tensor([1, -1]))
+        return turn(self.head(in_t_frame.flatten(1)).reshape(-1, CHUNK, 2), down)
 
     def forward(self, pixels: Tensor, agent: Tensor) -> Tensor:
-        return self.choose(self.look(pixels), agent)
+        return self.choose(self.keypoints(pixels), agent)
 
     @torch.no_grad()
     def act(self, step: gymbal.Step) -> np.ndarray:
@@ -104,8 +104,8 @@ def fit(data: gymbal.Dataset, updates: int, workers: int) -> Policy:
         agent, (left, right) = batch[AGENT].float(), batch[BLOCK].float().reshape(-1, 2, 2).split(1, dim=1)
         top = (left + right) / 2 - agent[:, None]
         labels = torch.cat([top, top + turn(right - left, torch.tensor([0, 1]))], dim=1)
-        keypoints = policy.look(batch[PIXELS])
-        # Were the actions to teach the keypoints too, these would learn to copy the agent's last motion.
+        keypoints = policy.keypoints(batch[PIXELS])
+        # Without `detach`, the keypoints would learn to copy the agent's last motion.
         errors = (policy.choose(keypoints.detach(), agent) - batch["action"]).norm(dim=-1)
         loss = (errors * ~batch["action_is_pad"]).mean() + (keypoints - labels).norm(dim=-1).mean() / REACH
         optimizer.zero_grad()
@@ -133,13 +133,13 @@ def main(
         gymbal.evaluate(env, script, demonstrations, seed=0)
 
     stages = [
-        *(T.Clip("action"), T.Relative("action", to=AGENT), T.Scale("action", 1 / REACH)),
-        *(
-            T.Stack(PIXELS, FRAMES),
-            T.RandomCrop(PIXELS, CROP),
-            T.ChannelsFirst(PIXELS),
-            T.Scale(PIXELS, 1 / 255),
-        ),
+        T.Clip("action"),
+        T.Relative("action", to=AGENT),
+        T.Scale("action", 1 / REACH),
+        T.Stack(PIXELS, FRAMES),
+        T.RandomCrop(PIXELS, CROP),
+        T.ChannelsFirst(PIXELS),
+        T.Scale(PIXELS, 1 / 255),
     ]
     spaces = {"observation": env.spec.observation_space, "action": env.spec.action_space}
     pipeline = gymbal.Pipeline(stages, spaces)
@@ -163,7 +163,7 @@ def main(
             dynamo=False,
         )
     gymbal.to_onnx(pipeline, robot, policy=bare)
-    print(f"{robot} takes raw pictures and positions, and gives raw commands")
+    print(f"{robot} takes raw images and positions, and gives raw commands")
     return scores
 
 

@@ -100,7 +100,7 @@ def improve(agent: Agent, env: gymbal.AutoReset, now: gymbal.Transition, horizon
     return now
 
 
-def judge(agent: Agent, pipeline: gymbal.Pipeline, episodes: int, seed: int) -> list[float]:
+def mean_returns(agent: Agent, pipeline: gymbal.Pipeline, episodes: int, seed: int) -> list[float]:
     """The mean returns of the agent and of random play."""
 
     def trained(step: gymbal.Step) -> np.ndarray:
@@ -130,7 +130,7 @@ def main(seed: int = 0, updates: int = 100, horizon: int = 128, episodes: int = 
             agent.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / updates)
             now = improve(agent, env, now, horizon)
             save(folder, update + 1, agent, env)
-    score, random = judge(agent, pipeline, episodes, seed + 1000)
+    score, random = mean_returns(agent, pipeline, episodes, seed + 1000)
     checksum = hashlib.sha256(safetensors.torch.save(agent.state_dict())).hexdigest()[:16]
     print(f"mean return of {episodes} episodes of {TASK}: {score:.0f} (random: {random:.0f})")
     print(f"checksum of the weights: {checksum}")

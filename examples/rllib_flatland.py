@@ -1,5 +1,7 @@
 """RLlib's PPO on Flatland, with one policy for all trains. Ray stays on this machine.
 
+It needs the extras `rllib` and `flatland`.
+
 python examples/rllib_flatland.py [SEED]
 """
 
@@ -23,7 +25,7 @@ MAP = {"size": 25, "trains": 3, "cities": 2, "depth": 1}
 
 
 class Progress(gymbal.Wrapper):
-    """Fines a train for each step that gains no ground. Flatland's own reward stays `raw_reward`.
+    """Penalises each step that brings a train no closer. Flatland's own reward stays `raw_reward`.
 
     The choices are left, forward and right. With "stop" and "do nothing", some runs learn to stand still.
     """
@@ -40,11 +42,11 @@ class Progress(gymbal.Wrapper):
     def step(self, actions, **arguments) -> gymbal.Step:
         step = self.env.step(actions + 1, **arguments)
         gain, self.distance = self.distance - distance(step), distance(step)
-        return replace(step, reward=(gain - 1).clip(-4, 0) / 2)
+        return replace(step, reward=step.valid * (gain - 1).clip(-4, 0) / 2)
 
 
 def distance(step: gymbal.Step) -> np.ndarray:
-    """The cells from each train to its target, which are infinite where no way leads there."""
+    """The cells from each train to its target, or 1,000 where no way leads there."""
     return step.observation["distance"][:, 0].clip(0, 1000).astype(np.float32)
 
 

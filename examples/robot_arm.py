@@ -1,7 +1,9 @@
 """A simulated arm in a 30 Hz loop, with a policy that takes 100 ms. Only the first call waits for it.
 
 The policy aims at a moving target, in offsets from the pose that it saw. The same episode is then played
-with `Chunked`, with the delay that the controller met.
+with `Chunked`, with the delay that the controller measured.
+
+python examples/robot_arm.py
 """
 
 import time
@@ -33,8 +35,8 @@ class Arm(gymnasium.Env):
         self.commands.append(action)
         self.pose = (self.pose + action) / 2
         self.pose[3:7] /= np.linalg.norm(self.pose[3:7])
-        seen = self.sense()
-        return seen, -float(np.linalg.norm(seen["target"] - self.pose[:3])), False, False, {}
+        obs = self.sense()
+        return obs, -float(np.linalg.norm(obs["target"] - self.pose[:3])), False, False, {}
 
     def sense(self):
         angle = len(self.commands) / RATE
@@ -64,7 +66,7 @@ class WallClock:
     now = staticmethod(time.monotonic)
 
     def think(self, seconds):
-        """Pass the policy's time, in the policy's thread."""
+        """Stand in for the time of inference, in the policy's thread."""
         time.sleep(seconds)
 
     def wait_until(self, moment, robot):
@@ -79,11 +81,11 @@ def on_the_robot(steps, clock):
         return predict(sample)
 
     arm = Arm()
-    seen, _ = arm.reset()
+    obs, _ = arm.reset()
     with gymbal.Controller(make_pipeline(), policy, asynchronous=True, clock=clock.now, **SCHEDULE) as robot:
         for step in range(steps):
-            command = robot({POSE: seen["pose"], TARGET: seen["target"]})["action"]
-            seen, *_ = arm.step(command)
+            command = robot({POSE: obs["pose"], TARGET: obs["target"]})["action"]
+            obs, *_ = arm.step(command)
             if step == 0:
                 began = clock.now()
             clock.wait_until(began + (step + 1) / RATE, robot)

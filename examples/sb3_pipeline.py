@@ -1,5 +1,7 @@
 """SB3's PPO swings a pendulum up. Its pipeline learns alongside, and is saved, reloaded and evaluated.
 
+It needs the extra `sb3`.
+
 python examples/sb3_pipeline.py [SEED]
 """
 

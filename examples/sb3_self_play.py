@@ -1,5 +1,7 @@
 """MaskablePPO learns tic-tac-toe against past copies of itself, and then meets a random player.
 
+It needs the extras `sb3` and `pettingzoo`, and sb3-contrib.
+
 python examples/sb3_self_play.py [SEED]
 """
 
@@ -14,7 +16,7 @@ from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 import gymbal
 
 GAME, WORLDS, HORIZON = "pettingzoo:classic/tictactoe-v3", 128, 16
-SLIPS = 0.3
+EPSILON = 0.3
 """How often a past copy moves at random. Without that, the learner would meet few positions."""
 
 Policy = Callable[[gymbal.Step], np.ndarray]
@@ -30,7 +32,7 @@ def train(seed: int, generations: int) -> MaskablePPO:
 
     def opponent(step: gymbal.Step) -> np.ndarray:
         moves = past[rng.integers(len(past))](step)
-        return np.where(rng.random(len(moves)) < SLIPS, random(step), moves)
+        return np.where(rng.random(len(moves)) < EPSILON, random(step), moves)
 
     with gymbal.Versus(game, opponent) as env:
         settings = {

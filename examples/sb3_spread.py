@@ -1,5 +1,7 @@
 """One PPO policy, shared by the three agents of simple_spread, learns to cover the landmarks.
 
+It needs the extras `sb3` and `pettingzoo`.
+
 python examples/sb3_spread.py [SEED]
 """
 

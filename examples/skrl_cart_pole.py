@@ -1,4 +1,4 @@
-"""skrl's PPO on compiled CartPoles, through Gymnasium's vector API.
+"""skrl's PPO on compiled CartPoles, through Gymnasium's vector API. It needs skrl.
 
 python examples/skrl_cart_pole.py [SEED]
 """

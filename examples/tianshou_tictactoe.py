@@ -1,4 +1,6 @@
-"""Tianshou's multi-agent DQN learns tic-tac-toe against its own random player. It needs the extra `tianshou`.
+"""Tianshou's multi-agent DQN learns tic-tac-toe against its own random player.
+
+It needs the extras `tianshou` and `pettingzoo`.
 
 python examples/tianshou_tictactoe.py [SEED]
 """

@@ -15,7 +15,7 @@ import pytest
 from gymnasium import spaces
 
 import gymbal
-from examples.loopback import for_a_node, surroundings
+from examples.loopback import node_settings, offline_environment
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
 from tests.compiled.robot import PUCK
@@ -38,7 +38,7 @@ def until(holds, seconds=60):
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     """The address, and the function that removes the second node."""
-    with surroundings():
+    with offline_environment():
         import ray
         from ray.cluster_utils import Cluster
 
@@ -52,8 +52,8 @@ def cluster():
             assert wait_for_the_end(actors, 60)  # they answer until they miss their raylet
 
         try:
-            nodes.add_node(**for_a_node(_system_config=checks, **small))
-            second = nodes.add_node(**for_a_node(resources={"camera": 2}, **small))
+            nodes.add_node(**node_settings(_system_config=checks, **small))
+            second = nodes.add_node(**node_settings(resources={"camera": 2}, **small))
             ray.init(address=nodes.address, _node_ip_address="127.0.0.1")
             yield nodes.address, remove_second
         finally:
