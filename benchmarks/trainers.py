@@ -32,9 +32,10 @@ def main(rounds: int) -> None:
     with Contest(64) as contest:
         # The peer goes without Monitor and Gymnasium's checker, though `to_sb3` counts episodes and checks.
         bare = partial(gymnasium.make, "CartPole-v1", disable_env_checker=True)
-        envs = {
-            "gymbal": gymbal.to_sb3(gymbal.make("compiled:CartPole-v1", contest.num_envs)),
-            "SB3 Dummy": DummyVecEnv([bare] * contest.num_envs),
-        }
-        runners = {name: _collector(contest.enter_context(closing(env))) for name, env in envs.items()}
-        report("SB3's PPO collects rollouts, 64 compiled CartPoles", race(runners, rounds, _SECONDS))
+        for source in ("CartPole-v1", "compiled:CartPole-v1"):
+            envs = {
+                "gymbal": gymbal.to_sb3(gymbal.make(source, contest.num_envs)),
+                "SB3 Dummy": DummyVecEnv([bare] * contest.num_envs),
+            }
+            runners = {name: _collector(contest.enter_context(closing(env))) for name, env in envs.items()}
+            report(f"SB3's PPO collects rollouts, 64 of {source}", race(runners, rounds, _SECONDS))

@@ -120,3 +120,15 @@ def test_a_file_that_is_written_again_is_not_mixed_with_what_was_read():
     robomimic(instruction="Stack the cups")
     with pytest.raises(FormatError, match="has changed since the dataset was opened"):
         data[5]
+
+
+def test_a_later_episode_is_rounded_to_the_first_ones_floats_but_never_to_infinity():
+    import h5py
+
+    with h5py.File("mixed.hdf5", "w") as file:
+        for number, actions in enumerate([np.float32([[1]]), np.float64([[0.1]]), np.float64([[1e300]])]):
+            file[f"data/demo_{number}/actions"] = actions
+    data = gymbal.Dataset("mixed.hdf5")
+    assert data[1]["action"].tolist() == [np.float32(0.1).item()]
+    with pytest.raises(gymbal.FormatError, match=r"has 1e\+300 in actions, which is float32"):
+        data[2]

@@ -217,9 +217,10 @@ class Selection:
             return x
         with np.errstate(all="ignore"):
             cast = x.astype(feature.dtype)
-        if not (is_float and feature.dtype.kind == "f") and (cast != x).any():
+        may_round = is_float and feature.dtype.kind == "f"
+        if (is_lost := np.isinf(cast) & np.isfinite(x) if may_round else cast != x).any():
             raise FormatError(
-                f"{source.path} has {x[cast != x][0]} in {feature.name}, which is {feature.dtype}"
+                f"{source.path} has {x[is_lost][0]} in {feature.name}, which is {feature.dtype}"
             )
         return cast
 
