@@ -11,7 +11,7 @@ import pettingzoo
 
 import gymbal
 from benchmarks.contest import SECONDS, report
-from gymbal.cli.race import Runner, playing_runner, race
+from gymbal.cli.timing import Runner, measure_rates, playing_runner
 
 WORLDS, WORKERS = 16, 2
 FOUR, SPREAD = "classic/connect_four-v3", "mpe/simple_spread-v4"
@@ -58,5 +58,5 @@ def main(rounds: int) -> None:
         with ExitStack() as stack:
             theirs = peers(stack)  # they fork, so they come before gymbal has workers
             env = stack.enter_context(gymbal.make(f"pettingzoo:{name}", WORLDS, workers=WORKERS))
-            rates = race({"gymbal": playing_runner(env)} | theirs, rounds, SECONDS)
+            rates = measure_rates({"gymbal": playing_runner(env)} | theirs, rounds, SECONDS)
             report(f"{name}, {WORLDS} worlds, workers={WORKERS}", rates, list(theirs))

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from benchmarks.contest import Contest, report
-from gymbal.cli.race import next_step_runner, race
+from gymbal.cli.timing import measure_rates, next_step_runner
 
 WORLDS = 16
 # A step takes milliseconds here, so a round needs longer than the usual to hold enough of them.
@@ -32,5 +32,5 @@ def main(rounds: int) -> None:
             contest.enter_context(closing(env)).reset(seed=0)
             runners[name] = next_step_runner(env, contest.actions)
         runners["EnvPool, 2 threads"] = contest.envpool("Pong-v5", **_STICKY)
-        rates = race(runners, rounds, _SECONDS)
+        rates = measure_rates(runners, rounds, _SECONDS)
         report(f"atari:Pong-v5, {WORLDS} worlds, workers=2", rates, ["Gymnasium Sync", "Gymnasium Async"])

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.contest import SECONDS, Contest
-from gymbal.cli.race import race, ratio
+from gymbal.cli.timing import measure_rates, ratio
 from gymbal.testing import Counter
 
 
@@ -30,5 +30,7 @@ def main(rounds: int) -> None:
     for microseconds in (0, 3, 6, 12, 25, 50, 200):
         with Contest(16) as contest:
             source = partial(Busy, microseconds / 1e6)
-            two, none = race({str(w): contest.gymbal(source, w) for w in (2, 0)}, rounds, SECONDS).values()
+            two, none = measure_rates(
+                {str(w): contest.gymbal(source, w) for w in (2, 0)}, rounds, SECONDS
+            ).values()
         print(f"  {16e6 / statistics.median(none):6,.0f} us: {ratio(two, none):.2f}x", flush=True)

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 import gymbal
 from benchmarks.contest import SECONDS, Contest, report
-from gymbal.cli.race import gymbal_runner, race
+from gymbal.cli.timing import gymbal_runner, measure_rates
 from gymbal.compiled import Simulator, sin
 
 
@@ -33,15 +33,18 @@ def main(rounds: int) -> None:
         with Contest(num_envs) as contest:
             runners = {"gymbal": contest.gymbal("compiled:CartPole-v1")}
             runners["Gymnasium's NumPy CartPole"] = contest.gymnasium("CartPole-v1", "vector_entry_point")
-            report(f"compiled:CartPole-v1, {num_envs:,} worlds", race(runners, rounds, SECONDS))
+            report(f"compiled:CartPole-v1, {num_envs:,} worlds", measure_rates(runners, rounds, SECONDS))
             for name, wrap in WRAPPERS.items():
                 env = contest.enter_context(wrap(gymbal.make("compiled:CartPole-v1", num_envs)))
                 runners["gymbal"], _ = gymbal_runner(env)
-                report(f"compiled:CartPole-v1, {num_envs:,} worlds, {name}", race(runners, rounds, SECONDS))
+                report(
+                    f"compiled:CartPole-v1, {num_envs:,} worlds, {name}",
+                    measure_rates(runners, rounds, SECONDS),
+                )
     with Contest(4096) as contest:
         runners = {"gymbal": contest.gymbal("compiled:MountainCar-v0")}
         runners["EnvPool, 2 threads"] = contest.envpool("MountainCar-v0")
-        report("compiled:MountainCar-v0, 4,096 worlds", race(runners, rounds, SECONDS))
+        report("compiled:MountainCar-v0, 4,096 worlds", measure_rates(runners, rounds, SECONDS))
 
 
 def threads(rounds: int) -> None:
@@ -51,7 +54,7 @@ def threads(rounds: int) -> None:
             runners = {"gymbal": contest.gymbal(source), "one thread": contest.gymbal(source)}
             runners["one thread"].time = partial(_in_one_thread, runners["one thread"].time)
             name = source if isinstance(source, str) else "a user's chain of 200 sines"
-            report(f"{name}, {num_envs:,} worlds, threads", race(runners, rounds, SECONDS))
+            report(f"{name}, {num_envs:,} worlds, threads", measure_rates(runners, rounds, SECONDS))
 
 
 def _in_one_thread(time: Callable[[int], float], steps: int) -> float:

@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 
 import gymbal
-from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, ratio
+from gymbal.cli.timing import Runner, gymbal_runner, next_step_runner, ratio
 
 SECONDS = 0.2
 Rates = dict[str, list[float]]

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 import gymbal
 from benchmarks.contest import SECONDS, report
 from gymbal import transforms as T
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 WIDTH, RATE, STATE, CAMERAS = 14, 30, "observation.state", "observation.images"
 JOINTS = dict.fromkeys([STATE, "action"], Box(-9, 9, (WIDTH,)))
@@ -47,7 +47,10 @@ def call_without_inference(rounds: int) -> None:
         for tick in ticks.values():
             tick(None)
         runners = {name: Runner(tick, repeat(None), 1) for name, tick in ticks.items()}
-        report(f"a stream of {WIDTH} joints, beside calls without inference", race(runners, rounds, SECONDS))
+        report(
+            f"a stream of {WIDTH} joints, beside calls without inference",
+            measure_rates(runners, rounds, SECONDS),
+        )
 
 
 def memory(calls: int = 10**6) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymbal
 from benchmarks.contest import SECONDS, Contest, report
-from gymbal.cli.race import gymbal_runner, race
+from gymbal.cli.timing import gymbal_runner, measure_rates
 
 
 def _spin(pipe: Any) -> None:
@@ -29,5 +29,6 @@ def main(rounds: int) -> None:
                 runners["Gymnasium Sync"] = contest.gymnasium(env_id, "sync")
                 runners["Gymnasium Async"] = contest.gymnasium(env_id, "async")
                 report(
-                    f"{env_id}, {num_envs} worlds, workers=2, beside {name}", race(runners, rounds, SECONDS)
+                    f"{env_id}, {num_envs} worlds, workers=2, beside {name}",
+                    measure_rates(runners, rounds, SECONDS),
                 )

@@ -13,7 +13,7 @@ from rsl_rl.modules import EmpiricalNormalization
 import gymbal
 from benchmarks.contest import SECONDS, report
 from gymbal import transforms as T
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 WORLDS, SIZE, ACTION_SIZE, LENGTH, CLIP, GAMMA = 4096, 48, 12, 500, 10.0, 0.99
 
@@ -78,7 +78,7 @@ def main(rounds: int = 15) -> None:
         print("\nthe PPO stack on CUDA tensors: not timed, since torch finds no GPU")
         return
     title = f"the PPO stack, {WORLDS:,} x {SIZE}, on {torch.cuda.get_device_name()}"
-    report(title, race(runners("cuda"), rounds, SECONDS))
+    report(title, measure_rates(runners("cuda"), rounds, SECONDS))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import psutil
 
 import gymbal
 from benchmarks.contest import SECONDS, report
-from gymbal.cli.race import gymbal_runner, race
+from gymbal.cli.timing import gymbal_runner, measure_rates
 
 STEPS = 1_000_000
 
@@ -29,7 +29,9 @@ def cost(rounds: int) -> None:
                 )
                 for mode in ("restart", "raise")
             }
-            rates = race({name: gymbal_runner(env)[0] for name, env in envs.items()}, rounds, SECONDS)
+            rates = measure_rates(
+                {name: gymbal_runner(env)[0] for name, env in envs.items()}, rounds, SECONDS
+            )
         report(f"{source}, {num_envs} worlds, workers={workers}, with restarts", rates)
 
 

@@ -12,7 +12,7 @@ from pgx.experimental import auto_reset
 
 import gymbal
 from benchmarks.contest import SECONDS, Contest, report
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 WORLDS, SCANNED = 4096, 32
 Step = Callable[[Any, jax.Array], tuple[Any, Any]]
@@ -93,7 +93,7 @@ def compiled_cart_pole(num_envs: int, rounds: int) -> None:
         theirs.transitions = 4 * len(contest.actions) * num_envs
         in_numpy = contest.gymnasium("CartPole-v1", "vector_entry_point")
         peers = {"gymnax under scan": theirs, "Gymnasium's NumPy CartPole": in_numpy}
-        rates = race({"gymbal": ours, **peers}, rounds, SECONDS)
+        rates = measure_rates({"gymbal": ours, **peers}, rounds, SECONDS)
     report(f"compiled:CartPole-v1, {num_envs:,} worlds, beside JAX", rates)
 
 
@@ -102,7 +102,7 @@ def main(rounds: int = 15) -> None:
         compiled_cart_pole(num_envs, rounds)
     for source, library in (("gymnax:CartPole-v1", gymnax_loop), ("pgx:connect_four", pgx_loop)):
         for title, pair in runners(source, library).items():
-            report(f"{source}, {WORLDS:,} worlds, {title}", race(pair, rounds, SECONDS))
+            report(f"{source}, {WORLDS:,} worlds, {title}", measure_rates(pair, rounds, SECONDS))
 
 
 if __name__ == "__main__":

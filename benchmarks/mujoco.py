@@ -11,7 +11,7 @@ import psutil
 
 import gymbal
 from benchmarks.contest import SECONDS, Contest, report
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 _POOL = "EnvPool, 2 threads"
 _MOST_ROUNDS = 7
@@ -54,7 +54,7 @@ def speed(env_id: str, rounds: int) -> None:
             runners["Gymnasium Sync"] = contest.gymnasium(env_id, "sync")
             for runner in runners.values():  # the first steps of an episode are not like the rest
                 runner.time(20)
-            report(f"compiled:{env_id}, {num_envs} worlds", race(runners, rounds, SECONDS))
+            report(f"compiled:{env_id}, {num_envs} worlds", measure_rates(runners, rounds, SECONDS))
 
 
 def main(rounds: int) -> None:

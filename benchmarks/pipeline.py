@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 import gymbal
 from benchmarks.contest import SECONDS, report
 from gymbal import transforms as T
-from gymbal.cli.race import Runner, gymbal_runner, race
+from gymbal.cli.timing import Runner, gymbal_runner, measure_rates
 
 LENGTH, ACTION_SIZE, CLIP = 500, 6, 10.0
 
@@ -140,5 +140,5 @@ def runners(num_envs: int, size: int) -> dict[str, Runner]:
 
 def main(rounds: int) -> None:
     for num_envs, size in (64, 17), (4096, 48):
-        rates = race(runners(num_envs, size), rounds, SECONDS)
+        rates = measure_rates(runners(num_envs, size), rounds, SECONDS)
         report(f"the PPO stack, {num_envs:,} x {size}", rates, list(rates)[1:])

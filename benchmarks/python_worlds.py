@@ -1,7 +1,7 @@
 """Gymnasium's own simulators, in this process and in two workers."""
 
 from benchmarks.contest import SECONDS, Contest, report
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 
 def _serial_peers(contest: Contest, env_id: str) -> dict[str, Runner]:
@@ -12,7 +12,9 @@ def serial(rounds: int) -> None:
     with Contest(64) as contest:
         ours, peers = contest.gymbal("CartPole-v1"), _serial_peers(contest, "CartPole-v1")
         report(
-            "CartPole-v1, 64 worlds, workers=0", race({"gymbal": ours, **peers}, rounds, SECONDS), list(peers)
+            "CartPole-v1, 64 worlds, workers=0",
+            measure_rates({"gymbal": ours, **peers}, rounds, SECONDS),
+            list(peers),
         )
 
 
@@ -28,6 +30,6 @@ def workers(rounds: int) -> None:
             native = {"EnvPool, 2 threads": contest.envpool(env_id)}  # its own simulator, in C++
             report(
                 f"{env_id}, {num_envs} worlds, workers=2",
-                race(ours | peers | native, rounds, SECONDS),
+                measure_rates(ours | peers | native, rounds, SECONDS),
                 list(peers),
             )

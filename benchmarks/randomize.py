@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import gymbal
 from benchmarks.contest import report
-from gymbal.cli.race import gymbal_runner, race
+from gymbal.cli.timing import gymbal_runner, measure_rates
 
 SECONDS = 0.08
 NEVER = {"max_episode_steps": 10**9}
@@ -31,6 +31,8 @@ def main(rounds: int) -> None:
                 "an empty wrapper": gymbal.Wrapper(empty),
                 "the bare batch": bare,
             }
-            rates = race({label: gymbal_runner(env)[0] for label, env in envs.items()}, rounds, SECONDS)
+            rates = measure_rates(
+                {label: gymbal_runner(env)[0] for label, env in envs.items()}, rounds, SECONDS
+            )
         workers = arguments.get("workers", 0)
         report(f"Randomize on {source}, {num_envs} worlds, workers={workers}, {ends}", rates)

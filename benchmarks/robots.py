@@ -5,7 +5,7 @@ from itertools import cycle
 
 import gymbal
 from benchmarks.contest import SECONDS, report
-from gymbal.cli.race import Runner, gymbal_runner, race
+from gymbal.cli.timing import Runner, gymbal_runner, measure_rates
 
 
 def main(rounds: int) -> None:
@@ -19,4 +19,4 @@ def main(rounds: int) -> None:
         ours, actions = gymbal_runner(env)
         theirs.reset(seed=0)
         runners = {"gymbal": ours, "ManiSkillVectorEnv": Runner(theirs.step, cycle(actions), 1)}
-        report("PickCube-v1, 1 world on the CPU", race(runners, rounds, SECONDS))
+        report("PickCube-v1, 1 world on the CPU", measure_rates(runners, rounds, SECONDS))

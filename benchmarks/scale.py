@@ -13,7 +13,7 @@ from gymnasium import Env, spaces
 import gymbal
 from benchmarks.contest import report
 from examples.loopback import local_ray
-from gymbal.cli.race import Runner, race, ratio
+from gymbal.cli.timing import Runner, measure_rates, ratio
 
 SECONDS = 0.5
 WORLDS = (8, 32)
@@ -97,7 +97,7 @@ def many_workers(engine: str, rounds: int) -> None:
             runners: dict[str, Runner] = {"8": run(workers=8), "one worker": run(workers=1)}
             if engine == "ray":
                 runners["8 bare actors"] = bare_actors(stack, worlds)
-            rates = race(runners, rounds, SECONDS)
+            rates = measure_rates(runners, rounds, SECONDS)
         report(f"{engine}: 8 workers, {worlds} worlds that sleep 5 ms", rates)
 
 
@@ -109,7 +109,7 @@ def actors_of_processes(rounds: int) -> None:
             "one worker": run(workers=1),
             "2 bare actors": bare_actors(stack, 8, count=2),
         }
-        rates = race(runners, rounds, SECONDS)
+        rates = measure_rates(runners, rounds, SECONDS)
     report("ray: 2 actors of 4 processes, 8 worlds that sleep 5 ms", rates)
 
 
@@ -117,7 +117,7 @@ def first_ready(engine: str, rounds: int) -> None:
     for worlds in WORLDS:
         with ExitStack() as stack:
             run = partial(Arrivals, stack, partial(Sleeper, 0.001, 0.03), worlds, engine=engine, workers=8)
-            rates = race({"4": run(wait_for=4), "lockstep": run()}, rounds, SECONDS)
+            rates = measure_rates({"4": run(wait_for=4), "lockstep": run()}, rounds, SECONDS)
         report(f"{engine}: wait_for=4 of 8 workers, {worlds} worlds that sleep 1 ms, or rarely 30", rates)
 
 
@@ -126,7 +126,7 @@ def call_cost(engine: str, rounds: int) -> None:
     for workers, size in (1, 16), (2, 16), (8, 16), (1, 10**6):
         with ExitStack() as stack:
             runner = Arrivals(stack, partial(Sleeper, size=size), workers, engine=engine, workers=workers)
-            wall = workers / statistics.median(race({"": runner}, rounds, SECONDS / 2)[""])
+            wall = workers / statistics.median(measure_rates({"": runner}, rounds, SECONDS / 2)[""])
         print(
             f"  workers={workers}, {size:,} bytes each: {wall * 1e6:,.0f} us, "
             f"and {runner.cpu / runner.calls * 1e6:,.0f} us of the caller's CPU",
@@ -139,7 +139,9 @@ def break_even(rounds: int) -> None:
     for milliseconds in (1, 2, 4, 8, 16, 64):
         with ExitStack() as stack:
             run = partial(Arrivals, stack, partial(Spinner, milliseconds / 16e3), 16)
-            two, none = race({"2": run(engine="ray", workers=2), "0": run()}, rounds, SECONDS / 2).values()
+            two, none = measure_rates(
+                {"2": run(engine="ray", workers=2), "0": run()}, rounds, SECONDS / 2
+            ).values()
         print(f"  {16e3 / statistics.median(none):5.1f} ms: {ratio(two, none):.2f}x", flush=True)
 
 

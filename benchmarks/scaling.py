@@ -6,7 +6,7 @@ import tracemalloc
 import psutil
 
 from benchmarks.contest import SECONDS, Contest
-from gymbal.cli.race import race
+from gymbal.cli.timing import measure_rates
 
 MIB = 2**20
 
@@ -15,7 +15,9 @@ def main(rounds: int) -> None:
     print("\nFor each world, at 4,096 and 40,960 worlds")
     for source in ("compiled:CartPole-v1", "compiled:MountainCar-v0", "CartPole-v1"):
         with Contest(4096) as small, Contest(40960) as large:
-            rates = race({"small": small.gymbal(source), "large": large.gymbal(source)}, rounds, SECONDS)
+            rates = measure_rates(
+                {"small": small.gymbal(source), "large": large.gymbal(source)}, rounds, SECONDS
+            )
         times = " and ".join(f"{1e9 / statistics.median(each):,.1f}" for each in rates.values())
         sizes = " and ".join(f"{_bytes_each(source, num_envs):,.0f}" for num_envs in (4096, 40960))
         print(f"  {source}: {times} ns a step, {sizes} bytes", flush=True)

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import gymbal
 from benchmarks.contest import SECONDS
-from gymbal.cli.race import Runner, gymbal_runner, race, ratio
+from gymbal.cli.timing import Runner, gymbal_runner, measure_rates, ratio
 
 BRANCHES = 4096
 
@@ -62,7 +62,7 @@ def _growth(source: str, num_envs: int, rounds: int) -> None:
             "save": lambda: saved.save(path),
             "load": lambda: gymbal.Snapshot.load(path),
         }
-        rates = race(_runners(calls), min(rounds, 5), SECONDS / 4)
+        rates = measure_rates(_runners(calls), min(rounds, 5), SECONDS / 4)
         times = ", ".join(f"{name} {1000 / statistics.median(each):,.2f}" for name, each in rates.items())
         size = path.stat().st_size
         print(f"  {num_envs:5,} worlds: {times}; {size:,} bytes, {size // num_envs:,} a world", flush=True)
@@ -72,7 +72,7 @@ def _in_steps(title: str, stepped: gymbal.Env, calls: dict[str, Callable[[], obj
     """Print what each call costs, in steps of `stepped` under AutoReset."""
     step = gymbal_runner(stepped)[0]
     step.transitions = 1
-    rates = race({"step": step, **_runners(calls)}, rounds, SECONDS)
+    rates = measure_rates({"step": step, **_runners(calls)}, rounds, SECONDS)
     print(f"\n{title}: a step takes {1e6 / statistics.median(rates['step']):,.0f} microseconds")
     for name in calls:
         print(f"  {ratio(rates['step'], rates[name]):8.2f} steps for {name}", flush=True)

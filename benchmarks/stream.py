@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 import gymbal
 from benchmarks.contest import SECONDS, report
 from gymbal import transforms as T
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 WIDTH = 14
 STATE = "observation.state"
@@ -50,4 +50,4 @@ def main(rounds: int) -> None:
     for tick in ticks.values():
         np.testing.assert_allclose([np.asarray(x) for x in tick(None)], bare(None), 1e-6)
     runners = {name: Runner(tick, repeat(None), 1) for name, tick in ticks.items()}
-    report(f"a stream of {WIDTH} dimensions, forward and back", race(runners, rounds, SECONDS))
+    report(f"a stream of {WIDTH} dimensions, forward and back", measure_rates(runners, rounds, SECONDS))

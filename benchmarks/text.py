@@ -9,7 +9,7 @@ import numpy as np
 
 import gymbal
 from benchmarks.contest import SECONDS, report
-from gymbal.cli.race import Runner, gymbal_runner, race
+from gymbal.cli.timing import Runner, gymbal_runner, measure_rates
 
 WORLDS = 64
 GRID = "minigrid:MiniGrid-Empty-8x8-v0"
@@ -35,7 +35,7 @@ def minigrid(rounds: int) -> None:
             for name, has_text in ("with its mission", True), ("without it", False):
                 env = gymbal.make(grid, worlds, env_kwargs={"has_text": has_text}, workers=workers)
                 runners[name] = gymbal_runner(stack.enter_context(env))[0]
-            report(f"{GRID}, {worlds} worlds, {workers} workers", race(runners, rounds, SECONDS))
+            report(f"{GRID}, {worlds} worlds, {workers} workers", measure_rates(runners, rounds, SECONDS))
 
 
 def choose(rng: np.random.Generator, legal: np.ndarray) -> np.ndarray:
@@ -89,4 +89,4 @@ def openspiel(rounds: int) -> None:
     for name, view in GAMES.items():
         with gymbal.make(f"openspiel:{name}", WORLDS) as env:
             runners = {"gymbal": game_runner(env), "a bare loop": bare_runner(name, view)}
-            report(f"openspiel:{name}, {WORLDS} worlds", race(runners, rounds, SECONDS))
+            report(f"openspiel:{name}, {WORLDS} worlds", measure_rates(runners, rounds, SECONDS))

@@ -9,7 +9,7 @@ import gymnasium
 
 import gymbal
 from benchmarks.contest import Contest, report
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 _HORIZON = 32
 # A rollout takes tens of milliseconds, so a round needs longer than the usual to hold enough of them.
@@ -38,4 +38,4 @@ def main(rounds: int) -> None:
                 "SB3 Dummy": DummyVecEnv([bare] * contest.num_envs),
             }
             runners = {name: _collector(contest.enter_context(closing(env))) for name, env in envs.items()}
-            report(f"SB3's PPO collects rollouts, 64 of {source}", race(runners, rounds, _SECONDS))
+            report(f"SB3's PPO collects rollouts, 64 of {source}", measure_rates(runners, rounds, _SECONDS))

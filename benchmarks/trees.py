@@ -14,7 +14,7 @@ import numpy as np
 import gymbal
 from benchmarks.contest import SECONDS, report
 from gymbal import transforms as T
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 from gymbal.sources.flatland.source import find
 from gymbal.sources.flatland.trees import flatten_trees
 
@@ -62,7 +62,7 @@ def whole_steps(rounds: int) -> None:
         partial(bare.reset, random_seed=0), bare.step, by_train
     )
     title = f"Flatland, {TRAINS} trains on {SIZE} x {SIZE} at depth {DEPTH}, without resets"
-    report(title, race(runners, rounds, SECONDS))
+    report(title, measure_rates(runners, rounds, SECONDS))
 
 
 def flattening(rounds: int) -> None:
@@ -93,7 +93,9 @@ def flattening(rounds: int) -> None:
 
     np.testing.assert_allclose(ours(forests[-1]), theirs(forests[-1]), atol=1e-7)
     runners = {"gymbal": ours, "flatland-rl's flattener and normaliser": theirs}
-    rates = race({name: Runner(each, cycle(forests), 1) for name, each in runners.items()}, rounds, SECONDS)
+    rates = measure_rates(
+        {name: Runner(each, cycle(forests), 1) for name, each in runners.items()}, rounds, SECONDS
+    )
     report(f"{TRAINS} trees of depth {DEPTH}", rates)
 
 

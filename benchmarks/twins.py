@@ -16,7 +16,7 @@ import numpy as np
 
 import gymbal
 from benchmarks.contest import SECONDS, Contest, report
-from gymbal.cli.race import Runner, race
+from gymbal.cli.timing import Runner, measure_rates
 
 FOUR, DOOR_KEY, SPREAD = "connect_four-v3", "MiniGrid-DoorKey-8x8-v0", "simple_spread-v4"
 MOVES = 256
@@ -36,14 +36,14 @@ def main(rounds: int) -> None:
         with Contest(num_envs) as contest:
             ours, moves = _connect_four(contest)
             runners = {"gymbal": ours, "EnvPool, 2 threads": _envpool(contest), "Pgx under scan": _pgx(moves)}
-            report(f"compiled:{FOUR}, {num_envs:,} worlds", race(runners, rounds, SECONDS))
+            report(f"compiled:{FOUR}, {num_envs:,} worlds", measure_rates(runners, rounds, SECONDS))
         with Contest(num_envs) as contest:
             runners = {"gymbal": _runner(contest, DOOR_KEY), "EnvPool, 2 threads": contest.envpool(DOOR_KEY)}
-            report(f"compiled:{DOOR_KEY}, {num_envs:,} worlds", race(runners, rounds, SECONDS))
+            report(f"compiled:{DOOR_KEY}, {num_envs:,} worlds", measure_rates(runners, rounds, SECONDS))
         with Contest(num_envs) as contest:
             theirs = contest.gymbal(f"pettingzoo:mpe/{SPREAD}", workers=2)
             runners = {"gymbal": _runner(contest, SPREAD), "pettingzoo:, workers=2": theirs}
-            report(f"compiled:{SPREAD}, {num_envs:,} worlds", race(runners, rounds, SECONDS))
+            report(f"compiled:{SPREAD}, {num_envs:,} worlds", measure_rates(runners, rounds, SECONDS))
 
 
 def growth(rounds: int) -> None:
@@ -51,7 +51,10 @@ def growth(rounds: int) -> None:
     for name in (FOUR, DOOR_KEY, SPREAD):
         with Contest(1024) as small, Contest(10240) as large:
             runners = {"small": _runner(small, name), "large": _runner(large, name)}
-            rates, rows = race(runners, rounds, SECONDS), runners["small"].transitions / small.num_envs
+            rates, rows = (
+                measure_rates(runners, rounds, SECONDS),
+                runners["small"].transitions / small.num_envs,
+            )
         times = " and ".join(f"{1e9 * rows / statistics.median(each):,.0f}" for each in rates.values())
         print(f"  compiled:{name}: {times} ns", flush=True)
 

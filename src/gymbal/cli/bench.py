@@ -14,7 +14,7 @@ from gymbal._utils.resources import cpu_count
 from gymbal.cli import terminal
 from gymbal.cli.addresses import find_source
 from gymbal.cli.options import AsJson, Kwargs, Ray, Source, choose_engine, option, parse_kwargs
-from gymbal.cli.race import Runner, gymbal_runner, next_step_runner, playing_runner, race, ratio
+from gymbal.cli.timing import Runner, gymbal_runner, measure_rates, next_step_runner, playing_runner, ratio
 from gymbal.engines.backends.ray import cluster_cores
 from gymbal.sources import compiled
 
@@ -56,7 +56,7 @@ def bench(
                 runners[twin] = _twin_runner(stack, twin, env.spec, settings)
             except gymbal.UsageError as error:
                 left_out[twin] = str(error)
-        rates = race(runners, _ROUNDS, _SECONDS, lambda: bar.advance(task))
+        rates = measure_rates(runners, _ROUNDS, _SECONDS, lambda: bar.advance(task))
     best = serial = next(iter(counts))
     for name in counts:
         if ratio(rates[name], rates[best]) > _WORTH_A_CHANGE:

@@ -71,7 +71,7 @@ def next_step_runner(env: Any, actions: Sequence[Tree], seconds: float = 0.3) ->
     return Runner(env.step, feed, statistics.fmean(real))
 
 
-def race(
+def measure_rates(
     runners: Mapping[str, Runner], rounds: int, seconds: float, tick: Callable[[], object] = lambda: None
 ) -> dict[str, list[float]]:
     """Each runner's transitions a second, in each round of about `seconds`."""
