@@ -83,6 +83,7 @@ bench-scale: .venvs/oldest/ready
 
 bench-jax: .venvs/accelerated/ready
 	.venvs/accelerated/bin/python -m benchmarks.jax
+	.venvs/accelerated/bin/python -m benchmarks.cuda
 
 # A local version such as +cpu names one machine's build, so it is left out.
 lock: $(UV)
