@@ -108,7 +108,6 @@ def test_damage_that_shows_only_after_the_first_write_is_a_failure_and_no_refusa
         ([[]], [2], [[7]]),
         (np.array([None]), [1, "shape"], [10**13]),
         (np.bytes_(b"a"), [1], 10**14),
-        (gymnasium.spaces.Box(0, 1, (9, 9)), [1, 0], [10**7, 10**7]),
         (np.random.SeedSequence(0), [1, 2], 10**7),
         (np.random.Philox(0), [1, "buffer_pos"], -(10**9)),
         (np.random.PCG64(0), [1, "uinteger"], "x"),
@@ -122,6 +121,15 @@ def test_a_damaged_value_is_refused_without_taking_memory_or_time(value, path, w
     saved = encode(value, "value")
     put(saved["nodes"][0], path, wrong)
     with pytest.raises(SnapshotError, match="cannot restore the value"):
+        decode(saved)
+
+
+@pytest.mark.parametrize("high", [1, np.arange(1, 82).reshape(9, 9)])
+@pytest.mark.parametrize("low", [0, -np.arange(81).reshape(9, 9)])
+def test_a_box_with_a_huge_shape_is_refused_before_it_is_made(low, high):
+    saved = encode(gymnasium.spaces.Box(low, high, (9, 9), int), "value")
+    put(saved["nodes"][0], [1, 0], [10**12, 9, 9])
+    with pytest.raises(SnapshotError, match="a Box of over"):
         decode(saved)
 
 

@@ -169,6 +169,8 @@ def test_crop_grey_and_channels_first():
         (lambda: T.OneHot("x"), VECTOR, "takes a Discrete"),
         (lambda: T.OneHot("x"), Discrete(10**12), "past the limit"),
         (lambda: T.Resize("x", 10**6), PICTURE, "past the limit"),
+        (lambda: T.AgentId("x", 10**12), VECTOR, "past the limit"),
+        (lambda: T.Pad("x", 10**8), Box(0, 1, (10**4, 1)), "past the limit"),
         (lambda: T.Resize("x", 4, "fit"), PICTURE, "stretch, letterbox"),
         (lambda: T.Resize("x", 4), VECTOR, "no picture"),
         (lambda: T.Crop("x", 10), PICTURE, "reaches outside"),

@@ -30,7 +30,7 @@ class Boxes(Native):
         shape, low, high = state
         if live is not None and _as_key(self.get_state(live, True)) == _as_key(state):
             return live
-        if low.size == 1 and math.prod(map(operator.index, shape)) > _LARGEST_BOX:
+        if math.prod(map(operator.index, shape)) > max(_LARGEST_BOX, min(low.size, high.size)):
             raise SnapshotError(f"is a Box of over {_LARGEST_BOX:,} numbers, and gymbal cannot make one")
         return cls(np.full(shape, low), np.full(shape, high), tuple(shape), low.dtype.type)
 

@@ -12,7 +12,7 @@ from gymbal.transforms.base import Keys, Transform, bound_spaces
 from gymbal.transforms.builtin.shapes import leading
 from gymbal.transforms.context import Context
 from gymbal.transforms.samples import Sample, as_array
-from gymbal.transforms.spaces import Space, Spaces, bounds, box
+from gymbal.transforms.spaces import Space, Spaces, bounds, box, require_small
 
 
 class AgentId(Transform):
@@ -35,7 +35,7 @@ class AgentId(Transform):
         self.arguments = {"keys": list(self.keys), "agents": self._agents} | self.arguments
 
     def space(self, space: Space, key: str) -> Space:
-        shape = (*space.shape[:-1], self._count)
+        require_small(shape := (*space.shape[:-1], self._count))
         low, high = (
             np.concatenate([np.atleast_1d(side), np.full(shape, end, space.dtype)], axis=-1)
             for end, side in enumerate(bounds(space))

@@ -84,6 +84,7 @@ class Pad(VectorTransform):
         require_small((self._size,))
 
     def space(self, space: Space, key: str) -> Space:
+        require_small((*space.shape[:-1], self._size))
         low, high = (self.prepare(side, key, Context())(side) for side in bounds(space))
         return box(low, high, low.shape, space.dtype)
 
