@@ -12,6 +12,7 @@ from hypothesis import settings
 ROOT = Path(__file__).parent.parent
 STACKS = ("current", "oldest", "accelerated", "robots")
 
+os.environ["WANDB_MODE"] = "disabled"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

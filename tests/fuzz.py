@@ -300,7 +300,7 @@ class Collector(stacks.Arm):
 
     def reset(self, *, seed=None, options=None):
         grid, bits = np.zeros((2, 3)), [np.random.Philox(0), np.random.SFC64(0)]
-        self.values = test_values.again(test_values.VALUES)
+        self.values = test_values.round_trip(test_values.VALUES)
         self.views = [grid, grid[1], grid.T]
         self.generators = [random.Random(0), np.random.RandomState(0), *map(np.random.Generator, bits)]
         self.iterators = [iter([1, 2]), enumerate("ab"), itertools.cycle([1, 2])]

@@ -18,13 +18,19 @@ def without_a_network():
     return []
 
 
-def run_cases(path):
-    """They share one start of Ray, in a process of their own."""
-    command = [*without_a_network(), sys.executable, "-m", "pytest", "-q", "--tb=short", str(path)]
+def run_offline(*arguments, timeout):
+    """What Python prints with these arguments, and with only loopback."""
+    command = [*without_a_network(), sys.executable, *arguments]
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | VARIABLES | {"PYTHONPATH": paths}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
-    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-10_000:]
+    return done.stdout
+
+
+def run_cases(path):
+    """They share one start of Ray, in a process of their own."""
+    run_offline("-m", "pytest", "-q", "--tb=short", str(path), timeout=900)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,7 @@ import numpy as np
 
 import gymbal
 from gymbal.arrays.convert import to_numpy
-
-ROOT = Path(__file__).parent.parent
+from tests.toys import ROOT
 
 
 @dataclass

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from examples.loopback import VARIABLES, local_ray
-from tests.offline import without_a_network
+from examples.loopback import local_ray
+from tests.offline import run_offline
 from tests.toys import ROOT
 
 README = ROOT / "README.md"
@@ -87,7 +87,7 @@ ON_RAY = {name: blocks for name, blocks in EXAMPLES.items() if "ray" in needs(bl
 def play(blocks):
     """In the current folder."""
     if "mani-skill" in needs(blocks):
-        importlib.import_module("tests.sources.robots").blindfold()
+        importlib.import_module("tests.sources.robots").disable_visuals()
     names, printed = {"__name__": "example"}, None
     for block in blocks:
         if "file" in block.options:
@@ -169,12 +169,8 @@ def test_the_manuals_examples_run(name, monkeypatch):
 
 @pytest.mark.needs(*needs(block for blocks in ON_RAY.values() for block in blocks))
 def test_the_examples_that_need_ray_run_on_one_start_of_it():
-    command = [*without_a_network(), sys.executable, "-c", "import tests.test_docs as t; t.play_on_ray()"]
-    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | VARIABLES | {"PYTHONPATH": paths}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
-    assert done.returncode == 0, done.stderr[-10_000:]
-    assert re.findall(r"played (\S+)", done.stdout) == list(ON_RAY)
+    printed = run_offline("-c", "import tests.test_docs as t; t.play_on_ray()", timeout=600)
+    assert re.findall(r"played (\S+)", printed) == list(ON_RAY)
 
 
 @pytest.mark.parametrize(

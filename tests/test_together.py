@@ -259,8 +259,8 @@ class Reference:
         self.replay([])
 
     def replay(self, calls):
-        stack, self.calls, self.diary = self.stack, [], None
-        self.env = stack.build(self.worlds, self.keep_diary)
+        stack, self.calls, self.expected = self.stack, [], None
+        self.env = stack.build(self.worlds, self.record)
         self.checker = None if stack.autoreset else StepChecker(self.env.spec)
         is_plain = (
             stack.source == "arm" and not stack.autoreset and plain.covers(stack.wrappers, stack.stages)
@@ -268,12 +268,12 @@ class Reference:
         self.plain = plain.build(stack.wrappers) if is_plain else None
         for call in calls:
             self.call(*call)
-        if self.diary:
-            self.diary.begin(self.episodes)
+        if self.expected:
+            self.expected.begin(self.episodes)
 
-    def keep_diary(self, env):
-        self.diary = Diary(env)
-        return self.diary
+    def record(self, env):
+        self.expected = ExpectedEpisodes(env)
+        return self.expected
 
     def call(self, name, given):
         self.calls.append((name, given))
@@ -297,7 +297,7 @@ class Reference:
         return step
 
 
-class Diary(gymbal.Wrapper):
+class ExpectedEpisodes(gymbal.Wrapper):
     """What `Record` should keep: the episodes that have an action, an end and no restore within them."""
 
     unsaved_attributes = ("episodes", "open", "acting", "state")

@@ -33,7 +33,7 @@ class Talker(gymnasium.Env):
         return self.lines[line] if self.is_flat else {"line": line, "said": self.lines[line]}
 
 
-class Chorus(gymbal.Env):
+class TextEnv(gymbal.Env):
     """A user's own Env, whose worlds say the number of their steps in as many letters, up to three."""
 
     def __init__(self, num_envs=2):

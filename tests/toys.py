@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -60,16 +61,21 @@ class Says(Counter):
         return tuple((dict(zip(names, super().step(action), strict=True)) | self.entries).values())
 
 
-class Scripted(Counter):
-    """A Counter that calls `deed` at step `at`."""
+class ReportsSteps(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"at": self.steps}
 
-    def __init__(self, deed=None, at=1, length=100):
+
+class Scripted(Counter):
+    """A Counter that calls `fault` at step `at`."""
+
+    def __init__(self, fault=None, at=1, length=100):
         super().__init__(length)
-        self.deed, self.at = deed, at
+        self.fault, self.at = fault, at
 
     def step(self, action):
-        if self.deed and self.steps + 1 == self.at:
-            self.deed()
+        if self.fault and self.steps + 1 == self.at:
+            self.fault()
         return super().step(action)
 
     def do(self, function):
@@ -115,6 +121,30 @@ class Relay(gymbal.Env):
             acting=((begins <= self.time) & (self.time < ends)).ravel(),
             world_done=self.time.ravel() >= 5,
         )
+
+
+class Fused(Relay):
+    """A user's Env with a `step_and_reset` of its own, which counts its calls."""
+
+    fused = 0
+
+    def step_and_reset(self, actions, **arguments):
+        self.fused += 1
+        return super().step_and_reset(actions, **arguments)
+
+
+class TwoCalls(gymbal.Wrapper):
+    """It overrides `step`, so the env inside gets a step and a reset in place of `step_and_reset`."""
+
+    def step(self, actions, *, where=None):
+        return self.env.step(actions, where=where)
+
+
+def limited(env, **facts):
+    """`env`, with these facts in its spec."""
+    wrapper = gymbal.Wrapper(env)
+    wrapper.spec = replace(env.spec, **facts)
+    return wrapper
 
 
 def counters(*lengths, **options):

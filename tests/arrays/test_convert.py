@@ -31,13 +31,14 @@ def slow_one():
 def test_a_buffer_on_the_host_may_be_reused_once_it_is_sent_to_a_gpu():
     import torch
 
-    for device in devices()[1:]:
-        for buffer in torch.ones(SIZE), torch.ones(SIZE, pin_memory=True):
-            to_device(buffer, device)  # a first allocation would wait for the device
-            keep_torch_busy()
-            sent = to_device(buffer, device)
-            buffer.zero_()
-            assert sent.min() == 1
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    for buffer in torch.ones(SIZE), torch.ones(SIZE, pin_memory=True):
+        to_device(buffer, "cuda")  # a first allocation would wait for the device
+        keep_torch_busy()
+        sent = to_device(buffer, "cuda")
+        buffer.zero_()
+        assert sent.min() == 1
 
 
 def test_a_jax_array_may_be_dropped_once_it_is_a_tensor():

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import gymbal
 from gymbal.testing import conformance
 from tests.snapshots import Case, record, replay, require_exact_here
-from tests.texts import LINES, SAID, Chorus, Talker, require_matching_lines
+from tests.texts import LINES, SAID, Talker, TextEnv, require_matching_lines
 from tests.toys import Says
 
 
@@ -25,7 +25,7 @@ BATCHES = {
     "flat": partial(gymbal.make, partial(Talker, is_flat=True), 2),
     "same step": partial(vector, AutoresetMode.SAME_STEP),
     "next step": partial(vector, AutoresetMode.NEXT_STEP),
-    "own Envs": partial(gymbal.make, Chorus, 4),
+    "own Envs": partial(gymbal.make, TextEnv, 4),
     "restarts": partial(gymbal.make, Talker, 2, on_error="restart"),
 }
 

@@ -194,7 +194,7 @@ class RestartsAtTheLimit(Walk):
         return ends
 
 
-class Cornered(Masked):
+class NoLegalAction(Masked):
     def info(self):
         return {"action_mask": super().info()["action_mask"] * (self.time != 9)}
 
@@ -266,5 +266,8 @@ FAULTS = {
         "swapped": walk(ends=lambda self: Walk.ends(self)[::-1]),
         "the only end": walk(ends=lambda self: (self.time >= self.limit, False)),
     },
-    "no-legal-action": {"later": Cornered, "at reset": walk(info=lambda self: {"action_mask": np.zeros(3)})},
+    "no-legal-action": {
+        "later": NoLegalAction,
+        "at reset": walk(info=lambda self: {"action_mask": np.zeros(3)}),
+    },
 }

@@ -30,7 +30,7 @@ def test_stock_simulators_get_no_finding(source):
     assert gymbal.check(source) == []
 
 
-def test_pitfall_14_a_camera_that_lags_by_one_reset_is_found():
+def test_a_camera_that_lags_by_one_reset_is_found():
     (finding,) = gymbal.check(faults.LaggingCamera, steps=200)
     assert finding.code == "leaky-reset"
     assert "differs already at the reset" in finding.seen

@@ -12,18 +12,18 @@ import gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
 
 
-class Deaf(CartPoleEnv):
+class IgnoresSeed(CartPoleEnv):
     def reset(self, *, seed=None, options=None):
         print("starting")
         return super().reset()
 
 
-class Shouts(CartPoleEnv):
+class RaisesEscapeCodes(CartPoleEnv):
     def step(self, action):
         raise ValueError("\\x1b[2Jgone")
 
 
-gymnasium.register("Deaf-v0", Deaf, max_episode_steps=500)
+gymnasium.register("IgnoresSeed-v0", IgnoresSeed, max_episode_steps=500)
 """
 
 
@@ -38,15 +38,15 @@ def test_a_sound_simulator_exits_with_0():
 
 
 def test_a_finding_says_what_why_and_how_and_exits_with_1():
-    done = command("check", "mine.py:Deaf", "--steps", "300")
+    done = command("check", "mine.py:IgnoresSeed", "--steps", "300")
     lines = done.stdout.splitlines()
     assert done.returncode == 1
     assert [line.split(":")[0] for line in lines[:3]] == ["seed-ignored", "  Why it harms", "  How to fix"]
-    assert lines[-1] == "mine.py:Deaf: 1 finding"
+    assert lines[-1] == "mine.py:IgnoresSeed: 1 finding"
 
 
 def test_json_is_all_that_is_printed():
-    done = command("check", "mine:Deaf-v0", "--steps", "300", "--json")
+    done = command("check", "mine:IgnoresSeed-v0", "--steps", "300", "--json")
     facts = json.loads(done.stdout)
     (finding,) = facts["findings"]
     assert (done.returncode, finding["code"]) == (1, "seed-ignored")
@@ -55,7 +55,7 @@ def test_json_is_all_that_is_printed():
 
 
 def test_the_simulators_words_stay_text(command_here):
-    done = command_here("check", "mine:Shouts")
+    done = command_here("check", "mine:RaisesEscapeCodes")
     assert "\x1b" not in done.stdout
     assert r"ValueError: \x1b[2Jgone" in done.stdout
 
@@ -64,9 +64,9 @@ def test_the_simulators_words_stay_text(command_here):
     ("source", "message"),
     [
         ("mine.py", "mine.py:NAME"),
-        ("mine.py:Deef", "Deaf"),
-        ("other.py:Deaf", "there is no simulator file"),
-        ("x" * 300 + ".py:Deaf", "there is no simulator file"),
+        ("mine.py:IgnoresSead", "IgnoresSeed"),
+        ("other.py:IgnoresSeed", "there is no simulator file"),
+        ("x" * 300 + ".py:IgnoresSeed", "there is no simulator file"),
     ],
 )
 def test_a_source_that_names_nothing_exits_with_2(command_here, source, message):

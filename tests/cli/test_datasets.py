@@ -2,27 +2,20 @@
 
 import json
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import gymbal
 from gymbal import transforms as T
-from gymbal.cli import app
 from gymbal.cli.plot import Plot
+from tests.cli.test_convert_and_show import command
 from tests.datasets.folders import FORMATS, lerobot, ramps
 from tests.datasets.test_demos import robomimic
 
 pytestmark = pytest.mark.slow
 
 CAMERA = {"mean": [[[0.5]]] * 3, "count": [7]}
-
-
-def command(*arguments):
-    with mock.patch("sys.argv", ["gymbal"]):  # `run` cuts them short
-        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
 
 
 def stats(*arguments):

@@ -20,7 +20,7 @@ def robot():
     return importlib.import_module("tests.compiled.robot")
 
 
-def tricked(robot, trick, **options):
+def with_fault(robot, trick, **options):
     return gymbal.make(robot.PUCK, env_kwargs=[{}, {}, {"trick": trick}, {"trick": trick}], **options)
 
 
@@ -80,7 +80,7 @@ def test_set_attr_gives_one_world_a_mass_that_lasts_and_constants_to_match(robot
     ],
 )
 def test_a_failure_names_the_first_world_at_fault_and_prints_nothing(robot, trick, message, capfd):
-    with tricked(robot, getattr(robot, trick)) as env:
+    with with_fault(robot, getattr(robot, trick)) as env:
         auto = gymbal.AutoReset(env)
         auto.reset(seed=0)
         auto.step(PUSH), auto.step(PUSH)
@@ -111,7 +111,7 @@ def test_a_world_that_has_changed_a_shared_field_can_be_restarted(robot, limit):
 
 
 def test_a_world_that_diverges_is_restarted_and_the_others_go_on(robot):
-    with tricked(robot, robot.EXPLODE, on_error="restart") as env, tricked(robot, robot.NONE) as calm:
+    with with_fault(robot, robot.EXPLODE, on_error="restart") as env, with_fault(robot, robot.NONE) as calm:
         env, calm, crashes = gymbal.AutoReset(env), gymbal.AutoReset(calm), []
         env.reset(seed=0), calm.reset(seed=0)
         with warnings.catch_warnings(action="ignore"):

@@ -1,8 +1,5 @@
 import gc
 import inspect
-import os
-import subprocess
-import sys
 
 import gymnasium
 import numpy as np
@@ -14,7 +11,7 @@ from gymbal.compiled.codegen.fingerprint import fingerprint
 from gymbal.compiled.worlds.mujoco import TASKS
 from gymbal.testing import conformance
 from gymbal.testing.compare import arrays, require_equal
-from tests.toys import ROOT
+from tests.toys import python
 
 pytestmark = pytest.mark.needs("mujoco")
 
@@ -93,10 +90,7 @@ def compare_other_damping():
 
 def test_the_arguments_that_change_an_observation_are_gymnasiums_and_plain_python_agrees():
     code = f"from {__name__} import *; compare_other_observations(); compare_other_damping()"
-    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"NUMBA_DISABLE_JIT": "1", "PYTHONPATH": paths}
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
+    python(code, NUMBA_DISABLE_JIT="1")
 
 
 @pytest.mark.parametrize("env_id", TASKS)

@@ -86,7 +86,7 @@ def explorer(spec, seed):
     return policy
 
 
-def peaceful(spec, seed):
+def plays_to_a_draw(spec, seed):
     """A connect four policy whose first world draws: it fills pairs of columns in a checked pattern."""
     draw = iter([a + b for a in (0, 2, 4) for b in (0, 1, 0, 1, 1, 0, 1, 0, 0, 1, 0, 1)] + [6] * 6)
     random = gymbal.random_policy(spec, seed)
@@ -101,7 +101,7 @@ def peaceful(spec, seed):
 
 @pytest.mark.needs("pettingzoo")
 @pytest.mark.parametrize(
-    ("name", "policy_for"), [("tictactoe-v3", gymbal.random_policy), ("connect_four-v3", peaceful)]
+    ("name", "policy_for"), [("tictactoe-v3", gymbal.random_policy), ("connect_four-v3", plays_to_a_draw)]
 )
 def test_a_board_game_gives_pettingzoos_steps(name, policy_for):
     played = play_both(name, 20, 150, policy_for)

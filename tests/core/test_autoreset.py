@@ -4,7 +4,7 @@ from gymnasium import spaces
 
 import gymbal
 from gymbal.testing import Counter, Nim
-from tests.toys import Relay, counters, zeros
+from tests.toys import Relay, TwoCalls, counters, zeros
 
 
 def play(env, steps, policy=zeros, **options):
@@ -15,7 +15,7 @@ def play(env, steps, policy=zeros, **options):
     return seen
 
 
-PATHS = {"fused": lambda env: env, "two calls": gymbal.Wrapper}
+PATHS = {"fused": lambda env: env, "two calls": TwoCalls}
 
 
 @pytest.fixture(params=PATHS)

@@ -22,15 +22,15 @@ def play(env, step, steps=12):
     return tuple(results)
 
 
-def poles(num_envs=3, **arguments):
+def cart_poles(num_envs=3, **arguments):
     return gymbal.make("CartPole-v1", num_envs, env_kwargs={"max_episode_steps": 5}, **arguments)
 
 
-def swings(num_envs=3):
+def pendulums(num_envs=3):
     return gymbal.make("Pendulum-v1", num_envs, env_kwargs={"max_episode_steps": 7})
 
 
-def lives(num_envs=3):
+def respawns(num_envs=3):
     return gymbal.make(Respawn(num_envs=num_envs))
 
 
@@ -81,25 +81,25 @@ def versus(num_envs=3):
 
 BRANCHING = {
     "plain Env": Nim,
-    "made Env": lives,
-    "Monitor and TimeLimit": lambda n=3: gymbal.Monitor(gymbal.TimeLimit(poles(n), 4)),
-    "ActionRepeat": lambda n=3: gymbal.ActionRepeat(lives(n), 3),
-    "Chunked": lambda n=3: gymbal.Chunked(swings(n), 2, [T.Stack("observation", 3)]),
-    "Bootstrap": lambda n=3: gymbal.Bootstrap(poles(n), "never"),
-    "random transform": lambda n=3: gymbal.Transformed(poles(n), [Jitter("observation")]),
+    "made Env": respawns,
+    "Monitor and TimeLimit": lambda n=3: gymbal.Monitor(gymbal.TimeLimit(cart_poles(n), 4)),
+    "ActionRepeat": lambda n=3: gymbal.ActionRepeat(respawns(n), 3),
+    "Chunked": lambda n=3: gymbal.Chunked(pendulums(n), 2, [T.Stack("observation", 3)]),
+    "Bootstrap": lambda n=3: gymbal.Bootstrap(cart_poles(n), "never"),
+    "random transform": lambda n=3: gymbal.Transformed(cart_poles(n), [Jitter("observation")]),
     "Versus": lambda n=3: gymbal.Versus(Nim(n), lambda step: np.zeros(len(step.acting), int)),
 }
 STACKS = BRANCHING | {
     "random opponent": versus,
-    "a user's wrapper": lambda: Noisy(poles()),
-    "a user's transform": lambda: gymbal.Transformed(poles(), [Drift()]),
+    "a user's wrapper": lambda: Noisy(cart_poles()),
+    "a user's transform": lambda: gymbal.Transformed(cart_poles(), [Drift()]),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
-    [*STACKS.values(), lambda: learning(swings())],
+    [*STACKS.values(), lambda: learning(pendulums())],
     ids=[*STACKS, "learning"],
 )
 def test_a_fresh_stack_goes_on_from_a_file_as_the_saved_one_does(make):
@@ -139,7 +139,7 @@ def test_a_branch_goes_on_as_its_saved_world_and_a_world_left_alone_as_itself(ma
     np.testing.assert_array_equal(branched, [ours[2], ours[2], theirs[2], ours[0]])
 
 
-@pytest.mark.parametrize("make", [poles, BRANCHING["random transform"], lambda n: Noisy(poles(n))])
+@pytest.mark.parametrize("make", [cart_poles, BRANCHING["random transform"], lambda n: Noisy(cart_poles(n))])
 def test_a_seed_gives_each_branch_a_future_of_its_own_and_always_the_same(make):
     with make(1) as real, make(3) as plans:
         step, saved = real.reset(seed=0), real.snapshot()
@@ -155,7 +155,7 @@ def test_a_seed_gives_each_branch_a_future_of_its_own_and_always_the_same(make):
 
 @pytest.mark.slow
 def test_what_worlds_share_comes_back_only_with_a_whole_restore():
-    with gymbal.Monitor(inner := learning(swings())) as env:
+    with gymbal.Monitor(inner := learning(pendulums())) as env:
         play(env, env.reset(seed=0), 8)
         saved, moments = env.snapshot(), inner.pipeline.transforms[0]
         play(env, env.reset(), 8)
@@ -166,14 +166,16 @@ def test_what_worlds_share_comes_back_only_with_a_whole_restore():
 
 
 def test_without_episodes_a_restore_starts_the_next_ones_and_keeps_the_totals():
-    with gymbal.Monitor(poles()) as env, gymbal.Monitor(poles()) as fresh:
+    with gymbal.Monitor(cart_poles()) as env, gymbal.Monitor(cart_poles()) as fresh:
         play(env, env.reset(seed=0), 8)
         saved = env.snapshot(episodes=False)
         require_equal(fresh.restore(saved), env.reset(), "the next episodes")
         assert fresh.summary()["episodes"] == 3
 
 
-@pytest.mark.parametrize("make", [poles, Nim, STACKS["a user's wrapper"], STACKS["Monitor and TimeLimit"]])
+@pytest.mark.parametrize(
+    "make", [cart_poles, Nim, STACKS["a user's wrapper"], STACKS["Monitor and TimeLimit"]]
+)
 def test_the_caller_may_overwrite_the_latest_step_and_the_restored_one(make):
     with make() as env:
         step = play(env, env.reset(seed=0), 2)[-1]
@@ -186,7 +188,11 @@ def test_the_caller_may_overwrite_the_latest_step_and_the_restored_one(make):
 
 
 def test_an_inner_layer_branches_into_a_batch_without_the_wrappers():
-    with gymbal.Monitor(noisy := Noisy(swings(1))) as real, swings(2) as bare, Noisy(swings(1)) as middle:
+    with (
+        gymbal.Monitor(noisy := Noisy(pendulums(1))) as real,
+        pendulums(2) as bare,
+        Noisy(pendulums(1)) as middle,
+    ):
         real.reset(seed=0)
         step = bare.restore(real.unwrapped.snapshot(), worlds=[0, 0])
         assert step.acting.all()
@@ -197,7 +203,7 @@ def test_an_inner_layer_branches_into_a_batch_without_the_wrappers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [poles, lives, lambda: gymbal.make(Nim(3))])
+@pytest.mark.parametrize("make", [cart_poles, respawns, lambda: gymbal.make(Nim(3))])
 def test_autoreset_gives_what_to_act_on_and_then_the_same_transitions(make):
     def run(env, now):
         policy = gymbal.random_policy(env.spec, seed=0)
@@ -216,7 +222,7 @@ def test_autoreset_gives_what_to_act_on_and_then_the_same_transitions(make):
 
 
 def test_autoreset_restarts_the_finished_worlds_of_a_plain_snapshot():
-    with poles() as env, gymbal.AutoReset(poles()) as loop:
+    with cart_poles() as env, gymbal.AutoReset(cart_poles()) as loop:
         assert play(env, env.reset(seed=0), 5)[-1].world_done.all()
         now = loop.restore(env.snapshot())
         assert now.first.all()
@@ -226,7 +232,7 @@ def test_autoreset_restarts_the_finished_worlds_of_a_plain_snapshot():
 @pytest.mark.needs("torch")
 def test_tensors_and_their_state_come_back():
     def make(n):
-        return gymbal.AutoReset(gymbal.Monitor(learning(gymbal.ToTorch(swings(n)))))
+        return gymbal.AutoReset(gymbal.Monitor(learning(gymbal.ToTorch(pendulums(n)))))
 
     with make(2) as env, make(2) as fresh, make(3) as plans:
         env.reset(seed=0)
@@ -244,14 +250,14 @@ def test_tensors_and_their_state_come_back():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (poles, r"of TimeLimit\((.*CartPole-v1.*)\), but this env is \1"),
-        (lambda: gymbal.TimeLimit(swings(), 4), r"CartPole-v1.* but this env is .*Pendulum-v1"),
-        (lambda: gymbal.TimeLimit(poles(), 3), "TimeLimit: .* is 4 in the snapshot, but 3 here"),
-        (lambda: gymbal.TimeLimit(poles(2), 4), r"has 3 worlds, and this batch has 2: .* \[0\] \* 2"),
+        (cart_poles, r"of TimeLimit\((.*CartPole-v1.*)\), but this env is \1"),
+        (lambda: gymbal.TimeLimit(pendulums(), 4), r"CartPole-v1.* but this env is .*Pendulum-v1"),
+        (lambda: gymbal.TimeLimit(cart_poles(), 3), "TimeLimit: .* is 4 in the snapshot, but 3 here"),
+        (lambda: gymbal.TimeLimit(cart_poles(2), 4), r"has 3 worlds, and this batch has 2: .* \[0\] \* 2"),
     ],
 )
 def test_a_snapshot_of_something_else_is_refused_and_changes_nothing(make, message):
-    with gymbal.TimeLimit(poles(), 4) as source, make() as env, make() as twin:
+    with gymbal.TimeLimit(cart_poles(), 4) as source, make() as env, make() as twin:
         source.reset(seed=0)
         step = env.reset(seed=1)
         with pytest.raises(SnapshotError, match=message):
@@ -261,7 +267,9 @@ def test_a_snapshot_of_something_else_is_refused_and_changes_nothing(make, messa
 
 def test_other_spaces_and_other_transforms_are_named():
     def scaled(factors):
-        return gymbal.Transformed(poles(), [T.Normalize("reward", {"reward": {"mean": 0.0, "std": factors}})])
+        return gymbal.Transformed(
+            cart_poles(), [T.Normalize("reward", {"reward": {"mean": 0.0, "std": factors}})]
+        )
 
     small, large = Nim(stones=3), Nim(stones=4)
     small.reset()
@@ -271,12 +279,12 @@ def test_other_spaces_and_other_transforms_are_named():
         env.reset()
         with pytest.raises(SnapshotError, match=r"Transformed: recipe is .*Normalize"):
             other.restore(env.snapshot())
-        other = gymbal.Transformed(poles(), (env.pipeline.save("p") or gymbal.Pipeline.load("p")))
+        other = gymbal.Transformed(cart_poles(), (env.pipeline.save("p") or gymbal.Pipeline.load("p")))
         assert other.restore(env.snapshot()).first.all()
 
 
 def test_another_version_of_the_simulator_is_named():
-    with poles() as env:
+    with cart_poles() as env:
         env.reset()
         with pytest.warns(UserWarning, match=r"taken with gymnasium 0\.1 \(now 1\."):
             env.restore(replace(env.snapshot(), versions={"gymnasium": "0.1"}))
@@ -299,7 +307,7 @@ def test_bad_worlds_are_refused(worlds, message):
 
 
 def test_calls_out_of_order_are_refused():
-    with poles() as env, poles() as fresh:
+    with cart_poles() as env, cart_poles() as fresh:
         with pytest.raises(UsageError, match="before reset"):
             env.snapshot()
         env.reset()
@@ -313,7 +321,7 @@ def test_calls_out_of_order_are_refused():
 
 
 def test_a_restore_recovers_a_broken_stack_which_cannot_be_saved():
-    with Noisy(poles()) as env:
+    with Noisy(cart_poles()) as env:
         step, saved = env.reset(seed=0), env.snapshot()
         expected = play(env, step, 3)
         env.generator = None
@@ -325,7 +333,7 @@ def test_a_restore_recovers_a_broken_stack_which_cannot_be_saved():
 
 
 def test_a_stateful_wrapper_refuses_to_go_on_after_a_restore_inside_it():
-    with gymbal.Monitor(poles()) as env:
+    with gymbal.Monitor(cart_poles()) as env:
         env.reset(seed=0)
         env.env.restore(env.env.snapshot())
         with pytest.raises(UsageError, match="only an inner env"):
@@ -349,7 +357,7 @@ class Keeps(gymbal.Wrapper):
     ],
 )
 def test_an_undeclared_array_by_row_is_restored_but_refuses_to_branch(make_value):
-    with Keeps(poles(1), make_value) as real, Keeps(poles(2), make_value) as plans:
+    with Keeps(cart_poles(1), make_value) as real, Keeps(cart_poles(2), make_value) as plans:
         real.reset()
         real.restore(saved := real.snapshot())
         with pytest.raises(SnapshotError, match=r"Keeps\.value.* keep it in `row_state`.* list 'value'"):
@@ -359,13 +367,16 @@ def test_an_undeclared_array_by_row_is_restored_but_refuses_to_branch(make_value
 
 
 def test_an_array_that_is_as_long_as_only_one_of_the_batches_branches():
-    with Keeps(poles(1), lambda _: np.ones(1)) as real, Keeps(poles(2), lambda _: np.ones(1)) as plans:
+    with (
+        Keeps(cart_poles(1), lambda _: np.ones(1)) as real,
+        Keeps(cart_poles(2), lambda _: np.ones(1)) as plans,
+    ):
         real.reset()
         assert plans.restore(real.snapshot(), worlds=[0, 0]).first.all()
 
 
 def test_an_open_file_is_refused_by_name_until_it_is_listed_as_unsaved():
-    with open("log", "w") as log, Keeps(poles(), lambda _: log) as env:
+    with open("log", "w") as log, Keeps(cart_poles(), lambda _: log) as env:
         env.reset()
         with pytest.raises(SnapshotError, match=r"Keeps\.value.*gymbal_get_state.*episodes=False"):
             env.snapshot()
@@ -382,7 +393,7 @@ def test_objects_and_generators_by_world_branch_as_copies():
             self.world_state["log"] = [[world] for world in range(env.spec.num_envs)]
             self.world_state["generator"] = [np.random.default_rng(0) for _ in range(env.spec.num_envs)]
 
-    with Logs(poles(2)) as env:
+    with Logs(cart_poles(2)) as env:
         env.reset()
         env.restore(env.snapshot(), worlds=[1, 1], seed=[None, 5])
         env.world_state["log"][0].append(7)
@@ -406,7 +417,7 @@ def test_a_wrapper_that_owns_a_stream_needs_no_code():
             ]
             return step
 
-    with Stacks(poles()) as env, Stacks(poles()) as fresh:
+    with Stacks(cart_poles()) as env, Stacks(cart_poles()) as fresh:
         step = play(env, env.reset(seed=0), 2)[-1]
         require_equal(play(fresh, fresh.restore(env.snapshot())), play(env, step), "what follows")
 
@@ -415,7 +426,7 @@ def test_a_wrapper_saves_an_env_of_its_own_through_the_two_methods():
     class Shadows(gymbal.Wrapper):
         def __init__(self, env):
             super().__init__(env)
-            self.shadow = poles()
+            self.shadow = cart_poles()
 
         def gymbal_get_state(self):
             return self.shadow.snapshot().to_tree()
@@ -447,12 +458,12 @@ def test_compiled_worlds_under_a_wrapper_never_save_an_observation_that_the_call
 
 
 def test_another_time_limit_or_another_seed_for_restarts_is_refused():
-    with gymbal.AutoReset(poles()) as env, gymbal.make("CartPole-v1", 3) as longer:
+    with gymbal.AutoReset(cart_poles()) as env, gymbal.make("CartPole-v1", 3) as longer:
         env.reset()
         with pytest.raises(SnapshotError, match="max_episode_steps is 5 in the snapshot, but 500 here"):
             longer.restore(env.snapshot())
         with pytest.raises(SnapshotError, match=r"AutoReset: seed is None in the snapshot, but \[1, "):
-            gymbal.AutoReset(poles(), seed=1).restore(env.snapshot())
+            gymbal.AutoReset(cart_poles(), seed=1).restore(env.snapshot())
 
 
 @pytest.mark.slow
@@ -460,7 +471,7 @@ def test_a_transform_that_cannot_be_saved_is_refused_and_loses_no_moments_withou
     def make(log):
         drift, moments = Drift(), T.RunningNormalize("observation")
         drift.log = log
-        return gymbal.Transformed(poles(1), [moments, drift], learn=True), moments, drift
+        return gymbal.Transformed(cart_poles(1), [moments, drift], learn=True), moments, drift
 
     with open("log", "w") as log:
         (env, _, _), (fresh, moments, drift) = make(log), make(log)
@@ -488,6 +499,6 @@ def test_whole_number_rewards_of_a_users_wrapper_come_back_as_they_were():
             step.reward = np.where(step.reward > 0, 10, 0)
             return step
 
-    with Tens(poles(2)) as env:
+    with Tens(cart_poles(2)) as env:
         env.reset(), env.step([0, 0])
         assert env.restore(env.snapshot()).reward.tolist() == [10, 10]

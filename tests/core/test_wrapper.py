@@ -8,17 +8,7 @@ import pytest
 import gymbal
 from gymbal.testing import Counter, Nim, conformance
 from gymbal.testing.compare import require_equal
-from tests.toys import Relay, counters, zeros
-
-
-class Fused(Relay):
-    """A user's Env with a `step_and_reset` of its own, which counts its calls."""
-
-    fused = 0
-
-    def step_and_reset(self, actions, **arguments):
-        self.fused += 1
-        return super().step_and_reset(actions, **arguments)
+from tests.toys import Fused, Relay, TwoCalls, counters, zeros
 
 
 class Log(gymbal.Wrapper):
@@ -37,11 +27,6 @@ class Log(gymbal.Wrapper):
     def on_reset(self, step, where, seeds):
         self.calls.append(("reset", step.observation.ravel().tolist(), where.tolist(), seeds))
         return step
-
-
-class TwoCalls(gymbal.Wrapper):
-    def step(self, actions, *, where=None):
-        return self.env.step(actions, where=where)
 
 
 class Sum(gymbal.Wrapper):

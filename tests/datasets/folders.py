@@ -11,8 +11,16 @@ from gymnasium import spaces
 
 import gymbal
 
+FIXTURES = Path(__file__).parent / "fixtures"
 FORMATS = ("lerobot", "minari")
 TASKS = ("pick the cube", "posez-le là \x1b[2J", "pick the bowl")
+
+
+def numpy_stats(values):
+    values = np.asarray(values, np.float64)
+    moments = {name: getattr(values, name)(axis=0) for name in ("mean", "std", "min", "max")}
+    quantiles = {f"q{n:02}": np.quantile(values, n / 100, axis=0) for n in (1, 10, 50, 90, 99)}
+    return moments | quantiles | {"count": np.array([len(values)])}
 
 
 def lerobot(episodes, version="v3.0", folder="set", **changes):

@@ -8,16 +8,9 @@ import gymbal
 from gymbal import FormatError, UsageError
 from gymbal import transforms as T
 from gymbal.stats.summary import Summary
-from tests.datasets.folders import FORMATS, Cameras, filmed, lerobot, ramps, record
+from tests.datasets.folders import FORMATS, Cameras, filmed, lerobot, numpy_stats, ramps, record
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
-
-
-def numpy_stats(values):
-    values = np.asarray(values, np.float64)
-    moments = {name: getattr(values, name)(axis=0) for name in ("mean", "std", "min", "max")}
-    quantiles = {f"q{n:02}": np.quantile(values, n / 100, axis=0) for n in (1, 10, 50, 90, 99)}
-    return moments | quantiles | {"count": np.array([len(values)])}
 
 
 def assert_close(entry, expected):

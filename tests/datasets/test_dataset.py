@@ -14,6 +14,7 @@ from gymbal import FormatError, UsageError
 from gymbal import transforms as T
 from gymbal.datasets.open_files import MOST_OPEN
 from tests.datasets.folders import (
+    FIXTURES,
     FORMATS,
     TASKS,
     Cameras,
@@ -30,7 +31,6 @@ pytestmark = pytest.mark.slow  # PyArrow takes a while to import
 
 TOP, STATE = "observation.images.top", "observation.state"
 NUMBERS = [STATE, "action"]
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 class Sum(T.Transform):

@@ -18,14 +18,13 @@ import gymbal
 from gymbal import GymbalError, UsageError
 from gymbal.batch.layout import Layout
 from gymbal.testing import Counter, Nim, conformance
-from tests.datasets.folders import FORMATS, Cameras, picture, record
-from tests.engines.traps import ArmedCounter, fall
+from tests.datasets.folders import FIXTURES, FORMATS, Cameras, numpy_stats, picture, record
+from tests.engines.traps import ArmedCounter, raise_error
 from tests.texts import LINES, Talker
 from tests.toys import Echo, Relay, Says, Scripted, counters, frames, zeros
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
 
-FIXTURES = Path(__file__).parent / "fixtures"
 each_format = pytest.mark.parametrize("format", FORMATS)
 BATCHES = {
     "nested": lambda: gymbal.make(Echo, 3),
@@ -183,7 +182,7 @@ def test_a_crashed_episode_is_left_out(format):
     batch = gymbal.make(partial(ArmedCounter, 2), 2, on_error="restart")
     with gymbal.Record(batch, "set", format=format) as env:
         step = env.step(zeros(env.reset(seed=0)))
-        env.call("arm", ("step", fall), where=[True, False])
+        env.call("arm", ("step", raise_error), where=[True, False])
         assert env.step(zeros(step)).info["crashed"].tolist() == [True, False]
     assert [x[:2] for x in column("observation")] == [[0, 1]]
 
@@ -407,9 +406,7 @@ def test_each_episodes_stored_statistics_are_those_of_its_frames(group, monkeypa
     for stored, episode in zip(listing, read(), strict=True):
         for key in episode.keys() - {"reward"}:
             x = episode[key].reshape(stored["length"], -1).astype(float)
-            expected = {name: getattr(x, name)(axis=0) for name in ("mean", "std", "min", "max")}
-            expected |= {f"q{n:02}": np.quantile(x, n / 100, axis=0) for n in (1, 10, 50, 90, 99)}
-            for name, value in (expected | {"count": [len(x)]}).items():
+            for name, value in numpy_stats(x).items():
                 np.testing.assert_allclose(stored[f"stats/{key}/{name}"], value, 1e-12, 1e-15, strict=False)
 
 

@@ -17,12 +17,20 @@ from gymbal import DatasetWriter, FormatError, UsageError
 from gymbal.core.text import ANY_TEXT
 from gymbal.datasets.lerobot.extras import Extras
 from gymbal.datasets.space_json import build_space
-from tests.datasets.folders import FORMATS, Cameras, demonstration, edit, picture, record, states_of_a_kill
+from tests.datasets.folders import (
+    FIXTURES,
+    FORMATS,
+    Cameras,
+    demonstration,
+    edit,
+    picture,
+    record,
+    states_of_a_kill,
+)
 from tests.toys import frames
 
 pytestmark = pytest.mark.slow  # PyArrow takes a while to import
 
-FIXTURES = Path(__file__).parent / "fixtures"
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 

@@ -19,8 +19,8 @@ from examples.loopback import node_settings, offline_environment
 from gymbal.testing import Nim, conformance
 from gymbal.testing.compare import require_equal
 from tests.compiled.robot import PUCK
-from tests.engines.runs import NESTED, Run, crashes, play, play_freely, story, wait_for_the_end
-from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, fall, hang, only
+from tests.engines.runs import NESTED, Run, crashes, play, play_freely, trajectory, wait_for_the_end
+from tests.engines.traps import ArmedCounter, ArmedWalk, Uneven, arm, die, hang, only, raise_error
 from tests.texts import Talker
 from tests.toys import BRIEF_COMMAND, ROOT, Echo, Says, Scripted
 
@@ -163,10 +163,14 @@ def test_options_that_cannot_be_met_are_refused_at_once(options, message):
 
 def test_a_failure_names_its_world_and_a_full_reset_recovers():
     with on_ray(ArmedCounter, timeout=3) as env:
-        for deed, message in [(fall, "(?s)fell off.*in fall"), (die, "was lost"), (hang, "timeout of 3 s")]:
+        for fault, message in [
+            (raise_error, "(?s)fell off.*in raise_error"),
+            (die, "was lost"),
+            (hang, "timeout of 3 s"),
+        ]:
             env.reset(seed=[5, 6, 7, 8])
             assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
-            arm(env, 3, "step", deed)
+            arm(env, 3, "step", fault)
             with pytest.raises(gymbal.SimulatorError, match=message) as caught:
                 env.step([0] * 4)
             assert (caught.value.world, caught.value.seed, caught.value.steps) == (3, 8, 1)
@@ -178,13 +182,13 @@ def test_a_snapshot_goes_from_actors_of_processes_to_actors_and_back_here():
         return gymbal.TimeLimit(gymbal.make(ArmedWalk), 5)
 
     with gymbal.make(limited, 4) as here, on_ray(limited, on_error="restart") as plain:
-        expected = Run(here).stories(12)
+        expected = Run(here).trajectories(12)
         with on_ray(limited, **NESTED, wait_for=1) as nested:
             run = Run(nested)
-            run.stories(4, is_fused=True)
+            run.trajectories(4, is_fused=True)
             run = run.moved_to(plain, nested.snapshot())
-        run.stories(8)
-        assert run.moved_to(here, plain.snapshot()).stories(12) == expected
+        run.trajectories(8)
+        assert run.moved_to(here, plain.snapshot()).trajectories(12) == expected
 
 
 def test_a_killed_actor_is_a_lost_shard():
@@ -196,16 +200,18 @@ def test_a_killed_actor_is_a_lost_shard():
         steps = play(env, 12, {3: lambda: os.kill(pid, signal.SIGKILL)})
         assert env.get_attr("gain") == [2] * 4
     assert crashes(steps) == [[2, 3]]
-    assert [story(steps, row) for row in (0, 1)] == [story(expected, row) for row in (0, 1)]
+    assert [trajectory(steps, row) for row in (0, 1)] == [trajectory(expected, row) for row in (0, 1)]
 
 
-def test_without_waiting_each_row_has_the_story_that_it_has_in_lockstep():
+def test_without_waiting_each_row_has_the_trajectory_that_it_has_in_lockstep():
     with gymbal.make(Uneven, 4) as lockstep:
         expected = play_freely(lockstep, 30)
     with on_ray(Uneven, wait_for=1) as env:
         steps = play_freely(env, 30, 0.8)
     assert any(not (step.acting | step.world_done).all() for step in steps)
-    assert [story(steps, row)[:30] for row in range(4)] == [story(expected, row)[:30] for row in range(4)]
+    assert [trajectory(steps, row)[:30] for row in range(4)] == [
+        trajectory(expected, row)[:30] for row in range(4)
+    ]
 
 
 def test_actors_of_processes_give_the_steps_of_the_serial_engine_and_leave_nothing():
@@ -215,7 +221,7 @@ def test_actors_of_processes_give_the_steps_of_the_serial_engine_and_leave_nothi
             for ours, theirs in zip(
                 serial.step_and_reset([1] * 5), remote.step_and_reset([1] * 5), strict=True
             ):
-                assert ours is theirs is None or not require_equal(ours, theirs, "the engines agree")
+                require_equal(ours, theirs, "the engines agree")
         processes, actors = remote.call("do", [os.getpid]), remote.call("do", [os.getppid])
     assert (len(set(processes)), len(set(actors))) == (4, 2)
     until(lambda: not any(map(psutil.pid_exists, processes + actors)))
@@ -226,12 +232,12 @@ def test_a_lost_process_of_an_actor_costs_its_worlds_and_a_lost_actor_all_of_its
     with on_ray(ArmedCounter, on_error="restart", timeout=3, **NESTED) as env:
         env.set_attr("length", 99)
         first, actor = env.call("do", [os.getpid])[0], env.call("do", [os.getppid])[0]
-        deeds = {
+        faults = {
             1: lambda: arm(env, 3, "step", die),
             3: lambda: arm(env, 2, "step", hang),
             5: lambda: os.kill(actor, signal.SIGKILL),
         }
-        assert crashes(play(env, 7, deeds)) == [[3], [2], [0, 1]]
+        assert crashes(play(env, 7, faults)) == [[3], [2], [0, 1]]
         assert (env.get_attr("length"), env.get_attr("gravity")) == ([99] * 4, [1.5] * 4)
         until(lambda: not psutil.pid_exists(first) or psutil.Process(first).status() == psutil.STATUS_ZOMBIE)
 
@@ -268,7 +274,7 @@ import os, signal, sys, time, ray, gymbal
 from tests.toys import Scripted
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 ray.init(address=sys.argv[1])
-env = gymbal.make(Scripted, env_kwargs={"deed": lambda: time.sleep(600)}, workers=1, engine="ray")
+env = gymbal.make(Scripted, env_kwargs={"fault": lambda: time.sleep(600)}, workers=1, engine="ray")
 env.reset()
 print("pid", *env.call("do", [os.getpid]), flush=True)
 env.step([0])
@@ -306,4 +312,4 @@ def test_a_removed_node_is_a_lost_shard(cluster):
     lost = [row for row in range(4) if places[row] == doomed]
     assert len(lost) == 2
     assert crashes(steps) == [lost]
-    assert all(story(steps, row) == story(expected, row) for row in range(4) if row not in lost)
+    assert all(trajectory(steps, row) == trajectory(expected, row) for row in range(4) if row not in lost)

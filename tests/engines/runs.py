@@ -28,40 +28,28 @@ def wait_for_the_end(processes, seconds):
     return not any(map(is_alive, processes))
 
 
-def _watched(env):
-    checker, steps = StepChecker(env.spec), []
-
-    def note(step, where, is_reset=False):
-        checker.check(step, where, is_reset)
-        steps.append(step)
-        return (
-            note(env.reset(where=step.world_done), step.world_done, True) if step.world_done.any() else step
-        )
-
-    everywhere = np.ones(env.spec.num_envs, bool)
-    return note, steps, note(env.reset(seed=7), everywhere, True)
-
-
 def play(env, rounds, before=None):
     """Every Step of so many rounds. `before[n]` is called ahead of round n."""
-    note, steps, step = _watched(env)
+    run = Run(env)
+    step = run.steps[-1]
     for count in range(rounds):
         (before or {}).get(count, lambda: None)()
         choices = np.full(env.spec.rows, count % 2) if step.legal is None else step.legal.argmax(axis=1)
-        step = note(env.step(choices), np.ones(env.spec.num_envs, bool))
-    return steps
+        step = run.restart_after(env.step(choices), run.everywhere)
+    return run.steps
 
 
 def play_freely(env, length, share=1):
-    """Until each story has this length. A world is in `share` of the steps, and acts on what it sees."""
-    (note, steps, step), rng = _watched(env), np.random.default_rng(0)
-    while sum(step.valid.astype(int) for step in steps).min() < length:
+    """Until each trajectory has this length. A world is in `share` of the steps, and acts on what it sees."""
+    run, rng = Run(env), np.random.default_rng(0)
+    step = run.steps[-1]
+    while sum(step.valid.astype(int) for step in run.steps).min() < length:
         where = rng.random(env.spec.num_envs) < share
         choices = (
             (step.observation[:, 0] > 0).astype(int) if step.legal is None else step.legal.argmax(axis=1)
         )
-        step = note(env.step(choices, where=where), where)
-    return steps
+        step = run.restart_after(env.step(choices, where=where), where)
+    return run.steps
 
 
 class Run:
@@ -75,6 +63,13 @@ class Run:
     def note(self, step, where, is_reset=False):
         self.checker.check(step, where, is_reset)
         self.steps.append(step)
+
+    def restart_after(self, step, where):
+        """Note `step`, reset the worlds that are done, and return the latest Step."""
+        self.note(step, where)
+        while self.steps[-1].world_done.any():
+            self.call()
+        return self.steps[-1]
 
     def call(self, is_fused=False):
         """One reset of the worlds that are done, or else one step."""
@@ -90,10 +85,10 @@ class Run:
         self.note(step, self.everywhere)
         return start and self.note(start, step.world_done, True)
 
-    def stories(self, length, is_fused=False):
+    def trajectories(self, length, is_fused=False):
         while sum(step.valid.astype(int) for step in self.steps).min() < length:
             self.call(is_fused)
-        return [story(self.steps, row)[:length] for row in range(self.env.spec.rows)]
+        return [trajectory(self.steps, row)[:length] for row in range(self.env.spec.rows)]
 
     def moved_to(self, env, saved):
         other = copy.copy(self)
@@ -102,7 +97,7 @@ class Run:
         return other
 
 
-def story(steps, row):
+def trajectory(steps, row):
     return [
         (s.observation[row].tolist(), s.reward[row], s.first[row], s.terminated[row], s.truncated[row])
         for s in steps

@@ -20,12 +20,12 @@ class Stop(BaseException):
 
 
 def crash(*_):
-    """A deed that ends its worker, as a segmentation fault would."""
+    """A fault that ends its worker, as a segmentation fault would."""
     raise Stop(is_dead=True)
 
 
 def freeze(*_):
-    """A deed after which its worker never answers."""
+    """A fault after which its worker never answers."""
     raise Stop(is_dead=False)
 
 
@@ -87,7 +87,7 @@ class ScriptedWorker(InlineWorker):
         self.is_dead = True
 
 
-class Scripted(Inline):
+class ScriptedBackend(Inline):
     is_inline = False
 
     def __init__(self, schedule):
@@ -106,7 +106,7 @@ def schedule(monkeypatch):
     """`make` gives scripted workers in place of processes and of Ray's actors."""
     script = Schedule()
     for backend in ("Processes", "Actors"):
-        monkeypatch.setattr(config, backend, lambda *_: Scripted(script))
+        monkeypatch.setattr(config, backend, lambda *_: ScriptedBackend(script))
     monkeypatch.setattr(config, "cluster_cores", lambda: 2)
     monkeypatch.setattr(config, "collect_constants", dict)
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])

@@ -5,22 +5,17 @@ import pytest
 import gymbal
 from tests.engines.runs import NESTED
 from tests.engines.scripted import crash, freeze
-from tests.engines.traps import ArmedCounter, arm, fall, not_a_number, too_wide
-from tests.toys import Relay, frames
+from tests.engines.traps import ArmedCounter, arm, not_a_number, raise_error, too_wide
+from tests.toys import Relay, TwoCalls, frames
 
 pytestmark = pytest.mark.usefixtures("schedule")
 
 
-class Plain(gymbal.Wrapper):
-    def step(self, actions, *, where=None):
-        return self.env.step(actions, where=where)
-
-
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize(
-    ("workers", "deed", "problem"),
+    ("workers", "fault", "problem"),
     [
-        (0, fall, "the arm fell off"),
+        (0, raise_error, "the arm fell off"),
         (0, not_a_number, r"observation\[0\] is NaN"),
         (0, too_wide, r"has shape \(4,\), but its space says \(1,\)"),
         (2, not_a_number, r"observation\[0\] is NaN"),
@@ -28,13 +23,13 @@ class Plain(gymbal.Wrapper):
         (2, crash, "killed"),
     ],
 )
-def test_a_failure_gives_the_seed_and_the_steps_that_replay_it(workers, deed, problem, is_fused):
+def test_a_failure_gives_the_seed_and_the_steps_that_replay_it(workers, fault, problem, is_fused):
     with gymbal.make(ArmedCounter, 4, workers=workers) as env:
-        outer = gymbal.AutoReset(env if is_fused else Plain(env))
+        outer = gymbal.AutoReset(env if is_fused else TwoCalls(env))
         outer.reset(seed=[5, 6, 7, 8])
         for _ in range(4):  # past the end of an episode
             outer.step([0] * 4)
-        arm(env, 3, "step", deed)
+        arm(env, 3, "step", fault)
         with pytest.raises(
             gymbal.SimulatorError, match=rf"world 3: .*{problem}.* step 5 from seed 8"
         ) as caught:
@@ -42,33 +37,36 @@ def test_a_failure_gives_the_seed_and_the_steps_that_replay_it(workers, deed, pr
     assert (caught.value.world, caught.value.seed, caught.value.steps) == (3, 8, 4)
 
 
-@pytest.mark.parametrize(("workers", "deed"), [(0, fall), (2, crash)])
-def test_a_film_plays_as_soon_as_an_error_has_cut_it_short(workers, deed, tmp_path):
+@pytest.mark.parametrize(("workers", "fault"), [(0, raise_error), (2, crash)])
+def test_a_film_plays_as_soon_as_an_error_has_cut_it_short(workers, fault, tmp_path):
     with gymbal.Video(gymbal.make(ArmedCounter, 2, workers=workers), tmp_path / "films") as env:
         env.reset()
         env.step([0, 0])
-        arm(env, 1, "step", deed)
+        arm(env, 1, "step", fault)
         with pytest.raises(gymbal.SimulatorError):
             env.step([0, 0])
         assert [len(frames(path)) for path in (tmp_path / "films").iterdir()] == [2]
 
 
 @pytest.mark.parametrize(
-    ("deed", "problem"),
-    [(fall, "fell off"), (crash, "killed"), (freeze, "no answer within the timeout of 2 s")],
+    ("fault", "problem"),
+    [(raise_error, "fell off"), (crash, "killed"), (freeze, "no answer within the timeout of 2 s")],
 )
 @pytest.mark.parametrize("wait_for", [None, 1])
 def test_a_failure_in_a_process_of_an_actor_names_its_world_and_a_full_reset_recovers(
-    deed, problem, wait_for
+    fault, problem, wait_for
 ):
     with gymbal.make(ArmedCounter, 8, timeout=2, wait_for=wait_for, **NESTED) as env:
         env.reset(seed=list(range(8)))
         env.step([0] * 8)
-        arm(env, 7, "step", deed)
+        arm(env, 7, "step", fault)
         with pytest.raises(gymbal.SimulatorError, match=f"world 7: .*{problem}.* step 2 from seed 7"):
             env.step_and_reset([0] * 8)
         env.reset()
-        assert env.step([0] * 8).observation.ravel().tolist() == [101] * 6 + [101 if deed is fall else 1] * 2
+        assert (
+            env.step([0] * 8).observation.ravel().tolist()
+            == [101] * 6 + [101 if fault is raise_error else 1] * 2
+        )
 
 
 def test_an_actor_that_stops_answering_is_lost_soon_after_the_timeout(schedule):

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -19,21 +20,23 @@ import pytest
 import gymbal
 from gymbal.engines.backends.channel import Channel
 from gymbal.testing import Counter, Nim
-from tests.engines.runs import crashes, is_alive, play, wait_for_the_end
-from tests.engines.traps import KILLED, ArmedCounter, arm, die, fall, hang
+from tests.engines.runs import crashes, play, wait_for_the_end
+from tests.engines.traps import KILLED, ArmedCounter, arm, die, hang, raise_error
 from tests.toys import ROOT, Says, Scripted, frames, python
 
 pytestmark = [pytest.mark.slow]  # each starts processes
 
 
-def four_worlds(deeds, **options):
-    return gymbal.make(Scripted, env_kwargs=[{"deed": deed, "at": 2} for deed in deeds], workers=2, **options)
+def four_worlds(faults, **options):
+    return gymbal.make(
+        Scripted, env_kwargs=[{"fault": fault, "at": 2} for fault in faults], workers=2, **options
+    )
 
 
 @pytest.mark.parametrize(
-    ("deed", "message"),
+    ("fault", "message"),
     [
-        (fall, r"(?s)step raised ValueError: the arm fell off.*Traceback.*in fall"),
+        (raise_error, r"(?s)step raised ValueError: the arm fell off.*Traceback.*in raise_error"),
         (die, f"{KILLED} while this world ran"),
         pytest.param(lambda: ctypes.string_at(0), "killed by SIGSEGV", marks=pytest.mark.posix),
         (lambda: sys.exit(3), "exited with status 3"),
@@ -41,8 +44,8 @@ def four_worlds(deeds, **options):
     ],
     ids=["raises", "killed", "crashes", "exits", "hangs"],
 )
-def test_a_failure_names_its_world_and_a_full_reset_recovers(deed, message):
-    with four_worlds([None, None, None, deed], timeout=3) as env:
+def test_a_failure_names_its_world_and_a_full_reset_recovers(fault, message):
+    with four_worlds([None, None, None, fault], timeout=3) as env:
         env.reset()
         env.step([0] * 4)
         with pytest.raises(gymbal.SimulatorError, match=message) as caught:
@@ -70,23 +73,29 @@ def test_start_up_and_the_first_steps_have_a_longer_limit_than_later_calls():
 
 
 @pytest.mark.parametrize(
-    ("deed", "message"), [(fall, "(?s)making the simulator raised ValueError.*in fall"), (die, KILLED)]
+    ("fault", "message"),
+    [(raise_error, "(?s)making the simulator raised ValueError.*in raise_error"), (die, KILLED)],
 )
-def test_a_factory_that_fails_is_named_and_leaves_no_worker(deed, message):
+def test_a_factory_that_fails_is_named_and_leaves_no_worker(fault, message):
     children = psutil.Process().children()
     with pytest.raises(gymbal.SimulatorError, match=message) as caught:
-        gymbal.make([Counter, Counter, Counter, deed], workers=2)
+        gymbal.make([Counter, Counter, Counter, fault], workers=2)
     assert caught.value.world == 3
     assert psutil.Process().children() == children
 
 
+class MarksClose(ArmedCounter):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def close(self):
+        (self.folder / str(os.getpid())).touch()
+
+
 @pytest.mark.posix
 def test_close_reaches_a_worker_that_has_not_yet_read_its_request(tmp_path, capfd):
-    class Signs(ArmedCounter):
-        def close(self):
-            (tmp_path / str(os.getpid())).touch()
-
-    with gymbal.make(Signs, 2, workers=2, wait_for=1) as env:
+    with gymbal.make(partial(MarksClose, tmp_path), 2, workers=2, wait_for=1) as env:
         pids = env.call("do", [os.getpid])
         env.reset()
         os.kill(pids[1], signal.SIGSTOP)
@@ -97,30 +106,25 @@ def test_close_reaches_a_worker_that_has_not_yet_read_its_request(tmp_path, capf
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("deed", [die, hang])
-def test_a_worker_that_is_lost_leaves_none_of_its_simulators_programs(deed):
+@pytest.mark.parametrize("fault", [die, hang])
+def test_a_worker_that_is_lost_leaves_none_of_its_simulators_programs(fault):
     with gymbal.make(ArmedCounter, workers=1, timeout=1) as env:
         server = psutil.Process(*env.call("do", [lambda: subprocess.Popen(["sleep", "600"]).pid]))
         env.reset()
         env.step([0])
-        arm(env, 0, "step", deed)
+        arm(env, 0, "step", fault)
         with pytest.raises(gymbal.SimulatorError):
             env.step([0])
-    wait_for_the_end([server], 5)
-    assert not is_alive(server)
+    assert wait_for_the_end([server], 5)
 
 
-@pytest.mark.parametrize("deed", [fall, die, hang])
-def test_after_a_failure_close_closes_the_healthy_simulators_and_ends_all_workers(deed, tmp_path):
-    class Signs(ArmedCounter):
-        def close(self):
-            (tmp_path / str(os.getpid())).touch()
-
-    env = gymbal.make(Signs, 2, workers=2, timeout=1)
+@pytest.mark.parametrize("fault", [raise_error, die, hang])
+def test_after_a_failure_close_closes_the_healthy_simulators_and_ends_all_workers(fault, tmp_path):
+    env = gymbal.make(partial(MarksClose, tmp_path), 2, workers=2, timeout=1)
     pids = env.call("do", [os.getpid])
     env.reset()
     env.step([0, 0])
-    arm(env, 1, "step", deed)
+    arm(env, 1, "step", fault)
     with pytest.raises(gymbal.SimulatorError, match="world 1"):
         env.step([0, 0])
     env.close()
@@ -153,7 +157,7 @@ def test_too_little_shared_memory_is_a_clear_error():
 
 
 def test_a_failure_does_not_wait_for_a_stuck_worker():
-    with four_worlds([hang, None, fall, None], timeout=None) as env:
+    with four_worlds([hang, None, raise_error, None], timeout=None) as env:
         env.reset()
         env.step([0] * 4)
         with pytest.raises(gymbal.SimulatorError, match="world 2: step raised"):
@@ -193,10 +197,10 @@ def test_a_constructor_that_blocks_is_named():
 def test_a_close_that_raises_names_its_world(kind, workers):
     class Jams(kind):
         def close(self):
-            fall()
+            raise_error()
 
     env = gymbal.make([kind, kind, kind, Jams], workers=workers)
-    with pytest.raises(gymbal.SimulatorError, match=r"(?s)world 3: close raised ValueError.*in fall"):
+    with pytest.raises(gymbal.SimulatorError, match=r"(?s)world 3: close raised ValueError.*in raise_error"):
         env.close()
     env.close()
 
@@ -247,32 +251,31 @@ def sleep():
 def hold_the_interpreter():
     print("stuck", flush=True)
     sum(range(10**15))
-env = gymbal.make(Scripted, env_kwargs=[{}, {"deed": globals()[sys.argv[1]]}], workers=2)
+env = gymbal.make(Scripted, env_kwargs=[{}, {"fault": globals()[sys.argv[1]]}], workers=2)
 env.reset()
 env.step([0, 0])
 """
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("deed", ["sleep", "hold_the_interpreter"])
+@pytest.mark.parametrize("fault", ["sleep", "hold_the_interpreter"])
 @pytest.mark.parametrize(
     ("send", "name"),
     [("kill", "SIGUSR1"), ("killpg", "SIGINT"), ("kill", "SIGKILL")],
     ids=["exception", "Ctrl-C", "SIGKILL"],
 )
-def test_no_worker_outlives_the_caller_even_a_stuck_one(send, name, deed):
+def test_no_worker_outlives_the_caller_even_a_stuck_one(send, name, fault):
     send, number = getattr(os, send), getattr(signal, name)
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", STUCK, deed]
+    command = [sys.executable, "-c", STUCK, fault]
     with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as caller:
         try:
             assert caller.stdout.readline() == "stuck\n"
             workers = psutil.Process(caller.pid).children(recursive=True)
             send(caller.pid, number)
-            wait_for_the_end(workers, 5)
+            assert wait_for_the_end(workers, 5)
             assert len(workers) == 2
-            assert not any(map(is_alive, workers))
             said = caller.communicate(timeout=10)[1]
             assert said.count("Traceback") == (number != signal.SIGKILL)
             assert said.count("KeyboardInterrupt") == (number == signal.SIGINT)
@@ -299,8 +302,7 @@ def test_a_forked_child_does_not_keep_the_workers_of_a_killed_caller():
         try:
             worker = psutil.Process(int(caller.stdout.readline()))
             caller.kill()
-            wait_for_the_end([worker], 10)
-            assert not is_alive(worker)
+            assert wait_for_the_end([worker], 10)
         finally:
             os.killpg(caller.pid, signal.SIGKILL)
 
@@ -395,7 +397,7 @@ def stick(caller=os.getpid()):
     os.kill(caller, signal.SIGUSR1)
     time.sleep(600)
 def factory():
-    inner = gymbal.make(Scripted, env_kwargs={"deed": stick, "at": 2, "length": 1})
+    inner = gymbal.make(Scripted, env_kwargs={"fault": stick, "at": 2, "length": 1})
     return Slow(gymbal.Record(gymbal.Video(inner, "films"), "data"))
 signal.signal(signal.SIGUSR1, lambda *_: end())
 env = gymbal.make(factory, workers=1)
@@ -420,7 +422,9 @@ def test_a_recording_in_a_worker_is_finished_however_the_caller_ends(tmp_path):
     for folder, caller in callers.items():
         caller.communicate()  # its worker holds the pipe too
         assert len(list(gymbal.read_episodes(folder / "data"))) == 1
-        assert all(frames(path) for path in (folder / "films").iterdir())
+        videos = [frames(path) for path in (folder / "films").iterdir()]
+        assert videos
+        assert all(videos)
 
 
 def test_a_worker_that_hangs_keeps_the_episodes_that_it_has_recorded(tmp_path):

@@ -4,9 +4,9 @@ import pytest
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
-from tests.engines.runs import NESTED, crashes, play_freely, story
+from tests.engines.runs import NESTED, crashes, play_freely, trajectory
 from tests.engines.scripted import crash, freeze
-from tests.engines.traps import ArmedCounter, ArmedWalk, arm, fall, only
+from tests.engines.traps import ArmedCounter, ArmedWalk, arm, only, raise_error
 from tests.toys import Relay, frames, zeros
 
 pytestmark = pytest.mark.usefixtures("schedule")
@@ -34,7 +34,7 @@ def step_until(env, is_enough):
 def test_a_step_that_fails_in_flight_keeps_its_own_seed_though_a_reset_finds_it(schedule):
     with gymbal.make(ArmedCounter, 2, workers=2, wait_for=1) as env:
         env.reset(seed=[5, 6])
-        arm(env, 1, "step", fall)
+        arm(env, 1, "step", raise_error)
         slow = hold(schedule, 1)
         env.step([0, 0])
         slow.is_held = False
@@ -94,25 +94,25 @@ def test_a_reset_abandons_the_step_in_flight(schedule):
 
 
 @pytest.mark.parametrize("share", [1, 0.6])
-def test_each_row_has_the_story_that_it_has_in_lockstep(uneven, share):
+def test_each_row_has_the_trajectory_that_it_has_in_lockstep(uneven, share):
     with gymbal.make(ArmedWalk, 5) as lockstep:
         expected = play_freely(lockstep, 40)
     steps = play_freely(uneven, 40, share)
     assert any(not (step.acting | step.world_done).all() for step in steps)
     for row in range(5):
-        assert story(steps, row)[:40] == story(expected, row)[:40]
+        assert trajectory(steps, row)[:40] == trajectory(expected, row)[:40]
 
 
 @pytest.mark.parametrize("source", [Nim, Relay, "pettingzoo:classic/tictactoe-v3"])
 @pytest.mark.parametrize("on_error", ["raise", "restart"])
-def test_so_has_each_of_several_agents(source, on_error, schedule):
+def test_each_of_several_agents_has_the_trajectory_that_it_has_in_lockstep(source, on_error, schedule):
     schedule.make_uneven()
     with gymbal.make(source, 3) as lockstep:
         expected = play_freely(lockstep, 20)
     with gymbal.make(source, 3, workers=2, wait_for=1, on_error=on_error) as env:
         steps = play_freely(env, 20, 0.8)
     for row in range(6):
-        assert story(steps, row)[:20] == story(expected, row)[:20]
+        assert trajectory(steps, row)[:20] == trajectory(expected, row)[:20]
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, lambda env: gymbal.TimeLimit(env, 3)])
@@ -152,33 +152,35 @@ def test_a_film_has_one_frame_for_each_step(schedule, tmp_path):
     assert [round(frame.mean() / 10) for frame in frames(path)] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(("deed", "message"), [(fall, "fell off"), (crash, "killed"), (freeze, "timeout")])
-def test_a_failure_in_flight_is_raised_and_a_full_reset_recovers(deed, message, schedule):
+@pytest.mark.parametrize(
+    ("fault", "message"), [(raise_error, "fell off"), (crash, "killed"), (freeze, "timeout")]
+)
+def test_a_failure_in_flight_is_raised_and_a_full_reset_recovers(fault, message, schedule):
     schedule.delay = lambda: 0.1
     lengths = {"length": 10**9}
     with gymbal.make(ArmedCounter, 4, env_kwargs=lengths, workers=2, wait_for=1, timeout=2) as env:
         env.reset()
         step_until(env, lambda step: step.valid[3])
-        arm(env, 3, "step", deed)
+        arm(env, 3, "step", fault)
         with pytest.raises(gymbal.SimulatorError, match=f"world 3: .*{message}"):
             step_until(env, lambda step: False)
         assert env.reset(seed=0).first.all()
         assert step_until(env, lambda step: step.valid[3])[-1].observation[3] == 1
 
 
-@pytest.mark.parametrize(("deed", "lost"), [(fall, [3]), (crash, [2, 3])])
+@pytest.mark.parametrize(("fault", "lost"), [(raise_error, [3]), (crash, [2, 3])])
 @pytest.mark.parametrize("share", [1, 0.5])
-def test_with_restarts_a_failure_in_flight_costs_only_its_worlds(deed, lost, share, caplog, schedule):
+def test_with_restarts_a_failure_in_flight_costs_only_its_worlds(fault, lost, share, caplog, schedule):
     schedule.make_uneven()
     with gymbal.make(ArmedWalk, 4) as calm:
         expected = play_freely(calm, 20)
     with gymbal.make(ArmedWalk, 4, workers=2, wait_for=1, on_error="restart") as env:
-        arm(env, 3, "step", deed)
+        arm(env, 3, "step", fault)
         steps = play_freely(env, 20, share)
     assert sorted(row for rows in crashes(steps) for row in rows) == lost
     assert len(caplog.records) == 1
     for row in set(range(4)) - set(lost):
-        assert story(steps, row)[:20] == story(expected, row)[:20]
+        assert trajectory(steps, row)[:20] == trajectory(expected, row)[:20]
 
 
 def test_waiting_for_all_workers_is_lockstep():
@@ -257,18 +259,20 @@ def test_a_death_in_flight_is_also_found_by_an_attribute_call(on_error, schedule
 @pytest.mark.parametrize("on_error", ["raise", "restart"])
 @pytest.mark.parametrize("arguments", [{}, {"seed": 4}, {"options": {"level": np.arange(2)}}])
 @pytest.mark.parametrize("share", [1, 0.5])
-def test_rows_have_the_stories_of_lockstep_whichever_calls_move_them(schedule, on_error, arguments, share):
-    def stories(**options):
+def test_rows_have_the_trajectories_of_lockstep_whichever_calls_move_them(
+    schedule, on_error, arguments, share
+):
+    def trajectories(**options):
         draw = np.random.default_rng(0)
         with gymbal.make(ArmedWalk, 5, on_error=on_error, **options) as env:
             steps = [env.reset(seed=1)]
             while sum(step.valid.astype(int) for step in steps).min() < 40:
                 call = type(env).step_and_reset if draw.random() < share else gymbal.Env.step_and_reset
                 steps += filter(None, call(env, (steps[-1].observation[:, 0] > 0).astype(int), **arguments))
-        return [story(steps, row)[:40] for row in range(5)]
+        return [trajectory(steps, row)[:40] for row in range(5)]
 
     schedule.make_uneven()
-    assert stories(workers=2, wait_for=1) == stories()
+    assert trajectories(workers=2, wait_for=1) == trajectories()
 
 
 def test_a_reset_with_another_seed_does_not_take_the_start_that_a_worker_made_ahead(schedule):
@@ -287,7 +291,7 @@ def test_with_restarts_a_reset_that_fails_in_flight_keeps_the_end_before_it(sche
         ArmedCounter, env_kwargs=[{}, {"length": 1}], workers=2, wait_for=1, on_error="restart"
     ) as env:
         env.reset()
-        arm(env, 1, "reset", fall)
+        arm(env, 1, "reset", raise_error)
         slow = hold(schedule, 1)
         env.step_and_reset([0, 0])
         slow.is_held = False

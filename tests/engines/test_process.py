@@ -15,7 +15,7 @@ import gymbal
 from gymbal.core import status
 from gymbal.testing import Counter, conformance
 from gymbal.testing.compare import require_equal
-from tests.engines.runs import play_freely, story
+from tests.engines.runs import play_freely, trajectory
 from tests.engines.traps import ArmedCounter, Gate, Uneven, arm
 from tests.toys import Echo, Says, Scripted, python
 
@@ -207,7 +207,9 @@ def test_a_slow_reset_holds_no_other_worker_up(on_error, tmp_path):
         assert (now.final_observation[1], now.observation[1], now.first[1]) == (1, 100, True)
 
 
-def test_without_waiting_each_row_has_the_story_that_it_has_in_lockstep():
+def test_without_waiting_each_row_has_the_trajectory_that_it_has_in_lockstep():
     with gymbal.make(Uneven, 4) as lockstep, gymbal.make(Uneven, 4, workers=2, wait_for=1) as env:
         expected, steps = play_freely(lockstep, 40), play_freely(env, 40, 0.8)
-    assert [story(steps, row)[:40] for row in range(4)] == [story(expected, row)[:40] for row in range(4)]
+    assert [trajectory(steps, row)[:40] for row in range(4)] == [
+        trajectory(expected, row)[:40] for row in range(4)
+    ]

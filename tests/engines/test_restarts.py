@@ -11,16 +11,16 @@ from gymbal import transforms as T
 from gymbal.testing import Counter, Nim, conformance
 from gymbal.testing.compare import require_equal
 from gymbal.testing.step_checker import StepChecker
-from tests.engines.runs import NESTED, crashes, play, story
+from tests.engines.runs import NESTED, crashes, play, trajectory
 from tests.engines.scripted import crash, freeze
 from tests.engines.traps import (
     Armed,
     ArmedCounter,
     ArmedWalk,
     arm,
-    fall,
     not_a_number,
     only,
+    raise_error,
     too_wide,
 )
 from tests.toys import Echo, Relay, Scripted, frames, zeros
@@ -49,34 +49,36 @@ def test_a_batch_that_may_restart_conforms(source, workers):
 
 
 @pytest.mark.parametrize(
-    ("workers", "deed", "lost", "reason"),
+    ("workers", "fault", "lost", "reason"),
     [
-        (0, fall, [3], "the arm fell off"),
+        (0, raise_error, [3], "the arm fell off"),
         (0, not_a_number, [3], "NaN"),
         (0, too_wide, [3], "shape"),
-        (2, fall, [3], "the arm fell off"),
+        (2, raise_error, [3], "the arm fell off"),
         (2, not_a_number, [3], "NaN"),
         (2, crash, [2, 3], "killed"),
         (2, freeze, [2, 3], "timeout"),
     ],
 )
-def test_only_what_broke_is_rebuilt_and_the_rest_go_on_as_without_it(workers, deed, lost, reason, caplog):
+def test_only_what_broke_is_rebuilt_and_the_rest_go_on_as_without_it(workers, fault, lost, reason, caplog):
     with gymbal.make(ArmedWalk, 4) as calm:
         expected = play(calm, 30)
     with restarting(ArmedWalk, workers=workers, timeout=3) as env:
-        steps = play(env, 30, {5: lambda: arm(env, 3, "step", deed)})
+        steps = play(env, 30, {5: lambda: arm(env, 3, "step", fault)})
     assert crashes(steps) == [lost]
     at = next(index for index, step in enumerate(steps) if "crashed" in step.info)
     step = steps[at]
     for world in range(4):
         if world not in lost:
-            assert story(steps, world) == story(expected, world)
+            assert trajectory(steps, world) == trajectory(expected, world)
             continue
-        assert story(steps[:at], world) == story(expected[:at], world)
-        assert story([step], world) == [(steps[at - 1].observation[world].tolist(), 0, False, False, True)]
+        assert trajectory(steps[:at], world) == trajectory(expected[:at], world)
+        assert trajectory([step], world) == [
+            (steps[at - 1].observation[world].tolist(), 0, False, False, True)
+        ]
         assert step.world_done[world]
         assert reason in step.info["crash_reason"][world]
-        assert len(story(steps[at + 1 :], world)) > 24
+        assert len(trajectory(steps[at + 1 :], world)) > 24
     (warning,) = caplog.records
     assert (warning.name, warning.levelno) == ("gymbal", logging.WARNING)
     assert "world 3" in warning.message
@@ -90,7 +92,7 @@ def test_a_rebuilt_world_has_a_fresh_seed_that_its_own_decides(workers):
         seen = []
         for _ in range(2):
             for world in (1, 3):
-                arm(env, world, "step", fall)
+                arm(env, world, "step", raise_error)
             env.step([0] * 4)
             seen += env.reset(where=np.array([False, True, False, True])).observation[1::2, 0].tolist()
         return seen
@@ -101,15 +103,15 @@ def test_a_rebuilt_world_has_a_fresh_seed_that_its_own_decides(workers):
         assert len({*own, *starts(1), *starts(2)}) == 12
 
 
-@pytest.mark.parametrize(("workers", "deed"), [(0, fall), (2, crash)])
-def test_a_rebuilt_world_has_what_set_attr_had_set(workers, deed):
+@pytest.mark.parametrize(("workers", "fault"), [(0, raise_error), (2, crash)])
+def test_a_rebuilt_world_has_what_set_attr_had_set(workers, fault):
     with restarting(workers=workers) as env:
         env.reset()
         env.set_attr("length", 7)
         env.set_attr("length", 9, where=only(3))
         env.set_attr("actions", later := [5])
         later.append("the caller's own change")
-        arm(env, 3, "step", deed)
+        arm(env, 3, "step", fault)
         env.step([1] * 4)
         assert env.get_attr("length") == [7, 7, 7, 9]
         assert env.get_attr("actions")[::3] == [[5, 1], [5]]
@@ -129,7 +131,7 @@ def test_a_setting_that_needs_a_reset_is_made_after_the_first_one(caplog):
     with restarting(Weighed) as env:
         env.reset()
         env.set_attr("mass", 3)
-        arm(env, 1, "step", fall)
+        arm(env, 1, "step", raise_error)
         env.reset(where=env.step([0] * 4).world_done)
         assert env.get_attr("mass") == [3] * 4
     assert len(caplog.records) == 1
@@ -138,14 +140,14 @@ def test_a_setting_that_needs_a_reset_is_made_after_the_first_one(caplog):
 def test_a_reset_that_fails_for_its_seed_gets_another(caplog):
     class Picky(ArmedWalk):
         def reset(self, *, seed=None, options=None):
-            self.given = fall() if seed == 7 else seed
+            self.given = raise_error() if seed == 7 else seed
             return super().reset(seed=seed)
 
     with restarting(Picky) as env:
         assert env.reset(seed=[5, 6, 7, 8]).first.all()
         *_, fresh, _ = given = env.get_attr("given")
         assert given == [5, 6, fresh, 8]
-        arm(env, 2, "step", fall)
+        arm(env, 2, "step", raise_error)
         env.step([0] * 4)
     assert len(caplog.records) == 2
     assert f"from seed {fresh})" in caplog.records[1].message
@@ -155,12 +157,12 @@ def test_a_reset_that_fails_for_its_seed_gets_another(caplog):
 def test_a_render_that_fails_repeats_the_last_picture_and_costs_that_world(workers):
     with restarting(workers=workers) as env:
         env.reset()
-        arm(env, 1, "render", fall)
+        arm(env, 1, "render", raise_error)
         with pytest.raises(gymbal.SimulatorError, match="world 1: render raised"):
             env.render(1)
         picture = env.render(1)
         env.step([0] * 4)
-        arm(env, 1, "render", fall)
+        arm(env, 1, "render", raise_error)
         assert (env.render(1) == picture).all()
         assert crashes([env.step([0] * 4)]) == [[1]]
 
@@ -168,15 +170,15 @@ def test_a_render_that_fails_repeats_the_last_picture_and_costs_that_world(worke
 def test_a_crash_is_a_time_out_even_where_every_end_is_a_termination():
     with gymbal.Bootstrap(restarting(env_kwargs={"length": 1, "end": "truncated"}), "never") as env:
         env.reset()
-        arm(env, 1, "step", fall)
+        arm(env, 1, "step", raise_error)
         step = env.step([0] * 4)
     assert step.truncated.tolist() == (~step.terminated).tolist() == only(1).tolist()
 
 
-@pytest.mark.parametrize(("workers", "deed"), [(0, fall), (2, crash)])
-def test_the_budget_of_restarts_ends_in_an_error(workers, deed, caplog):
+@pytest.mark.parametrize(("workers", "fault"), [(0, raise_error), (2, crash)])
+def test_the_budget_of_restarts_ends_in_an_error(workers, fault, caplog):
     with restarting(
-        Scripted, env_kwargs=[{}, {}, {}, {"deed": deed}], workers=workers, max_restarts=2
+        Scripted, env_kwargs=[{}, {}, {}, {"fault": fault}], workers=workers, max_restarts=2
     ) as env:
         with pytest.raises(gymbal.SimulatorError, match=r"world 3: it failed again after 2 restarts"):
             play(env, 3)
@@ -187,12 +189,12 @@ def test_the_budget_of_restarts_ends_in_an_error(workers, deed, caplog):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_factory_that_no_longer_works_uses_up_the_budget(workers, tmp_path):
     def factory():
-        return fall() if (tmp_path / "broken").exists() else ArmedCounter()
+        return raise_error() if (tmp_path / "broken").exists() else ArmedCounter()
 
     with restarting(factory, workers=workers, max_restarts=3) as env:
         env.reset()
         (tmp_path / "broken").touch()
-        arm(env, 2, "step", fall)
+        arm(env, 2, "step", raise_error)
         with pytest.raises(gymbal.SimulatorError, match=r"(?s)world 2: .* 3 restarts.*making the simulator"):
             env.step([0] * 4)
         (tmp_path / "broken").unlink()
@@ -200,14 +202,16 @@ def test_a_factory_that_no_longer_works_uses_up_the_budget(workers, tmp_path):
         assert env.step([0] * 4).observation.ravel().tolist() == [1] * 4
 
 
-@pytest.mark.parametrize(("workers", "deed", "lost"), [(0, fall, []), (0, too_wide, []), (2, crash, [[2]])])
-def test_a_reset_that_fails_is_made_again_on_a_new_simulator(workers, deed, lost):
+@pytest.mark.parametrize(
+    ("workers", "fault", "lost"), [(0, raise_error, []), (0, too_wide, []), (2, crash, [[2]])]
+)
+def test_a_reset_that_fails_is_made_again_on_a_new_simulator(workers, fault, lost):
     lengths = [{"length": length} for length in (9, 9, 9, 2)]
     with restarting(workers=workers, env_kwargs=lengths) as env:
-        steps = play(env, 4, {0: lambda: arm(env, 3, "reset", deed)})
+        steps = play(env, 4, {0: lambda: arm(env, 3, "reset", fault)})
     assert crashes(steps) == lost
-    assert [seen[0] for seen, *_ in story(steps, 3)] == [0, 1, 2, 0, 1, 2, 100]
-    assert [seen[0] for seen, *_ in story(steps, 0)] == [0, 1, 2, 3, 4]
+    assert [seen[0] for seen, *_ in trajectory(steps, 3)] == [0, 1, 2, 0, 1, 2, 100]
+    assert [seen[0] for seen, *_ in trajectory(steps, 0)] == [0, 1, 2, 3, 4]
 
 
 def test_a_crashed_world_outside_where_is_told_when_it_next_moves():
@@ -234,7 +238,7 @@ def test_a_worker_that_died_while_idle_is_replaced_by_whichever_call_finds_it(ca
     with restarting(workers=2) as env:
         steps = play(env, 4, {1: kill})
     assert crashes(steps) == [[2, 3]]
-    assert [seen[0] for seen, *_ in story(steps, 2)] == [0, 1, 1, 0, 1, 2]
+    assert [seen[0] for seen, *_ in trajectory(steps, 2)] == [0, 1, 1, 0, 1, 2]
 
 
 def test_a_call_that_kills_its_worker_is_an_error_and_the_batch_goes_on():
@@ -281,10 +285,10 @@ def test_a_crash_ends_just_the_open_rows_of_a_world_of_agents(source, at, rows):
     with restarting(source) as calm:
         expected = play(calm, 12)
     with restarting(source) as env:
-        steps = play(env, 12, {at: lambda: arm(env, 2, "step", fall)})
+        steps = play(env, 12, {at: lambda: arm(env, 2, "step", raise_error)})
     assert crashes(steps) == [rows]
     for row in (0, 1, 2, 3, 6, 7):
-        assert story(steps, row) == story(expected, row)
+        assert trajectory(steps, row) == trajectory(expected, row)
     assert sum(step.first[4] for step in steps) >= 2
 
 
@@ -298,15 +302,15 @@ def test_a_natively_batched_simulator_is_rebuilt_whole(mode):
             built.append(self)
 
     with restarting(Pair) as env:
-        steps = play(env, 8, {1: lambda: built[1].arm("step", fall)})
+        steps = play(env, 8, {1: lambda: built[1].arm("step", raise_error)})
     assert crashes(steps) == [[2, 3]]
     assert len(built) == 3
-    assert [seen[0] for seen, *_ in story(steps, 1)] == [0, 1, 2, 3, 4, 5, 100, 101, 102, 103]
-    assert [seen[0] for seen, *_ in story(steps, 3)] == [0, 1, 1, 0, 1, 2, 3, 4, 5, 100, 101]
+    assert [seen[0] for seen, *_ in trajectory(steps, 1)] == [0, 1, 2, 3, 4, 5, 100, 101, 102, 103]
+    assert [seen[0] for seen, *_ in trajectory(steps, 3)] == [0, 1, 1, 0, 1, 2, 3, 4, 5, 100, 101]
 
 
-@pytest.mark.parametrize(("workers", "deed"), [(0, not_a_number), (4, crash)])
-def test_monitor_and_the_pipeline_leave_a_crashed_step_out(workers, deed):
+@pytest.mark.parametrize(("workers", "fault"), [(0, not_a_number), (4, crash)])
+def test_monitor_and_the_pipeline_leave_a_crashed_step_out(workers, fault):
     pipeline = gymbal.Pipeline([T.RunningNormalize("observation")])
     oracle = gymbal.Pipeline(
         [T.RunningNormalize("observation")], spaces={"observation": spaces.Box(0, np.inf, (1,))}
@@ -316,7 +320,7 @@ def test_monitor_and_the_pipeline_leave_a_crashed_step_out(workers, deed):
         env = gymbal.AutoReset(gymbal.Transformed(monitor, pipeline, learn=True))
         env.reset(seed=0)
         env.step([0] * 4)
-        arm(inner, 3, "step", deed)
+        arm(inner, 3, "step", fault)
         now = env.step([0] * 4)
         assert (
             now.truncated.tolist() == now.info["crashed"].tolist() == now.first.tolist() == only(3).tolist()
@@ -342,7 +346,7 @@ def test_an_entry_named_crashed_of_the_simulators_own_is_no_crash():
 
 def test_evaluate_plays_another_episode_for_one_that_crashed():
     with restarting() as env:
-        arm(env, 1, "step", fall)
+        arm(env, 1, "step", raise_error)
         report = gymbal.evaluate(env, zeros, 6, seed=0)
     assert report.returns.ravel().tolist() == report.lengths.ravel().tolist() == [3] * 6
     assert report.crashed == report.by_agent["agent"]["crashed"] == 1
@@ -350,7 +354,7 @@ def test_evaluate_plays_another_episode_for_one_that_crashed():
 
 def test_the_film_of_a_crashed_episode_plays_and_the_next_one_is_whole(tmp_path):
     with gymbal.Video(restarting(), tmp_path / "films") as env:
-        play(env, 6, {2: lambda: arm(env, 0, "step", fall)})
+        play(env, 6, {2: lambda: arm(env, 0, "step", raise_error)})
     assert [len(frames(path)) for path in sorted((tmp_path / "films").iterdir())] == [3, 4]
 
 
@@ -359,15 +363,15 @@ def test_a_live_simulator_cannot_be_restarted():
         gymbal.make(Counter(), on_error="restart")
 
 
-def fused_and_plain(source, deeds, arguments, **options):
-    """The Steps of 8 rounds, by `step_and_reset` and by the plain calls. `deeds` are armed at round 2."""
+def fused_and_plain(source, faults, arguments, **options):
+    """The Steps of 8 rounds, by `step_and_reset` and by the plain calls. `faults` are armed at round 2."""
 
     def run(both_calls):
         with restarting(source, **options) as env:
             last, steps = env.reset(seed=3), []
             for count in range(8):
-                for deed in deeds if count == 2 else ():
-                    arm(env, *deed)
+                for fault in faults if count == 2 else ():
+                    arm(env, *fault)
                 choices = zeros(last) if last.legal is None else last.legal.argmax(axis=1)
                 step, start = both_calls(env, choices, **arguments)
                 steps += [step, start] if step.world_done.any() else [step]
@@ -383,24 +387,24 @@ def fused_and_plain(source, deeds, arguments, **options):
 @pytest.mark.parametrize("arguments", [{}, {"seed": 5}])
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, NESTED])
 @pytest.mark.parametrize(
-    "deeds",
+    "faults",
     [
         [],
-        [(3, "step", fall)],
-        [(3, "reset", fall)],
-        [(2, "step", fall), (3, "reset", fall)],
-        [(0, "reset", fall), (3, "step", fall)],
+        [(3, "step", raise_error)],
+        [(3, "reset", raise_error)],
+        [(2, "step", raise_error), (3, "reset", raise_error)],
+        [(0, "reset", raise_error), (3, "step", raise_error)],
     ],
 )
-def test_step_and_reset_gives_the_steps_of_the_plain_calls(source, deeds, arguments, options):
-    for fused, plain in zip(*fused_and_plain(source, deeds, arguments, **options), strict=True):
+def test_step_and_reset_gives_the_steps_of_the_plain_calls(source, faults, arguments, options):
+    for fused, plain in zip(*fused_and_plain(source, faults, arguments, **options), strict=True):
         require_equal(fused, plain, "one trip gives the same Steps as two")
 
 
 @pytest.mark.parametrize(("options", "lost"), [({"workers": 2}, [2, 3]), (NESTED, [3])])
-@pytest.mark.parametrize("deed", [crash, freeze])
-def test_a_worker_that_is_lost_in_step_and_reset_costs_what_it_does_in_a_step(deed, options, lost):
-    fused, plain = fused_and_plain(ArmedCounter, [(3, "step", deed)], {}, timeout=1, **options)
+@pytest.mark.parametrize("fault", [crash, freeze])
+def test_a_worker_that_is_lost_in_step_and_reset_costs_what_it_does_in_a_step(fault, options, lost):
+    fused, plain = fused_and_plain(ArmedCounter, [(3, "step", fault)], {}, timeout=1, **options)
     assert crashes(fused) == [lost]
     for ours, theirs in zip(fused, plain, strict=True):
         require_equal(ours, theirs, "one trip gives the same Steps as two")
@@ -414,7 +418,7 @@ def test_crashed_rows_and_raw_rewards_pass_through_an_engine_around_restarts(wor
 
     with gymbal.make(factory, 4, workers=workers) as env:
         env.reset()
-        arm(env, 3, "step", fall)
+        arm(env, 3, "step", raise_error)
         step, _ = env.step_and_reset([0] * 4)
     assert step.crashed.tolist() == only(3).tolist()
     assert (step.reward.tolist(), step.raw_reward.tolist()) == ([2, 2, 2, 0], [1, 1, 1, 0])
@@ -423,7 +427,7 @@ def test_crashed_rows_and_raw_rewards_pass_through_an_engine_around_restarts(wor
 def test_a_render_that_fails_in_a_users_env_costs_that_copy():
     class Drawn(Relay):
         def render(self, world=0):
-            return fall() if self.time[0] else np.zeros((2, 2, 3), np.uint8)
+            return raise_error() if self.time[0] else np.zeros((2, 2, 3), np.uint8)
 
     with restarting(Drawn) as env:
         env.reset()
@@ -453,7 +457,7 @@ def test_any_mix_of_calls_and_faults_keeps_the_contract(schedule, source, place,
                         env,
                         draw.integers(6),
                         draw.choice(["step", "reset"]),
-                        draw.choice([fall, crash, freeze]),
+                        draw.choice([raise_error, crash, freeze]),
                     )
             elif kind < 0.3:
                 checker.check(last := env.step(choices, where=where), where, False)

@@ -13,7 +13,7 @@ import gymbal
 from gymbal import transforms as T
 from tests.engines.runs import NESTED
 from tests.engines.scripted import crash, freeze
-from tests.engines.traps import ArmedCounter, arm, die, fall, only
+from tests.engines.traps import ArmedCounter, arm, die, only, raise_error
 
 MODULES = {
     "planet": """
@@ -121,9 +121,9 @@ class Weighed(ArmedCounter):
 
 
 @pytest.mark.parametrize("on_error", ["raise", "restart"])
-@pytest.mark.parametrize("deed", [crash, freeze])
+@pytest.mark.parametrize("fault", [crash, freeze])
 @pytest.mark.parametrize("options", [{"workers": 2}, {"workers": 2, "wait_for": 1}, NESTED], ids=str)
-def test_what_set_attr_set_outlives_a_lost_worker(schedule, on_error, deed, options):
+def test_what_set_attr_set_outlives_a_lost_worker(schedule, on_error, fault, options):
     with gymbal.make(Weighed, 4, on_error=on_error, timeout=1, **options) as env:
         env.reset()
         env.set_attr("model.gravity", 3.7)
@@ -132,7 +132,7 @@ def test_what_set_attr_set_outlives_a_lost_worker(schedule, on_error, deed, opti
         env.set_attr("note", "made", create=True)
         env.set_attr("note", "changed", where=only(2))
         with pytest.raises(gymbal.SimulatorError, match="killed"):
-            env.call("do", [deed], where=only(3))
+            env.call("do", [fault], where=only(3))
         assert env.reset().observation.ravel().tolist() == [5] * 4
         assert env.get_attr("model.gravity") == [3.7, 3.7, 3.7, 1.62]
         assert env.get_attr("note") == ["made", "made", "changed", "made"]
@@ -155,7 +155,7 @@ def test_without_workers_a_pipeline_in_a_factory_learns_from_all_worlds_even_reb
     with gymbal.make(factory, 4, on_error="restart") as env:
         assert env.spec.learns
         env.reset()
-        arm(env, 3, "step", fall)
+        arm(env, 3, "step", raise_error)
         env.step_and_reset([0] * 4)
         env.step_and_reset([0] * 4)
     assert round(float(pipeline.transforms[0].stats["observation"]["count"])) == 4 + (3 + 1) + 4

@@ -15,7 +15,7 @@ from gymbal.testing import Nim, Respawn
 from gymbal.testing.compare import require_equal
 from tests.engines.runs import NESTED, Run, crashes
 from tests.engines.scripted import crash, freeze
-from tests.engines.traps import Armed, ArmedCounter, ArmedWalk, Walk, arm, die, fall, only
+from tests.engines.traps import Armed, ArmedCounter, ArmedWalk, Walk, arm, die, only, raise_error
 from tests.snapshots import Case, require_exact, require_exact_here
 from tests.toys import Relay
 
@@ -81,10 +81,10 @@ def test_worlds_branch_across_shards(schedule, source, engine):
         run.call()
         saved, before = real.snapshot(), len(run.steps)
         with gymbal.make(source, 6) as alone:
-            expected = Run(alone, seed=1).stories(9)[2]
+            expected = Run(alone, seed=1).trajectories(9)[2]
         other.steps = [plans.restore(saved, worlds=[3, 0, None, 3, 1, 0])]
         other.checker.check = lambda *_: None
-        futures, branches = run.stories(12), other.stories(9)
+        futures, branches = run.trajectories(12), other.trajectories(9)
     for branch, world in zip(branches, [3, 0, None, 3, 1, 0], strict=True):
         assert branch == (expected if world is None else futures[world][before - 1 :][:9])
 
@@ -163,7 +163,7 @@ def test_a_world_is_not_restored_from_another_kind_of_simulator():
 )
 def test_no_step_in_flight_is_lost_or_given_twice(schedule, source, ours, theirs, is_fused):
     with gymbal.make(source, 4) as lockstep:
-        expected = Run(lockstep).stories(10)
+        expected = Run(lockstep).trajectories(10)
     schedule.make_uneven()
     with (
         gymbal.make(source, 4, workers=2, wait_for=1, **ours) as env,
@@ -175,9 +175,9 @@ def test_no_step_in_flight_is_lost_or_given_twice(schedule, source, ours, theirs
             in_flight += (~run.steps[-1].acting.reshape(4, -1).any(axis=1) & ~run.steps[-1].world_done).any()
             run.moved_to(new, env.snapshot())
             # The second snapshot holds what the first has left to do.
-            assert run.moved_to(new, new.snapshot()).stories(10, is_fused) == expected
+            assert run.moved_to(new, new.snapshot()).trajectories(10, is_fused) == expected
         assert in_flight
-        assert run.stories(10, is_fused) == expected
+        assert run.trajectories(10, is_fused) == expected
 
 
 @pytest.fixture
@@ -258,12 +258,12 @@ def test_wrappers_get_the_steps_in_flight_after_a_restore_without_workers(schedu
 @pytest.mark.parametrize("source", [ArmedWalk, type("ArmedRespawn", (Armed, Respawn), {})])
 def test_a_crash_and_the_seeds_and_counts_of_restarts_go_on(schedule, source, calls):
     def crash_again(run):
-        run.stories(8)
-        arm(run.env, 3, "step", fall)
+        run.trajectories(8)
+        arm(run.env, 3, "step", raise_error)
         with pytest.raises(
             gymbal.SimulatorError, match="world 3: it failed again after 1 restarts"
         ) as caught:
-            run.stories(30)
+            run.trajectories(30)
         return run.steps, caught.value.seed
 
     make = partial(gymbal.make, source, 4, max_restarts=1, **RESTART)
@@ -277,7 +277,7 @@ def test_a_crash_and_the_seeds_and_counts_of_restarts_go_on(schedule, source, ca
         saved = env.snapshot()
         moved, without_restarts = run.moved_to(new, saved), run.moved_to(plain, saved)
         (ours, seed), (theirs, their_seed) = crash_again(run), crash_again(moved)
-        without_restarts.stories(8)
+        without_restarts.trajectories(8)
     assert seed == their_seed != (7 + 3 * 2654435761) % 2**31
     assert len(crashes(ours)) == 1
     assert crashes(without_restarts.steps) == crashes(ours)
@@ -290,7 +290,7 @@ def test_a_failure_in_flight_is_saved_too(schedule, method):
     make = partial(gymbal.make, ArmedCounter, 2, env_kwargs={"length": 1}, **RESTART)
     with make(workers=2, wait_for=1) as env, make() as new:
         env.reset(seed=0)
-        arm(env, 1, method, fall)
+        arm(env, 1, method, raise_error)
         schedule.workers[1].is_held = True
         env.step_and_reset([0, 0])
         schedule.workers[1].is_held = False
@@ -342,13 +342,13 @@ def test_what_set_attr_had_set_survives_a_restart_after_a_restore(schedule, tmp_
         env.set_attr("length", 5)
         env.restore(through_a_file(real.snapshot(episodes=episodes), tmp_path), worlds=[1, 0, 2, 1])
         for world in range(4):
-            arm(env, world, "step", crash if "workers" in options else fall)
+            arm(env, world, "step", crash if "workers" in options else raise_error)
         for _ in range(4):  # without restarts, a step finds the first failure only
             try:
                 env.step([0] * 4)
             except gymbal.SimulatorError:
                 env.reset()
-        assert env.get_attr("trap") == [(None, None)] * 4
+        assert env.get_attr("pending_fault") == [(None, None)] * 4
         assert env.get_attr("gravity") == [3, 2, 2, 3]
         assert env.get_attr("weather.wind") == [5, 0, 5, 5]
         assert env.get_attr("length") == [100] * 4
@@ -371,10 +371,10 @@ def test_a_crashed_simulator_that_cannot_pause_is_saved(schedule):
     make = partial(gymbal.make, armed_vector, 4, **RESTART)
     with make() as env, make(workers=2) as new:
         run = Run(env)
-        arm(env, 3, "step", fall)
+        arm(env, 3, "step", raise_error)
         run.call()
         assert crashes(run.steps) == [[2, 3]]
-        assert run.moved_to(new, env.snapshot()).stories(15) == run.stories(15)
+        assert run.moved_to(new, env.snapshot()).trajectories(15) == run.trajectories(15)
 
 
 # Refusals and failures
@@ -395,28 +395,29 @@ def test_a_refusal_names_its_world_and_changes_no_shard(schedule, engine):
         assert env.step([0] * 4).valid.any()
 
 
-class Touchy(ArmedCounter):
-    """Its deed comes when it is saved or restored."""
+class FailsInSnapshot(ArmedCounter):
+    """Its fault comes when it is saved or restored."""
 
     def gymbal_get_state(self):
-        return self._spring("save", (self.steps, self.episode))
+        return self._apply_fault("save", (self.steps, self.episode))
 
     def gymbal_set_state(self, state):
-        self.steps, self.episode = self._spring("restore", state)
+        self.steps, self.episode = self._apply_fault("restore", state)
 
 
 @pytest.mark.parametrize("options", [{"workers": 2}, {"workers": 2, "wait_for": 1}, NESTED])
 @pytest.mark.parametrize("method", ["save", "restore"])
 @pytest.mark.parametrize(
-    ("deed", "reason"), [(crash, "killed by the script"), (freeze, "the timeout of 1 s"), (fall, "fell off")]
+    ("fault", "reason"),
+    [(crash, "killed by the script"), (freeze, "the timeout of 1 s"), (raise_error, "fell off")],
 )
 def test_a_failure_in_a_snapshot_or_a_restore_is_raised_and_a_restore_recovers(
-    schedule, options, method, deed, reason
+    schedule, options, method, fault, reason
 ):
-    with gymbal.make(Touchy, 4, timeout=1, **options) as env:
+    with gymbal.make(FailsInSnapshot, 4, timeout=1, **options) as env:
         env.reset(seed=0), env.step([0] * 4)
         saved = env.snapshot()
-        arm(env, 3, method, deed)
+        arm(env, 3, method, fault)
         with pytest.raises(gymbal.SimulatorError, match=f"world 3: .*{reason}"):
             env.snapshot() if method == "save" else env.restore(saved)
         if method == "restore":
@@ -427,16 +428,16 @@ def test_a_failure_in_a_snapshot_or_a_restore_is_raised_and_a_restore_recovers(
 
 
 @pytest.mark.parametrize("options", [{"workers": 2}, {"workers": 2, "wait_for": 1}])
-@pytest.mark.parametrize("deed", [crash, freeze])
-def test_with_restarts_a_worker_that_is_lost_meanwhile_costs_only_its_episodes(schedule, options, deed):
-    with gymbal.make(Touchy, 4, timeout=1, **options, **RESTART) as env:
+@pytest.mark.parametrize("fault", [crash, freeze])
+def test_with_restarts_a_worker_that_is_lost_meanwhile_costs_only_its_episodes(schedule, options, fault):
+    with gymbal.make(FailsInSnapshot, 4, timeout=1, **options, **RESTART) as env:
         env.reset(seed=0), env.step([0] * 4)
         whole = env.snapshot()
-        arm(env, 3, "save", deed)
+        arm(env, 3, "save", fault)
         env.restore(env.snapshot())
         assert env.step([0] * 4).crashed.tolist() == [False, False, True, True]
         env.restore(whole)
-        arm(env, 3, "restore", deed)
+        arm(env, 3, "restore", fault)
         env.restore(whole, worlds=[None, None, None, 0])
         step = env.step([0] * 4)
         assert (step.crashed.tolist(), step.observation.ravel().tolist()) == (only(2).tolist(), [2, 2, 1, 2])

@@ -8,7 +8,7 @@ from gymbal.testing import Counter, Nim
 from gymbal.testing.compare import require_equal
 from tests.engines.runs import NESTED
 from tests.engines.traps import Walk, only
-from tests.toys import Echo, Relay
+from tests.toys import Echo, Fused, Relay
 
 GAME = "pettingzoo:classic/tictactoe-v3"
 
@@ -68,17 +68,10 @@ def test_an_actor_of_processes_is_one_call(schedule):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_shard_calls_the_step_and_reset_of_a_users_env(schedule, workers):
-    class Quick(Relay):
-        calls = 0
-
-        def step_and_reset(self, actions, **arguments):
-            self.calls += 1
-            return super().step_and_reset(actions, **arguments)
-
-    with gymbal.make(lambda: Doubles(Quick()), 4, workers=workers) as env:
+    with gymbal.make(lambda: Doubles(Fused()), 4, workers=workers) as env:
         env.reset()
         env.step_and_reset([0] * 8)
-        assert env.get_attr("calls") == [1] * 4
+        assert env.get_attr("fused") == [1] * 4
 
 
 @pytest.mark.parametrize("source", [Walk, Echo, Nim, Relay, GAME])

@@ -15,7 +15,7 @@ KILLED = "exited with status 15" if sys.platform == "win32" else "was killed by 
 """How gymbal reports a process that psutil has killed."""
 
 
-def fall(*_):
+def raise_error(*_):
     raise ValueError("the arm fell off")
 
 
@@ -36,30 +36,30 @@ def too_wide(result):
 
 
 class Armed:
-    """`arm(method, deed)` passes the next result of that method through `deed`."""
+    """`arm(method, fault)` passes the next result of that method through `fault`."""
 
-    trap = None, None
+    pending_fault = None, None
 
-    def arm(self, method, deed):
-        self.trap = method, deed
+    def arm(self, method, fault):
+        self.pending_fault = method, fault
 
     def do(self, function):
         return function()
 
-    def _spring(self, method, result):
-        if self.trap[0] != method:
+    def _apply_fault(self, method, result):
+        if self.pending_fault[0] != method:
             return result
-        deed, self.trap = self.trap[1], (None, None)
-        return deed(result)
+        fault, self.pending_fault = self.pending_fault[1], (None, None)
+        return fault(result)
 
     def reset(self, *args, **kwargs):
-        return self._spring("reset", super().reset(*args, **kwargs))
+        return self._apply_fault("reset", super().reset(*args, **kwargs))
 
     def step(self, *args, **kwargs):
-        return self._spring("step", super().step(*args, **kwargs))
+        return self._apply_fault("step", super().step(*args, **kwargs))
 
     def render(self, *args):
-        return self._spring("render", super().render(*args))
+        return self._apply_fault("render", super().render(*args))
 
 
 class ArmedCounter(Armed, Counter):
@@ -94,7 +94,7 @@ class Uneven(ArmedWalk):
 
 
 class Gate:
-    """`wait` is a deed that holds its simulator until the test opens the gate."""
+    """`wait` is a fault that holds its simulator until the test opens the gate."""
 
     def __init__(self, path):
         self.path = path
@@ -110,5 +110,5 @@ def only(world, count=4):
     return np.arange(count) == world
 
 
-def arm(env, world, method, deed):
-    env.call("arm", [method, deed], where=only(world, env.spec.num_envs))
+def arm(env, world, method, fault):
+    env.call("arm", [method, fault], where=only(world, env.spec.num_envs))

@@ -5,6 +5,7 @@ import pytest
 
 import gymbal
 from gymbal.testing import Counter, Nim, Respawn
+from tests.evaluation.test_episodes import lean
 from tests.toys import Relay, counters, zeros
 
 
@@ -50,9 +51,6 @@ def test_a_time_out_is_no_termination():
 
 
 def test_a_world_is_seeded_once_and_replays_alone():
-    def lean(step):
-        return (step.observation[:, 2] > 0).astype(int)
-
     together = gymbal.evaluate(gymbal.make("CartPole-v1", 3), lean, 15, seed=5)
     alone = gymbal.evaluate(gymbal.make("CartPole-v1"), lean, 5, seed=(5 + 2 * 2654435761) % 2**31)
     assert together.lengths[2::3].tolist() == alone.lengths.tolist()

@@ -10,10 +10,10 @@ from mani_skill.envs.sapien_env import BaseEnv
 from mani_skill.utils.registration import TimeLimitWrapper
 from sapien.wrapper.actor_builder import ActorBuilder
 
-BLIND = {"render_backend": "none"}
+NO_RENDERER = {"render_backend": "none"}
 
 
-def blindfold():
+def disable_visuals():
     """Tasks make materials and visuals even with no renderer."""
     sapien.render.RenderMaterial = lambda *_, **__: None
     for name in dir(ActorBuilder):
@@ -22,8 +22,8 @@ def blindfold():
 
 
 def pick_cube(**kwargs):
-    blindfold()
-    return gymnasium.make("PickCube-v1", **BLIND, **kwargs)
+    disable_visuals()
+    return gymnasium.make("PickCube-v1", **NO_RENDERER, **kwargs)
 
 
 def stand_still(step):

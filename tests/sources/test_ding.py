@@ -18,11 +18,6 @@ from tests.snapshots import Case, require_exact_here
 pytestmark = [pytest.mark.needs("di-engine"), pytest.mark.filterwarnings("ignore")]
 
 
-@pytest.fixture(autouse=True)
-def _without_telemetry(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "disabled")
-
-
 def dice(cfg=None):
     """It has spaces only after a reset, a `seed` of one argument, and draws from the global generators."""
     import gym

@@ -86,7 +86,7 @@ def drawn(depth, conflicts, picture=YARD, trains=4):
 
 
 @contextmanager
-def mended():
+def patched_conflict_search():
     """The library's search for conflicts is written for arrays, but is given lists."""
     from flatland.envs import observations
 
@@ -173,7 +173,7 @@ def compare(env, depth, conflicts, seed, steps):
     ours, _ = env.reset(random_seed=seed)
     library, random, met = oracle(env, depth), np.random.default_rng(seed), Counter()
     for step in range(steps):
-        with mended() if conflicts else nullcontext():
+        with patched_conflict_search() if conflicts else nullcontext():
             theirs = flatten_trees(list(library.get_many(list(ours)).values()), depth)
         for name, expected in theirs.items():
             got = np.array([tree[name] for tree in ours.values()])

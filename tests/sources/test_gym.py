@@ -20,11 +20,11 @@ def is_026():
     return gym.__version__.startswith("0.26")
 
 
-def ancient(ending=None, space=None, shown=None):
+def gym_021_env(ending=None, space=None, shown=None):
     """An env as 0.21 had them: `seed()`, a bare observation, four values, and a mode for `render`."""
     import gym
 
-    class Ancient(gym.Env):
+    class Gym021Env(gym.Env):
         metadata = {"render.modes": ["rgb_array"], "video.frames_per_second": 12}  # noqa: RUF012
         observation_space, action_space = space or gym.spaces.Box(0, 1, (1,), float), gym.spaces.Discrete(2)
         rng = None
@@ -48,7 +48,7 @@ def ancient(ending=None, space=None, shown=None):
         def render(self, mode="human"):
             return np.full((2, 2, 3), self.count, np.uint8) if mode == "rgb_array" else None
 
-    return Ancient()
+    return Gym021Env()
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "MountainCarContinuous-v0"])
@@ -57,8 +57,8 @@ def test_an_id_conforms(name):
 
 
 def test_the_api_of_021_conforms_and_is_seeded_and_rendered():
-    conformance(lambda: gymbal.make(ancient, 2))
-    with gymbal.make(ancient()) as env:
+    conformance(lambda: gymbal.make(gym_021_env, 2))
+    with gymbal.make(gym_021_env()) as env:
         assert env.reset(seed=4).observation[0] == np.random.RandomState(4).rand()
         env.step([0])
         assert (env.render().tolist(), env.spec.render_fps) == (np.ones((2, 2, 3)).tolist(), 12)
@@ -88,7 +88,7 @@ def test_it_plays_as_the_raw_env_does(name, limit, is_live):
 
 @pytest.mark.parametrize("value", [None, False, True])
 def test_only_a_true_time_limit_entry_makes_a_truncation(value):
-    with gymbal.make(ancient(None if value is None else {"TimeLimit.truncated": value})) as env:
+    with gymbal.make(gym_021_env(None if value is None else {"TimeLimit.truncated": value})) as env:
         env.reset(seed=0)
         *_, step = (env.step([0]) for _ in range(3))
     assert (step.terminated[0], step.truncated[0]) == (not value, bool(value))
@@ -102,13 +102,13 @@ def test_nested_spaces_become_gymnasiums_and_a_pair_is_not_taken_for_an_info():
         return s.Tuple([s.Discrete(3, start=1), s.Dict(parts)])
 
     shown = (2, {"a": [0, 1], "b": [1, 2], "c": [7]})
-    with gymbal.make(ancient(space=nested(gym.spaces), shown=shown)) as env:
+    with gymbal.make(gym_021_env(space=nested(gym.spaces), shown=shown)) as env:
         assert env.spec.observation_space == nested(spaces)
         assert env.reset().observation[1]["c"].tolist() == [[7]]
-    with gymbal.make(ancient(space=gym.spaces.Text(3), shown="abc")) as env:
+    with gymbal.make(gym_021_env(space=gym.spaces.Text(3), shown="abc")) as env:
         assert env.reset().observation.tolist() == ["abc"]
     with pytest.raises(gymbal.UsageError, match="observation has the space Sequence"):
-        gymbal.make(ancient(space=gym.spaces.Sequence(gym.spaces.Discrete(2))))
+        gymbal.make(gym_021_env(space=gym.spaces.Sequence(gym.spaces.Discrete(2))))
 
 
 def test_the_info_of_a_reset_can_hold_an_action_mask():

@@ -13,7 +13,7 @@ from tests.sources.pure import keys_of, quick_compiler, without_compiling  # noq
 pytestmark = [pytest.mark.needs("jax"), pytest.mark.slow, pytest.mark.usefixtures("quick_compiler")]
 
 
-def dial(num_envs=3, change=lambda outcome: outcome, **arguments):
+def jax_counter(num_envs=3, change=lambda outcome: outcome, **arguments):
     """It begins at the int 0, an action `a` adds `a * speed`, and it ends at 2. It also sees its key."""
     import jax
     import jax.numpy as jnp
@@ -41,13 +41,13 @@ def dial(num_envs=3, change=lambda outcome: outcome, **arguments):
 
 @pytest.mark.both
 def test_a_pair_of_functions_conforms():
-    conformance(dial, steps=16)
+    conformance(jax_counter, steps=16)
 
 
 def test_a_cheap_reset_gives_the_same_steps_as_resets_in_groups_that_do_not_divide_the_worlds():
     import jax
 
-    loops = [gymbal.AutoReset(dial(37, has_cheap_reset=is_cheap)) for is_cheap in (True, False)]
+    loops = [gymbal.AutoReset(jax_counter(37, has_cheap_reset=is_cheap)) for is_cheap in (True, False)]
     for loop in loops:
         loop.reset(seed=5)
     for actions in np.random.default_rng(0).integers(3, size=(9, 37)):
@@ -58,7 +58,7 @@ def test_flags_keys_and_parameters_are_each_worlds_own_and_nothing_is_compiled_a
     import jax
     import jax.numpy as jnp
 
-    env, seed, ones = dial(), 2**40 + 7, np.ones(3, int)
+    env, seed, ones = jax_counter(), 2**40 + 7, np.ones(3, int)
     keys = [keys_of(seed, 3, world) for world in range(3)]
     assert env.reset(seed=seed).observation["key"].tolist() == [next(each).tolist() for each in keys]
     env.set_attr("motor.speed", [0.25, 1], where=[True, False, True], each=True)
@@ -78,11 +78,11 @@ def test_flags_keys_and_parameters_are_each_worlds_own_and_nothing_is_compiled_a
 
 
 def test_a_branch_takes_its_parameters_along_and_a_seed_gives_it_new_keys(tmp_path):
-    env, ones = dial(), np.ones(3, int)
+    env, ones = jax_counter(), np.ones(3, int)
     env.reset(seed=0)
     env.set_attr("motor.speed", 0.25, where=[False, True, False])
     env.snapshot().save(tmp_path / "saved.safetensors")
-    saved, new = gymbal.Snapshot.load(tmp_path / "saved.safetensors"), dial()
+    saved, new = gymbal.Snapshot.load(tmp_path / "saved.safetensors"), jax_counter()
     for seed, futures in ((None, 1), (4, 3)):
         new.restore(saved, worlds=[1, 1, 1], seed=seed)
         step = new.step(ones)
@@ -128,10 +128,10 @@ def test_a_users_own_jax_env_is_checked_by_make_and_stays_pure():
 
 def test_mistakes_are_named():
     with pytest.raises(gymbal.SimulatorError, match="step returned tuple, not an Outcome"):
-        dial(change=tuple)
+        jax_counter(change=tuple)
     with pytest.raises(gymbal.SimulatorError, match=r"reward has shape \(2,\)"):
-        dial(change=lambda outcome: outcome._replace(reward=np.ones(2)))
-    env = dial()
+        jax_counter(change=lambda outcome: outcome._replace(reward=np.ones(2)))
+    env = jax_counter()
     env.reset()
     for message, call in {
         r"close matches: motor\.speed": lambda: env.set_attr("motor.sped", 1),

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.needs("mani-skill")
 def robots():
     from tests.sources import robots
 
-    robots.blindfold()
+    robots.disable_visuals()
     gc.freeze()  # ManiSkill collects garbage for each scene, which takes far longer than building it
     yield robots
     gc.unfreeze()
@@ -61,7 +61,7 @@ def test_one_world_has_true_facts_and_unseeded_worlds_differ(robots):
     import torch
 
     with (
-        gymbal.make("maniskill:PickCube-v1", env_kwargs=robots.BLIND) as env,
+        gymbal.make("maniskill:PickCube-v1", env_kwargs=robots.NO_RENDERER) as env,
         gymbal.make(robots.pick_cube()) as twin,
     ):
         spec, before = env.spec, torch.get_rng_state()
@@ -192,7 +192,7 @@ def test_by_any_route_a_seed_repeats_later_episodes_and_the_limit_is_known(robot
     from mani_skill.utils.wrappers.gymnasium import CPUGymWrapper
 
     source = "mani_skill.envs:PickCube-v1" if route == "id" else lambda **_: CPUGymWrapper(robots.pick_cube())
-    with gymbal.make(source, env_kwargs=robots.BLIND) as env:
+    with gymbal.make(source, env_kwargs=robots.NO_RENDERER) as env:
         one, other = (env.reset(seed=0) and env.reset().observation.tolist() for _ in range(2))
         assert (one, np.shape(one), env.spec.max_episode_steps) == (other, (1, 42), 50)
 
@@ -269,7 +269,7 @@ def test_a_dataset_reads_what_maniskill_itself_records(robots):
     import gymnasium
     from mani_skill.utils.wrappers.record import RecordEpisode
 
-    raw = gymnasium.make("PickCube-v1", obs_mode="state_dict", **robots.BLIND)
+    raw = gymnasium.make("PickCube-v1", obs_mode="state_dict", **robots.NO_RENDERER)
     env = RecordEpisode(raw, ".", trajectory_name="demos", save_video=False)
     actions = [env.action_space.sample() for _ in range(3)]
     seen = [env.reset(seed=4)[0], *(env.step(action)[0] for action in actions)]

@@ -28,7 +28,7 @@ def play(env, policy, episodes):
         for world in np.flatnonzero(moved):
             if opened[world]:
                 logs[world].append(({agent: [] for agent in agents}, [], []))
-            elif moved[world]:
+            else:
                 logs[world][-1][2].append(step.info["move_reward"].reshape(len(SEEDS), -1)[world].tolist())
             for row, agent in enumerate(agents, world * len(agents)):
                 if step.valid[row]:

@@ -156,7 +156,7 @@ def test_unequal_action_bounds_and_unequal_observation_shapes_are_refused():
         gymbal.make([partial(Says, Box(0, 1, (size,))) for size in (1, 2)])
 
 
-class Dials(gymnasium.Env):
+class FixedMask(gymnasium.Env):
     """Only the action [1, 0] is legal, if `mask` says so."""
 
     observation_space, action_space = Discrete(1), MultiDiscrete([3, 2])
@@ -176,13 +176,13 @@ class Dials(gymnasium.Env):
     "mask", [[0, 1, 0, 1, 0], (np.int8([0, 1, 0]), np.int8([1, 0]))], ids=["flat", "parts"]
 )
 def test_a_multidiscrete_mask_binds_each_part_of_the_action(mask):
-    with gymbal.make(partial(Dials, mask), 2, legal_key="mask") as env:
+    with gymbal.make(partial(FixedMask, mask), 2, legal_key="mask") as env:
         step = env.reset()
         assert step.legal.tolist() == [[False, True, False, True, False]] * 2
         env.step(gymbal.random_policy(env.spec)(step))
         with pytest.raises(gymbal.UsageError, match=r"world 1: action \[1 1\] is illegal.*\[1\], \[0\]"):
             env.step([[1, 0], [1, 1]])
-    findings = gymbal.check(partial(Dials, mask), legal_key="mask", steps=20)
+    findings = gymbal.check(partial(FixedMask, mask), legal_key="mask", steps=20)
     assert not [finding for finding in findings if "AssertionError" in str(finding)]
 
 
@@ -196,7 +196,7 @@ def test_a_multidiscrete_mask_binds_each_part_of_the_action(mask):
 )
 def test_a_bad_multidiscrete_mask_is_refused(mask, message):
     with (
-        gymbal.make(partial(Dials, mask), legal_key="mask") as env,
+        gymbal.make(partial(FixedMask, mask), legal_key="mask") as env,
         pytest.raises(gymbal.SimulatorError, match=message),
     ):
         env.reset()
@@ -205,7 +205,7 @@ def test_a_bad_multidiscrete_mask_is_refused(mask, message):
 def test_an_envs_own_multidiscrete_mask_must_leave_a_choice_in_each_part():
     class Blocks(gymbal.Env):
         def __init__(self):
-            self.inner = gymbal.make(partial(Dials, [0, 1, 0, 1, 0]), legal_key="mask")
+            self.inner = gymbal.make(partial(FixedMask, [0, 1, 0, 1, 0]), legal_key="mask")
             self.spec = self.inner.spec
 
         def reset(self, **given):

@@ -12,7 +12,7 @@ from gymbal.testing.compare import require_equal
 
 pytestmark = [pytest.mark.needs("robosuite"), pytest.mark.slow]
 
-BLIND = {"use_camera_obs": False, "has_offscreen_renderer": False, "horizon": 3}
+NO_RENDERER = {"use_camera_obs": False, "has_offscreen_renderer": False, "horizon": 3}
 CAMERA = {"camera_heights": 48, "camera_widths": 64, "camera_depths": True, "horizon": 3}
 
 
@@ -55,7 +55,10 @@ def test_each_world_shows_robosuites_own_episode_upright_and_ends_by_truncation(
 @pytest.mark.parametrize("hard_reset", [True, False])
 def test_a_seed_fixes_the_episode_in_any_copy_whatever_came_before(hard_reset):
     before = np.random.get_state()[1].copy()  # noqa: NPY002
-    with lift(hard_reset=hard_reset, **BLIND) as env, lift(1, 1, hard_reset=hard_reset, **BLIND) as other:
+    with (
+        lift(hard_reset=hard_reset, **NO_RENDERER) as env,
+        lift(1, 1, hard_reset=hard_reset, **NO_RENDERER) as other,
+    ):
         earlier = episode(env, 1)
         require_equal(tuple(episode(env, 2)), tuple(later := episode(other, 2)), "equal seeds")
     assert not np.array_equal(earlier[0].observation["cube_pos"], later[0].observation["cube_pos"])
@@ -63,13 +66,13 @@ def test_a_seed_fixes_the_episode_in_any_copy_whatever_came_before(hard_reset):
 
 
 def test_it_keeps_the_contract():
-    conformance(lambda: lift(2, hard_reset=False, **BLIND), steps=8)
+    conformance(lambda: lift(2, hard_reset=False, **NO_RENDERER), steps=8)
 
 
 def test_a_live_env_gives_its_success_and_its_instruction():
     import robosuite
 
-    own = robosuite.make("Lift", robots="Panda", **BLIND)
+    own = robosuite.make("Lift", robots="Panda", **NO_RENDERER)
     own.set_ep_meta({"lang": "lift the cube"})
     with gymbal.make(own) as env:
         assert env.reset().observation["instruction"].tolist() == ["lift the cube"]
@@ -79,19 +82,19 @@ def test_a_live_env_gives_its_success_and_its_instruction():
 
 
 def test_a_snapshot_holds_the_next_episodes_and_refuses_the_open_one(tmp_path):
-    with lift(**BLIND) as env:
+    with lift(**NO_RENDERER) as env:
         env.reset(seed=0)
         with pytest.raises(gymbal.SnapshotError, match="episodes=False"):
             env.snapshot()
         env.snapshot(episodes=False).save(tmp_path / "saved.safetensors")
         wanted = env.reset().observation
-    with lift(**BLIND) as new:
+    with lift(**NO_RENDERER) as new:
         seen = new.restore(gymbal.Snapshot.load(tmp_path / "saved.safetensors")).observation
     require_equal(seen, wanted, "the next episode")
 
 
 def test_a_change_of_the_model_lasts_or_is_refused():
-    with lift(hard_reset=False, **BLIND) as env:
+    with lift(hard_reset=False, **NO_RENDERER) as env:
         env.set_attr("sim.model.opt.gravity", [0, 0, 9.81])
         steps = episode(env, 0)
         assert steps[-1].observation["cube_pos"][0, 2] > steps[0].observation["cube_pos"][0, 2] + 0.05
@@ -112,7 +115,7 @@ def test_inside_its_gym_wrapper_the_horizon_is_a_truncation_and_each_world_has_i
     from robosuite.wrappers import GymWrapper
 
     def wrapped():
-        return GymWrapper(robosuite.make("Lift", robots="Panda", **BLIND))
+        return GymWrapper(robosuite.make("Lift", robots="Panda", **NO_RENDERER))
 
     with gymbal.make(lambda: RecordEpisodeStatistics(wrapped()), 2) as env:
         steps = [*episode(env, [5, 6]), env.reset()]

@@ -88,7 +88,7 @@ def case(source, num_envs=2, env_kwargs=None, options=None, **settings):
     return Case(partial(gymbal.make, source, num_envs, env_kwargs=env_kwargs, **options or {}), **settings)
 
 
-def blow(env):
+def set_wind(env):
     env.set_attr("wind", 0.5, where=[False, True])
 
 
@@ -117,8 +117,8 @@ def test_gymnasium_and_old_gym_and_a_users_simulators_go_on_exactly_in_a_fresh_p
         "a bare vector env": case(partial(vector, AutoresetMode.NEXT_STEP)),
         "an array of one": case(partial(gymnasium.make_vec, "CartPole-v1", 1), 1),
         "old Gym": case("gym:MountainCar-v0", points=(0,)),
-        "plain data": case(Field, begin=blow),
-        "its own methods": case(lambda: wrappers.FrameStackObservation(SavesItself(), 2), begin=blow),
+        "plain data": case(Field, begin=set_wind),
+        "its own methods": case(lambda: wrappers.FrameStackObservation(SavesItself(), 2), begin=set_wind),
     }
     require_exact(cases)
 

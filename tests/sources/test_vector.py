@@ -57,7 +57,7 @@ def counters(build, mode):
     return vector(build, mode, [lambda: Counter(2), lambda: Counter(3)])
 
 
-class Stranger(VectorEnv):
+class NativeVectorEnv(VectorEnv):
     """Natively batched, with one generator. It ignores reset masks, and takes no list of seeds."""
 
     num_envs, single_observation_space, single_action_space = 2, spaces.Box(0, 9, ()), spaces.Discrete(2)
@@ -81,9 +81,9 @@ class Stranger(VectorEnv):
 
 def play(env, steps, seed=0):
     with gymbal.AutoReset(env) as auto:
-        policy, story = gymbal.random_policy(env.spec, 0), [auto.reset(seed=seed)]
-        story.extend(auto.step(policy(story[-1])) for _ in range(steps))
-    return story
+        policy, trajectory = gymbal.random_policy(env.spec, 0), [auto.reset(seed=seed)]
+        trajectory.extend(auto.step(policy(trajectory[-1])) for _ in range(steps))
+    return trajectory
 
 
 @modes
@@ -94,14 +94,14 @@ def test_it_conforms(build, mode):
 
 @modes
 @builds
-def test_seeded_cartpole_tells_one_story_in_every_mode(build, mode):
+def test_seeded_cartpole_gives_the_same_steps_in_every_mode(build, mode):
     expected = play(gymbal.make("CartPole-v1", 3, env_kwargs={"max_episode_steps": 20}), 120, seed=7)
     assert any(now.terminated.any() for now in expected)
     assert any(now.truncated.any() for now in expected)
     env = gymbal.make(cartpoles(build, mode, max_episode_steps=20))
     assert env.spec.max_episode_steps == 20
     for now, echo in zip(play(env, 120, seed=7), expected, strict=True):
-        require_equal(now, echo, "the same story")
+        require_equal(now, echo, "the same trajectory")
 
 
 @modes
@@ -109,13 +109,15 @@ def test_seeded_cartpole_tells_one_story_in_every_mode(build, mode):
 def test_no_filler_step_lost_observation_or_dropped_action(build, mode):
     with gymbal.AutoReset(gymbal.make(counters(build, mode))) as env:
         env.reset()
-        story = [env.step([action, action]) for action in range(1, 7)]
-    assert [now.reward.tolist() for now in story] == [[action] * 2 for action in range(1, 7)]
-    assert [now.final_observation["count"][1, 0] for now in story] == [1, 2, 3, 101, 102, 103]
-    assert [now.observation["count"][1, 0] for now in story] == [1, 2, 100, 101, 102, 200]
-    require_equal(story[1].info, {"time": np.array([2, 2]), "_time": np.array([True, True])}, "last info")
+        trajectory = [env.step([action, action]) for action in range(1, 7)]
+    assert [now.reward.tolist() for now in trajectory] == [[action] * 2 for action in range(1, 7)]
+    assert [now.final_observation["count"][1, 0] for now in trajectory] == [1, 2, 3, 101, 102, 103]
+    assert [now.observation["count"][1, 0] for now in trajectory] == [1, 2, 100, 101, 102, 200]
+    require_equal(
+        trajectory[1].info, {"time": np.array([2, 2]), "_time": np.array([True, True])}, "last info"
+    )
     restarted = {"episode_number": np.array([1, 0]), "_episode_number": np.array([True, False])}
-    require_equal(story[1].reset_info, restarted, "first info")
+    require_equal(trajectory[1].reset_info, restarted, "first info")
 
 
 @modes
@@ -131,9 +133,9 @@ def test_evaluate_scores_what_single_envs_score(build, mode):
 @modes
 @builds
 def test_a_time_limit_cuts_its_episodes(build, mode):
-    story = play(gymbal.Monitor(gymbal.TimeLimit(gymbal.make(counters(build, mode)), 2)), 4)
-    assert [now.final_observation["count"][1, 0] for now in story[1:]] == [1, 2, 101, 102]
-    assert [now.truncated[1] for now in story[1:]] == [False, True] * 2
+    trajectory = play(gymbal.Monitor(gymbal.TimeLimit(gymbal.make(counters(build, mode)), 2)), 4)
+    assert [now.final_observation["count"][1, 0] for now in trajectory[1:]] == [1, 2, 101, 102]
+    assert [now.truncated[1] for now in trajectory[1:]] == [False, True] * 2
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -144,12 +146,12 @@ def test_copies_from_a_factory_join_into_one_batch(workers):
 
     expected = play(gymbal.make("CartPole-v1", 4), 60)
     for now, echo in zip(play(gymbal.make(factory, 4, workers=workers), 60), expected, strict=True):
-        require_equal(now, echo, "the same story")
+        require_equal(now, echo, "the same trajectory")
 
 
 def test_episode_statistics_of_a_vector_wrapper_survive_another_worlds_restart():
-    story = play(gymbal.make(wrappers.RecordEpisodeStatistics(counters("sync", NEXT))), 6)
-    assert [story[time].info["episode"]["l"][1] for time in (3, 6)] == [3, 3]
+    trajectory = play(gymbal.make(wrappers.RecordEpisodeStatistics(counters("sync", NEXT))), 6)
+    assert [trajectory[time].info["episode"]["l"][1] for time in (3, 6)] == [3, 3]
 
 
 def test_only_a_bare_sync_env_can_pause():
@@ -191,18 +193,18 @@ def test_gymnasiums_native_cartpole_of_one_world_needs_no_mask():
 @pytest.mark.parametrize("mode", [NEXT, DISABLED])
 def test_an_unknown_env_that_ignores_the_mask_is_caught(mode):
     with pytest.raises(SimulatorError, match=r"world 1: .*ignores options\['reset_mask'\]"):
-        play(gymbal.make(Stranger(mode)), 2)
+        play(gymbal.make(NativeVectorEnv(mode)), 2)
 
 
 def test_an_unknown_same_step_env_needs_no_mask():
-    class Unseeded(Stranger):
+    class Unseeded(NativeVectorEnv):
         def reset(self, *, seed=None, options=None):
             return super().reset()
 
     conformance(lambda: gymbal.make(Unseeded(SAME)))
-    story = play(gymbal.make(Stranger(SAME)), 4)
-    assert [now.final_observation.tolist() for now in story[1:]] == [[1, 1], [2, 2], [1, 3], [2, 1]]
-    with gymbal.make(Stranger(SAME)) as env:
+    trajectory = play(gymbal.make(NativeVectorEnv(SAME)), 4)
+    assert [now.final_observation.tolist() for now in trajectory[1:]] == [[1, 1], [2, 2], [1, 3], [2, 1]]
+    with gymbal.make(NativeVectorEnv(SAME)) as env:
         assert not env.spec.can_reset
         assert gymbal.evaluate(env, gymbal.random_policy(env.spec), 5).lengths[:, 0].tolist() == [
             2,
@@ -214,7 +216,7 @@ def test_an_unknown_same_step_env_needs_no_mask():
 
 
 def test_an_env_with_one_generator_takes_one_seed_but_no_list():
-    raw = Stranger(SAME)
+    raw = NativeVectorEnv(SAME)
     with gymbal.make(raw) as env:
         env.reset(seed=4)
         assert raw.np_random_seed == 4
@@ -224,7 +226,7 @@ def test_an_env_with_one_generator_takes_one_seed_but_no_list():
 
 def test_a_same_step_env_without_final_observations_is_refused():
     with pytest.raises(SimulatorError, match=r"no 'final_obs'.*NEXT_STEP or DISABLED"):
-        play(gymbal.make(Stranger(SAME, has_finals=False)), 2)
+        play(gymbal.make(NativeVectorEnv(SAME, has_finals=False)), 2)
 
 
 def test_a_final_observation_that_an_async_envs_reset_overwrote_is_refused():
@@ -243,7 +245,7 @@ def test_other_inexact_envs_are_refused_with_a_way_out():
     with pytest.raises(UsageError, match="gymbal pipeline"):
         gymbal.make(wrappers.NormalizeObservation(cartpoles("sync", NEXT)))
     with pytest.raises(UsageError, match=r"set metadata\['autoreset_mode'\]"):
-        gymbal.make(Stranger(None))
+        gymbal.make(NativeVectorEnv(None))
 
 
 def test_a_nan_names_its_world():

@@ -5,7 +5,6 @@ import functools
 import logging
 import random
 import socket
-import subprocess
 import tempfile
 import threading
 import weakref
@@ -284,7 +283,6 @@ def test_another_class_in_a_chain_of_wrappers_is_refused_with_both_names():
 
 @pytest.mark.parametrize("name", ["subprocess:Popen", "this:Zen", "pytest:Config", "builtins:type"])
 def test_a_class_that_is_not_the_simulators_own_is_refused_and_nothing_changes(name):
-    assert subprocess.Popen
     saved = get_state(Thing(count=1, part=Slotted()), "env")
     saved["nodes"][1][0] = name
     thing = Thing(count=0)

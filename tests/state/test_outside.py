@@ -48,7 +48,7 @@ def gain(sim):
     return sim.level["gain"]
 
 
-def begun(pay, num_envs=1, **attributes):
+def make_and_reset(pay, num_envs=1, **attributes):
     env = gymbal.make(lambda: Task(pay, **attributes), num_envs)
     env.reset(seed=0)
     return env
@@ -61,7 +61,7 @@ def rewards(env, steps=1):
 @pytest.mark.parametrize(("worlds", "expected"), [(None, [1, 2]), ([0, 1], [1, 2]), ([0, None], [1, 9])])
 def test_worlds_that_were_built_with_one_object_get_their_own_and_the_callers_stays(worlds, expected):
     level = {"gain": 9}
-    with begun(gain, 2, level=level) as env, begun(gain, 2, level=level) as other:
+    with make_and_reset(gain, 2, level=level) as env, make_and_reset(gain, 2, level=level) as other:
         env.set_attr("level", {"gain": 1}, where=[True, False])
         env.set_attr("level", {"gain": 2}, where=[False, True])
         other.restore(env.snapshot(), worlds=worlds)
@@ -74,7 +74,9 @@ def test_worlds_share_after_a_restore_just_what_they_shared_before():
         return sim.rng.random() + sim.total[0] + next(sim.turns)
 
     def make():
-        return begun(pay, 2, rng=np.random.default_rng(), total=np.zeros(1), turns=itertools.cycle([1, 2, 3]))
+        return make_and_reset(
+            pay, 2, rng=np.random.default_rng(), total=np.zeros(1), turns=itertools.cycle([1, 2, 3])
+        )
 
     with make() as env, make() as fresh:
         env.set_attr("total", np.zeros(1))
@@ -86,7 +88,7 @@ def test_worlds_share_after_a_restore_just_what_they_shared_before():
 
 def test_a_wrapper_gets_back_the_object_that_it_was_built_with_and_no_other_is_written():
     levels = [{"seen": 0}, {"seen": 10}, {"seen": 20}]
-    with Bonus(begun(gain, level={"gain": 1}), levels[0]) as env:
+    with Bonus(make_and_reset(gain, level={"gain": 1}), levels[0]) as env:
         env.reset()
         first, env.level = env.snapshot(), levels[1]
         second, env.level = env.snapshot(), levels[2]
@@ -125,7 +127,7 @@ def test_a_large_table_is_copied_once_and_is_kept_while_it_is_unchanged():
     prices = np.arange(20_000.0)
     one, other = (get_state(SimpleNamespace(prices=prices), "env")["nodes"][1][1]["data"] for _ in range(2))
     assert one is other
-    with begun(lambda sim: sim.prices is prices, 2, prices=prices) as env:
+    with make_and_reset(lambda sim: sim.prices is prices, 2, prices=prices) as env:
         saved = env.snapshot()
         env.restore(saved, worlds=[1, 1])
         assert rewards(env) == [1, 1]
@@ -135,7 +137,7 @@ def test_a_large_table_is_copied_once_and_is_kept_while_it_is_unchanged():
 
 
 def test_a_restore_brings_back_the_saved_lambda():
-    with begun(SCHEDULES["easy"]) as env, begun(lambda sim: 3) as other:
+    with make_and_reset(SCHEDULES["easy"]) as env, make_and_reset(lambda sim: 3) as other:
         easy = env.snapshot()
         env.set_attr("pay", SCHEDULES["hard"])
         other.restore(env.snapshot())
@@ -144,7 +146,7 @@ def test_a_restore_brings_back_the_saved_lambda():
 
 
 def test_a_function_from_set_attr_that_no_restore_could_find_is_refused_at_the_snapshot():
-    with begun(gain) as env:
+    with make_and_reset(gain) as env:
         env.set_attr("pay", eval("lambda sim: 7", {"__name__": "a_notebook"}))
         env.snapshot(episodes=False)
         with pytest.raises(SnapshotError, match=r"save pay: `set_attr` gave it a_notebook:<lambda>"):
@@ -182,7 +184,7 @@ class Noisy(gymbal.Wrapper):
     [
         (lambda: gymbal.make(Gusty), "np.random, which gust"),
         (lambda: Noisy(gymbal.make(Shuffled)), "random, which Noisy.on_step"),
-        (lambda: begun(gain, rng=np.random), "np.random, which env.rng"),
+        (lambda: make_and_reset(gain, rng=np.random), "np.random, which env.rng"),
     ],
 )
 def test_code_that_may_draw_from_a_global_generator_is_refused_unless_only_a_constructor_does(make, cause):
@@ -198,7 +200,7 @@ def test_code_that_may_draw_from_a_global_generator_is_refused_unless_only_a_con
 def test_torchs_global_generator_is_refused_too():
     import torch
 
-    with torch.random.fork_rng(), begun(lambda sim: torch.rand(1).item()) as env:
+    with torch.random.fork_rng(), make_and_reset(lambda sim: torch.rand(1).item()) as env:
         rewards(env)
         with pytest.raises(SnapshotError, match="global torch"):
             env.snapshot()
@@ -253,8 +255,8 @@ def test_a_surface_whose_pixels_a_step_reads_is_state():
 
     for flags in (0, pygame.SRCALPHA):
         with (
-            begun(paint, canvas=pygame.Surface((3, 2), flags, 32)) as env,
-            begun(paint, canvas=None) as fresh,
+            make_and_reset(paint, canvas=pygame.Surface((3, 2), flags, 32)) as env,
+            make_and_reset(paint, canvas=None) as fresh,
         ):
             rewards(env, 2)
             saved = env.snapshot()

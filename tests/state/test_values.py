@@ -58,7 +58,7 @@ class Options(dict):
         self.__dict__ = self
 
 
-def again(value):
+def round_trip(value):
     return decode(unpack(*pack(encode(value, "value"))))
 
 
@@ -82,7 +82,7 @@ VALUES = [
 
 def test_each_value_comes_back_with_its_type_and_content():
     for value in VALUES:
-        copy = again(value)
+        copy = round_trip(value)
         assert type(copy) is type(value)
         if type(value) is int:
             assert copy == value
@@ -92,22 +92,22 @@ def test_each_value_comes_back_with_its_type_and_content():
 
 def test_a_nan_keeps_its_bits():
     (nan,) = struct.unpack("<d", b"\1\0\0\0\0\0\xf8\xff")
-    assert struct.pack("<3d", *again([nan, np.float64(nan), -0.0])) == struct.pack("<3d", nan, nan, -0.0)
+    assert struct.pack("<3d", *round_trip([nan, np.float64(nan), -0.0])) == struct.pack("<3d", nan, nan, -0.0)
 
 
 def test_an_array_keeps_its_order_in_memory_and_its_flag():
     turned = np.arange(24.0).reshape(2, 3, 4).transpose(2, 0, 1)
     turned.flags.writeable = False
-    copy = again(turned)
+    copy = round_trip(turned)
     assert (copy.strides, copy.flags.writeable, copy.tolist()) == (turned.strides, False, turned.tolist())
 
 
 def test_views_still_share_memory_whether_or_not_their_base_is_saved():
     base = np.arange(12.0)
-    whole, grid, backwards = again([base, base.reshape(3, 4).T, base[::-2]])
+    whole, grid, backwards = round_trip([base, base.reshape(3, 4).T, base[::-2]])
     whole[11] = -1
     assert grid[3, 2] == backwards[0] == -1
-    left, right = again([base[:6], base[4:]])
+    left, right = round_trip([base[:6], base[4:]])
     left[5] = -1
     assert right.tolist() == [4, -1, 6, 7, 8, 9, 10, 11]
 
@@ -120,14 +120,14 @@ def test_shared_references_and_cycles_are_kept():
     inner = []
     outer = (inner, {"same": inner})
     inner.append((outer,))
-    copy = again(outer)
+    copy = round_trip(outer)
     assert copy[0] is copy[1]["same"]
     assert copy[0][0][0] is copy
 
 
 def test_a_row_that_is_also_held_outside_its_table_stays_one_list():
     grid = [[0] * 3 for _ in range(20)]
-    table, row = again([grid, grid[7]])
+    table, row = round_trip([grid, grid[7]])
     assert row is table[7]
 
 
@@ -135,7 +135,7 @@ def test_a_deep_chain_needs_no_recursion():
     chain = None
     for number in range(1500):
         chain = (number, [chain] if number % 500 == 0 else chain)
-    copy, numbers = again(chain), []
+    copy, numbers = round_trip(chain), []
     while copy is not None:
         numbers.append(copy[0])
         copy = copy[1][0] if isinstance(copy[1], list) else copy[1]
@@ -143,7 +143,7 @@ def test_a_deep_chain_needs_no_recursion():
 
 
 def test_a_dict_that_is_its_own_attributes_stays_so():
-    copy = again(Options(a=1))
+    copy = round_trip(Options(a=1))
     copy.b = 2
     assert copy == {"a": 1, "b": 2}
 
@@ -160,7 +160,7 @@ def test_a_set_keeps_its_order_through_later_changes():
     for seed in range(30):
         items = set()
         order = churn(items, random.Random(seed))
-        copy = again(items)
+        copy = round_trip(items)
         assert list(copy) == order
         assert churn(copy, random.Random(-seed)) == churn(items, random.Random(-seed))
 
@@ -168,14 +168,14 @@ def test_a_set_keeps_its_order_through_later_changes():
 def test_a_frozenset_keeps_its_order():
     for seed in range(30):
         items = frozenset(random.Random(seed).sample(range(500), seed))
-        assert list(again(items)) == list(items)
+        assert list(round_trip(items)) == list(items)
 
 
 @pytest.mark.parametrize("bits", ["PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"])
 def test_a_generator_goes_on_and_spawns_the_same_children(bits):
     rng = np.random.Generator(getattr(np.random, bits)([1, 2**70]))
     rng.random(dtype=np.float32), rng.spawn(2)
-    copy = again(rng)
+    copy = round_trip(rng)
     assert copy.random(3, np.float32).tolist() == rng.random(3, np.float32).tolist()
     assert copy.spawn(1)[0].random() == rng.spawn(1)[0].random()
 
@@ -183,7 +183,7 @@ def test_a_generator_goes_on_and_spawns_the_same_children(bits):
 def test_the_older_generators_keep_the_second_of_two_normal_draws():
     numpy, python = np.random.RandomState(0), random.Random(0)
     numpy.normal(), python.gauss()
-    numpy_copy, python_copy = again([numpy, python])
+    numpy_copy, python_copy = round_trip([numpy, python])
     assert numpy_copy.normal(size=3).tolist() == numpy.normal(size=3).tolist()
     assert [python_copy.gauss(), python_copy.random()] == [python.gauss(), python.random()]
 
@@ -199,14 +199,14 @@ def test_an_iterator_goes_on_from_where_it_was():
         ]
         for iterator in [*ending, itertools.cycle([1, 2, 3]), itertools.count(0.5, 0.1)]:
             list(itertools.islice(iterator, steps))
-            copy = again(again(iterator))
+            copy = round_trip(round_trip(iterator))
             assert list(itertools.islice(copy, 7)) == list(itertools.islice(iterator, 7))
 
 
 def test_a_queue_keeps_its_items_and_its_lock():
     events = queue.PriorityQueue()
     events.put((2, "b")), events.put((1, "a"))
-    copy = again(events)
+    copy = round_trip(events)
     assert (copy.get(), copy.get(), copy.empty()) == ((1, "a"), (2, "b"), True)
     with copy.not_empty:
         assert copy.mutex.locked()
@@ -228,9 +228,9 @@ def test_pandas_tables_keep_their_types_and_indexes():
     columns |= {"kind": pd.Categorical(list("bab")), "count": pd.array([1, None, 3], "Int64")}
     table = pd.DataFrame(columns, days)
     for frame in (table, table[:0], table.set_index(["name", "kind"]), pd.DataFrame(np.eye(2))):
-        pd.testing.assert_frame_equal(again(frame), frame, check_exact=True)
+        pd.testing.assert_frame_equal(round_trip(frame), frame, check_exact=True)
     for series in (table["price"], table.iloc[1]):
-        pd.testing.assert_series_equal(again(series), series, check_exact=True)
+        pd.testing.assert_series_equal(round_trip(series), series, check_exact=True)
 
 
 @pytest.mark.slow
@@ -240,13 +240,13 @@ def test_jax_arrays_and_keys_come_back():
     from jax import numpy as jnp
 
     for value in (jnp.ones((2, 1), jnp.bfloat16), jnp.asarray(0.5), jax.random.key(3), jax.random.PRNGKey(3)):
-        assert repr(again(value)) == repr(value)
+        assert repr(round_trip(value)) == repr(value)
 
 
 def test_a_space_samples_on():
     spaces = gymnasium.spaces
     space = spaces.Dict(a=spaces.Box(0, 255, (9, 9), np.uint8), b=spaces.Discrete(5), seed=0)
-    copy = again(space)
+    copy = round_trip(space)
     assert copy == space
     assert pickle.dumps(copy.sample()) == pickle.dumps(space.sample())
 

@@ -89,21 +89,21 @@ def rewriting(change):
     return Rewrites
 
 
-def dead(step, is_done):
+def without_valid_rows(step, is_done):
     never = np.zeros_like(step.valid)
     flags = dict.fromkeys(("valid", "first", "terminated", "truncated", "acting"), never)
     numbers = {name: np.zeros_like(getattr(step, name)) for name in ("observation", "reward")}
     return gymbal.Step(world_done=np.full_like(step.world_done, is_done), **flags, **numbers)
 
 
-class Dead(Relay):
+class NeverValid(Relay):
     is_done = False
 
     def _report(self, moved):
-        return dead(super()._report(moved), self.is_done)
+        return without_valid_rows(super()._report(moved), self.is_done)
 
 
-class Stillborn(Dead):
+class DoneAtReset(NeverValid):
     is_done = True
 
 
@@ -114,7 +114,7 @@ def test_it_catches_a_world_that_is_never_done(num_envs):
         conformance(lambda: endless(gymbal.make("CartPole-v1", num_envs)))
 
 
-@pytest.mark.parametrize("kind", [Dead, Stillborn])
+@pytest.mark.parametrize("kind", [NeverValid, DoneAtReset])
 def test_it_catches_an_env_in_which_nothing_happens(kind):
     with pytest.raises(AssertionError, match="had none in 1000 steps"):
         conformance(lambda: gymbal.make(kind(2)))
@@ -191,7 +191,7 @@ def test_worlds_with_little_or_no_chance_pass(source, seed):
     conformance(lambda: gymbal.make(source, 8), seed=seed)
 
 
-class Restless(Relay):
+class CannotPause(Relay):
     """A world that is left out of a step is abandoned."""
 
     def __init__(self, can_reset):
@@ -205,13 +205,13 @@ class Restless(Relay):
 
 @pytest.mark.parametrize("can_reset", [False, True])
 def test_an_env_that_cannot_pause_passes_only_if_it_heeds_where(can_reset):
-    class Heedless(Restless):
+    class IgnoresWhere(CannotPause):
         def step(self, actions, *, where=None):
             return super().step(actions)
 
-    conformance(lambda: gymbal.make(lambda: Restless(can_reset), 6))
+    conformance(lambda: gymbal.make(lambda: CannotPause(can_reset), 6))
     with pytest.raises(AssertionError, match="outside `where`"):
-        conformance(lambda: gymbal.make(Heedless(can_reset)))
+        conformance(lambda: gymbal.make(IgnoresWhere(can_reset)))
 
 
 def test_info_may_be_an_array_of_strings():

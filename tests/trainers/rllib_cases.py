@@ -16,7 +16,7 @@ from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.sources.games import Knockout, Script
 from tests.toys import Relay
-from tests.trainers.simulators import Awkward, Dials, assert_nothing_is_lost
+from tests.trainers.simulators import Awkward, MaskedMultiDiscrete, assert_nothing_is_lost
 
 MODES = ["sync", "vector_entry_point"]
 
@@ -77,15 +77,15 @@ def masks_and_piles(episodes):
     return (np.concatenate([each[key][:-1] for each in seen]) for key in ("action_mask", "observations"))
 
 
-def story(episode):
+def trajectory(episode):
     """Its observations, its rewards and how it ends."""
     end = "terminated" if episode.is_terminated else "truncated" if episode.is_truncated else None
     return np.ravel(episode.get_observations()).tolist(), list(episode.get_rewards()), end
 
 
-def stories(factory, agents):
+def trajectories(factory, agents):
     (episode,) = runner(configure(factory, agents=agents)).sample(num_episodes=1)
-    return {agent: story(own) for agent, own in episode.agent_episodes.items()}
+    return {agent: trajectory(own) for agent, own in episode.agent_episodes.items()}
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -95,7 +95,7 @@ def test_episodes_have_the_true_length_last_observation_flags_and_raw_return(mod
         return gymbal.Transformed(gymbal.make(partial(Counter, 3, end), num_envs), T.Scale("reward", 10))
 
     episodes = runner(configure(factory, 2, mode)).sample(num_episodes=4)
-    assert [story(each)[:2] for each in episodes] == [
+    assert [trajectory(each)[:2] for each in episodes] == [
         ([start, start + 1, start + 2, start + 3], [10, 10, 10]) for start in (0, 0, 100, 100)
     ]
     for episode in episodes:
@@ -206,13 +206,13 @@ def test_any_info_reaches_the_episodes(mode):
 
 
 def test_the_mask_of_a_multidiscrete_action_is_in_the_observation():
-    (episode,) = runner(with_masks(configure(Dials))).sample(num_episodes=1)
+    (episode,) = runner(with_masks(configure(MaskedMultiDiscrete))).sample(num_episodes=1)
     assert episode.get_observations(1)["action_mask"].tolist() == [0, 1, 0, 0, 1]
     assert [action.tolist() for action in episode.get_actions()] == [[0, 0], [1, 1], [2, 0]]
 
 
 def test_agents_join_and_leave_and_a_first_reward_joins_the_first_action():
-    assert stories(Relay, "ab") == {
+    assert trajectories(Relay, "ab") == {
         "a": ([0, 1, 2, 3], [1, 1, 1], "terminated"),
         "b": ([2, 3, 4, 5], [11, 1, 1], "terminated"),
     }
@@ -221,7 +221,7 @@ def test_agents_join_and_leave_and_a_first_reward_joins_the_first_action():
 @pytest.mark.parametrize(("leaves", "holds"), [(1, False), (3, False), (1, True)])
 def test_a_truncated_agent_is_bootstrapped_beside_one_who_terminated(leaves, holds):
     game = partial(Script, {"a": (0, leaves), "b": (0, 3)}, {3: {"b": 2}}, truncates=("b",))
-    assert stories(partial(gymbal.make, game, hold_departed=holds), "ab") == {
+    assert trajectories(partial(gymbal.make, game, hold_departed=holds), "ab") == {
         "a": (list(range(leaves + 1)), [0] * leaves, "terminated"),
         "b": ([0, 1, 2, 3], [0, 0, 2], "truncated"),
     }
@@ -229,7 +229,7 @@ def test_a_truncated_agent_is_bootstrapped_beside_one_who_terminated(leaves, hol
 
 def test_an_episode_outlives_its_first_agents():
     game = partial(Script, {"a": (0, 2), "b": (2, 4)}, {2: {"a": 1}, 4: {"b": 2}})
-    assert stories(partial(gymbal.make, game), "ab") == {
+    assert trajectories(partial(gymbal.make, game), "ab") == {
         "a": ([0, 1, 2], [0, 1], "terminated"),
         "b": ([2, 3, 4], [0, 2], "terminated"),
     }

@@ -65,7 +65,7 @@ class Awkward(Counter):
         return *super().step(action)[:4], awkward_info(self.tick)
 
 
-class Dials(gymbal.Env):
+class MaskedMultiDiscrete(gymbal.Env):
     """Episodes of three steps. At step t, only [t % 3, t % 2] is legal, which it does not check."""
 
     def __init__(self, num_envs=1, start=(0, 0)):

@@ -21,11 +21,13 @@ def test_it_keeps_the_contract(inner):
 
 def test_padding_shows_zeros_and_holds_the_last_step_until_the_world_ends():
     env = gymbal.AutoReset(dense := DenseRows(gymbal.make(Relay()), "a learner", "pad"))
-    now, story = env.reset(), []
+    now, trajectory = env.reset(), []
     for _ in range(5):
         now = env.step(zeros(now))
-        story.append((now.final_observation.ravel().tolist(), now.reward.tolist(), now.terminated.tolist()))
-    assert story == [
+        trajectory.append(
+            (now.final_observation.ravel().tolist(), now.reward.tolist(), now.terminated.tolist())
+        )
+    assert trajectory == [
         ([1, 0], [1, 0], [False, False]),
         ([2, 2], [1, 0], [False, False]),
         ([0, 3], [1, 11], [False, False]),

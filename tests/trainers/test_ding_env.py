@@ -13,16 +13,11 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Echo, Relay, Says, counters, frames
-from tests.trainers.test_tianshou import Reckless
+from tests.trainers.test_tianshou import CrashedInInfo
 
 pytestmark = [pytest.mark.needs("di-engine"), pytest.mark.filterwarnings("ignore")]
 
 car = partial(gymbal.make, "compiled:MountainCar-v0")
-
-
-@pytest.fixture(autouse=True)
-def _without_telemetry(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "disabled")
 
 
 def episode(env, steps=3):
@@ -156,7 +151,7 @@ def test_info_keeps_what_di_engine_can_turn_into_tensors():
 
 
 def test_an_episode_in_which_a_car_has_crashed_is_not_abnormal():
-    env = gymbal.to_ding(Reckless(counters(1)))
+    env = gymbal.to_ding(CrashedInInfo(counters(1)))
     env.reset()
     assert env.step(0).info == {"crashed": True, "eval_episode_return": 1, "TimeLimit.truncated": False}
 

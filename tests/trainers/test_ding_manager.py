@@ -12,15 +12,13 @@ import pytest
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter
-from tests.toys import Relay, counters, frames
-from tests.trainers.test_tianshou import limited
+from tests.toys import Relay, counters, frames, limited
 
 pytestmark = [pytest.mark.needs("di-engine"), pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(autouse=True)
-def _without_traces(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "disabled")
+def _unregister_toy():
     yield
     from ding.utils import ENV_MANAGER_REGISTRY, ENV_REGISTRY
 
@@ -130,9 +128,9 @@ def test_a_factory_of_one_size_serves_any_manager_that_is_no_larger():
 
 
 def test_a_vector_env_with_one_generator_gets_the_learners_seed():
-    from tests.sources.test_vector import SAME, Stranger
+    from tests.sources.test_vector import SAME, NativeVectorEnv
 
-    envs = gymbal.to_ding(gymbal.make(simulator := Stranger(SAME)))
+    envs = gymbal.to_ding(gymbal.make(simulator := NativeVectorEnv(SAME)))
     envs.seed(4)
     envs.launch()
     assert simulator.np_random_seed == 4
@@ -242,4 +240,5 @@ def test_a_bad_call_is_refused(misuse, message):
 
 def test_the_example_runs():
     trained, random = importlib.import_module("examples.ding_mountain_car").main(steps=100, episodes=4)
-    assert trained >= random == -200
+    assert random == -200
+    assert -200 <= trained < -80  # the raw return: a scaled one is above -3

@@ -7,21 +7,13 @@ from gymnasium.vector import SyncVectorEnv
 
 import gymbal
 from gymbal import UsageError, to_gymnasium
-from tests.sources.test_vector import SAME, Stranger
-from tests.toys import Relay, counters
+from tests.sources.test_vector import SAME, NativeVectorEnv
+from tests.toys import Relay, counters, limited
 from tests.trainers.test_gymnasium import MODES, Talker, assert_same, play
 
 
-class Restless(gymbal.Wrapper):
-    """A user's Env, whose finished worlds idle without a trace."""
-
-    def __init__(self, env, **facts):
-        super().__init__(env)
-        self.spec = gymbal.Spec(**{**vars(env.spec), "can_pause": False, **facts})
-
-
 def test_worlds_that_idle_without_a_trace_are_exact_in_next_step_mode():
-    ours = to_gymnasium(Restless(gymbal.make(Talker, 3)))
+    ours = to_gymnasium(limited(gymbal.make(Talker, 3), can_pause=False))
     assert_same(play(ours, 30), play(SyncVectorEnv([Talker] * 3), 30))
 
 
@@ -41,11 +33,11 @@ def test_a_vector_env_that_cannot_pause_is_exact_or_refused(inner):
 
 def test_worlds_that_can_neither_pause_nor_reset_are_refused_in_next_step_mode():
     with pytest.raises(UsageError, match="cannot pause"):
-        to_gymnasium(Restless(counters(2, 3), can_reset=False))
+        to_gymnasium(limited(counters(2, 3), can_pause=False, can_reset=False))
 
 
 def test_a_vector_env_with_one_generator_gets_the_seed_itself():
-    to_gymnasium(gymbal.make(simulator := Stranger(SAME)), "same_step").reset(seed=4)
+    to_gymnasium(gymbal.make(simulator := NativeVectorEnv(SAME)), "same_step").reset(seed=4)
     assert simulator.np_random_seed == 4
 
 

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import gymbal
 from gymbal.trainers._common.choices import legal_space
-from tests.trainers.simulators import Dials
+from tests.trainers.simulators import MaskedMultiDiscrete
 
 LEGAL = [[0, 0], [1, 1], [2, 0]]
 
@@ -18,15 +18,18 @@ def test_maskable_ppo_takes_only_legal_actions_and_plain_ppo_is_refused():
 
     from tests.trainers.test_sb3 import ppo
 
-    buffer = ppo(MaskablePPO, gymbal.to_sb3(Dials(1, start=(4, -1)))).rollout_buffer
+    buffer = ppo(MaskablePPO, gymbal.to_sb3(MaskedMultiDiscrete(1, start=(4, -1)))).rollout_buffer
     assert buffer.actions.tolist() == LEGAL * 2
     with pytest.raises(gymbal.UsageError, match=r"is illegal.*MaskablePPO"):
-        ppo(PPO, gymbal.to_sb3(Dials(4)))
+        ppo(PPO, gymbal.to_sb3(MaskedMultiDiscrete(4)))
 
 
 def test_gymnasium_has_it_in_info_and_a_single_env_samples_by_it():
-    assert gymbal.to_gymnasium(Dials(2)).reset()[1]["action_mask"].tolist() == [[1, 0, 0, 1, 0]] * 2
-    env = gymbal.to_gymnasium(Dials(1, start=(4, -1)), single=True)
+    assert (
+        gymbal.to_gymnasium(MaskedMultiDiscrete(2)).reset()[1]["action_mask"].tolist()
+        == [[1, 0, 0, 1, 0]] * 2
+    )
+    env = gymbal.to_gymnasium(MaskedMultiDiscrete(1, start=(4, -1)), single=True)
     env.reset()
     for legal in LEGAL:
         action = env.action_space.sample()
@@ -42,7 +45,7 @@ def test_a_space_of_two_axes_samples_by_a_flat_mask():
 
 @pytest.mark.needs("tianshou")
 def test_tianshou_has_it_in_the_observation_and_samples_by_it():
-    envs = gymbal.to_tianshou(Dials(2))
+    envs = gymbal.to_tianshou(MaskedMultiDiscrete(2))
     observations, _ = envs.reset()
     assert observations[0]["mask"] == [1, 0, 0, 1, 0]
     for legal in LEGAL:
@@ -53,12 +56,12 @@ def test_tianshou_has_it_in_the_observation_and_samples_by_it():
 
 @pytest.mark.needs("torchrl")
 def test_torchrls_random_actions_obey_it():
-    assert gymbal.to_torchrl(gymbal.make(Dials(2))).rollout(3)["action"].tolist() == [LEGAL] * 2
+    assert gymbal.to_torchrl(gymbal.make(MaskedMultiDiscrete(2))).rollout(3)["action"].tolist() == [LEGAL] * 2
 
 
 @pytest.mark.slow
 def test_pettingzoo_has_it_in_the_form_that_the_space_samples_by():
-    game = gymbal.to_pettingzoo(Dials())
+    game = gymbal.to_pettingzoo(MaskedMultiDiscrete())
     observations, _ = game.reset()
     for legal in LEGAL:
         assert observations["agent"] in game.observation_space("agent")
@@ -78,4 +81,4 @@ def test_pettingzoo_has_it_in_the_form_that_the_space_samples_by():
 )
 def test_a_learner_without_masks_refuses_it(adapt):
     with pytest.raises(gymbal.UsageError, match="`legal` mask"):
-        adapt(Dials())
+        adapt(MaskedMultiDiscrete())

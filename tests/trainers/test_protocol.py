@@ -88,7 +88,7 @@ each_adapter = pytest.mark.parametrize(
 )
 
 
-class Trips(gymbal.Wrapper):
+class RecordsCalls(gymbal.Wrapper):
     """Lists the calls that reach it."""
 
     def __init__(self, env):
@@ -113,7 +113,7 @@ class Trips(gymbal.Wrapper):
 def test_a_step_and_its_resets_are_one_call(adapter, agents):
     game = Relay(2)
     game.spec = gymbal.Spec(**{**vars(game.spec), "action_space": Box(-1, 1, (1,))})
-    env = Trips(gymbal.make(simulator, 2) if agents == 1 else gymbal.make(game))
+    env = RecordsCalls(gymbal.make(simulator, 2) if agents == 1 else gymbal.make(game))
     reset, step = adapter(env, dead="refuse" if agents == 1 else "pad")
     reset()
     env.calls.clear()

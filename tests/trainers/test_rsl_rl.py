@@ -13,7 +13,7 @@ from gymbal.core.arguments import world_seeds
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Relay, Says
 from tests.trainers.test_sb3 import pendulum_return
-from tests.trainers.test_tianshou import Reckless
+from tests.trainers.test_tianshou import CrashedInInfo
 from tests.transforms.test_libraries import devices, without_synchronisation
 
 pytestmark = pytest.mark.needs("rsl-rl-lib")
@@ -27,7 +27,7 @@ def continuous(simulator, space=BOX):
     return simulator
 
 
-def dials(*settings, **options):
+def continuous_counters(*settings, **options):
     return gymbal.make(lambda **kwargs: continuous(Counter(**kwargs)), env_kwargs=list(settings), **options)
 
 
@@ -113,7 +113,7 @@ def returns(steps):
 
 @pytest.mark.parametrize("place", [lambda env: env, on_device])
 def test_ppo_gets_true_episodes_and_bootstraps_only_a_time_out(place):
-    storage = train(gymbal.to_rsl_rl(place(dials(*ENDS))), 6).alg.storage
+    storage = train(gymbal.to_rsl_rl(place(continuous_counters(*ENDS))), 6).alg.storage
     assert rows(storage.observations["policy"]) == [
         [0, 1, 100, 101, 200, 201],
         *[[0, 1, 2, 100, 101, 102]] * 2,
@@ -125,7 +125,7 @@ def test_ppo_gets_true_episodes_and_bootstraps_only_a_time_out(place):
 
 @pytest.mark.parametrize("place", [lambda env: env, on_device])
 def test_sac_stores_the_last_observation_and_tells_a_time_out_from_a_termination(place):
-    storage = train(gymbal.to_rsl_rl(place(dials(*ENDS))), 6, "SAC").alg.storage
+    storage = train(gymbal.to_rsl_rl(place(continuous_counters(*ENDS))), 6, "SAC").alg.storage
     after = rows(storage.next_observations["policy"][:6])
     assert after == [[1, 2, 101, 102, 201, 202], *[[1, 2, 3, 101, 102, 103]] * 2]
     assert rows(storage.terminated[:6]) == [[0, 1] * 3, [0] * 6, [0, 0, 1] * 2]
@@ -133,7 +133,11 @@ def test_sac_stores_the_last_observation_and_tells_a_time_out_from_a_termination
 
 @pytest.mark.parametrize("place", [lambda env: env, on_device])
 def test_the_runner_logs_the_mean_raw_return_of_its_episodes(place, capsys):
-    train(gymbal.to_rsl_rl(place(gymbal.Transformed(dials(*ENDS), T.Scale("reward", 2)))), 6, log_dir="log")
+    train(
+        gymbal.to_rsl_rl(place(gymbal.Transformed(continuous_counters(*ENDS), T.Scale("reward", 2)))),
+        6,
+        log_dir="log",
+    )
     printed = capsys.readouterr().out
     assert f"Episode/return: {18 / 7:.4f}" in printed
     assert f"Episode/length: {18 / 7:.4f}" in printed
@@ -142,20 +146,23 @@ def test_the_runner_logs_the_mean_raw_return_of_its_episodes(place, capsys):
 
 @pytest.mark.parametrize("place", [lambda env: env, on_device])
 def test_a_first_steps_reward_joins_the_first_action(place):
-    steps = play(gymbal.to_rsl_rl(place(Pays(dials({"length": 2})))), 4)
+    steps = play(gymbal.to_rsl_rl(place(Pays(continuous_counters({"length": 2})))), 4)
     assert [reward.item() for _, reward, *_ in steps] == [11, 1, 11, 1]
     assert returns(steps) == [[], [12], [], [12]]
 
 
 @pytest.mark.parametrize("place", [lambda env: env, on_device])
 def test_an_episode_in_which_a_car_has_crashed_is_logged(place):
-    assert returns(play(gymbal.to_rsl_rl(place(Reckless(dials({"length": 2})))), 2)) == [[], [2]]
+    assert returns(play(gymbal.to_rsl_rl(place(CrashedInInfo(continuous_counters({"length": 2})))), 2)) == [
+        [],
+        [2],
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:The observation configuration")
 def test_curiosity_adds_its_reward_at_the_weight_that_the_config_gives():
     rnd = {"weight": 0.5, "num_outputs": 2, "predictor_hidden_dims": [4], "target_hidden_dims": [4]}
-    algorithm = train(gymbal.to_rsl_rl(dials({}, {})), 2, more={"rnd_cfg": rnd}).alg
+    algorithm = train(gymbal.to_rsl_rl(continuous_counters({}, {})), 2, more={"rnd_cfg": rnd}).alg
     assert algorithm.rnd.weight == 0.5
     assert (algorithm.storage.rewards > 1).all()
 
@@ -190,7 +197,7 @@ def test_actions_take_the_shape_of_the_box_and_only_clip_bounds_them():
 
 
 def test_results_may_be_kept_and_changed():
-    env = gymbal.to_rsl_rl(dials({"length": 3}))
+    env = gymbal.to_rsl_rl(continuous_counters({"length": 3}))
     steps = play(env, 4)
     assert env.get_observations() is steps[-1][0]
     assert [seen["policy"].item() for seen, *_ in steps] == [1, 2, 100, 101]
@@ -203,7 +210,7 @@ def test_results_may_be_kept_and_changed():
 def test_a_longer_episode_length_cuts_that_episode_short_and_it_is_not_logged(place):
     import torch
 
-    env = gymbal.to_rsl_rl(place(gymbal.TimeLimit(dials({"length": 9}, {"length": 9}), 4)))
+    env = gymbal.to_rsl_rl(place(gymbal.TimeLimit(continuous_counters({"length": 9}, {"length": 9}), 4)))
     assert (env.max_episode_length, env.episode_length_buf.tolist()) == (4, [0, 0])
     env.episode_length_buf = torch.tensor([0, 2])
     steps = play(env, 6)
@@ -219,7 +226,7 @@ def test_the_runner_spreads_the_first_time_outs_on_request():
     import torch
 
     torch.manual_seed(0)
-    env = gymbal.to_rsl_rl(gymbal.TimeLimit(dials(*[{"length": 9}] * 16), 3))
+    env = gymbal.to_rsl_rl(gymbal.TimeLimit(continuous_counters(*[{"length": 9}] * 16), 3))
     dones = rows(train(env, 6, init_at_random_ep_len=True).alg.storage.dones)
     assert set(map(tuple, dones)) == {(1, 0, 0) * 2, (0, 1, 0) * 2, (0, 0, 1) * 2}
 
@@ -246,9 +253,12 @@ def test_an_episode_without_an_action_is_passed_over_on_the_host_and_refused_on_
             return replace(step, terminated=over, world_done=over, acting=~over)
 
     for place in (lambda env: env, lambda env: gymbal.ToNumpy(on_device(env))):
-        assert play(gymbal.to_rsl_rl(place(Folds(dials({"length": 1})))), 1)[0][0]["policy"].item() == 200
+        assert (
+            play(gymbal.to_rsl_rl(place(Folds(continuous_counters({"length": 1})))), 1)[0][0]["policy"].item()
+            == 200
+        )
     with pytest.raises(gymbal.UsageError, match=r"world 0 had no action to take.*ToNumpy"):
-        play(gymbal.to_rsl_rl(on_device(Folds(dials({"length": 1})))), 2)
+        play(gymbal.to_rsl_rl(on_device(Folds(continuous_counters({"length": 1})))), 2)
 
 
 def test_what_cannot_be_exact_is_refused_with_the_way_out():
@@ -258,7 +268,7 @@ def test_what_cannot_be_exact_is_refused_with_the_way_out():
         adapter = gymbal.to_rsl_rl(env, **arguments)
         adapter.episode_length_buf = adapter.episode_length_buf + 1 if lengths is None else lengths
 
-    rigid, game = gymbal.Wrapper(dials({})), gymbal.make(Nim())
+    rigid, game = gymbal.Wrapper(continuous_counters({})), gymbal.make(Nim())
     rigid.spec = replace(rigid.spec, can_reset=False)
     whole, blind = spaces.Box(0, 9, (1,), int), spaces.Dict(critic=BOX)
     for message, wrong in {
@@ -268,12 +278,14 @@ def test_what_cannot_be_exact_is_refused_with_the_way_out():
         "a Box of floats": lambda: gymbal.to_rsl_rl(gymbal.make(continuous(Counter(), whole))),
         'dead="pad"': lambda: gymbal.to_rsl_rl(relay()),
         "only the key `critic`": lambda: gymbal.to_rsl_rl(gymbal.make(continuous(Says(blind)))),
-        "no device 'abacus'": lambda: gymbal.to_rsl_rl(dials({}), device="abacus"),
-        r"shape \(1, 2\), not \(2, 1\)": lambda: gymbal.to_rsl_rl(dials({}, {})).step(torch.zeros(1, 2)),
-        "no time limit.*init_at_random_ep_len=False": lambda: set_ahead(dials({})),
+        "no device 'abacus'": lambda: gymbal.to_rsl_rl(continuous_counters({}), device="abacus"),
+        r"shape \(1, 2\), not \(2, 1\)": lambda: gymbal.to_rsl_rl(continuous_counters({}, {})).step(
+            torch.zeros(1, 2)
+        ),
+        "no time limit.*init_at_random_ep_len=False": lambda: set_ahead(continuous_counters({})),
         "cannot restart at any time": lambda: set_ahead(rigid),
         "a padded agent": lambda: set_ahead(relay(), dead="pad"),
-        "whole numbers": lambda: set_ahead(dials({}), torch.ones(1)),
+        "whole numbers": lambda: set_ahead(continuous_counters({}), torch.ones(1)),
     }.items():
         with pytest.raises(gymbal.UsageError, match=message):
             wrong()
@@ -282,7 +294,7 @@ def test_what_cannot_be_exact_is_refused_with_the_way_out():
 def test_the_tensors_go_to_the_device_that_is_asked_for():
     import torch
 
-    env = gymbal.to_rsl_rl(dials({"length": 1}), device="meta")
+    env = gymbal.to_rsl_rl(continuous_counters({"length": 1}), device="meta")
     seen, reward, done, extras = env.step(torch.zeros(1, 1))
     tensors = [seen, reward, done, extras["time_outs"], extras["final_obs"], *extras["log"].values()]
     assert {x.device.type for x in (*tensors, env, env.episode_length_buf)} == {"meta"}
@@ -323,7 +335,10 @@ def test_a_device_without_float64_gets_observations_and_returns():
 
 def test_returns_add_up_on_a_simulators_own_device_without_float64():
     with without_float64("cpu"):
-        assert returns(play(gymbal.to_rsl_rl(gymbal.ToTorch(dials({"length": 2}))), 2)) == [[], [2]]
+        assert returns(play(gymbal.to_rsl_rl(gymbal.ToTorch(continuous_counters({"length": 2}))), 2)) == [
+            [],
+            [2],
+        ]
 
 
 def test_the_example_scores_the_raw_return_of_its_actor_in_gymnasiums_pendulum(monkeypatch):

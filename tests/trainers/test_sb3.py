@@ -170,9 +170,9 @@ def test_options_that_cannot_be_given_exactly_are_refused():
 
 
 def test_a_vector_env_with_one_generator_gets_the_learners_seed():
-    from tests.sources.test_vector import SAME, Stranger
+    from tests.sources.test_vector import SAME, NativeVectorEnv
 
-    env = gymbal.to_sb3(gymbal.make(simulator := Stranger(SAME)))
+    env = gymbal.to_sb3(gymbal.make(simulator := NativeVectorEnv(SAME)))
     env.seed(4)
     env.reset()
     assert simulator.np_random_seed == 4

@@ -11,7 +11,7 @@ from gymbal import transforms as T
 from gymbal.testing import Counter, Nim, Respawn
 from tests.toys import counters
 from tests.trainers.simulators import Awkward
-from tests.trainers.test_rsl_rl import BOX, dials, on_device
+from tests.trainers.test_rsl_rl import BOX, continuous_counters, on_device
 
 SB3 = pytest.mark.needs("stable-baselines3")
 TORCHRL, RSL_RL = pytest.mark.needs("torchrl"), pytest.mark.needs("rsl-rl-lib")
@@ -307,7 +307,7 @@ def test_torchrls_waiting_seeds_come_back_unless_the_restore_has_a_seed():
 def test_rsl_rl_refuses_to_cut_restored_episodes_short_and_branches_its_clocks():
     import torch
 
-    env = gymbal.to_rsl_rl(gymbal.TimeLimit(dials({"length": 9}, {"length": 9}), 5))
+    env = gymbal.to_rsl_rl(gymbal.TimeLimit(continuous_counters({"length": 9}, {"length": 9}), 5))
     env.episode_length_buf = torch.tensor([0, 3])
     env.step(torch.zeros(2, *BOX.shape))
     env.restore(env.snapshot(), worlds=[1, 0])

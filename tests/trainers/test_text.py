@@ -9,7 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import conformance
-from tests.texts import Chorus, Talker, debate, require_matching_lines
+from tests.texts import Talker, TextEnv, debate, require_matching_lines
 
 ADVICE = r"observation\.said is text.*T\.Tokenize.*T\.Select"
 BRIEF = partial(Talker, ["go", "go on", "门"])
@@ -31,7 +31,7 @@ def wrapped(env):
         lambda: wrapped(talkers()),
         lambda: gymbal.Chunked(talkers(), 2),
         pytest.param(lambda: wrapped(gymbal.ToTorch(talkers())), marks=needs("torch")),
-        pytest.param(lambda: gymbal.ToJax(gymbal.make(Chorus)), marks=needs("jax")),
+        pytest.param(lambda: gymbal.ToJax(gymbal.make(TextEnv)), marks=needs("jax")),
         pytest.param(partial(gymbal.make, debate, 2), marks=needs("pettingzoo")),
         pytest.param(
             lambda: gymbal.Versus(gymbal.make(debate, 2), lambda step: np.zeros(4, int)),
@@ -51,7 +51,7 @@ def test_text_stays_on_the_host_where_a_pipeline_must_take_it():
         require_matching_lines(loop.step([0, 0]).observation)
         with pytest.raises(gymbal.UsageError, match="inside ToTorch"):
             gymbal.Transformed(env, [T.Select("observation.line")])
-    with gymbal.make(lambda: gymbal.ToTorch(Chorus())) as env:
+    with gymbal.make(lambda: gymbal.ToTorch(TextEnv())) as env:
         assert env.reset().observation.tolist() == ["a", "a"]
 
 
@@ -97,7 +97,7 @@ def test_evaluate_shows_a_policy_the_text():
     def policy(step):
         return [len(text) % 2 for text in step.observation]
 
-    with gymbal.make(Chorus) as env:
+    with gymbal.make(TextEnv) as env:
         assert len(gymbal.evaluate(env, policy, 4).returns) == 4
 
 
@@ -106,7 +106,7 @@ def test_evaluate_shows_a_policy_the_text():
     ("source", "codes"),
     [
         (BRIEF, set()),
-        (Chorus, set()),
+        (TextEnv, set()),
         (lambda: SyncVectorEnv([BRIEF] * 2), set()),
         pytest.param(debate, set(), marks=needs("pettingzoo")),
         (partial(Talker, ["go", "X"]), {"outside-space"}),

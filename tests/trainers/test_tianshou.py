@@ -11,7 +11,7 @@ from gymnasium import spaces
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
-from tests.toys import Echo, Relay, Says, counters
+from tests.toys import Echo, Relay, Says, counters, limited
 
 pytestmark = [pytest.mark.needs("tianshou"), pytest.mark.filterwarnings("ignore:Single environment")]
 
@@ -38,13 +38,7 @@ def collect(envs, inputs=1, stats=None, seeding=None, **amount):
     return result, buffer._meta[buffer.sample_indices(0)]
 
 
-def limited(env, **facts):
-    env = gymbal.Wrapper(env)
-    env.spec = replace(env.spec, **facts)
-    return env
-
-
-class Reckless(gymbal.Wrapper):
+class CrashedInInfo(gymbal.Wrapper):
     """As a driving simulator's, its info has `crashed`, which is not the failure of a world."""
 
     def step(self, actions, *, where=None):
@@ -118,9 +112,9 @@ def test_a_seeded_reset_gives_each_world_its_own_seed_and_keeps_the_order_of_the
 
 
 def test_a_vector_env_with_one_generator_gets_the_learners_seed_but_no_list():
-    from tests.sources.test_vector import SAME, Stranger
+    from tests.sources.test_vector import SAME, NativeVectorEnv
 
-    envs = gymbal.to_tianshou(gymbal.make(simulator := Stranger(SAME)))
+    envs = gymbal.to_tianshou(gymbal.make(simulator := NativeVectorEnv(SAME)))
     envs.seed(4)
     assert simulator.np_random_seed == 4
     with pytest.raises(gymbal.SimulatorError, match="one int for all"):

@@ -12,7 +12,8 @@ from gymnasium import spaces
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Nim
-from tests.trainers.test_tianshou import Reckless, collect, limited
+from tests.toys import limited
+from tests.trainers.test_tianshou import CrashedInInfo, collect
 
 pytestmark = [pytest.mark.needs("tianshou", "pettingzoo"), pytest.mark.filterwarnings("ignore:Single env")]
 
@@ -151,7 +152,7 @@ def test_a_game_is_truncated_if_one_of_its_players_is():
 
 
 def test_a_race_in_which_a_car_has_crashed_has_its_returns():
-    game = gymbal.to_tianshou(Reckless(Nim(stones=1)), single=True)
+    game = gymbal.to_tianshou(CrashedInInfo(Nim(stones=1)), single=True)
     game.reset()
     assert game.step(0)[-1]["episode"]["r"].tolist() == [1, -1]
 

@@ -65,7 +65,7 @@ def test_an_on_policy_algorithm_pays_each_player_of_a_continuous_game_its_own_re
 
     from tests.sources.games import Knockout
 
-    class Hopeless(Knockout):
+    class ContinuousKnockout(Knockout):
         def action_space(self, agent):
             return spaces.Box(-1, 1, (1,))
 
@@ -83,7 +83,7 @@ def test_an_on_policy_algorithm_pays_each_player_of_a_continuous_game_its_own_re
         )
         return Reinforce(policy=policy, optim=AdamOptimizerFactory(lr=0.1), gamma=1.0)
 
-    envs = gymbal.to_tianshou(gymbal.make(Hopeless, 2))
+    envs = gymbal.to_tianshou(gymbal.make(ContinuousKnockout, 2))
     algorithm = MultiAgentOnPolicyAlgorithm(algorithms=[player() for _ in envs.agents], env=envs)
     buffer = collected(algorithm, envs, n_episode=2)
     data = buffer.sample(0)[0]

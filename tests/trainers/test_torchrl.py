@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from gymnasium import spaces
 import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
-from tests.toys import NESTED, Echo, Says, counters
+from tests.toys import NESTED, Echo, Says, counters, limited
 from tests.trainers.test_rsl_rl import Pays, count_reads, on_device, without_float64
 from tests.transforms.test_libraries import devices, without_synchronisation
 
@@ -31,12 +30,6 @@ def marked(env, key, *flags, **values):
     from tensordict import TensorDict
 
     return TensorDict({key: torch.tensor(flags)[:, None], **values}, env.batch_size)
-
-
-def limited(env, **facts):
-    wrapper = gymbal.Wrapper(env)
-    wrapper.spec = replace(env.spec, **facts)
-    return wrapper
 
 
 @pytest.mark.parametrize("place", [lambda env: env, on_device])

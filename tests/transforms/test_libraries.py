@@ -276,7 +276,7 @@ def test_a_device_without_float64_learns_as_well_as_one_with_it():
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Apple(TorchDispatchMode):
+    class WithoutFloat64(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             if getattr(result, "dtype", None) == torch.float64:
@@ -289,7 +289,7 @@ def test_a_device_without_float64_learns_as_well_as_one_with_it():
         pipeline.transforms[0].set_state({"x": np.array([[2.0**25 + 1] * 2, [1000.001] * 2, [3000.0] * 2])})
     for x in rng.normal(1000, 0.01, (50, 1, 2)).astype(np.float32):
         ours.update({"x": x})
-        with Apple():
+        with WithoutFloat64():
             theirs.update({"x": torch.from_numpy(x)})
             y = theirs({"x": torch.from_numpy(x)})
     assert_close(y, ours({"x": x}))
@@ -303,6 +303,6 @@ def test_a_device_without_float64_learns_as_well_as_one_with_it():
     for device in "meta", "cpu":
         stages = [T.RunningNormalize("observation"), T.NormalizeReward()]
         env = gymbal.Transformed(DeviceEnv(raw, steps, device), stages, learn=True)
-        with Apple(), without_synchronisation():
+        with WithoutFloat64(), without_synchronisation():
             last = [env.step(None) for _ in steps][-1]
     assert_close({0: last.observation, 1: last.reward}, {0: expected.observation, 1: expected.reward})

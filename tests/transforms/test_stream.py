@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 import gymbal
 from gymbal import transforms as T
-from tests.transforms.catalog import STATS, assert_same, build, draw, every_case
+from tests.transforms.catalog import CASES, STATS, assert_same, build, draw, every_case
 
 
 @every_case
@@ -164,13 +164,12 @@ def test_a_copy_of_a_stream_has_its_own_history():
     ]
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name in CASES if name != "stack"])
 def test_later_batches_give_what_a_first_one_does(name):
     pipeline = build(name)
-    if not pipeline.history:
-        samples = [draw(pipeline.spaces, (3,), seed) for seed in range(3)]
-        for sample, result in zip(samples, [*map(pipeline, samples)], strict=True):
-            assert_same(result, build(name)(sample))
+    samples = [draw(pipeline.spaces, (3,), seed) for seed in range(3)]
+    for sample, result in zip(samples, [*map(pipeline, samples)], strict=True):
+        assert_same(result, build(name)(sample))
 
 
 def test_a_stage_may_give_a_plain_number_at_every_tick():

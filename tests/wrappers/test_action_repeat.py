@@ -2,7 +2,7 @@ import pytest
 
 import gymbal
 from gymbal.testing import Counter, Nim, conformance
-from tests.toys import Relay, zeros
+from tests.toys import Relay, ReportsSteps, zeros
 
 
 @pytest.mark.parametrize("source", [Counter, Relay, "FrozenLake-v1"])
@@ -12,11 +12,7 @@ def test_it_conforms(source, n):
 
 
 def test_it_adds_rewards_and_stops_where_an_episode_ends():
-    class Tells(Counter):
-        def step(self, action):
-            return *super().step(action)[:4], {"at": self.steps}
-
-    with gymbal.ActionRepeat(gymbal.make([Tells(2), Tells(9)]), 3) as env:
+    with gymbal.ActionRepeat(gymbal.make([ReportsSteps(2), ReportsSteps(9)]), 3) as env:
         env.reset()
         step = env.step([0, 1])
         assert env.get_attr("actions") == [[0, 0], [1, 1, 1]]

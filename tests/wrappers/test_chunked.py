@@ -10,7 +10,7 @@ from gymbal import transforms as T
 from gymbal.batch.specs import on_device
 from gymbal.testing import Counter, Nim, conformance
 from tests.snapshots import Case, require_exact_here
-from tests.toys import Echo, Relay, counters
+from tests.toys import Echo, Relay, ReportsSteps, counters
 
 POSITION = "observation.position"
 
@@ -61,11 +61,7 @@ def test_it_conforms(source, n, pipeline):
 
 
 def test_it_adds_rewards_drops_the_rest_of_a_chunk_and_tells_of_each_rows_last_step():
-    class Tells(Counter):
-        def step(self, action):
-            return *super().step(action)[:4], {"at": self.steps}
-
-    with gymbal.Chunked(gymbal.make([Tells(2), Tells(9)]), 3, [T.Scale("reward", 10)]) as env:
+    with gymbal.Chunked(gymbal.make([ReportsSteps(2), ReportsSteps(9)]), 3, [T.Scale("reward", 10)]) as env:
         env.reset()
         step = env.step([[1, 0, 1], [0, 0, 1]])
         assert (step.reward.tolist(), step.terminated.tolist()) == ([20, 30], [True, False])

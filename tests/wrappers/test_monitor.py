@@ -6,7 +6,7 @@ import pytest
 import gymbal
 from gymbal.testing import Counter, Nim, Respawn, conformance
 from gymbal.wrappers.episode_stats import EpisodeStats
-from tests.toys import Relay, Says, counters, zeros
+from tests.toys import Relay, Says, TwoCalls, counters, zeros
 
 
 @pytest.mark.parametrize("source", [Counter, Nim, Relay])
@@ -14,7 +14,7 @@ def test_it_conforms(source):
     conformance(lambda: gymbal.Monitor(gymbal.make(source, 3)))
 
 
-@pytest.mark.parametrize("inner", [lambda env: env, gymbal.Wrapper], ids=["fused", "two calls"])
+@pytest.mark.parametrize("inner", [lambda env: env, TwoCalls], ids=["fused", "two calls"])
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_every_episode_has_its_own_return_and_length(inner, end):
     monitor = gymbal.Monitor(inner(gymbal.make(Counter(3, end))))

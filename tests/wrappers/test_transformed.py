@@ -11,7 +11,7 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim, conformance
 from gymbal.transforms.route import Route
-from tests.toys import Echo, Relay, counters, zeros
+from tests.toys import Echo, Relay, TwoCalls, counters, zeros
 
 SHORT = {"max_episode_steps": 6}
 
@@ -107,9 +107,9 @@ def test_observations_and_rewards_go_forward_and_actions_back():
     np.testing.assert_allclose(env.last["return"], sum(theirs.reward for theirs, _ in steps), rtol=1e-6)
 
 
-@pytest.mark.parametrize("options", [None, {"keeps": "step and reset apart"}])
-def test_the_last_stack_is_whole_and_the_next_is_new(options):
-    env = gymbal.AutoReset(gymbal.Transformed(counters(3), [T.Stack("observation", 3)]), options=options)
+@pytest.mark.parametrize("outer", [gymbal.Wrapper, TwoCalls])
+def test_the_last_stack_is_whole_and_the_next_is_new(outer):
+    env = gymbal.AutoReset(outer(gymbal.Transformed(counters(3), [T.Stack("observation", 3)])))
     env.reset()
     *_, now = (env.step([0]) for _ in range(3))
     assert (now.final_observation.ravel().tolist(), now.observation.ravel().tolist()) == (
@@ -124,7 +124,7 @@ def test_learning_is_the_same_in_one_trip_as_in_two():
         gymbal.make("Pendulum-v1", env_kwargs=[{"max_episode_steps": n} for n in (3, 5)]) for _ in range(2)
     )
     fused, plain = (gymbal.Transformed(*pair, learn=True) for pair in zip(raws, pipelines, strict=True))
-    fused, plain = gymbal.AutoReset(fused), gymbal.AutoReset(gymbal.Wrapper(plain))
+    fused, plain = gymbal.AutoReset(fused), gymbal.AutoReset(TwoCalls(plain))
     fused.reset(seed=0), plain.reset(seed=0)
     for _ in range(15):
         one, other = fused.step([[3], [0]]), plain.step([[3], [0]])

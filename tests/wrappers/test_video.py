@@ -77,7 +77,7 @@ def test_a_bad_option_is_refused(tmp_path, options):
 
 @pytest.mark.parametrize("folder", [None, "x" * 300, "a\0b"])
 def test_a_bad_folder_is_refused(folder):
-    with pytest.raises(gymbal.UsageError, match="folder"):
+    with pytest.raises(gymbal.UsageError, match=r"folder must be a path|cannot make the folder"):
         gymbal.Video(counters(3), folder)
 
 
