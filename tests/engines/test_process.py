@@ -120,6 +120,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
     assert python("import runpy; runpy.run_path('script.py', run_name='__main__')") == "ran\n[ True  True]\n"
 
 
+@pytest.mark.posix  # Wine gives the caller its own processor time for that of any process
 def test_an_idle_pool_sleeps():
     with gymbal.make(Scripted, 2, workers=2) as env:
         env.reset()
