@@ -40,7 +40,7 @@ GROUPS: dict[str, list[tuple[str, str, list[str]]]] = {
         ("CartPole, 64 worlds", "compiled:CartPole-v1, 64 worlds, beside JAX", []),
         ("CartPole, 4,096 worlds", "compiled:CartPole-v1, 4,096 worlds, beside JAX", []),
     ],
-    "The same Python simulator on both sides": [
+    "The same Python simulator on both sides, in gymbal with two workers": [
         ("HalfCheetah, 16 worlds", "HalfCheetah-v5, 16 worlds, workers=2", _NATIVE),
         ("CartPole, 64 worlds", "CartPole-v1, 64 worlds, workers=2", _NATIVE),
     ],

@@ -21,7 +21,7 @@ SECONDS = 0.2
 Rates = dict[str, list[float]]
 RESULTS = Path("out/bench.json")
 """title -> peer -> the latest paired ratios, for the chart."""
-FASTEST = "the fastest peer"
+FASTEST = "the fastest peer on the same simulator"
 
 
 class Contest(ExitStack):

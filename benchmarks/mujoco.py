@@ -1,13 +1,13 @@
 """The compiled MuJoCo tasks: their speed, their memory, and the time that PPO takes on one."""
 
 import time
+import tracemalloc
 from contextlib import closing
 from itertools import cycle
 from typing import Any
 
 import gymnasium
 import numpy as np
-import psutil
 
 import gymbal
 from benchmarks.contest import SECONDS, Contest, report
@@ -68,15 +68,16 @@ def large(rounds: int) -> None:
 
 
 def memory(_rounds: int) -> None:
+    """The peak of what Python and NumPy allocate. Resident memory would reuse what other parts freed."""
     gymbal.make("compiled:Humanoid-v5").close()  # the compiler's memory is not the worlds'
-    before = psutil.Process().memory_info().rss
+    tracemalloc.start()
     with gymbal.make("compiled:Humanoid-v5", 4096) as env:
         auto, policy = gymbal.AutoReset(env), gymbal.random_policy(env.spec, 0)
         now = auto.reset(seed=0)
         for _ in range(5):
             now = auto.step(policy(now))
-        after = psutil.Process().memory_info().rss
-    print(f"\n4,096 Humanoids: {(after - before) / 1e6:,.0f} MB, in a process of {after / 1e6:,.0f} MB")
+    print(f"\n4,096 Humanoids: {tracemalloc.get_traced_memory()[1] / 1e6:,.0f} MB")
+    tracemalloc.stop()
 
 
 def ppo(rounds: int) -> None:
