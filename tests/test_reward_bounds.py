@@ -9,13 +9,11 @@ from gymnasium import spaces
 import gymbal
 from gymbal import transforms as T
 from gymbal.compiled.worlds.mountain_car import MOUNTAIN_CAR
-from tests.toys import counters
+from tests.toys import counters, limited
 
 
 def paying(low, high):
-    env = gymbal.Wrapper(counters(3))
-    env.spec = replace(env.spec, reward_space=spaces.Box(low, high, ()))
-    return env
+    return limited(counters(3), reward_space=spaces.Box(low, high, ()))
 
 
 def bounds(env):

@@ -11,10 +11,10 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.core.arguments import world_seeds
 from gymbal.testing import Counter, Nim
-from tests.toys import NESTED, Relay, Says
+from tests.toys import NESTED, Relay, Says, limited
 from tests.trainers.test_sb3 import pendulum_return
 from tests.trainers.test_tianshou import CrashedInInfo
-from tests.transforms.test_libraries import devices, without_synchronisation
+from tests.transforms.test_libraries import devices, without_float64, without_synchronisation
 
 pytestmark = pytest.mark.needs("rsl-rl-lib")
 
@@ -33,23 +33,6 @@ def continuous_counters(*settings, **options):
 
 def on_device(env):
     return gymbal.ToTorch(env, devices()[-1])
-
-
-def without_float64(device="meta"):
-    """Within this, the device refuses that dtype, as Apple's does."""
-    import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves
-
-    class Narrow(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            for x in filter(torch.is_tensor, tree_leaves(result)):
-                if (x.dtype, x.device.type) == (torch.float64, device):
-                    raise TypeError(f"{function}: this device has no float64")
-            return result
-
-    return Narrow()
 
 
 def count_reads(patch):
@@ -268,8 +251,7 @@ def test_what_cannot_be_exact_is_refused_with_the_way_out():
         adapter = gymbal.to_rsl_rl(env, **arguments)
         adapter.episode_length_buf = adapter.episode_length_buf + 1 if lengths is None else lengths
 
-    rigid, game = gymbal.Wrapper(continuous_counters({})), gymbal.make(Nim())
-    rigid.spec = replace(rigid.spec, can_reset=False)
+    rigid, game = limited(continuous_counters({}), can_reset=False), gymbal.make(Nim())
     whole, blind = spaces.Box(0, 9, (1,), int), spaces.Dict(critic=BOX)
     for message, wrong in {
         "Versus": lambda: gymbal.to_rsl_rl(game),
@@ -325,7 +307,7 @@ def test_a_device_without_float64_gets_observations_and_returns():
     space = spaces.Box(0, 1, (2,), np.float64)
     for place in (lambda env: env, gymbal.ToTorch):
         simulator = gymbal.make(continuous(Says(space, length=1)))
-        with without_float64():
+        with without_float64("meta"):
             observations, *_, extras = gymbal.to_rsl_rl(place(simulator), device="meta").step(
                 torch.zeros(1, 1)
             )

@@ -11,8 +11,8 @@ import gymbal
 from gymbal import transforms as T
 from gymbal.testing import Counter, Nim
 from tests.toys import NESTED, Echo, Says, counters, limited
-from tests.trainers.test_rsl_rl import Pays, count_reads, on_device, without_float64
-from tests.transforms.test_libraries import devices, without_synchronisation
+from tests.trainers.test_rsl_rl import Pays, count_reads, on_device
+from tests.transforms.test_libraries import devices, without_float64, without_synchronisation
 
 pytestmark = [
     pytest.mark.needs("torchrl"),
@@ -200,7 +200,7 @@ def test_a_device_without_float64_gets_float32():
     import torch
 
     space = spaces.Box(-np.inf, np.inf, (2,), np.float64)  # TorchRL cannot bound the meta device's tensors
-    with without_float64():
+    with without_float64("meta"):
         env = gymbal.to_torchrl(gymbal.make(lambda: Echo(space), 2), device="meta")
         env._reset(None)
         after = env._step(marked(env, "action", 0.0, 0.0).apply(lambda x: x.expand(2, 2)))

@@ -33,6 +33,23 @@ def without_synchronisation():
     return Strict()
 
 
+def without_float64(*device_types):
+    """Within this, devices of these types refuse that dtype, as Apple's do."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class NoFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            for x in filter(torch.is_tensor, tree_leaves(result)):
+                if x.dtype == torch.float64 and x.device.type in device_types:
+                    raise TypeError(f"{function}: this device has no float64")
+            return result
+
+    return NoFloat64()
+
+
 def assert_close(theirs, ours):
     assert theirs.keys() == ours.keys()
     for key, expected in ours.items():
@@ -274,14 +291,6 @@ def test_a_jitted_pipeline_follows_what_is_learned_later(library):
 @pytest.mark.needs("torch")
 def test_a_device_without_float64_learns_as_well_as_one_with_it():
     import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class WithoutFloat64(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            if getattr(result, "dtype", None) == torch.float64:
-                raise TypeError("this device has no float64")
-            return result
 
     spaces, rng = {"x": Box(-np.inf, np.inf, (2,))}, np.random.default_rng(0)
     theirs, ours = (gymbal.Pipeline([T.RunningNormalize("x")], spaces) for _ in range(2))
@@ -289,7 +298,7 @@ def test_a_device_without_float64_learns_as_well_as_one_with_it():
         pipeline.transforms[0].set_state({"x": np.array([[2.0**25 + 1] * 2, [1000.001] * 2, [3000.0] * 2])})
     for x in rng.normal(1000, 0.01, (50, 1, 2)).astype(np.float32):
         ours.update({"x": x})
-        with WithoutFloat64():
+        with without_float64("meta", "cpu"):
             theirs.update({"x": torch.from_numpy(x)})
             y = theirs({"x": torch.from_numpy(x)})
     assert_close(y, ours({"x": x}))
@@ -303,6 +312,6 @@ def test_a_device_without_float64_learns_as_well_as_one_with_it():
     for device in "meta", "cpu":
         stages = [T.RunningNormalize("observation"), T.NormalizeReward()]
         env = gymbal.Transformed(DeviceEnv(raw, steps, device), stages, learn=True)
-        with WithoutFloat64(), without_synchronisation():
+        with without_float64("meta", "cpu"), without_synchronisation():
             last = [env.step(None) for _ in steps][-1]
     assert_close({0: last.observation, 1: last.reward}, {0: expected.observation, 1: expected.reward})

@@ -10,7 +10,7 @@ from gymbal import transforms as T
 from gymbal.batch.specs import on_device
 from gymbal.testing import Counter, Nim, conformance
 from tests.snapshots import Case, require_exact_here
-from tests.toys import Echo, Relay, ReportsSteps, counters
+from tests.toys import Echo, Relay, ReportsSteps, counters, limited
 
 POSITION = "observation.position"
 
@@ -196,8 +196,7 @@ def test_execute_delay_and_ensemble_decide_which_actions_are_played(options, pla
 def test_a_chunk_that_would_run_out_or_worlds_that_would_have_to_pause_are_refused():
     with pytest.raises(gymbal.UsageError, match="n must be at least 7"):
         gymbal.Chunked(gymbal.make(Slider), 6, execute=4, delay=3)
-    inner = gymbal.Wrapper(gymbal.make(Slider, 2))
-    inner.spec = replace(inner.spec, can_pause=False)
+    inner = limited(gymbal.make(Slider, 2), can_pause=False)
     with pytest.raises(gymbal.UsageError, match="pass execute=3"):
         gymbal.Chunked(inner, 6, delay=3)
 
